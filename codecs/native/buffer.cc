@@ -1,4 +1,4 @@
-// Recycles large allocations: faulting in fresh pages costs more than decoding into them.
+// Recycles large allocations, because the page faults of new memory take longer than decoding into it.
 #include "buffer.h"
 
 #include <sys/mman.h>
@@ -11,16 +11,16 @@
 namespace seqrecords {
 namespace {
 
-constexpr size_t kHugePage = size_t{2} << 20;
-constexpr size_t kPoolBytes = size_t{128} << 20;
+constexpr size_t kHugePageBytes = size_t{2} << 20;
+constexpr size_t kMaxPoolBytes = size_t{128} << 20;
 #ifdef SEQRECORDS_SANITIZE
-constexpr size_t kSmallestPooled = SIZE_MAX;  // The sanitizers see only what comes from malloc.
+constexpr size_t kMinPooledBytes = SIZE_MAX;  // No pooling: the sanitizers check only memory from malloc.
 #else
-constexpr size_t kSmallestPooled = size_t{16} << 10;
+constexpr size_t kMinPooledBytes = size_t{16} << 10;
 #endif
 
-// One free list for each power of two, linked through the blocks' first bytes. The lock is only ever tried, so that a
-// process forked while another thread held it still works.
+// The pool has one free list for each power of two. The first bytes of a free allocation point to the next one.
+// No thread ever waits for the lock, so a process still works if it was forked while another thread held the lock.
 struct {
   std::mutex lock;
   void* free[64] = {};
@@ -28,58 +28,59 @@ struct {
 } pool;
 
 uint8_t* allocate(size_t capacity) {
-  if (capacity >= kSmallestPooled) {
-    std::unique_lock<std::mutex> held(pool.lock, std::try_to_lock);
+  if (capacity >= kMinPooledBytes) {
+    std::unique_lock<std::mutex> locked(pool.lock, std::try_to_lock);
     void*& head = pool.free[__builtin_ctzll(capacity)];
-    if (held && head) {
+    if (locked && head) {
       pool.bytes -= capacity;
       return static_cast<uint8_t*>(std::exchange(head, load<void*>(head)));
     }
   }
-  void* block = nullptr;
-  if (capacity >= kSmallestPooled && capacity >= kHugePage) {
-    block = mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (block == MAP_FAILED) throw std::bad_alloc();
+  void* memory = nullptr;
+  if (capacity >= kMinPooledBytes && capacity >= kHugePageBytes) {
+    memory = mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
-    madvise(block, capacity, MADV_HUGEPAGE);
+    madvise(memory, capacity, MADV_HUGEPAGE);
 #endif
-  } else if (posix_memalign(&block, 64, capacity)) {
+  } else if (posix_memalign(&memory, 64, capacity)) {
     throw std::bad_alloc();
   }
-  return static_cast<uint8_t*>(block);
+  return static_cast<uint8_t*>(memory);
 }
 
-void release(uint8_t* block, size_t capacity) {
-  if (capacity >= kSmallestPooled) {
-    std::unique_lock<std::mutex> held(pool.lock, std::try_to_lock);
-    if (held && pool.bytes + capacity <= kPoolBytes) {
+void release(uint8_t* memory, size_t capacity) {
+  if (capacity >= kMinPooledBytes) {
+    std::unique_lock<std::mutex> locked(pool.lock, std::try_to_lock);
+    if (locked && pool.bytes + capacity <= kMaxPoolBytes) {
       pool.bytes += capacity;
-      store(block, std::exchange(pool.free[__builtin_ctzll(capacity)], block));
+      store(memory, std::exchange(pool.free[__builtin_ctzll(capacity)], memory));
       return;
     }
   }
-  if (capacity >= kSmallestPooled && capacity >= kHugePage) {
-    munmap(block, capacity);
+  if (capacity >= kMinPooledBytes && capacity >= kHugePageBytes) {
+    munmap(memory, capacity);
   } else {
-    std::free(block);
+    std::free(memory);
   }
 }
 
 }  // namespace
 
-Buffer::~Buffer() { release(data_ - skew_, capacity_ + skew_); }
+Buffer::~Buffer() { release(data_ - start_offset_, capacity_ + start_offset_); }
 
 void Buffer::grow(size_t capacity) {
   if (capacity >> 48) throw std::bad_alloc();
   Buffer grown;
   const size_t rounded = size_t{1} << (64 - __builtin_clzll(capacity - 1));
-  // Dozens of buffers fill side by side. If all started at one place in a page, they would evict each other.
-  static thread_local size_t turn = 0;
-  const size_t places = rounded < kSmallestPooled ? 1 : std::min<size_t>(64, (rounded - capacity) / 64 + 1);
-  uint8_t* const block = allocate(rounded);
-  grown.skew_ = 64 * ((turn += 11) % places);
-  grown.data_ = block + grown.skew_;
-  grown.capacity_ = rounded - grown.skew_;
+  // Dozens of buffers are filled at the same time. If they all started at the same offset in a page, they would evict
+  // each other from the CPU cache. So large buffers start at varying offsets.
+  static thread_local size_t counter = 0;
+  const size_t offset_choices = rounded < kMinPooledBytes ? 1 : std::min<size_t>(64, (rounded - capacity) / 64 + 1);
+  uint8_t* const memory = allocate(rounded);
+  grown.start_offset_ = 64 * ((counter += 11) % offset_choices);
+  grown.data_ = memory + grown.start_offset_;
+  grown.capacity_ = rounded - grown.start_offset_;
   grown.size_ = size_;
   if (size_) std::memcpy(grown.data_, data_, size_);
   swap(grown);

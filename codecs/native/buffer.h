@@ -1,4 +1,4 @@
-// A growable, 64-byte aligned run of bytes whose memory is recycled.
+// A growable byte buffer, aligned to 64 bytes, whose memory is recycled.
 #pragma once
 
 #include <cstddef>
@@ -12,15 +12,15 @@ namespace seqrecords {
 constexpr size_t kPadding = 64;
 
 template <class T>
-inline T load(const void* at) {
+inline T load(const void* address) {
   T value;
-  std::memcpy(&value, at, sizeof value);
+  std::memcpy(&value, address, sizeof value);
   return value;
 }
 
 template <class T>
-inline void store(void* at, T value) {
-  std::memcpy(at, &value, sizeof value);
+inline void store(void* address, T value) {
+  std::memcpy(address, &value, sizeof value);
 }
 
 class Buffer {
@@ -55,7 +55,7 @@ class Buffer {
   void reserve(size_t size) {
     if (__builtin_expect(size + kPadding > capacity_, 0)) grow(size + kPadding);
   }
-  // Adds `more` bytes that are yet to be written, and returns the first.
+  // Appends `more` uninitialized bytes, and returns a pointer to the first one.
   uint8_t* extend(size_t more) {
     reserve(size_ + more);
     uint8_t* added = data_ + size_;
@@ -66,7 +66,7 @@ class Buffer {
   void push(T value) {
     store(extend(sizeof value), value);
   }
-  // To a size that was reserved.
+  // Does not allocate: the caller must have reserved `size` bytes.
   void resize(size_t size) { size_ = size; }
 
  private:
@@ -75,13 +75,13 @@ class Buffer {
     std::swap(data_, other.data_);
     std::swap(size_, other.size_);
     std::swap(capacity_, other.capacity_);
-    std::swap(skew_, other.skew_);
+    std::swap(start_offset_, other.start_offset_);
   }
 
   uint8_t* data_ = nullptr;
   size_t size_ = 0;
   size_t capacity_ = 0;
-  size_t skew_ = 0;  // How far into its block the data starts.
+  size_t start_offset_ = 0;  // The distance from the start of the allocation to `data_`. See grow().
 };
 
 }  // namespace seqrecords

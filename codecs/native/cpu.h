@@ -1,4 +1,4 @@
-// The switch that makes every run-time choice of instructions fall on its portable path.
+// A switch that turns off processor-specific instructions, so that tests can run the portable code too.
 #pragma once
 
 #include <atomic>

@@ -1,4 +1,4 @@
-// Builds lists, nulls and exact values from the keys' streams, and checks that they agree with one another.
+// Builds lists, nulls and exact values from the streams of the keys, and checks that they are consistent.
 #include "decoder.h"
 
 #include <algorithm>
@@ -9,13 +9,13 @@
 namespace seqrecords {
 namespace {
 
-bool same(const Buffer& a, const Buffer& b) {
+bool same_bytes(const Buffer& a, const Buffer& b) {
   return a.size() == b.size() && !std::memcmp(a.data(), b.data(), a.size());
 }
 
-class Assembler {
+class ColumnBuilder {
  public:
-  Assembler(const Plan& plan, std::vector<Stream> streams, int64_t rows)
+  ColumnBuilder(const Plan& plan, std::vector<Stream> streams, int64_t rows)
       : plan_(plan),
         streams_(std::move(streams)),
         rows_(rows),
@@ -24,29 +24,29 @@ class Assembler {
 
   std::vector<Column<Buffer>> run() {
     std::vector<std::vector<Stream*>> lengths(plan_.nodes.size());
-    each(Role::Lengths, [&](const Key& key, Stream& stream) {
+    for_each_key(Role::Lengths, [&](const Key& key, Stream& stream) {
       lengths[key.node].resize(plan_.nodes[key.node].lists.size());
       lengths[key.node][key.level] = &stream;
     });
-    each(Role::Values, [&](const Key& key, Stream& stream) { add_leaf(key, stream, lengths[key.node]); });
-    each(Role::Nulls, [&](const Key& key, Stream& stream) { add_nulls(key, stream); });
-    each(Role::Exact, [&](const Key& key, Stream& stream) { add_exact(key, stream); });
+    for_each_key(Role::Values, [&](const Key& key, Stream& stream) { add_leaf(key, stream, lengths[key.node]); });
+    for_each_key(Role::Nulls, [&](const Key& key, Stream& stream) { add_nulls(key, stream); });
+    for_each_key(Role::Exact, [&](const Key& key, Stream& stream) { add_exact(key, stream); });
     return std::move(columns_);
   }
 
  private:
   template <class Visit>
-  void each(Role role, Visit visit) {
+  void for_each_key(Role role, Visit visit) {
     for (size_t i = 0; i < streams_.size(); ++i) {
       if (plan_.keys[i].role == role) visit(plan_.keys[i], streams_[i]);
     }
   }
 
-  static void require(bool holds, const Key& key, const char* cause) {
-    if (!holds) throw Fault{cause, key.name};
+  static void require(bool condition, const Key& key, const char* cause) {
+    if (!condition) throw Fault{cause, key.name};
   }
 
-  // Where each row ends among the entries of the nodes directly under a list, or under the row itself (-1).
+  // Returns the offsets of the rows among the elements of the list node `list`. For -1, each row has one element.
   const int64_t* row_ends_under(int list) {
     Buffer& ends = row_ends_[list + 1];
     if (!ends) {
@@ -55,13 +55,14 @@ class Assembler {
       if (list < 0) {
         std::iota(out, out + rows_ + 1, int64_t{0});
       } else {
-        const int64_t *above = row_ends_of(list), *offsets = columns_[list].offsets.as<int64_t>();
-        for (int64_t row = 0; row <= rows_; ++row) out[row] = offsets[above[row]];
+        const int64_t *list_row_ends = row_ends_of(list), *offsets = columns_[list].offsets.as<int64_t>();
+        for (int64_t row = 0; row <= rows_; ++row) out[row] = offsets[list_row_ends[row]];
       }
     }
     return ends.as<int64_t>();
   }
 
+  // Returns the offsets of the rows among the entries of `node`.
   const int64_t* row_ends_of(int node) {
     const std::vector<int>& lists = plan_.nodes[node].lists;
     return row_ends_under(lists.empty() ? -1 : lists.back());
@@ -77,10 +78,10 @@ class Assembler {
     for (const int64_t position : positions) nulls_of(node)[position] = 1;
   }
 
-  // Every leaf under a list tells its lengths. The first is kept, and the others must match.
+  // Each leaf under a list gives that list's offsets. The first leaf sets them, and the other leaves must match.
   void set_offsets(int list, Buffer& offsets, const Key& key) {
     if (columns_[list].offsets) {
-      require(same(columns_[list].offsets, offsets), key,
+      require(same_bytes(columns_[list].offsets, offsets), key,
               "its lengths differ from those of another field of the same list");
     } else {
       columns_[list].offsets = std::move(offsets);
@@ -89,21 +90,24 @@ class Assembler {
 
   void add_leaf(const Key& key, Stream& stream, const std::vector<Stream*>& lengths) {
     const auto& [type, lists] = plan_.nodes[key.node];
-    const size_t depth = lists.size(), first = key.stepped;  // `first` is the depth of the list that a Feature holds.
+    const size_t depth = lists.size();
+    // The depth of the list that one Feature holds. If it equals `depth`, each Feature holds a scalar.
+    const size_t feature_depth = key.in_feature_lists ? 1 : 0;
     std::vector<Buffer> offsets(depth);
-    for (size_t level = first + 1; level < depth; ++level) {
-      offsets[level] = sum_lengths(key, *lengths[level], level + 1 < depth ? *lengths[level + 1] : stream);
+    for (size_t level = feature_depth + 1; level < depth; ++level) {
+      offsets[level] = lengths_to_offsets(key, *lengths[level], level + 1 < depth ? *lengths[level + 1] : stream);
     }
-    const std::vector<int64_t>& missing = key.stepped ? stream.missing_steps : stream.missing_rows;
-    if (first == depth) {
-      spread_singles(key, stream, missing);
+    const std::vector<int64_t>& missing = key.in_feature_lists ? stream.missing_time_steps : stream.missing_rows;
+    if (feature_depth == depth) {
+      expand_scalars(key, stream, missing);
     } else {
-      offsets[first] = std::move((first + 1 < depth ? *lengths[first + 1] : stream).feature_ends());
+      offsets[feature_depth] =
+          std::move((feature_depth + 1 < depth ? *lengths[feature_depth + 1] : stream).feature_ends());
     }
-    if (key.stepped) offsets[0] = std::move(stream.row_ends);
+    if (key.in_feature_lists) offsets[0] = std::move(stream.row_ends);
     for (size_t level = 0; level < depth; ++level) set_offsets(lists[level], offsets[level], key);
-    set_nulls(first == depth ? key.node : lists[first], missing);
-    if (key.stepped) set_nulls(lists[0], stream.missing_rows);
+    set_nulls(feature_depth == depth ? key.node : lists[feature_depth], missing);
+    if (key.in_feature_lists) set_nulls(lists[0], stream.missing_rows);
 
     Column<Buffer>& column = columns_[key.node];
     if (type == Type::Bytes) {
@@ -117,47 +121,49 @@ class Assembler {
     }
   }
 
-  // The offsets that `lengths` describes. In each Feature they must add up to what `below` has there.
-  static Buffer sum_lengths(const Key& key, Stream& lengths, Stream& below) {
-    const size_t count = lengths.values.count<int64_t>(), features = below.feature_ends().count<int64_t>();
+  // Turns the lengths in a #len stream into offsets. In each Feature, the lengths must add up to the number of values
+  // in the same Feature of `inner`, the stream of the next deeper level.
+  static Buffer lengths_to_offsets(const Key& key, Stream& lengths, Stream& inner) {
+    const size_t count = lengths.values.count<int64_t>(), features = inner.feature_ends().count<int64_t>();
     Buffer offsets(8 * (count + 1));
-    uint64_t *sums = offsets.as<uint64_t>(), sum = sums[0] = 0, wrong = 0;
+    uint64_t *sums = offsets.as<uint64_t>(), sum = sums[0] = 0, invalid = 0;
     for (size_t i = 0; i < count; ++i) {
       const uint64_t length = lengths.values.as<uint64_t>()[i];
-      wrong |= length >> 31;
+      invalid |= length >> 31;
       sums[i + 1] = sum += length;
     }
-    if (key.stepped && !same(lengths.row_ends, below.row_ends)) wrong = 1;
-    const uint64_t *ends = lengths.feature_ends().as<uint64_t>(), *wanted = below.feature_ends().as<uint64_t>();
-    for (size_t i = 0; i < features && !wrong; ++i) wrong = sums[ends[i]] ^ wanted[i];
-    require(!wrong, key, "its #len keys do not add up to its values");
+    if (key.in_feature_lists && !same_bytes(lengths.row_ends, inner.row_ends)) invalid = 1;
+    const uint64_t *ends = lengths.feature_ends().as<uint64_t>(), *expected = inner.feature_ends().as<uint64_t>();
+    for (size_t i = 0; i < features && !invalid; ++i) invalid = sums[ends[i]] ^ expected[i];
+    require(!invalid, key, "its #len keys do not add up to its values");
     return offsets;
   }
 
-  // Checks that each Feature holds one value, and puts a zero where it is missing.
-  static void spread_singles(const Key& key, Stream& stream, const std::vector<int64_t>& missing) {
+  // Checks that each Feature holds one value, and inserts a zero or an empty string for each missing Feature.
+  static void expand_scalars(const Key& key, Stream& stream, const std::vector<int64_t>& missing) {
     const int64_t* ends = stream.feature_ends().as<int64_t>();
     const int64_t count = stream.feature_ends().count<int64_t>() - 1;
-    uint64_t sizes = 0;
-    for (int64_t i = 0; i < count; ++i) sizes |= ends[i + 1] - ends[i];
-    if (sizes > 1 || ends[count] + int64_t(missing.size()) != count)
-      throw misfit("it holds a list where the spec has one value", key.name);
+    uint64_t size_bits = 0;
+    for (int64_t i = 0; i < count; ++i) size_bits |= ends[i + 1] - ends[i];
+    if (size_bits > 1 || ends[count] + int64_t(missing.size()) != count) {
+      throw mismatch("it holds a list where the spec has one value", key.name);
+    }
     if (missing.empty()) return;
     if (stream.kind == Kind::Bytes) {
-      Buffer spread(8 * (count + 1));
-      for (int64_t i = 0; i <= count; ++i) spread.as<int64_t>()[i] = stream.text_ends.as<int64_t>()[ends[i]];
-      stream.text_ends = std::move(spread);
+      Buffer expanded(8 * (count + 1));
+      for (int64_t i = 0; i <= count; ++i) expanded.as<int64_t>()[i] = stream.text_ends.as<int64_t>()[ends[i]];
+      stream.text_ends = std::move(expanded);
     } else {
-      stream.values = stream.kind == Kind::Int ? spread_numbers<int64_t>(stream.values, ends, count)
-                                               : spread_numbers<uint32_t>(stream.values, ends, count);
+      stream.values = stream.kind == Kind::Int ? expand_numbers<int64_t>(stream.values, ends, count)
+                                               : expand_numbers<uint32_t>(stream.values, ends, count);
     }
   }
 
   template <class T>
-  static Buffer spread_numbers(const Buffer& values, const int64_t* ends, int64_t count) {
-    Buffer spread(sizeof(T) * count);
-    for (int64_t i = 0; i < count; ++i) spread.as<T>()[i] = ends[i + 1] > ends[i] ? values.as<T>()[ends[i]] : 0;
-    return spread;
+  static Buffer expand_numbers(const Buffer& values, const int64_t* ends, int64_t count) {
+    Buffer expanded(sizeof(T) * count);
+    for (int64_t i = 0; i < count; ++i) expanded.as<T>()[i] = ends[i + 1] > ends[i] ? values.as<T>()[ends[i]] : 0;
+    return expanded;
   }
 
   void add_nulls(const Key& key, Stream& stream) {
@@ -177,14 +183,14 @@ class Assembler {
     }
   }
 
-  // A row may leave its exact values out, and then keeps the float32 ones.
+  // Restores exact values from an #exact stream. A row without that key keeps its float32 values.
   void add_exact(const Key& key, Stream& stream) {
     Column<Buffer>& column = columns_[key.node];
     const int64_t *entries = row_ends_of(key.node), *ends = stream.row_ends.as<int64_t>();
     if (key.kind == Kind::Bytes) column.offsets = Buffer::zeros(8 * (entries[rows_] + 1));
     for (int64_t row = 0; row < rows_; ++row) {
-      const int64_t count = ends[row + 1] - ends[row], first = entries[row], wanted = entries[row + 1] - first;
-      require(!count || count == wanted, key, "it does not have one value for each entry");
+      const int64_t count = ends[row + 1] - ends[row], first = entries[row], entry_count = entries[row + 1] - first;
+      require(!count || count == entry_count, key, "it does not have one value for each entry");
       if (key.kind == Kind::Int) {
         uint64_t* __restrict bits = column.values.as<uint64_t>() + first;
         const uint64_t* __restrict residuals = stream.values.as<uint64_t>() + ends[row];
@@ -192,7 +198,7 @@ class Assembler {
         continue;
       }
       const int64_t* text = stream.text_ends.as<int64_t>() + ends[row];
-      for (int64_t i = 0; i < wanted; ++i) column.offsets.as<int64_t>()[first + i + 1] = text[count ? i + 1 : 0];
+      for (int64_t i = 0; i < entry_count; ++i) column.offsets.as<int64_t>()[first + i + 1] = text[count ? i + 1 : 0];
       for (int64_t i = 0; i < count; ++i) {
         const std::string_view digits(stream.values.as<char>() + text[i], text[i + 1] - text[i]);
         require(nearest_double(digits, column.values.as<double>()[first + i]), key,
@@ -206,13 +212,13 @@ class Assembler {
   std::vector<Stream> streams_;
   const int64_t rows_;
   std::vector<Column<Buffer>> columns_;
-  std::vector<Buffer> row_ends_;
+  std::vector<Buffer> row_ends_;  // The cached results of row_ends_under(), at index list + 1.
 };
 
 }  // namespace
 
 std::vector<Column<Buffer>> decode(const Plan& plan, const KeyTable& table, const Records& records) {
-  return Assembler(plan, gather(plan, table, records), records.count).run();
+  return ColumnBuilder(plan, read_streams(plan, table, records), records.count).run();
 }
 
 }  // namespace seqrecords

@@ -1,11 +1,12 @@
-// Records to columns.
+// Decodes records into columns.
 #pragma once
 
 #include "streams.h"
 
 namespace seqrecords {
 
-// One column for each node of the plan. A Fault names no row: it comes from the first record that fails alone.
+// Returns one column for each node of the plan. A Fault from this function has no row number: the caller finds the
+// first bad row by decoding smaller ranges of the records.
 std::vector<Column<Buffer>> decode(const Plan& plan, const KeyTable& table, const Records& records);
 
 }  // namespace seqrecords

@@ -1,4 +1,4 @@
-// Columns to framed records.
+// Encodes columns as records in TFRecord frames.
 #pragma once
 
 #include "plan.h"
@@ -19,13 +19,13 @@ struct View {
 
 struct Encoded {
   Buffer bytes;
-  Buffer offsets;    // int64: where in `bytes` each row's frame starts, and where the last one ends.
-  Buffer checksums;  // uint32: of each record.
-  int64_t exact_bytes = 0;
+  Buffer offsets;           // int64: where in `bytes` each row's frame starts, and where the last one ends.
+  Buffer checksums;         // uint32: the masked CRC of each record.
+  int64_t exact_bytes = 0;  // How many of the bytes belong to #exact keys.
   bool overflowed = false;  // Some finite double became an infinite float.
 };
 
-// Null leaves must hold zero or no bytes. A Float leaf may be given doubles.
+// A null entry of a leaf must hold zero or an empty string. The values of a Float leaf may be doubles.
 Encoded encode(const Plan& plan, const std::vector<Column<View>>& columns, int64_t rows);
 
 }  // namespace seqrecords

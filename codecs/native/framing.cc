@@ -6,48 +6,49 @@
 namespace seqrecords {
 namespace {
 
-bool sound_header(const uint8_t* at) { return masked_crc(at, 8) == load<uint32_t>(at + 8); }
+bool is_valid_header(const uint8_t* pos) { return masked_crc(pos, 8) == load<uint32_t>(pos + 8); }
 
-size_t next_header(const uint8_t* data, size_t at, size_t size) {
-  for (; at + kHeaderBytes <= size; ++at) {
-    if (load<uint64_t>(data + at) <= kLargestRecord && sound_header(data + at)) return at;
+size_t find_next_header(const uint8_t* data, size_t pos, size_t size) {
+  for (; pos + kHeaderBytes <= size; ++pos) {
+    if (load<uint64_t>(data + pos) <= kMaxRecordBytes && is_valid_header(data + pos)) return pos;
   }
   return size;
 }
 
 }  // namespace
 
-void seal(uint8_t* record, size_t size) {
+void write_header_and_footer(uint8_t* record, size_t size) {
   uint8_t* header = record - kHeaderBytes;
   store<uint64_t>(header, size);
   store(header + 8, masked_crc(header, 8));
   store(record + size, masked_crc(record, size));
 }
 
-Frames split(const uint8_t* data, size_t size, bool last) {
+Frames find_frames(const uint8_t* data, size_t size, bool at_eof) {
   Frames frames;
-  size_t& at = frames.consumed;
+  size_t& pos = frames.consumed;
   const auto add = [&](int64_t length, size_t next) {
-    frames.offsets.push<int64_t>(at);
+    frames.offsets.push<int64_t>(pos);
     frames.lengths.push(length);
-    at = next;
+    pos = next;
   };
-  while (size - at >= kHeaderBytes) {
-    const uint64_t length = load<uint64_t>(data + at);
-    const bool sound = sound_header(data + at);
-    if (!sound || length > kLargestRecord) {
-      add(sound ? kTooLarge : kBadLength, next_header(data, at + 1, size));
+  while (size - pos >= kHeaderBytes) {
+    const uint64_t length = load<uint64_t>(data + pos);
+    const bool valid = is_valid_header(data + pos);
+    if (!valid || length > kMaxRecordBytes) {
+      add(valid ? kTooLarge : kBadLengthCrc, find_next_header(data, pos + 1, size));
       continue;
     }
-    const size_t framed = kHeaderBytes + length + kFooterBytes;
-    if (framed > size - at) {
-      frames.wanted = framed;
+    const size_t frame_size = kHeaderBytes + length + kFooterBytes;
+    if (frame_size > size - pos) {
+      frames.next_frame_size = frame_size;
       break;
     }
-    const uint8_t* record = data + at + kHeaderBytes;
-    add(masked_crc(record, length) == load<uint32_t>(record + length) ? int64_t(length) : kBadRecord, at + framed);
+    const uint8_t* record = data + pos + kHeaderBytes;
+    add(masked_crc(record, length) == load<uint32_t>(record + length) ? int64_t(length) : kBadRecordCrc,
+        pos + frame_size);
   }
-  if (last && at < size) add(kCut, size);
+  if (at_eof && pos < size) add(kTruncated, size);
   return frames;
 }
 

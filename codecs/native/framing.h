@@ -1,4 +1,4 @@
-// The TFRecord frame: length, checksum of the length, record, checksum of the record.
+// Writes and finds TFRecord frames. A frame is: length, CRC of the length, record, CRC of the record.
 #pragma once
 
 #include "buffer.h"
@@ -6,23 +6,24 @@
 namespace seqrecords {
 
 constexpr size_t kHeaderBytes = 12, kFooterBytes = 4;
-constexpr int64_t kLargestRecord = INT32_MAX;  // Protobuf's limit.
+constexpr int64_t kMaxRecordBytes = INT32_MAX;  // Protobuf's limit.
 
-// What stands in a frame's length where there is no sound record.
-enum Damage : int64_t { kBadRecord = -1, kBadLength = -2, kCut = -3, kTooLarge = -4 };
+// The negative values that replace the length in Frames::lengths if a frame has no valid record.
+enum FrameError : int64_t { kBadRecordCrc = -1, kBadLengthCrc = -2, kTruncated = -3, kTooLarge = -4 };
 
 // Fills in the header before `record` and the footer after it.
-void seal(uint8_t* record, size_t size);
+void write_header_and_footer(uint8_t* record, size_t size);
 
 struct Frames {
-  Buffer offsets{0};  // int64: where each frame starts
-  Buffer lengths{0};  // int64: the record's length, or a Damage
-  size_t consumed = 0;
-  size_t wanted = 0;  // The size of the unfinished frame at `consumed`, if its header is there.
+  Buffer offsets{0};           // int64: where each frame starts.
+  Buffer lengths{0};           // int64: the length of each record, or a FrameError.
+  size_t consumed = 0;         // How many bytes of the data these frames cover.
+  size_t next_frame_size = 0;  // The size of the incomplete frame at `consumed`, or 0 if its header is incomplete.
 };
 
-// Finds and checks the frames in `data`. Unless `last`, an unfinished frame at the end is left for the next call.
-// A damaged length hides where the next frame starts, so all up to the next sound header counts as one frame.
-Frames split(const uint8_t* data, size_t size, bool last);
+// Finds and checks the frames in `data`. Unless `at_eof`, an incomplete frame at the end is left for the next call.
+// After a damaged length, the start of the next frame is unknown, so everything up to the next valid header counts as
+// one damaged frame.
+Frames find_frames(const uint8_t* data, size_t size, bool at_eof);
 
 }  // namespace seqrecords

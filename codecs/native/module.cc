@@ -1,4 +1,4 @@
-// The Python binding, seqcodecs._native. _native.pyi describes it.
+// The Python module seqcodecs._native. Its interface is documented in _native.pyi.
 #include <Python.h>
 
 #include <deque>
@@ -18,12 +18,13 @@ namespace {
 
 PyObject *fault_type, *buffer_type;
 
-struct PythonError {};  // One is set already.
+// Thrown when a call to Python's C API has failed and has already set the Python exception.
+struct PythonError {};
 
-struct Release {
+struct Decref {
   void operator()(PyObject* object) const { Py_DECREF(object); }
 };
-using Owned = std::unique_ptr<PyObject, Release>;
+using OwnedRef = std::unique_ptr<PyObject, Decref>;
 
 template <class T>
 T checked(T result) {
@@ -44,12 +45,14 @@ void for_each(PyObject* list, Visit visit) {
   for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) visit(PyList_GetItem(list, i));
 }
 
-void append(const Owned& list, PyObject* item) { checked(PyList_Append(list.get(), Owned(checked(item)).get()) == 0); }
+void append(const OwnedRef& list, PyObject* item) {
+  checked(PyList_Append(list.get(), OwnedRef(checked(item)).get()) == 0);
+}
 
-// Holds other objects' memory for the length of a call.
-class Borrowed {
+// Borrows the memory of Python objects through the buffer protocol, and releases it in the destructor.
+class BufferBorrower {
  public:
-  ~Borrowed() {
+  ~BufferBorrower() {
     for (Py_buffer& view : views_) PyBuffer_Release(&view);
   }
   View operator()(PyObject* object, int flags = PyBUF_ND) {
@@ -59,10 +62,11 @@ class Borrowed {
     return {view.buf, view.len / view.itemsize, int(view.itemsize)};
   }
   Records records(PyObject* addresses, PyObject* lengths) {
-    const View at = (*this)(addresses), sizes = (*this)(lengths);
-    if (at.width != 8 || sizes.width != 8 || at.size != sizes.size)
+    const View address_view = (*this)(addresses), length_view = (*this)(lengths);
+    if (address_view.width != 8 || length_view.width != 8 || address_view.size != length_view.size) {
       throw Fault{"each record needs an address and a length"};
-    return {at.as<uint64_t>(), sizes.as<int64_t>(), at.size};
+    }
+    return {address_view.as<uint64_t>(), length_view.as<int64_t>(), address_view.size};
   }
 
  private:
@@ -73,6 +77,7 @@ struct BufferObject {
   PyObject_HEAD Buffer buffer;
 };
 
+// Moves the buffer into a new Python object. Returns None for an unallocated buffer.
 PyObject* wrap(Buffer& buffer) {
   if (!buffer) Py_RETURN_NONE;
   PyObject* object = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(buffer_type), 0);
@@ -95,14 +100,14 @@ int export_buffer(PyObject* self, Py_buffer* view, int flags) {
   return PyBuffer_FillInfo(view, self, buffer.data(), buffer.size(), 0, flags);
 }
 
-struct Compiled {
-  explicit Compiled(Plan from) : plan(std::move(from)), table(plan) {}
+struct CompiledPlan {
+  explicit CompiledPlan(Plan from) : plan(std::move(from)), table(plan) {}
   const Plan plan;
   const KeyTable table;
 };
 
-const Compiled& compiled(PyObject* capsule) {
-  return *static_cast<Compiled*>(checked(PyCapsule_GetPointer(capsule, "plan")));
+const CompiledPlan& plan_from_capsule(PyObject* capsule) {
+  return *static_cast<CompiledPlan*>(checked(PyCapsule_GetPointer(capsule, "plan")));
 }
 
 PyObject* py_compile(PyObject* args) {
@@ -111,35 +116,36 @@ PyObject* py_compile(PyObject* args) {
   checked(PyArg_ParseTuple(args, "OOpp", &nodes, &keys, &example, &strict));
   Plan plan{{}, {}, bool(example), bool(strict)};
   for_each(nodes, [&](PyObject* item) {
-    int type, above;
-    checked(PyArg_ParseTuple(item, "ii", &type, &above));
+    int type, parent_list;
+    checked(PyArg_ParseTuple(item, "ii", &type, &parent_list));
     Node node{Type(type), {}};
-    if (above >= 0) (node.lists = plan.nodes.at(above).lists).push_back(above);
+    if (parent_list >= 0) (node.lists = plan.nodes.at(parent_list).lists).push_back(parent_list);
     plan.nodes.push_back(std::move(node));
   });
   for_each(keys, [&](PyObject* item) {
     const char* name;
     Py_ssize_t size;
-    int stepped, kind, role, node, level;
-    checked(PyArg_ParseTuple(item, "s#piiii", &name, &size, &stepped, &kind, &role, &node, &level));
-    plan.keys.push_back({std::string(name, size), bool(stepped), Kind(kind), Role(role), node, level});
+    int in_feature_lists, kind, role, node, level;
+    checked(PyArg_ParseTuple(item, "s#piiii", &name, &size, &in_feature_lists, &kind, &role, &node, &level));
+    plan.keys.push_back({std::string(name, size), bool(in_feature_lists), Kind(kind), Role(role), node, level});
   });
-  return PyCapsule_New(new Compiled(std::move(plan)), "plan", [](PyObject* self) { delete &compiled(self); });
+  return PyCapsule_New(new CompiledPlan(std::move(plan)), "plan",
+                       [](PyObject* self) { delete &plan_from_capsule(self); });
 }
 
 PyObject* py_encode(PyObject* args) {
   PyObject *plan, *list;
   long long rows;
   checked(PyArg_ParseTuple(args, "OOL", &plan, &list, &rows));
-  Borrowed borrow;
+  BufferBorrower borrow;
   std::vector<Column<View>> columns;
   for_each(list, [&](PyObject* item) {
     PyObject *values, *offsets, *text, *nulls;
     checked(PyArg_ParseTuple(item, "OOOO", &values, &offsets, &text, &nulls));
     columns.push_back({borrow(values), borrow(offsets), borrow(text), borrow(nulls)});
   });
-  const Compiled& with = compiled(plan);
-  Encoded out = without_gil([&] { return encode(with.plan, columns, rows); });
+  const CompiledPlan& compiled = plan_from_capsule(plan);
+  Encoded out = without_gil([&] { return encode(compiled.plan, columns, rows); });
   return Py_BuildValue("NNNLN", wrap(out.bytes), wrap(out.offsets), wrap(out.checksums), (long long)out.exact_bytes,
                        PyBool_FromLong(out.overflowed));
 }
@@ -147,42 +153,44 @@ PyObject* py_encode(PyObject* args) {
 PyObject* py_decode(PyObject* args) {
   PyObject *plan, *addresses, *lengths;
   checked(PyArg_ParseTuple(args, "OOO", &plan, &addresses, &lengths));
-  Borrowed borrow;
+  BufferBorrower borrow;
   const Records records = borrow.records(addresses, lengths);
-  const Compiled& with = compiled(plan);
-  Owned list(checked(PyList_New(0)));
-  for (auto& column : without_gil([&] { return decode(with.plan, with.table, records); })) append(list, wrap(column));
+  const CompiledPlan& compiled = plan_from_capsule(plan);
+  OwnedRef list(checked(PyList_New(0)));
+  for (auto& column : without_gil([&] { return decode(compiled.plan, compiled.table, records); })) {
+    append(list, wrap(column));
+  }
   return list.release();
 }
 
 PyObject* py_survey(PyObject* args) {
   PyObject *addresses, *lengths;
   checked(PyArg_ParseTuple(args, "OO", &addresses, &lengths));
-  Borrowed borrow;
+  BufferBorrower borrow;
   const Records records = borrow.records(addresses, lengths);
-  Owned list(checked(PyList_New(0)));
-  for (const auto& [key, seen] : without_gil([&] { return survey(records); })) {
+  OwnedRef list(checked(PyList_New(0)));
+  for (const auto& [key, stats] : without_gil([&] { return survey(records); })) {
     using N = Py_ssize_t;
     append(list, Py_BuildValue("y#Ninn(nn)(nn)", key.second.data(), N(key.second.size()), PyBool_FromLong(key.first),
-                               seen.kinds, N(seen.rows), N(seen.bytes), N(seen.steps.least), N(seen.steps.most),
-                               N(seen.values.least), N(seen.values.most)));
+                               stats.kinds, N(stats.rows), N(stats.bytes), N(stats.time_steps.min),
+                               N(stats.time_steps.max), N(stats.values.min), N(stats.values.max)));
   }
   return list.release();
 }
 
 PyObject* py_split(PyObject* args) {
   PyObject* object;
-  int last;
-  checked(PyArg_ParseTuple(args, "Op", &object, &last));
-  Borrowed borrow;
+  int at_eof;
+  checked(PyArg_ParseTuple(args, "Op", &object, &at_eof));
+  BufferBorrower borrow;
   const View data = borrow(object);
-  Frames frames = without_gil([&] { return split(data.as<uint8_t>(), data.size * data.width, last); });
+  Frames frames = without_gil([&] { return find_frames(data.as<uint8_t>(), data.size * data.width, at_eof); });
   return Py_BuildValue("NNnn", wrap(frames.offsets), wrap(frames.lengths), Py_ssize_t(frames.consumed),
-                       Py_ssize_t(frames.wanted));
+                       Py_ssize_t(frames.next_frame_size));
 }
 
 PyObject* py_masked_crc(PyObject* object) {
-  Borrowed borrow;
+  BufferBorrower borrow;
   const View data = borrow(object);
   return PyLong_FromUnsignedLong(masked_crc(data.as<uint8_t>(), data.size * data.width));
 }
@@ -198,10 +206,10 @@ PyObject* py_spell_decimals(PyObject* args) {
   PyObject *unscaled, *nulls;
   int width, scale;
   checked(PyArg_ParseTuple(args, "OiiO", &unscaled, &width, &scale, &nulls));
-  Borrowed borrow;
+  BufferBorrower borrow;
   const View data = borrow(unscaled), mask = borrow(nulls);
   auto column = without_gil(
-      [&] { return spell_decimals(data.as<uint8_t>(), data.size / width, width, scale, mask.as<uint8_t>()); });
+      [&] { return format_decimals(data.as<uint8_t>(), data.size / width, width, scale, mask.as<uint8_t>()); });
   return wrap(column);
 }
 
@@ -209,51 +217,53 @@ PyObject* py_parse_decimals(PyObject* args) {
   PyObject *values, *offsets, *text;
   int width, precision, scale;
   checked(PyArg_ParseTuple(args, "OOOiii", &values, &offsets, &text, &width, &precision, &scale));
-  Borrowed borrow;
+  BufferBorrower borrow;
   const View doubles = borrow(values);
   const Column<const void*> column{doubles.data, borrow(offsets).data, borrow(text).data, nullptr};
   Buffer out = without_gil([&] { return parse_decimals(column, doubles.size, width, precision, scale); });
   return wrap(out);
 }
 
-// Short strings are mostly categories, and sharing one costs a fraction of making it. The GIL guards the table.
-struct Recent {
-  uint64_t low, high;
+// A slot in the cache of short strings. Such strings are mostly categories that repeat, and reusing a bytes object is
+// much faster than creating one. The GIL protects the cache.
+struct CachedString {
+  uint64_t low, high;  // Up to 15 bytes of the string, with its size in the top byte of `high`.
   PyObject* bytes;
 };
 
-void make_strings(PyObject** out, const int64_t* offsets, int64_t count, const char* text, int64_t readable) {
-  static Recent recent[1 << 15];
-  const auto first = [](uint64_t word, int64_t bytes) {
+void make_strings(PyObject** out, const int64_t* offsets, int64_t count, const char* text, int64_t text_size) {
+  static CachedString cache[1 << 15];
+  const auto first_bytes = [](uint64_t word, int64_t bytes) {
     return bytes > 7 ? word : word & ~(~uint64_t{0} << 8 * bytes);
   };
-  // In rounds, so that the cache misses of many strings overlap.
-  constexpr int64_t kRound = 32;
-  for (; count > 0; out += kRound, offsets += kRound, count -= kRound) {
+  // The strings are processed in groups, so that their CPU cache misses overlap.
+  constexpr int64_t kGroupSize = 32;
+  for (; count > 0; out += kGroupSize, offsets += kGroupSize, count -= kGroupSize) {
     struct {
       uint64_t low, high;
-      Recent* slot;
-    } keys[kRound];
-    const int64_t now = std::min(count, kRound);
-    for (int64_t i = 0; i < now; ++i) {
-      const int64_t at = offsets[i], size = offsets[i + 1] - at;
-      if (at < 0 || size < 0 || size > readable - at) throw Fault{"a string lies outside its buffer"};
+      CachedString* slot;
+    } keys[kGroupSize];
+    const int64_t group_size = std::min(count, kGroupSize);
+    for (int64_t i = 0; i < group_size; ++i) {
+      const int64_t start = offsets[i], size = offsets[i + 1] - start;
+      if (start < 0 || size < 0 || size > text_size - start) throw Fault{"a string lies outside its buffer"};
       keys[i].slot = nullptr;
-      if (size > 15 || readable - at < 16) continue;
-      const uint64_t low = first(load<uint64_t>(text + at), size);
-      const uint64_t high = first(load<uint64_t>(text + at + 8), std::max<int64_t>(size - 8, 0)) | uint64_t(size) << 56;
-      keys[i] = {low, high, &recent[(low * 0x9E3779B97F4A7C15 + high * 0xBF58476D1CE4E5B9) >> 49]};
+      if (size > 15 || text_size - start < 16) continue;
+      const uint64_t low = first_bytes(load<uint64_t>(text + start), size);
+      const uint64_t high =
+          first_bytes(load<uint64_t>(text + start + 8), std::max<int64_t>(size - 8, 0)) | uint64_t(size) << 56;
+      keys[i] = {low, high, &cache[(low * 0x9E3779B97F4A7C15 + high * 0xBF58476D1CE4E5B9) >> 49]};
       __builtin_prefetch(keys[i].slot);
     }
-    for (int64_t i = 0; i < now; ++i) {
+    for (int64_t i = 0; i < group_size; ++i) {
       if (keys[i].slot) __builtin_prefetch(keys[i].slot->bytes, 1);
     }
-    for (int64_t i = 0; i < now; ++i) {
+    for (int64_t i = 0; i < group_size; ++i) {
       const auto [low, high, slot] = keys[i];
-      const bool known = slot && slot->low == low && slot->high == high && slot->bytes;
-      PyObject* bytes = known ? Py_NewRef(slot->bytes)
-                              : checked(PyBytes_FromStringAndSize(text + offsets[i], offsets[i + 1] - offsets[i]));
-      if (slot && !known) Py_XDECREF(std::exchange(*slot, {low, high, Py_NewRef(bytes)}).bytes);
+      const bool hit = slot && slot->low == low && slot->high == high && slot->bytes;
+      PyObject* bytes = hit ? Py_NewRef(slot->bytes)
+                            : checked(PyBytes_FromStringAndSize(text + offsets[i], offsets[i + 1] - offsets[i]));
+      if (slot && !hit) Py_XDECREF(std::exchange(*slot, {low, high, Py_NewRef(bytes)}).bytes);
       Py_XDECREF(std::exchange(out[i], bytes));
     }
   }
@@ -262,46 +272,49 @@ void make_strings(PyObject** out, const int64_t* offsets, int64_t count, const c
 PyObject* py_zero_nulls(PyObject* args) {
   PyObject *numbers, *flags;
   checked(PyArg_ParseTuple(args, "OO", &numbers, &flags));
-  Borrowed borrow;
+  BufferBorrower borrow;
   const View values = borrow(numbers), nulls = borrow(flags);
   if (values.size != nulls.size) throw Fault{"each value needs a flag"};
-  Buffer out = without_gil([&] { return zero_flagged(values.data, nulls.as<uint8_t>(), values.size, values.width); });
+  Buffer out = without_gil([&] { return zero_nulls(values.data, nulls.as<uint8_t>(), values.size, values.width); });
   return wrap(out);
 }
 
 PyObject* py_widen_offsets(PyObject* args) {
   PyObject *array, *flags;
   checked(PyArg_ParseTuple(args, "OO", &array, &flags));
-  Borrowed borrow;
+  BufferBorrower borrow;
   const View offsets = borrow(array), nulls = borrow(flags);
-  if (offsets.size < 1 || offsets.width < 4 || (nulls.data && nulls.size != offsets.size - 1))
+  if (offsets.size < 1 || offsets.width < 4 || (nulls.data && nulls.size != offsets.size - 1)) {
     throw Fault{"each list needs an offset and a flag"};
-  Buffer out = without_gil([&] { return widen(offsets.data, offsets.size, offsets.width, nulls.as<uint8_t>()); });
+  }
+  Buffer out =
+      without_gil([&] { return widen_offsets(offsets.data, offsets.size, offsets.width, nulls.as<uint8_t>()); });
   return wrap(out);
 }
 
 PyObject* py_cut_offsets(PyObject* args) {
   PyObject *array, *list;
   checked(PyArg_ParseTuple(args, "OO", &array, &list));
-  Borrowed borrow;
+  BufferBorrower borrow;
   const View offsets = borrow(array);
   std::vector<int64_t> edges;
-  Owned inner(checked(PyList_New(0)));
+  OwnedRef edge_offsets(checked(PyList_New(0)));
   for_each(list, [&](PyObject* item) {
     const int64_t edge = PyLong_AsLongLong(item);
-    if (offsets.width != 8 || edge >= offsets.size || (edges.empty() ? edge != 0 : edge < edges.back()))
+    if (offsets.width != 8 || edge >= offsets.size || (edges.empty() ? edge != 0 : edge < edges.back())) {
       throw Fault{"the edges must rise from 0, within the offsets"};
+    }
     edges.push_back(edge);
-    append(inner, PyLong_FromLongLong(offsets.as<int64_t>()[edge]));
+    append(edge_offsets, PyLong_FromLongLong(offsets.as<int64_t>()[edge]));
   });
-  Buffer out = rebase(offsets.as<int64_t>(), edges);
-  return Py_BuildValue("NO", wrap(out), inner.get());
+  Buffer out = cut_offsets(offsets.as<int64_t>(), edges);
+  return Py_BuildValue("NO", wrap(out), edge_offsets.get());
 }
 
 PyObject* py_fill_strings(PyObject* args) {
   PyObject *array, *ends, *bytes;
   checked(PyArg_ParseTuple(args, "OOO", &array, &ends, &bytes));
-  Borrowed borrow;
+  BufferBorrower borrow;
   const View out = borrow(array, PyBUF_ND | PyBUF_WRITABLE | PyBUF_FORMAT), offsets = borrow(ends),
              text = borrow(bytes);
   if (offsets.size != out.size + 1 || offsets.width != 8) throw Fault{"each string needs an offset"};
@@ -316,12 +329,12 @@ PyObject* py_use_portable(PyObject* flag) {
 }
 
 template <PyObject* (*Function)(PyObject*)>
-PyObject* guarded(PyObject*, PyObject* args) {
+PyObject* translate_exceptions(PyObject*, PyObject* args) {
   try {
     return Function(args);
   } catch (const Fault& fault) {
-    const Owned details(Py_BuildValue("sy#Li", fault.cause.c_str(), fault.key.data(), Py_ssize_t(fault.key.size()),
-                                      (long long)fault.row, int(fault.misfit)));
+    const OwnedRef details(Py_BuildValue("sy#Li", fault.cause.c_str(), fault.key.data(), Py_ssize_t(fault.key.size()),
+                                         (long long)fault.row, int(fault.mismatch)));
     if (details) PyErr_SetObject(fault_type, details.get());
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
@@ -332,7 +345,7 @@ PyObject* guarded(PyObject*, PyObject* args) {
   return nullptr;
 }
 
-#define METHOD(name, flags) {#name, guarded<py_##name>, flags, nullptr}
+#define METHOD(name, flags) {#name, translate_exceptions<py_##name>, flags, nullptr}
 PyMethodDef methods[] = {
     METHOD(compile, METH_VARARGS),
     METHOD(encode, METH_VARARGS),
@@ -361,7 +374,7 @@ PyMODINIT_FUNC PyInit__native() {
   static PyType_Slot slots[] = {{Py_tp_dealloc, (void*)free_buffer}, {Py_bf_getbuffer, (void*)export_buffer}, {}};
   static PyType_Spec spec{"seqcodecs._native.Buffer", sizeof(BufferObject), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-  Owned module(PyModule_Create(&definition));
+  OwnedRef module(PyModule_Create(&definition));
   if (!module || !(buffer_type = PyType_FromSpec(&spec))) return nullptr;
   if (!(fault_type = PyErr_NewException("seqcodecs._native.Fault", nullptr, nullptr))) return nullptr;
   return PyModule_AddObjectRef(module.get(), "Fault", fault_type) ? nullptr : module.release();

@@ -1,4 +1,4 @@
-// The plan as the native code holds it, and the columns that it encodes and decodes.
+// The native form of a plan, and the columns that the codec encodes and decodes.
 #pragma once
 
 #include <string>
@@ -9,7 +9,7 @@
 
 namespace seqrecords {
 
-// These three have the same numbers in plan.py. A Kind is its field's number in tf.train.Feature.
+// These three enums must have the same numbers as in plan.py. A Kind's number is its field number in tf.train.Feature.
 enum class Type { List, Struct, Int, Float, Double, Bytes, Decimal };
 enum class Role { Values, Lengths, Exact, Nulls, Ignored };
 enum class Kind { None, Bytes, Float, Int };
@@ -21,7 +21,7 @@ struct Node {
 
 struct Key {
   std::string name;
-  bool stepped;  // In feature_lists, not in context.
+  bool in_feature_lists;  // False if the key is in the context.
   Kind kind;
   Role role;
   int node;
@@ -31,27 +31,29 @@ struct Key {
 struct Plan {
   std::vector<Node> nodes;  // Parents come before their children.
   std::vector<Key> keys;    // In the order that they are written.
-  bool example;             // tf.train.Example, which has no feature_lists.
-  bool strict;              // A key that is not in `keys` is a fault.
+  bool example;             // The records are tf.train.Example, which has no feature_lists.
+  bool strict;              // A record with a key that is not in `keys` causes a Fault.
 };
 
-// All entries of one node, over a run of rows. `Array` is borrowed memory for the encoder, owned for the decoder.
+// All entries of one node, for a range of rows. `Array` is borrowed memory in the encoder, and owned in the decoder.
 template <class Array>
 struct Column {
-  Array values;   // Numbers; for a decimal, the nearest doubles.
-  Array offsets;  // int64, one more than there are entries: into a list's elements, or into `text`.
+  Array values;   // The numbers. For decimals, their nearest doubles.
+  Array offsets;  // int64, one more than there are entries. They index a list's elements, or `text`.
   Array text;     // The bytes of strings, or the digits of decimals.
-  Array nulls;    // One byte an entry, or nothing where no entry is null.
+  Array nulls;    // One flag byte for each entry. May be absent if no entry is null.
 };
 
-// Input that cannot be encoded or decoded.
+// The exception for input that cannot be encoded or decoded.
 struct Fault {
   std::string cause;
   std::string key = {};
   int64_t row = -1;
-  bool misfit = false;  // The record is sound, but not as the plan says.
+  bool mismatch = false;  // The record is valid protobuf, but does not match the plan.
 };
 
-inline Fault misfit(std::string cause, std::string_view key) { return {std::move(cause), std::string(key), -1, true}; }
+inline Fault mismatch(std::string cause, std::string_view key) {
+  return {std::move(cause), std::string(key), -1, true};
+}
 
 }  // namespace seqrecords

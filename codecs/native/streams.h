@@ -1,4 +1,4 @@
-// Sorts the contents of many records into one stream of values for each key.
+// Collects the contents of many records into one stream of values for each key.
 #pragma once
 
 #include "preamble.h"
@@ -6,50 +6,57 @@
 
 namespace seqrecords {
 
-// Records anywhere in memory, each followed by kPadding readable bytes.
+// Records that may be anywhere in memory. Each must be followed by kPadding readable bytes.
 struct Records {
   const uint64_t* addresses;
   const int64_t* lengths;
   int64_t count;
 
   Bytes operator[](int64_t row) const {
-    const auto* at = reinterpret_cast<const uint8_t*>(addresses[row]);
-    return {at, at + lengths[row]};
+    const auto* pos = reinterpret_cast<const uint8_t*>(addresses[row]);
+    return {pos, pos + lengths[row]};
   }
 };
 
+// The values of one key in all records. The `_ends` buffers hold int64 offsets, and start with a 0.
 struct Stream {
   const Preamble* preamble = nullptr;
-  Stream* next = nullptr;  // The key that followed this one last time.
-  Kind kind = Kind::None;  // None where the key is ignored.
-  bool stepped = false;
-  bool wide = false;    // Some entry had over 16 bytes. Unlike each entry's size, the processor can predict this.
-  bool sparse = false;  // Many rows may lack the key, and which ones is of no interest.
-  int64_t rows = 0;     // How many have been read.
-  Buffer row_ends;      // int64, from 0: where each row ends, among the steps if there are any, else among the values.
-  Buffer step_ends;     // int64, from 0: where each step ends among the values.
-  Buffer values;        // int64, float32, or the bytes of strings. While rows are read, their numbers' bytes.
-  Buffer integers;      // Those of `values` that have been decoded meanwhile.
-  size_t settled = 0;   // How many of the Features' ends count numbers, and no longer bytes.
-  Buffer text_ends;     // int64, from 0: where each string ends.
-  std::vector<int64_t> missing_rows, missing_steps;  // Those without the key, or whose Feature has no kind.
+  // The stream of the key that last followed this key. It predicts the next key of a record.
+  Stream* next = nullptr;
+  Kind kind = Kind::None;  // None if the key is ignored.
+  bool in_feature_lists = false;
+  // Whether the fast path has seen more than 16 bytes of values in one Feature. The processor can predict a branch on
+  // this flag, but not a branch on each size.
+  bool has_long_values = false;
+  bool sparse = false;    // Many rows may omit the key, and they are not listed in `missing_rows`.
+  int64_t rows = 0;       // How many rows have been read.
+  Buffer row_ends;        // Where each row ends: among the time steps for a FeatureList, otherwise among the values.
+  Buffer time_step_ends;  // Where each time step ends among the values.
+  // int64, float32, or the bytes of strings. Until finish() is called, integers are still varints here, and the Feature
+  // ends of numbers count bytes.
+  Buffer values;
+  Buffer integers;              // The integers that were already decoded and removed from `values`.
+  size_t decoded_features = 0;  // How many Features have their values in `integers`.
+  Buffer text_ends;             // Where each string ends in `values`.
+  // The rows without the key, and the rows or time steps whose Feature has no kind.
+  std::vector<int64_t> missing_rows, missing_time_steps;
 
   // Where each Feature ends among the values.
-  Buffer& feature_ends() { return stepped ? step_ends : row_ends; }
+  Buffer& feature_ends() { return in_feature_lists ? time_step_ends : row_ends; }
 };
 
-// Finds a plan's keys by name.
+// A hash table that finds the keys of a plan by name.
 class KeyTable {
  public:
   explicit KeyTable(const Plan& plan);
-  int find(bool stepped, Bytes name) const;  // -1 if there is none
+  int find(bool in_feature_lists, Bytes name) const;  // Returns the index of the key, or -1.
 
-  std::vector<Preamble> preambles;  // Of each key.
+  std::vector<Preamble> preambles;  // One for each key of the plan.
 
  private:
   struct Slot {
-    uint64_t head = 0;
-    uint32_t shape = 0;  // Twice the length, plus one if stepped.
+    uint64_t prefix = 0;          // The first eight bytes of the name.
+    uint32_t length_and_map = 0;  // 2 * the length of the name + in_feature_lists.
     int key = -1;
   };
   std::vector<Buffer> names_;
@@ -57,7 +64,7 @@ class KeyTable {
   int shift_;
 };
 
-// One stream for each key of the plan.
-std::vector<Stream> gather(const Plan& plan, const KeyTable& table, const Records& records);
+// Returns one stream for each key of the plan.
+std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const Records& records);
 
 }  // namespace seqrecords

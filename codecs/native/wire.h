@@ -1,4 +1,6 @@
-// Walks the protobuf wire format of Example and SequenceExample, and refuses any other.
+// Parses the protobuf wire format of Example and SequenceExample, and rejects any other message.
+//
+// The tag 0x0A starts the length-delimited field number 1, and the tag 0x12 starts number 2.
 #pragma once
 
 #include <string_view>
@@ -7,93 +9,94 @@
 
 namespace seqrecords {
 
-// Bytes that are followed by at least kPadding more that can be read.
+// A range of bytes that is followed by at least kPadding more readable bytes.
 struct Bytes {
-  const uint8_t* at;
+  const uint8_t* begin;
   const uint8_t* end;
 
-  bool empty() const { return at == end; }
-  size_t size() const { return end - at; }
-  std::string_view text() const { return {reinterpret_cast<const char*>(at), size()}; }
+  bool empty() const { return begin == end; }
+  size_t size() const { return end - begin; }
+  std::string_view text() const { return {reinterpret_cast<const char*>(begin), size()}; }
 };
 
-[[noreturn]] __attribute__((noinline, cold)) inline void malformed() {
+[[noreturn]] __attribute__((noinline, cold)) inline void throw_malformed() {
   throw Fault{"the record is neither a tf.train.Example nor a tf.train.SequenceExample"};
 }
 
-// Takes the length-delimited field at the start of `from`, whose tag the caller has seen.
+// Consumes the length-delimited field at the start of `from`, and returns its content. The caller checks the tag.
 __attribute__((always_inline)) inline Bytes take_field(Bytes& from) {
-  const uint8_t* at = from.at + 2;
-  int64_t size = at[-1];
+  const uint8_t* pos = from.begin + 2;
+  int64_t size = pos[-1];
   if (size > 127) {
-    size = (size & 127) | int64_t{*at & 127} << 7;
-    for (int shift = 14; __builtin_expect(*at++ > 127, 0); shift += 7) {
-      if (shift > 35) malformed();
-      size |= int64_t{*at & 127} << shift;
+    size = (size & 127) | int64_t{*pos & 127} << 7;
+    for (int shift = 14; __builtin_expect(*pos++ > 127, 0); shift += 7) {
+      if (shift > 35) throw_malformed();
+      size |= int64_t{*pos & 127} << shift;
     }
   }
-  if (size > from.end - at) malformed();
-  from.at = at + size;
-  return {at, at + size};
+  if (size > from.end - pos) throw_malformed();
+  from.begin = pos + size;
+  return {pos, pos + size};
 }
 
 __attribute__((always_inline)) inline Bytes take_field(Bytes& from, uint8_t tag) {
-  if (*from.at != tag) malformed();
+  if (*from.begin != tag) throw_malformed();
   return take_field(from);
 }
 
-// Calls visit(stepped, key, content) for each Feature of the context and each FeatureList. Before each Feature,
-// skim(map) may take whole entries from the start of the map.
-template <class Skim, class Visit>
-__attribute__((always_inline)) inline void for_each_entry(Bytes record, Skim&& skim, Visit&& visit) {
+// Calls visit(in_feature_lists, key, content) for each Feature of the context and for each FeatureList. Before each
+// context Feature it calls fast_path(map), which may consume complete map entries. Those are not visited.
+template <class FastPath, class Visit>
+__attribute__((always_inline)) inline void for_each_map_entry(Bytes record, FastPath&& fast_path, Visit&& visit) {
   while (!record.empty()) {
-    const bool stepped = *record.at == 0x12;
-    Bytes map = take_field(record, stepped ? 0x12 : 0x0A);
+    const bool in_feature_lists = *record.begin == 0x12;
+    Bytes map = take_field(record, in_feature_lists ? 0x12 : 0x0A);
     while (!map.empty()) {
-      if (!stepped) {
-        skim(map);
+      if (!in_feature_lists) {
+        fast_path(map);
         if (map.empty()) break;
       }
       Bytes entry = take_field(map, 0x0A);
-      Bytes key{entry.at, entry.at}, content = key;
-      if (!entry.empty() && *entry.at == 0x0A) key = take_field(entry);
+      Bytes key{entry.begin, entry.begin}, content = key;
+      if (!entry.empty() && *entry.begin == 0x0A) key = take_field(entry);
       if (!entry.empty()) content = take_field(entry, 0x12);
       if (!entry.empty()) key = take_field(entry, 0x0A);  // Some writers put the key last.
-      if (!entry.empty()) malformed();
-      visit(stepped, key, content);
+      if (!entry.empty()) throw_malformed();
+      visit(in_feature_lists, key, content);
     }
   }
 }
 
-// Narrows a Feature to the content of its list, and returns the list's kind.
-__attribute__((always_inline)) inline Kind open_feature(Bytes& feature) {
+// Replaces `feature` with the content of its list, and returns the kind of that list.
+__attribute__((always_inline)) inline Kind unwrap_feature(Bytes& feature) {
   if (feature.empty()) return Kind::None;
-  const uint8_t tag = *feature.at;
+  const uint8_t tag = *feature.begin;
   const Bytes list = take_field(feature);
-  if ((tag & 0xE7) != 2 || tag == 2 || !feature.empty()) malformed();
+  // The list must be the only field, be length-delimited, and have the field number 1, 2 or 3.
+  if ((tag & 0xE7) != 2 || tag == 2 || !feature.empty()) throw_malformed();
   feature = list;
   return Kind(tag >> 3);
 }
 
-// Takes a string, or a run of whole numbers, which other writers may leave unpacked.
+// Consumes and returns one string, one packed field of numbers, or one unpacked number, which other writers may use.
 __attribute__((always_inline)) inline Bytes take_values(Bytes& list, Kind kind) {
-  Bytes run{list.at + 1, list.at + 1};
-  if (__builtin_expect(*list.at == 0x0A, 1)) {
-    run = take_field(list);
+  Bytes payload{list.begin + 1, list.begin + 1};
+  if (__builtin_expect(*list.begin == 0x0A, 1)) {
+    payload = take_field(list);
   } else {
-    if (kind == Kind::Float && *list.at == 0x0D) {
-      run.end += 4;
-    } else if (kind == Kind::Int && *list.at == 0x08) {
-      while (*run.end++ > 127 && run.size() < 10) continue;
+    if (kind == Kind::Float && *list.begin == 0x0D) {
+      payload.end += 4;
+    } else if (kind == Kind::Int && *list.begin == 0x08) {
+      while (*payload.end++ > 127 && payload.size() < 10) continue;
     }
-    if (run.empty() || run.end > list.end) malformed();
-    list.at = run.end;
+    if (payload.empty() || payload.end > list.end) throw_malformed();
+    list.begin = payload.end;
   }
-  if (kind == Kind::Int ? run.end[-1] > 127 : kind == Kind::Float && run.size() % 4) malformed();
-  return run;
+  if (kind == Kind::Int ? payload.end[-1] > 127 : kind == Kind::Float && payload.size() % 4) throw_malformed();
+  return payload;
 }
 
-inline const char* name_of(Kind kind) {
+inline const char* kind_name(Kind kind) {
   return kind == Kind::Bytes ? "a BytesList" : kind == Kind::Float ? "a FloatList" : "an Int64List";
 }
 

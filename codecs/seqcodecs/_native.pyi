@@ -1,34 +1,56 @@
-"""The C++ codec. Arrays are contiguous; a column is (values, offsets, text, nulls), with None for what it lacks."""
+"""The C++ codec.
+
+All arrays must be contiguous. A column is a tuple (values, offsets, text, nulls), with None for each unused array.
+"""
 
 from typing import Any
 
 class Fault(Exception):
-    """Its arguments are the cause, the key (bytes), the row (or -1), and whether a sound record just does not fit."""
+    """Input that cannot be encoded or decoded.
+
+    The arguments are (cause, key as bytes, row or -1, mismatch). `mismatch` is true if the record is valid protobuf but
+    does not match the plan.
+    """
 
 def compile(
     nodes: list[tuple[int, int]], keys: list[tuple[str, bool, int, int, int, int]], example: bool, strict: bool, /
 ) -> object:
-    """Nodes are (type, nearest list above); keys are (name, stepped, kind, role, node, level)."""
+    """Returns the native form of a plan.
+
+    A node is (type, index of the nearest list above it or -1). A key is (name, in_feature_lists, kind, role, node,
+    level).
+    """
 
 def encode(plan: object, columns: list[Any], rows: int, /) -> tuple[Any, Any, Any, int, bool]:
-    """A buffer, its frames' offsets and checksums, the bytes of exact values, and whether a double overflowed."""
+    """Returns (buffer, frame offsets, record checksums, bytes used by #exact keys, whether a double overflowed)."""
 
 def decode(plan: object, addresses: Any, lengths: Any, /) -> list[tuple[Any, Any, Any, Any]]:
-    """A column for each node. The records must lie in memory that came from `allocate`."""
+    """Returns one column for each node. The records must be in memory that came from `allocate`."""
 
 def survey(
     addresses: Any, lengths: Any, /
 ) -> list[tuple[bytes, bool, int, int, int, tuple[int, int], tuple[int, int]]]:
-    """For each key: name, stepped, a bit for each kind, rows, bytes, and the ranges of steps and of values."""
+    """Returns statistics for each key of the records.
+
+    Each item is (name, in_feature_lists, bit mask of the kinds, rows, bytes, (min, max) time steps in a FeatureList,
+    (min, max) values in a Feature).
+    """
 
 def split(data: Any, last: bool, /) -> tuple[Any, Any, int, int]:
-    """Each frame's offset and length (negative if damaged), the bytes consumed, and the size of the next frame."""
+    """Finds the TFRecord frames in `data`. `last` means that no more data follows.
+
+    Returns (frame offsets, record lengths, bytes consumed, size of the next frame or 0 if unknown). The length of a
+    damaged frame is negative.
+    """
 
 def widen_offsets(offsets: Any, nulls: Any, /) -> Any:
-    """As int64 from 0, or None if a null entry has elements."""
+    """Returns the offsets as int64, shifted to start at 0. Returns None if a null entry has elements."""
 
 def cut_offsets(offsets: Any, edges: list[int], /) -> tuple[Any, list[int]]:
-    """Each run of offsets from 0, end to end, and the offset at each edge. The first edge is 0."""
+    """Cuts `offsets` at the indexes in `edges`, and shifts each piece to start at 0. The first edge must be 0.
+
+    Returns the concatenated pieces, and the original offset at each edge.
+    """
 
 def spell_decimals(unscaled: Any, width: int, scale: int, nulls: Any, /) -> tuple[Any, Any, Any, Any]: ...
 def parse_decimals(values: Any, offsets: Any, text: Any, width: int, precision: int, scale: int, /) -> Any: ...
@@ -36,6 +58,6 @@ def fill_strings(objects: Any, offsets: Any, text: Any, /) -> None: ...
 def zero_nulls(values: Any, nulls: Any, /) -> Any: ...
 def masked_crc(data: Any, /) -> int: ...
 def allocate(size: int, /) -> Any:
-    """Recycled, writable memory, with the slack after it that the decoder reads into."""
+    """Returns writable, uninitialized memory. It is followed by padding, because the decoder reads past the end."""
 
 def use_portable(only: bool, /) -> None: ...

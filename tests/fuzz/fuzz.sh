@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Fuzzes the native codec under AddressSanitizer and UBSan: fuzz.sh [SECONDS [FOLDER]]
-# It needs clang with libFuzzer, llvm-cov, and a python that has seqrecords. The corpus, and any input that fails, stay
-# in FOLDER; `FOLDER/fuzzer FILE` runs such an input again.
+# It needs clang with libFuzzer, llvm-cov, and a Python with seqrecords installed. The corpus and any failing input are
+# saved in FOLDER. To run a failing input again, use `FOLDER/fuzzer FILE`.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 native=$here/../../codecs/native
