@@ -8,13 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipelines.inputs import open_input
-from pipelines.job import total
-from pipelines.options import make_options
+from pipelines.commit.transaction import begin, commit, guarding, prepare
+from pipelines.job.job import total
+from pipelines.job.options import make_options
 from pipelines.reporting import progress_bar, report, report_nothing
-from pipelines.tasks import Deferred, Engine, bundle, plan_parts, read_sample
-from pipelines.transaction import begin, commit, guarding, prepare
-from readers.locations import PathLike, locate
+from pipelines.tasks.engine import Deferred, Engine
+from pipelines.tasks.inputs import open_input, read_sample
+from pipelines.tasks.plan import bundle, plan_parts
+from readers.storage.locations import PathLike, locate
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, needs_extra
 
@@ -60,4 +61,6 @@ def to_records(
 
 def _engine(name: str) -> Engine:
     with needs_extra(name):
-        return importlib.import_module("pipelines.local" if name == "local" else f"pipelines.{name}.engine").engine
+        return importlib.import_module(
+            "pipelines.tasks.local" if name == "local" else f"pipelines.{name}.engine"
+        ).engine

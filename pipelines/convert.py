@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pipelines import commands
 from pipelines.conversion import to_records
-from pipelines.options import add_flags
+from pipelines.job.options import add_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pipelines.job import Job, Receipt
-from pipelines.transaction import Transaction
+from pipelines.commit.transaction import Transaction
+from pipelines.job.job import Job, Receipt
 from seqcodecs import Spec
 
 

@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from readers import order
-from readers.cutting import Batch
-from readers.form import Roles, make_form
+from readers.batching import order
+from readers.batching.assemble import Batch
+from readers.batching.batch_spec import Roles, make_form
+from readers.batching.iterator import Recipe, produce
+from readers.batching.schedule import make_schedule, steps_between
 from readers.padding import Pad
-from readers.producing import Recipe, produce
-from readers.rows import Source
-from readers.schedule import make_schedule, steps_between
+from readers.sources.base import Source
 from seqcodecs import Error
 from seqcodecs.errors import UsageError, needs_extra, whole_number
 

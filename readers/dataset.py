@@ -9,16 +9,16 @@ from typing import Any, overload
 
 import pyarrow as pa
 
-from readers import order
 from readers.batches import Batches
-from readers.feeding import decoding_threads, feed, placing
-from readers.functions import Function
-from readers.mapping import base_of, map_source, table_of
-from readers.order import Share, Shuffle, Slice, Step
+from readers.batching import order
+from readers.batching.map import base_of, map_source, table_of
+from readers.batching.order import Share, Shuffle, Slice, Step
+from readers.batching.read_ahead import decoding_threads, feed, placing
 from readers.padding import Pad
-from readers.records import RecordSource
-from readers.rows import Rows, Source
+from readers.sources.base import Rows, Source
+from readers.sources.records import RecordSource
 from readers.threads import Crew
+from readers.udf.function import Function
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, whole_number
 

@@ -11,13 +11,12 @@ import jax
 import jax.experimental
 import numpy as np
 
-from readers.cutting import Batch
-from readers.form import Roles
-from readers.packing import converted
-from readers.prefetching import prefetched
-from readers.producing import Recipe, produce
+from readers.batching.assemble import Batch
+from readers.batching.batch_spec import Roles
+from readers.batching.iterator import Recipe, produce
+from readers.batching.schedule import steps_between
+from readers.device import converted, prefetched
 from readers.ragged import Ragged
-from readers.schedule import steps_between
 from seqcodecs import Error
 from seqcodecs.columns import Array
 from seqcodecs.errors import UsageError

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from readers.cutting import Batch
-from readers.form import Roles
-from readers.packing import Packing, converted, lay_out, pack
-from readers.prefetching import prefetched
-from readers.producing import Recipe, produce
+from readers.batching.assemble import Batch
+from readers.batching.batch_spec import Roles
+from readers.batching.iterator import Recipe, produce
+from readers.batching.schedule import steps_between
+from readers.device import Packing, converted, lay_out, pack, prefetched
 from readers.ragged import Ragged
-from readers.schedule import steps_between
 from seqcodecs import Error
 from seqcodecs.columns import Array
 from seqcodecs.errors import UsageError

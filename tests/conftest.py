@@ -5,9 +5,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import s3_server
+from tests.services import s3_server
 
-pytest_plugins = ["tests.tensorflow_devices"]
+pytest_plugins = ["tests.helpers.tensorflow_devices"]
 
 # Cloud clients ask a metadata address for credentials and regions unless told not to.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipelines
-from tests.spark_sessions import require_spark
+from tests.services.spark_sessions import require_spark
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -14,7 +14,7 @@ import pytest
 
 import readers
 from pipelines import convert, verify
-from tests.comparing import assert_same_table
+from tests.helpers.comparing import assert_same_table
 
 CASES = sorted(path.parent for path in Path(__file__).parent.glob("golden/*/flags.txt"))
 INFLATE = {".tfrecord": bytes, ".gz": gzip.decompress, ".zlib": zlib.decompress}

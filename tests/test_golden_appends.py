@@ -13,7 +13,7 @@ import pytest
 
 import readers
 from pipelines import verify
-from tests.converting import convert, ids, tree
+from tests.helpers.converting import convert, ids, tree
 
 GOLDEN = Path(__file__).parent / "golden/appends"
 MODIFIED_NS = 1_700_000_000 * 10**9

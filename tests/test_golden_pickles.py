@@ -8,7 +8,7 @@ import pytest
 
 import readers
 import seqcodecs
-from tests.comparing import assert_same_table
+from tests.helpers.comparing import assert_same_table
 
 GOLDEN = Path(__file__).parent / "golden"
 

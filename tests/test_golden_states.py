@@ -13,7 +13,7 @@ import pytest
 
 import readers
 from seqcodecs import Error
-from tests.training import ids_of
+from tests.helpers.training import ids_of
 
 GOLDEN = Path(__file__).parent / "golden/states"
 STEP = 3

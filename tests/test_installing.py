@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.converting import parquet, rows
+from tests.helpers.converting import parquet, rows
 
 ROOT = Path(__file__).parent.parent
 JOB = """

@@ -13,9 +13,9 @@ import readers
 from benchmarks.child import Trial
 from benchmarks.values import Mismatch
 from pipelines import conversion
-from readers.footers import read_footers
-from readers.listing import list_files
-from readers.locations import locate
+from readers.parquet.footers import read_footers
+from readers.storage.listing import list_files
+from readers.storage.locations import locate
 
 
 def plan_and_commit(source: str, output: str) -> Trial:

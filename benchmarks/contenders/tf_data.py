@@ -6,7 +6,7 @@ import readers
 import readers.tensorflow
 from benchmarks import values
 from benchmarks.child import Trial
-from benchmarks.contenders import stock_records
+from benchmarks.contenders.peers import stock_records
 
 
 def stock(source: str, folder: str, files: list[str], batch_size: int) -> Trial:

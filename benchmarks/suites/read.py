@@ -52,10 +52,10 @@ def _contenders(workload: str, settings: Settings) -> list[Contender]:
     return [
         Contender("floor", "floors:read_bytes", {"files": files}, note="reads the bytes, and no more"),
         Contender(STOCK, "tf_data:stock", records | {"files": files}, note=stock_note),
-        Contender("tfx-bsl", "tfx:read", batched | {"files": files}, TFX, tfx_note),
+        Contender("tfx-bsl", "peers.tfx:read", batched | {"files": files}, TFX, tfx_note),
         Contender(
             "tfrecord package",
-            "tfrecord_package:read",
+            "peers.tfrecord_package:read",
             {"source": source, "files": files},
             TFRECORD,
             "less work: checks no checksums, and gives rows of raw keys, not batches",

@@ -14,9 +14,12 @@ AS_FAST_AS_TFX = {"frames": 1.5, "clicks": 3.5}
 TWO_WORKERS = 1.7
 
 PEERS = {
-    "protobuf loop": ("protobuf_loop:write", ""),
-    "tfx-bsl": ("tfx:write", "less work: writes Example, with inner lists joined and their lengths lost"),
-    "Beam WriteToTFRecord": ("tfx:write_with_beam", "less work: fed by tfx-bsl as above; includes pipeline start-up"),
+    "protobuf loop": ("peers.protobuf_loop:write", ""),
+    "tfx-bsl": ("peers.tfx:write", "less work: writes Example, with inner lists joined and their lengths lost"),
+    "Beam WriteToTFRecord": (
+        "peers.tfx:write_with_beam",
+        "less work: fed by tfx-bsl as above; includes pipeline start-up",
+    ),
 }
 METHOD = "Parquet to records, one worker unless stated. The peers write float32. Ratios are of CPU seconds."
 

@@ -7,9 +7,9 @@ from itertools import pairwise
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from seqcodecs import arrow_types
 from seqcodecs.errors import Error
 from seqcodecs.plan import Place
+from seqcodecs.schema import arrow_types
 
 
 def _hashable(values: pa.Array) -> pa.Array:

@@ -6,10 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from seqcodecs import arrow_types
 from seqcodecs.errors import Error
-from seqcodecs.plan import MOST_LEVELS, Node, Plan, Type
+from seqcodecs.plan import Node, Plan, Type
 from seqcodecs.profile import Profile
+from seqcodecs.schema import arrow_types
+from seqcodecs.schema.arrow_types import MOST_LEVELS
 
 Json = dict[str, Any]
 

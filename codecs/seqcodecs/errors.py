@@ -1,7 +1,7 @@
 """The errors that a user can cause."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -67,3 +67,7 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise MissingExtraError(f"{error}; install seqrecords with its extra [{extra}]") from error
+
+
+def as_names(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

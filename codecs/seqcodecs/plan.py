@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from seqcodecs import _native, arrow_types
+from seqcodecs import _native
 from seqcodecs.errors import Error, UsageError
+from seqcodecs.schema import arrow_types
+from seqcodecs.schema.arrow_types import MOST_LEVELS, no_such_column
 
-MOST_LEVELS = 64
 MOST_LEAVES = 100_000
 
 Place = tuple[str, int]
@@ -152,11 +153,6 @@ class Plan:
         keys = [(key.name, key.stepped, int(key.kind), int(key.role), key.node, key.level) for key in self.keys]
         keys += [(key.name, key.stepped, int(key.kind), int(Role.IGNORED), -1, 0) for key in ignored]
         return _native.compile(nodes, keys, self.layout.example, strict)
-
-
-def no_such_column(name: str, schema: pa.Schema) -> Error:
-    more = f" and {len(schema) - 30} more" if len(schema) > 30 else ""
-    return Error(f"there is no column {name!r}; the columns are {', '.join(schema.names[:30])}{more}")
 
 
 def make_plan(schema: pa.Schema, layout: Layout = _USUAL) -> Plan:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from seqcodecs import arrow_types
 from seqcodecs.categories import merge_categories
 from seqcodecs.columns import Columns
 from seqcodecs.errors import Error, NullError, ShapeError, UsageError
 from seqcodecs.plan import Node, Place, Plan, Type
+from seqcodecs.schema import arrow_types
 
 
 @dataclass

@@ -8,11 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from seqcodecs import columns_json, schemas
+from seqcodecs import columns_json
 from seqcodecs.errors import Error
 from seqcodecs.features import parse_features
 from seqcodecs.plan import Layout, Node, Plan, make_plan
 from seqcodecs.profile import Profile
+from seqcodecs.schema import schemas
 
 FORMAT_VERSION = 1
 

@@ -1,5 +1,6 @@
 """The Beam engine: runs the tasks as a pipeline, and reads back the receipts that they leave in the output."""
 
+import logging
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,31 +11,31 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import StandardOptions
 from apache_beam.runners.runner import PipelineState
 
-from pipelines import shipping
-from pipelines.beam import failures, runners, steps
-from pipelines.beam.parcels import Parcel
-from pipelines.beam.staging import stage
-from pipelines.job import Job, Receipt
-from pipelines.tasks import Deferred, RunTasks, Task
-from pipelines.transaction import Transaction
-from readers.locations import Location
+from pipelines.beam import steps
+from pipelines.beam.runners import configure, is_dataflow, is_local, only_builds, stage
+from pipelines.beam.transport import Parcel
+from pipelines.commit.transaction import Transaction
+from pipelines.job.job import Job, Receipt
+from pipelines.remote import package
+from pipelines.remote.errors import MARK, from_text
+from pipelines.tasks.engine import Deferred, RunTasks
+from pipelines.tasks.plan import Task
+from readers.storage.locations import Location
 from readers.threads import in_parallel
 from seqcodecs import Error
 from seqcodecs.errors import TransientError, UsageError
 
 
 def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks | Deferred:
-    runner, options = runners.configure(arguments, job.options.workers)
-    sources = shipping.own_sources(job.transform.call) if job.transform else {}
+    runner, options = configure(arguments, job.options.workers)
+    sources = package.own_sources(job.transform.call) if job.transform else {}
     parcel = Parcel.of(job, sources)
     stage(runner, options, [*inputs, job.output])
     try:
         pipeline = beam.Pipeline(runner, options)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    if runners.is_dataflow(runner) and (
-        runners.only_builds(options) or options.view_as(StandardOptions).no_wait_until_finish
-    ):
+    if is_dataflow(runner) and (only_builds(options) or options.view_as(StandardOptions).no_wait_until_finish):
         return Deferred(partial(_build, pipeline, sources))
     return partial(_run_tasks, pipeline, job, parcel)
 
@@ -46,7 +47,7 @@ def _build(
     with _explaining(pipeline):
         result = pipeline.run()
     if not transaction.job.options.quiet:
-        done = "Built a job" if runners.only_builds(pipeline.options) else f"Submitted the job {result.job_id()}"
+        done = "Built a job" if only_builds(pipeline.options) else f"Submitted the job {result.job_id()}"
         print(f"{done}, which writes {transaction.job.output} when it runs.")
 
 
@@ -54,7 +55,7 @@ def _run_tasks(
     pipeline: beam.Pipeline, job: Job, parcel: Parcel[Job], tasks: Sequence[Task], on_rows: Callable[[int], object]
 ) -> list[Receipt]:
     stop = job.work / f"stop-{uuid.uuid4().hex}"
-    steps.add_tasks(pipeline, parcel, tasks, stop, remote=not runners.is_local(pipeline.runner))
+    steps.add_tasks(pipeline, parcel, tasks, stop, remote=not is_local(pipeline.runner))
     rows = {f"{part.number}.json": part.rows for task in tasks for part in task}
     with _watching(job.work, dict(rows), on_rows), _explaining(pipeline):
         try:
@@ -72,7 +73,7 @@ def _run_tasks(
 
 
 def _raise_noted(stop: Location) -> None:
-    if error := failures.from_text((stop.read() or b"").decode()):
+    if error := from_text((stop.read() or b"").decode()):
         raise error from None
 
 
@@ -85,14 +86,14 @@ def _read_receipt(job: Job, name: str) -> Receipt:
 @contextmanager
 def _explaining(pipeline: beam.Pipeline) -> Iterator[None]:
     try:
-        with failures.unlogged():
+        with unlogged():
             yield
     except Error:
         raise
     except Exception as error:
-        if ours := failures.from_text(str(error)):
+        if ours := from_text(str(error)):
             raise ours from None
-        if runners.is_local(pipeline.runner):
+        if is_local(pipeline.runner):
             raise
         raise TransientError(f"the Beam job failed: {error}") from error
 
@@ -115,3 +116,20 @@ def _watching(work: Location, awaited: dict[str, int], on_rows: Callable[[int], 
         ended.set()
         watcher.join()
     on_rows(sum(awaited.values()))
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """Keeps Beam from logging the tracebacks of errors that the user is about to be told of."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return MARK not in record.getMessage()
+
+    handlers = list(logging.getLogger().handlers)
+    for handler in handlers:
+        handler.addFilter(is_news)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_news)

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 import readers
-from pipelines.beam import metrics
-from pipelines.beam.spreading import Spread
-from pipelines.beam.staging import stage
-from readers.feeding import placing
-from readers.locations import PathLike
-from readers.records import RecordSource
-from readers.rows import Rows
-from readers.shards import Damage, ShardFile, stream
+from pipelines.beam.runners import stage
+from pipelines.beam.steps import count
+from pipelines.beam.transport import Spread
+from readers.batching.read_ahead import placing
+from readers.sources.base import Rows
+from readers.sources.records import RecordSource
+from readers.storage.locations import PathLike
+from readers.tfrecord.shards import Damage, ShardFile, stream
 from seqcodecs import Error, Spec
 from seqcodecs.errors import MisfitError, RowError
 
@@ -70,11 +70,11 @@ def _read(pickled: bytes, stored: Spec, wanted: Spec, skip: bool) -> Iterator[pa
     piece = pickle.loads(pickled)
     source = RecordSource([piece.shard], stored, wanted, Damage(skip))
     for table in _blocks(source, piece) if piece.shard.index else _whole(source, piece.shard):
-        metrics.count(rows_read=len(table))
+        count(rows_read=len(table))
         yield from [table] if len(table) else []
     size = piece.shard.size
     share = size * (piece.number + 1) // piece.count - size * piece.number // piece.count
-    metrics.count(bytes_read=share, records_skipped=len(source.damage.skipped))
+    count(bytes_read=share, records_skipped=len(source.damage.skipped))
 
 
 def _sound(rows: Rows) -> Rows:

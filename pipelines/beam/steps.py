@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import apache_beam as beam
+from apache_beam.metrics import Metrics
 
-from pipelines.beam import failures, metrics
-from pipelines.beam.committing import commit_step
-from pipelines.beam.parcels import Parcel
-from pipelines.beam.spreading import Spread
-from pipelines.job import Job, Receipt
-from pipelines.publishing import publish_bytes
-from pipelines.tasks import Task, run_task
-from pipelines.transaction import Transaction, begin
-from readers.locations import Location
-from seqcodecs import Error
+from pipelines.beam.transport import Parcel, Spread
+from pipelines.commit.transaction import Transaction, begin, commit
+from pipelines.job.job import Job, Receipt
+from pipelines.remote.errors import as_text
+from pipelines.tasks.plan import Task
+from pipelines.tasks.run import run_task
+from readers.storage.locations import Location
+from readers.storage.upload import publish_bytes
+from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
 
 
@@ -34,16 +34,16 @@ class _RunTasks(beam.DoFn):
                 _run(self._job, pickle.loads(task))
         except Error as error:
             if self._remote and isinstance(error, TransientError):
-                raise RuntimeError(failures.as_text(error)) from error
+                raise RuntimeError(as_text(error)) from error
             signal(self._stop)
-            yield 0, failures.as_text(error)
+            yield 0, as_text(error)
 
 
 def _run(job: Job, task: Task) -> list[Receipt]:
     receipts = run_task(job, task)
     for receipt in receipts:
-        metrics.count(rows_read=receipt.rows_read)
-        metrics.count_written(receipt)
+        count(rows_read=receipt.rows_read)
+        count_written(receipt)
     return receipts
 
 
@@ -91,3 +91,24 @@ def _receipts(earlier: dict[int, Receipt]) -> list[Receipt]:
 
 def _resume(task: bytes, job: Parcel[Job], earlier: dict[int, Receipt]) -> list[Receipt]:
     return _run(job.open(), tuple(part for part in pickle.loads(task) if part.number not in earlier))
+
+
+def commit_step(transaction: beam.PCollection, receipts: beam.PCollection, rows: int | None = None) -> beam.PCollection:
+    """A runner keeps the receipts of one attempt at each bundle. The commit removes the shards of all others."""
+    return transaction | "Commit" >> beam.Map(_commit, beam.pvalue.AsIter(receipts), rows)
+
+
+def _commit(transaction: Parcel[Transaction], receipts: Iterable[Receipt], rows: int | None) -> Spec:
+    # A retry must arrive at the same spec, in whatever order it is given the receipts.
+    ordered = sorted(receipts, key=lambda receipt: [shard.path for _, shard in receipt.shards])
+    return commit(transaction.open(), ordered, rows=rows)
+
+
+def count(**amounts: int) -> None:
+    for name, amount in amounts.items():
+        Metrics.counter("seqrecords", name).inc(amount)
+
+
+def count_written(receipt: Receipt) -> None:
+    size = sum(shard.bytes for _, shard in receipt.shards)
+    count(rows_written=receipt.rows_kept, bytes_written=size, shards_written=len(receipt.shards))

@@ -1,31 +1,36 @@
 """WriteRecords: find the schema, open the output, write each bundle, commit."""
 
+import uuid
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
 from apache_beam.transforms import trigger, window
+from apache_beam.transforms.window import GlobalWindows
 
-from pipelines import shipping, transforms
-from pipelines.beam import inferring, runners
-from pipelines.beam.batching import Gather
-from pipelines.beam.bundles import WriteBundle, write_shard
-from pipelines.beam.chunks import Chunk
-from pipelines.beam.committing import commit_step
-from pipelines.beam.dealing import Deal
-from pipelines.beam.parcels import Parcel
-from pipelines.beam.staging import stage
-from pipelines.inputs import chosen_schema
-from pipelines.options import Options, make_options
-from pipelines.output import inspect
-from pipelines.transaction import Transaction, begin, prepare
-from readers import folder
-from readers.locations import Location, PathLike, locate
-from seqcodecs import Error, schemas
+from pipelines.beam.rows import Gather
+from pipelines.beam.runners import is_local, only_builds, stage
+from pipelines.beam.schema import completed, declared_schema, require_fit, widest
+from pipelines.beam.steps import commit_step, count_written
+from pipelines.beam.transport import Chunk, Parcel
+from pipelines.commit.contents import inspect
+from pipelines.commit.transaction import Transaction, begin, prepare
+from pipelines.job import transforms
+from pipelines.job.job import Job, Receipt
+from pipelines.job.options import Options, make_options
+from pipelines.remote import package
+from pipelines.tasks.inputs import chosen_schema
+from pipelines.tasks.run import PartWriter, table_adder
+from readers.storage import layout
+from readers.storage.locations import Location, PathLike, locate
+from seqcodecs import Error
+from seqcodecs.arrow.rebuild import conform
 from seqcodecs.errors import UsageError
 from seqcodecs.plan import make_plan
-from seqcodecs.rebuild import conform
+from seqcodecs.schema import schemas
 
 _SAMPLE_CHUNKS, _SAMPLE_ROWS = 16, 1024
 
@@ -51,13 +56,13 @@ class WriteRecords(beam.PTransform):
             raise UsageError("WriteRecords commits once all rows are written, so it takes no unbounded PCollection")
         pipeline, options = elements.pipeline, self._options
         stage(pipeline.runner, pipeline.options, [self._output])
-        declared = inferring.declared_schema(elements.element_type) if self._schema is None else self._schema
+        declared = declared_schema(elements.element_type) if self._schema is None else self._schema
         known = self._schema is not None or (len(declared) and pa.null() not in declared.types)
         if isinstance(options.like, str) and (like := locate([options.like])[0]).is_local:
-            options = replace(options, like=like.path if runners.is_local(pipeline.runner) else folder.find_spec(like))
+            options = replace(options, like=like.path if is_local(pipeline.runner) else layout.find_spec(like))
         function = transforms.find(options)
         options = replace(options, transform=function and function.call)
-        if not runners.only_builds(pipeline.options):
+        if not only_builds(pipeline.options):
             _refuse_early(self._output, declared if known and not function else None, options)
 
         at_the_end = beam.WindowInto(
@@ -67,11 +72,11 @@ class WriteRecords(beam.PTransform):
         found: dict[str, Any] = {}
         if not known:
             each = chunks | "Schemas" >> beam.Map(_schema_of, options)
-            found["seen"] = beam.pvalue.AsSingleton(each | "Widest" >> beam.CombineGlobally(inferring.widest))
+            found["seen"] = beam.pvalue.AsSingleton(each | "Widest" >> beam.CombineGlobally(widest))
         if function:
             some = chunks | "Heads" >> beam.FlatMap(_head) | beam.combiners.Sample.FixedSizeGlobally(_SAMPLE_CHUNKS)
             found["sample"] = beam.pvalue.AsSingleton(some)
-        request = Parcel.of((self._output, declared, options), shipping.own_sources(function.call) if function else {})
+        request = Parcel.of((self._output, declared, options), package.own_sources(function.call) if function else {})
         transaction = pipeline | "Request" >> beam.Create([request]) | "Begin" >> beam.Map(_begin, **found)
         opened = beam.pvalue.AsSingleton(transaction)
         if options.shards:
@@ -85,7 +90,7 @@ def _refuse_early(output: Location, schema: pa.Schema | None, options: Options) 
     """Spares the user a pipeline whose end is bound to fail."""
     if schema is not None:
         prepare(output, chosen_schema(schema, options), options)
-    elif options.mode in ("error", "overwrite") and not (output / folder.WORK).exists():
+    elif options.mode in ("error", "overwrite") and not (output / layout.WORK).exists():
         prepare(output, pa.schema({"any": pa.int64()}), Options(mode=options.mode))
 
 
@@ -105,7 +110,7 @@ def _begin(
 ) -> Parcel[Transaction]:
     """`seen` is a schema and `sample` some Chunks. Older Beams fail on checking the defaults against such types."""
     output, declared, options = request.open()
-    schema = inferring.completed(declared, seen)
+    schema = completed(declared, seen)
     if len(schema) or seen is not None:
         schema = chosen_schema(schema, options)
     else:
@@ -119,7 +124,96 @@ def _begin(
 def _borrowed_schema(output: Location, options: Options) -> pa.Schema:
     """For a PCollection with no elements."""
     if options.like is not None:
-        return folder.find_spec(locate([options.like])[0] if isinstance(options.like, str) else options.like).schema
+        return layout.find_spec(locate([options.like])[0] if isinstance(options.like, str) else options.like).schema
     if options.mode not in ("error", "overwrite") and (texts := inspect(output).specs):
-        return folder.parse_spec(next(iter(texts.values())), output).schema
+        return layout.parse_spec(next(iter(texts.values())), output).schema
     raise Error(f"the PCollection for {output} is empty, so there is no schema to infer; give WriteRecords schema=")
+
+
+class _Attempt:
+    def __init__(self, job: Job, number: int) -> None:
+        # Bundles with equal rows, and attempts at one bundle, must not share a file.
+        self._job, self.writer = job, PartWriter(job, number, uuid.uuid4().bytes)
+        self._add = table_adder(job, self.writer, "a bundle of the PCollection")
+
+    def add(self, chunk: Chunk) -> None:
+        if len(chunk.batch):
+            require_fit(chunk.batch, self._job.source_schema, chosen=self._job.options.columns is not None)
+            self._add(chunk.batch)
+
+    def close(self) -> Receipt:
+        receipt = self.writer.close()
+        count_written(receipt)
+        return receipt
+
+
+class WriteBundle(beam.DoFn):
+    _attempt: _Attempt | None = None
+
+    def start_bundle(self) -> None:
+        self.teardown()
+
+    def process(self, chunk: Chunk, parcel: Parcel[Transaction]) -> None:
+        if self._attempt is None:
+            if not (transaction := parcel.open()).needed:
+                return
+            self._attempt = _Attempt(transaction.job, 0)
+        self._attempt.add(chunk)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        if self._attempt:
+            yield GlobalWindows.windowed_value(self._attempt.close())
+        self._attempt = None
+
+    def teardown(self) -> None:
+        """Drops what a failed bundle left open."""
+        if self._attempt:
+            self._attempt.writer.discard()
+        self._attempt = None
+
+
+def write_shard(shard: tuple[int, Iterable[Chunk]], parcel: Parcel[Transaction]) -> Iterator[Receipt]:
+    if (transaction := parcel.open()).needed:
+        attempt = _Attempt(transaction.job, shard[0])
+        with attempt.writer:
+            for chunk in shard[1]:
+                attempt.add(chunk)
+            yield attempt.close()
+
+
+class Deal(beam.PTransform):
+    """Gives each shard's number with its chunks. The chunks are counted first, so that each knows its place."""
+
+    def __init__(self, shards: int) -> None:
+        super().__init__()
+        self._shards = shards
+
+    def expand(self, chunks: beam.PCollection) -> beam.PCollection:
+        named = chunks | beam.Map(_name)
+        places = named | beam.Map(_length) | beam.combiners.ToList() | beam.Map(_places)
+        return named | beam.FlatMap(_cut, beam.pvalue.AsSingleton(places), self._shards) | beam.GroupByKey()
+
+
+def _name(chunk: Chunk) -> tuple[bytes, Chunk]:
+    return uuid.uuid4().bytes, chunk
+
+
+def _length(named: tuple[bytes, Chunk]) -> tuple[bytes, int]:
+    return named[0], len(named[1].batch)
+
+
+def _places(lengths: Iterable[tuple[bytes, int]]) -> tuple[dict[bytes, int], int]:
+    """Each chunk's first row, and the rows of all."""
+    rows = dict(lengths)
+    *firsts, total = accumulate(rows.values(), initial=0)
+    return dict(zip(rows, firsts, strict=True)), total
+
+
+def _cut(named: tuple[bytes, Chunk], places: tuple[dict[bytes, int], int], shards: int) -> Iterator[tuple[int, Chunk]]:
+    (name, chunk), (firsts, total) = named, places
+    shards, first, done = min(shards, total), firsts[name], 0
+    while done < len(chunk.batch):
+        shard = (first + done) * shards // total
+        end = -(-total * (shard + 1) // shards) - first
+        yield shard, Chunk(chunk.batch[done:end])
+        done = end

@@ -4,7 +4,7 @@ from seqcodecs.errors import needs_extra as _needs_extra
 
 with _needs_extra("spark"):
     from pipelines.spark.caching import cache
-    from pipelines.spark.frames import write
-    from pipelines.spark.source import register
+    from pipelines.spark.dataframe import write
+    from pipelines.spark.datasource.formats import register
 
 __all__ = ["cache", "register", "write"]

@@ -8,12 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from pipelines.output import inspect
-from pipelines.settling import remove_if_empty, settle
-from pipelines.spark.frames import require_frame, write
-from readers import Dataset, folder
-from readers.loading import Request, open_source
-from readers.locations import Location, PathLike, locate
+from pipelines.commit.cleanup import settle
+from pipelines.commit.contents import inspect
+from pipelines.spark.dataframe import require_frame, write
+from readers import Dataset
+from readers.sources.factory import Request, open_source
+from readers.storage import layout
+from readers.storage.delete import remove_if_empty
+from readers.storage.locations import Location, PathLike, locate
 from readers.threads import in_parallel
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
@@ -69,7 +71,7 @@ def cache(df: Any, cache_dir: PathLike) -> Cached:
         entry.leases[lease] = 0
     try:
         with entry.writing:
-            if not (entry.place / folder.SPEC).exists():
+            if not (entry.place / layout.SPEC).exists():
                 write(df, entry.url, quiet=True)
         return Cached(open_source(entry.url, Request()), _lease=lease)
     except BaseException:
@@ -117,7 +119,7 @@ def _release(lease: str) -> None:
 def _remove(entry: _Entry) -> None:
     """Only our own files, should someone have put others there."""
     if entry.process == os.getpid():
-        settle(entry.place, inspect(entry.place), {}, entry.place / folder.WORK)
+        settle(entry.place, inspect(entry.place), {}, entry.place / layout.WORK)
         remove_if_empty(entry.place)
 
 

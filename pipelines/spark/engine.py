@@ -9,14 +9,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipelines.job import Job, Receipt
+from pipelines.job.job import Job, Receipt
 from pipelines.spark import outcomes
 from pipelines.spark.bootstrap import Cargo
 from pipelines.spark.outcomes import Attempts
 from pipelines.spark.sessions import context_of, find_session
 from pipelines.spark.shipping import for_workers, ship
-from pipelines.tasks import Held, RunTasks, Task, run_task
-from readers.locations import Location
+from pipelines.tasks.engine import RunTasks
+from pipelines.tasks.inputs import Held
+from pipelines.tasks.plan import Task
+from pipelines.tasks.run import run_task
+from readers.storage.locations import Location
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from pipelines.job import Job, Receipt
-from pipelines.publishing import publish_bytes
+from pipelines.job.job import Job, Receipt
 from pipelines.spark import bootstrap
+from readers.storage.upload import publish_bytes
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 

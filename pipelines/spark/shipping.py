@@ -19,11 +19,11 @@ from typing import Any
 
 from pyspark import cloudpickle
 
-from pipelines.shipping import build_wheel, own_sources
+from pipelines.remote.package import build_wheel, own_sources
 from pipelines.spark import bootstrap
 from pipelines.spark.bootstrap import Cargo
 from pipelines.spark.sessions import context_of
-from readers.functions import Function
+from readers.udf.function import Function
 from seqcodecs import Error
 
 cloudpickle.register_pickle_by_value(bootstrap)

@@ -4,13 +4,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from readers.cutting import cut
-from readers.form import Form, Roles
-from readers.producing import Recipe, produce_jobs
+from readers.batching.assemble import cut
+from readers.batching.batch_spec import Form, Roles
+from readers.batching.iterator import Recipe, produce_jobs
+from readers.tensorflow.bridge import ENDLESS, Parts, hand_over, part_dtypes, put_together, take_apart, with_count
 from readers.tensorflow.devices import prefetch
-from readers.tensorflow.graph import read_in_graph
-from readers.tensorflow.handover import ENDLESS, Parts, hand_over, with_count
-from readers.tensorflow.parts import part_dtypes, put_together, take_apart
+from readers.tensorflow.ops.graph import read_in_graph
 from readers.tensorflow.stacks import cut_stacks, stack_dtypes, stacked
 from readers.tensorflow.tensors import specs_of
 from seqcodecs.columns import Columns

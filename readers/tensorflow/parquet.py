@@ -12,19 +12,20 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from readers.batching.batch_spec import make_form
 from readers.dataset import Dataset
-from readers.form import make_form
-from readers.loading import Request, open_source
 from readers.ragged import Ragged
-from readers.rows import Source
+from readers.sources.base import Source
+from readers.sources.factory import Request, open_source
+from readers.tensorflow.bridge import Groups, Parts, hand_over, part_dtypes, put_together, take_apart
 from readers.tensorflow.fields import Field, Nested, conform, default_row, describe
-from readers.tensorflow.handover import Groups, Parts, hand_over
-from readers.tensorflow.parts import part_dtypes, put_together, take_apart
 from readers.tensorflow.tensors import Specs, dtype_of, spec_of, specs_of
-from seqcodecs import Error, arrow_types
+from seqcodecs import Error
 from seqcodecs.columns import Array
 from seqcodecs.errors import RowError, UsageError, whole_number
-from seqcodecs.plan import Node, Plan, make_plan, no_such_column
+from seqcodecs.plan import Node, Plan, make_plan
+from seqcodecs.schema import arrow_types
+from seqcodecs.schema.arrow_types import no_such_column
 
 
 @dataclass(frozen=True)

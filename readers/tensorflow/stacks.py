@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from readers.cutting import flat_numbers
-from readers.form import Form
-from readers.tensorflow.handover import Parts
+from readers.batching.assemble import flat_numbers
+from readers.batching.batch_spec import Form
+from readers.tensorflow.bridge import Parts
 from readers.tensorflow.tensors import dtype_of
 from seqcodecs.columns import Array, Columns
 from seqcodecs.plan import Type

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from readers.form import Form
+from readers.batching.batch_spec import Form
 
 Specs = dict[str, Any]
 """A `tf.TensorSpec` or `tf.RaggedTensorSpec` for each key."""

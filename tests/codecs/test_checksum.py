@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from seqcodecs.encoder import Encoder
 from seqcodecs.plan import make_plan
-from seqcodecs.records import masked_crc
-from tests import reference
+from seqcodecs.wire.encoder import Encoder
+from seqcodecs.wire.records import masked_crc
+from tests.helpers import reference
 
 KNOWN = {  # The usual check value, and the four of the iSCSI standard.
     b"123456789": 0xE3069283,

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 
 from seqcodecs import decode, encode
-from tests import reference
-from tests.comparing import assert_same_table
-from tests.specs import spec_of
+from tests.helpers import reference
+from tests.helpers.comparing import assert_same_table
+from tests.helpers.specs import spec_of
 
 EXAMPLE = {
     "id": 7,

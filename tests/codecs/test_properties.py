@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 import pipelines
 import readers
 from seqcodecs import Error, Spec, decode, encode
-from tests import reference
-from tests.comparing import Bits, assert_same_table, plain_rows, plain_values, stored_type
-from tests.specs import spec_of
-from tests.strategies import DECIMALS, DICTIONARIES, FLOATS, LEAVES, make_table, tables
+from tests.helpers import reference
+from tests.helpers.comparing import Bits, assert_same_table, plain_rows, plain_values, stored_type
+from tests.helpers.specs import spec_of
+from tests.helpers.strategies import DECIMALS, DICTIONARIES, FLOATS, LEAVES, make_table, tables
 
 few = settings(max_examples=settings().max_examples // 2)
 

@@ -9,9 +9,10 @@ import pyarrow as pa
 import pytest
 
 from seqcodecs import Error, Spec, decode, encode
-from seqcodecs.plan import MOST_LEAVES, MOST_LEVELS, make_plan
-from tests import reference
-from tests.specs import spec_of
+from seqcodecs.plan import MOST_LEAVES, make_plan
+from seqcodecs.schema.arrow_types import MOST_LEVELS
+from tests.helpers import reference
+from tests.helpers.specs import spec_of
 
 INT, INTS = pa.int64(), pa.list_(pa.int64())
 

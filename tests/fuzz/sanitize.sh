@@ -6,8 +6,7 @@ cd "$(dirname "$0")/../.."
 build=$(mktemp -d)
 trap 'rm -rf "$build"' EXIT
 
-mkdir "$build/seqcodecs"
-cp codecs/seqcodecs/*.py "$build/seqcodecs"
+cp -R codecs/seqcodecs "$build"  # Its native codec is replaced below.
 flags=(-std=c++17 -O1 -g1 -fPIC -fvisibility=hidden -fsanitize=address,undefined -fno-sanitize-recover=all)
 include=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 (cd codecs/native && printf '%s\n' *.cc | xargs -P "$(nproc)" -I {} g++ "${flags[@]}" -I"$include" \

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from seqcodecs.encoder import Encoder
 from seqcodecs.plan import Layout, Role, make_plan
+from seqcodecs.wire.encoder import Encoder
 
 FRAMING, RECORDS, DECIMAL = range(3)
 

@@ -20,13 +20,13 @@ import pytest
 import pipelines
 import readers
 from pipelines.convert import main
-from pipelines.inputs import open_input
-from pipelines.options import Options, flag, make_options
-from pipelines.tasks import bundle, plan_parts, read_pieces
-from readers.locations import locate
+from pipelines.job.options import Options, flag, make_options
+from pipelines.tasks.inputs import open_input, read_pieces
+from pipelines.tasks.plan import bundle, plan_parts
+from readers.storage.locations import locate
 from seqcodecs import Error
 from seqcodecs.plan import make_plan
-from tests.converting import convert, ids, parquet, rows, tree
+from tests.helpers.converting import convert, ids, parquet, rows, tree
 
 TABLE = rows(0, 1000)
 

@@ -18,9 +18,9 @@ import readers
 import seqcodecs
 from pipelines import describe
 from seqcodecs import Spec
-from tests.converting import convert
-from tests.strategies import LEAVES, make_table
-from tests.tfrecords import COMPRESS, example, framed
+from tests.helpers.converting import convert
+from tests.helpers.strategies import LEAVES, make_table
+from tests.helpers.tfrecords import COMPRESS, example, framed
 
 TABLE = pa.table(
     {
@@ -73,8 +73,8 @@ def test_shares_follow_the_bytes(tmp_path, run):
 
 @pytest.mark.parametrize("kind", ["records", "parquet", "foreign"])
 def test_a_sample_is_bounded_and_says_so(tmp_path, run, monkeypatch, kind):
-    monkeypatch.setattr("readers.foreign._SAMPLE_BYTES", 1)
-    monkeypatch.setattr("pipelines.figures._SAMPLE_BYTES", 1)
+    monkeypatch.setattr("readers.tfrecord.infer._SAMPLE_BYTES", 1)
+    monkeypatch.setattr("pipelines.inspection.stats._SAMPLE_BYTES", 1)
     table, path = pa.table({"x": [bytes(10_000)] * 299 + [None]}), tmp_path / "data"
     pq.write_table(table, path) if kind == "parquet" else convert(table, path)
     path = next(path.glob("part-*")).rename(tmp_path / "other") if kind == "foreign" else path

@@ -6,9 +6,9 @@ from urllib.parse import quote
 import pytest
 
 from seqcodecs import Error
-from tests.converting import convert, ids, parquet, rows, tree
-from tests.s3_server import s3, variables  # noqa: F401
-from tests.spark_sessions import spark  # noqa: F401
+from tests.helpers.converting import convert, ids, parquet, rows, tree
+from tests.services.s3_server import s3, variables  # noqa: F401
+from tests.services.spark_sessions import spark  # noqa: F401
 
 STEPS = """
 import pathlib

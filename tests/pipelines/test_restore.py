@@ -7,10 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipelines import restore
-from tests.comparing import assert_same_table
-from tests.converting import convert
-from tests.strategies import make_table
-from tests.tfrecords import example, framed
+from tests.helpers.comparing import assert_same_table
+from tests.helpers.converting import convert
+from tests.helpers.strategies import make_table
+from tests.helpers.tfrecords import example, framed
 
 EVENT = pa.struct({"at": pa.timestamp("ns", "UTC"), "price": pa.decimal128(20, 3), "big": pa.uint64()})
 SCHEMA = pa.schema(

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from pipelines import verify
-from tests.converting import convert, parquet
-from tests.strategies import make_table
-from tests.tfrecords import COMPRESS, example, framed
+from tests.helpers.converting import convert, parquet
+from tests.helpers.strategies import make_table
+from tests.helpers.tfrecords import COMPRESS, example, framed
 
 NAN, OTHER_NAN = struct.unpack("<2d", struct.pack("<2Q", 0x7FF8 << 48, 0x7FF8 << 48 | 1))
 ROWS = [

@@ -12,7 +12,7 @@ import readers
 from readers import Pad
 from readers.jax import enable_x64
 from seqcodecs import Error
-from tests.training import as_list, plain, reader_threads, sequences, store
+from tests.helpers.training import as_list, plain, reader_threads, sequences, store
 
 TABLE = sequences(53)
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="Torch is not installed")

@@ -13,7 +13,7 @@ import pytest
 import readers
 from readers.jax import enable_x64
 from seqcodecs import Error
-from tests.training import plain, sequences
+from tests.helpers.training import plain, sequences
 
 
 def only(columns, **options):

@@ -11,7 +11,7 @@ import pytest
 
 import readers
 from seqcodecs import Error
-from tests.training import joined, plain, sequences, store
+from tests.helpers.training import joined, plain, sequences, store
 
 torch = pytest.importorskip("torch", reason="Torch is not installed")
 DataLoader = torch.utils.data.DataLoader

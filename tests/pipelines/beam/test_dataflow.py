@@ -13,14 +13,14 @@ from apache_beam.runners.runner import create_runner
 
 import pipelines
 import readers
-from pipelines import shipping
-from pipelines.beam import ReadRecords, WriteRecords, failures
-from pipelines.beam.staging import stage
-from readers.locations import locate
-from seqcodecs import Error
-from tests import dataflow
-from tests.beam_pipelines import own_transform  # noqa: F401
-from tests.s3_server import s3  # noqa: F401
+from pipelines.beam import ReadRecords, WriteRecords
+from pipelines.beam.runners import stage
+from pipelines.remote.errors import from_text
+from readers.storage.locations import locate
+from seqcodecs import Error, _native
+from tests.services import dataflow
+from tests.services.beam_pipelines import own_transform  # noqa: F401
+from tests.services.s3_server import s3  # noqa: F401
 
 # ruff: noqa: F811 (fixtures are imported by name)
 
@@ -112,7 +112,7 @@ def test_an_error_in_a_worker_fails_the_job_and_reaches_the_user(s3, source, ser
     with pytest.raises(Error, match=rf"^{source}, row 0, column x: [^\n]*$") as raised:
         pipelines.to_records(source, f"{s3}/out", engine="beam", beam_options=service.flags, shape={"x": (3, None)})
     (reported,) = service.failures
-    assert str(failures.from_text(f"Traceback: {reported}")) == str(raised.value)
+    assert str(from_text(f"Traceback: {reported}")) == str(raised.value)
     assert not locate([f"{s3}/out"])[0].list()
 
 
@@ -159,7 +159,7 @@ def staged(*flags):
 )
 def test_a_build_that_the_workers_cannot_load_is_refused(tmp_path, monkeypatch, platform, symbols, message):
     (tmp_path / "native.so").write_bytes(symbols)
-    monkeypatch.setattr(shipping._native, "__file__", str(tmp_path / "native.so"))
+    monkeypatch.setattr(_native, "__file__", str(tmp_path / "native.so"))
     monkeypatch.setenv("_PYTHON_HOST_PLATFORM", platform)
     with pytest.raises(Error, match=message):
         staged()

@@ -10,11 +10,15 @@ import pytest
 
 import pipelines
 import readers
-from pipelines.beam import runners
-from pipelines.beam.chunks import pickled
+from pipelines.beam.runners import configure
+from pipelines.beam.transport import pickled
 from pipelines.convert import main
-from pipelines.tasks import Held, Part
-from tests.beam_pipelines import counters, own_transform  # noqa: F401
+from pipelines.tasks.inputs import Held
+from pipelines.tasks.plan import Part
+from tests.services.beam_pipelines import (
+    counters,
+    own_transform,  # noqa: F401
+)
 
 
 @pytest.fixture
@@ -42,7 +46,7 @@ def test_rows_and_bytes_are_metrics(source, monkeypatch, capsys, caplog):
 
 @pytest.mark.parametrize("flags", [[], ["--runner", "DirectRunner"]], ids=str)
 def test_the_default_runner_downloads_nothing_and_has_the_workers(flags):
-    runner, options = runners.configure(flags, 3)
+    runner, options = configure(flags, 3)
     assert type(runner).__name__ == "FnApiRunner"
     assert options.get_all_options()["direct_num_workers"] == 3
 

@@ -17,10 +17,10 @@ import pipelines
 import readers
 from pipelines.beam import ReadRecords, WriteRecords, read
 from seqcodecs import Error
-from tests.beam_pipelines import counters, new_pipeline
-from tests.comparing import assert_same_table
-from tests.messages import Example, FeatureList, SequenceExample
-from tests.tfrecords import feature
+from tests.helpers.comparing import assert_same_table
+from tests.helpers.messages import Example, FeatureList, SequenceExample
+from tests.helpers.tfrecords import feature
+from tests.services.beam_pipelines import counters, new_pipeline
 
 
 @pytest.fixture

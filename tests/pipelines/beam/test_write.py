@@ -15,10 +15,10 @@ from apache_beam.testing.util import assert_that, equal_to
 
 import readers
 from pipelines.beam import WriteRecords
-from pipelines.beam.chunks import Chunk
+from pipelines.beam.transport import Chunk
 from seqcodecs import Error
-from tests.beam_pipelines import counters, new_pipeline
-from tests.comparing import assert_same_table
+from tests.helpers.comparing import assert_same_table
+from tests.services.beam_pipelines import counters, new_pipeline
 
 
 def write(elements, output, *flags, **options):

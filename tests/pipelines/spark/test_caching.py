@@ -10,8 +10,8 @@ import pytest
 import pipelines
 import readers
 from seqcodecs import Error
-from tests.converting import parquet, rows
-from tests.spark_sessions import spark  # noqa: F401
+from tests.helpers.converting import parquet, rows
+from tests.services.spark_sessions import spark  # noqa: F401
 
 # ruff: noqa: F811
 

@@ -17,9 +17,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipelines
-from pipelines.shipping import build_wheel
-from tests.spark_frames import ids_in
-from tests.spark_sessions import SETTINGS, require_spark, submit_flags
+from pipelines.remote.package import build_wheel
+from tests.services.spark_frames import ids_in
+from tests.services.spark_sessions import SETTINGS, require_spark, submit_flags
 
 OURS = ("seqrecords", "seqcodecs", "readers", "pipelines", "__editable__")
 SHIFT = "def shift(table):\n    return {'id': table['id'].to_numpy() + 100}\n"

@@ -11,8 +11,8 @@ import pytest
 import pipelines
 import readers
 from seqcodecs import Error
-from tests.spark_frames import RICH, ids_in, rich_frame, rows_in
-from tests.spark_sessions import spark  # noqa: F401
+from tests.services.spark_frames import RICH, ids_in, rich_frame, rows_in
+from tests.services.spark_sessions import spark  # noqa: F401
 
 # ruff: noqa: F811
 

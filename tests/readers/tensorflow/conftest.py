@@ -2,7 +2,7 @@ import pytest
 
 import pipelines
 import readers
-from tests.training import sequences
+from tests.helpers.training import sequences
 
 
 @pytest.fixture(scope="package")

@@ -13,9 +13,9 @@ import tensorflow as tf
 import pipelines
 import readers
 import seqcodecs
-from readers.tensorflow import handover
-from tests.tensors import assert_same_batch, assert_same_batches
-from tests.training import as_list, heavy, joined, reader_threads, settled
+from readers.tensorflow import bridge
+from tests.helpers.tensors import assert_same_batch, assert_same_batches
+from tests.helpers.training import as_list, heavy, joined, reader_threads, settled
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_dropping_the_iterator_ends_the_threads(data, device):
 
 
 def test_an_error_in_the_background_reaches_the_caller_and_does_not_turn_into_an_end(data):
-    before = set(handover._passes)
+    before = set(bridge._passes)
     iterator = iter(data.batches(5, pad=readers.Pad(sizes={"ids": 2})).to_tensorflow())
     for _ in range(2):
         with pytest.raises(tf.errors.OpError, match=r"part-00000\S+, record 0, column ids: .* padded size is 2"):
@@ -136,7 +136,7 @@ def test_an_error_in_the_background_reaches_the_caller_and_does_not_turn_into_an
     del iterator
     gc.collect()
     tf.constant(0).numpy()  # TensorFlow lets go of arrays at its next chance.
-    assert set(handover._passes) <= before
+    assert set(bridge._passes) <= before
 
 
 def test_skipped_records_may_leave_out_whole_steps(tmp_path):

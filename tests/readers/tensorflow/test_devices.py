@@ -5,8 +5,8 @@ import tensorflow as tf
 
 import seqcodecs
 from readers.tensorflow import prefetch
-from tests.tensors import assert_same_batches
-from tests.training import as_list, joined
+from tests.helpers.tensors import assert_same_batches
+from tests.helpers.training import as_list, joined
 
 
 @pytest.fixture(params=["CPU:1", pytest.param("GPU:0", marks=pytest.mark.gpu)])

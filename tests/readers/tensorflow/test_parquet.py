@@ -11,8 +11,8 @@ import tensorflow as tf
 import readers
 import seqcodecs
 from readers.tensorflow import Field, parquet_dataset
-from tests.tensors import assert_same_batches
-from tests.training import as_list, joined, plain
+from tests.helpers.tensors import assert_same_batches
+from tests.helpers.training import as_list, joined, plain
 
 FIELDS = [
     Field("uid", tf.int64),

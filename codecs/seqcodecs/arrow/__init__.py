@@ -1,0 +1,1 @@
+"""Converts between Arrow arrays and Columns."""

@@ -1,0 +1,1 @@
+"""Arrow types and schemas: inspecting, transforming and unifying them."""

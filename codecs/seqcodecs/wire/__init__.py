@@ -1,0 +1,1 @@
+"""Converts between Columns and serialized records, with the native codec."""

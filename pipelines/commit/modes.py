@@ -1,0 +1,70 @@
+"""What each --mode allows in an output folder, and what it keeps of the datasets there."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from pipelines.commit.contents import Contents
+from pipelines.job.job import Job, Receipt
+from pipelines.job.options import Options
+from readers.storage import layout
+from readers.storage.locations import Location
+from seqcodecs import Error, Spec
+
+ADDING = ("append", "overwrite-partitions")
+
+
+def kept(specs: Mapping[str, bytes], options: Options) -> Mapping[str, bytes]:
+    """The specs that the conversion adds to."""
+    return specs if options.mode in ADDING else {}
+
+
+def admit(output: Location, contents: Contents, options: Options, *, own: bool) -> None:
+    """Refuses a folder that the mode may not write to. `own` says that this very command made its last commit."""
+    if contents.specs and options.mode == "error" and not own:
+        raise Error(f"{output} already holds a dataset; choose another folder, or --mode overwrite, append or ignore")
+    if contents.others and (not contents.specs or options.mode in ("error", "overwrite")):
+        raise Error(
+            f"{output} holds files that seqrecords did not write, such as {contents.others[0]}; choose another folder"
+        )
+    shards = [path for path in contents.ours if layout.SHARD.fullmatch(path.rpartition("/")[2])]
+    if shards and not contents.specs and not contents.work and options.mode != "overwrite":
+        raise Error(
+            f"{output} holds shards, such as {shards[0]}, but no {layout.SPEC}; choose another folder, or --mode"
+            " overwrite to remove them"
+        )
+
+
+def require_same_splits(output: Location, stored: Mapping[str, Spec], options: Options) -> None:
+    """With other shares or other columns, one key could land in two splits."""
+    if stored and set(stored) != set(options.splits):
+        has = (
+            "no splits; leave out --split" if "" in stored else f"the splits {', '.join(stored)}; give the same --split"
+        )
+        raise Error(f"{output} has {has} to add to it")
+    for spec in stored.values():
+        if spec.split_rule not in (None, options.split_rule):
+            raise Error(f"{output} was written with {spec.split_rule}; give the same to add to it")
+
+
+def first_number(stored: Mapping[str, Spec]) -> int:
+    names = (shard.path.rpartition("/")[2] for spec in stored.values() for shard in spec.shards)
+    return 1 + max((int(match["number"]) for match in map(layout.SHARD.fullmatch, names) if match), default=-1)
+
+
+def is_repeated(stored: Mapping[str, Spec], marks: Collection[str | None]) -> bool:
+    return bool(stored) and all(set(marks) & set(spec.appends) for spec in stored.values())
+
+
+def new_specs(job: Job, stored: Mapping[str, Spec], done: Receipt, marks: tuple[str, ...]) -> dict[str, Spec]:
+    """By split: the shards that stay, and then those just written."""
+    final = replace(job.contract.final(done.profile), split_rule=job.options.split_rule)
+    replacing = job.options.mode == "overwrite-partitions"
+    replaced = {shard.path.rpartition("/")[0] for _, shard in done.shards if replacing}
+    specs = {}
+    for split in job.options.splits:
+        old = stored.get(split, final)
+        shards = [shard for shard in old.shards if shard.path.rpartition("/")[0] not in replaced]
+        shards += [shard for owner, shard in done.shards if owner == split]
+        rows = sum(shard.rows for shard in shards)
+        specs[split] = replace(final, rows=rows, shards=tuple(shards), appends=old.appends + marks, split=split or None)
+    return specs

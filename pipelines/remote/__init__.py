@@ -1,0 +1,1 @@
+"""What the Spark and Beam engines share."""

@@ -1,0 +1,23 @@
+"""Carries an error from a worker to the driver. Runners pass on only text, wrapped in tracebacks of their own."""
+
+import json
+from contextlib import suppress
+
+from seqcodecs import Error
+from seqcodecs.errors import TransientError, UsageError
+
+MARK = "seqrecords failed: "
+_KINDS = {"transient": TransientError, "usage": UsageError, "error": Error}
+
+
+def as_text(error: Error) -> str:
+    kind = next(name for name, kind in _KINDS.items() if isinstance(error, kind))
+    return MARK + json.dumps([kind, str(error)])
+
+
+def from_text(text: str) -> Error | None:
+    for rest in text.split(MARK)[1:]:
+        with suppress(ValueError, KeyError, TypeError):
+            kind, message = json.JSONDecoder().raw_decode(rest)[0]
+            return _KINDS[kind](message)
+    return None

@@ -1,0 +1,106 @@
+"""Writes a DataFrame: each partition passes to Python as Arrow batches, and becomes shards there."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+from pyspark import TaskContext
+
+from pipelines.commit.transaction import abandon, begin, commit, prepare
+from pipelines.job import transforms
+from pipelines.job.job import Job, Receipt, total
+from pipelines.job.options import make_options
+from pipelines.reporting import report, report_nothing
+from pipelines.spark import outcomes
+from pipelines.spark.bootstrap import Cargo
+from pipelines.spark.outcomes import Attempts
+from pipelines.spark.shipping import for_workers, ship
+from pipelines.spark.types import needed_columns, received, source_schema
+from pipelines.tasks.run import write_tables
+from readers.storage.locations import PathLike, locate
+from seqcodecs import Error, Spec
+from seqcodecs.arrow.rebuild import conform
+from seqcodecs.errors import UsageError
+from seqcodecs.plan import make_plan
+from seqcodecs.wire.encoder import bounded
+
+_SAMPLE_BATCHES = 32
+
+
+def write(df: Any, output: PathLike, **options: Any) -> Spec:
+    """Converts a DataFrame, and returns the dataset's spec. The options are those of `pipelines.to_records`.
+
+    Each partition becomes a shard, or several if it is large. `shards` repartitions the frame first.
+    """
+    started = time.perf_counter()
+    require_frame(df)
+    chosen = make_options({"engine": "spark"} | options)
+    if options.get("engine") not in (None, "spark"):
+        raise UsageError(f"a DataFrame is written by Spark, not by the engine {chosen.engine}")
+    (target,) = locate([output])
+    schema, needed = source_schema(df.schema, chosen), needed_columns(df.schema, chosen)
+    names = [df.schema[at].name for at in needed]
+    # mapInArrow looks its columns up by name, and takes a dot for nesting.
+    if len(needed) < len(df.schema) or not all(name.isidentifier() for name in names):
+        df = df.toDF(*(f"c{at}" for at in range(len(df.schema)))).select(*(f"c{at}" for at in needed))
+    cargo = ship(df.sparkSession, transforms.find(chosen))
+    transaction = prepare(target, schema, chosen, sample=_sample(df, cargo, names, schema))
+    if not transaction.needed:
+        return report_nothing(transaction, commit(transaction, []))
+    if chosen.shards or chosen.workers:
+        df = df.repartition(chosen.shards) if chosen.shards else df.coalesce(chosen.workers)
+    done = df.mapInArrow(for_workers(cargo, partial(_write, Attempts(transaction.job), names)), outcomes.COLUMN)
+    try:
+        begin(transaction)
+        with outcomes.unwrapping():
+            receipts = outcomes.receipts_of([row[0] for row in done.collect()])
+        spec = commit(transaction, receipts)
+    except BaseException:  # A frame may give other rows next time, so nothing is kept to go on from.
+        with suppress(Error):
+            abandon(transaction)
+        raise
+    report(transaction.job, spec, total(receipts), Receipt(), started)
+    return spec
+
+
+def require_frame(df: Any) -> None:
+    if not hasattr(type(df), "mapInArrow"):
+        raise UsageError(f"this takes a Spark DataFrame, not {type(df).__module__}.{type(df).__name__}")
+    if df.isStreaming:
+        raise UsageError(
+            "this takes a bounded DataFrame; for a stream, append each batch in foreachBatch, with its id as a column"
+        )
+
+
+def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Receipt:
+    """Within a Spark task."""
+    number = TaskContext.get().partitionId()
+    return write_tables(job, number, batches, f"partition {number}")
+
+
+def _write(attempts: Attempts, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    yield outcomes.as_batch(attempts.run(lambda: [write_partition(attempts.job, received(batches, names))]))
+
+
+def _sample(df: Any, cargo: Cargo, names: list[str], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Spark computes nothing until this is asked, and then only the first partitions. One batch is mostly enough."""
+    seen = 0
+    for count in (1, _SAMPLE_BATCHES):
+        head = df.mapInArrow(for_workers(cargo, partial(_head, names, schema, count)), outcomes.COLUMN)
+        with outcomes.unwrapping():
+            rows = head.take(count)
+        yield from (pa.ipc.read_record_batch(pa.py_buffer(row[0]), schema) for row in rows[seen:])
+        if not (seen := len(rows)):
+            return
+
+
+def _head(
+    names: list[str], schema: pa.Schema, count: int, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    plan = make_plan(schema)
+    for piece in islice((piece for batch in received(batches, names) for piece in bounded(batch)), count):
+        yield outcomes.as_batch(conform(piece, plan).serialize().to_pybytes())

@@ -1,0 +1,1 @@
+"""The formats tfrecord and tfrecords for Spark."""

@@ -1,0 +1,53 @@
+"""The formats tfrecord and tfrecords, as Python data sources."""
+
+import pickle
+from functools import partial
+from typing import Any
+
+from pipelines.spark import bootstrap
+from pipelines.spark.bootstrap import Cargo
+from pipelines.spark.shipping import ship
+from seqcodecs import Error
+
+_FORMATS = ("tfrecord", "tfrecords")
+
+
+def register(session: Any) -> None:
+    """Lets `df.write.format("tfrecord")` and `spark.read.format("tfrecord")` work in this session. It needs Spark 4."""
+    if not hasattr(session, "dataSource") or int(session.version.partition(".")[0]) < 4:
+        raise Error(f"a Python data source needs Spark 4, and this is {session.version}; use pipelines.spark.write")
+    cargo = ship(session)
+    for name in _FORMATS:
+        session.dataSource.register(_data_source(name, cargo))
+
+
+def _data_source(name: str, cargo: Cargo) -> type:
+    """Spark plans in workers too. This class is local, so it travels by value and can import the package there."""
+    from pyspark.sql.datasource import DataSource
+
+    from pipelines.spark.datasource.reader import infer_schema, make_reader
+    from pipelines.spark.datasource.writer import make_writer
+
+    infer, reader, writer = (
+        partial(bootstrap.unpack, cargo, pickle.dumps(function))
+        for function in (infer_schema, make_reader, make_writer)
+    )
+
+    class Records(DataSource):
+        inferred = False
+
+        @classmethod
+        def name(cls) -> str:
+            return name
+
+        def schema(self) -> Any:
+            self.inferred = True  # Spark asks only if none was supplied.
+            return infer()(self.options)
+
+        def reader(self, schema: Any) -> Any:
+            return reader()(cargo, self.options, schema, self.inferred)
+
+        def writer(self, schema: Any, overwrite: bool) -> Any:
+            return writer()(cargo, self.options, schema, overwrite)
+
+    return Records

@@ -1,0 +1,115 @@
+"""Reads one TFRecord file from start to end, as Arrow batches of exactly the types that Spark asked for."""
+
+import ctypes
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import pyarrow as pa
+
+from readers.storage import partitions
+from readers.tfrecord.shards import Damage, ShardFile, require_whole, stream
+from seqcodecs import Error, Spec
+from seqcodecs.arrow import vectors
+from seqcodecs.arrow.flatten import flatten
+from seqcodecs.arrow.rebuild import rebuild
+from seqcodecs.errors import MisfitError, NullError, RowError
+from seqcodecs.plan import Place, Plan, Type, make_plan
+from seqcodecs.profile import Profile, check
+from seqcodecs.wire.decoder import Decoder
+from seqcodecs.wire.records import Records
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    file: ShardFile
+    keys: partitions.Texts
+
+
+def loose_spec(spec: Spec) -> Spec:
+    """Spark's arrays have any length, and a task needs no list of all shards."""
+    return replace(spec, profile=Profile(categories=spec.profile.categories).settled(spec.plan), shards=(), appends=())
+
+
+@dataclass(frozen=True)
+class Scan:
+    stored: Spec | None  # None if the records are wanted as bytes.
+    inferred: bool  # Then a key that the schema lacks is an error, not a column that was left out.
+    wanted: pa.Schema  # With ML vectors as lists.
+    sent: pa.Schema
+    keys: set[str]  # The columns that come from key=value folders.
+
+    @cached_property
+    def plan(self) -> Plan:
+        return make_plan(self.wanted)
+
+    @cached_property
+    def nullable(self) -> set[Place]:
+        """The fields of a null struct count as null themselves."""
+        places: set[Place] = set()
+        for node in self.plan.nodes:
+            parent = self.plan.nodes[node.parent] if node.parent >= 0 else None
+            if node.field.nullable or (parent and parent.type is Type.STRUCT and parent.place in places):
+                places.add(node.place)
+        return places
+
+    @cached_property
+    def decoder(self) -> Decoder | None:
+        if self.stored is None:
+            return None
+        held, wanted = self.stored.schema.names, set(self.wanted.names)
+        view = self.stored.view([name for name in held if name in wanted] or held[:1])
+        return Decoder(self.stored, view, strict=self.inferred, tight=False)
+
+
+def read_unit(scan: Scan, unit: Unit) -> Iterator[pa.RecordBatch]:
+    file, seen = unit.file, 0
+    if file.rows is not None:
+        require_whole(file, Damage())
+    for chunk in stream(file, Damage()):
+        if not len(records := chunk.records()):
+            continue
+        try:
+            for batch in _decoded(scan, records).to_batches():
+                yield _as_wanted(scan, _with_keys(scan, batch, unit))
+                seen += len(batch)
+        except RowError as error:
+            if isinstance(error, MisfitError):
+                sampled = scan.inferred and scan.stored and scan.stored.layout.foreign
+                cause = "the schema was inferred from a sample" if sampled else "the schema does not fit this record"
+                error = error.advise(f"{cause}; supply one that does with .schema(...)")
+            raise error.at(f"{file.location}, record {seen + error.row}") from None
+        except Error as error:
+            raise Error(f"{file.location}: {error}; supply a schema that fits with .schema(...)") from None
+    if file.rows not in (None, seen):
+        raise Error(f"{file.location} holds {seen} records, and the spec says {file.rows}")
+
+
+def _decoded(scan: Scan, records: Records) -> pa.Table:
+    if scan.decoder:
+        return scan.decoder.table(records)
+    name = next(name for name in scan.wanted.names if name not in scan.keys)
+    values = map(ctypes.string_at, records.addresses.tolist(), records.lengths.tolist())
+    return pa.table({name: pa.array(values, pa.binary())})
+
+
+def _with_keys(scan: Scan, batch: pa.RecordBatch, unit: Unit) -> pa.RecordBatch:
+    for key, text in unit.keys:
+        if key in scan.keys and key in scan.wanted.names:
+            type_ = scan.wanted.field(key).type
+            try:
+                column = pa.repeat(partitions.typed([text], type_)[0], len(batch))
+            except pa.ArrowException:
+                raise Error(f"the folder {key}={text} cannot be read as {type_}") from None
+            batch = batch.drop_columns([key] if key in batch.schema.names else []).append_column(key, column)
+    return batch
+
+
+def _as_wanted(scan: Scan, batch: pa.RecordBatch) -> pa.RecordBatch:
+    columns = flatten(batch, scan.plan, finite=True)
+    try:
+        check(columns, {}, scan.nullable)
+    except NullError as error:
+        raise MisfitError(error.row, error.column, "it is null or missing, and is declared as not nullable") from None
+    arrays = map(vectors.from_lists, rebuild(columns, {}).columns, scan.sent.types)
+    return pa.RecordBatch.from_arrays(list(arrays), schema=scan.sent)

@@ -1,0 +1,1 @@
+"""Divides the input into tasks, and converts them to shards."""

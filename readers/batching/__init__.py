@@ -1,0 +1,1 @@
+"""Orders a source's rows and makes batches of them."""

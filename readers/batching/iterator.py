@@ -1,0 +1,160 @@
+"""Produces batches in the background: rows in order, grouped into jobs of some steps, decoded and cut."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from readers.batching import order
+from readers.batching.assemble import Batch, cut
+from readers.batching.batch_spec import Form
+from readers.batching.map import MappedSource, base_of, prepared
+from readers.batching.read_ahead import decoding_threads, feed, placing
+from readers.batching.schedule import Schedule
+from readers.sources.base import Regrouper, Rows, Source, no_rows
+from readers.sources.records import RecordSource
+from readers.threads import Crew
+from seqcodecs import Error, Spec
+from seqcodecs.columns import Array, Columns, offsets_of
+
+_JOB_BYTES = 8 << 20
+_MOST_STEPS = 64
+_MOST_MAPPED_ROWS = 2048  # A job cannot be interrupted, and a user's function may be slow.
+_BUCKET_STEPS = 32
+
+Cutter = Callable[[Columns, list[int], Form], list[Any]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides which batches come. Steps count from the start of the first epoch."""
+
+    source: Source
+    steps: tuple[order.Step, ...]
+    schedule: Schedule
+    form: Form
+    bucket_by: str | None
+    start: int
+    stop: int | None
+
+    def starting(self, step: int) -> "Recipe":
+        return replace(self, start=step)
+
+    @property
+    def may_fall_short(self) -> bool:
+        """Whether a step is left out when all its records are damaged."""
+        base = base_of(self.source)
+        return isinstance(base, RecordSource) and base.damage.skip and not self.form.rows
+
+
+def produce(recipe: Recipe, worker: int = 0, workers: int = 1) -> Generator[Batch, None, None]:
+    """Every `workers`th batch, from the `worker`th. Closing the generator ends its threads."""
+    for batches in produce_jobs(recipe, worker, workers):
+        batches.reverse()
+        while batches:  # So that a batch is freed when the user drops it.
+            yield batches.pop()
+
+
+def produce_jobs(
+    recipe: Recipe, worker: int = 0, workers: int = 1, *, cut: Cutter = cut
+) -> Generator[list[Any], None, None]:
+    """The same batches, some at a time. An adapter may give them another form with its own `cut`."""
+    if recipe.start == recipe.stop:
+        return
+    with Crew() as crew:
+        threads, idle = decoding_threads(), 0
+        for steps, batches in crew.run(_jobs(recipe, cut, crew, worker, workers), threads=threads, ahead=threads + 1):
+            idle = 0 if batches else idle + steps
+            if recipe.stop is None and idle > 2 * workers * recipe.schedule.steps:
+                raise Error("all records of an epoch are damaged, so endless batches would never give one")
+            yield batches
+
+
+def _steps_per_job(recipe: Recipe) -> int:
+    if recipe.bucket_by is not None:
+        return _BUCKET_STEPS
+    source, size = recipe.source, recipe.schedule.size
+    row_bytes = max(source.block_bytes.sum() / max(source.rows, 1), getattr(source, "row_bytes", 1))
+    # Each column costs some Python for each job, so wide tables take larger ones.
+    rows = min(max(_JOB_BYTES, len(recipe.form.entries) << 14), 2 * _JOB_BYTES) / row_bytes
+    return int(
+        np.clip((min(rows, _MOST_MAPPED_ROWS) if isinstance(source, MappedSource) else rows) // size, 1, _MOST_STEPS)
+    )
+
+
+def _jobs(
+    recipe: Recipe, cut: Cutter, crew: Crew, worker: int, workers: int
+) -> Iterator[Callable[[], tuple[int, list[Any]]]]:
+    schedule, each = recipe.schedule, _steps_per_job(recipe)
+    first_epoch, first_step = divmod(recipe.start, schedule.steps)
+    if recipe.bucket_by is not None:  # Rows are sorted within a job, which so must not depend on the start.
+        first_step -= first_step % each
+
+    def epochs() -> Iterator[tuple[int, int]]:
+        numbers = (
+            itertools.count(first_epoch) if recipe.stop is None else range(first_epoch, recipe.stop // schedule.steps)
+        )
+        return ((epoch, first_step if epoch == first_epoch else 0) for epoch in numbers)
+
+    def orders() -> Iterator[list[order.Window]]:
+        for epoch, step in epochs() if schedule.rows else ():
+            windows = order.windows(recipe.source, recipe.steps, epoch)
+            yield order.cut(windows, order.Slice(schedule.first_row(step), schedule.rows))
+
+    stream = Regrouper(feed(recipe.source, orders, crew))
+    lengths = recipe.form.spec.view([recipe.bucket_by], narrow=True) if recipe.bucket_by is not None else None
+
+    def jobs() -> Iterator[Callable[[], tuple[int, list[Any]]]]:
+        for epoch, resumed in epochs():
+            for first in range(resumed, schedule.steps, each):
+                steps = np.arange(first, min(first + each, schedule.steps) + 1)
+                edges = np.array([schedule.first_row(step) for step in steps.tolist()])
+                since = epoch * schedule.steps + steps[:-1] - recipe.start
+                wanted = (since >= 0) & (since % workers == worker)
+                parts = stream.take(int(edges[-1] - edges[0]))
+                yield partial(_make, recipe, cut, parts, np.diff(edges), wanted, lengths, (epoch, first))
+
+    return jobs()
+
+
+def _make(
+    recipe: Recipe,
+    cut: Cutter,
+    parts: list[Rows],
+    sizes: Array,
+    wanted: Array,
+    lengths: Spec | None,
+    when: tuple[int, int],
+) -> tuple[int, list[Any]]:
+    """How many steps the job stands for, and the wanted batches among them."""
+    if not wanted.any():
+        return len(sizes), []
+    source = recipe.source
+    rows = Rows.join(parts) if parts else no_rows(isinstance(base_of(source), RecordSource), base_of(source).schema)
+    if (sound := rows.sound()) is not None:
+        rows, sizes = rows[sound.nonzero()[0]], np.diff(offsets_of(sound)[offsets_of(sizes)])
+    with placing(source, rows):
+        rows = prepared(source, rows)
+        if lengths is not None:
+            rows = rows[_bucketed(recipe, rows, sizes, lengths, when)]
+    if not wanted.all():
+        rows, sizes = rows[np.repeat(wanted, sizes).nonzero()[0]], sizes[wanted]
+    edges = offsets_of(sizes if recipe.form.rows else sizes[sizes > 0]).tolist()
+    with placing(source, rows):
+        return len(wanted), cut(source.columns(rows, recipe.form.spec), edges, recipe.form)
+
+
+def _bucketed(recipe: Recipe, rows: Rows, sizes: Array, view: Spec, when: tuple[int, int]) -> Array:
+    """Sorts by length, and if the data is shuffled, lets the batches of short and long rows come in any order."""
+    node = view.plan.named(recipe.bucket_by or "")[-1]
+    lengths = np.diff(recipe.source.columns(rows, view).nodes[node.lists[0] if node.lists else node.index].offsets)
+    by_length = np.argsort(lengths, kind="stable")
+    seeds = [step.seed for step in recipe.steps if isinstance(step, order.Shuffle)]
+    if not seeds:
+        return by_length
+    ranks = order.permutation((*seeds, *when), len(sizes))  # All workers take long batches in the same steps.
+    firsts = offsets_of(sizes[np.argsort(ranks)])[ranks]
+    return np.concatenate([by_length[first : first + size] for first, size in zip(firsts, sizes, strict=True)])

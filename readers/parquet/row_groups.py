@@ -1,0 +1,152 @@
+"""Streams Parquet row groups as Arrow batches of bounded size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from readers.parquet.footers import Footer, leaf_indices, range_indexes, reading
+from readers.storage import partitions
+from readers.storage.listing import File
+from seqcodecs import Error
+from seqcodecs.arrow.rebuild import conform
+from seqcodecs.errors import RowError
+from seqcodecs.plan import Plan, Type
+from seqcodecs.wire.encoder import BATCH_BYTES, bounded, decoded_size
+
+_FIRST_ROWS, _GROWTH, _MOST_ROWS = 64, 128, 1 << 16
+_FIRST_ROWS_OF_A_LATER_FILE = 512
+_BUFFER_BYTES = 32 << 20  # For all columns together.
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """The rows [start, stop) of some row groups that follow one another in a file."""
+
+    file: File
+    groups: range
+    first_row: int  # Of the first group, in the file.
+    start: int
+    stop: int
+
+    def followed_by(self, other: "Run") -> "Run | None":
+        """Both as one, if the other goes on where this ends."""
+        if other.first_row + other.start != self.first_row + self.stop or other.file != self.file:
+            return None
+        stop = self.stop + other.stop - other.start
+        return Run(self.file, range(self.groups.start, other.groups.stop), self.first_row, self.start, stop)
+
+
+def whole_groups(footers: Sequence[Footer]) -> Iterator[tuple[Run, int]]:
+    """Each row group that has rows, with its size in the footer."""
+    for footer in footers:
+        first = 0
+        for group, (rows, size) in enumerate(zip(footer.rows, footer.bytes, strict=True)):
+            if rows:
+                yield Run(footer.file, range(group, group + 1), first, 0, rows), size
+            first += rows
+
+
+class RowGroupReader:
+    """Footers do not predict decoded sizes, so it starts with few rows at a time and learns how many fit."""
+
+    def __init__(self, plan: Plan, int96_unit: str, *, threads: bool = False, batch_bytes: int = BATCH_BYTES) -> None:
+        self._plan, self._unit, self._threads = plan, int96_unit, threads
+        # Each column costs some Python for each batch, so wide tables take larger ones.
+        self._batch_bytes = min(max(batch_bytes, len(plan.nodes) * (batch_bytes >> 9)), 4 * batch_bytes)
+        self._footers: dict[File, pq.FileMetaData] = {}
+        self._last: File | None = None
+        self._rows = _FIRST_ROWS
+
+    def read(self, run: Run) -> Iterator[pa.RecordBatch]:
+        """Batches with the plan's schema."""
+        location, most, done = run.file.location, _MOST_ROWS, run.start
+        with reading(location), location.open() as handle:
+            while done < run.stop:
+                try:
+                    for batch in self._read_from(handle, replace(run, start=done), most):
+                        done += batch.num_rows
+                        yield batch
+                except pa.ArrowNotImplementedError as error:
+                    # Rows grew so suddenly that a batch overflowed Arrow's offsets. Only a new reader can go on.
+                    if "chunked array" not in str(error):
+                        raise
+                    if self._rows == 1:
+                        raise Error(f"{location}, row {run.first_row + done}: it is over the limit of 2 GB") from None
+                    most = self._rows = max(self._rows // _GROWTH, 1)
+
+    def _read_from(self, handle: pa.NativeFile, run: Run, most: int) -> Iterator[pa.RecordBatch]:
+        location, seen = run.file.location, 0
+        for batch in self._decode(handle, run):
+            wanted = batch[max(run.start - seen, 0) : run.stop - seen]
+            seen += batch.num_rows
+            try:
+                wanted = conform(self._with_keys(wanted, run.file), self._plan)
+            except RowError as error:
+                first = run.first_row + max(seen - batch.num_rows, run.start)
+                raise error.at(f"{location}, row {first + error.row}") from None
+            except Error as error:
+                raise Error(f"{location}: {error}") from None
+            size = decoded_size(wanted if wanted.num_rows else batch) / max(wanted.num_rows or batch.num_rows, 1)
+            self._rows = int(max(1, min(self._batch_bytes // max(size, 1), self._rows * _GROWTH, most)))
+            if size * wanted.num_rows > 2 * self._batch_bytes:
+                yield from bounded(wanted, self._batch_bytes)
+            elif wanted.num_rows:
+                yield wanted
+            if seen >= run.stop:
+                return
+        raise Error(f"{location} gave {seen} rows where its footer promised {run.stop}; it is damaged, or has changed")
+
+    def _decode(self, handle: pa.NativeFile, run: Run) -> Iterator[pa.RecordBatch]:
+        if handle.size() != run.file.size:
+            raise Error(f"{run.file.location} has changed since it was listed")
+        metadata = self._footers.pop(run.file, None) or pq.read_metadata(handle)
+        self._footers = {**dict(list(self._footers.items())[-15:]), run.file: metadata}
+        groups = [metadata.row_group(i) for i in run.groups]
+        small = sum(group.total_byte_size for group in groups) < _BUFFER_BYTES
+        local = run.file.location.is_local
+        parquet = pq.ParquetFile(
+            handle,
+            metadata=metadata,
+            # Without both of these, pyarrow holds whole row groups in memory. A store prefers few, large requests.
+            pre_buffer=small and not local,
+            buffer_size=min(
+                max(_BUFFER_BYTES // max(metadata.num_columns, 1), 16 << 10), (64 << 10) if local else (8 << 20)
+            ),
+            coerce_int96_timestamp_unit=self._unit,
+            page_checksum_verification=True,
+        )
+        stored = parquet.schema_arrow
+        leaves = leaf_indices(stored, self._plan.schema.names)
+        # Rows are at least as large as the footer says, which matters for the first batch.
+        share = len(leaves) / max(metadata.num_columns, 1)
+        widest = max(group.total_byte_size * share / max(group.num_rows, 1) for group in groups)
+        if run.file != self._last:
+            self._rows, self._last = min(self._rows, _FIRST_ROWS_OF_A_LATER_FILE), run.file
+        self._rows = int(max(1, min(self._rows, 2 * self._batch_bytes // max(widest, 1))))
+        # pyarrow cannot put the dictionaries of two row groups into one nested array.
+        stretches: Sequence[Sequence[int]] = (
+            [[i] for i in run.groups] if "dictionary" in str(stored.types) else [run.groups]
+        )
+        indexes, row = range_indexes(stored, metadata.num_rows), run.first_row
+        for stretch in stretches:
+            for batch in parquet.reader.iter_batches(self._rows, stretch, leaves, self._threads):
+                for name, values in indexes.items():
+                    batch = batch.append_column(name, pa.array(values[row] + values.step * np.arange(len(batch))))
+                row += len(batch)
+                yield batch
+                parquet.reader.set_batch_size(self._rows)
+
+    def _with_keys(self, batch: pa.RecordBatch, file: File) -> pa.RecordBatch:
+        """A column in the file wins over a folder of its name."""
+        for key, text in file.partition:
+            node = self._plan.by_name.get(key, [None])[0]
+            if node and node.parent < 0 and node.type > Type.STRUCT and key not in batch.schema.names:
+                try:
+                    value = partitions.typed([text], node.arrow)[0]
+                except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                    raise Error(f"its folder gives {key} the value {text!r}, and the column is {node.arrow}") from None
+                batch = batch.append_column(key, pa.repeat(value, batch.num_rows))
+        return batch

@@ -1,0 +1,1 @@
+"""Gives records, Parquet and tables one interface: `base.Source`."""

@@ -1,0 +1,106 @@
+"""Rows as sources deliver them, still undecoded, and what a source must offer."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from seqcodecs import Spec
+from seqcodecs.arrow import rebuild
+from seqcodecs.columns import Array, Columns
+from seqcodecs.errors import MisfitError
+from seqcodecs.wire.records import Records
+
+
+@dataclass(frozen=True)
+class Rows:
+    data: Records | pa.RecordBatch
+    numbers: Array  # Their positions in the source, by which errors find their file.
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, which: slice | Array) -> "Rows":
+        direct = isinstance(self.data, Records) or isinstance(which, slice)
+        return Rows(self.data[which] if direct else self.data.take(which), self.numbers[which])  # type: ignore[union-attr]
+
+    def sound(self) -> Array | None:
+        """Which rows are not damaged records that the user chose to skip. None stands for all."""
+        if isinstance(self.data, Records) and not (sound := self.data.lengths >= 0).all():
+            return sound
+        return None
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        if len(parts) == 1:
+            return parts[0]
+        data = [part.data for part in parts]
+        joined = Records.join(data) if isinstance(data[0], Records) else rebuild.join(data)
+        return cls(joined, np.concatenate([part.numbers for part in parts]))
+
+
+def no_rows(records: bool, schema: pa.Schema) -> Rows:
+    none = np.zeros(0, np.int64)
+    arrays = [pa.nulls(0, type_) for type_ in schema.types]
+    return Rows(Records((), none, none) if records else pa.RecordBatch.from_arrays(arrays, schema=schema), none)
+
+
+class Regrouper:
+    """Hands out a stream of rows in other portions."""
+
+    def __init__(self, stream: Iterable[Rows]) -> None:
+        self._stream = iter(stream)
+        self._rest: Rows | None = None
+
+    def take(self, count: int) -> list[Rows]:
+        parts = []
+        while count:
+            rows = self._rest or next(self._stream)
+            parts.append(rows[:count] if count < len(rows) else rows)
+            self._rest = rows[count:] if count < len(rows) else None
+            count -= len(parts[-1])
+        return parts
+
+
+class Blocks(Protocol):
+    @property
+    def block_rows(self) -> Array:
+        """Of the units in which a source is read. None is empty."""
+
+    @property
+    def block_bytes(self) -> Array:
+        """What each takes in memory."""
+
+
+class Source(Blocks, Protocol):
+    """What it takes to find out is found out on first use."""
+
+    @property
+    def schema(self) -> pa.Schema: ...
+
+    @property
+    def spec(self) -> Spec: ...
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def identity(self) -> str:
+        """Changes with the data, but not with where it is kept."""
+
+    @property
+    def remote(self) -> bool: ...
+
+    def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
+        """Jobs that may run in parallel, whose results are the rows of the spans in order."""
+
+    def columns(self, rows: Rows, view: Spec) -> Columns: ...
+
+    def table(self, rows: Rows) -> pa.Table: ...
+
+    def place(self, number: int) -> str:
+        """A row's file and position there."""
+
+    def remedy(self, error: MisfitError) -> str: ...

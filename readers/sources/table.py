@@ -1,0 +1,94 @@
+"""What the sources of Arrow data share, and a table in memory as one."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import pyarrow as pa
+
+from readers.sources.arrow import carrying, checked_columns, how_to_declare
+from readers.sources.base import Rows
+from readers.tfrecord.index import BLOCK_BYTES
+from seqcodecs import Spec
+from seqcodecs.arrow.flatten import flatten
+from seqcodecs.arrow.rebuild import conform, conformed_table, join
+from seqcodecs.columns import Array, Columns, offsets_of
+from seqcodecs.errors import MisfitError
+from seqcodecs.plan import Plan
+from seqcodecs.profile import Profile
+from seqcodecs.wire.encoder import bounded, decoded_size
+
+
+@dataclass(frozen=True)
+class TableSource:
+    data: pa.Table
+    plan: Plan
+    declared: Profile
+    remote = False
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.plan.schema
+
+    @property
+    def rows(self) -> int:
+        return self.data.num_rows
+
+    @cached_property
+    def _carried(self) -> Plan:
+        return carrying(self.plan)
+
+    @cached_property
+    def _batches(self) -> list[pa.RecordBatch]:
+        return list(bounded(self.data, BLOCK_BYTES))
+
+    @cached_property
+    def spec(self) -> Spec:
+        profile = Profile()
+        for batch in bounded(self.data):
+            profile.observe(flatten(batch, self.plan))
+        return Spec(
+            self.schema, self.plan.layout, profile.settled(self.plan, self.declared), self.rows, inferred="scan"
+        )
+
+    @cached_property
+    def block_rows(self) -> Array:
+        return np.fromiter(map(len, self._batches), np.int64)
+
+    @cached_property
+    def block_bytes(self) -> Array:
+        return np.fromiter(map(decoded_size, self._batches), np.int64)
+
+    @cached_property
+    def identity(self) -> str:
+        digest = hashlib.sha256()
+        for batch in self._batches:
+            for column in flatten(batch, self.plan).nodes:
+                text = None if column.text is None else column.text[column.offsets[0] : column.offsets[-1]]
+                lengths = None if column.offsets is None else np.diff(column.offsets)
+                for part in (column.values, lengths, text, column.nulls):
+                    digest.update(b"" if part is None else part)
+        return digest.hexdigest()
+
+    def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
+        firsts = offsets_of(self.block_rows)
+        for block, start, stop in spans.tolist():
+            yield partial(self._copy, self._batches[block][start:stop], firsts[block] + start)
+
+    def _copy(self, batch: pa.RecordBatch, first: int) -> Rows:
+        """A user may write to a batch, which must not change the table."""
+        return Rows(join([conform(batch, self._carried)]), np.arange(first, first + len(batch)))
+
+    def columns(self, rows: Rows, view: Spec) -> Columns:
+        return checked_columns(rows, view)
+
+    def table(self, rows: Rows) -> pa.Table:
+        return conformed_table(rows.data, self.plan, self.spec.profile.categories)
+
+    def place(self, number: int) -> str:
+        return f"row {number}"
+
+    def remedy(self, error: MisfitError) -> str:
+        return f"declare it with load(..., {how_to_declare(error, self.spec)})"

@@ -1,0 +1,1 @@
+"""Talks to file systems and object stores."""

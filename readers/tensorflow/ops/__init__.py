@@ -1,0 +1,1 @@
+"""Reads and decodes records with stock TensorFlow ops, so that no Python has to run."""

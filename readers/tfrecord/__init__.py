@@ -1,0 +1,1 @@
+"""Reads and compresses TFRecord files."""

@@ -1,0 +1,1 @@
+"""Calls a user's function on Arrow tables."""

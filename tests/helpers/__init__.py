@@ -1,0 +1,1 @@
+"""Tables, reference implementations and comparisons that several tests use."""

@@ -1,0 +1,61 @@
+"""Small tables to convert, and ways to look at what a conversion did."""
+
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import pipelines
+import readers
+from pipelines.tasks import run
+from readers.storage.locations import locate
+from seqcodecs import Error
+
+
+def rows(start, stop, days=("a", "b")):
+    ids = range(start, stop)
+    return pa.table(
+        {
+            "id": pa.array(ids, pa.int64()),
+            "day": pa.array([days[i % len(days)] for i in ids], pa.string()),
+            "frames": pa.array([[[i / 3, 0.5]] * (i % 3) for i in ids], pa.list_(pa.list_(pa.float64()))),
+        }
+    )
+
+
+def parquet(path, table, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, Path(path).absolute(), **options)
+    return str(path)
+
+
+def convert(source, output, **options):
+    return pipelines.to_records(source, output, **{"quiet": True} | options)
+
+
+def ids(source, **options):
+    return readers.load(source, **options).to_arrow()["id"].to_pylist()
+
+
+def ids_or_none(source):
+    try:
+        data = readers.load(source)
+    except Error:
+        return None
+    return data.to_arrow()["id"].to_pylist()
+
+
+def tree(folder):
+    """Every file's bytes, and None for every folder, on any store."""
+    (top,) = locate([folder])
+    return {path: (top / path).read() if info.is_file else None for path, info in top.list().items()}
+
+
+@contextmanager
+def parts_written():
+    """The numbers of the parts that this process starts to write."""
+    numbers, real = [], run.PartWriter
+    with mock.patch.object(run, "PartWriter", lambda job, number: numbers.append(number) or real(job, number)):
+        yield numbers

@@ -1,0 +1,259 @@
+"""The formats tfrecord and tfrecords."""
+
+import os
+from datetime import datetime
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+
+import pipelines
+from seqcodecs import Error
+from tests.services.spark_frames import RICH, ids_in, rich_frame, rows_in
+from tests.services.spark_sessions import spark  # noqa: F401
+
+# ruff: noqa: F811
+
+GZIP, ZLIB = (f"org.apache.hadoop.io.compress.{name}Codec" for name in ("Gzip", "Default"))
+
+
+@pytest.fixture(scope="module")
+def session(spark):
+    pipelines.spark.register(spark)
+    return spark
+
+
+@pytest.fixture(scope="module")
+def tf():
+    import tensorflow
+
+    return tensorflow
+
+
+def save(df, path, mode="append", format="tfrecord", **options):
+    df.write.format(format).options(**options).mode(mode).save(str(path))
+
+
+def load(session, path, schema=None, **options):
+    reader = session.read.format("tfrecord").options(**options)
+    return (reader.schema(schema) if schema else reader).load(path if isinstance(path, list) else str(path))
+
+
+def rows(df):
+    return df.toArrow().sort_by(df.columns[0]).to_pylist()
+
+
+def write_foreign(tf, path, records, compression=""):
+    """Each record is a context and its feature lists, as dicts of plain lists."""
+
+    def feature(values):
+        kind = {int: "int64_list", float: "float_list", bytes: "bytes_list"}[type(values[0])]
+        return {kind: {"value": values}}
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for context, lists in records:
+            steps = {key: {"feature": list(map(feature, values))} for key, values in lists.items()}
+            record = tf.train.SequenceExample(
+                context={"feature": {key: feature(values) for key, values in context.items()}},
+                feature_lists={"feature_list": steps} if steps else None,
+            )
+            writer.write(record.SerializeToString())
+
+
+def test_a_parser_for_the_connectors_layout_reads_the_output(session, tf, tmp_path):
+    frame = session.range(1, 3).selectExpr(
+        "int(id) AS id",
+        "id / 2 AS ratio",
+        "CAST(id / 4 AS decimal(5, 2)) AS price",
+        "IF(id = 1, NULL, 'b') AS name",
+        "sequence(1, id) AS tags",
+        "array_repeat(array(double(id), 0.5d), int(id)) AS frames",
+    )
+    context = {
+        "id": tf.io.FixedLenFeature([], tf.int64),
+        "ratio": tf.io.FixedLenFeature([], tf.float32),
+        "price": tf.io.FixedLenFeature([], tf.float32),
+        "name": tf.io.FixedLenFeature([], tf.string, default_value="absent"),
+        "tags": tf.io.RaggedFeature(tf.int64),
+    }
+    wanted = [
+        {"id": 1, "ratio": 0.5, "price": 0.25, "name": b"absent", "tags": [1]},
+        {"id": 2, "ratio": 1.0, "price": 0.5, "name": b"b", "tags": [1, 2]},
+    ]
+
+    def parsed(folder, compression, parse):
+        records = tf.data.TFRecordDataset(sorted(map(str, folder.glob("part-*"))), compression)
+        return [{key: tf.reshape(v, v.shape).numpy() for key, v in parse(record).items()} for record in records]
+
+    def parse_sequence(record):
+        lists = {"frames": tf.io.FixedLenSequenceFeature([2], tf.float32)}
+        first, second = tf.io.parse_single_sequence_example(record, context, lists)
+        return first | second
+
+    def plain(found):
+        return [
+            {key: value if isinstance(value, bytes) else value.tolist() for key, value in row.items()} for row in found
+        ]
+
+    save(frame, tmp_path / "sequences", codec=GZIP)
+    assert plain(parsed(tmp_path / "sequences", "GZIP", parse_sequence)) == [
+        wanted[0] | {"frames": [[1.0, 0.5]]},
+        wanted[1] | {"frames": [[2.0, 0.5], [2.0, 0.5]]},
+    ]
+    save(frame.drop("frames"), tmp_path / "examples", format="tfrecords", recordType="Example", codec=ZLIB)
+    assert plain(parsed(tmp_path / "examples", "ZLIB", lambda r: tf.io.parse_single_example(r, context))) == wanted
+
+
+def test_our_datasets_keep_their_types(session, tmp_path):
+    frame = rich_frame(session)
+    save(frame, tmp_path / "out")
+    back = load(session, tmp_path / "out")
+    assert back.drop("vector", "inner").schema == frame.drop("vector", "inner").schema
+    # toArrow fails on a required field under a null struct.
+    back = back.withColumn("events", back.events.cast("array<struct<kind: string, n: int>>"))
+    assert rows_in(tmp_path / "out") == rows(back) == RICH
+    as_vectors = load(session, tmp_path / "out", frame.select("id", "vector", "inner").schema).orderBy("id").collect()
+    assert [row.vector and row.vector.toArray().tolist() for row in as_vectors] == [row["vector"] for row in RICH]
+    assert [v and v.toArray().tolist() for v in as_vectors[0].inner.vectors] == RICH[0]["inner"]["vectors"]
+
+
+def test_types_that_spark_lacks_become_its_nearest(session, tmp_path):
+    table = pa.table(
+        {
+            "big": pa.array([2**64 - 1], pa.uint64()),
+            "pair": pa.array([[200, 1]], pa.list_(pa.uint8(), 2)),
+            "kind": pa.array(["a"]).dictionary_encode(),
+            "at": pa.array([datetime(2020, 1, 2)], pa.timestamp("ns")),
+            "time": pa.array([5], pa.time32("s")),
+        }
+    )
+    pipelines.to_records(table, tmp_path / "day=7", quiet=True)
+    assert rows(load(session, tmp_path)) == [
+        {"big": Decimal(2**64 - 1), "pair": [200, 1], "kind": "a", "at": datetime(2020, 1, 2), "time": 5, "day": 7}
+    ]
+
+
+def test_append_always_appends_and_a_failed_overwrite_keeps_the_data(session, tmp_path):
+    out, frame = tmp_path / "out", session.range(2).selectExpr("id", "id AS key")
+    save(frame, out, partitionBy="key")
+    save(frame, out)
+    before = sorted(os.listdir(out))
+    assert "key=1" in before
+    with pytest.raises(Exception, match="does not fit float32"):
+        save(frame.selectExpr("1e300 AS x"), out, "overwrite", doubles="float32")
+    assert sorted(os.listdir(out)) == before
+    assert ids_in(out) == [0, 0, 1, 1]
+    save(session.range(7, 8), out, "overwrite")
+    assert ids_in(out) == [7]
+
+
+def test_other_tools_files_need_no_spec(session, tf, tmp_path):
+    first = {"id": [1], "name": [b"a"], "x": [0.5, 1.5]}, {"steps": [[1], [2]]}
+    write_foreign(tf, tmp_path / "day=a%2Fb" / "part-r-00000", [first], "ZLIB")
+    write_foreign(tf, tmp_path / "day=c" / "data.gz", [({"id": [2], "x": [2.5]}, {})], "GZIP")
+    write_foreign(tf, tmp_path / "day=c" / "empty", [])
+    assert rows(load(session, tmp_path)) == [
+        {"id": 1, "name": b"a", "steps": [[1], [2]], "x": [0.5, 1.5], "day": "a/b"},
+        {"id": 2, "name": None, "steps": None, "x": [2.5], "day": "c"},
+    ]
+    schema = "id int, name string, x array<decimal(3, 1)>, steps array<long>, absent double, day string"
+    assert rows(load(session, [str(path) for path in tmp_path.iterdir()], schema, recordType="SequenceExample")) == [
+        {"id": 1, "name": "a", "x": [Decimal("0.5"), Decimal("1.5")], "steps": [1, 2], "absent": None, "day": "a/b"},
+        {"id": 2, "name": None, "x": [Decimal("2.5")], "steps": None, "absent": None, "day": "c"},
+    ]
+
+
+def read_here(path, schema=None, **options):
+    """The source's reader without Spark's processes around it, each of which takes a while to start."""
+    from pipelines.spark.datasource.reader import infer_schema, make_reader
+
+    options["path"] = str(path)
+    reader = make_reader({}, options, schema or infer_schema(options), schema is None)
+    return [row for part in reader.partitions() for batch in reader.read(part) for row in batch.to_pylist()]
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ("x float", "record 0, column x"),
+        ("id string", "record 0, column id"),
+        ("id byte", "record 1, column id: 300 does not fit"),
+        ("steps long", "column steps is a feature list"),
+        ("x array<array<float>>", "column x is a plain feature"),
+        ("steps array<long>", "record 0, column steps"),
+        ("ID long", "the schema has ID, and the records have id"),
+        ("x array<float> not null", "record 1, column x: it is null or missing"),
+    ],
+)
+def test_a_schema_that_does_not_fit_is_an_error(session, tf, tmp_path, schema, message):
+    from pyspark.sql.types import StructType
+
+    write_foreign(tf, tmp_path / "data", [({"id": [1], "x": [0.5, 1.5]}, {"steps": [[1, 2]]}), ({"id": [300]}, {})])
+    with pytest.raises(Error, match=message):
+        read_here(tmp_path, StructType.fromDDL(schema))
+
+
+@pytest.mark.parametrize("schema", ["n boolean", "x decimal(9,0)", "x float", "t date", "N long"])
+def test_a_schema_that_would_change_a_converted_value_is_an_error(session, tmp_path, schema):
+    from pyspark.sql.types import StructType
+
+    table = pa.table({"n": [2, 3], "x": [0.4, 1e300], "t": pa.array([1, 2], pa.timestamp("us", "UTC"))})
+    pipelines.to_records(table, tmp_path, quiet=True)
+    with pytest.raises(Error, match=rf"(column|has) {schema[0]}\b"):
+        read_here(tmp_path, StructType.fromDDL(schema))
+
+
+def test_nanoseconds_can_be_read_as_long(session, tmp_path):
+    pipelines.to_records(pa.table({"t": pa.array([1], pa.timestamp("ns"))}), tmp_path, quiet=True)
+    assert session.read.format("tfrecord").schema("t long").load(str(tmp_path)).first().t == 1
+
+
+def test_a_key_that_the_sample_missed_is_an_error(session, tf, tmp_path):
+    for number in range(70):
+        write_foreign(tf, tmp_path / f"{number:02}", [({"id": [number]} | ({"rare": [1]} if number == 1 else {}), {})])
+    with pytest.raises(Error, match=r"01, record 0.*rare.*inferred from a sample"):
+        read_here(tmp_path)
+
+
+def test_a_shard_that_is_cut_is_an_error(session, tmp_path):
+    spec = pipelines.to_records(pa.table({"id": [1, 2]}), tmp_path / "out", quiet=True)
+    os.truncate(tmp_path / "out" / spec.shards[0].path, spec.shards[0].bytes // 2)
+    with pytest.raises(Error, match="cut short"):
+        read_here(tmp_path / "out")
+
+
+@pytest.mark.parametrize(("codec", "compression"), [(GZIP, "GZIP"), (ZLIB, "ZLIB")])
+def test_byte_arrays_pass_unchanged(session, tf, tmp_path, codec, compression):
+    frame = session.range(3).selectExpr("binary(repeat('x', int(id))) AS anything")
+    save(frame, tmp_path, recordType="ByteArray")
+    save(frame, tmp_path, "overwrite", recordType="ByteArray", codec=codec)
+    files = sorted(map(str, tmp_path.glob("part-*")))
+    assert list(tf.data.TFRecordDataset(files, compression).as_numpy_iterator()) == [b"", b"x", b"xx"]
+    assert len(os.listdir(tmp_path)) == len(files) + 1
+    assert rows(load(session, tmp_path, recordType="ByteArray")) == [{"byteArray": b"x" * n} for n in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recordtype": "Tensor"}, "recordType is Example, SequenceExample or ByteArray"),
+        ({"codec": "org.apache.hadoop.io.compress.SnappyCodec"}, "codec is GzipCodec or DefaultCodec"),
+        ({"shards": "2"}, "repartition the frame"),
+        ({"dubles": "float32"}, "is it doubles"),
+        ({"recordtype": "ByteArray"}, "one binary column"),
+        ({}, "files that seqrecords did not write"),
+    ],
+)
+def test_a_write_that_cannot_be_done_as_asked_is_refused(session, tmp_path, options, message):
+    from pipelines.spark.datasource.writer import make_writer
+
+    (tmp_path / "mine.txt").write_text("mine")
+    with pytest.raises(Error, match=message):
+        make_writer({}, options | {"path": str(tmp_path)}, session.range(1).schema, True)
+    assert os.listdir(tmp_path) == ["mine.txt"]
+
+
+def test_an_option_that_would_choose_other_files_is_refused(session, tmp_path):
+    with pytest.raises(Error, match="no option pathglobfilter"):
+        read_here(tmp_path, pathglobfilter="*.gz")

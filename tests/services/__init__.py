@@ -1,0 +1,1 @@
+"""Servers, clusters and other processes that tests start on loopback."""

@@ -1,0 +1,120 @@
+"""Runs conversions in processes that are killed at a chosen step of their work on the file system.
+
+They are forked from a process of their own, which has no threads or clients that a fork would break.
+"""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from pyarrow import fs
+
+from pipelines import conversion
+from pipelines.tasks import run
+from readers.storage import upload
+from readers.storage.locations import Location, locate
+from tests.helpers.converting import convert
+
+
+@contextmanager
+def standing_in_for(store, step=int):
+    """Writes to local folders as pyarrow does to "hdfs" or "abfs", where replacing a file takes two steps."""
+    local = fs.LocalFileSystem()
+
+    def move(_, source, target):
+        assert store == "hdfs"
+        Path(target).unlink(missing_ok=True)
+        step()
+        local.move(source, target)
+
+    def open_output_stream(_, path, metadata):
+        if store == "abfs":
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+        stream = local.open_output_stream(path, compression=None)
+        step()
+        return stream
+
+    def passed_on(name):
+        return lambda _, *arguments: getattr(local, name.removesuffix("_selector"))(*arguments)
+
+    methods = {name: passed_on(name) for name in fs.FileSystemHandler.__abstractmethods__} | {
+        "get_type_name": lambda _: store,
+        "create_dir": lambda _, path, recursive: local.create_dir(path),
+        "move": move,
+        "open_output_stream": open_output_stream,
+    }
+    with ExitStack() as stack:
+        if store:
+            wrapped = fs.PyFileSystem(type("Handler", (fs.FileSystemHandler,), methods)())
+            stack.enter_context(mock.patch.object(conversion, "locate", partial(locate, filesystem=wrapped)))
+            stack.enter_context(mock.patch.object(upload, "_OBJECT_STORES", ["py::abfs"]))
+        yield
+
+
+def _convert(request):
+    """Each answer line is the number of a finished part."""
+    steps = itertools.count()
+
+    def step():
+        if next(steps) == request["step"]:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def stepping(function, when=lambda *_: True):
+        return lambda *arguments, **more: (when(*arguments) and step(), function(*arguments, **more))[1]
+
+    def publish_receipt(text, *places):
+        upload.publish_bytes(text, *places)
+        print(json.loads(text)["number"], flush=True)
+
+    os.environ |= request["variables"]
+    os.replace, fs.copy_files, run.publish_bytes = stepping(os.replace), stepping(fs.copy_files), publish_receipt
+    Location.explaining = stepping(Location.explaining, lambda _, action="": action == "remove")
+    with standing_in_for(request["store"], step):
+        convert(request["source"], request["output"], workers=1, **request["options"])
+
+
+def _serve():
+    import pandas  # noqa: F401 (pyarrow would import it in every child)
+
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            try:
+                _convert(json.loads(line))
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+        print("exit", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+
+
+@pytest.fixture(scope="module")
+def kill():
+    """Gives the numbers of the parts that were finished before the kill, or None if there are not so many steps."""
+    command, pipe = [sys.executable, "-m", "tests.services.killing"], subprocess.PIPE
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe, text=True) as server:
+
+        def run_until(step, source, output, options, store=None):
+            variables = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "TMPDIR"))}
+            request = {"step": step, "source": source, "output": output, "options": options, "store": store}
+            print(json.dumps(request | {"variables": variables}, default=str), file=server.stdin, flush=True)
+            finished = set()
+            while not (line := server.stdout.readline()).startswith("exit"):
+                finished.add(int(line))
+            code = int(line.split()[1])
+            assert code in (0, -signal.SIGKILL)
+            return finished if code else None
+
+        yield run_until
+
+
+if __name__ == "__main__":
+    _serve()
