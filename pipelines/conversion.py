@@ -9,12 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from pipelines.commit.transaction import begin, commit, guarding, prepare
-from pipelines.job.job import total
+from pipelines.job.job import sum_receipts
 from pipelines.job.options import make_options
 from pipelines.reporting import progress_bar, report, report_nothing
 from pipelines.tasks.engine import Deferred, Engine
 from pipelines.tasks.inputs import open_input, read_sample
-from pipelines.tasks.plan import bundle, plan_parts
+from pipelines.tasks.plan import group_into_tasks, plan_parts
 from readers.storage.locations import PathLike, locate
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, needs_extra
@@ -46,16 +46,16 @@ def to_records(
     rows = sum(part.rows for part in parts)
     run_tasks = _engine(chosen.engine)(job, [file.location for file in given.files or ()], beam_options)
     if isinstance(run_tasks, Deferred):
-        run_tasks.build(replace(transaction, job=job), bundle(parts))
+        run_tasks.build(replace(transaction, job=job), group_into_tasks(parts))
         return job.contract.spec
     with guarding(transaction):
         receipts = begin(transaction)
-        resumed, finished = total(receipts), {receipt.number for receipt in receipts}
-        if tasks := bundle([part for part in parts if part.number not in finished]):
+        resumed, finished = sum_receipts(receipts), {receipt.number for receipt in receipts}
+        if tasks := group_into_tasks([part for part in parts if part.number not in finished]):
             with progress_bar(rows, resumed.rows_read, chosen.quiet) as bar:
                 receipts += run_tasks(tasks, bar.update)
         spec = commit(transaction, receipts, rows=rows)
-    report(job, spec, total(receipts), resumed, started)
+    report(job, spec, sum_receipts(receipts), resumed, started)
     return spec
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from pipelines import commands
 from pipelines.inspection.export import parser_source, tfmd_schema
-from pipelines.inspection.stats import first_rows, measure
-from pipelines.inspection.summary import compression_of, summarize
+from pipelines.inspection.stats import collect_stats, first_rows
+from pipelines.inspection.summary import compression_name, summarize
 from pipelines.inspection.text import show_row
-from readers.sources.factory import Request, open_source
+from readers.sources.factory import LoadOptions, open_source
 from seqcodecs.errors import UsageError
 
 
@@ -31,11 +31,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _describe(paths: list[str], format: str, head: int, scan: bool) -> None:
     if head < 0 or (head and format != "text"):
         raise UsageError("--head takes a number of rows, and goes only with --format text")
-    source = open_source(paths, Request(scan=scan))
+    source = open_source(paths, LoadOptions(scan=scan))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # A spec is UTF-8 whatever the locale.
     if format == "text":
-        print(*summarize(" ".join(paths[:3]) + " ..." * (len(paths) > 3), source, measure(source, scan=scan)), sep="\n")
+        print(
+            *summarize(" ".join(paths[:3]) + " ..." * (len(paths) > 3), source, collect_stats(source, scan=scan)),
+            sep="\n",
+        )
         rows = (show_row(table, row) for table in first_rows(source, head) for row in range(len(table)))
         for number, lines in enumerate(rows):
             print(f"\nrow {number}", *lines, sep="\n")
@@ -44,7 +47,7 @@ def _describe(paths: list[str], format: str, head: int, scan: bool) -> None:
     if spec.inferred == "sample":
         print("note: this was inferred from a sample; --scan reads all rows", file=sys.stderr)
     if format == "python":
-        print(parser_source(spec, compression_of(source)), end="")
+        print(parser_source(spec, compression_name(source)), end="")
     else:
         print(spec.to_json() if format == "json" else tfmd_schema(spec), end="")
 

@@ -16,12 +16,12 @@ def progress_bar(rows: int, done: int, quiet: bool) -> Any:
     return tqdm(total=rows, initial=done, unit=" rows", unit_scale=True, leave=False, disable=quiet or None)
 
 
-def in_bytes(size: float) -> str:
+def format_bytes(size: float) -> str:
     power = min(int(math.log10(max(size, 1))) // 3, 5)
     return f"{size / 1000**power:.{min(power, 1)}f} {['', 'k', 'M', 'G', 'T', 'P'][power]}B"
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -46,19 +46,19 @@ def _summary(job: Job, done: Receipt, resumed: Receipt, seconds: float) -> str:
     size = sum(shard.bytes for _, shard in done.shards)
     rows_now, bytes_now = done.rows_kept - resumed.rows_kept, done.record_bytes - resumed.record_bytes
     lines = [
-        f"Wrote {counted(done.rows_kept, 'row')} to {job.output} in {counted(len(done.shards), 'shard')},"
-        f" {in_bytes(size)} ({seconds:.1f} s, {rows_now / seconds:,.0f} rows/s, {in_bytes(bytes_now / seconds)}/s)."
+        f"Wrote {pluralize(done.rows_kept, 'row')} to {job.output} in {pluralize(len(done.shards), 'shard')},"
+        f" {format_bytes(size)} ({seconds:.1f} s, {rows_now / seconds:,.0f} rows/s, {format_bytes(bytes_now / seconds)}/s)."
     ]
     if resumed.shards:
-        lines.append(f"Kept {counted(len(resumed.shards), 'shard')} that an earlier run had finished.")
+        lines.append(f"Kept {pluralize(len(resumed.shards), 'shard')} that an earlier run had finished.")
     if done.rows_read != done.rows_kept:
-        lines.append(f"The transform was given {counted(done.rows_read, 'row')}.")
+        lines.append(f"The transform was given {pluralize(done.rows_read, 'row')}.")
     for split in job.options.split:
-        lines.append(f"  {split}: {counted(sum(s.rows for owner, s in done.shards if owner == split), 'row')}")
+        lines.append(f"  {split}: {pluralize(sum(s.rows for owner, s in done.shards if owner == split), 'row')}")
     if done.exact_bytes:
         before = "" if size == done.record_bytes else " before compression"
         lines.append(
-            f"Exact doubles take {in_bytes(done.exact_bytes)}, {done.exact_bytes / done.record_bytes:.0%} of the"
+            f"Exact doubles take {format_bytes(done.exact_bytes)}, {done.exact_bytes / done.record_bytes:.0%} of the"
             f" size{before}; --doubles float32 leaves them out."
         )
     return "\n".join(lines)

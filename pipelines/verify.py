@@ -9,11 +9,11 @@ from tqdm import tqdm
 from pipelines import commands
 from pipelines.inspection.check import Findings, check_folder, check_shard, shards_to_check
 from pipelines.inspection.compare import compare_with_source
-from pipelines.reporting import counted, in_bytes
+from pipelines.reporting import format_bytes, pluralize
 from readers.sources.discovery import discover
-from readers.sources.factory import Request, open_source
+from readers.sources.factory import LoadOptions, open_source
 from readers.sources.records import RecordSource
-from readers.threads import Crew, cores
+from readers.threads import ThreadGroup, cpu_count
 from seqcodecs import Error
 
 
@@ -34,24 +34,25 @@ def _verify(paths: list[str], against: list[str] | None) -> int:
     shards = list(shards_to_check(found))
     size, rows, kinds = sum(shard.size for shard, _ in shards), 0, list[str]()
     jobs = [partial(check_shard, *pair) for pair in shards] + [partial(check_folder, d) for d in found.datasets]
-    with Crew() as crew, tqdm(total=len(jobs), leave=False, disable=None) as bar:
+    with ThreadGroup() as thread_group, tqdm(total=len(jobs), leave=False, disable=None) as bar:
         findings: Findings
-        for findings in crew.run(jobs, threads=min(cores(), 8), ahead=64):
+        for findings in thread_group.run(jobs, threads=min(cpu_count(), 8), ahead=64):
             rows += findings.rows
             kinds += [kind for kind, _ in findings.problems]
             for kind, message in [*findings.problems, *(("note", note) for note in findings.notes)]:
                 bar.write(f"{kind + ':':9}{message}" if len(kind) < 8 else f"{kind}: {message}", sys.stdout)
             bar.update()
-    files = f"{counted(len(shards), 'shard' if found.datasets else 'file')}, {in_bytes(size)}"
+    files = f"{pluralize(len(shards), 'shard' if found.datasets else 'file')}, {format_bytes(size)}"
     if kinds:
         sys.stdout.flush()
         uncompared = "; no values were compared" if against else ""
-        raise Error(f"found {counted(len(kinds), 'problem')} in {files}{uncompared}")
+        raise Error(f"found {pluralize(len(kinds), 'problem')} in {files}{uncompared}")
     print(
-        f"All checksums{' and counts' * bool(found.datasets)} are right: {counted(rows, 'row')} in {files}.", flush=True
+        f"All checksums{' and counts' * bool(found.datasets)} are right: {pluralize(rows, 'row')} in {files}.",
+        flush=True,
     )
     if against:
-        source = open_source(paths, Request(scan=True))
+        source = open_source(paths, LoadOptions(scan=True))
         assert isinstance(source, RecordSource)
         compare_with_source(source, against, found)
     return 0

@@ -6,13 +6,13 @@ from typing import Any
 
 from readers.batching import order
 from readers.batching.assemble import Batch
-from readers.batching.batch_spec import Roles, make_form
-from readers.batching.iterator import Recipe, produce
+from readers.batching.batch_spec import SupervisedKeys, make_batch_spec
+from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.batching.schedule import make_schedule, steps_between
 from readers.padding import Pad
 from readers.sources.base import Source
 from seqcodecs import Error
-from seqcodecs.errors import UsageError, needs_extra, whole_number
+from seqcodecs.errors import UsageError, needs_extra, require_int
 
 _REMAINDERS = ("keep", "drop", "pad")
 _STATE_VERSION = 1
@@ -24,7 +24,7 @@ class Batches:
     def __init__(
         self,
         source: Source,
-        steps: tuple[order.Step, ...],
+        steps: tuple[order.Operation, ...],
         size: int,
         epochs: int | None,
         start: int | Mapping[str, Any],
@@ -33,56 +33,56 @@ class Batches:
         bucket_by: str | None,
         floats: str | None,
     ) -> None:
-        size = whole_number("the batch size", size, 1)
+        size = require_int("the batch size", size, 1)
         if remainder not in _REMAINDERS:
             raise UsageError(f'remainder is "keep", "drop" or "pad", not {remainder!r}')
-        form = make_form(source.spec, pad, floats, size if remainder == "pad" else None)
+        batch_spec = make_batch_spec(source.spec, pad, floats, size if remainder == "pad" else None)
         if bucket_by is not None:
             if not isinstance(bucket_by, str):
                 raise UsageError(f"bucket_by is the name of one column or field, not {bucket_by!r}")
-            node = form.spec.plan.named(bucket_by)[-1]
+            node = batch_spec.spec.plan.named(bucket_by)[-1]
             if not node.depth and node.dtype.kind != "O":
                 raise UsageError(f"bucket_by needs a list or a string, and {bucket_by} is neither")
         schedule = make_schedule(*order.count_rows(source.rows, steps), size, remainder)
-        stop = None if epochs is None else whole_number("epochs", epochs, 0) * schedule.steps
+        stop = None if epochs is None else require_int("epochs", epochs, 0) * schedule.steps
         stop = stop if schedule.steps else 0  # Endless batches of nothing would hang.
         self._remainder = remainder
-        self._recipe = Recipe(source, steps, schedule, form, bucket_by, 0, stop)
-        first = whole_number("start", self._resume(start) if isinstance(start, Mapping) else start, 0)
+        self._config = BatchConfig(source, steps, schedule, batch_spec, bucket_by, 0, stop)
+        first = require_int("start", self._resume(start) if isinstance(start, Mapping) else start, 0)
         if stop is not None and first > stop:
             raise UsageError(f"start is step {first}, and {epochs} epoch(s) have only {stop} steps")
-        self._recipe = self._recipe.starting(first)
+        self._config = self._config.starting(first)
 
     def __iter__(self) -> Iterator[Batch]:
-        return produce(self._recipe)
+        return iterate_batches(self._config)
 
     def __len__(self) -> int:
         """How many steps are left from `start`."""
-        return steps_between(self._recipe.start, self._recipe.stop)
+        return steps_between(self._config.start, self._config.stop)
 
     def __bool__(self) -> bool:
-        return self._recipe.stop != self._recipe.start
+        return self._config.stop != self._config.start
 
     def state(self, step: int) -> dict[str, Any]:
         """For a checkpoint: as `start`, it resumes after `step` batches, counted from the start of the first epoch.
 
         All workers have the same state.
         """
-        source, steps = self._recipe.source, self._recipe.steps
+        source, steps = self._config.source, self._config.operations
         shuffles = [step for step in steps if isinstance(step, order.Shuffle)]
         data = hashlib.sha256(source.identity.encode() + source.block_rows.tobytes())
         data.update(source.block_bytes.tobytes() if shuffles else b"")
         return {
             "version": _STATE_VERSION,
-            "step": whole_number("step", step, 0),
+            "step": require_int("step", step, 0),
             "data": data.hexdigest()[:32],
             "seed": [shuffle.seed for shuffle in shuffles],
             "buffer_bytes": [shuffle.buffer_bytes for shuffle in shuffles],
-            "batch size": self._recipe.schedule.size,
-            "worker count": [step.count for step in steps if isinstance(step, order.Share)],
+            "batch size": self._config.schedule.size,
+            "worker count": [step.count for step in steps if isinstance(step, order.WorkerShare)],
             "order of slice, shuffle and shard": " ".join(map(_describe, steps)),
             "remainder": self._remainder,
-            "bucket_by": self._recipe.bucket_by,
+            "bucket_by": self._config.bucket_by,
         }
 
     def _resume(self, state: Mapping[str, Any]) -> int:
@@ -97,15 +97,15 @@ class Batches:
             raise Error(f"cannot resume from this state: {'; '.join(changes)}. To go on anyway, pass its step as start")
         return now["step"]
 
-    def _roles(self, label: str | Sequence[str] | None, weight: str | None) -> Roles:
+    def _supervised_keys(self, label: str | Sequence[str] | None, weight: str | None) -> SupervisedKeys:
         names = [label] if isinstance(label, str) or not isinstance(label, Iterable) else list(label)
         if label is not None and not (names and all(isinstance(name, str) for name in names)):
             raise UsageError(f"label is a key of the batches, or a list of keys, not {label!r}")
         if not isinstance(weight, str | None):
             raise UsageError(f"weight is one key of the batches, not {weight!r}")
-        roles = Roles(label if isinstance(label, str | None) else tuple(map(str, names)), weight)
-        roles.check(self._recipe.form)
-        return roles
+        supervised_keys = SupervisedKeys(label if isinstance(label, str | None) else tuple(map(str, names)), weight)
+        supervised_keys.check(self._config.batch_spec)
+        return supervised_keys
 
     def to_tensorflow(
         self,
@@ -118,7 +118,7 @@ class Batches:
         """A `tf.data.Dataset`. With `decoder="graph"` it is made of stock ops alone."""
         with needs_extra("tensorflow"):
             from readers.tensorflow.adapter import to_tensorflow
-        return to_tensorflow(self._recipe, self._roles(label, weight), device, decoder)
+        return to_tensorflow(self._config, self._supervised_keys(label, weight), device, decoder)
 
     def to_torch(
         self, *, label: str | Sequence[str] | None = None, weight: str | None = None, device: Any = None
@@ -126,16 +126,16 @@ class Batches:
         """A `torch.utils.data.IterableDataset`."""
         with needs_extra("torch"):
             from readers.torch import to_torch
-        return to_torch(self._recipe, self._roles(label, weight), device)
+        return to_torch(self._config, self._supervised_keys(label, weight), device)
 
     def to_jax(self, *, label: str | Sequence[str] | None = None, weight: str | None = None, device: Any = None) -> Any:
         """An iterable of batches of JAX arrays."""
         with needs_extra("jax"):
             from readers.jax import to_jax
-        return to_jax(self._recipe, self._roles(label, weight), device)
+        return to_jax(self._config, self._supervised_keys(label, weight), device)
 
 
-def _describe(step: order.Step) -> str:
+def _describe(step: order.Operation) -> str:
     if isinstance(step, order.Slice):
         return f"[{step.start}:{step.stop}]"
     return "shuffle" if isinstance(step, order.Shuffle) else "shard"

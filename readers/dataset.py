@@ -12,15 +12,15 @@ import pyarrow as pa
 from readers.batches import Batches
 from readers.batching import order
 from readers.batching.map import base_of, map_source, table_of
-from readers.batching.order import Share, Shuffle, Slice, Step
-from readers.batching.read_ahead import decoding_threads, feed, placing
+from readers.batching.order import Operation, Shuffle, Slice, WorkerShare
+from readers.batching.read_ahead import decoding_threads, placing, read_rows
 from readers.padding import Pad
 from readers.sources.base import Rows, Source
 from readers.sources.records import RecordSource
-from readers.threads import Crew
+from readers.threads import ThreadGroup
 from readers.udf.function import Function
 from seqcodecs import Spec
-from seqcodecs.errors import UsageError, whole_number
+from seqcodecs.errors import UsageError, require_int
 
 _SAMPLE_ROWS = 256
 
@@ -30,7 +30,7 @@ class Dataset:
     """Rows to train on, from `readers.load`. It is immutable, and reads nothing until asked."""
 
     _source: Source
-    _steps: tuple[Step, ...] = ()
+    _operations: tuple[Operation, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Dataset of {', '.join(self.schema.names[:10])}{', ...' * (len(self.schema) > 10)}>"
@@ -51,7 +51,7 @@ class Dataset:
         return len(source.damage.skipped) if isinstance(source, RecordSource) else 0
 
     def __len__(self) -> int:
-        return order.count_rows(self._source.rows, self._steps)[0]
+        return order.count_rows(self._source.rows, self._operations)[0]
 
     @overload
     def __getitem__(self, which: int) -> dict[str, Any]: ...
@@ -83,20 +83,20 @@ class Dataset:
         for table in self._tables():
             yield from table.to_pylist()
 
-    def _then(self, step: Step) -> "Dataset":
-        return replace(self, _steps=(*self._steps, step))
+    def _then(self, step: Operation) -> "Dataset":
+        return replace(self, _operations=(*self._operations, step))
 
     def shuffle(self, seed: int, *, buffer_bytes: int = 256 << 20) -> "Dataset":
         """Permutes the blocks, and then the rows within windows of about `buffer_bytes`, anew in each epoch."""
-        step = Shuffle(whole_number("seed", seed, None), whole_number("buffer_bytes", buffer_bytes, 1))
-        again = self._steps and isinstance(self._steps[-1], Shuffle)
-        return replace(self, _steps=(*(self._steps[:-1] if again else self._steps), step))
+        step = Shuffle(require_int("seed", seed, None), require_int("buffer_bytes", buffer_bytes, 1))
+        again = self._operations and isinstance(self._operations[-1], Shuffle)
+        return replace(self, _operations=(*(self._operations[:-1] if again else self._operations), step))
 
     def shard(self, index: int, count: int) -> "Dataset":
         """One of `count` disjoint shares of the rows, whose batches all take the same number of steps."""
-        if whole_number("index", index, 0) >= whole_number("count", count, 1):
+        if require_int("index", index, 0) >= require_int("count", count, 1):
             raise UsageError(f"the index of a shard is below the count, and {index} is not below {count}")
-        return self._then(Share(int(index), int(count)))
+        return self._then(WorkerShare(int(index), int(count)))
 
     def map(
         self,
@@ -111,8 +111,8 @@ class Dataset:
         It is called once now, on the first rows, to infer the types and shapes that it returns.
         """
         # Every worker must infer the same, so the sample ignores shuffles and shares.
-        sliced = next((at for at, step in enumerate(self._steps) if not isinstance(step, Slice)), None)
-        sample = Dataset(self._source, self._steps[:sliced])[:_SAMPLE_ROWS].to_arrow()
+        sliced = next((at for at, step in enumerate(self._operations) if not isinstance(step, Slice)), None)
+        sample = Dataset(self._source, self._operations[:sliced])[:_SAMPLE_ROWS].to_arrow()
         return replace(self, _source=map_source(self._source, sample, Function(function, format), schema, nullable))
 
     def to_arrow(self) -> pa.Table:
@@ -122,15 +122,17 @@ class Dataset:
 
     def _tables(self) -> Iterator[pa.Table]:
         source = self._source
-        windows = order.windows(source, self._steps, 0)
-        with Crew() if sum(len(window.spans) for window in windows) > 1 else nullcontext() as crew:
-            jobs = (partial(self._table, rows) for rows in feed(source, lambda: iter([windows]), crew))
+        buffers = order.epoch_buffers(source, self._operations, 0)
+        with ThreadGroup() if sum(len(buffer.spans) for buffer in buffers) > 1 else nullcontext() as thread_group:
+            jobs = (partial(self._table, rows) for rows in read_rows(source, lambda: iter([buffers]), thread_group))
             threads = decoding_threads()
-            yield from crew.run(jobs, threads=threads, ahead=threads + 1) if crew else (job() for job in jobs)
+            yield from (
+                thread_group.run(jobs, threads=threads, ahead=threads + 1) if thread_group else (job() for job in jobs)
+            )
 
     def _table(self, rows: Rows) -> pa.Table:
-        if (sound := rows.sound()) is not None:
-            rows = rows[sound.nonzero()[0]]
+        if (valid := rows.valid()) is not None:
+            rows = rows[valid.nonzero()[0]]
         with placing(self._source, rows):
             return table_of(self._source, rows)
 
@@ -146,4 +148,4 @@ class Dataset:
         floats: str | None = None,
     ) -> Batches:
         """Batches of `size` rows, for `epochs` passes (None for no end), from a step or a saved `Batches.state`."""
-        return Batches(self._source, self._steps, size, epochs, start, remainder, pad, bucket_by, floats)
+        return Batches(self._source, self._operations, size, epochs, start, remainder, pad, bucket_by, floats)

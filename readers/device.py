@@ -10,7 +10,7 @@ import numpy as np
 
 from readers.batching.assemble import Batch
 from readers.ragged import Ragged
-from readers.threads import Crew
+from readers.threads import ThreadGroup
 from seqcodecs.columns import Array
 
 _ALIGNMENT = 64  # Bytes. Vectorised kernels are slower on less, or copy their input first.
@@ -43,7 +43,9 @@ def numeric_arrays(batch: Batch) -> list[Array]:
     return list(found.values())
 
 
-def converted(batch: Batch, convert: Callable[[list[Array]], Iterable[Any]], ragged: type[Ragged] = Ragged) -> Batch:
+def convert_arrays(
+    batch: Batch, convert: Callable[[list[Array]], Iterable[Any]], ragged: type[Ragged] = Ragged
+) -> Batch:
     """The batch with its numeric arrays replaced, all in one call. Strings stay as they are, row splits and all."""
     arrays = numeric_arrays(batch)
     new = dict(zip(map(id, arrays), convert(arrays), strict=True))
@@ -72,11 +74,11 @@ def pack(arrays: list[Array], packing: Packing, buffers: dict[np.dtype[Any], Arr
         buffers[dtype][start:stop] = array.ravel()
 
 
-def prefetched(batches: Generator[Batch, None, None], move: Callable[[Batch], T]) -> Generator[T, None, None]:
+def prefetch_batches(batches: Generator[Batch, None, None], move: Callable[[Batch], T]) -> Generator[T, None, None]:
     """`move` is called for one batch at a time, in order, and always on the same thread."""
     try:
-        with Crew() as crew:
-            yield from crew.run((partial(move, batch) for batch in batches), threads=1, ahead=AHEAD)
+        with ThreadGroup() as thread_group:
+            yield from thread_group.run((partial(move, batch) for batch in batches), threads=1, ahead=AHEAD)
     finally:
         with suppress(ValueError):  # The thread still waits for a slow read, and drops the generator when it ends.
             batches.close()

@@ -12,10 +12,10 @@ import jax.experimental
 import numpy as np
 
 from readers.batching.assemble import Batch
-from readers.batching.batch_spec import Roles
-from readers.batching.iterator import Recipe, produce
+from readers.batching.batch_spec import SupervisedKeys
+from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.batching.schedule import steps_between
-from readers.device import converted, prefetched
+from readers.device import convert_arrays, prefetch_batches
 from readers.ragged import Ragged
 from seqcodecs import Error
 from seqcodecs.columns import Array
@@ -33,35 +33,35 @@ _KEEP_64_BITS = 'jax.config.update("jax_enable_x64", True)'
 class JaxBatches:
     """From `Batches.to_jax`."""
 
-    _recipe: Recipe
-    _roles: Roles
+    _config: BatchConfig
+    _supervised_keys: SupervisedKeys
     _device: Any
 
     def __len__(self) -> int:
-        return steps_between(self._recipe.start, self._recipe.stop)
+        return steps_between(self._config.start, self._config.stop)
 
     def __bool__(self) -> bool:
-        return self._recipe.stop != self._recipe.start
+        return self._config.stop != self._config.start
 
     def __iter__(self) -> Iterator[Any]:
         # Both settings may be this thread's alone, so the copying thread is told them.
         x64, default = jax.config.jax_enable_x64, jax.config.jax_default_device
-        doubles = [key for key, (dtype, _, _) in self._recipe.form.signature().items() if dtype == np.float64]
+        doubles = [key for key, (dtype, _, _) in self._config.batch_spec.signature().items() if dtype == np.float64]
         if doubles and not x64:
             warnings.warn(
                 f"JAX's x64 mode is off, so the float64 values of {', '.join(doubles[:10])} are rounded to float32. Ask"
                 f' for that with batches(..., floats="float32"), which is faster, or keep them with {_KEEP_64_BITS}',
                 stacklevel=2,
             )
-        with closing(prefetched(produce(self._recipe), partial(self._copy, x64, default))) as batches:
-            yield from map(self._roles.split, batches)
+        with closing(prefetch_batches(iterate_batches(self._config), partial(self._copy, x64, default))) as batches:
+            yield from map(self._supervised_keys.split, batches)
 
     def _copy(self, x64: bool, default: Any, batch: Batch) -> Batch:
         if not x64:
             for key, value in batch.items():
                 _require_32_bits(key, value)
         with enable_x64(x64), jax.default_device(default), np.errstate(over="ignore"):
-            return converted(batch, self._put)
+            return convert_arrays(batch, self._put)
 
     def _put(self, arrays: list[Array]) -> list[jax.Array]:
         if isinstance(self._device, jax.sharding.Sharding):
@@ -77,12 +77,12 @@ class JaxBatches:
         return jax.block_until_ready(placed)
 
 
-def to_jax(recipe: Recipe, roles: Roles, device: Any) -> JaxBatches:
+def to_jax(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any) -> JaxBatches:
     if isinstance(device, jax.sharding.Sharding) and not device.is_fully_replicated:
-        for key, (dtype, _, ragged_rank) in recipe.form.signature().items():
+        for key, (dtype, _, ragged_rank) in config.batch_spec.signature().items():
             if ragged_rank and dtype.kind != "O":
                 raise UsageError(f"{key} is ragged, so a sharding cannot divide its rows; use batches(..., pad=...)")
-    return JaxBatches(recipe, roles, _find_device(device))
+    return JaxBatches(config, supervised_keys, _find_device(device))
 
 
 def _find_device(name: Any) -> Any:

@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from readers.dataset import Dataset
 from readers.sources.factory import (
-    Request,
+    LoadOptions,
     open_source,
 )
 from readers.storage import layout
 from readers.storage.locations import PathLike, locate
-from readers.tfrecord.shards import Damage
+from readers.tfrecord.shards import DamagePolicy
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, as_names
 
@@ -42,15 +42,15 @@ def load(
     """
     if on_error not in ("raise", "skip"):
         raise UsageError(f'on_error is "raise" or "skip", not {on_error!r}')
-    request = Request(
+    options = LoadOptions(
         as_names(columns) if columns is not None else None,
         where,
         _as_spec(spec),
         shapes or {},
         as_names(nullable),
-        Damage(skip=on_error == "skip"),
+        DamagePolicy(skip=on_error == "skip"),
     )
-    return Dataset(open_source(source, request, filesystem))
+    return Dataset(open_source(source, options, filesystem))
 
 
 def _as_spec(spec: Spec | PathLike | Mapping[str, Any] | None) -> Spec | None:

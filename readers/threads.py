@@ -17,11 +17,11 @@ _IO_THREADS = 16
 _PATIENCE = 1.0
 
 
-def cores() -> int:
+def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_parallel(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """For many small requests to a store."""
     if len(items) < 2:
         return [function(item) for item in items]
@@ -81,12 +81,12 @@ class _Stage(Generic[T]):
         self._results.put(None)
 
 
-class Crew:
+class ThreadGroup:
     """The threads of one pass over a dataset. Leaving its `with` block ends them."""
 
     def __init__(self) -> None:
         self._stages: list[_Stage[Any]] = []
-        _crews.add(self)
+        _thread_groups.add(self)
 
     def run(self, jobs: Iterable[Callable[[], T]], *, threads: int, ahead: int) -> Iterator[T]:
         """The jobs' results. `jobs` itself is advanced in the background, and may draw on an earlier `run`."""
@@ -118,11 +118,11 @@ def _guarded(job: Callable[[], T]) -> Callable[[], T]:
     return run
 
 
-_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+_thread_groups: weakref.WeakSet[ThreadGroup] = weakref.WeakSet()
 
 
 @atexit.register
 def _stop_all() -> None:
     """Python kills threads that outlive it, which native code does not survive."""
-    for crew in list(_crews):
-        crew.__exit__()
+    for thread_group in list(_thread_groups):
+        thread_group.__exit__()

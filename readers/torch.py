@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from readers.batching.assemble import Batch
-from readers.batching.batch_spec import Roles
-from readers.batching.iterator import Recipe, produce
+from readers.batching.batch_spec import SupervisedKeys
+from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.batching.schedule import steps_between
-from readers.device import Packing, converted, lay_out, pack, prefetched
+from readers.device import Packing, convert_arrays, lay_out, pack, prefetch_batches
 from readers.ragged import Ragged
 from seqcodecs import Error
 from seqcodecs.columns import Array
@@ -51,18 +51,18 @@ class TorchRagged(Ragged):
 class TorchBatches(torch.utils.data.IterableDataset):
     """From `Batches.to_torch`. The workers of a DataLoader take the steps in turns, which keeps their order."""
 
-    def __init__(self, recipe: Recipe, roles: Roles, device: torch.device | None) -> None:
-        self._recipe, self._roles, self._device = recipe, roles, device
+    def __init__(self, config: BatchConfig, supervised_keys: SupervisedKeys, device: torch.device | None) -> None:
+        self._config, self._supervised_keys, self._device = config, supervised_keys, device
 
     def __len__(self) -> int:
-        return steps_between(self._recipe.start, self._recipe.stop)
+        return steps_between(self._config.start, self._config.stop)
 
     def __bool__(self) -> bool:
-        return self._recipe.stop != self._recipe.start
+        return self._config.stop != self._config.start
 
     def __iter__(self) -> Iterator[Any]:
         with closing(self._batches()) as batches:
-            yield from map(self._roles.split, batches)
+            yield from map(self._supervised_keys.split, batches)
 
     def _batches(self) -> BatchStream:
         device, worker = self._device, torch.utils.data.get_worker_info()
@@ -73,16 +73,16 @@ class TorchBatches(torch.utils.data.IterableDataset):
                     " are made in the background anyway) or device"
                 )
             # Each buffer costs a shared-memory file on its way to the main process.
-            return _moved(produce(self._recipe, worker.id, worker.num_workers), partial(_packed, device="cpu"))
+            return _moved(iterate_batches(self._config, worker.id, worker.num_workers), partial(_packed, device="cpu"))
         if device is None:
-            return _moved(produce(self._recipe), partial(map, torch.from_numpy))
+            return _moved(iterate_batches(self._config), partial(map, torch.from_numpy))
         if device.type in ("cuda", "cpu"):
-            return _copied_ahead(self._recipe, device)
-        return _moved(produce(self._recipe), partial(_packed, device=device))
+            return _copied_ahead(self._config, device)
+        return _moved(iterate_batches(self._config), partial(_packed, device=device))
 
 
-def to_torch(recipe: Recipe, roles: Roles, device: Any) -> TorchBatches:
-    return TorchBatches(recipe, roles, _find_device(device))
+def to_torch(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any) -> TorchBatches:
+    return TorchBatches(config, supervised_keys, _find_device(device))
 
 
 def _find_device(name: Any) -> torch.device | None:
@@ -99,7 +99,7 @@ def _find_device(name: Any) -> torch.device | None:
 
 def _moved(batches: BatchStream, convert: Callable[[list[Array]], Iterable[torch.Tensor]]) -> BatchStream:
     with closing(batches):
-        yield from map(partial(converted, convert=convert, ragged=TorchRagged), batches)
+        yield from map(partial(convert_arrays, convert=convert, ragged=TorchRagged), batches)
 
 
 def _packed(arrays: list[Array], device: Any) -> list[torch.Tensor]:
@@ -140,7 +140,7 @@ class Copier:
 
     def copy(self, batch: Batch) -> tuple[Batch, Buffers]:
         copies: Buffers = {}
-        return converted(batch, partial(self._copy_arrays, copies), TorchRagged), copies
+        return convert_arrays(batch, partial(self._copy_arrays, copies), TorchRagged), copies
 
     def _copy_arrays(self, copies: Buffers, arrays: list[Array]) -> list[torch.Tensor]:
         self._backend.set_device(self._device)  # Or pinning would open a context on the first GPU.
@@ -161,7 +161,7 @@ class Copier:
             self._staging[dtype] = torch.empty(size + size // 2, dtype=kind, device="cpu", pin_memory=self._is_cuda)
         return self._staging[dtype][:size]
 
-    def hand_over(self, copied: tuple[Batch, Buffers]) -> Batch:
+    def mark_in_use(self, copied: tuple[Batch, Buffers]) -> Batch:
         """On the user's thread. Keeps a dropped batch from being reused while queued kernels have yet to read it."""
         batch, copies = copied
         if self._is_cuda:
@@ -171,7 +171,7 @@ class Copier:
         return batch
 
 
-def _copied_ahead(recipe: Recipe, device: torch.device) -> BatchStream:
+def _copied_ahead(config: BatchConfig, device: torch.device) -> BatchStream:
     copier = Copier(device)
-    with closing(prefetched(produce(recipe), copier.copy)) as copied:
-        yield from map(copier.hand_over, copied)
+    with closing(prefetch_batches(iterate_batches(config), copier.copy)) as copied:
+        yield from map(copier.mark_in_use, copied)

@@ -14,7 +14,7 @@ from benchmarks.settings import Settings
 BATCH_SIZE = 256
 STEP_SECONDS = 0.01
 STEPS = 200
-MOST_PERCENT = 2
+MAX_PERCENT = 2
 
 SEES_A_GPU = {
     "tensorflow": "bool(tensorflow.config.list_physical_devices('GPU'))",
@@ -56,7 +56,7 @@ def _section(framework: str, gpu: bool, folder: Path, settings: Settings) -> Sec
             f"waiting {name}, on {'a GPU' if gpu else 'the CPU'}",
             [100 * (1 - ratio) for ratio in ratios(outcomes, ALONE, name, "wall")],
             unit="%",
-            at_most=MOST_PERCENT if gpu and feed == "prefetched" else None,
+            at_most=MAX_PERCENT if gpu and feed == "prefetched" else None,
         )
         for name, feed in FEEDS.items()
         if name != ALONE
@@ -67,5 +67,5 @@ def _section(framework: str, gpu: bool, folder: Path, settings: Settings) -> Sec
         " Waiting is the wall time that fresh batches add."
     )
     if not gpu:
-        method += f" NO GPU WAS FOUND: this ran on the CPU, and says nothing of the goal of {MOST_PERCENT}% on a GPU."
+        method += f" NO GPU WAS FOUND: this ran on the CPU, and says nothing of the goal of {MAX_PERCENT}% on a GPU."
     return Section("wait", f"frames in {framework}", method, outcomes, figures)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from seqcodecs.errors import Error
-from seqcodecs.plan import Place
+from seqcodecs.plan import NodeId
 from seqcodecs.schema import arrow_types
 
 
@@ -38,7 +38,7 @@ def positions(values: pa.Array, categories: pa.Array) -> pa.Array:
     return pc.index_in(_hashable(values), _hashable(categories))
 
 
-def merge_categories(known: dict[Place, pa.Array], more: Mapping[Place, pa.Array]) -> None:
+def merge_categories(known: dict[NodeId, pa.Array], more: Mapping[NodeId, pa.Array]) -> None:
     """Finds an order that agrees with both, as files that each saw only some categories need."""
     for place, values in more.items():
         type_ = known.setdefault(place, values).type

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from seqcodecs import _native
-from seqcodecs.plan import Node, Place, Plan
+from seqcodecs.plan import Node, NodeId, Plan
 
 Array = npt.NDArray[Any]
 
@@ -47,7 +47,7 @@ class Columns:
     plan: Plan
     rows: int
     nodes: list[Column]  # One for each of the plan's.
-    categories: dict[Place, pa.Array] = field(default_factory=dict)  # Of ordered dictionaries.
+    categories: dict[NodeId, pa.Array] = field(default_factory=dict)  # Of ordered dictionaries.
 
     def entries(self, node: Node) -> int:
         return int(self.nodes[node.lists[-1]].offsets[-1]) if node.lists else self.rows

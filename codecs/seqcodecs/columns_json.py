@@ -10,7 +10,7 @@ from seqcodecs.errors import Error
 from seqcodecs.plan import Node, Plan, Type
 from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types
-from seqcodecs.schema.arrow_types import MOST_LEVELS
+from seqcodecs.schema.arrow_types import MAX_LEVELS
 
 Json = dict[str, Any]
 
@@ -32,8 +32,8 @@ def _write(node: Node, plan: Plan, profile: Profile) -> Json:
         "type": str(node.arrow) if node.is_leaf else arrow_types.container_name(node.arrow),
     }
     if node.type is Type.LIST:
-        out["length"] = profile.lengths[node.place]
-    out["nulls"] = node.place in profile.nulls
+        out["length"] = profile.lengths[node.id]
+    out["nulls"] = node.id in profile.nulls
     if not node.field.nullable:
         out["required"] = True
     if isinstance(node.arrow, pa.FixedSizeListType):
@@ -46,8 +46,8 @@ def _write(node: Node, plan: Plan, profile: Profile) -> Json:
         out["extension"] = {"name": name, "arrow_ipc": base64.b64encode(pa.schema([node.field]).serialize()).decode()}
     if isinstance(type_, pa.DictionaryType):
         out["dictionary"] = {"indices": str(type_.index_type), "ordered": type_.ordered}
-    if node.place in profile.categories:
-        out["categories"] = write_categories(profile.categories[node.place])
+    if node.id in profile.categories:
+        out["categories"] = write_categories(profile.categories[node.id])
     if not node.is_leaf:
         out["fields"] = [_write(child, plan, profile) for child in plan.children[node.index]]
     return out
@@ -65,8 +65,8 @@ def read(columns: list[Json]) -> tuple[pa.Schema, Profile]:
 
 
 def _read(node: Json, name: str, depth: int, level: int, profile: Profile) -> pa.Field:
-    if level > MOST_LEVELS:
-        raise Error(f"column {name} nests deeper than the limit of {MOST_LEVELS} levels")
+    if level > MAX_LEVELS:
+        raise Error(f"column {name} nests deeper than the limit of {MAX_LEVELS} levels")
     if node["nulls"]:
         profile.nulls.add((name, depth))
     if node["type"] == "struct":

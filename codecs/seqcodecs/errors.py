@@ -32,14 +32,14 @@ class RowError(Error):
         return str(self.at(f"row {self.row}"))
 
 
-class MisfitError(RowError):
+class MismatchError(RowError):
     """A sound row that is not as the spec says. The remedy depends on where the spec came from."""
 
-    def advise(self, remedy: str) -> RowError:
+    def with_remedy(self, remedy: str) -> RowError:
         return RowError(self.row, self.column, f"{self.cause}; {remedy}")
 
 
-class ShapeError(MisfitError):
+class ShapeError(MismatchError):
     """A list has another length than the spec's."""
 
     def __init__(self, row: int, column: str | None, cause: str, depth: int = 0) -> None:
@@ -47,11 +47,11 @@ class ShapeError(MisfitError):
         self.depth = depth
 
 
-class NullError(MisfitError):
+class NullError(MismatchError):
     """A null stands where the spec has none."""
 
 
-def whole_number(name: str, value: Any, least: int | None) -> int:
+def require_int(name: str, value: Any, least: int | None) -> int:
     if not hasattr(value, "__index__") or isinstance(value, bool) or (least is not None and value < least):
         raise UsageError(f"{name} is a whole number{'' if least is None else f' of at least {least}'}, not {value!r}")
     return operator.index(value)

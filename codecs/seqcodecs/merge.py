@@ -23,8 +23,8 @@ def merge_specs(specs: Mapping[str, Spec]) -> Spec:
             raise Error(f"{first_name} and {name} differ in --record or --sequence, so no one spec reads both")
         try:
             schema = schemas.unify(schema, spec.schema)
-        except schemas.ClashError as clash:
-            raise clash.between(first_name, name) from None
+        except schemas.TypeConflictError as conflict:
+            raise conflict.between(first_name, name) from None
     plan = make_plan(schema, first.layout)
     profile = Profile()
     rows = sum(spec.rows or 0 for spec in specs.values())
@@ -32,24 +32,24 @@ def merge_specs(specs: Mapping[str, Spec]) -> Spec:
         lacking = require_readable(spec.plan, plan, name)
         if spec.rows or not rows:
             profile.merge(spec.profile)
-            profile.nulls |= {node.place for node in lacking}
+            profile.nulls |= {node.id for node in lacking}
     shards = [shard for spec in specs.values() for shard in spec.shards]
-    merged = replace(first, schema=schema, profile=profile.settled(plan), rows=rows, shards=tuple(shards))
+    merged = replace(first, schema=schema, profile=profile.finalized(plan), rows=rows, shards=tuple(shards))
     return replace(merged, split=None, split_rule=None, appends=())
 
 
 def require_readable(stored: Plan, wider: Plan, name: str) -> list[Node]:
     """Checks that records written by one plan mean the same under another, and returns the leaves that they lack."""
-    before = {node.place: node for node in stored.nodes}
+    before = {node.id: node for node in stored.nodes}
     lacking = []
     for node in wider.nodes:
-        old = before.get(node.place)
+        old = before.get(node.id)
         if old is None and node.is_leaf and not node.depth:
             lacking.append(node)
         elif old is None or not _same_on_the_wire(old, node):
-            has = "lack it" if old is None else f"hold {arrow_types.show(old.arrow)}"
+            has = "lack it" if old is None else f"hold {arrow_types.format_type(old.arrow)}"
             raise Error(
-                f"column {node.name} would be {arrow_types.show(node.arrow)}, but the records of {name} {has}."
+                f"column {node.name} would be {arrow_types.format_type(node.arrow)}, but the records of {name} {has}."
                 " Stored records allow only wider numbers and new columns that are not lists; convert it again"
             )
     return lacking

@@ -12,11 +12,11 @@ import pyarrow as pa
 from seqcodecs import _native
 from seqcodecs.errors import Error, UsageError
 from seqcodecs.schema import arrow_types
-from seqcodecs.schema.arrow_types import MOST_LEVELS, no_such_column
+from seqcodecs.schema.arrow_types import MAX_LEVELS, no_such_column
 
-MOST_LEAVES = 100_000
+MAX_LEAVES = 100_000
 
-Place = tuple[str, int]
+NodeId = tuple[str, int]
 """A node's name and depth, which identify it in every plan that has it."""
 
 
@@ -72,7 +72,7 @@ class Node:
         return len(self.lists)
 
     @cached_property
-    def place(self) -> Place:
+    def id(self) -> NodeId:
         return self.name, self.depth
 
     @property
@@ -103,7 +103,7 @@ class Node:
 @dataclass(frozen=True)
 class Key:
     name: str
-    stepped: bool  # In feature_lists, not in context.
+    in_feature_lists: bool  # In feature_lists, not in context.
     kind: Kind
     role: Role
     node: int
@@ -150,8 +150,10 @@ class Plan:
     def compile(self, ignored: tuple[Key, ...] = (), *, strict: bool = True) -> object:
         """The plan for the native codec. With `strict`, a key that is neither its own nor ignored is an error."""
         nodes = [(int(node.type), node.lists[-1] if node.lists else -1) for node in self.nodes]
-        keys = [(key.name, key.stepped, int(key.kind), int(key.role), key.node, key.level) for key in self.keys]
-        keys += [(key.name, key.stepped, int(key.kind), int(Role.IGNORED), -1, 0) for key in ignored]
+        keys = [
+            (key.name, key.in_feature_lists, int(key.kind), int(key.role), key.node, key.level) for key in self.keys
+        ]
+        keys += [(key.name, key.in_feature_lists, int(key.kind), int(Role.IGNORED), -1, 0) for key in ignored]
         return _native.compile(nodes, keys, self.layout.example, strict)
 
 
@@ -160,21 +162,21 @@ def make_plan(schema: pa.Schema, layout: Layout = _USUAL) -> Plan:
     if not len(schema):
         raise Error("the table has no columns")
     nodes: list[Node] = []
-    for field in schema if len(schema) <= MOST_LEAVES else ():
+    for field in schema if len(schema) <= MAX_LEAVES else ():
         _add_nodes(nodes, field, field.name, None, 1)
-    if not nodes or sum(node.is_leaf for node in nodes) > MOST_LEAVES:
-        raise Error(f"the table has more leaves than the limit of {MOST_LEAVES:,}; choose fewer columns")
+    if not nodes or sum(node.is_leaf for node in nodes) > MAX_LEAVES:
+        raise Error(f"the table has more leaves than the limit of {MAX_LEAVES:,}; choose fewer columns")
     if layout.example and layout.sequence:
         raise UsageError("--sequence needs feature lists, which --record example does not have")
     keys = [key for node in nodes for key in _keys(node, layout)]
     _refuse_clashes(nodes, keys)
-    keys.sort(key=lambda key: (key.stepped, key.name.encode()))
+    keys.sort(key=lambda key: (key.in_feature_lists, key.name.encode()))
     return Plan(schema, layout, tuple(nodes), tuple(keys))
 
 
 def _add_nodes(nodes: list[Node], field: pa.Field, name: str, parent: Node | None, level: int) -> None:
-    if level > MOST_LEVELS:
-        raise Error(f"column {name} nests deeper than the limit of {MOST_LEVELS} levels")
+    if level > MAX_LEVELS:
+        raise Error(f"column {name} nests deeper than the limit of {MAX_LEVELS} levels")
     type_ = _classify(arrow_types.plain(field.type), name)
     if parent is None:
         node = Node(len(nodes), name, name, type_, field, -1, ())
@@ -212,11 +214,11 @@ def _keys(node: Node, layout: Layout) -> Iterator[Key]:
         yield Key(f"{node.name}#null{node.depth}", False, Kind.INT, Role.NULLS, node.index)
     if not node.is_leaf:
         return
-    stepped = not layout.example and node.depth >= (1 if node.column in layout.sequence else 2)
+    in_feature_lists = not layout.example and node.depth >= (1 if node.column in layout.sequence else 2)
     kind = {Type.INT: Kind.INT, Type.BYTES: Kind.BYTES}.get(node.type, Kind.FLOAT)
-    yield Key(node.name, stepped, kind, Role.VALUES, node.index)
-    for level in range(1 + stepped, node.depth):
-        yield Key(f"{node.name}#len{level}", stepped, Kind.INT, Role.LENGTHS, node.index, level)
+    yield Key(node.name, in_feature_lists, kind, Role.VALUES, node.index)
+    for level in range(1 + in_feature_lists, node.depth):
+        yield Key(f"{node.name}#len{level}", in_feature_lists, Kind.INT, Role.LENGTHS, node.index, level)
     if node.type in (Type.DOUBLE, Type.DECIMAL) and not layout.foreign:
         yield Key(
             f"{node.name}#exact", False, Kind.INT if node.type is Type.DOUBLE else Kind.BYTES, Role.EXACT, node.index

@@ -9,7 +9,7 @@ import pyarrow as pa
 from seqcodecs.categories import merge_categories
 from seqcodecs.columns import Columns
 from seqcodecs.errors import Error, NullError, ShapeError, UsageError
-from seqcodecs.plan import Node, Place, Plan, Type
+from seqcodecs.plan import Node, NodeId, Plan, Type
 from seqcodecs.schema import arrow_types
 
 
@@ -17,18 +17,20 @@ from seqcodecs.schema import arrow_types
 class Profile:
     """Grows as it sees rows and other profiles."""
 
-    lengths: dict[Place, int | None] = field(default_factory=dict)  # None where they vary; absent until a list is seen.
-    nulls: set[Place] = field(default_factory=set)
-    categories: dict[Place, pa.Array] = field(default_factory=dict)
+    lengths: dict[NodeId, int | None] = field(
+        default_factory=dict
+    )  # None where they vary; absent until a list is seen.
+    nulls: set[NodeId] = field(default_factory=set)
+    categories: dict[NodeId, pa.Array] = field(default_factory=dict)
 
     def observe(self, columns: Columns) -> None:
         for node, column in zip(columns.plan.nodes, columns.nodes, strict=True):
             if column.nulls is not None:
-                self.nulls.add(node.place)
-            if node.type is Type.LIST and len(column.offsets) > 1 and self.lengths.get(node.place, 1):
+                self.nulls.add(node.id)
+            if node.type is Type.LIST and len(column.offsets) > 1 and self.lengths.get(node.id, 1):
                 lengths = np.diff(column.offsets)
                 # Lists that are always empty count as ragged: a dimension of size 0 would say nothing about them.
-                self._add_length(node.place, int(lengths[0]) if lengths[0] and (lengths == lengths[0]).all() else None)
+                self._add_length(node.id, int(lengths[0]) if lengths[0] and (lengths == lengths[0]).all() else None)
         merge_categories(self.categories, columns.categories)
 
     def merge(self, other: "Profile") -> None:
@@ -37,28 +39,26 @@ class Profile:
         self.nulls |= other.nulls
         merge_categories(self.categories, other.categories)
 
-    def _add_length(self, place: Place, length: int | None) -> None:
+    def _add_length(self, place: NodeId, length: int | None) -> None:
         if self.lengths.setdefault(place, length) != length:
             self.lengths[place] = None
 
-    def settled(self, plan: Plan, declared: "Profile | None" = None) -> "Profile":
+    def finalized(self, plan: Plan, declared: "Profile | None" = None) -> "Profile":
         """With what was declared in place of what was seen, and a length for every list of the plan and no other."""
         declared = declared or Profile()
-        places = {node.place for node in plan.nodes}
+        places = {node.id for node in plan.nodes}
         known = {**self.lengths, **declared.lengths}
         nulls = (self.nulls | declared.nulls) & places
         lengths = {
-            node.place: None
-            if node.place in nulls
-            else known.get(node.place, getattr(node.arrow, "list_size", 0) or None)
+            node.id: None if node.id in nulls else known.get(node.id, getattr(node.arrow, "list_size", 0) or None)
             for node in plan.nodes
             if node.type is Type.LIST
         }
-        categories: dict[Place, pa.Array] = {}
+        categories: dict[NodeId, pa.Array] = {}
         for source in (declared, self):
             for node in plan.leaves:
-                if node.place in source.categories and is_ordered(node):
-                    merge_categories(categories, {node.place: source.categories[node.place].cast(node.arrow)})
+                if node.id in source.categories and is_ordered(node):
+                    merge_categories(categories, {node.id: source.categories[node.id].cast(node.arrow)})
         return Profile(lengths, nulls, categories)
 
 
@@ -75,7 +75,7 @@ def declare(plan: Plan, shapes: Mapping[str, Sequence[int | None]], nullable: It
         shape = given if isinstance(given, Collection) else (given,)
         innermost = plan.named(name)[-1]
         if len(shape) != innermost.depth:
-            found = arrow_types.show(plan.schema.field(innermost.column).type)
+            found = arrow_types.format_type(plan.schema.field(innermost.column).type)
             raise Error(f"the shape of {name} needs {innermost.depth} lengths, one for each list in {found}")
         for index, length in zip(innermost.lists, shape, strict=True):
             if length is not None and (not isinstance(length, int | np.integer) or length < 1):
@@ -83,7 +83,7 @@ def declare(plan: Plan, shapes: Mapping[str, Sequence[int | None]], nullable: It
                     f"the shape of {name} has the length {length!r}; each must be at least 1, or left open"
                 )
             node = plan.nodes[index]
-            if declared.lengths.setdefault(node.place, length and int(length)) != length:
+            if declared.lengths.setdefault(node.id, length and int(length)) != length:
                 raise Error(f"the shape of {name} disagrees with that of another field of the list {node.name}")
             while length and index >= 0 and plan.nodes[index].depth == node.depth:  # A null list would be empty.
                 never_null.add(index)
@@ -91,19 +91,19 @@ def declare(plan: Plan, shapes: Mapping[str, Sequence[int | None]], nullable: It
     for name in nullable:
         for node in plan.subtree(plan.named(name)[0]):
             parent = plan.nodes[node.parent] if node.parent >= 0 else None
-            inherits = parent is not None and parent.type is Type.STRUCT and parent.place in declared.nulls
+            inherits = parent is not None and parent.type is Type.STRUCT and parent.id in declared.nulls
             if node.index not in never_null and (node.field.nullable or inherits):
-                declared.nulls.add(node.place)
+                declared.nulls.add(node.id)
     return declared
 
 
-def check(columns: Columns, lengths: Mapping[Place, int | None], nulls: Collection[Place] | None) -> None:
+def check(columns: Columns, lengths: Mapping[NodeId, int | None], nulls: Collection[NodeId] | None) -> None:
     """Raises for a list of another length than `lengths` gives and, if `nulls` is given, for a null outside it."""
     for node, column in zip(columns.plan.nodes, columns.nodes, strict=True):
-        if column.nulls is not None and nulls is not None and node.place not in nulls:
+        if column.nulls is not None and nulls is not None and node.id not in nulls:
             row = columns.row_of(node, column.nulls.argmax())
             raise NullError(row, node.name, "it is null or missing, and the spec has no nulls there")
-        if length := lengths.get(node.place):
+        if length := lengths.get(node.id):
             found = np.diff(column.offsets)
             if (wrong := found != length).any():
                 entry = wrong.argmax()

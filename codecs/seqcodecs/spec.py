@@ -55,7 +55,7 @@ class Spec:
 
     def shape(self, node: Node) -> tuple[int | None, ...]:
         """The length of each list above a node, or None where it varies."""
-        return tuple(self.profile.lengths[self.plan.nodes[index].place] for index in node.lists)
+        return tuple(self.profile.lengths[self.plan.nodes[index].id] for index in node.lists)
 
     def view(self, columns: Sequence[str] | None = None, *, narrow: bool = False) -> "Spec":
         """The spec of only some columns, or with float32 in place of doubles and decimals."""
@@ -63,7 +63,7 @@ class Spec:
         schema = schemas.narrow(schema) if narrow else schema
         if schema.equals(self.schema):
             return self
-        return replace(self, schema=schema, profile=self.profile.settled(make_plan(schema, self.layout)))
+        return replace(self, schema=schema, profile=self.profile.finalized(make_plan(schema, self.layout)))
 
     def to_json(self) -> str:
         """The text of `_spec.json`."""
@@ -119,7 +119,7 @@ def _read(document: dict[str, Any]) -> Spec:
     return Spec(
         schema,
         layout,
-        profile.settled(make_plan(schema, layout)),
+        profile.finalized(make_plan(schema, layout)),
         rows,
         shards,
         document["doubles"],

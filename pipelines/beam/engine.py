@@ -13,7 +13,7 @@ from apache_beam.runners.runner import PipelineState
 
 from pipelines.beam import steps
 from pipelines.beam.runners import configure, is_dataflow, is_local, only_builds, stage
-from pipelines.beam.transport import Parcel
+from pipelines.beam.transport import Payload
 from pipelines.commit.transaction import Transaction
 from pipelines.job.job import Job, Receipt
 from pipelines.remote import package
@@ -21,15 +21,15 @@ from pipelines.remote.errors import MARK, from_text
 from pipelines.tasks.engine import Deferred, RunTasks
 from pipelines.tasks.plan import Task
 from readers.storage.locations import Location
-from readers.threads import in_parallel
+from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.errors import TransientError, UsageError
 
 
 def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks | Deferred:
     runner, options = configure(arguments, job.options.workers)
-    sources = package.own_sources(job.transform.call) if job.transform else {}
-    parcel = Parcel.of(job, sources)
+    sources = package.user_sources(job.transform.call) if job.transform else {}
+    payload = Payload.of(job, sources)
     stage(runner, options, [*inputs, job.output])
     try:
         pipeline = beam.Pipeline(runner, options)
@@ -37,7 +37,7 @@ def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> Ru
         raise UsageError(str(error)) from None
     if is_dataflow(runner) and (only_builds(options) or options.view_as(StandardOptions).no_wait_until_finish):
         return Deferred(partial(_build, pipeline, sources))
-    return partial(_run_tasks, pipeline, job, parcel)
+    return partial(_run_tasks, pipeline, job, payload)
 
 
 def _build(
@@ -52,10 +52,10 @@ def _build(
 
 
 def _run_tasks(
-    pipeline: beam.Pipeline, job: Job, parcel: Parcel[Job], tasks: Sequence[Task], on_rows: Callable[[int], object]
+    pipeline: beam.Pipeline, job: Job, payload: Payload[Job], tasks: Sequence[Task], on_rows: Callable[[int], object]
 ) -> list[Receipt]:
     stop = job.work / f"stop-{uuid.uuid4().hex}"
-    steps.add_tasks(pipeline, parcel, tasks, stop, remote=not is_local(pipeline.runner))
+    steps.add_tasks(pipeline, payload, tasks, stop, remote=not is_local(pipeline.runner))
     rows = {f"{part.number}.json": part.rows for task in tasks for part in task}
     with _watching(job.work, dict(rows), on_rows), _explaining(pipeline):
         try:
@@ -69,7 +69,7 @@ def _run_tasks(
     _raise_noted(stop)
     if state != PipelineState.DONE:
         raise TransientError(f"the Beam job ended as {state}")
-    return in_parallel(partial(_read_receipt, job), list(rows))
+    return parallel_map(partial(_read_receipt, job), list(rows))
 
 
 def _raise_noted(stop: Location) -> None:

@@ -12,14 +12,14 @@ import pyarrow as pa
 import readers
 from pipelines.beam.runners import stage
 from pipelines.beam.steps import count
-from pipelines.beam.transport import Spread
+from pipelines.beam.transport import Distribute
 from readers.batching.read_ahead import placing
 from readers.sources.base import Rows
 from readers.sources.records import RecordSource
 from readers.storage.locations import PathLike
-from readers.tfrecord.shards import Damage, ShardFile, stream
+from readers.tfrecord.shards import DamagePolicy, ShardFile, stream
 from seqcodecs import Error, Spec
-from seqcodecs.errors import MisfitError, RowError
+from seqcodecs.errors import MismatchError, RowError
 
 PIECE_BYTES = 64_000_000
 
@@ -48,7 +48,7 @@ class ReadRecords(beam.PTransform):
         stored, wanted = (replace(spec, shards=(), appends=()) for spec in (source.stored, source.spec))
         pieces = [piece for shard in source.shards for piece in _pieces(shard)]
         decode = beam.FlatMap(_read, stored, wanted, source.damage.skip).with_output_types(pa.Table)
-        return begin | "Pieces" >> Spread(pieces) | "Decode" >> decode
+        return begin | "Pieces" >> Distribute(pieces) | "Decode" >> decode
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _pieces(shard: ShardFile) -> list[_Piece]:
 
 def _read(pickled: bytes, stored: Spec, wanted: Spec, skip: bool) -> Iterator[pa.Table]:
     piece = pickle.loads(pickled)
-    source = RecordSource([piece.shard], stored, wanted, Damage(skip))
+    source = RecordSource([piece.shard], stored, wanted, DamagePolicy(skip))
     for table in _blocks(source, piece) if piece.shard.index else _whole(source, piece.shard):
         count(rows_read=len(table))
         yield from [table] if len(table) else []
@@ -78,7 +78,7 @@ def _read(pickled: bytes, stored: Spec, wanted: Spec, skip: bool) -> Iterator[pa
 
 
 def _sound(rows: Rows) -> Rows:
-    return rows if (sound := rows.sound()) is None else rows[sound.nonzero()[0]]
+    return rows if (valid := rows.valid()) is None else rows[valid.nonzero()[0]]
 
 
 def _blocks(source: RecordSource, piece: _Piece) -> Iterator[pa.Table]:
@@ -97,11 +97,11 @@ def _whole(source: RecordSource, shard: ShardFile) -> Iterator[pa.Table]:
     for chunk in stream(shard, source.damage):
         records = chunk.records()
         rows, first = Rows(records, np.arange(first, first + len(records))), first + len(records)
-        source.damage.pass_over(rows.numbers[records.lengths < 0].tolist(), str(shard.location))
+        source.damage.record_skipped(rows.numbers[records.lengths < 0].tolist(), str(shard.location))
         rows = _sound(rows)
         try:
             table = source.table(rows)
         except RowError as error:
-            error = error.advise(source.remedy(error)) if isinstance(error, MisfitError) else error
+            error = error.with_remedy(source.remedy(error)) if isinstance(error, MismatchError) else error
             raise error.at(f"{shard.location}, record {rows.numbers[error.row]}") from None
         yield table

@@ -20,8 +20,8 @@ from pipelines.beam.transport import Chunk
 from seqcodecs import Error
 from seqcodecs.columns import offsets_of
 from seqcodecs.schema import arrow_types
-from seqcodecs.schema.arrow_types import MOST_LEVELS
-from seqcodecs.wire.encoder import BATCH_BYTES, bounded, decoded_size
+from seqcodecs.schema.arrow_types import MAX_LEVELS
+from seqcodecs.wire.encoder import BATCH_BYTES, decoded_size, split_by_size
 
 _FAMILIES: dict[str, Any] = {  # A subclass comes before its base.
     "struct": Mapping | beam.Row,
@@ -35,7 +35,7 @@ _FAMILIES: dict[str, Any] = {  # A subclass comes before its base.
     "time": datetime.time,
 }
 
-_MOST_HELD = 4096
+_MAX_HELD = 4096
 _SMALL_BYTES = 64_000  # Tables below this are joined, since a batch has a fixed cost in every later step.
 
 
@@ -55,8 +55,8 @@ def to_batch(rows: Sequence[Mapping[str, Any]], hint: pa.Schema) -> pa.RecordBat
 
 
 def _array(values: Sequence[Any], hint: pa.DataType, name: str, level: int) -> pa.Array:
-    if level > MOST_LEVELS:
-        raise Error(f"column {name} nests deeper than the limit of {MOST_LEVELS} levels")
+    if level > MAX_LEVELS:
+        raise Error(f"column {name} nests deeper than the limit of {MAX_LEVELS} levels")
     kinds = set(map(type, values)) - {type(None)}
     families = set(map(family, kinds))
     if not kinds:
@@ -151,7 +151,7 @@ def _timestamps(values: Sequence[Any]) -> pa.Array:
     return pa.array(values, pa.timestamp(unit, "UTC" if True in zoned else None))
 
 
-class Gather(beam.DoFn):
+class ToChunks(beam.DoFn):
     def __init__(self, hint: pa.Schema, columns: Sequence[str] | None) -> None:
         super().__init__()
         self._hint = hint
@@ -182,21 +182,21 @@ class Gather(beam.DoFn):
 
     def _take_table(self, table: pa.Table | pa.RecordBatch) -> Iterator[Chunk]:
         # A table with no rows still tells its schema.
-        for batch in bounded(table) if len(table) else [pa.RecordBatch.from_pylist([], table.schema)]:
+        for batch in split_by_size(table) if len(table) else [pa.RecordBatch.from_pylist([], table.schema)]:
             size = decoded_size(batch)
             if self._small and (size >= _SMALL_BYTES or not batch.schema.equals(self._small[0].schema)):
                 yield from self._flush_tables()
             self._small.append(batch)
             self._small_bytes += size
-            if size >= _SMALL_BYTES or self._small_bytes >= BATCH_BYTES or len(self._small) >= _MOST_HELD:
+            if size >= _SMALL_BYTES or self._small_bytes >= BATCH_BYTES or len(self._small) >= _MAX_HELD:
                 yield from self._flush_tables()
 
     def _flush_rows(self) -> list[Chunk]:
         if not self._rows:
             return []
         batch, self._rows = to_batch(self._rows, self._hint), []
-        self._most_rows = max(1, min(len(batch) * BATCH_BYTES // decoded_size(batch), 8 * len(batch), _MOST_HELD))
-        return [Chunk(piece) for piece in bounded(batch)]
+        self._most_rows = max(1, min(len(batch) * BATCH_BYTES // decoded_size(batch), 8 * len(batch), _MAX_HELD))
+        return [Chunk(piece) for piece in split_by_size(batch)]
 
     def _flush_tables(self) -> list[Chunk]:
         batches, self._small, self._small_bytes = self._small, [], 0

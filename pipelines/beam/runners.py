@@ -25,7 +25,7 @@ from apache_beam.runners.runner import PipelineRunner, create_runner
 
 from pipelines.remote import package
 from readers.storage.locations import Location
-from readers.threads import cores
+from readers.threads import cpu_count
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
 
@@ -67,7 +67,7 @@ def configure(arguments: Sequence[str], workers: int | None) -> tuple[PipelineRu
     if _is(runner, "FnApiRunner"):
         direct = options.view_as(DirectOptions)
         if not _given("--direct_num_workers", arguments):
-            direct.direct_num_workers = workers or cores()
+            direct.direct_num_workers = workers or cpu_count()
         if direct.direct_running_mode == "in_memory":
             # The same threads, without the warning that Python's lock will hold them up: our tasks release it.
             direct.direct_running_mode = None
@@ -129,11 +129,11 @@ def stage(runner: PipelineRunner, options: PipelineOptions, places: Iterable[Loc
     packages = setup.extra_packages or []
     if any(Path(package).name.startswith("seqrecords-") for package in packages):
         return
-    if dataflow and (misfit := _incompatibility(options)):
+    if dataflow and (mismatch := _incompatibility(options)):
         if options.view_as(WorkerOptions).sdk_container_image:
             return
         raise Error(
-            f"this build of seqrecords cannot run on Dataflow's workers: {misfit}. Give --sdk_container_image an image"
+            f"this build of seqrecords cannot run on Dataflow's workers: {mismatch}. Give --sdk_container_image an image"
             " that has seqrecords, or --extra_package a wheel of it that was built for the workers"
         )
     setup.extra_packages = [str(_wheel()[0]), *packages]  # First, since the others may depend on it.

@@ -11,7 +11,7 @@ from apache_beam.typehints.schemas import schema_from_element_type
 from seqcodecs import Error
 from seqcodecs.arrow import vectors
 from seqcodecs.schema import arrow_types, schemas
-from seqcodecs.schema.arrow_types import children, plain, show, with_children
+from seqcodecs.schema.arrow_types import children, format_type, plain, with_children
 
 
 def declared_schema(element_type: Any) -> pa.Schema:
@@ -57,8 +57,8 @@ def widest(seen: Iterable[pa.Schema | None]) -> pa.Schema | None:
             ours, theirs = pa.struct(result), pa.struct(schema)
             try:
                 result = schemas.unify(pa.schema(_yielding(ours, theirs)), pa.schema(_yielding(theirs, ours)))
-            except schemas.ClashError as clash:
-                raise clash.between("some elements", "others") from None
+            except schemas.TypeConflictError as conflict:
+                raise conflict.between("some elements", "others") from None
     return result
 
 
@@ -106,7 +106,9 @@ def _require_field(array: pa.Array, field: pa.Field, name: str, chosen: bool) ->
         entries = array.cast(pa.list_(children(given)[0])) if isinstance(array, pa.MapArray) else array
         _require_field(entries.flatten(), children(wanted)[0], name, chosen)
     elif _is_lossy(given, wanted) and array.null_count < len(array):
-        raise Error(f"column {name} holds {show(given)}, and the schema says {show(wanted)}; convert its values first")
+        raise Error(
+            f"column {name} holds {format_type(given)}, and the schema says {format_type(wanted)}; convert its values first"
+        )
 
 
 def _is_lossy(given: pa.DataType, wanted: pa.DataType) -> bool:

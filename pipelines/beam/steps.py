@@ -7,7 +7,7 @@ from contextlib import suppress
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
-from pipelines.beam.transport import Parcel, Spread
+from pipelines.beam.transport import Distribute, Payload
 from pipelines.commit.transaction import Transaction, begin, commit
 from pipelines.job.job import Job, Receipt
 from pipelines.remote.errors import as_text
@@ -22,15 +22,15 @@ from seqcodecs.errors import TransientError
 class _RunTasks(beam.DoFn):
     """Gives errors as results, so that the job fails only once no task writes behind the driver's clean-up."""
 
-    def __init__(self, job: Parcel[Job], stop: Location, remote: bool) -> None:
+    def __init__(self, job: Payload[Job], stop: Location, remote: bool) -> None:
         super().__init__()
-        self._parcel, self._stop, self._remote = job, stop, remote
+        self._payload, self._stop, self._remote = job, stop, remote
         self._job: Job | None = None
 
     def process(self, task: bytes) -> Iterator[tuple[int, str]]:
         try:
             if not self._stop.exists():
-                self._job = self._job or self._parcel.open()
+                self._job = self._job or self._payload.open()
                 _run(self._job, pickle.loads(task))
         except Error as error:
             if self._remote and isinstance(error, TransientError):
@@ -62,26 +62,28 @@ def _fail(group: tuple[int, Iterable[str]], stop: Location, remote: bool) -> Non
         raise RuntimeError(text)
 
 
-def add_tasks(pipeline: beam.Pipeline, job: Parcel[Job], tasks: Sequence[Task], stop: Location, remote: bool) -> None:
+def add_tasks(pipeline: beam.Pipeline, job: Payload[Job], tasks: Sequence[Task], stop: Location, remote: bool) -> None:
     """A `remote` runner tries a failed bundle again."""
-    errors = pipeline | "Tasks" >> Spread(tasks) | "Convert" >> beam.ParDo(_RunTasks(job, stop, remote))
+    errors = pipeline | "Tasks" >> Distribute(tasks) | "Convert" >> beam.ParDo(_RunTasks(job, stop, remote))
     _ = errors | "Errors" >> beam.GroupByKey() | "Fail" >> beam.Map(_fail, stop, remote)
 
 
 def add_conversion(
     pipeline: beam.Pipeline, transaction: Transaction, tasks: Sequence[Task], sources: Mapping[str, bytes]
 ) -> None:
-    opened = pipeline | "Plan" >> beam.Create([Parcel.of(transaction, sources)])
+    opened = pipeline | "Plan" >> beam.Create([Payload.of(transaction, sources)])
     earlier = opened | "Begin" >> beam.Map(_begin)
-    job = Parcel.of(transaction.job, sources)
+    job = Payload.of(transaction.job, sources)
     new = (
-        pipeline | "Tasks" >> Spread(tasks) | "Convert" >> beam.FlatMap(_resume, job, beam.pvalue.AsSingleton(earlier))
+        pipeline
+        | "Tasks" >> Distribute(tasks)
+        | "Convert" >> beam.FlatMap(_resume, job, beam.pvalue.AsSingleton(earlier))
     )
     receipts = (new, earlier | "Earlier" >> beam.FlatMap(_receipts)) | "Receipts" >> beam.Flatten()
     commit_step(opened, receipts, sum(part.rows for task in tasks for part in task))
 
 
-def _begin(transaction: Parcel[Transaction]) -> dict[int, Receipt]:
+def _begin(transaction: Payload[Transaction]) -> dict[int, Receipt]:
     return {receipt.number: receipt for receipt in begin(transaction.open())}
 
 
@@ -89,7 +91,7 @@ def _receipts(earlier: dict[int, Receipt]) -> list[Receipt]:
     return list(earlier.values())
 
 
-def _resume(task: bytes, job: Parcel[Job], earlier: dict[int, Receipt]) -> list[Receipt]:
+def _resume(task: bytes, job: Payload[Job], earlier: dict[int, Receipt]) -> list[Receipt]:
     return _run(job.open(), tuple(part for part in pickle.loads(task) if part.number not in earlier))
 
 
@@ -98,7 +100,7 @@ def commit_step(transaction: beam.PCollection, receipts: beam.PCollection, rows:
     return transaction | "Commit" >> beam.Map(_commit, beam.pvalue.AsIter(receipts), rows)
 
 
-def _commit(transaction: Parcel[Transaction], receipts: Iterable[Receipt], rows: int | None) -> Spec:
+def _commit(transaction: Payload[Transaction], receipts: Iterable[Receipt], rows: int | None) -> Spec:
     # A retry must arrive at the same spec, in whatever order it is given the receipts.
     ordered = sorted(receipts, key=lambda receipt: [shard.path for _, shard in receipt.shards])
     return commit(transaction.open(), ordered, rows=rows)

@@ -24,7 +24,7 @@ _folders: dict[frozenset[tuple[str, bytes]], Any] = {}  # They last until Python
 
 
 @dataclass(frozen=True)
-class Parcel(Generic[T]):
+class Payload(Generic[T]):
     """A value that is unpickled only once the modules that it names can be imported."""
 
     pickled: bytes
@@ -36,7 +36,7 @@ class Parcel(Generic[T]):
         return cls
 
     @classmethod
-    def of(cls, value: T, sources: Mapping[str, bytes]) -> "Parcel[T]":
+    def of(cls, value: T, sources: Mapping[str, bytes]) -> "Payload[T]":
         try:
             return cls(cloudpickle.dumps(value), sources, metadata.version("seqrecords"))
         except (pickle.PicklingError, TypeError) as error:
@@ -102,7 +102,7 @@ def pickled(value: object) -> bytes:
     return data.getvalue()
 
 
-class Spread(beam.PTransform):
+class Distribute(beam.PTransform):
     """Gives each piece as its pickle. Create would deal them by chance, and takes more steps."""
 
     def __init__(self, pieces: Iterable[object]) -> None:

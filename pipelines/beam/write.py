@@ -11,23 +11,23 @@ import pyarrow as pa
 from apache_beam.transforms import trigger, window
 from apache_beam.transforms.window import GlobalWindows
 
-from pipelines.beam.rows import Gather
+from pipelines.beam.rows import ToChunks
 from pipelines.beam.runners import is_local, only_builds, stage
 from pipelines.beam.schema import completed, declared_schema, require_fit, widest
 from pipelines.beam.steps import commit_step, count_written
-from pipelines.beam.transport import Chunk, Parcel
-from pipelines.commit.contents import inspect
+from pipelines.beam.transport import Chunk, Payload
+from pipelines.commit.contents import list_contents
 from pipelines.commit.transaction import Transaction, begin, prepare
 from pipelines.job import transforms
 from pipelines.job.job import Job, Receipt
 from pipelines.job.options import Options, make_options
 from pipelines.remote import package
-from pipelines.tasks.inputs import chosen_schema
+from pipelines.tasks.inputs import selected_schema
 from pipelines.tasks.run import PartWriter, table_adder
 from readers.storage import layout
 from readers.storage.locations import Location, PathLike, locate
 from seqcodecs import Error
-from seqcodecs.arrow.rebuild import conform
+from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import UsageError
 from seqcodecs.plan import make_plan
 from seqcodecs.schema import schemas
@@ -68,7 +68,7 @@ class WriteRecords(beam.PTransform):
         at_the_end = beam.WindowInto(
             window.GlobalWindows(), trigger.DefaultTrigger(), trigger.AccumulationMode.DISCARDING
         )
-        chunks = elements | "OneWindow" >> at_the_end | "Gather" >> beam.ParDo(Gather(declared, options.columns))
+        chunks = elements | "OneWindow" >> at_the_end | "Gather" >> beam.ParDo(ToChunks(declared, options.columns))
         found: dict[str, Any] = {}
         if not known:
             each = chunks | "Schemas" >> beam.Map(_schema_of, options)
@@ -76,11 +76,11 @@ class WriteRecords(beam.PTransform):
         if function:
             some = chunks | "Heads" >> beam.FlatMap(_head) | beam.combiners.Sample.FixedSizeGlobally(_SAMPLE_CHUNKS)
             found["sample"] = beam.pvalue.AsSingleton(some)
-        request = Parcel.of((self._output, declared, options), package.own_sources(function.call) if function else {})
+        request = Payload.of((self._output, declared, options), package.user_sources(function.call) if function else {})
         transaction = pipeline | "Request" >> beam.Create([request]) | "Begin" >> beam.Map(_begin, **found)
         opened = beam.pvalue.AsSingleton(transaction)
         if options.shards:
-            receipts = chunks | Deal(options.shards) | "Write" >> beam.FlatMap(write_shard, opened)
+            receipts = chunks | AssignShards(options.shards) | "Write" >> beam.FlatMap(write_shard, opened)
         else:
             receipts = chunks | "Write" >> beam.ParDo(WriteBundle(), opened)
         return commit_step(transaction, receipts)
@@ -89,7 +89,7 @@ class WriteRecords(beam.PTransform):
 def _refuse_early(output: Location, schema: pa.Schema | None, options: Options) -> None:
     """Spares the user a pipeline whose end is bound to fail."""
     if schema is not None:
-        prepare(output, chosen_schema(schema, options), options)
+        prepare(output, selected_schema(schema, options), options)
     elif options.mode in ("error", "overwrite") and not (output / layout.WORK).exists():
         prepare(output, pa.schema({"any": pa.int64()}), Options(mode=options.mode))
 
@@ -98,7 +98,7 @@ def _schema_of(chunk: Chunk, options: Options) -> pa.Schema:
     schema = chunk.batch.schema
     if options.columns is not None:
         schema = pa.schema([f for f in schema if any(schemas.may_name(name, f.name) for name in options.columns)])
-    return schemas.tidy(schema)
+    return schemas.normalize(schema)
 
 
 def _head(chunk: Chunk) -> list[Chunk]:
@@ -106,26 +106,26 @@ def _head(chunk: Chunk) -> list[Chunk]:
 
 
 def _begin(
-    request: Parcel[tuple[Location, pa.Schema, Options]], seen: Any = None, sample: Any = ()
-) -> Parcel[Transaction]:
+    request: Payload[tuple[Location, pa.Schema, Options]], seen: Any = None, sample: Any = ()
+) -> Payload[Transaction]:
     """`seen` is a schema and `sample` some Chunks. Older Beams fail on checking the defaults against such types."""
     output, declared, options = request.open()
     schema = completed(declared, seen)
     if len(schema) or seen is not None:
-        schema = chosen_schema(schema, options)
+        schema = selected_schema(schema, options)
     else:
         schema, options = _borrowed_schema(output, options), replace(options, transform=None)
     plan = make_plan(schema)
-    transaction = prepare(output, schema, options, sample=(conform(chunk.batch, plan) for chunk in sample))
+    transaction = prepare(output, schema, options, sample=(cast_batch(chunk.batch, plan) for chunk in sample))
     begin(transaction)
-    return Parcel.of(transaction, request.sources)
+    return Payload.of(transaction, request.sources)
 
 
 def _borrowed_schema(output: Location, options: Options) -> pa.Schema:
     """For a PCollection with no elements."""
     if options.like is not None:
         return layout.find_spec(locate([options.like])[0] if isinstance(options.like, str) else options.like).schema
-    if options.mode not in ("error", "overwrite") and (texts := inspect(output).specs):
+    if options.mode not in ("error", "overwrite") and (texts := list_contents(output).specs):
         return layout.parse_spec(next(iter(texts.values())), output).schema
     raise Error(f"the PCollection for {output} is empty, so there is no schema to infer; give WriteRecords schema=")
 
@@ -153,9 +153,9 @@ class WriteBundle(beam.DoFn):
     def start_bundle(self) -> None:
         self.teardown()
 
-    def process(self, chunk: Chunk, parcel: Parcel[Transaction]) -> None:
+    def process(self, chunk: Chunk, payload: Payload[Transaction]) -> None:
         if self._attempt is None:
-            if not (transaction := parcel.open()).needed:
+            if not (transaction := payload.open()).needed:
                 return
             self._attempt = _Attempt(transaction.job, 0)
         self._attempt.add(chunk)
@@ -172,8 +172,8 @@ class WriteBundle(beam.DoFn):
         self._attempt = None
 
 
-def write_shard(shard: tuple[int, Iterable[Chunk]], parcel: Parcel[Transaction]) -> Iterator[Receipt]:
-    if (transaction := parcel.open()).needed:
+def write_shard(shard: tuple[int, Iterable[Chunk]], payload: Payload[Transaction]) -> Iterator[Receipt]:
+    if (transaction := payload.open()).needed:
         attempt = _Attempt(transaction.job, shard[0])
         with attempt.writer:
             for chunk in shard[1]:
@@ -181,7 +181,7 @@ def write_shard(shard: tuple[int, Iterable[Chunk]], parcel: Parcel[Transaction])
             yield attempt.close()
 
 
-class Deal(beam.PTransform):
+class AssignShards(beam.PTransform):
     """Gives each shard's number with its chunks. The chunks are counted first, so that each knows its place."""
 
     def __init__(self, shards: int) -> None:

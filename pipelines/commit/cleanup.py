@@ -2,19 +2,19 @@
 
 from collections.abc import Collection, Mapping
 
-from pipelines.commit.contents import Contents, is_work, parse_specs, within
+from pipelines.commit.contents import Contents, is_work, parse_specs, path_in_split
 from readers.storage import layout
 from readers.storage.delete import remove, remove_folder, remove_if_empty
 from readers.storage.locations import Location
 from readers.storage.upload import discard_spools, make_folder, publish_bytes
 
 
-def settle(output: Location, contents: Contents, texts: Mapping[str, bytes], work: Location) -> None:
+def clean_up(output: Location, contents: Contents, texts: Mapping[str, bytes], work: Location) -> None:
     """Publishes the specs, removes all of ours that they do not list, and marks the datasets as complete."""
-    marks = {within(split, layout.SUCCESS) for split in ("", *texts)} if texts else set()
-    kept = marks | {within(split, layout.SPEC) for split in texts}
+    marks = {path_in_split(split, layout.SUCCESS) for split in ("", *texts)} if texts else set()
+    kept = marks | {path_in_split(split, layout.SPEC) for split in texts}
     for split, spec in parse_specs(output, texts).items():
-        kept.update(within(split, path) for s in spec.shards for path in (s.path, layout.index_path(s.path)))
+        kept.update(path_in_split(split, path) for s in spec.shards for path in (s.path, layout.index_path(s.path)))
     publish_specs(output, contents, texts, work)
     strays = contents.ours.keys() - kept
     # A spec goes before its shards, so that none ever lists a file that is gone.
@@ -30,11 +30,11 @@ def settle(output: Location, contents: Contents, texts: Mapping[str, bytes], wor
 
 def publish_specs(output: Location, contents: Contents, texts: Mapping[str, bytes], work: Location) -> None:
     if texts:
-        with output.explaining("write to"):
+        with output.translate_errors("write to"):
             make_folder(work)
     for split, text in texts.items():
         if contents.published.get(split) != text:
-            publish_bytes(text, output / within(split, layout.SPEC), work, durable=True)
+            publish_bytes(text, output / path_in_split(split, layout.SPEC), work, durable=True)
 
 
 def _folders_of(paths: Collection[str]) -> set[str]:

@@ -34,11 +34,11 @@ class Contents:
     folders: list[str]  # Those that we may have made, outside the work folder.
 
     def first_absent(self, shards: Iterable[tuple[str, Shard]]) -> str | None:
-        paths = ((within(split, shard.path), shard.bytes) for split, shard in shards)
+        paths = ((path_in_split(split, shard.path), shard.bytes) for split, shard in shards)
         return next((path for path, size in paths if self.ours.get(path) != size), None)
 
 
-def within(split: str, path: str) -> str:
+def path_in_split(split: str, path: str) -> str:
     return f"{split}/{path}" if split else path
 
 
@@ -47,10 +47,10 @@ def is_work(path: str) -> bool:
 
 
 def parse_specs(output: Location, texts: Mapping[str, bytes]) -> dict[str, Spec]:
-    return {split: layout.parse_spec(text, output / within(split, layout.SPEC)) for split, text in texts.items()}
+    return {split: layout.parse_spec(text, output / path_in_split(split, layout.SPEC)) for split, text in texts.items()}
 
 
-def inspect(output: Location, writing: Collection[str] = ()) -> Contents:
+def list_contents(output: Location, writing: Collection[str] = ()) -> Contents:
     """A file is ours only if it has one of our names in one of our places. `writing` has the splits being written."""
     if output.info().is_file:
         raise Error(f"the output {output} is a file, not a folder")

@@ -18,7 +18,7 @@ def kept(specs: Mapping[str, bytes], options: Options) -> Mapping[str, bytes]:
     return specs if options.mode in ADDING else {}
 
 
-def admit(output: Location, contents: Contents, options: Options, *, own: bool) -> None:
+def check_writable(output: Location, contents: Contents, options: Options, *, own: bool) -> None:
     """Refuses a folder that the mode may not write to. `own` says that this very command made its last commit."""
     if contents.specs and options.mode == "error" and not own:
         raise Error(f"{output} already holds a dataset; choose another folder, or --mode overwrite, append or ignore")

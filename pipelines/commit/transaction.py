@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from pipelines.commit import modes
-from pipelines.commit.cleanup import publish_specs, settle
-from pipelines.commit.contents import CLAIM, Contents, inspect, parse_specs, within
+from pipelines.commit.cleanup import clean_up, publish_specs
+from pipelines.commit.contents import CLAIM, Contents, list_contents, parse_specs, path_in_split
 from pipelines.commit.fingerprints import Fingerprints, take_fingerprints
 from pipelines.job import transforms
 from pipelines.job.contract import make_contract
-from pipelines.job.job import Job, Receipt, total
+from pipelines.job.job import Job, Receipt, sum_receipts
 from pipelines.job.options import Options
 from readers.storage import layout
 from readers.storage.delete import remove, remove_if_empty
 from readers.storage.listing import File
 from readers.storage.locations import Location, locate
-from readers.storage.upload import locking, make_folder, publish_bytes, replaces_at_once, require_bucket
-from readers.threads import in_parallel
+from readers.storage.upload import commit_lock, has_atomic_replace, make_folder, publish_bytes, require_bucket
+from readers.threads import parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
 
@@ -50,9 +50,9 @@ def prepare(
     named = options.like
     like = named if named is None or isinstance(named, Spec) else layout.find_spec(locate([named])[0])
     fingerprints = take_fingerprints(files, schema, options, like)
-    contents = inspect(output)
+    contents = list_contents(output)
     committed = fingerprints.commit_mark(contents.specs) in contents.work
-    modes.admit(output, contents, options, own=committed)
+    modes.check_writable(output, contents, options, own=committed)
     kept = modes.kept(contents.specs, options)
     stored = parse_specs(output, kept)
     modes.require_same_splits(output, stored, options)
@@ -85,17 +85,17 @@ def begin(transaction: Transaction) -> list[Receipt]:
     job = transaction.job
     if not transaction.needed:
         return []
-    with job.output.explaining("write to"):
+    with job.output.translate_errors("write to"):
         make_folder(job.work)
     for split in sorted({*transaction.before, *job.options.splits}):
         publish_bytes(b"", job.work / f"{split}{CLAIM}", job.work)
     # Until the clean-up, a glob for shards may find more than the spec lists.
     remove(job.output, [layout.SUCCESS])
-    remove(job.output, [within(split, layout.SUCCESS) for split in transaction.before if split])
+    remove(job.output, [path_in_split(split, layout.SUCCESS) for split in transaction.before if split])
     names = [name for name in job.work.list() if name.endswith(".json")] if transaction.fingerprints.version else []
     if not names:
         return []
-    contents = _inspect(job)
+    contents = _list_contents(job)
 
     def read(name: str) -> Receipt | None:
         with suppress(ValueError, KeyError, TypeError):  # Unreadable, so that part is done again.
@@ -103,7 +103,7 @@ def begin(transaction: Transaction) -> list[Receipt]:
             return None if contents.first_absent(receipt.shards) else receipt
         return None
 
-    return [receipt for receipt in in_parallel(read, names) if receipt]
+    return [receipt for receipt in parallel_map(read, names) if receipt]
 
 
 def commit(
@@ -113,7 +113,7 @@ def commit(
 
     With `once`, an append of records that were appended before adds nothing.
     """
-    job, done = transaction.job, total(receipts)
+    job, done = transaction.job, sum_receipts(receipts)
     if not transaction.needed:
         return _leave(transaction)
     _check_counts(done, rows)
@@ -122,8 +122,8 @@ def commit(
     repeated = modes.is_repeated(stored, marks)
     specs = stored if repeated else modes.new_specs(job, stored, done, marks)
     texts = transaction.before if repeated else {split: spec.to_json().encode() for split, spec in specs.items()}
-    with locking(job.output):
-        contents = _inspect(job)
+    with commit_lock(job.output):
+        contents = _list_contents(job)
         if contents.specs not in (transaction.before, texts):  # A commit that is retried finds its own specs there.
             raise _other_writer(job)
         if not repeated and (absent := contents.first_absent(done.shards)):
@@ -133,9 +133,9 @@ def commit(
             )
         if contents.published != contents.specs:  # The last commit must do without its journal, which ours replaces.
             publish_specs(job.output, contents, contents.specs, job.work)
-            contents = _inspect(job)
+            contents = _list_contents(job)
         _announce(transaction, contents, texts)
-        settle(job.output, contents, texts, job.work)
+        clean_up(job.output, contents, texts, job.work)
     if repeated:
         _say_repeated(job)
     for split, spec in specs.items():
@@ -144,8 +144,8 @@ def commit(
     return _as_one(specs)
 
 
-def _inspect(job: Job) -> Contents:
-    return inspect(job.output, job.options.split)
+def _list_contents(job: Job) -> Contents:
+    return list_contents(job.output, job.options.split)
 
 
 def _check_counts(done: Receipt, rows: int | None) -> None:
@@ -161,10 +161,10 @@ def _check_counts(done: Receipt, rows: int | None) -> None:
 def _announce(transaction: Transaction, contents: Contents, texts: dict[str, bytes]) -> None:
     """Leaves what a later run needs to finish the commit. Unless one rename can make it, a journal does."""
     job = transaction.job
-    with job.output.explaining("write to"):
+    with job.output.translate_errors("write to"):
         make_folder(job.work)
     publish_bytes(b"", job.output / transaction.fingerprints.commit_mark(texts), job.work)
-    if any(texts) or any(contents.published) or layout.JOURNAL in contents.work or not replaces_at_once(job.output):
+    if any(texts) or any(contents.published) or layout.JOURNAL in contents.work or not has_atomic_replace(job.output):
         publish_bytes(layout.write_journal(texts), job.output / layout.JOURNAL, job.work, durable=True)
 
 
@@ -188,7 +188,7 @@ def _leave(transaction: Transaction) -> Spec:
 def _as_one(specs: Mapping[str, Spec]) -> Spec:
     """Splits share their parse spec, and are returned as one dataset, in the order in which `load` finds them."""
     splits = sorted(specs, key=lambda split: f"{split}/")
-    shards = tuple(replace(s, path=within(split, s.path)) for split in splits for s in specs[split].shards)
+    shards = tuple(replace(s, path=path_in_split(split, s.path)) for split in splits for s in specs[split].shards)
     return replace(
         specs[splits[0]], rows=sum(shard.rows for shard in shards), shards=shards, split=None, split_rule=None
     )
@@ -197,9 +197,9 @@ def _as_one(specs: Mapping[str, Spec]) -> Spec:
 def abandon(transaction: Transaction) -> None:
     """Removes all that is not committed, and leaves the folder as the last commit had it."""
     job = transaction.job
-    with locking(job.output):
-        contents = _inspect(job)
-        settle(job.output, contents, contents.specs, job.work)
+    with commit_lock(job.output):
+        contents = _list_contents(job)
+        clean_up(job.output, contents, contents.specs, job.work)
         if transaction.created:
             remove_if_empty(job.output)
 
@@ -224,7 +224,7 @@ def guarding(transaction: Transaction) -> Iterator[None]:
 def _explained(transaction: Transaction, error: TransientError) -> Error:
     """The same error if there is nothing to take over."""
     job, fingerprints = transaction.job, transaction.fingerprints
-    contents = _inspect(job)
+    contents = _list_contents(job)
     if fingerprints.commit_mark(contents.specs) in contents.work:
         return TransientError(f"{error}. The new data is committed; run this again to clean up")
     if contents.specs != transaction.before:  # Its clean-up took our files away.

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipelines.reporting import counted
-from readers.sources.discovery import Found, Stored
+from pipelines.reporting import pluralize
+from readers.sources.discovery import Discovered, StoredDataset
 from readers.storage import layout
 from readers.storage.listing import list_files
-from readers.tfrecord.decompress import Chunk, Codec
+from readers.tfrecord.decompress import Chunk, Compression
 from readers.tfrecord.index import scan_index
 from readers.tfrecord.infer import Piece
-from readers.tfrecord.shards import Damage, ShardFile, codec_of, read_index, stream
+from readers.tfrecord.shards import DamagePolicy, ShardFile, detect_compression, read_index, stream
 from seqcodecs import Error
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.infer import Survey
@@ -36,8 +36,8 @@ def check_shard(shard: ShardFile, decoder: Decoder | None) -> Findings:
         if info.size != shard.size:
             sizes = f"{place} ends at byte {info.size}, and the spec says {shard.size}"
             return Findings(problems=[("cut" if info.size < shard.size else "grown", sizes)])
-        codec = codec_of(shard)
-        scanned = scan_index(_checked_chunks(shard, codec, decoder, found), codec, shard.size)
+        compression = detect_compression(shard)
+        scanned = scan_index(_checked_chunks(shard, compression, decoder, found), compression, shard.size)
         if shard.index is None:
             return found
         if not found.problems and found.rows != shard.rows:
@@ -46,7 +46,7 @@ def check_shard(shard: ShardFile, decoder: Decoder | None) -> Findings:
         if index is None and not shard.index.exists():
             found.notes.append(f"{shard.index} is missing, so readers scan its shard first")
         elif index is None or not (
-            found.problems or (index.codec is codec and np.array_equal(index.blocks, scanned.blocks))
+            found.problems or (index.compression is compression and np.array_equal(index.blocks, scanned.blocks))
         ):
             found.problems.append(("index", f"{shard.index} is damaged, or does not fit {place.name}; remove it"))
     except Error as error:
@@ -54,44 +54,46 @@ def check_shard(shard: ShardFile, decoder: Decoder | None) -> Findings:
     return found
 
 
-def _checked_chunks(shard: ShardFile, codec: Codec, decoder: Decoder | None, found: Findings) -> Iterator[Chunk]:
-    damage, survey = Damage(skip=True), Survey()
-    first, damaged, misfit = None, 0, None
-    for chunk in stream(shard, damage, codec):
+def _checked_chunks(
+    shard: ShardFile, compression: Compression, decoder: Decoder | None, found: Findings
+) -> Iterator[Chunk]:
+    damage, survey = DamagePolicy(skip=True), Survey()
+    first, damaged, mismatch = None, 0, None
+    for chunk in stream(shard, damage, compression):
         records = chunk.records()
-        (sound,) = (records.lengths >= 0).nonzero()
-        first = first or damage.explain(shard, codec, 0, chunk)
-        piece = Piece(shard, records[sound], found.rows + damaged + sound)
-        found.rows, damaged = found.rows + len(sound), damaged + len(records) - len(sound)
+        (valid,) = (records.lengths >= 0).nonzero()
+        first = first or damage.check_chunk(shard, compression, 0, chunk)
+        piece = Piece(shard, records[valid], found.rows + damaged + valid)
+        found.rows, damaged = found.rows + len(valid), damaged + len(records) - len(valid)
         try:
             with piece.placing():
-                if len(sound) and not misfit:
+                if len(valid) and not mismatch:
                     (decoder.table if decoder else survey.observe)(piece.records)
         except Error as error:
-            misfit = str(error)
+            mismatch = str(error)
         yield chunk
     if first:
-        more = f" (and {counted(damaged - 1, 'more place')})" if damaged > 1 else ""
+        more = f" (and {pluralize(damaged - 1, 'more place')})" if damaged > 1 else ""
         found.problems.append(("cut" if "file is cut short" in first else "damaged", first + more))
-    if misfit:
-        found.problems.append(("misfit", misfit))
+    if mismatch:
+        found.problems.append(("misfit", mismatch))
 
 
-def check_folder(dataset: Stored) -> Findings:
+def check_folder(dataset: StoredDataset) -> Findings:
     """A file that the spec does not list is harmless to our reader, but not to one that goes by a glob."""
     found, top = Findings(), dataset.folder
     if dataset.shards != dataset.spec.shards:  # Only a part of it was asked for.
         return found
     listed = {shard.path for shard in dataset.shards}
     for file in list_files([top]).files:
-        if file.location.below(top) not in listed:
+        if file.location.relative_to(top) not in listed:
             found.problems.append(("stray", f"{file.location} is not among the shards that the spec lists"))
     if not (top / layout.SUCCESS).exists():
         found.notes.append(f"{top / layout.SUCCESS} is missing: a conversion may be running, or was interrupted")
     return found
 
 
-def shards_to_check(found: Found) -> Iterator[tuple[ShardFile, Decoder | None]]:
+def shards_to_check(found: Discovered) -> Iterator[tuple[ShardFile, Decoder | None]]:
     yield from ((ShardFile(file.location, file.size), None) for file in found.files)
     for dataset in found.datasets:
         top, decoder = dataset.folder, Decoder(dataset.spec, dataset.spec)

@@ -12,13 +12,13 @@ import pyarrow as pa
 
 from pipelines.inspection.text import printable, show_value
 from pipelines.job.options import Options
-from pipelines.reporting import counted
+from pipelines.reporting import pluralize
 from pipelines.tasks.inputs import Input, open_input, read_pieces
 from readers.batching import order
-from readers.batching.read_ahead import feed, placing
+from readers.batching.read_ahead import placing, read_rows
 from readers.parquet.footers import leaf_names
-from readers.sources.base import Regrouper, Rows
-from readers.sources.discovery import Found
+from readers.sources.base import Rebatcher, Rows
+from readers.sources.discovery import Discovered
 from readers.sources.records import RecordSource
 from readers.storage.locations import Location
 from seqcodecs import Error
@@ -32,7 +32,7 @@ from seqcodecs.schema import schemas
 from seqcodecs.wire.encoder import Encoder
 
 _BUCKETS = 1 << 18
-_MOST_BUCKETS = 16  # Of those that differ, to look into.
+_MAX_BUCKETS = 16  # Of those that differ, to look into.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Stretch:
     def place(self, row: int) -> str:
         if isinstance(self.origin, str):
             return f"{self.origin}, row {self.first + row}"
-        return self.origin.place(self.first + row)
+        return self.origin.locate_row(self.first + row)
 
 
 def _expected(source: RecordSource, given: Input) -> Iterator[_Stretch]:
@@ -61,7 +61,7 @@ def _expected(source: RecordSource, given: Input) -> Iterator[_Stretch]:
 
 
 def _records(source: RecordSource) -> Iterator[Rows]:
-    return feed(source, lambda: iter([order.windows(source, (), 0)]), None)
+    return read_rows(source, lambda: iter([order.epoch_buffers(source, (), 0)]), None)
 
 
 def _decoded(source: RecordSource, rows: Rows) -> _Stretch:
@@ -74,7 +74,7 @@ def _decoded(source: RecordSource, rows: Rows) -> _Stretch:
 
 def difference_in_order(source: RecordSource, given: Input) -> str | None:
     """The first value that differs in any bit. Both sides must have as many rows."""
-    records = Regrouper(_records(source))
+    records = Rebatcher(_records(source))
     for expected in _expected(source, given):
         found = _decoded(source, Rows.join(records.take(expected.columns.rows)))
         differing = []
@@ -182,7 +182,7 @@ def difference_in_any_order(source: RecordSource, given: Input) -> str | None:
         return None
     counts, places = Counter[int](), dict[tuple[int, int], str]()
     for sign, stretch, buckets, words in both():
-        for row in np.flatnonzero(np.isin(buckets, wrong[:_MOST_BUCKETS])).tolist():
+        for row in np.flatnonzero(np.isin(buckets, wrong[:_MAX_BUCKETS])).tolist():
             counts[int(words[row])] += sign
             if (sign, int(words[row])) not in places:
                 places[sign, int(words[row])] = stretch.place(row)
@@ -192,12 +192,12 @@ def difference_in_any_order(source: RecordSource, given: Input) -> str | None:
             (place, counts[word]) for (of, word), place in places.items() if of == sign and counts[word] * sign > 0
         ]:
             more = sum(abs(count) for _, count in unmatched) - 1
-            others = f" (and {'at least ' * (len(wrong) > _MOST_BUCKETS)}{counted(more, 'other')})" if more else ""
+            others = f" (and {'at least ' * (len(wrong) > _MAX_BUCKETS)}{pluralize(more, 'other')})" if more else ""
             lines.append(f"{unmatched[0][0]}{others} has no equal in {other}")
     return "; ".join(lines)
 
 
-def compare_with_source(source: RecordSource, against: list[str], found: Found) -> None:
+def compare_with_source(source: RecordSource, against: list[str], found: Discovered) -> None:
     # The records may lie inside their source's folder, and are not part of it.
     output: Location = found.datasets[0].folder if found.datasets else found.files[0].location
     output = output.parent if found.datasets and found.datasets[0].spec.split else output
@@ -205,7 +205,7 @@ def compare_with_source(source: RecordSource, against: list[str], found: Found) 
     if (rows := sum(group.stop - group.start for group, _ in given.groups)) != source.rows:
         lone = len(found.datasets) == 1 and found.datasets[0].spec.split
         hint = f"; they are one split, so verify {output}, which has all" if lone else ""
-        raise Error(f"the records have {counted(source.rows, 'row')}, and the source has {rows:,}{hint}")
+        raise Error(f"the records have {pluralize(source.rows, 'row')}, and the source has {rows:,}{hint}")
     narrowed = any(dataset.spec.doubles == "float32" for dataset in found.datasets) or source.spec.layout.foreign
     compared = [leaf.name for leaf in make_plan(given.schema).leaves if leaf.name in source.spec.plan.by_name]
     loss = compared and first_loss(make_plan(schemas.select(given.schema, compared)), source.spec.plan)
@@ -216,7 +216,7 @@ def compare_with_source(source: RecordSource, against: list[str], found: Found) 
         regrouped = any(dataset.spec.partition_by or dataset.spec.split for dataset in found.datasets)
         raise Error(in_any_order if regrouped else in_order)
     how = ", in another order of rows" * bool(in_order) + ", with doubles rounded to float32" * narrowed
-    print(f"Every value in {counted(len(source.schema), 'column')} equals the source's{how}.")
+    print(f"Every value in {pluralize(len(source.schema), 'column')} equals the source's{how}.")
     with suppress(Error):  # The files need not agree on the columns that were left out.
         if others := list(_left_out(open_input(against, output, Options()).schema, source.spec.plan)):
             print(f"Only the source has: {', '.join(map(printable, others))}.")

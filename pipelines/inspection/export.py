@@ -96,7 +96,9 @@ def tfmd_schema(spec: Spec) -> str:
     if steps := [_feature(name, feature) for name, feature in features["sequence"].items()]:
         blocks.append(_block("feature", f"name: {_quoted(_SEQUENCE)}", "type: STRUCT", _block("struct_domain", *steps)))
     tensors = [
-        _tensor(key.name, key.stepped, features["sequence" if key.stepped else "context"][key.name], depth)
+        _tensor(
+            key.name, key.in_feature_lists, features["sequence" if key.in_feature_lists else "context"][key.name], depth
+        )
         for key in spec.plan.keys
         if key.role is Role.VALUES
         for depth in [spec.plan.nodes[key.node].depth]
@@ -114,12 +116,14 @@ def _feature(name: str, feature: dict[str, Any]) -> str:
     return _block("feature", *lines)
 
 
-def _tensor(name: str, stepped: bool, feature: dict[str, Any], depth: int) -> str:
+def _tensor(name: str, in_feature_lists: bool, feature: dict[str, Any], depth: int) -> str:
     if feature["class"] == "FixedLenFeature":
         tensor = _block("dense_tensor", f"column_name: {_quoted(name)}", _shape(feature["shape"]))
     else:
-        path = " ".join(f"step: {_quoted(step)}" for step in [_SEQUENCE] * stepped + [name])
-        lengths = [f"partition {{ row_length: {_quoted(f'{name}#len{at}')} }}" for at in range(1 + stepped, depth)]
+        path = " ".join(f"step: {_quoted(step)}" for step in [_SEQUENCE] * in_feature_lists + [name])
+        lengths = [
+            f"partition {{ row_length: {_quoted(f'{name}#len{at}')} }}" for at in range(1 + in_feature_lists, depth)
+        ]
         tensor = _block("ragged_tensor", f"feature_path {{ {path} }}", *lengths)
     return _block("tensor_representation", f"key: {_quoted(name)}", _block("value", tensor))
 

@@ -11,7 +11,7 @@ from readers.batching.read_ahead import placing
 from readers.sources.base import Rows, Source
 from readers.sources.records import RecordSource
 from readers.tfrecord.infer import sample
-from readers.tfrecord.shards import Damage
+from readers.tfrecord.shards import DamagePolicy
 from seqcodecs.columns import Columns
 from seqcodecs.plan import Type
 from seqcodecs.profile import Profile
@@ -25,7 +25,7 @@ _SAMPLE_BYTES = 16 << 20
 
 
 @dataclass
-class Figures:
+class Stats:
     """Grows as it sees rows. Nodes go by their index in the plan."""
 
     rows: int = 0
@@ -53,32 +53,32 @@ class Figures:
                 self.lengths[node.index].update(dict(zip(*(part.tolist() for part in found), strict=True)))
 
 
-def measure(source: Source, *, scan: bool) -> Figures:
-    figures = Figures()
+def collect_stats(source: Source, *, scan: bool) -> Stats:
+    stats = Stats()
     if isinstance(source, RecordSource):
-        decoder = Decoder(source.stored, source.spec, tight=False)
-        for piece in sample(source.shards, Damage(), scan=scan):
+        decoder = Decoder(source.stored, source.spec, check_profile=False)
+        for piece in sample(source.shards, DamagePolicy(), scan=scan):
             with piece.placing():
-                figures.observe(decoder.columns(piece.records), piece.records)
+                stats.observe(decoder.columns(piece.records), piece.records)
         # Other tools' files do not tell their rows, but plain ones add up.
-        plain = figures.record_bytes == sum(shard.size for shard in source.shards)
-        figures.whole = scan or plain or figures.rows == source.spec.rows
-        return figures
+        plain = stats.record_bytes == sum(shard.size for shard in source.shards)
+        stats.whole = scan or plain or stats.rows == source.spec.rows
+        return stats
     # Parquet is measured as the records that it would become.
     encoder, groups = Encoder(source.spec.plan), len(source.block_rows)
     chosen = range(groups) if scan else sorted({groups * at // _SAMPLE_GROUPS for at in range(_SAMPLE_GROUPS)})[:groups]
     for group in chosen:
-        enough = figures.record_bytes + _SAMPLE_BYTES // len(chosen)
+        enough = stats.record_bytes + _SAMPLE_BYTES // len(chosen)
         for rows in _rows_of(source, group):
             with placing(source, rows):
                 columns = encoder.flatten(rows.data)
                 encoded = encoder.encode(columns)
             starts = encoded.offsets[:-1] + (address_of(encoded.data) + HEADER_BYTES)
-            figures.observe(columns, Records((encoded.data,), starts, np.diff(encoded.offsets) - FRAME_BYTES))
-            if not scan and figures.record_bytes >= enough:
+            stats.observe(columns, Records((encoded.data,), starts, np.diff(encoded.offsets) - FRAME_BYTES))
+            if not scan and stats.record_bytes >= enough:
                 break
-    figures.whole = figures.rows == source.rows
-    return figures
+    stats.whole = stats.rows == source.rows
+    return stats
 
 
 def _rows_of(source: Source, block: int) -> Iterator[Rows]:
@@ -97,8 +97,8 @@ def _tables(source: Source, most: int) -> Iterator[pa.Table]:
     if not isinstance(source, RecordSource):
         yield from (source.table(rows) for group in range(len(source.block_rows)) for rows in _rows_of(source, group))
         return
-    decoder = Decoder(source.stored, source.spec, tight=False)
-    for piece in sample(source.shards, Damage(), scan=True):
+    decoder = Decoder(source.stored, source.spec, check_profile=False)
+    for piece in sample(source.shards, DamagePolicy(), scan=True):
         with piece.placing():
             table = decoder.table(piece.records[:most])
         yield table

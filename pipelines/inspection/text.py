@@ -8,14 +8,14 @@ from itertools import islice, zip_longest
 
 import pyarrow as pa
 
-from pipelines.inspection.stats import Figures
+from pipelines.inspection.stats import Stats
 from seqcodecs import Spec
 from seqcodecs.plan import Node, Plan, Role, Type
 
 _HEADINGS = ("column", "type", "shape", "nulls", "in record", "bytes", "lengths")
 _BARS = "▁▂▃▄▅▆▇█"
 _BINS = 10
-_MOST_ITEMS, _MOST_LETTERS, _MOST_VALUES = 8, 60, 12
+_MAX_ITEMS, _MAX_LETTERS, _MAX_VALUES = 8, 60, 12
 
 
 def printable(name: str) -> str:
@@ -57,30 +57,30 @@ def histogram(lengths: Counter[int]) -> str:
     return f"{least:,} {bars} {most:,}  mean {mean:,.1f}"
 
 
-def _leaf_bytes(plan: Plan, figures: Figures) -> Counter[int]:
+def _leaf_bytes(plan: Plan, stats: Stats) -> Counter[int]:
     """A leaf is charged with all its keys, and the first leaf of a list or struct with that one's null positions."""
     sizes: Counter[int] = Counter()
     for key in plan.keys:
-        if seen := figures.survey.keys.get(key.name):
+        if seen := stats.survey.keys.get(key.name):
             sizes[next(node.index for node in plan.subtree(plan.nodes[key.node]) if node.is_leaf)] += seen.bytes
     return sizes
 
 
-def _nulls(leaf: Node, spec: Spec, figures: Figures) -> Iterator[str]:
+def _nulls(leaf: Node, spec: Spec, stats: Stats) -> Iterator[str]:
     for node in (*(spec.plan.nodes[index] for index in leaf.lists), leaf):
         kind = "rows" if not node.depth else "lists" if node.type is Type.LIST else "values"
-        if count := figures.nulls[node.index]:
-            yield f"{percent(count, figures.entries[node.index])} of {kind}"
-        elif node.place in spec.profile.nulls:
+        if count := stats.nulls[node.index]:
+            yield f"{percent(count, stats.entries[node.index])} of {kind}"
+        elif node.id in spec.profile.nulls:
             yield f"allowed in {kind}"
 
 
-def leaf_table(spec: Spec, figures: Figures) -> list[str]:
+def leaf_table(spec: Spec, stats: Stats) -> list[str]:
     """A line for each leaf, and one more for each further level that is ragged or has nulls."""
     plan, rows = spec.plan, list[Sequence[str]]([_HEADINGS])
-    sizes = _leaf_bytes(plan, figures)
+    sizes = _leaf_bytes(plan, stats)
     total = sizes.total()
-    stepped = {key.node for key in plan.keys if key.role is Role.VALUES and key.stepped}
+    in_feature_lists = {key.node for key in plan.keys if key.role is Role.VALUES and key.in_feature_lists}
     for leaf in plan.leaves:
         shape = spec.shape(leaf)
         ragged = [index for index, length in zip(leaf.lists, shape, strict=True) if length is None]
@@ -88,16 +88,16 @@ def leaf_table(spec: Spec, figures: Figures) -> list[str]:
             [printable(leaf.name)],
             [str(leaf.arrow)],
             [f"[{', '.join(str(length or 'N') for length in shape)}]" if shape else "scalar"],
-            list(_nulls(leaf, spec, figures)) or ["-"],
-            ["features" if spec.layout.example else "feature_lists" if leaf.index in stepped else "context"],
+            list(_nulls(leaf, spec, stats)) or ["-"],
+            ["features" if spec.layout.example else "feature_lists" if leaf.index in in_feature_lists else "context"],
             [percent(sizes[leaf.index], total) if total else "-"],
-            [histogram(figures.lengths[index]) for index in ragged],
+            [histogram(stats.lengths[index]) for index in ragged],
         )
         rows += zip_longest(*cells, fillvalue="")
     return aligned(rows, right=_HEADINGS.index("bytes"))
 
 
-def show_value(value: pa.Scalar, room: int = _MOST_VALUES) -> str:
+def show_value(value: pa.Scalar, room: int = _MAX_VALUES) -> str:
     """On one line, with long lists and strings shortened to about `room` values in all."""
     if not value.is_valid:
         return "null"
@@ -108,7 +108,7 @@ def show_value(value: pa.Scalar, room: int = _MOST_VALUES) -> str:
         return "{" + ", ".join(f"{printable(name)}: {show_value(held, each)}" for name, held in value.items()) + "}"
     if isinstance(value, pa.ListScalar):
         nested = value.values.type.num_fields
-        count = min(len(value), max(min(_MOST_ITEMS // (2 if nested else 1), room), 2))
+        count = min(len(value), max(min(_MAX_ITEMS // (2 if nested else 1), room), 2))
         items = [show_value(item, room // count) for item in islice(value.values, count)]
         return f"[{', '.join(items + [f'... {len(value) - count:,} more'] * (count < len(value)))}]"
     if pa.types.is_temporal(value.type):  # Python's own types lack nanoseconds and far years.
@@ -122,7 +122,7 @@ def show_value(value: pa.Scalar, room: int = _MOST_VALUES) -> str:
     except UnicodeDecodeError:
         held = value.as_buffer().to_pybytes()
     if isinstance(held, str | bytes):
-        start = held[:_MOST_LETTERS]
+        start = held[:_MAX_LETTERS]
         text = json.dumps(start, ensure_ascii=not start.isprintable()) if isinstance(start, str) else repr(start)
         return text + (f"... {len(held) - len(start):,} more" if len(start) < len(held) else "")
     if value.type == pa.float32():

@@ -7,17 +7,17 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipelines.reporting import counted, in_bytes, progress_bar
+from pipelines.reporting import format_bytes, pluralize, progress_bar
 from readers.batching import order
-from readers.batching.read_ahead import feed, placing
-from readers.sources.factory import Request, open_source
+from readers.batching.read_ahead import placing, read_rows
+from readers.sources.factory import LoadOptions, open_source
 from readers.sources.records import RecordSource
 from readers.storage import layout
 from readers.storage.delete import remove_folder
 from readers.storage.locations import Location
 from readers.storage.upload import make_folder
 from seqcodecs import Error, Spec
-from seqcodecs.arrow.rebuild import conform
+from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.plan import Node, Plan, make_plan
 from seqcodecs.schema import arrow_types
 
@@ -36,7 +36,7 @@ def _field(node: Node, spec: Spec) -> pa.Field:
     type_, plain = node.field.type, node.arrow
     if not node.is_leaf:
         inner = [_field(child, spec) for child in spec.plan.children[node.index]]
-        if pa.types.is_fixed_size_list(plain) and node.place in spec.profile.nulls:
+        if pa.types.is_fixed_size_list(plain) and node.id in spec.profile.nulls:
             type_ = pa.list_(inner[0])
         elif inner != arrow_types.children(type_):
             type_ = arrow_types.with_children(type_, inner)
@@ -52,14 +52,14 @@ def to_parquet(paths: list[str], output: Location, quiet: bool) -> None:
     existed = output.exists()
     if output.info().is_file or output.list(recursive=False):
         raise Error(f"the output {output} exists and is not an empty folder; remove it, or choose another")
-    source = open_source(paths, Request(scan=True))
+    source = open_source(paths, LoadOptions(scan=True))
     if not isinstance(source, RecordSource):
         raise Error(f"{paths[0]} is Parquet already; restore takes records")
     # A new local folder appears whole, by one rename. Elsewhere, the files move out of a folder that readers pass over.
     renaming = output.is_local and not existed
     staging = output.parent / f".{output.name[:50]}-{uuid.uuid4().hex}.tmp" if renaming else output / "_temporary"
     try:
-        with output.explaining("write to"):
+        with output.translate_errors("write to"):
             make_folder(staging)
             sizes = _write_files(source, staging, quiet)
             if renaming:
@@ -71,8 +71,8 @@ def to_parquet(paths: list[str], output: Location, quiet: bool) -> None:
         with suppress(Error):
             remove_folder(staging)
     if not quiet:
-        files = counted(len(sizes), "file")
-        print(f"Wrote {counted(source.rows, 'row')} to {output} in {files}, {in_bytes(sum(sizes.values()))}.")
+        files = pluralize(len(sizes), "file")
+        print(f"Wrote {pluralize(source.rows, 'row')} to {output} in {files}, {format_bytes(sum(sizes.values()))}.")
 
 
 def _move_out(staging: Location, output: Location, names: list[str]) -> None:
@@ -112,9 +112,9 @@ def _row_groups(source: RecordSource, plan: Plan, quiet: bool) -> Iterator[pa.Ta
     held: list[pa.RecordBatch] = []
     size = 0
     with progress_bar(source.rows, 0, quiet) as bar:
-        for rows in feed(source, lambda: iter([order.windows(source, (), 0)]), None):
+        for rows in read_rows(source, lambda: iter([order.epoch_buffers(source, (), 0)]), None):
             with placing(source, rows):
-                batches = [conform(batch, plan) for batch in source.table(rows).to_batches()]
+                batches = [cast_batch(batch, plan) for batch in source.table(rows).to_batches()]
             bar.update(len(rows))
             held += batches
             if (size := size + sum(batch.get_total_buffer_size() for batch in batches)) >= _GROUP_BYTES:

@@ -10,7 +10,7 @@ from pipelines.job.options import Options
 from seqcodecs import Error, Spec
 from seqcodecs.categories import positions
 from seqcodecs.columns import Columns
-from seqcodecs.errors import MisfitError, UsageError
+from seqcodecs.errors import MismatchError, UsageError
 from seqcodecs.merge import merge_specs, require_readable
 from seqcodecs.plan import Layout, Node, Plan, Type, make_plan
 from seqcodecs.profile import Profile, check, declare, is_ordered
@@ -31,9 +31,9 @@ class Contract:
                 self._check_categories(columns)
             else:
                 check(columns, self.declared.lengths, None)
-        except MisfitError as error:
+        except MismatchError as error:
             held = f"the spec of {self.holder} changes only with --widen"
-            raise error.advise(held if self.holder else "write N in --shape for a length that varies") from None
+            raise error.with_remedy(held if self.holder else "write N in --shape for a length that varies") from None
 
     def _check_categories(self, columns: Columns) -> None:
         for place, values in columns.categories.items():
@@ -45,7 +45,7 @@ class Contract:
         profile = Profile()
         profile.merge(self.known)
         profile.merge(seen)
-        return replace(self.spec, profile=profile.settled(self.spec.plan, self.declared))
+        return replace(self.spec, profile=profile.finalized(self.spec.plan, self.declared))
 
 
 def make_contract(
@@ -59,7 +59,7 @@ def make_contract(
     doubles = options.doubles or (held.doubles if held else "exact")
     if held and doubles != held.doubles and not (options.widen and doubles == "exact"):
         raise Error(f"{name} was written with --doubles {held.doubles}; leave that option out to follow it")
-    schema = schemas.narrow(schema) if doubles == "float32" else schemas.tidy(schema)
+    schema = schemas.narrow(schema) if doubles == "float32" else schemas.normalize(schema)
     offered = schema.names
     if held:
         schema = _fit(make_plan(schema, layout), held.plan, name, options.widen)
@@ -73,11 +73,11 @@ def make_contract(
     if held:
         known.merge(held.profile)
         for folder, spec in stored.items():
-            known.nulls |= {node.place for node in require_readable(spec.plan, plan, folder)} if spec.rows else set()
+            known.nulls |= {node.id for node in require_readable(spec.plan, plan, folder)} if spec.rows else set()
             for place, length in declared.lengths.items():
                 if length and spec.rows and spec.profile.lengths.get(place) != length:
                     raise Error(f"--shape fixes a length of {place[0]} that the rows already in {folder} do not have")
-    profile = known.settled(plan, declared)
+    profile = known.finalized(plan, declared)
     for folder, spec in {} if options.widen else holders.items():
         if (profile.lengths, profile.nulls) != (spec.profile.lengths, spec.profile.nulls):
             raise Error(f"--shape, --nullable or --like would change the spec of {folder}; allow that with --widen")
@@ -102,8 +102,8 @@ def _fit(given: Plan, held: Plan, name: str, widen: bool) -> pa.Schema:
     """The schema to write. Narrower values fit as they are; any other difference needs --widen."""
     try:
         unified = make_plan(schemas.unify(held.schema, given.schema), held.layout)
-    except schemas.ClashError as clash:
-        raise clash.between(name, "the input") from None
+    except schemas.TypeConflictError as conflict:
+        raise conflict.between(name, "the input") from None
     if widen:
         return unified.schema
     ours, theirs = ({leaf.name: leaf for leaf in plan.leaves} for plan in (given, held))
@@ -150,7 +150,7 @@ def _partition_keys(plan: Plan, options: Options, stored: Mapping[str, Spec]) ->
         if not textual or not key or pa.types.is_time(node.arrow) or pa.types.is_duration(node.arrow):
             raise Error(
                 f"--partition-by needs a string, integer, boolean, decimal, date or timestamp, and {key} is"
-                f" {arrow_types.show(node.arrow)}"
+                f" {arrow_types.format_type(node.arrow)}"
             )
     return keys or ()
 

@@ -77,7 +77,7 @@ class Receipt:
         return cls(**fields | {"shards": [(split, Shard(**s)) for split, s in fields["shards"]], "profile": profile})
 
 
-def total(receipts: Iterable[Receipt]) -> Receipt:
+def sum_receipts(receipts: Iterable[Receipt]) -> Receipt:
     """With the shards in the order of the receipts' numbers."""
     result = Receipt()
     for receipt in sorted(receipts, key=lambda receipt: receipt.number):

@@ -13,7 +13,7 @@ from typing import Any
 
 from readers.udf.function import FORMATS
 from seqcodecs import Spec
-from seqcodecs.errors import UsageError, as_names, whole_number
+from seqcodecs.errors import UsageError, as_names, require_int
 
 # ruff: noqa: RUF009 (`_option` makes a field, which ruff cannot see)
 
@@ -32,7 +32,7 @@ def _names(value: Any) -> tuple[str, ...]:
 
 
 def _count(value: Any) -> int:
-    return whole_number("it", int(value) if isinstance(value, str) and value.isdecimal() else value, 1)
+    return require_int("it", int(value) if isinstance(value, str) and value.isdecimal() else value, 1)
 
 
 def _switch(value: Any) -> bool:

@@ -15,7 +15,7 @@ from seqcodecs import Error
 from seqcodecs.errors import TransientError
 from seqcodecs.schema import arrow_types, schemas
 
-_MOST_TRIALS = 64
+_MAX_TRIALS = 64
 _OURS = (__file__, inspect.getfile(Function))
 
 
@@ -56,13 +56,15 @@ def apply(function: Function, table: pa.Table, rows: str) -> pa.Table:
 def result_schema(function: Function, source: pa.Schema, sample: Iterable[pa.RecordBatch]) -> pa.Schema:
     """From its first results, going on while they are empty or leave a type open."""
     schema = None
-    for _, batch in zip(range(_MOST_TRIALS), sample, strict=False):
+    for _, batch in zip(range(_MAX_TRIALS), sample, strict=False):
         result = apply(function, pa.Table.from_batches([batch]), "a sample of the rows")
         if result.num_rows:
             try:
-                schema = schemas.unify(schema or schemas.tidy(result.schema), schemas.tidy(result.schema))
-            except schemas.ClashError as clash:
-                raise clash.between(f"one result of {function}", "another") from None
+                schema = schemas.unify(schema or schemas.normalize(result.schema), schemas.normalize(result.schema))
+            except schemas.TypeConflictError as conflict:
+                raise conflict.between(f"one result of {function}", "another") from None
             if not any(map(arrow_types.has_null_type, schema.types)):
                 break
-    return schema or schemas.tidy(apply(function, pa.Table.from_batches([], source), "a table with no rows").schema)
+    return schema or schemas.normalize(
+        apply(function, pa.Table.from_batches([], source), "a table with no rows").schema
+    )

@@ -68,7 +68,7 @@ def _digest(data: bytes) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
 
 
-def own_sources(function: Callable[..., Any]) -> dict[str, bytes]:
+def user_sources(function: Callable[..., Any]) -> dict[str, bytes]:
     """The Python files of the function's module or package, and of those beside it that have been imported.
 
     They are given by their paths from there. What pip has installed is left out.

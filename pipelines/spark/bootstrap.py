@@ -14,7 +14,7 @@ from typing import Any
 MARK = "seqrecords reports "
 PACKAGES = ("seqcodecs", "readers", "pipelines")
 
-Cargo = dict[str, Any]
+Deployment = dict[str, Any]
 """The names of a session's archives, and what the driver runs. See `shipping.ship`."""
 
 
@@ -23,15 +23,15 @@ def failure(message: str) -> RuntimeError:
     return RuntimeError(MARK + json.dumps(message))
 
 
-def unpack(cargo: Cargo, pickled: bytes) -> Any:
+def unpack(deployment: Deployment, pickled: bytes) -> Any:
     if "pipelines.spark" not in sys.modules:
-        _import_package(cargo)
+        _import_package(deployment)
     # Before each task, Spark has every cached importer of pyspark.zip read that archive's index again, for 0.1 s.
     for path, finder in list(sys.path_importer_cache.items()):
         if isinstance(finder, zipimport.zipimporter):
             del sys.path_importer_cache[path]
-    if cargo["code"]:
-        _prefer(_unpacked(cargo["code"]), cargo["modules"])
+    if deployment["code"]:
+        _prefer(_unpacked(deployment["code"]), deployment["modules"])
     try:
         return pickle.loads(pickled)
     except ModuleNotFoundError as error:
@@ -64,8 +64,8 @@ def _forget(packages: tuple[str, ...]) -> None:
         del sys.modules[name]
 
 
-def _import_package(cargo: Cargo) -> None:
-    folder = _unpacked(cargo["package"])
+def _import_package(deployment: Deployment) -> None:
+    folder = _unpacked(deployment["package"])
     _prefer(folder, PACKAGES)
     try:
         try:
@@ -75,7 +75,7 @@ def _import_package(cargo: Cargo) -> None:
                 raise
             sys.path.remove(folder)
             _forget(PACKAGES)
-            _require_installed(cargo, error)
+            _require_installed(deployment, error)
         importlib.import_module("pipelines.spark")
     except ModuleNotFoundError as error:
         raise _lacking(error) from None
@@ -83,12 +83,12 @@ def _import_package(cargo: Cargo) -> None:
     gc.freeze()
 
 
-def _require_installed(cargo: Cargo, cause: ImportError) -> None:
+def _require_installed(deployment: Deployment, cause: ImportError) -> None:
     found = next((installed.version for installed in metadata.distributions(name="seqrecords")), None)
-    if found != cargo["version"]:
+    if found != deployment["version"]:
         raise failure(
-            f"the driver's build of seqrecords, for {cargo['platform']}, does not load on Spark's workers, which run"
-            f" {sysconfig.get_platform()} ({cause}); install seqrecords=={cargo['version']} in their {sys.executable}"
+            f"the driver's build of seqrecords, for {deployment['platform']}, does not load on Spark's workers, which run"
+            f" {sysconfig.get_platform()} ({cause}); install seqrecords=={deployment['version']} in their {sys.executable}"
             + (f", which has {found}" if found else "")
         )
 

@@ -8,15 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from pipelines.commit.cleanup import settle
-from pipelines.commit.contents import inspect
+from pipelines.commit.cleanup import clean_up
+from pipelines.commit.contents import list_contents
 from pipelines.spark.dataframe import require_frame, write
 from readers import Dataset
-from readers.sources.factory import Request, open_source
+from readers.sources.factory import LoadOptions, open_source
 from readers.storage import layout
 from readers.storage.delete import remove_if_empty
 from readers.storage.locations import Location, PathLike, locate
-from readers.threads import in_parallel
+from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
 
@@ -73,7 +73,7 @@ def cache(df: Any, cache_dir: PathLike) -> Cached:
         with entry.writing:
             if not (entry.place / layout.SPEC).exists():
                 write(df, entry.url, quiet=True)
-        return Cached(open_source(entry.url, Request()), _lease=lease)
+        return Cached(open_source(entry.url, LoadOptions()), _lease=lease)
     except BaseException:
         with suppress(Error):
             _release(lease)
@@ -83,7 +83,7 @@ def cache(df: Any, cache_dir: PathLike) -> Cached:
 def _states(urls: list[str]) -> object:
     """Files that pyarrow cannot look at are taken to have changed."""
     try:
-        found = in_parallel(Location.info, locate(sorted(urls)))
+        found = parallel_map(Location.info, locate(sorted(urls)))
     except Error:
         return uuid.uuid4()
     return [(info.path, info.size, info.mtime_ns) for info in found]
@@ -119,7 +119,7 @@ def _release(lease: str) -> None:
 def _remove(entry: _Entry) -> None:
     """Only our own files, should someone have put others there."""
     if entry.process == os.getpid():
-        settle(entry.place, inspect(entry.place), {}, entry.place / layout.WORK)
+        clean_up(entry.place, list_contents(entry.place), {}, entry.place / layout.WORK)
         remove_if_empty(entry.place)
 
 

@@ -12,21 +12,21 @@ from pyspark import TaskContext
 
 from pipelines.commit.transaction import abandon, begin, commit, prepare
 from pipelines.job import transforms
-from pipelines.job.job import Job, Receipt, total
+from pipelines.job.job import Job, Receipt, sum_receipts
 from pipelines.job.options import make_options
 from pipelines.reporting import report, report_nothing
 from pipelines.spark import outcomes
-from pipelines.spark.bootstrap import Cargo
-from pipelines.spark.outcomes import Attempts
+from pipelines.spark.bootstrap import Deployment
+from pipelines.spark.outcomes import TaskRunner
 from pipelines.spark.shipping import for_workers, ship
 from pipelines.spark.types import needed_columns, received, source_schema
 from pipelines.tasks.run import write_tables
 from readers.storage.locations import PathLike, locate
 from seqcodecs import Error, Spec
-from seqcodecs.arrow.rebuild import conform
+from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import UsageError
 from seqcodecs.plan import make_plan
-from seqcodecs.wire.encoder import bounded
+from seqcodecs.wire.encoder import split_by_size
 
 _SAMPLE_BATCHES = 32
 
@@ -47,13 +47,13 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
     # mapInArrow looks its columns up by name, and takes a dot for nesting.
     if len(needed) < len(df.schema) or not all(name.isidentifier() for name in names):
         df = df.toDF(*(f"c{at}" for at in range(len(df.schema)))).select(*(f"c{at}" for at in needed))
-    cargo = ship(df.sparkSession, transforms.find(chosen))
-    transaction = prepare(target, schema, chosen, sample=_sample(df, cargo, names, schema))
+    deployment = ship(df.sparkSession, transforms.find(chosen))
+    transaction = prepare(target, schema, chosen, sample=_sample(df, deployment, names, schema))
     if not transaction.needed:
         return report_nothing(transaction, commit(transaction, []))
     if chosen.shards or chosen.workers:
         df = df.repartition(chosen.shards) if chosen.shards else df.coalesce(chosen.workers)
-    done = df.mapInArrow(for_workers(cargo, partial(_write, Attempts(transaction.job), names)), outcomes.COLUMN)
+    done = df.mapInArrow(for_workers(deployment, partial(_write, TaskRunner(transaction.job), names)), outcomes.COLUMN)
     try:
         begin(transaction)
         with outcomes.unwrapping():
@@ -63,7 +63,7 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
         with suppress(Error):
             abandon(transaction)
         raise
-    report(transaction.job, spec, total(receipts), Receipt(), started)
+    report(transaction.job, spec, sum_receipts(receipts), Receipt(), started)
     return spec
 
 
@@ -82,15 +82,15 @@ def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Receipt:
     return write_tables(job, number, batches, f"partition {number}")
 
 
-def _write(attempts: Attempts, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    yield outcomes.as_batch(attempts.run(lambda: [write_partition(attempts.job, received(batches, names))]))
+def _write(runner: TaskRunner, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    yield outcomes.as_batch(runner.run(lambda: [write_partition(runner.job, received(batches, names))]))
 
 
-def _sample(df: Any, cargo: Cargo, names: list[str], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+def _sample(df: Any, deployment: Deployment, names: list[str], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     """Spark computes nothing until this is asked, and then only the first partitions. One batch is mostly enough."""
     seen = 0
     for count in (1, _SAMPLE_BATCHES):
-        head = df.mapInArrow(for_workers(cargo, partial(_head, names, schema, count)), outcomes.COLUMN)
+        head = df.mapInArrow(for_workers(deployment, partial(_head, names, schema, count)), outcomes.COLUMN)
         with outcomes.unwrapping():
             rows = head.take(count)
         yield from (pa.ipc.read_record_batch(pa.py_buffer(row[0]), schema) for row in rows[seen:])
@@ -102,5 +102,5 @@ def _head(
     names: list[str], schema: pa.Schema, count: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     plan = make_plan(schema)
-    for piece in islice((piece for batch in received(batches, names) for piece in bounded(batch)), count):
-        yield outcomes.as_batch(conform(piece, plan).serialize().to_pybytes())
+    for piece in islice((piece for batch in received(batches, names) for piece in split_by_size(batch)), count):
+        yield outcomes.as_batch(cast_batch(piece, plan).serialize().to_pybytes())

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from pipelines.job.job import Job, Receipt
 from pipelines.spark import outcomes
-from pipelines.spark.bootstrap import Cargo
-from pipelines.spark.outcomes import Attempts
+from pipelines.spark.bootstrap import Deployment
+from pipelines.spark.outcomes import TaskRunner
 from pipelines.spark.sessions import context_of, find_session
 from pipelines.spark.shipping import for_workers, ship
 from pipelines.tasks.engine import RunTasks
@@ -34,13 +34,13 @@ def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> Ru
 
 
 def _run_tasks(
-    session: Any, cargo: Cargo, job: Job, tasks: Sequence[Task], on_rows: Callable[[int], object]
+    session: Any, deployment: Deployment, job: Job, tasks: Sequence[Task], on_rows: Callable[[int], object]
 ) -> list[Receipt]:
     try:
         with outcomes.unwrapping():
             count = min(len(tasks), job.options.workers or _spark_tasks(tasks, _slots_of(session)))
             shares = [pickle.dumps(tasks[at::count]) for at in range(count)]
-            receipts = outcomes.receipts_of(_map(session, cargo, Attempts(job), shares))
+            receipts = outcomes.receipts_of(_map(session, deployment, TaskRunner(job), shares))
     except Error:
         raise
     except Exception as error:  # Such as a lost executor.
@@ -64,23 +64,23 @@ def _slots_of(session: Any) -> int:
     return _slots[session]
 
 
-def _map(session: Any, cargo: Cargo, attempts: Attempts, shares: list[bytes]) -> list[bytes]:
+def _map(session: Any, deployment: Deployment, runner: TaskRunner, shares: list[bytes]) -> list[bytes]:
     """One Spark task for each share, which it alone is sent."""
     if context := context_of(session):  # An RDD needs no query plan and no shuffle.
-        function = for_workers(cargo, partial(_run_shares, attempts))
+        function = for_workers(deployment, partial(_run_shares, runner))
         return context.parallelize(shares, len(shares)).mapPartitions(function).collect()
     # Rows are dealt out in turn, which is even only if they come from one partition.
     frame = session.createDataFrame([(share,) for share in shares], "share binary").coalesce(1).repartition(len(shares))
-    done = frame.mapInArrow(for_workers(cargo, partial(_run_batches, attempts)), outcomes.COLUMN)
+    done = frame.mapInArrow(for_workers(deployment, partial(_run_batches, runner)), outcomes.COLUMN)
     return [row[0] for row in done.collect()]
 
 
-def _run_shares(attempts: Attempts, shares: Iterable[bytes]) -> Iterator[bytes]:
+def _run_shares(runner: TaskRunner, shares: Iterable[bytes]) -> Iterator[bytes]:
     for share in shares:
         for task in pickle.loads(share):
-            yield attempts.run(partial(run_task, attempts.job, task))
+            yield runner.run(partial(run_task, runner.job, task))
 
 
-def _run_batches(attempts: Attempts, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _run_batches(runner: TaskRunner, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     shares = (share for batch in batches for share in batch[0].to_pylist())
-    return map(outcomes.as_batch, _run_shares(attempts, shares))
+    return map(outcomes.as_batch, _run_shares(runner, shares))

@@ -21,7 +21,7 @@ _REPORT = re.compile(re.escape(bootstrap.MARK) + r'("(?:[^"\\\n]|\\.)*")')
 
 
 @dataclass(frozen=True)
-class Attempts:
+class TaskRunner:
     """Runs the Spark tasks of one job."""
 
     job: Job

@@ -19,9 +19,9 @@ from typing import Any
 
 from pyspark import cloudpickle
 
-from pipelines.remote.package import build_wheel, own_sources
+from pipelines.remote.package import build_wheel, user_sources
 from pipelines.spark import bootstrap
-from pipelines.spark.bootstrap import Cargo
+from pipelines.spark.bootstrap import Deployment
 from pipelines.spark.sessions import context_of
 from readers.udf.function import Function
 from seqcodecs import Error
@@ -32,9 +32,9 @@ _lock = threading.Lock()
 _shipped: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
-def ship(session: Any, transform: Function | None = None) -> Cargo:
+def ship(session: Any, transform: Function | None = None) -> Deployment:
     """Each archive travels once a session. Python could not import the native codec from a mere zip on its path."""
-    sources = own_sources(transform.call) if transform else {}
+    sources = user_sources(transform.call) if transform else {}
     with _lock:
         package, code = _package(), _archive("transform", _zipped(sources)) if sources else None
         context = context_of(session)
@@ -53,13 +53,13 @@ def ship(session: Any, transform: Function | None = None) -> Cargo:
 
 
 @dataclass(frozen=True)
-class Travelling:
+class ShippedObject:
     """An object that Spark can unpickle in a worker that has yet to import this package."""
 
-    cargo: Cargo
+    deployment: Deployment
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return bootstrap.unpack, (self.cargo, pickle.dumps(_Bare(type(self), self.__getstate__())))
+        return bootstrap.unpack, (self.deployment, pickle.dumps(_Bare(type(self), self.__getstate__())))
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,13 @@ class _Bare:
         return object.__new__, (self.kind,), self.state
 
 
-def for_workers(cargo: Cargo, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def for_workers(deployment: Deployment, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A function that Spark can send anywhere."""
     try:
         pickled = cloudpickle.dumps(function)
     except Exception as error:
         raise Error(f"the transform or the file system cannot be sent to Spark's workers: {error}") from None
-    return lambda given: bootstrap.unpack(cargo, pickled)(given)
+    return lambda given: bootstrap.unpack(deployment, pickled)(given)
 
 
 @functools.cache

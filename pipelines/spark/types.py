@@ -10,7 +10,7 @@ from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 from pyspark.sql.types import StructField, StructType
 
 from pipelines.job.options import Options
-from pipelines.tasks.inputs import chosen_schema
+from pipelines.tasks.inputs import selected_schema
 from seqcodecs import Error
 from seqcodecs.arrow import vectors
 from seqcodecs.schema import arrow_types, schemas
@@ -53,13 +53,13 @@ def needed_columns(schema: Any, options: Options) -> list[int]:
 def source_schema(schema: Any, options: Options) -> pa.Schema:
     """Of the rows to write, with ML vectors as lists."""
     sent = sent_schema(schema[at] for at in needed_columns(schema, options))
-    return chosen_schema(vectors.as_lists(sent, schema.json()), options)
+    return selected_schema(vectors.as_lists(sent, schema.json()), options)
 
 
 def received(batches: Iterable[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:
     """Spark's batches under the frame's own column names, cut so that their vectors can be made dense."""
     for batch in batches:
-        yield from vectors.bounded_when_dense(batch.rename_columns(names))
+        yield from vectors.split_by_dense_size(batch.rename_columns(names))
 
 
 def spark_schema(schema: pa.Schema) -> Any:

@@ -11,16 +11,16 @@ import pyarrow as pa
 from pipelines.commit import modes
 from pipelines.job.options import Options
 from readers.parquet.footers import read_footers
-from readers.parquet.row_groups import RowGroupReader, Run, whole_groups
+from readers.parquet.row_groups import RowGroupReader, RowRange, whole_groups
 from readers.sources.discovery import as_locations
 from readers.storage import layout, partitions
 from readers.storage.listing import File, list_files
 from readers.storage.locations import Location
 from seqcodecs import Error
-from seqcodecs.arrow.rebuild import conform
+from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.schema import arrow_types, schemas
-from seqcodecs.wire.encoder import bounded, decoded_size
+from seqcodecs.wire.encoder import decoded_size, split_by_size
 
 _SAMPLED_GROUPS, _SAMPLED_BATCHES = 16, 64
 
@@ -47,7 +47,7 @@ def _received(stream: pa.Buffer, first_row: int) -> Held:
     return Held(batch, first_row, 0, len(batch))
 
 
-Piece = Run | Held
+Piece = RowRange | Held
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class Input:
     int96_unit: str = "ns"
 
 
-def chosen_schema(schema: pa.Schema, options: Options) -> pa.Schema:
+def selected_schema(schema: pa.Schema, options: Options) -> pa.Schema:
     schema = schemas.without_index(schema) if options.columns is None else schemas.select(schema, options.columns)
-    return schemas.tidy(schema)
+    return schemas.normalize(schema)
 
 
 def _outside(output: Location, sources: list[Location]) -> list[File]:
@@ -68,7 +68,7 @@ def _outside(output: Location, sources: list[Location]) -> list[File]:
     real = output.resolved()
 
     def inside(place: Location) -> bool:
-        return (place / "_").below(output) is not None or (place.resolved() / "_").below(real) is not None
+        return (place / "_").relative_to(output) is not None or (place.resolved() / "_").relative_to(real) is not None
 
     def refuse(places: Iterable[Location]) -> None:
         if held := next(filter(inside, places), None):
@@ -102,10 +102,10 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     if isinstance(source, pa.Table | pa.RecordBatch):
         groups: list[tuple[Piece, int]] = []
         first = 0
-        for batch in bounded(source):
+        for batch in split_by_size(source):
             groups.append((Held(batch, first, 0, len(batch)), decoded_size(batch)))
             first += len(batch)
-        return Input(chosen_schema(source.schema, options), groups, None)
+        return Input(selected_schema(source.schema, options), groups, None)
     locations = as_locations(source)
     files = _outside(output, locations)
     if not files:
@@ -125,13 +125,15 @@ def read_pieces(plan: Plan, int96_unit: str, pieces: Sequence[Piece]) -> Iterato
     joined: list[Piece] = []
     for piece in pieces:
         both = (
-            joined[-1].followed_by(piece) if joined and isinstance(joined[-1], Run) and isinstance(piece, Run) else None
+            joined[-1].followed_by(piece)
+            if joined and isinstance(joined[-1], RowRange) and isinstance(piece, RowRange)
+            else None
         )
         joined[len(joined) - bool(both) :] = [both or piece]
     for piece in joined:
         row = piece.first_row + piece.start
         if isinstance(piece, Held):
-            yield conform(piece.batch[piece.start : piece.stop], plan), "the table", row
+            yield cast_batch(piece.batch[piece.start : piece.stop], plan), "the table", row
             continue
         for batch in reader.read(piece):
             yield batch, str(piece.file.location), row

@@ -10,7 +10,7 @@ from pipelines.tasks.engine import RunTasks
 from pipelines.tasks.plan import Task
 from pipelines.tasks.run import run_task
 from readers.storage.locations import Location
-from readers.threads import cores
+from readers.threads import cpu_count
 
 
 def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks:
@@ -36,7 +36,7 @@ def _run_tasks(job: Job, tasks: Sequence[Task], on_rows: Callable[[int], object]
             stopped.set()
             raise
 
-    with ThreadPoolExecutor(job.options.workers or cores(), "seqrecords") as pool:
+    with ThreadPoolExecutor(job.options.workers or cpu_count(), "seqrecords") as pool:
         try:
             return [receipt for receipts in pool.map(run, tasks) for receipt in receipts]
         finally:

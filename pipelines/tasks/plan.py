@@ -8,9 +8,9 @@ import numpy as np
 
 from pipelines.job.options import Options
 from pipelines.tasks.inputs import Piece
-from readers.parquet.row_groups import Run
+from readers.parquet.row_groups import RowRange
 from seqcodecs.columns import offsets_of
-from seqcodecs.wire.records import in_runs
+from seqcodecs.wire.records import group_by_size
 
 _SMALLEST_PART, _LARGEST_PART, _PARTS = 8_000_000, 128_000_000, 64
 _TASKS_PER_GROUP = 4
@@ -36,7 +36,7 @@ def plan_parts(groups: Sequence[tuple[Piece, int]], options: Options) -> list[Pa
     if not options.shards:
         sizes = np.array([size for _, size in groups], np.int64)
         most = options.shard_size or int(np.clip(sizes.sum() // _PARTS, _SMALLEST_PART, _LARGEST_PART))
-        return [Part(n, tuple(piece for piece, _ in groups[run])) for n, run in enumerate(in_runs(sizes, most))]
+        return [Part(n, tuple(piece for piece, _ in groups[run])) for n, run in enumerate(group_by_size(sizes, most))]
     firsts = offsets_of(np.array([piece.stop for piece, _ in groups], np.int64))
     rows, parts = int(firsts[-1]), []
     count = min(options.shards, rows)
@@ -49,12 +49,12 @@ def plan_parts(groups: Sequence[tuple[Piece, int]], options: Options) -> list[Pa
     return parts
 
 
-def bundle(parts: Sequence[Part]) -> list[Task]:
+def group_into_tasks(parts: Sequence[Part]) -> list[Task]:
     """A row group can be read only from its start, so the parts that start in one share a few tasks."""
 
     def group_of(part: Part) -> object:
         first = part.pieces[0]
-        return (first.file, first.groups) if isinstance(first, Run) else part.number
+        return (first.file, first.groups) if isinstance(first, RowRange) else part.number
 
     tasks: list[Task] = []
     for _, group in groupby(parts, group_of):

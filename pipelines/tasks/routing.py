@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from readers.storage import partitions
 from seqcodecs import Error, Spec
-from seqcodecs.arrow.rebuild import conform
+from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.columns import Array
 from seqcodecs.errors import RowError
 from seqcodecs.plan import make_plan
@@ -30,7 +30,7 @@ def mix(values: Array) -> Array:
 @lru_cache(4096)
 def _folder_name(key: str, type_: pa.DataType, text: str | None) -> str:
     try:
-        partitions.typed([text], type_)
+        partitions.cast_values([text], type_)
     except pa.ArrowInvalid:
         raise Error(f"{text} cannot name a folder, since it would not be read back; filter it out") from None
     if len(name := partitions.folder_name(key, text)) > _LONGEST_NAME:
@@ -55,7 +55,7 @@ class Router:
             yield "", "", records
             return
         splits = groups = self._split_of(batch)
-        texts = [column.cast(pa.string()) for column in conform(batch, self._keys).columns] if self._keys else []
+        texts = [column.cast(pa.string()) for column in cast_batch(batch, self._keys).columns] if self._keys else []
         for column in texts:
             codes = column.dictionary_encode(null_encoding="encode").indices.to_numpy()
             groups = np.unique(groups * len(batch) + codes, return_inverse=True)[1]

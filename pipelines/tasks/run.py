@@ -13,14 +13,14 @@ from pipelines.tasks.plan import Task
 from pipelines.tasks.routing import Router, mix
 from pipelines.tasks.shard_writer import ShardWriter
 from readers.storage.upload import publish_bytes
-from readers.tfrecord.decompress import Codec
-from readers.threads import in_parallel
+from readers.tfrecord.decompress import Compression
+from readers.threads import parallel_map
 from seqcodecs import Error
-from seqcodecs.arrow.rebuild import conform
+from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError, TransientError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import make_plan
-from seqcodecs.wire.encoder import Encoded, Encoder, bounded
+from seqcodecs.wire.encoder import Encoded, Encoder, split_by_size
 
 SHARD_BYTES = 256_000_000
 
@@ -72,7 +72,7 @@ class PartWriter:
                 raise Error(f"{rows}: {function} returned other columns than it did for a sample of the rows")
             if loss := first_loss(make_plan(result.schema), make_plan(first)):
                 raise Error(f"{rows}: unlike for a sample of the rows, {function} returned {loss}; return fixed types")
-        return bounded(result)
+        return split_by_size(result)
 
     def _write(self, batch: pa.RecordBatch) -> None:
         receipt = self._receipt
@@ -103,8 +103,8 @@ class PartWriter:
         job, (split, folders) = self._job, place
         prefix = f"{folders}part-{job.first_number + self._receipt.number:05d}-{self._opened[place]:04d}"
         self._opened[place] += 1
-        codec = Codec[job.options.compression.upper()]
-        self._open[place] = ShardWriter(job.folder_of(split), prefix, codec, job.work, self._salt)
+        compression = Compression[job.options.compression.upper()]
+        self._open[place] = ShardWriter(job.folder_of(split), prefix, compression, job.work, self._salt)
         return self._open[place]
 
     def _finish(self, place: tuple[str, str]) -> None:
@@ -116,7 +116,7 @@ class PartWriter:
             for place in list(self._open):
                 self._finish(place)
         else:  # Each upload mostly waits.
-            in_parallel(self._finish, list(self._open))
+            parallel_map(self._finish, list(self._open))
         # Within a folder they are in row order already. This makes the rest independent of where batches ended.
         self._receipt.shards.sort(key=lambda item: (item[0], item[1].path.rpartition("/")[0]))
         return self._receipt
@@ -142,10 +142,10 @@ def table_adder(job: Job, writer: PartWriter, origin: str) -> Callable[[pa.Table
 
     def add(table: pa.Table | pa.RecordBatch) -> None:
         nonlocal seen
-        for batch in bounded(table):
+        for batch in split_by_size(table):
             # Sparse vectors grow when they are made dense.
             try:
-                pieces = [batch] if batch.schema.equals(plan.schema) else bounded(conform(batch, plan))
+                pieces = [batch] if batch.schema.equals(plan.schema) else split_by_size(cast_batch(batch, plan))
             except RowError as error:
                 raise error.at(f"{origin}, row {seen + error.row}") from None
             for piece in pieces:

@@ -15,7 +15,7 @@ ROW_MASK = "row.mask"
 
 
 @dataclass(frozen=True)
-class Entry:
+class BatchField:
     """A leaf's values, or where a node is null."""
 
     key: str
@@ -29,23 +29,23 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Form:
+class BatchSpec:
     spec: Spec
-    entries: tuple[Entry, ...]
+    fields: tuple[BatchField, ...]
     pad: Pad | None
     rows: int | None  # The size that short batches are filled to.
 
     def signature(self) -> dict[str, tuple[np.dtype[Any], tuple[int | None, ...], int]]:
         """For each key of a batch, in order: its type, the shape of one row, and its ragged rank (0 if dense)."""
         found = {}
-        for entry in self.entries:
-            found[entry.key] = entry.dtype, entry.shape, 0 if self.pad else entry.ragged_rank
-            if entry.mask:
-                found[entry.mask] = np.dtype(np.bool_), entry.shape[: entry.ragged_rank], 0
+        for field in self.fields:
+            found[field.key] = field.dtype, field.shape, 0 if self.pad else field.ragged_rank
+            if field.mask:
+                found[field.mask] = np.dtype(np.bool_), field.shape[: field.ragged_rank], 0
         return found | ({ROW_MASK: (np.dtype(np.bool_), (), 0)} if self.rows else {})
 
 
-def make_form(spec: Spec, pad: bool | Pad, floats: str | None, rows: int | None = None) -> Form:
+def make_batch_spec(spec: Spec, pad: bool | Pad, floats: str | None, rows: int | None = None) -> BatchSpec:
     if floats not in (None, "float32"):
         raise UsageError(f'floats is "float32" or None, not {floats!r}')
     if not isinstance(pad, bool | Pad):
@@ -54,7 +54,7 @@ def make_form(spec: Spec, pad: bool | Pad, floats: str | None, rows: int | None 
     padding = Pad() if pad is True else pad or None
     sizes = _sizes(spec.plan, padding.sizes) if padding else {}
     fills = _fills(spec.plan, padding.fill) if padding else {}
-    entries = []
+    fields = []
     for node in spec.plan.nodes:
         stored = spec.shape(node)
         shape = tuple(sizes.get(index, length) for index, length in zip(node.lists, stored, strict=True))
@@ -62,18 +62,18 @@ def make_form(spec: Spec, pad: bool | Pad, floats: str | None, rows: int | None 
         if node.is_leaf:
             fill = fills.get(node.index, b"" if node.type is Type.BYTES else 0)
             mask = f"{node.name}.mask" if padding and rank else None
-            entries.append(Entry(node.name, node, False, node.dtype, shape, rank, fill, mask))
-        if node.place in spec.profile.nulls:
-            entries.append(
-                Entry(f"{node.name}.null{node.depth}", node, True, np.dtype(np.bool_), shape, rank, False, None)
+            fields.append(BatchField(node.name, node, False, node.dtype, shape, rank, fill, mask))
+        if node.id in spec.profile.nulls:
+            fields.append(
+                BatchField(f"{node.name}.null{node.depth}", node, True, np.dtype(np.bool_), shape, rank, False, None)
             )
-    keys = [entry.key for entry in entries] + [entry.mask for entry in entries if entry.mask] + [ROW_MASK] * bool(rows)
+    keys = [field.key for field in fields] + [field.mask for field in fields if field.mask] + [ROW_MASK] * bool(rows)
     if len(set(keys)) < len(keys):
         twice = next(key for key in keys if keys.count(key) > 1)
         raise Error(
             f"a batch would have two entries called {twice!r}, a column and a mask; rename or leave out that column"
         )
-    return Form(spec, tuple(entries), padding, rows)
+    return BatchSpec(spec, tuple(fields), padding, rows)
 
 
 def _sizes(plan: Plan, given: Mapping[str, Sequence[int | None] | int]) -> dict[int, int]:
@@ -118,16 +118,16 @@ def _holds(dtype: np.dtype[Any], value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Roles:
+class SupervisedKeys:
     """Which keys of a batch are its label and weight."""
 
     label: str | Sequence[str] | None
     weight: str | None
 
-    def check(self, form: Form) -> None:
+    def check(self, batch_spec: BatchSpec) -> None:
         if self.weight is not None and self.label is None:
             raise UsageError("weight needs a label too")
-        keys = form.signature()
+        keys = batch_spec.signature()
         for key in self._taken():
             if key not in keys:
                 raise Error(f"batches have no key {key!r}; their keys are {', '.join(list(keys)[:50])}")

@@ -10,118 +10,120 @@ import numpy as np
 
 from readers.batching import order
 from readers.batching.assemble import Batch, cut
-from readers.batching.batch_spec import Form
+from readers.batching.batch_spec import BatchSpec
 from readers.batching.map import MappedSource, base_of, prepared
-from readers.batching.read_ahead import decoding_threads, feed, placing
+from readers.batching.read_ahead import decoding_threads, placing, read_rows
 from readers.batching.schedule import Schedule
-from readers.sources.base import Regrouper, Rows, Source, no_rows
+from readers.sources.base import Rebatcher, Rows, Source, no_rows
 from readers.sources.records import RecordSource
-from readers.threads import Crew
+from readers.threads import ThreadGroup
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array, Columns, offsets_of
 
 _JOB_BYTES = 8 << 20
-_MOST_STEPS = 64
-_MOST_MAPPED_ROWS = 2048  # A job cannot be interrupted, and a user's function may be slow.
+_MAX_STEPS = 64
+_MAX_MAPPED_ROWS = 2048  # A job cannot be interrupted, and a user's function may be slow.
 _BUCKET_STEPS = 32
 
-Cutter = Callable[[Columns, list[int], Form], list[Any]]
+Cutter = Callable[[Columns, list[int], BatchSpec], list[Any]]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BatchConfig:
     """All that decides which batches come. Steps count from the start of the first epoch."""
 
     source: Source
-    steps: tuple[order.Step, ...]
+    operations: tuple[order.Operation, ...]
     schedule: Schedule
-    form: Form
+    batch_spec: BatchSpec
     bucket_by: str | None
     start: int
     stop: int | None
 
-    def starting(self, step: int) -> "Recipe":
+    def starting(self, step: int) -> "BatchConfig":
         return replace(self, start=step)
 
     @property
-    def may_fall_short(self) -> bool:
+    def may_skip_steps(self) -> bool:
         """Whether a step is left out when all its records are damaged."""
         base = base_of(self.source)
-        return isinstance(base, RecordSource) and base.damage.skip and not self.form.rows
+        return isinstance(base, RecordSource) and base.damage.skip and not self.batch_spec.rows
 
 
-def produce(recipe: Recipe, worker: int = 0, workers: int = 1) -> Generator[Batch, None, None]:
+def iterate_batches(config: BatchConfig, worker: int = 0, workers: int = 1) -> Generator[Batch, None, None]:
     """Every `workers`th batch, from the `worker`th. Closing the generator ends its threads."""
-    for batches in produce_jobs(recipe, worker, workers):
+    for batches in iterate_batch_groups(config, worker, workers):
         batches.reverse()
         while batches:  # So that a batch is freed when the user drops it.
             yield batches.pop()
 
 
-def produce_jobs(
-    recipe: Recipe, worker: int = 0, workers: int = 1, *, cut: Cutter = cut
+def iterate_batch_groups(
+    config: BatchConfig, worker: int = 0, workers: int = 1, *, cut: Cutter = cut
 ) -> Generator[list[Any], None, None]:
     """The same batches, some at a time. An adapter may give them another form with its own `cut`."""
-    if recipe.start == recipe.stop:
+    if config.start == config.stop:
         return
-    with Crew() as crew:
+    with ThreadGroup() as thread_group:
         threads, idle = decoding_threads(), 0
-        for steps, batches in crew.run(_jobs(recipe, cut, crew, worker, workers), threads=threads, ahead=threads + 1):
+        for steps, batches in thread_group.run(
+            _jobs(config, cut, thread_group, worker, workers), threads=threads, ahead=threads + 1
+        ):
             idle = 0 if batches else idle + steps
-            if recipe.stop is None and idle > 2 * workers * recipe.schedule.steps:
+            if config.stop is None and idle > 2 * workers * config.schedule.steps:
                 raise Error("all records of an epoch are damaged, so endless batches would never give one")
             yield batches
 
 
-def _steps_per_job(recipe: Recipe) -> int:
-    if recipe.bucket_by is not None:
+def _steps_per_job(config: BatchConfig) -> int:
+    if config.bucket_by is not None:
         return _BUCKET_STEPS
-    source, size = recipe.source, recipe.schedule.size
+    source, size = config.source, config.schedule.size
     row_bytes = max(source.block_bytes.sum() / max(source.rows, 1), getattr(source, "row_bytes", 1))
     # Each column costs some Python for each job, so wide tables take larger ones.
-    rows = min(max(_JOB_BYTES, len(recipe.form.entries) << 14), 2 * _JOB_BYTES) / row_bytes
+    rows = min(max(_JOB_BYTES, len(config.batch_spec.fields) << 14), 2 * _JOB_BYTES) / row_bytes
     return int(
-        np.clip((min(rows, _MOST_MAPPED_ROWS) if isinstance(source, MappedSource) else rows) // size, 1, _MOST_STEPS)
+        np.clip((min(rows, _MAX_MAPPED_ROWS) if isinstance(source, MappedSource) else rows) // size, 1, _MAX_STEPS)
     )
 
 
 def _jobs(
-    recipe: Recipe, cut: Cutter, crew: Crew, worker: int, workers: int
+    config: BatchConfig, cut: Cutter, thread_group: ThreadGroup, worker: int, workers: int
 ) -> Iterator[Callable[[], tuple[int, list[Any]]]]:
-    schedule, each = recipe.schedule, _steps_per_job(recipe)
-    first_epoch, first_step = divmod(recipe.start, schedule.steps)
-    if recipe.bucket_by is not None:  # Rows are sorted within a job, which so must not depend on the start.
+    schedule, each = config.schedule, _steps_per_job(config)
+    first_epoch, first_step = divmod(config.start, schedule.steps)
+    if config.bucket_by is not None:  # Rows are sorted within a job, which so must not depend on the start.
         first_step -= first_step % each
 
     def epochs() -> Iterator[tuple[int, int]]:
         numbers = (
-            itertools.count(first_epoch) if recipe.stop is None else range(first_epoch, recipe.stop // schedule.steps)
+            itertools.count(first_epoch) if config.stop is None else range(first_epoch, config.stop // schedule.steps)
         )
         return ((epoch, first_step if epoch == first_epoch else 0) for epoch in numbers)
 
-    def orders() -> Iterator[list[order.Window]]:
+    def orders() -> Iterator[list[order.ShuffleBuffer]]:
         for epoch, step in epochs() if schedule.rows else ():
-            windows = order.windows(recipe.source, recipe.steps, epoch)
-            yield order.cut(windows, order.Slice(schedule.first_row(step), schedule.rows))
+            buffers = order.epoch_buffers(config.source, config.operations, epoch)
+            yield order.slice_buffers(buffers, order.Slice(schedule.first_row(step), schedule.rows))
 
-    stream = Regrouper(feed(recipe.source, orders, crew))
-    lengths = recipe.form.spec.view([recipe.bucket_by], narrow=True) if recipe.bucket_by is not None else None
+    stream = Rebatcher(read_rows(config.source, orders, thread_group))
+    lengths = config.batch_spec.spec.view([config.bucket_by], narrow=True) if config.bucket_by is not None else None
 
     def jobs() -> Iterator[Callable[[], tuple[int, list[Any]]]]:
         for epoch, resumed in epochs():
             for first in range(resumed, schedule.steps, each):
                 steps = np.arange(first, min(first + each, schedule.steps) + 1)
                 edges = np.array([schedule.first_row(step) for step in steps.tolist()])
-                since = epoch * schedule.steps + steps[:-1] - recipe.start
+                since = epoch * schedule.steps + steps[:-1] - config.start
                 wanted = (since >= 0) & (since % workers == worker)
                 parts = stream.take(int(edges[-1] - edges[0]))
-                yield partial(_make, recipe, cut, parts, np.diff(edges), wanted, lengths, (epoch, first))
+                yield partial(_make, config, cut, parts, np.diff(edges), wanted, lengths, (epoch, first))
 
     return jobs()
 
 
 def _make(
-    recipe: Recipe,
+    config: BatchConfig,
     cut: Cutter,
     parts: list[Rows],
     sizes: Array,
@@ -132,27 +134,27 @@ def _make(
     """How many steps the job stands for, and the wanted batches among them."""
     if not wanted.any():
         return len(sizes), []
-    source = recipe.source
+    source = config.source
     rows = Rows.join(parts) if parts else no_rows(isinstance(base_of(source), RecordSource), base_of(source).schema)
-    if (sound := rows.sound()) is not None:
-        rows, sizes = rows[sound.nonzero()[0]], np.diff(offsets_of(sound)[offsets_of(sizes)])
+    if (valid := rows.valid()) is not None:
+        rows, sizes = rows[valid.nonzero()[0]], np.diff(offsets_of(valid)[offsets_of(sizes)])
     with placing(source, rows):
         rows = prepared(source, rows)
         if lengths is not None:
-            rows = rows[_bucketed(recipe, rows, sizes, lengths, when)]
+            rows = rows[_bucketed(config, rows, sizes, lengths, when)]
     if not wanted.all():
         rows, sizes = rows[np.repeat(wanted, sizes).nonzero()[0]], sizes[wanted]
-    edges = offsets_of(sizes if recipe.form.rows else sizes[sizes > 0]).tolist()
+    edges = offsets_of(sizes if config.batch_spec.rows else sizes[sizes > 0]).tolist()
     with placing(source, rows):
-        return len(wanted), cut(source.columns(rows, recipe.form.spec), edges, recipe.form)
+        return len(wanted), cut(source.columns(rows, config.batch_spec.spec), edges, config.batch_spec)
 
 
-def _bucketed(recipe: Recipe, rows: Rows, sizes: Array, view: Spec, when: tuple[int, int]) -> Array:
+def _bucketed(config: BatchConfig, rows: Rows, sizes: Array, view: Spec, when: tuple[int, int]) -> Array:
     """Sorts by length, and if the data is shuffled, lets the batches of short and long rows come in any order."""
-    node = view.plan.named(recipe.bucket_by or "")[-1]
-    lengths = np.diff(recipe.source.columns(rows, view).nodes[node.lists[0] if node.lists else node.index].offsets)
+    node = view.plan.named(config.bucket_by or "")[-1]
+    lengths = np.diff(config.source.columns(rows, view).nodes[node.lists[0] if node.lists else node.index].offsets)
     by_length = np.argsort(lengths, kind="stable")
-    seeds = [step.seed for step in recipe.steps if isinstance(step, order.Shuffle)]
+    seeds = [step.seed for step in config.operations if isinstance(step, order.Shuffle)]
     if not seeds:
         return by_length
     ranks = order.permutation((*seeds, *when), len(sizes))  # All workers take long batches in the same steps.

@@ -6,14 +6,14 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from readers.sources.arrow import carrying, checked_columns, quoted
+from readers.sources.arrow import checked_columns, concat_safe_plan, quoted
 from readers.sources.base import Rows, Source, no_rows
 from readers.udf.function import Function
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.flatten import flatten
-from seqcodecs.arrow.rebuild import conform, conformed_table, join
+from seqcodecs.arrow.rebuild import cast_batch, cast_table, join
 from seqcodecs.columns import Array, Columns
-from seqcodecs.errors import MisfitError, ShapeError, UsageError
+from seqcodecs.errors import MismatchError, ShapeError, UsageError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import Plan, Type, make_plan
 from seqcodecs.profile import Profile, declare
@@ -59,14 +59,14 @@ class MappedSource:
         return self.base.scan(spans)
 
     @cached_property
-    def _carried(self) -> Plan:
-        return carrying(self.spec.plan)
+    def _concat_plan(self) -> Plan:
+        return concat_safe_plan(self.spec.plan)
 
     def apply(self, rows: Rows) -> Rows:
         if not len(rows):
-            return no_rows(False, self._carried.schema)
+            return no_rows(False, self._concat_plan.schema)
         result = _same_rows(self.function, table_of(self.base, rows))
-        batches = _conformed(self.function, result, self._carried)
+        batches = _conformed(self.function, result, self._concat_plan)
         changed = [f for f in result.schema if f.name not in self.declared and f != self.schema.field(f.name)]
         if changed and (loss := first_loss(make_plan(pa.schema(changed)), self.spec.plan)):
             raise Error(
@@ -79,18 +79,18 @@ class MappedSource:
         return checked_columns(rows, view)
 
     def table(self, rows: Rows) -> pa.Table:
-        return conformed_table(rows.data, self.spec.plan, self.spec.profile.categories)
+        return cast_table(rows.data, self.spec.plan, self.spec.profile.categories)
 
-    def place(self, number: int) -> str:
-        return self.base.place(number)
+    def locate_row(self, number: int) -> str:
+        return self.base.locate_row(number)
 
-    def remedy(self, error: MisfitError) -> str:
+    def remedy(self, error: MismatchError) -> str:
         if not isinstance(error, ShapeError):
             return f"declare it with map(..., nullable=[{quoted(error.column)}])"
         column = self.spec.plan.named(error.column or "")[0].column
         return (
             f"that shape is of the first rows that {self.function} returned; for any lengths, give {column} the type"
-            f" {arrow_types.show(self.schema.field(column).type)} in map(..., schema=...)"
+            f" {arrow_types.format_type(self.schema.field(column).type)} in map(..., schema=...)"
         )
 
 
@@ -103,8 +103,8 @@ def table_of(source: Source, rows: Rows) -> pa.Table:
     rows = prepared(source, rows)
     try:
         return source.table(rows)
-    except MisfitError as error:
-        raise error.advise(source.remedy(error)) from None
+    except MismatchError as error:
+        raise error.with_remedy(source.remedy(error)) from None
 
 
 def base_of(source: Source) -> Source:
@@ -126,7 +126,7 @@ def _conformed(function: Function, result: pa.Table, plan: Plan) -> list[pa.Reco
     if sorted(result.column_names) != sorted(plan.schema.names):
         raise Error(f"{function} returned the columns {result.column_names}, and {plan.schema.names} the first time")
     try:
-        return [conform(batch, plan) for batch in result.to_batches() if len(batch)]
+        return [cast_batch(batch, plan) for batch in result.to_batches() if len(batch)]
     except Error as error:
         raise Error(
             f"{function} returned values that its schema cannot hold: {error}; give a type that holds them all in"
@@ -148,7 +148,9 @@ def map_source(
     if schema is not None and not isinstance(schema, pa.Schema):
         raise UsageError(f"schema is a pyarrow Schema of some or all of the columns, not {type(schema).__name__}")
     result = _same_rows(function, sample)
-    plan = make_plan(schemas.tidy(result.schema if schema is None else _overridden(function, result.schema, schema)))
+    plan = make_plan(
+        schemas.normalize(result.schema if schema is None else _overridden(function, result.schema, schema))
+    )
     batches = _conformed(function, result, plan)
     seen, given = _profile(batches, plan), _profile(sample.to_batches(), base.spec.plan)
     # What the sample does not show of an input column, it cannot show of the output of that name.
@@ -160,8 +162,8 @@ def map_source(
     declared = declare(plan, {}, [nullable] if isinstance(nullable, str) else nullable)
     for name in [] if schema is None else schema.names:
         lists = (node for node in plan.subtree(plan.named(name)[0]) if node.type is Type.LIST)
-        declared.lengths |= {node.place: getattr(node.arrow, "list_size", None) or None for node in lists}
-    spec = Spec(plan.schema, plan.layout, seen.settled(plan, declared), base.spec.rows, inferred="sample")
+        declared.lengths |= {node.id: getattr(node.arrow, "list_size", None) or None for node in lists}
+    spec = Spec(plan.schema, plan.layout, seen.finalized(plan, declared), base.spec.rows, inferred="sample")
     row_bytes = sum(map(decoded_size, batches)) / max(sample.num_rows, 1)
     return MappedSource(base, function, spec, row_bytes, frozenset(() if schema is None else schema.names))
 

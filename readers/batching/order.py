@@ -29,7 +29,7 @@ class Shuffle:
 
 
 @dataclass(frozen=True)
-class Share:
+class WorkerShare:
     index: int
     count: int
 
@@ -39,12 +39,12 @@ class Share:
         return Slice(start, start + each + (self.index < extra))
 
 
-Step = Slice | Shuffle | Share
+Operation = Slice | Shuffle | WorkerShare
 Seed = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Window:
+class ShuffleBuffer:
     """Rows that are read as `spans` (block, start, stop), and then permuted (by a seed) or cut by each pick."""
 
     spans: Array
@@ -77,96 +77,99 @@ def permutation(seed: Seed, count: int) -> Array:
     return _random(seed).permutation(count)
 
 
-def count_rows(rows: int, steps: Sequence[Step]) -> tuple[int, int, int]:
+def count_rows(rows: int, operations: Sequence[Operation]) -> tuple[int, int, int]:
     """How many rows the steps leave to this worker, and the fewest and most that they leave to any."""
     fewest = most = rows
-    for step in steps:
-        if isinstance(step, Share):
-            part = step.of(rows)
-            rows, fewest, most = part.stop - part.start, fewest // step.count, -(-most // step.count)
-        elif isinstance(step, Slice):
-            rows = fewest = most = step.stop - step.start
+    for operation in operations:
+        if isinstance(operation, WorkerShare):
+            part = operation.of(rows)
+            rows, fewest, most = part.stop - part.start, fewest // operation.count, -(-most // operation.count)
+        elif isinstance(operation, Slice):
+            rows = fewest = most = operation.stop - operation.start
     return rows, fewest, most
 
 
-def windows(blocks: Blocks, steps: Sequence[Step], epoch: int) -> list[Window]:
+def epoch_buffers(blocks: Blocks, operations: Sequence[Operation], epoch: int) -> list[ShuffleBuffer]:
     """One epoch's order. Either no window has picks, or all have."""
     spans = np.stack([np.arange(len(blocks.block_rows)), np.zeros_like(blocks.block_rows), blocks.block_rows], axis=1)
-    order = [Window(spans, int(blocks.block_rows.sum()))] if len(spans) else []
+    order = [ShuffleBuffer(spans, int(blocks.block_rows.sum()))] if len(spans) else []
     # A slice must hold the same rows in every epoch, so it freezes the shuffles before it.
-    frozen = max((at for at, step in enumerate(steps) if isinstance(step, Slice)), default=0)
+    frozen = max((at for at, operation in enumerate(operations) if isinstance(operation, Slice)), default=0)
     unmixed: tuple[Seed, int] | None = None
-    for at, step in enumerate(steps):
+    for at, operation in enumerate(operations):
         # Workers take their shares before rows are mixed, so that each reads only its own blocks.
-        if unmixed and not isinstance(step, Share):
+        if unmixed and not isinstance(operation, WorkerShare):
             order, unmixed = _mix(order, blocks, *unmixed), None
-        if isinstance(step, Shuffle):
+        if isinstance(operation, Shuffle):
             unmixed = (
-                (step.seed, epoch if at >= frozen else 0, sum(isinstance(s, Shuffle) for s in steps[:at])),
-                step.buffer_bytes,
+                (operation.seed, epoch if at >= frozen else 0, sum(isinstance(s, Shuffle) for s in operations[:at])),
+                operation.buffer_bytes,
             )
             order = _scatter(order, blocks, *unmixed)
         else:
-            order = cut(order, step.of(sum(window.rows for window in order)) if isinstance(step, Share) else step)
-    return [_narrowed(window) for window in (_mix(order, blocks, *unmixed) if unmixed else order)]
+            order = slice_buffers(
+                order,
+                operation.of(sum(buffer.rows for buffer in order)) if isinstance(operation, WorkerShare) else operation,
+            )
+    return [_narrowed(buffer) for buffer in (_mix(order, blocks, *unmixed) if unmixed else order)]
 
 
-def _narrowed(window: Window) -> Window:
+def _narrowed(buffer: ShuffleBuffer) -> ShuffleBuffer:
     """Without the blocks that a few rows of a shuffled window do not need. More rows need nearly all."""
-    if not window.picks or window.rows > _FEW_ROWS_A_BLOCK * len(window.spans) or window.rows == window.rows_read:
-        return window
-    positions, lengths = window.positions(), window.spans[:, 2] - window.spans[:, 1]
+    if not buffer.picks or buffer.rows > _FEW_ROWS_A_BLOCK * len(buffer.spans) or buffer.rows == buffer.rows_read:
+        return buffer
+    positions, lengths = buffer.positions(), buffer.spans[:, 2] - buffer.spans[:, 1]
     firsts = offsets_of(lengths)
     homes = np.searchsorted(firsts, positions, "right") - 1
     needed, new_homes = np.unique(homes, return_inverse=True)
     chosen = positions - firsts[homes] + offsets_of(lengths[needed])[new_homes]
-    return Window(window.spans[needed], window.rows, (chosen,))
+    return ShuffleBuffer(buffer.spans[needed], buffer.rows, (chosen,))
 
 
-def cut(order: list[Window], part: Slice) -> list[Window]:
+def slice_buffers(order: list[ShuffleBuffer], part: Slice) -> list[ShuffleBuffer]:
     kept, first = [], 0
-    for window in order:
-        start, stop = max(part.start - first, 0), min(part.stop - first, window.rows)
-        first += window.rows
-        if start < stop and window.picks:
-            kept.append(Window(window.spans, stop - start, (*window.picks, Slice(start, stop))))
+    for buffer in order:
+        start, stop = max(part.start - first, 0), min(part.stop - first, buffer.rows)
+        first += buffer.rows
+        if start < stop and buffer.picks:
+            kept.append(ShuffleBuffer(buffer.spans, stop - start, (*buffer.picks, Slice(start, stop))))
         elif start < stop:
-            kept += _split(window.spans, [start, stop])
+            kept += _split(buffer.spans, [start, stop])
     return kept
 
 
-def _split(spans: Array, edges: list[int]) -> Iterator[Window]:
+def _split(spans: Array, edges: list[int]) -> Iterator[ShuffleBuffer]:
     firsts = offsets_of(spans[:, 2] - spans[:, 1])
     for start, stop in pairwise(edges):
         low, high = np.searchsorted(firsts, start, "right") - 1, np.searchsorted(firsts, stop)
         part = spans[low:high].copy()
         part[0, 1] += start - firsts[low]
         part[-1, 2] -= firsts[high] - stop
-        yield Window(part, stop - start)
+        yield ShuffleBuffer(part, stop - start)
 
 
-def _count_windows(sizes: Array, buffer_bytes: int) -> int:
+def _count_buffers(sizes: Array, buffer_bytes: int) -> int:
     return max(1, int(np.ceil(np.cumsum(sizes)[-1] / buffer_bytes)))
 
 
-def _scatter(order: list[Window], blocks: Blocks, seed: Seed, buffer_bytes: int) -> list[Window]:
+def _scatter(order: list[ShuffleBuffer], blocks: Blocks, seed: Seed, buffer_bytes: int) -> list[ShuffleBuffer]:
     """Permutes the blocks as cards are dealt: each window gets one from every stretch of the data."""
     random = _random(seed)
     if not order or order[0].picks:
         return [order[i] for i in random.permutation(len(order))]
     spans = order[0].spans
-    hands = min(len(spans), _count_windows(_size_of(spans, blocks), buffer_bytes))
+    hands = min(len(spans), _count_buffers(_size_of(spans, blocks), buffer_bytes))
     dealt = random.random_sample((-(-len(spans) // hands), hands)).argsort(axis=1, kind="stable").ravel()[: len(spans)]
     return [replace(order[0], spans=spans[np.argsort(dealt + random.random_sample(len(spans)), kind="stable")])]
 
 
-def _mix(order: list[Window], blocks: Blocks, seed: Seed, buffer_bytes: int) -> list[Window]:
+def _mix(order: list[ShuffleBuffer], blocks: Blocks, seed: Seed, buffer_bytes: int) -> list[ShuffleBuffer]:
     """Cuts the rows into windows of equal bytes, and permutes each."""
     if order and not order[0].picks:
         spans, rows = order[0].spans, order[0].rows
         sizes = _size_of(spans, blocks)
         ends = np.concatenate([[0], np.cumsum(sizes)])
-        count, lengths = min(rows, _count_windows(sizes, buffer_bytes)), spans[:, 2] - spans[:, 1]
+        count, lengths = min(rows, _count_buffers(sizes, buffer_bytes)), spans[:, 2] - spans[:, 1]
         # One operation at a time, and sums in order: np.interp and np.sum may round otherwise on another processor.
         targets = np.arange(count) * (ends[-1] / count)
         at = np.searchsorted(ends, targets, "right") - 1

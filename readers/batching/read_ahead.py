@@ -7,41 +7,43 @@ from itertools import chain
 
 import numpy as np
 
-from readers.batching.order import Window
-from readers.sources.base import Regrouper, Rows, Source
-from readers.threads import Crew, cores
+from readers.batching.order import ShuffleBuffer
+from readers.sources.base import Rebatcher, Rows, Source
+from readers.threads import ThreadGroup, cpu_count
 from seqcodecs.columns import Array
-from seqcodecs.errors import MisfitError, RowError
+from seqcodecs.errors import MismatchError, RowError
 
 _PORTION_BYTES = 16 << 20
 
 
 def decoding_threads() -> int:
     """Beyond a few, they only contend for Python's lock."""
-    return min(max(cores() - 1, 2), 8)
+    return min(max(cpu_count() - 1, 2), 8)
 
 
-def feed(source: Source, orders: Callable[[], Iterator[list[Window]]], crew: Crew | None) -> Iterator[Rows]:
+def read_rows(
+    source: Source, orders: Callable[[], Iterator[list[ShuffleBuffer]]], thread_group: ThreadGroup | None
+) -> Iterator[Rows]:
     """The rows of each order's windows. Without a crew, they are read as they are asked for.
 
     The reading runs ahead of the mixing, so each calls `orders` for its own copy.
     """
     reads = (job for order in orders() if order for job in source.scan(np.concatenate([w.spans for w in order])))
-    windows = chain.from_iterable(orders())
-    if (first := next(windows, None)) is None:
+    buffers = chain.from_iterable(orders())
+    if (first := next(buffers, None)) is None:
         return iter(())
-    threads = 16 if source.remote else min(max(cores() // 2, 1), 8)
-    pieces = crew.run(reads, threads=threads, ahead=threads + 2) if crew else (job() for job in reads)
+    threads = 16 if source.remote else min(max(cpu_count() // 2, 1), 8)
+    pieces = thread_group.run(reads, threads=threads, ahead=threads + 2) if thread_group else (job() for job in reads)
     if not first.picks:
         return pieces
-    gathers = _gathers(Regrouper(pieces), chain([first], windows))
-    gathered = crew.run(gathers, threads=1, ahead=1) if crew else (job() for job in gathers)
+    gathers = _gathers(Rebatcher(pieces), chain([first], buffers))
+    gathered = thread_group.run(gathers, threads=1, ahead=1) if thread_group else (job() for job in gathers)
     return _portions(gathered, max(1, int(_PORTION_BYTES * source.rows / source.block_bytes.sum())))
 
 
-def _gathers(pieces: Regrouper, windows: Iterable[Window]) -> Iterator[Callable[[], tuple[Rows, Array]]]:
-    for window in windows:
-        yield partial(lambda window: (Rows.join(pieces.take(window.rows_read)), window.positions()), window)
+def _gathers(pieces: Rebatcher, buffers: Iterable[ShuffleBuffer]) -> Iterator[Callable[[], tuple[Rows, Array]]]:
+    for buffer in buffers:
+        yield partial(lambda buffer: (Rows.join(pieces.take(buffer.rows_read)), buffer.positions()), buffer)
 
 
 def _portions(gathered: Iterable[tuple[Rows, Array]], size: int) -> Iterator[Rows]:
@@ -57,5 +59,5 @@ def placing(source: Source, rows: Rows) -> Iterator[None]:
     try:
         yield
     except RowError as error:
-        error = error.advise(source.remedy(error)) if isinstance(error, MisfitError) else error
-        raise error.at(source.place(int(rows.numbers[error.row]))) from None
+        error = error.with_remedy(source.remedy(error)) if isinstance(error, MismatchError) else error
+        raise error.at(source.locate_row(int(rows.numbers[error.row]))) from None

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from readers.storage.listing import File
 from readers.storage.locations import Location
-from readers.threads import in_parallel
+from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.arrow import vectors
 from seqcodecs.schema import arrow_types, schemas
@@ -29,7 +29,7 @@ class Footer:
 
 
 @dataclass(frozen=True)
-class Table:
+class ParquetFiles:
     """Parquet files that are read as one."""
 
     footers: list[Footer]
@@ -39,9 +39,9 @@ class Table:
 
 
 @contextmanager
-def reading(location: Location) -> Iterator[None]:
+def translate_parquet_errors(location: Location) -> Iterator[None]:
     """Turns pyarrow's complaints about a file into errors that name it."""
-    with location.explaining():
+    with location.translate_errors():
         try:
             yield
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -51,27 +51,27 @@ def reading(location: Location) -> Iterator[None]:
                 or re.search("AWS|google::|Azure", str(error))
             ):
                 raise
-            raise Error(f"{location} is not a sound Parquet file: {' '.join(str(error).split())}") from None
+            raise Error(f"{location} is not a valid Parquet file: {' '.join(str(error).split())}") from None
 
 
-def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] | None) -> Table:
+def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] | None) -> ParquetFiles:
     """`keys` types the files' partitions. Only the chosen columns have to agree."""
     known: dict[bytes, pa.Schema] = {}
-    read = in_parallel(partial(_read_footer, unit="ns", columns=columns, known=known), files)
+    read = parallel_map(partial(_read_footer, unit="ns", columns=columns, known=known), files)
     unit = _int96_unit([(footer.file, int96) for footer, _, int96 in read if int96 is not None])
     if unit != "ns":
-        read = in_parallel(partial(_read_footer, unit=unit, columns=columns, known=known), files)
+        read = parallel_map(partial(_read_footer, unit=unit, columns=columns, known=known), files)
     firsts = {id(schema): (schema, footer.file.location) for footer, schema, _ in reversed(read)}
     distinct = [firsts[key] for key in dict.fromkeys(id(schema) for _, schema, _ in read)]
     schema = _unify(distinct)
     schema = pa.schema([*schema, *(key for key in keys if key.name not in schema.names)])
     footers = [footer for footer, _, _ in read]
     if columns is None:
-        return Table(footers, schema, unit)
-    with reading(files[0].location), files[0].location.open() as handle:
+        return ParquetFiles(footers, schema, unit)
+    with translate_parquet_errors(files[0].location), files[0].location.open() as handle:
         others = [field for field in pq.read_schema(handle) if field.name not in schema.names]  # For errors to offer.
     chosen = schemas.select(pa.schema([*schema, *others]), columns)
-    return Table(footers, chosen, unit, len(chosen) / (len(schema) + len(others)))
+    return ParquetFiles(footers, chosen, unit, len(chosen) / (len(schema) + len(others)))
 
 
 def _unify(distinct: list[tuple[pa.Schema, Location]]) -> pa.Schema:
@@ -79,13 +79,13 @@ def _unify(distinct: list[tuple[pa.Schema, Location]]) -> pa.Schema:
     for at, (schema, location) in enumerate(distinct):
         try:
             unified = schemas.unify(unified, schema)
-        except schemas.ClashError as clash:
+        except schemas.TypeConflictError as conflict:
             for earlier, other in distinct[:at]:
                 try:
                     schemas.unify(earlier, schema)
-                except schemas.ClashError as first:
+                except schemas.TypeConflictError as first:
                     raise first.between(str(other), str(location)) from None
-            raise clash.between("the files before", str(location)) from None
+            raise conflict.between("the files before", str(location)) from None
     return unified
 
 
@@ -93,7 +93,7 @@ def _read_footer(
     file: File, unit: str, columns: Sequence[str] | None, known: dict[bytes, pa.Schema]
 ) -> tuple[Footer, pa.Schema, list[int] | None]:
     """Also the INT96 columns, if it has any: none for Spark's, which hold microseconds."""
-    with reading(file.location), file.location.open() as handle:
+    with translate_parquet_errors(file.location), file.location.open() as handle:
         parquet = pq.ParquetFile(handle, coerce_int96_timestamp_unit=unit)
         metadata, stored = parquet.metadata, parquet.schema_arrow
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
@@ -116,7 +116,7 @@ def _schema_of(stored: pa.Schema, spark: bytes | None, columns: Sequence[str] | 
         prefixes = {name[:at] for name in columns for at, letter in enumerate(f"{name}.") if letter == "."}
         fields = [field for field in stored if field.name in prefixes]
     try:
-        schema = schemas.tidy(pa.schema(fields))
+        schema = schemas.normalize(pa.schema(fields))
         return vectors.as_lists(schema, spark) if spark and b"VectorUDT" in spark else schema
     except Error as error:
         raise Error(f"{location}: {error}") from None
@@ -151,7 +151,7 @@ def leaf_indices(stored: pa.Schema, columns: Sequence[str]) -> list[int]:
 
 def _int96_unit(files: list[tuple[File, list[int]]]) -> str:
     """INT96 has nanoseconds over any span of years. Arrow must give up one of the two, and would do so silently."""
-    found = in_parallel(lambda item: _probe_int96(*item), files)
+    found = parallel_map(lambda item: _probe_int96(*item), files)
     far = next((file for (file, _), (is_far, _) in zip(files, found, strict=True) if is_far), None)
     fine = next((file for (file, _), (_, is_fine) in zip(files, found, strict=True) if is_fine), None)
     if far and fine:
@@ -165,7 +165,7 @@ def _int96_unit(files: list[tuple[File, list[int]]]) -> str:
 def _probe_int96(file: File, leaves: list[int]) -> tuple[bool, bool]:
     """Whether any value may lie outside the years 1677 to 2262, and whether any has nanoseconds."""
     far, fine = not leaves, False
-    with reading(file.location), file.location.open() as handle:
+    with translate_parquet_errors(file.location), file.location.open() as handle:
         for leaf in leaves:
             readers = [
                 pq.ParquetFile(handle, coerce_int96_timestamp_unit=unit, pre_buffer=False) for unit in ("us", "ns")

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from readers.parquet.footers import leaf_names, reading
-from readers.parquet.row_groups import RowGroupReader, Run
+from readers.parquet.footers import leaf_names, translate_parquet_errors
+from readers.parquet.row_groups import RowGroupReader, RowRange
 from readers.storage.listing import File
-from readers.threads import in_parallel
+from readers.threads import parallel_map
 from seqcodecs.arrow.flatten import flatten
-from seqcodecs.plan import Node, Place, Plan, Type, make_plan
+from seqcodecs.plan import Node, NodeId, Plan, Type, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.wire.encoder import decoded_size
 
@@ -26,15 +26,15 @@ _SAMPLE_BYTES = 512 << 10  # Of each of the first, middle and last row groups.
 class Sample:
     whole: bool
     profile: Profile = field(default_factory=Profile)
-    empty: set[Place] = field(default_factory=set)  # The lists that were seen to be empty.
+    empty: set[NodeId] = field(default_factory=set)  # The lists that were seen to be empty.
     row_bytes: float = 0  # In memory.
 
     def observe(self, batch: pa.RecordBatch, plan: Plan) -> None:
         columns = flatten(batch, plan)
         self.profile.observe(columns)
         for node, column in zip(plan.nodes, columns.nodes, strict=True):
-            if node.type is Type.LIST and node.place not in self.empty and not np.diff(column.offsets).all():
-                self.empty.add(node.place)
+            if node.type is Type.LIST and node.id not in self.empty and not np.diff(column.offsets).all():
+                self.empty.add(node.id)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _Counts:
     nulls: int
 
 
-def sample(groups: Sequence[tuple[Run, int]], plan: Plan, int96_unit: str, exhaustive: bool) -> Sample:
+def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, int96_unit: str, exhaustive: bool) -> Sample:
     seen = Sample(whole=exhaustive or sum(size for _, size in groups) <= _SMALL_BYTES)
     reader = (
         RowGroupReader(plan, int96_unit) if seen.whole else RowGroupReader(plan, int96_unit, batch_bytes=_SAMPLE_BYTES)
@@ -64,10 +64,10 @@ def sample(groups: Sequence[tuple[Run, int]], plan: Plan, int96_unit: str, exhau
     return seen
 
 
-def _consult_footers(seen: Sample, groups: list[Run], plan: Plan, int96_unit: str) -> None:
+def _consult_footers(seen: Sample, groups: list[RowRange], plan: Plan, int96_unit: str) -> None:
     files = [(file, list(runs)) for file, runs in groupby(groups, lambda run: run.file)]
     for first in range(0, len(files), 64):
-        for found in in_parallel(lambda item: _read_counts(*item, plan), files[first : first + 64]):
+        for found in parallel_map(lambda item: _read_counts(*item, plan), files[first : first + 64]):
             for run, counts in found:
                 doubted = {
                     leaf.column for leaf in plan.leaves if not _explains(seen, plan, leaf, counts[leaf.name], run.stop)
@@ -78,8 +78,8 @@ def _consult_footers(seen: Sample, groups: list[Run], plan: Plan, int96_unit: st
                         seen.observe(batch, part)
 
 
-def _read_counts(file: File, runs: list[Run], plan: Plan) -> list[tuple[Run, dict[str, _Counts]]]:
-    with reading(file.location), file.location.open() as handle:
+def _read_counts(file: File, runs: list[RowRange], plan: Plan) -> list[tuple[RowRange, dict[str, _Counts]]]:
+    with translate_parquet_errors(file.location), file.location.open() as handle:
         parquet = pq.ParquetFile(handle)
     names = [name for column in parquet.schema_arrow for name in leaf_names(column, column.name)]
     indices, keys = {name: index for index, name in enumerate(names)}, dict(file.partition)
@@ -99,9 +99,9 @@ def _read_counts(file: File, runs: list[Run], plan: Plan) -> list[tuple[Run, dic
 
 
 def _explains(seen: Sample, plan: Plan, leaf: Node, counts: _Counts, rows: int) -> bool:
-    lists = [plan.nodes[index].place for index in leaf.lists]
+    lists = [plan.nodes[index].id for index in leaf.lists]
     # Nulls above the leaf make it null too, or make a list empty.
-    if counts.nulls and leaf.place not in seen.profile.nulls and (not counts.values or seen.empty.isdisjoint(lists)):
+    if counts.nulls and leaf.id not in seen.profile.nulls and (not counts.values or seen.empty.isdisjoint(lists)):
         return False
     lengths = [seen.profile.lengths.get(place) or 0 for place in lists]
     return not counts.values or not all(lengths) or counts.values == rows * math.prod(lengths)

@@ -7,22 +7,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from readers.parquet.footers import Footer, leaf_indices, range_indexes, reading
+from readers.parquet.footers import Footer, leaf_indices, range_indexes, translate_parquet_errors
 from readers.storage import partitions
 from readers.storage.listing import File
 from seqcodecs import Error
-from seqcodecs.arrow.rebuild import conform
+from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError
 from seqcodecs.plan import Plan, Type
-from seqcodecs.wire.encoder import BATCH_BYTES, bounded, decoded_size
+from seqcodecs.wire.encoder import BATCH_BYTES, decoded_size, split_by_size
 
-_FIRST_ROWS, _GROWTH, _MOST_ROWS = 64, 128, 1 << 16
+_FIRST_ROWS, _GROWTH, _MAX_ROWS = 64, 128, 1 << 16
 _FIRST_ROWS_OF_A_LATER_FILE = 512
 _BUFFER_BYTES = 32 << 20  # For all columns together.
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class RowRange:
     """The rows [start, stop) of some row groups that follow one another in a file."""
 
     file: File
@@ -31,21 +31,21 @@ class Run:
     start: int
     stop: int
 
-    def followed_by(self, other: "Run") -> "Run | None":
+    def followed_by(self, other: "RowRange") -> "RowRange | None":
         """Both as one, if the other goes on where this ends."""
         if other.first_row + other.start != self.first_row + self.stop or other.file != self.file:
             return None
         stop = self.stop + other.stop - other.start
-        return Run(self.file, range(self.groups.start, other.groups.stop), self.first_row, self.start, stop)
+        return RowRange(self.file, range(self.groups.start, other.groups.stop), self.first_row, self.start, stop)
 
 
-def whole_groups(footers: Sequence[Footer]) -> Iterator[tuple[Run, int]]:
+def whole_groups(footers: Sequence[Footer]) -> Iterator[tuple[RowRange, int]]:
     """Each row group that has rows, with its size in the footer."""
     for footer in footers:
         first = 0
         for group, (rows, size) in enumerate(zip(footer.rows, footer.bytes, strict=True)):
             if rows:
-                yield Run(footer.file, range(group, group + 1), first, 0, rows), size
+                yield RowRange(footer.file, range(group, group + 1), first, 0, rows), size
             first += rows
 
 
@@ -60,10 +60,10 @@ class RowGroupReader:
         self._last: File | None = None
         self._rows = _FIRST_ROWS
 
-    def read(self, run: Run) -> Iterator[pa.RecordBatch]:
+    def read(self, run: RowRange) -> Iterator[pa.RecordBatch]:
         """Batches with the plan's schema."""
-        location, most, done = run.file.location, _MOST_ROWS, run.start
-        with reading(location), location.open() as handle:
+        location, most, done = run.file.location, _MAX_ROWS, run.start
+        with translate_parquet_errors(location), location.open() as handle:
             while done < run.stop:
                 try:
                     for batch in self._read_from(handle, replace(run, start=done), most):
@@ -77,13 +77,13 @@ class RowGroupReader:
                         raise Error(f"{location}, row {run.first_row + done}: it is over the limit of 2 GB") from None
                     most = self._rows = max(self._rows // _GROWTH, 1)
 
-    def _read_from(self, handle: pa.NativeFile, run: Run, most: int) -> Iterator[pa.RecordBatch]:
+    def _read_from(self, handle: pa.NativeFile, run: RowRange, most: int) -> Iterator[pa.RecordBatch]:
         location, seen = run.file.location, 0
         for batch in self._decode(handle, run):
             wanted = batch[max(run.start - seen, 0) : run.stop - seen]
             seen += batch.num_rows
             try:
-                wanted = conform(self._with_keys(wanted, run.file), self._plan)
+                wanted = cast_batch(self._with_keys(wanted, run.file), self._plan)
             except RowError as error:
                 first = run.first_row + max(seen - batch.num_rows, run.start)
                 raise error.at(f"{location}, row {first + error.row}") from None
@@ -92,14 +92,14 @@ class RowGroupReader:
             size = decoded_size(wanted if wanted.num_rows else batch) / max(wanted.num_rows or batch.num_rows, 1)
             self._rows = int(max(1, min(self._batch_bytes // max(size, 1), self._rows * _GROWTH, most)))
             if size * wanted.num_rows > 2 * self._batch_bytes:
-                yield from bounded(wanted, self._batch_bytes)
+                yield from split_by_size(wanted, self._batch_bytes)
             elif wanted.num_rows:
                 yield wanted
             if seen >= run.stop:
                 return
         raise Error(f"{location} gave {seen} rows where its footer promised {run.stop}; it is damaged, or has changed")
 
-    def _decode(self, handle: pa.NativeFile, run: Run) -> Iterator[pa.RecordBatch]:
+    def _decode(self, handle: pa.NativeFile, run: RowRange) -> Iterator[pa.RecordBatch]:
         if handle.size() != run.file.size:
             raise Error(f"{run.file.location} has changed since it was listed")
         metadata = self._footers.pop(run.file, None) or pq.read_metadata(handle)
@@ -145,7 +145,7 @@ class RowGroupReader:
             node = self._plan.by_name.get(key, [None])[0]
             if node and node.parent < 0 and node.type > Type.STRUCT and key not in batch.schema.names:
                 try:
-                    value = partitions.typed([text], node.arrow)[0]
+                    value = partitions.cast_values([text], node.arrow)[0]
                 except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
                     raise Error(f"its folder gives {key} the value {text!r}, and the column is {node.arrow}") from None
                 batch = batch.append_column(key, pa.repeat(value, batch.num_rows))

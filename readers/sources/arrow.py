@@ -6,15 +6,15 @@ from readers.sources.base import Rows
 from seqcodecs import Spec
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.columns import Columns
-from seqcodecs.errors import MisfitError, ShapeError
+from seqcodecs.errors import MismatchError, ShapeError
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import check
 from seqcodecs.schema import schemas
 
 
-def carrying(plan: Plan) -> Plan:
+def concat_safe_plan(plan: Plan) -> Plan:
     """The plan of rows on their way to batches, when they are joined and shuffled."""
-    schema = schemas.sturdy(plan.schema)
+    schema = schemas.concat_safe(plan.schema)
     return plan if schema.equals(plan.schema) else make_plan(schema)
 
 
@@ -28,7 +28,7 @@ def quoted(name: str | None) -> str:
     return json.dumps(name, ensure_ascii=False)
 
 
-def how_to_declare(error: MisfitError, spec: Spec) -> str:
+def how_to_declare(error: MismatchError, spec: Spec) -> str:
     """The argument of `load` that would let the row through."""
     if not isinstance(error, ShapeError):
         return f"nullable=[{quoted(error.column)}]"

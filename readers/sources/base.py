@@ -10,7 +10,7 @@ import pyarrow as pa
 from seqcodecs import Spec
 from seqcodecs.arrow import rebuild
 from seqcodecs.columns import Array, Columns
-from seqcodecs.errors import MisfitError
+from seqcodecs.errors import MismatchError
 from seqcodecs.wire.records import Records
 
 
@@ -26,10 +26,10 @@ class Rows:
         direct = isinstance(self.data, Records) or isinstance(which, slice)
         return Rows(self.data[which] if direct else self.data.take(which), self.numbers[which])  # type: ignore[union-attr]
 
-    def sound(self) -> Array | None:
+    def valid(self) -> Array | None:
         """Which rows are not damaged records that the user chose to skip. None stands for all."""
-        if isinstance(self.data, Records) and not (sound := self.data.lengths >= 0).all():
-            return sound
+        if isinstance(self.data, Records) and not (valid := self.data.lengths >= 0).all():
+            return valid
         return None
 
     @classmethod
@@ -47,7 +47,7 @@ def no_rows(records: bool, schema: pa.Schema) -> Rows:
     return Rows(Records((), none, none) if records else pa.RecordBatch.from_arrays(arrays, schema=schema), none)
 
 
-class Regrouper:
+class Rebatcher:
     """Hands out a stream of rows in other portions."""
 
     def __init__(self, stream: Iterable[Rows]) -> None:
@@ -100,7 +100,7 @@ class Source(Blocks, Protocol):
 
     def table(self, rows: Rows) -> pa.Table: ...
 
-    def place(self, number: int) -> str:
+    def locate_row(self, number: int) -> str:
         """A row's file and position there."""
 
-    def remedy(self, error: MisfitError) -> str: ...
+    def remedy(self, error: MismatchError) -> str: ...

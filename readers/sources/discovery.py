@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from readers.storage import layout, partitions
 from readers.storage.listing import File, Listing, list_files, shared_length
-from readers.storage.locations import Location, Memory, locate
+from readers.storage.locations import Location, MemoryFileSystem, locate
 from readers.tfrecord.decompress import sniff
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
@@ -17,20 +17,20 @@ from seqcodecs.wire.records import HEADER_BYTES
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredDataset:
     """A converted dataset, and those of its shards that were asked for."""
 
     folder: Location
     spec: Spec
     shards: tuple[Shard, ...]
-    partition: partitions.Texts = ()  # From the key=value folders above it.
+    partition: partitions.PartitionValues = ()  # From the key=value folders above it.
 
 
 @dataclass(frozen=True)
-class Found:
+class Discovered:
     """Either datasets or files."""
 
-    datasets: list[Stored] = field(default_factory=list)
+    datasets: list[StoredDataset] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
     is_parquet: bool = False
 
@@ -46,39 +46,43 @@ def as_locations(source: Any, filesystem: Any = None) -> list[Location]:
     return locate(paths, filesystem)
 
 
-def discover(source: Any, filesystem: Any = None, *, unfinished_ok: bool = False) -> Found:
+def discover(source: Any, filesystem: Any = None, *, unfinished_ok: bool = False) -> Discovered:
     if isinstance(source, bytes | bytearray | memoryview | pa.Buffer):
         data = pa.py_buffer(source)
-        return _of_files([File(Location(Memory(data), "bytes", "the given bytes"), data.size, named=True)])
+        return _of_files([File(Location(MemoryFileSystem(data), "bytes", "the given bytes"), data.size, named=True)])
     locations = list(dict.fromkeys(as_locations(source, filesystem)))
     # A dataset's spec says all, so its folder is not listed.
     specs = [None if location.info().is_file else layout.read_spec(location) for location in locations]
     if all(specs):
         shared = shared_length(locations)
         pairs = zip(locations, filter(None, specs), strict=True)
-        return Found([Stored(at, spec, spec.shards, partitions.parse(f"{at.path}/"[shared:])) for at, spec in pairs])
+        return Discovered(
+            [StoredDataset(at, spec, spec.shards, partitions.parse(f"{at.path}/"[shared:])) for at, spec in pairs]
+        )
     listing = list_files(locations)
     datasets, others = _group_by_dataset(listing, locations, unfinished_ok)
     if datasets and (stranger := next((file for file in others if file.size), None)):
         raise Error(f"{stranger.location} cannot be loaded together with the converted dataset {datasets[0].folder}")
     if not datasets and not others:
         raise Error(f"there are no data files in {', '.join(map(str, locations))}")
-    return Found(datasets) if datasets else _of_files(others)
+    return Discovered(datasets) if datasets else _of_files(others)
 
 
-def _of_files(files: list[File]) -> Found:
+def _of_files(files: list[File]) -> Discovered:
     for file in files:
         head = file.location.read(HEADER_BYTES) if file.size else None
         if head and head.startswith((b"PAR1", b"PARE")) and sniff(head) is None:
-            return Found(files=files, is_parquet=True)
+            return Discovered(files=files, is_parquet=True)
         if head and sniff(head) is not None:
-            return Found(files=files)
+            return Discovered(files=files)
     if stranger := next((file for file in files if file.size), None):
         raise Error(f"{stranger.location} is neither Parquet nor TFRecord, or is damaged at byte 0")
-    return Found(files=files)
+    return Discovered(files=files)
 
 
-def _group_by_dataset(listing: Listing, named: list[Location], unfinished_ok: bool) -> tuple[list[Stored], list[File]]:
+def _group_by_dataset(
+    listing: Listing, named: list[Location], unfinished_ok: bool
+) -> tuple[list[StoredDataset], list[File]]:
     """Shards of ours belong to the spec above them, which tells the committed from those being written."""
     owners: dict[Location, Spec | None] = {}
     members: dict[Location, dict[str, File]] = {}
@@ -89,8 +93,8 @@ def _group_by_dataset(listing: Listing, named: list[Location], unfinished_ok: bo
             _owner(file.location.parent, owners, unfinished_ok) if layout.SHARD.fullmatch(file.location.name) else None
         )
         if top is not None:
-            members.setdefault(top, {})[file.location.below(top) or ""] = file
-        elif not any(file.location.below(dataset) for dataset in whole):
+            members.setdefault(top, {})[file.location.relative_to(top) or ""] = file
+        elif not any(file.location.relative_to(dataset) for dataset in whole):
             others.append(file)
     above_splits = {dataset.parent for dataset in whole}
     for marker in listing.markers:
@@ -106,10 +110,10 @@ def _group_by_dataset(listing: Listing, named: list[Location], unfinished_ok: bo
         if stray := next((file for path, file in files.items() if file.named and path not in committed), None):
             raise Error(f"{stray.location} is not among the shards that {top / layout.SPEC} lists")
         # A partition's folder stands for all the shards that belong in it, so that a missing one is noticed.
-        folders = tuple(f"{path}/" for place in named if (path := place.below(top)) and path not in files)
+        folders = tuple(f"{path}/" for place in named if (path := place.relative_to(top)) and path not in files)
         shards = tuple(s for s in spec.shards if top in whole or s.path in files or s.path.startswith(folders))
         above = next((f.partition[: max(len(f.partition) - len(spec.partition_by), 0)] for f in files.values()), ())
-        datasets.append(Stored(top, spec, shards, above))
+        datasets.append(StoredDataset(top, spec, shards, above))
     return datasets, others
 
 

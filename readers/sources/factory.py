@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from readers.parquet.footers import read_footers
 from readers.sources.base import Source
-from readers.sources.discovery import Found, Stored, discover
+from readers.sources.discovery import Discovered, StoredDataset, discover
 from readers.sources.parquet import ParquetSource
 from readers.sources.records import RecordSource
 from readers.sources.table import TableSource
@@ -16,7 +16,7 @@ from readers.storage import layout, partitions
 from readers.storage.listing import File
 from readers.storage.locations import Location
 from readers.tfrecord.infer import infer_spec
-from readers.tfrecord.shards import Damage, ShardFile
+from readers.tfrecord.shards import DamagePolicy, ShardFile
 from seqcodecs import Error, Spec
 from seqcodecs.merge import merge_specs
 from seqcodecs.plan import Plan, make_plan
@@ -26,7 +26,7 @@ from seqcodecs.spec import Shard
 
 
 @dataclass(frozen=True)
-class Request:
+class LoadOptions:
     """The arguments of `load`."""
 
     columns: list[str] | None = None
@@ -34,12 +34,12 @@ class Request:
     spec: Spec | None = None
     shapes: Mapping[str, Sequence[int | None]] | None = None
     nullable: Sequence[str] = ()
-    damage: Damage = Damage()  # noqa: RUF009
+    damage: DamagePolicy = DamagePolicy()  # noqa: RUF009
     scan: bool = False  # Infer from all rows, not from a sample.
 
     def declared(self, whole: pa.Schema, plan: Plan) -> Profile:
         """Shapes may name columns that are not being read."""
-        chosen = Profile() if self.spec is None else self.spec.profile.settled(plan)
+        chosen = Profile() if self.spec is None else self.spec.profile.finalized(plan)
         if self.shapes or self.nullable:
             given = declare(make_plan(whole, plan.layout), self.shapes or {}, self.nullable)
             chosen.lengths |= given.lengths
@@ -47,18 +47,18 @@ class Request:
         return chosen
 
 
-def open_source(source: Any, request: Request, filesystem: Any = None) -> Source:
+def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> Source:
     if isinstance(source, pa.Table | pa.RecordBatch):
-        if request.where is not None:
+        if options.where is not None:
             raise Error("where chooses among key=value folders; to choose rows of a table, use its filter")
-        whole = schemas.tidy(schemas.without_index(source.schema)) if request.spec is None else request.spec.schema
-        plan = make_plan(whole if request.columns is None else schemas.select(whole, request.columns))
+        whole = schemas.normalize(schemas.without_index(source.schema)) if options.spec is None else options.spec.schema
+        plan = make_plan(whole if options.columns is None else schemas.select(whole, options.columns))
         table = source if isinstance(source, pa.Table) else pa.Table.from_batches([source])
-        return TableSource(table, plan, request.declared(whole, plan))
-    found = discover(source, filesystem, unfinished_ok=request.spec is not None)
+        return TableSource(table, plan, options.declared(whole, plan))
+    found = discover(source, filesystem, unfinished_ok=options.spec is not None)
     if found.datasets:
-        return _open_datasets(found.datasets, request)
-    return _open_parquet(found, request) if found.is_parquet else _open_foreign(found.files, request)
+        return _open_datasets(found.datasets, options)
+    return _open_parquet(found, options) if found.is_parquet else _open_foreign(found.files, options)
 
 
 def _chosen(files: list[File], keys: pa.Schema, where: Any) -> list[File]:
@@ -67,33 +67,33 @@ def _chosen(files: list[File], keys: pa.Schema, where: Any) -> list[File]:
     )
 
 
-def _open_parquet(found: Found, request: Request) -> Source:
+def _open_parquet(found: Discovered, options: LoadOptions) -> Source:
     files = [file for file in found.files if file.size or file.named]
     keys = partitions.infer([file.partition for file in files])
-    chosen = _chosen(files, keys, request.where)
-    columns = request.columns if request.columns is not None or request.spec is None else request.spec.schema.names
+    chosen = _chosen(files, keys, options.where)
+    columns = options.columns if options.columns is not None or options.spec is None else options.spec.schema.names
     table = read_footers(chosen or files[:1], keys, columns)
-    schema = table.schema if request.spec is None else request.spec.view(columns).schema
+    schema = table.schema if options.spec is None else options.spec.view(columns).schema
     plan = make_plan(schema)
     return ParquetSource(
-        table if chosen else replace(table, footers=[]), plan, request.declared(schema, plan), request.scan
+        table if chosen else replace(table, footers=[]), plan, options.declared(schema, plan), options.scan
     )
 
 
-def _records(shards: list[ShardFile], stored: Spec, described: Spec, request: Request) -> RecordSource:
-    wanted = described.view(request.columns)
-    if request.shapes or request.nullable:
+def _records(shards: list[ShardFile], stored: Spec, described: Spec, options: LoadOptions) -> RecordSource:
+    wanted = described.view(options.columns)
+    if options.shapes or options.nullable:
         wanted = replace(
-            wanted, profile=wanted.profile.settled(wanted.plan, request.declared(described.schema, wanted.plan))
+            wanted, profile=wanted.profile.finalized(wanted.plan, options.declared(described.schema, wanted.plan))
         )
-    return RecordSource(shards, stored, wanted, request.damage)
+    return RecordSource(shards, stored, wanted, options.damage)
 
 
-def _open_foreign(files: list[File], request: Request) -> Source:
-    chosen = _chosen(files, partitions.infer([file.partition for file in files]), request.where)
+def _open_foreign(files: list[File], options: LoadOptions) -> Source:
+    chosen = _chosen(files, partitions.infer([file.partition for file in files]), options.where)
     shards = [ShardFile(file.location, file.size) for file in chosen or files]
-    spec = request.spec or infer_spec(shards, request.damage, scan=request.scan)
-    return _records(shards if chosen else [], spec, spec, request)
+    spec = options.spec or infer_spec(shards, options.damage, scan=options.scan)
+    return _records(shards if chosen else [], spec, spec, options)
 
 
 def _name(shard: Shard) -> str:
@@ -113,13 +113,13 @@ def _pinned(given: Spec, stored: Spec, place: Location) -> set[str]:
     return pinned
 
 
-def _open_datasets(datasets: list[Stored], request: Request) -> Source:
+def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> Source:
     stored = merge_specs({str(dataset.folder): dataset.spec for dataset in datasets})
     listed = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
-    if request.spec is not None:
-        pinned = _pinned(request.spec, stored, datasets[0].folder)
+    if options.spec is not None:
+        pinned = _pinned(options.spec, stored, datasets[0].folder)
         listed = [(dataset, shard) for dataset, shard in listed if _name(shard) in pinned]
-    if request.where is not None:
+    if options.where is not None:
         outer = partitions.infer([dataset.partition for dataset, _ in listed])
         inner = dict.fromkeys(key for dataset in datasets for key in dataset.spec.partition_by)
         if lacking := next((d for d in datasets if set(d.spec.partition_by) != set(inner)), None):
@@ -128,8 +128,8 @@ def _open_datasets(datasets: list[Stored], request: Request) -> Source:
             [*(stored.schema.field(key) for key in inner), *(key for key in outer if key.name not in inner)]
         )
         texts = [dataset.partition + partitions.parse(shard.path) for dataset, shard in listed]
-        listed = [listed[i] for i in partitions.matching(texts, keys, request.where)]
+        listed = [listed[i] for i in partitions.matching(texts, keys, options.where)]
     files = [ShardFile(d.folder / s.path, s.bytes, s.rows, d.folder / layout.index_path(s.path)) for d, s in listed]
     shards = tuple(shard for _, shard in listed)
-    described = replace(request.spec or stored, shards=shards, rows=sum(shard.rows for shard in shards))
-    return _records(files, stored, described, request)
+    described = replace(options.spec or stored, shards=shards, rows=sum(shard.rows for shard in shards))
+    return _records(files, stored, described, options)

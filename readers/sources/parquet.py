@@ -8,24 +8,24 @@ from functools import cached_property, partial
 import numpy as np
 import pyarrow as pa
 
-from readers.parquet.footers import Table
+from readers.parquet.footers import ParquetFiles
 from readers.parquet.infer import Sample, sample
-from readers.parquet.row_groups import RowGroupReader, Run, whole_groups
-from readers.sources.arrow import carrying, checked_columns, how_to_declare
+from readers.parquet.row_groups import RowGroupReader, RowRange, whole_groups
+from readers.sources.arrow import checked_columns, concat_safe_plan, how_to_declare
 from readers.sources.base import Rows
 from readers.storage.listing import File
-from readers.threads import cores, in_parallel
+from readers.threads import cpu_count, parallel_map
 from seqcodecs import Spec
-from seqcodecs.arrow.rebuild import conformed_table
+from seqcodecs.arrow.rebuild import cast_table
 from seqcodecs.columns import Array, Columns, offsets_of
-from seqcodecs.errors import MisfitError
+from seqcodecs.errors import MismatchError
 from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile, is_ordered
 
 
 @dataclass(frozen=True)
 class ParquetSource:
-    files: Table
+    files: ParquetFiles
     plan: Plan
     declared: Profile
     exhaustive: bool = False  # Find shapes and nulls from all rows, not from a sample.
@@ -39,15 +39,15 @@ class ParquetSource:
         return any(not footer.file.location.is_local for footer in self.files.footers)
 
     @cached_property
-    def _carried(self) -> Plan:
-        return carrying(self.plan)
+    def _concat_plan(self) -> Plan:
+        return concat_safe_plan(self.plan)
 
     @cached_property
     def _ordered(self) -> bool:
         return any(map(is_ordered, self.plan.leaves))
 
     @cached_property
-    def _groups(self) -> list[tuple[Run, int]]:
+    def _groups(self) -> list[tuple[RowRange, int]]:
         return list(whole_groups(self.files.footers))
 
     @cached_property
@@ -64,7 +64,7 @@ class ParquetSource:
 
     @cached_property
     def spec(self) -> Spec:
-        profile = self._sample.profile.settled(self.plan, self.declared)
+        profile = self._sample.profile.finalized(self.plan, self.declared)
         return Spec(
             self.schema, self.plan.layout, profile, self.rows, inferred="scan" if self._sample.whole else "sample"
         )
@@ -83,22 +83,22 @@ class ParquetSource:
         """A file's end has its footer, whose sizes and statistics change with nearly any change of the data."""
         files = [footer.file for footer in self.files.footers]
         return hashlib.sha256(
-            repr([(f.size, f.partition) for f in files] + in_parallel(_tail_digest, files)).encode()
+            repr([(f.size, f.partition) for f in files] + parallel_map(_tail_digest, files)).encode()
         ).hexdigest()
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
-        reader = RowGroupReader(self._carried, self.files.int96_unit, threads=cores() > 2)
+        reader = RowGroupReader(self._concat_plan, self.files.int96_unit, threads=cpu_count() > 2)
         for run, first in self._runs(spans):
             for batch in reader.read(run):
                 yield partial(Rows, batch, np.arange(first, first + len(batch)))
                 first += len(batch)
 
-    def _runs(self, spans: Array) -> Iterator[tuple[Run, int]]:
+    def _runs(self, spans: Array) -> Iterator[tuple[RowRange, int]]:
         """Joins spans that follow one another in a file. Each comes with its first row's number."""
-        held: tuple[Run, int] | None = None
+        held: tuple[RowRange, int] | None = None
         for block, start, stop in spans.tolist():
             group, first = self._groups[block][0], int(self._firsts[block]) + start
-            run = Run(group.file, group.groups, group.first_row, start, stop)
+            run = RowRange(group.file, group.groups, group.first_row, start, stop)
             if held and (joined := held[0].followed_by(run)):
                 held = joined, held[1]
                 continue
@@ -112,17 +112,17 @@ class ParquetSource:
         return checked_columns(rows, view)
 
     def table(self, rows: Rows) -> pa.Table:
-        return conformed_table(rows.data, self.plan, self.spec.profile.categories if self._ordered else None)
+        return cast_table(rows.data, self.plan, self.spec.profile.categories if self._ordered else None)
 
-    def place(self, number: int) -> str:
+    def locate_row(self, number: int) -> str:
         block = int(np.searchsorted(self._firsts, number, "right")) - 1
         run = self._groups[block][0]
         return f"{run.file.location}, row {run.first_row + number - self._firsts[block]}"
 
-    def remedy(self, error: MisfitError) -> str:
+    def remedy(self, error: MismatchError) -> str:
         return f"declare it with load(..., {how_to_declare(error, self.spec)})"
 
 
 def _tail_digest(file: File) -> bytes:
-    with file.location.explaining(), file.location.open() as handle:
+    with file.location.translate_errors(), file.location.open() as handle:
         return hashlib.sha256(handle.read_at(min(file.size, 1 << 16), max(file.size - (1 << 16), 0))).digest()

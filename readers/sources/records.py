@@ -10,26 +10,26 @@ import numpy as np
 import pyarrow as pa
 
 from readers.sources.base import Rows
-from readers.tfrecord.decompress import Chunk, Codec, read_chunks
-from readers.tfrecord.shards import Damage, ShardFile, find_index
-from readers.threads import in_parallel
+from readers.tfrecord.decompress import Chunk, Compression, read_chunks
+from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index
+from readers.threads import parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array, Columns, offsets_of
-from seqcodecs.errors import MisfitError
+from seqcodecs.errors import MismatchError
 from seqcodecs.wire.decoder import Decoder
-from seqcodecs.wire.records import CUT, Records, allocate, in_runs, split_frames
+from seqcodecs.wire.records import TRUNCATED, Records, allocate, group_by_size, split_frames
 
 _READ_BYTES = (8 << 20) - 64
 _LARGEST_UNSTREAMED = 16 << 20
 
-BLOCK = np.dtype([(name, np.int64) for name in ("shard", "codec", "start", "stored", "raw", "rows", "first")])
+BLOCK = np.dtype([(name, np.int64) for name in ("shard", "compression", "start", "stored", "raw", "rows", "first")])
 
 
 class RecordSource:
     """`stored` describes all that the records hold, and `spec` the part that is wanted."""
 
     def __init__(
-        self, shards: Sequence[ShardFile], stored: Spec, spec: Spec, damage: Damage, *, strict: bool = True
+        self, shards: Sequence[ShardFile], stored: Spec, spec: Spec, damage: DamagePolicy, *, strict: bool = True
     ) -> None:
         self.shards, self.stored, self.spec, self.damage, self._strict = shards, stored, spec, damage, strict
         self.schema = spec.schema
@@ -47,13 +47,13 @@ class RecordSource:
     @cached_property
     def _table(self) -> Array:
         """A BLOCK for each block of each shard."""
-        indexes = in_parallel(partial(find_index, damage=self.damage), self.shards)
+        indexes = parallel_map(partial(find_index, damage=self.damage), self.shards)
         counts = [len(index.blocks) for index in indexes]
         table = np.zeros(sum(counts), BLOCK)
         if len(table):
             table["stored"], table["raw"], table["rows"] = np.concatenate([index.blocks for index in indexes]).T
             table["shard"] = np.repeat(np.arange(len(indexes)), counts)
-            table["codec"] = np.repeat([index.codec for index in indexes], counts)
+            table["compression"] = np.repeat([index.compression for index in indexes], counts)
             table["first"] = offsets_of(table["rows"])[:-1]
             starts = offsets_of(table["stored"])
             table["start"] = starts[:-1] - np.repeat(starts[offsets_of(np.array(counts))[:-1]], counts)
@@ -78,7 +78,7 @@ class RecordSource:
         if not apart.all():
             spans = np.column_stack([spans[np.append(True, apart), :2], spans[np.append(apart, True), 2]])
         blocks = self._table[spans[:, 0]]
-        for run in in_runs(blocks["raw"], _READ_BYTES):
+        for run in group_by_size(blocks["raw"], _READ_BYTES):
             block = blocks[run.start]
             if block["raw"] > _LARGEST_UNSTREAMED:
                 for rows in self._stream(block, *spans[run.start, 1:].tolist()):
@@ -88,12 +88,12 @@ class RecordSource:
 
     def _read(self, blocks: Array, spans: Array) -> Rows:
         parts, listed = [], blocks.tolist()
-        memory = allocate(sum(stored for _, codec, _, stored, *_ in listed if not codec))
+        memory = allocate(sum(stored for _, compression, _, stored, *_ in listed if not compression))
         for run in _adjacent(listed):
-            shard, codec, start = listed[run.start][:3]
+            shard, compression, start = listed[run.start][:3]
             location, size = self.shards[shard].location, sum(block[3] for block in listed[run])
-            with location.explaining(), location.open() as file:
-                if codec:
+            with location.translate_errors(), location.open() as file:
+                if compression:
                     for block, (_, *span) in zip(blocks[run], spans[run].tolist(), strict=True):
                         parts.append(self._rows_of(block, list(_chunks_of(file, block)), *span))
                     continue
@@ -131,7 +131,7 @@ class RecordSource:
 
     def _stream(self, block: Any, start: int, stop: int) -> Iterator[Rows]:
         location, seen, message = self.shards[block["shard"]].location, 0, None
-        with location.explaining(), location.open() as file:
+        with location.translate_errors(), location.open() as file:
             for chunk in _chunks_of(file, block):
                 message = self._damage_in(block, chunk) or message
                 if records := chunk.records()[max(start - seen, 0) : stop - seen]:
@@ -142,7 +142,9 @@ class RecordSource:
         yield self._numbered(_lost(stop - start), int(block["first"]) + start, message or self._miscounted(block, seen))
 
     def _damage_in(self, block: Any, chunk: Chunk) -> str | None:
-        return self.damage.explain(self.shards[block["shard"]], Codec(block["codec"]), int(block["start"]), chunk)
+        return self.damage.check_chunk(
+            self.shards[block["shard"]], Compression(block["compression"]), int(block["start"]), chunk
+        )
 
     def _miscounted(self, block: Any, found: int) -> str:
         place = f"{self.shards[block['shard']].location}, byte {block['start']}"
@@ -154,7 +156,7 @@ class RecordSource:
     def _numbered(self, records: Records, first: int, message: str | None) -> Rows:
         numbers = np.arange(first, first + len(records))
         if message:
-            self.damage.pass_over(numbers[records.lengths < 0].tolist(), message)
+            self.damage.record_skipped(numbers[records.lengths < 0].tolist(), message)
         return Rows(records, numbers)
 
     def _decoder(self, view: Spec) -> Decoder:
@@ -169,12 +171,12 @@ class RecordSource:
     def table(self, rows: Rows) -> pa.Table:
         return self._decoder(self.spec).table(rows.data)
 
-    def place(self, number: int) -> str:
+    def locate_row(self, number: int) -> str:
         shard = self._table["shard"][np.searchsorted(self._table["first"], number, "right") - 1]
         first = self._table["first"][np.searchsorted(self._table["shard"], shard)]
         return f"{self.shards[shard].location}, record {number - first}"
 
-    def remedy(self, error: MisfitError) -> str:
+    def remedy(self, error: MismatchError) -> str:
         if self.stored.inferred == "sample":
             return (
                 "the spec was inferred from a sample. `seqrecords describe PATH --scan --format json` infers it from"
@@ -192,8 +194,10 @@ def _adjacent(blocks: list[tuple[int, ...]]) -> Iterator[slice]:
 
 def _chunks_of(file: pa.NativeFile, block: Any) -> Iterator[Chunk]:
     start = int(block["start"])
-    return read_chunks(file, Codec(block["codec"]), start, start + int(block["stored"]), raw=int(block["raw"]))
+    return read_chunks(
+        file, Compression(block["compression"]), start, start + int(block["stored"]), raw=int(block["raw"])
+    )
 
 
 def _lost(count: int) -> Records:
-    return Records((), np.zeros(count, np.int64), np.full(count, CUT))
+    return Records((), np.zeros(count, np.int64), np.full(count, TRUNCATED))

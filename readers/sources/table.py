@@ -8,17 +8,17 @@ from functools import cached_property, partial
 import numpy as np
 import pyarrow as pa
 
-from readers.sources.arrow import carrying, checked_columns, how_to_declare
+from readers.sources.arrow import checked_columns, concat_safe_plan, how_to_declare
 from readers.sources.base import Rows
 from readers.tfrecord.index import BLOCK_BYTES
 from seqcodecs import Spec
 from seqcodecs.arrow.flatten import flatten
-from seqcodecs.arrow.rebuild import conform, conformed_table, join
+from seqcodecs.arrow.rebuild import cast_batch, cast_table, join
 from seqcodecs.columns import Array, Columns, offsets_of
-from seqcodecs.errors import MisfitError
+from seqcodecs.errors import MismatchError
 from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile
-from seqcodecs.wire.encoder import bounded, decoded_size
+from seqcodecs.wire.encoder import decoded_size, split_by_size
 
 
 @dataclass(frozen=True)
@@ -37,20 +37,20 @@ class TableSource:
         return self.data.num_rows
 
     @cached_property
-    def _carried(self) -> Plan:
-        return carrying(self.plan)
+    def _concat_plan(self) -> Plan:
+        return concat_safe_plan(self.plan)
 
     @cached_property
     def _batches(self) -> list[pa.RecordBatch]:
-        return list(bounded(self.data, BLOCK_BYTES))
+        return list(split_by_size(self.data, BLOCK_BYTES))
 
     @cached_property
     def spec(self) -> Spec:
         profile = Profile()
-        for batch in bounded(self.data):
+        for batch in split_by_size(self.data):
             profile.observe(flatten(batch, self.plan))
         return Spec(
-            self.schema, self.plan.layout, profile.settled(self.plan, self.declared), self.rows, inferred="scan"
+            self.schema, self.plan.layout, profile.finalized(self.plan, self.declared), self.rows, inferred="scan"
         )
 
     @cached_property
@@ -79,16 +79,16 @@ class TableSource:
 
     def _copy(self, batch: pa.RecordBatch, first: int) -> Rows:
         """A user may write to a batch, which must not change the table."""
-        return Rows(join([conform(batch, self._carried)]), np.arange(first, first + len(batch)))
+        return Rows(join([cast_batch(batch, self._concat_plan)]), np.arange(first, first + len(batch)))
 
     def columns(self, rows: Rows, view: Spec) -> Columns:
         return checked_columns(rows, view)
 
     def table(self, rows: Rows) -> pa.Table:
-        return conformed_table(rows.data, self.plan, self.spec.profile.categories)
+        return cast_table(rows.data, self.plan, self.spec.profile.categories)
 
-    def place(self, number: int) -> str:
+    def locate_row(self, number: int) -> str:
         return f"row {number}"
 
-    def remedy(self, error: MisfitError) -> str:
+    def remedy(self, error: MismatchError) -> str:
         return f"declare it with load(..., {how_to_declare(error, self.spec)})"

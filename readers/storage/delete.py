@@ -4,15 +4,15 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from readers.storage.locations import Location
-from readers.threads import in_parallel
+from readers.threads import parallel_map
 
 
 def remove(output: Location, paths: Collection[str]) -> None:
     def remove_one(path: str) -> None:
-        with (output / path).explaining("remove"), suppress(FileNotFoundError):
+        with (output / path).translate_errors("remove"), suppress(FileNotFoundError):
             output.filesystem.delete_file((output / path).path)
 
-    in_parallel(remove_one, list(paths))
+    parallel_map(remove_one, list(paths))
 
 
 def remove_if_empty(place: Location) -> None:
@@ -22,5 +22,5 @@ def remove_if_empty(place: Location) -> None:
 
 def remove_folder(place: Location) -> None:
     if place.exists():
-        with place.explaining("remove"):
+        with place.translate_errors("remove"):
             place.filesystem.delete_dir(place.path)

@@ -11,7 +11,7 @@ from pyarrow import fs
 
 from readers.storage import partitions
 from readers.storage.locations import Location
-from readers.threads import in_parallel
+from readers.threads import parallel_map
 from seqcodecs import Error
 
 _TABLE_FORMATS = {"Delta": r"_delta_log", "Hudi": r"\.hoodie", "Iceberg": r"metadata/[^/]*\.metadata\.json(\.gz)?"}
@@ -23,7 +23,7 @@ class File:
     location: Location
     size: int
     modified: int = 0
-    partition: partitions.Texts = ()
+    partition: partitions.PartitionValues = ()
     named: bool = False  # The user gave its own path, not that of a folder or a glob.
 
 
@@ -35,7 +35,7 @@ class Listing:
 
 def list_files(sources: Sequence[Location]) -> Listing:
     """In the order given, and by path within a folder or glob. Each file counts once."""
-    found = in_parallel(_expand, sources)
+    found = parallel_map(_expand, sources)
     shared = shared_length([root for root, _ in found])
     files: dict[Location, File] = {}
     markers = []
@@ -77,7 +77,7 @@ def _expand(source: Location) -> tuple[Location, dict[str, fs.FileInfo]]:
         passed = {path[: slash.start()] for path in entries for slash in re.finditer("/", f"{path}/")}
         folders = [path for path in sorted(passed) if path not in entries or not entries[path].is_file]
         tops = [root / path for path in folders if "=" not in path.rpartition("/")[2]]
-        in_parallel(lambda top: _refuse_table_formats(top, {}), tops)
+        parallel_map(lambda top: _refuse_table_formats(top, {}), tops)
     if root.is_local:
         _refuse_broken_links(root, entries, pattern)
     return root, dict(sorted(entries.items()))
@@ -108,7 +108,7 @@ def _refuse_broken_links(root: Location, entries: dict[str, fs.FileInfo], patter
         place = root / above if above else root
         if _hidden(f"{above}/file"):
             continue
-        with place.explaining(), os.scandir(place.path) as found:
+        with place.translate_errors(), os.scandir(place.path) as found:
             for entry in found:
                 broken = entry.is_symlink() and not os.path.exists(entry.path)
                 if broken and fnmatchcase(entry.name, names) and not _hidden(entry.name):

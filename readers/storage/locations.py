@@ -34,16 +34,16 @@ _REMEDIES = {
 class Location:
     filesystem: Any
     path: str
-    shown: str
+    display_path: str
 
     def __str__(self) -> str:
-        return self.shown
+        return self.display_path
 
     def __hash__(self) -> int:
         return hash(self.path)
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.filesystem, _join(self.path, name), _join(self.shown, name))
+        return Location(self.filesystem, _join(self.path, name), _join(self.display_path, name))
 
     @property
     def name(self) -> str:
@@ -52,14 +52,14 @@ class Location:
     @property
     def parent(self) -> "Location":
         path = self.path.rpartition("/")[0] or self.path[: self.path.startswith("/")]
-        above, _, last = self.shown.rpartition("/")
+        above, _, last = self.display_path.rpartition("/")
         return Location(self.filesystem, path, above if above and last == self.name else path)
 
     @property
     def is_local(self) -> bool:
         return self.filesystem.type_name == "local"
 
-    def below(self, folder: "Location") -> str | None:
+    def relative_to(self, folder: "Location") -> str | None:
         """The path from `folder` to here, if it lies in there."""
         prefix = _join(folder.path, "")
         inside = self.path.startswith(prefix) and self.filesystem.type_name == folder.filesystem.type_name
@@ -81,7 +81,7 @@ class Location:
 
     def resolved(self) -> "Location":
         """With symbolic links followed."""
-        return Location(self.filesystem, os.path.realpath(self.path), self.shown) if self.is_local else self
+        return Location(self.filesystem, os.path.realpath(self.path), self.display_path) if self.is_local else self
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
@@ -96,7 +96,7 @@ class Location:
                 return None
 
     @contextmanager
-    def explaining(self, action: str = "read") -> Iterator[None]:
+    def translate_errors(self, action: str = "read") -> Iterator[None]:
         """Turns a failure of the file system into an error that names this place."""
         try:
             yield
@@ -110,7 +110,7 @@ class Location:
     @contextmanager
     def _looking(self) -> Iterator[None]:
         try:
-            with self.explaining():
+            with self.translate_errors():
                 yield
         except UnicodeError as error:
             name = getattr(error, "object", self.path)
@@ -120,7 +120,7 @@ class Location:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryFileSystem:
     """As much of a file system as it takes to read bytes that are in memory."""
 
     data: pa.Buffer
@@ -156,31 +156,31 @@ def _locate(text: str, filesystem: Any, stores: dict[str, tuple[fs.FileSystem, s
         raise UsageError("a path is empty")
     if "\0" in text:
         raise UsageError("a path holds a null character")
-    shown = text.rstrip("/") or "/"
+    display_path = text.rstrip("/") or "/"
     if text.startswith("file:/"):
         if not (local := re.fullmatch(r"file:(?://(?:localhost)?(?=/)|(?!//))(.*)", text, re.S)):
-            raise UsageError(f"{shown} names another machine; a path on this one starts with file:///")
+            raise UsageError(f"{display_path} names another machine; a path on this one starts with file:///")
         text = "/" + unquote(local[1]).lstrip("/")
     if (url := _URL.fullmatch(text)) is None:
         if filesystem is None or filesystem.type_name == "local":
-            return Location(_LOCAL, _absolute(os.path.expanduser(text)), shown)
-        return Location(filesystem, shown, shown)
+            return Location(_LOCAL, _absolute(os.path.expanduser(text)), display_path)
+        return Location(filesystem, display_path, display_path)
     user, _, host = url["host"].rpartition("@")
     if not user and re.search(r":(?!\d+$)[^]]*$", host) and "@" in text:
         raise UsageError(f"in the secret key of the {url['scheme']}:// URL, write / as %2F and ? as %3F")
     host = host if ":" in user else url["host"]
-    shown = f"{url['scheme']}://{host}{url['path']}".rstrip("/")  # Without secrets.
+    display_path = f"{url['scheme']}://{host}{url['path']}".rstrip("/")  # Without secrets.
     if filesystem is not None:
         bucket = "" if "hdfs" in filesystem.type_name else host.partition("@")[0]  # Azure has container@account.
-        return Location(filesystem, (bucket + url["path"]).rstrip("/") or "/", shown)
+        return Location(filesystem, (bucket + url["path"]).rstrip("/") or "/", display_path)
     store = f"{_SCHEMES.get(url['scheme'], url['scheme'])}://{url['host']}/{url['query'] or ''}"
     if store not in stores:
         try:
             stores[store] = fs.FileSystem.from_uri(store)
         except (OSError, pa.ArrowException) as error:
-            cause = str(error).replace(store, shown).partition(" at character")[0]
+            cause = str(error).replace(store, display_path).partition(" at character")[0]
             for secret in filter(None, (user.partition(":")[2], url["query"])):
                 cause = cause.replace(secret, "...")
-            raise Error(f"cannot open {shown}: {cause}") from None
+            raise Error(f"cannot open {display_path}: {cause}") from None
     filesystem, root = stores[store]
-    return Location(filesystem, _join(root, url["path"].strip("/")).rstrip("/") or "/", shown)
+    return Location(filesystem, _join(root, url["path"].strip("/")).rstrip("/") or "/", display_path)

@@ -22,7 +22,7 @@ def new_spool(work: Location) -> str:
     """A path on this machine to write to first: in `work` if that is local, so that publishing is a rename."""
     if work.is_local:
         return f"{work.path}/{uuid.uuid4().hex}.tmp"
-    with work.explaining(f"write to {tempfile.gettempdir()} for"):
+    with work.translate_errors(f"write to {tempfile.gettempdir()} for"):
         descriptor, spool = tempfile.mkstemp(".tmp", _spool_prefix(work))
     os.close(descriptor)
     return spool
@@ -46,7 +46,7 @@ def discard(spool: str) -> None:
 
 
 @contextmanager
-def spooling(work: Location) -> Iterator[str]:
+def temporary_spool(work: Location) -> Iterator[str]:
     spool = new_spool(work)
     try:
         yield spool
@@ -54,13 +54,13 @@ def spooling(work: Location) -> Iterator[str]:
         discard(spool)
 
 
-def replaces_at_once(place: Location) -> bool:
+def has_atomic_replace(place: Location) -> bool:
     """pyarrow removes a file on HDFS before it moves another there, and empties one on Azure before it uploads."""
     return place.filesystem.type_name in ("local", "s3", "gcs")
 
 
 @contextmanager
-def locking(output: Location) -> Iterator[None]:
+def commit_lock(output: Location) -> Iterator[None]:
     """Keeps two commits to a local folder apart. The lock ends with its process, and stores have none."""
     with ExitStack() as stack:
         if output.is_local:
@@ -105,12 +105,12 @@ def publish(spool: str, target: Location, work: Location) -> None:
 
 def publish_once(spool: str, target: Location, work: Location) -> None:
     """For a name that stands for its content, and so may be that of a committed file."""
-    if replaces_at_once(target) or target.info().size != os.path.getsize(spool):
+    if has_atomic_replace(target) or target.info().size != os.path.getsize(spool):
         publish(spool, target, work)
 
 
 def publish_bytes(data: bytes, target: Location, work: Location, *, durable: bool = False) -> None:
-    with target.explaining("write"), spooling(work) as spool:
+    with target.translate_errors("write"), temporary_spool(work) as spool:
         with open(spool, "wb") as file:
             file.write(data)
             if durable:

@@ -5,9 +5,17 @@ from typing import Any
 import tensorflow as tf
 
 from readers.batching.assemble import cut
-from readers.batching.batch_spec import Form, Roles
-from readers.batching.iterator import Recipe, produce_jobs
-from readers.tensorflow.bridge import ENDLESS, Parts, hand_over, part_dtypes, put_together, take_apart, with_count
+from readers.batching.batch_spec import BatchSpec, SupervisedKeys
+from readers.batching.iterator import BatchConfig, iterate_batch_groups
+from readers.tensorflow.bridge import (
+    ENDLESS,
+    Components,
+    component_dtypes,
+    dataset_from_arrays,
+    from_components,
+    to_components,
+    with_count,
+)
 from readers.tensorflow.devices import prefetch
 from readers.tensorflow.ops.graph import read_in_graph
 from readers.tensorflow.stacks import cut_stacks, stack_dtypes, stacked
@@ -16,13 +24,17 @@ from seqcodecs.columns import Columns
 from seqcodecs.errors import UsageError
 
 
-def to_tensorflow(recipe: Recipe, roles: Roles, device: Any, decoder: str) -> tf.data.Dataset:
+def to_tensorflow(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any, decoder: str) -> tf.data.Dataset:
     if decoder not in ("native", "graph"):
         raise UsageError(f'decoder is "native" or "graph", not {decoder!r}')
-    count = None if recipe.may_fall_short else ENDLESS if recipe.stop is None else recipe.stop - recipe.start
-    whole = recipe.form.rows or (recipe.schedule.dropping and not recipe.may_fall_short)
-    rows = recipe.schedule.size if whole else None
-    dataset = read_in_graph(recipe, roles, rows) if decoder == "graph" else _read_natively(recipe, roles, rows, count)
+    count = None if config.may_skip_steps else ENDLESS if config.stop is None else config.stop - config.start
+    whole = config.batch_spec.rows or (config.schedule.dropping and not config.may_skip_steps)
+    rows = config.schedule.size if whole else None
+    dataset = (
+        read_in_graph(config, supervised_keys, rows)
+        if decoder == "graph"
+        else _read_natively(config, supervised_keys, rows, count)
+    )
     if decoder == "graph" and count is not None:
         dataset = with_count(dataset, count)
     options = tf.data.Options()
@@ -31,23 +43,25 @@ def to_tensorflow(recipe: Recipe, roles: Roles, device: Any, decoder: str) -> tf
     return prefetch(dataset.with_options(options), device)
 
 
-def _read_natively(recipe: Recipe, roles: Roles, rows: int | None, count: int | None) -> tf.data.Dataset:
-    form, specs = recipe.form, specs_of(recipe.form, rows)
-    if not form.pad and not form.rows:
-        return hand_over(
-            lambda: produce_jobs(recipe, cut=cut_stacks),
+def _read_natively(
+    config: BatchConfig, supervised_keys: SupervisedKeys, rows: int | None, count: int | None
+) -> tf.data.Dataset:
+    batch_spec, specs = config.batch_spec, specs_of(config.batch_spec, rows)
+    if not batch_spec.pad and not batch_spec.rows:
+        return dataset_from_arrays(
+            lambda: iterate_batch_groups(config, cut=cut_stacks),
             count,
-            stack_dtypes(form),
-            lambda parts: roles.split(stacked(parts, form)),
-            stacks_of=roles.split(specs),
+            stack_dtypes(batch_spec),
+            lambda parts: supervised_keys.split(stacked(parts, batch_spec)),
+            stacks_of=supervised_keys.split(specs),
         )
 
-    def cut_singly(columns: Columns, edges: list[int], form: Form) -> list[Parts]:
-        return [take_apart(batch, specs) for batch in cut(columns, edges, form)]
+    def cut_singly(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Components]:
+        return [to_components(batch, specs) for batch in cut(columns, edges, batch_spec)]
 
-    return hand_over(
-        lambda: produce_jobs(recipe, cut=cut_singly),
+    return dataset_from_arrays(
+        lambda: iterate_batch_groups(config, cut=cut_singly),
         count,
-        part_dtypes(specs),
-        lambda parts: roles.split(put_together(parts, specs)),
+        component_dtypes(specs),
+        lambda parts: supervised_keys.split(from_components(parts, specs)),
     )

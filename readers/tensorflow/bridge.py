@@ -20,9 +20,9 @@ from readers.tensorflow.tensors import Specs, assemble
 from seqcodecs.columns import Array
 from seqcodecs.wire.records import allocate
 
-Parts = Sequence[Any]
+Components = Sequence[Any]
 """The arrays that cross in one call."""
-Groups = Generator[list[Parts], None, None]
+ComponentGroups = Generator[list[Components], None, None]
 
 ENDLESS = -1
 _QUIET_SECONDS, _PATIENCE = 0.05, 2.0
@@ -31,9 +31,9 @@ _QUIET_SECONDS, _PATIENCE = 0.05, 2.0
 class _Pass:
     """Several threads may draw on one iterator."""
 
-    def __init__(self, groups: Groups) -> None:
+    def __init__(self, groups: ComponentGroups) -> None:
         self.groups, self.started = groups, False
-        self._ready: deque[Parts] = deque()
+        self._ready: deque[Components] = deque()
         self._promised = 0
         self._lock = threading.Lock()
         self._ending = "the batches ended before their count"  # Not an exception, which would keep the token alive.
@@ -44,7 +44,7 @@ class _Pass:
             self._promised += (more := self._fill(self._promised + 1))
             return more
 
-    def take(self) -> Parts:
+    def take(self) -> Components:
         with self._lock:
             if not self._fill(1):
                 raise RuntimeError(self._ending)
@@ -69,7 +69,7 @@ _numbers = itertools.count()
 _calls = 0
 
 
-def _token_for(groups: Groups) -> Array:
+def _token_for(groups: ComponentGroups) -> Array:
     """TensorFlow keeps an aligned array itself, not a copy. So the token lives as long as the iterator that got it."""
     token = allocate(8).view(np.int64)
     token[0] = number = next(_numbers)
@@ -89,8 +89,8 @@ def _pass_of(token: Array) -> _Pass:
     return _passes[int(token[0])]
 
 
-def hand_over(
-    open_pass: Callable[..., Groups],
+def dataset_from_arrays(
+    open_pass: Callable[..., ComponentGroups],
     count: int | None,
     dtypes: Sequence[tf.DType],
     build: Callable[[list[tf.Tensor]], Any],
@@ -124,7 +124,7 @@ def with_count(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
     return dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
 
 
-def _take(token: Array) -> Parts:
+def _take(token: Array) -> Components:
     return _pass_of(token).take()
 
 
@@ -162,11 +162,11 @@ def _settle() -> None:
         time.sleep(_QUIET_SECONDS)
 
 
-def part_dtypes(specs: Specs) -> list[tf.DType]:
+def component_dtypes(specs: Specs) -> list[tf.DType]:
     return [part.dtype for spec in specs.values() for part in tf.nest.flatten(spec, expand_composites=True)]
 
 
-def take_apart(batch: Mapping[str, Any], specs: Specs) -> Parts:
+def to_components(batch: Mapping[str, Any], specs: Specs) -> Components:
     parts = []
     for key in specs:
         value = batch[key]
@@ -174,7 +174,7 @@ def take_apart(batch: Mapping[str, Any], specs: Specs) -> Parts:
     return parts
 
 
-def put_together(tensors: Iterable[tf.Tensor], specs: Specs) -> dict[str, Any]:
+def from_components(tensors: Iterable[tf.Tensor], specs: Specs) -> dict[str, Any]:
     parts = iter(tensors)
     return {
         key: assemble(spec, next(parts), [next(parts) for _ in range(getattr(spec, "ragged_rank", 0))])

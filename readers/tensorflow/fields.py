@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from readers.ragged import Ragged
 from seqcodecs.columns import Array, offsets_of
-from seqcodecs.errors import RowError, UsageError, whole_number
+from seqcodecs.errors import RowError, UsageError, require_int
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Field:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise UsageError(f"a Field's name is a string, not {self.name!r}")
-        whole_number(f"the ragged_rank of {self.name}", self.ragged_rank, 0)
+        require_int(f"the ragged_rank of {self.name}", self.ragged_rank, 0)
         if self.shape is not None:
             what = f"each length in the shape of {self.name} (those that vary count in ragged_rank)"
             lengths = self.shape if isinstance(self.shape, Iterable) else [self.shape]
-            object.__setattr__(self, "shape", tuple(whole_number(what, length, 1) for length in lengths))
+            object.__setattr__(self, "shape", tuple(require_int(what, length, 1) for length in lengths))
         if self.dtype is not None:
             try:
                 object.__setattr__(self, "dtype", tf.as_dtype(self.dtype))
@@ -92,7 +92,7 @@ def _unfit_default(field: Field) -> UsageError:
     return UsageError(f"the default of {field.name} is {field.default!r}, which is not {describe(field)}")
 
 
-def conform(rows: Nested, field: Field, default: Nested | None) -> Array | Ragged:
+def apply_field(rows: Nested, field: Field, default: Nested | None) -> Array | Ragged:
     """Fills the nulls, and makes the inner lists dense."""
     values, lengths = rows.values, rows.lengths
     for level, nulls in enumerate(rows.nulls):

@@ -12,17 +12,24 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from readers.batching.batch_spec import make_form
+from readers.batching.batch_spec import make_batch_spec
 from readers.dataset import Dataset
 from readers.ragged import Ragged
 from readers.sources.base import Source
-from readers.sources.factory import Request, open_source
-from readers.tensorflow.bridge import Groups, Parts, hand_over, part_dtypes, put_together, take_apart
-from readers.tensorflow.fields import Field, Nested, conform, default_row, describe
+from readers.sources.factory import LoadOptions, open_source
+from readers.tensorflow.bridge import (
+    ComponentGroups,
+    Components,
+    component_dtypes,
+    dataset_from_arrays,
+    from_components,
+    to_components,
+)
+from readers.tensorflow.fields import Field, Nested, apply_field, default_row, describe
 from readers.tensorflow.tensors import Specs, dtype_of, spec_of, specs_of
 from seqcodecs import Error
 from seqcodecs.columns import Array
-from seqcodecs.errors import RowError, UsageError, whole_number
+from seqcodecs.errors import RowError, UsageError, require_int
 from seqcodecs.plan import Node, Plan, make_plan
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import no_such_column
@@ -52,9 +59,9 @@ def parquet_dataset(
     fields: names, whose types and shapes are inferred, or Fields. None stands for all columns.
     num_parallel_reads: reads that many stretches of the rows at once, and takes their batches in turn.
     """
-    size = whole_number("batch_size", batch_size, 1)
+    size = require_int("batch_size", batch_size, 1)
     automatic = num_parallel_reads is None or num_parallel_reads == tf.data.AUTOTUNE
-    reads = 1 if automatic else whole_number("num_parallel_reads", num_parallel_reads, 1)
+    reads = 1 if automatic else require_int("num_parallel_reads", num_parallel_reads, 1)
     wanted = None if fields is None else _as_fields(fields)
     rows = size if drop_remainder else None
     start = partial(_start, size=size, drop_remainder=drop_remainder, reads=reads)
@@ -62,18 +69,20 @@ def parquet_dataset(
         reading = _open(filenames, wanted, rows)
         specs = reading.inferred | _specs(reading.fields, rows)
         steps = _steps(reading, size, drop_remainder)
-        return hand_over(lambda: start(reading, specs), steps, part_dtypes(specs), partial(put_together, specs=specs))
+        return dataset_from_arrays(
+            lambda: start(reading, specs), steps, component_dtypes(specs), partial(from_components, specs=specs)
+        )
     if lacking := ["fields"] if wanted is None else [field.name for field in wanted if field.dtype is None]:
         raise UsageError(
             f"the files of a tensor cannot be read ahead, so each field needs a dtype, and there is none for"
             f' {", ".join(lacking)}; pass fields such as Field("id", tf.int64)'
         )
     specs = _specs(wanted or [], rows)
-    return hand_over(
+    return dataset_from_arrays(
         lambda names: start(_open([os.fsdecode(name) for name in names], wanted, rows), specs),
         None,
-        part_dtypes(specs),
-        partial(put_together, specs=specs),
+        component_dtypes(specs),
+        partial(from_components, specs=specs),
         [tf.reshape(tf.convert_to_tensor(filenames, tf.string), [-1])],
     )
 
@@ -94,22 +103,22 @@ def _specs(fields: list[Field], rows: int | None) -> Specs:
 
 
 def _open(files: Any, wanted: list[Field] | None, rows: int | None) -> _Reading:
-    whole = open_source(files, Request())
+    whole = open_source(files, LoadOptions())
     if wanted is None:
-        return _Reading(whole, [], specs_of(make_form(whole.spec, False, None), rows))
+        return _Reading(whole, [], specs_of(make_batch_spec(whole.spec, False, None), rows))
     plan = make_plan(whole.schema)
-    origin = whole.place(0).rpartition(", ")[0] if whole.rows else "the files"
+    origin = whole.locate_row(0).rpartition(", ")[0] if whole.rows else "the files"
     named = [field.name for field in wanted if field == Field(field.name)]
     fields = [_completed(field, files, plan, origin) for field in wanted if field.name not in named]
     leaves = [plan.named(field.name)[-1] for field in fields if field.name in plan.by_name]
     # Declared fields are read with any lengths and nulls, so that they are held to their Field alone.
-    request = Request(
+    request = LoadOptions(
         columns=[*named, *(leaf.name for leaf in leaves)] or whole.schema.names[:1],
         shapes={leaf.name: (None,) * leaf.depth for leaf in leaves},
         nullable=[leaf.column for leaf in leaves],
     )
     source = open_source(files, request)
-    inferred = specs_of(make_form(source.spec.view(named), False, None), rows) if named else {}
+    inferred = specs_of(make_batch_spec(source.spec.view(named), False, None), rows) if named else {}
     return _Reading(source, fields, inferred)
 
 
@@ -121,14 +130,14 @@ def _completed(field: Field, files: Any, plan: Plan, origin: str) -> Field:
     leaf = plan.named(field.name)[-1]
     if field.dtype is None:
         if leaf.depth and not field.ragged_rank and field.shape is None:
-            spec = open_source(files, Request(columns=[field.name])).spec
+            spec = open_source(files, LoadOptions(columns=[field.name])).spec
             shape = spec.shape(spec.plan.named(field.name)[-1])
             rank = max((at + 1 for at, length in enumerate(shape) if length is None), default=0)
             field = replace(field, ragged_rank=rank, shape=[length for length in shape[rank:] if length])
         field = replace(field, dtype=dtype_of(leaf.dtype))
     same_type = leaf.is_leaf and (field.dtype == dtype_of(leaf.dtype) or leaf.arrow == pa.null())
     if not _is_blank(leaf) and (not same_type or field.ragged_rank + len(field.shape or ()) != leaf.depth):
-        found = "list<" * leaf.depth + arrow_types.show(leaf.arrow) + ">" * leaf.depth
+        found = "list<" * leaf.depth + arrow_types.format_type(leaf.arrow) + ">" * leaf.depth
         fitting = f"{dtype_of(leaf.dtype).name} with ragged_rank={leaf.depth}" if leaf.is_leaf else "each of its fields"
         raise Error(
             f"{origin}, column {field.name}: its Field is {describe(field)}, and the file has {found};"
@@ -146,20 +155,20 @@ def _steps(reading: _Reading, size: int, drop_remainder: bool) -> int:
     return reading.source.rows // size if drop_remainder else -(-reading.source.rows // size)
 
 
-def _start(reading: _Reading, specs: Specs, size: int, drop_remainder: bool, reads: int) -> Groups:
+def _start(reading: _Reading, specs: Specs, size: int, drop_remainder: bool, reads: int) -> ComponentGroups:
     steps = _steps(reading, size, drop_remainder)
     each = max(-(-steps // reads), 1)
     stretches = [range(first * size, min(first + each, steps) * size, size) for first in range(0, steps, each)]
     return _in_turn([_batches(reading, specs, firsts) for firsts in stretches])
 
 
-def _in_turn(stretches: list[Generator[Parts, None, None]]) -> Groups:
+def _in_turn(stretches: list[Generator[Components, None, None]]) -> ComponentGroups:
     with ExitStack() as stack:
         for turn in zip_longest(*(stack.enter_context(closing(stretch)) for stretch in stretches)):
             yield [parts for parts in turn if parts is not None]
 
 
-def _batches(reading: _Reading, specs: Specs, firsts: range) -> Generator[Parts, None, None]:
+def _batches(reading: _Reading, specs: Specs, firsts: range) -> Generator[Components, None, None]:
     source = reading.source
     defaults = [default_row(field) for field in reading.fields]
     batches: Any = iter(Dataset(source)[firsts.start : firsts.stop].batches(firsts.step))
@@ -168,12 +177,12 @@ def _batches(reading: _Reading, specs: Specs, firsts: range) -> Generator[Parts,
             rows = min(firsts.step, source.rows - first)
             try:
                 declared = {
-                    field.name: conform(_nested(batch, field, source.spec.plan, rows), field, default)
+                    field.name: apply_field(_nested(batch, field, source.spec.plan, rows), field, default)
                     for field, default in zip(reading.fields, defaults, strict=True)
                 }
             except RowError as error:
-                raise error.at(source.place(first + error.row)) from None
-            yield take_apart(batch | declared, specs)
+                raise error.at(source.locate_row(first + error.row)) from None
+            yield to_components(batch | declared, specs)
 
 
 def _nested(batch: Mapping[str, Any], field: Field, plan: Plan, rows: int) -> Nested:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from readers.batching.batch_spec import Form
+from readers.batching.batch_spec import BatchSpec
 
 Specs = dict[str, Any]
 """A `tf.TensorSpec` or `tf.RaggedTensorSpec` for each key."""
@@ -20,11 +20,11 @@ def spec_of(dtype: tf.DType, shape: Sequence[int | None], ragged_rank: int) -> A
     return tf.RaggedTensorSpec(shape, dtype, ragged_rank) if ragged_rank else tf.TensorSpec(shape, dtype)
 
 
-def specs_of(form: Form, rows: int | None) -> Specs:
+def specs_of(batch_spec: BatchSpec, rows: int | None) -> Specs:
     """`rows` is the size of every batch, where they all have the same."""
     specs = {}
-    for key, (dtype, shape, rank) in form.signature().items():
-        if rank and form.rows:  # The rows that fill a short batch are empty, whatever length real ones have.
+    for key, (dtype, shape, rank) in batch_spec.signature().items():
+        if rank and batch_spec.rows:  # The rows that fill a short batch are empty, whatever length real ones have.
             shape = (None, *shape[1:])
         specs[key] = spec_of(dtype_of(dtype), (rows, *shape), rank)
     return specs

@@ -2,10 +2,10 @@
 
 from isal import isal_zlib
 
-from readers.tfrecord.decompress import Codec
+from readers.tfrecord.decompress import Compression
 
 _LEVEL = 1
-_WINDOW_BITS = {Codec.GZIP: 31, Codec.ZLIB: 15}  # By which zlib tells the formats apart.
+_WINDOW_BITS = {Compression.GZIP: 31, Compression.ZLIB: 15}  # By which zlib tells the formats apart.
 
 # When ISA-L starts on more than 16 bytes, it hashes its own address in place of those from the third on, and so
 # now and then finds another match. A flush after 4 to 16 bytes takes it past that start.
@@ -15,13 +15,13 @@ _LEAD = 12
 class Compressor:
     """Each block can be inflated on its own. TensorFlow reads many gzip members, but only one zlib stream."""
 
-    def __init__(self, codec: Codec) -> None:
-        self._codec = codec
+    def __init__(self, compression: Compression) -> None:
+        self._compression = compression
         self._stream: isal_zlib.Compress | None = None
 
     def block(self, data: bytes, last: bool) -> bytes:
-        ends = last or self._codec is Codec.GZIP
-        stream = self._stream or isal_zlib.compressobj(_LEVEL, wbits=_WINDOW_BITS[self._codec])
+        ends = last or self._compression is Compression.GZIP
+        stream = self._stream or isal_zlib.compressobj(_LEVEL, wbits=_WINDOW_BITS[self._compression])
         self._stream = None if ends else stream
         return b"".join(
             (

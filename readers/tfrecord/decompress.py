@@ -13,8 +13,8 @@ from isal import igzip_lib
 from seqcodecs.columns import Array
 from seqcodecs.wire.records import (
     BAD_COMPRESSION,
-    CUT,
     HEADER_BYTES,
+    TRUNCATED,
     Frames,
     Records,
     address_of,
@@ -30,20 +30,20 @@ _BAD_HEADERS = (-2, -4)  # The DAMAGE after which the next frame has to be searc
 _BAD_STREAM = (igzip_lib.IsalError, EOFError)
 
 
-class Codec(IntEnum):
+class Compression(IntEnum):
     NONE = 0
     GZIP = 1
     ZLIB = 2
 
 
-def sniff(head: bytes) -> Codec | None:
+def sniff(head: bytes) -> Compression | None:
     """By a file's first bytes. A frame comes first, since its length may look like either header."""
     if not head or starts_with_frame(head):
-        return Codec.NONE
+        return Compression.NONE
     if head.startswith(b"\x1f\x8b\x08"):
-        return Codec.GZIP
+        return Compression.GZIP
     if head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0:
-        return Codec.ZLIB
+        return Compression.ZLIB
     return None
 
 
@@ -59,15 +59,25 @@ class Chunk:
 
 
 def read_chunks(
-    file: pa.NativeFile, codec: Codec, start: int, stop: int, *, raw: int | None = None, flushed: bool = False
+    file: pa.NativeFile,
+    compression: Compression,
+    start: int,
+    stop: int,
+    *,
+    raw: int | None = None,
+    flushed: bool = False,
 ) -> Iterator[Chunk]:
     """Damage is reported as a frame, not raised.
 
     `raw` is the stretch's size after decompression, if known. `flushed` says that it is a zlib stream of ours.
     """
-    most = raw if codec else min(stop, file.size()) - start
+    most = raw if compression else min(stop, file.size()) - start
     counted = _TRUSTED_BYTES if most is None else most
-    pieces = _inflate(file, codec, start, stop, flushed) if codec else ((p, None) for p in _read(file, start, stop))
+    pieces = (
+        _inflate(file, compression, start, stop, flushed)
+        if compression
+        else ((p, None) for p in _read(file, start, stop))
+    )
     held: list[Array] = []
     first = size = wanted = 0
     ending = None
@@ -87,10 +97,10 @@ def read_chunks(
             first += frames.consumed
             if most is None and frames.wanted > _TRUSTED_BYTES and first + wanted > counted:
                 # Counting twice as far as is needed keeps the work in step with the file's size.
-                counted = _inflated_size(file, codec, start, stop, 2 * (first + wanted))
+                counted = _inflated_size(file, compression, start, stop, 2 * (first + wanted))
                 most = counted if first + wanted > counted else None
             if most is not None and first + max(size, frames.wanted) > most:
-                held, size, ending = [], 0, CUT if frames.wanted else BAD_COMPRESSION
+                held, size, ending = [], 0, TRUNCATED if frames.wanted else BAD_COMPRESSION
                 break
     except _BAD_STREAM:  # type: ignore[misc]
         ending = BAD_COMPRESSION
@@ -110,10 +120,10 @@ def _search_goes_on(frames: Frames, size: int) -> bool:
     return frames.consumed == size and size - int(frames.offsets[-1]) < _TRUSTED_BYTES
 
 
-def _inflated_size(file: pa.NativeFile, codec: Codec, start: int, stop: int, enough: int) -> int:
+def _inflated_size(file: pa.NativeFile, compression: Compression, start: int, stop: int, enough: int) -> int:
     size = 0
     with suppress(*_BAD_STREAM):  # type: ignore[arg-type]
-        for piece, _ in _inflate(file, codec, start, stop, False):
+        for piece, _ in _inflate(file, compression, start, stop, False):
             if (size := size + len(piece)) >= enough:
                 break
     return size
@@ -138,12 +148,16 @@ def _at_flushes(pieces: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
 
 
 def _inflate(
-    file: pa.NativeFile, codec: Codec, start: int, stop: int, flushed: bool
+    file: pa.NativeFile, compression: Compression, start: int, stop: int, flushed: bool
 ) -> Iterator[tuple[bytes, int | None]]:
     """Pieces, each with the file offset at which it ends a gzip member or a flush, if it does."""
     # Our zlib shards are one stream that is flushed after each block, so a later block is bare deflate data.
     flag = (
-        igzip_lib.DECOMP_GZIP if codec is Codec.GZIP else igzip_lib.DECOMP_DEFLATE if start else igzip_lib.DECOMP_ZLIB
+        igzip_lib.DECOMP_GZIP
+        if compression is Compression.GZIP
+        else igzip_lib.DECOMP_DEFLATE
+        if start
+        else igzip_lib.DECOMP_ZLIB
     )
     inflater, position = None, start
     pieces = _read(file, start, stop)
@@ -154,7 +168,7 @@ def _inflate(
             inflated, piece = inflater.decompress(piece, _PIECE_BYTES), b""
             if inflater.eof:
                 piece, inflater = inflater.unused_data, None
-                yield inflated, position - len(piece) if codec is Codec.GZIP else None
+                yield inflated, position - len(piece) if compression is Compression.GZIP else None
                 if flag == igzip_lib.DECOMP_DEFLATE:
                     return
             elif inflater.needs_input and not inflated:
@@ -162,5 +176,5 @@ def _inflate(
                 break
             else:
                 yield inflated, None
-    if position < stop or (inflater and (codec is Codec.GZIP or stop == file.size())):
+    if position < stop or (inflater and (compression is Compression.GZIP or stop == file.size())):
         raise EOFError

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from readers.tfrecord.decompress import Chunk, Codec
+from readers.tfrecord.decompress import Chunk, Compression
 from seqcodecs.columns import Array
 from seqcodecs.wire.records import FRAME_BYTES, masked_crc
 
@@ -19,11 +19,11 @@ _MAGIC, _VERSION = b"SRIX", 1
 
 @dataclass(frozen=True)
 class Index:
-    codec: Codec
+    compression: Compression
     blocks: Array  # For each: its bytes in the file, its bytes uncompressed, and its rows.
 
     def to_bytes(self) -> bytes:
-        body = _HEADER.pack(_MAGIC, _VERSION, self.codec) + self.blocks.astype("<i8").tobytes()
+        body = _HEADER.pack(_MAGIC, _VERSION, self.compression) + self.blocks.astype("<i8").tobytes()
         return body + masked_crc(body).to_bytes(4, "little")
 
     @classmethod
@@ -32,15 +32,15 @@ class Index:
         body = data[:-4]
         if len(body) % 24 != _HEADER.size or masked_crc(body).to_bytes(4, "little") != data[-4:]:
             return None
-        magic, version, codec = _HEADER.unpack_from(body)
-        if (magic, version) != (_MAGIC, _VERSION) or codec > max(Codec):
+        magic, version, compression = _HEADER.unpack_from(body)
+        if (magic, version) != (_MAGIC, _VERSION) or compression > max(Compression):
             return None
         blocks = np.frombuffer(body, "<i8", offset=_HEADER.size).reshape(-1, 3)
         stored, raw, counts = blocks.T
-        sound = (blocks > 0).all() and (counts <= raw // FRAME_BYTES).all() and (codec or (stored == raw).all())
+        valid = (blocks > 0).all() and (counts <= raw // FRAME_BYTES).all() and (compression or (stored == raw).all())
         return (
-            cls(Codec(codec), blocks)
-            if sound and (sum(stored.tolist()), sum(counts.tolist())) == (size, rows)
+            cls(Compression(compression), blocks)
+            if valid and (sum(stored.tolist()), sum(counts.tolist())) == (size, rows)
             else None
         )
 
@@ -66,7 +66,7 @@ class BlockCutter:
         return np.diff(np.array(ends, np.int64), axis=0)[:, [0, 0, 1]]
 
 
-def scan_index(chunks: Iterable[Chunk], codec: Codec, size: int) -> Index:
+def scan_index(chunks: Iterable[Chunk], compression: Compression, size: int) -> Index:
     """From all chunks of a file. Compressed data can be entered only after a gzip member or a flush of ours."""
     cutter, ends = BlockCutter(), [(0, 0, 0)]
     for chunk in chunks:
@@ -74,9 +74,9 @@ def scan_index(chunks: Iterable[Chunk], codec: Codec, size: int) -> Index:
             cutter.add(np.append(chunk.frames.offsets[1:], chunk.frames.consumed))
         if chunk.member_end and cutter.bytes - ends[-1][1] >= BLOCK_BYTES:
             ends.append((chunk.member_end, cutter.bytes, cutter.rows))
-    if codec is Codec.NONE:
+    if compression is Compression.NONE:
         blocks = cutter.blocks()
         blocks[-1:, :2] += size - cutter.bytes  # What follows a cut frame's header is not read.
-        return Index(codec, blocks)
+        return Index(compression, blocks)
     ends += [(size, cutter.bytes, cutter.rows)] * (cutter.rows > ends[-1][2])
-    return Index(codec, np.diff(np.array(ends, np.int64), axis=0))
+    return Index(compression, np.diff(np.array(ends, np.int64), axis=0))

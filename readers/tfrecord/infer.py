@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from readers.tfrecord.shards import Damage, ShardFile, require_whole, stream
+from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, stream
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array
 from seqcodecs.errors import RowError
@@ -34,21 +34,21 @@ class Piece:
             raise Error(f"{self.shard.location}: {error}") from None
 
 
-def pieces_of(shard: ShardFile, damage: Damage, most: int | None = None) -> Iterator[Piece]:
+def pieces_of(shard: ShardFile, damage: DamagePolicy, most: int | None = None) -> Iterator[Piece]:
     """From the file's start, to its end or to about `most` bytes of records. It needs no index."""
     before = 0
-    require_whole(shard, damage)
+    check_size(shard, damage)
     for chunk in stream(shard, damage):
         records = chunk.records()
-        (sound,) = (records.lengths >= 0).nonzero()
-        if len(sound):
-            yield Piece(shard, records[sound], before + sound)
+        (valid,) = (records.lengths >= 0).nonzero()
+        if len(valid):
+            yield Piece(shard, records[valid], before + valid)
         before += len(records)
         if most is not None and chunk.first + chunk.frames.consumed >= most:
             return
 
 
-def sample(shards: Sequence[ShardFile], damage: Damage, *, scan: bool) -> Iterator[Piece]:
+def sample(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool) -> Iterator[Piece]:
     """All records if `scan`, else the start of some files that are spread evenly over all."""
     shards = [shard for shard in shards if shard.size]
     step = 1 if scan else max(1, -(-len(shards) // _SAMPLE_FILES))
@@ -62,14 +62,14 @@ def sample(shards: Sequence[ShardFile], damage: Damage, *, scan: bool) -> Iterat
             return
 
 
-def infer_spec(shards: Sequence[ShardFile], damage: Damage, *, scan: bool = False) -> Spec:
+def infer_spec(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool = False) -> Spec:
     seen = Survey()
     # A sample leaves damage for the reading to find, so that it makes no difference where in a file that lies.
-    for piece in sample(shards, damage if scan else Damage(skip=True), scan=scan):
+    for piece in sample(shards, damage if scan else DamagePolicy(skip=True), scan=scan):
         with piece.placing():
             seen.observe(piece.records)
     if not seen.keys:
-        for _ in sample(shards, Damage(), scan=False):  # Damage may be why.
+        for _ in sample(shards, DamagePolicy(), scan=False):  # Damage may be why.
             pass
         raise Error(f"{shards[0].location}: no record has a key to infer a spec from; pass one with spec=")
     return replace(seen.spec("scan"), rows=seen.rows) if scan else seen.spec("sample")

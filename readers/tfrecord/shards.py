@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from readers.storage.locations import Location
-from readers.tfrecord.decompress import Chunk, Codec, read_chunks, sniff
+from readers.tfrecord.decompress import Chunk, Compression, read_chunks, sniff
 from readers.tfrecord.index import Index, scan_index
 from seqcodecs import Error
 from seqcodecs.wire.records import BAD_COMPRESSION, DAMAGE, HEADER_BYTES, starts_with_frame
@@ -22,19 +22,19 @@ class ShardFile:
 
 
 @dataclass(frozen=True)
-class Damage:
+class DamagePolicy:
     """Raises for damaged records or, if they are to be skipped, remembers and reports them."""
 
     skip: bool = False
     skipped: set[int] = field(default_factory=set)  # Their positions in the source.
 
-    def explain(self, shard: ShardFile, codec: Codec, start: int, chunk: Chunk) -> str | None:
+    def check_chunk(self, shard: ShardFile, compression: Compression, start: int, chunk: Chunk) -> str | None:
         """The first damage in a chunk of the stretch that begins at the file offset `start`."""
-        if (sound := chunk.frames.lengths >= 0).all():
+        if (valid := chunk.frames.lengths >= 0).all():
             return None
-        frame = int(sound.argmin())
+        frame = int(valid.argmin())
         offset = chunk.first + int(chunk.frames.offsets[frame])
-        place = f"byte {start} + {offset} after decompression" if codec else f"byte {start + offset}"
+        place = f"byte {start} + {offset} after decompression" if compression else f"byte {start + offset}"
         message = f"{shard.location}, {place}: {DAMAGE[int(chunk.frames.lengths[frame])]}"
         if shard.rows is None and not start + offset and not starts_with_frame(chunk.data[:HEADER_BYTES].tobytes()):
             message += ", or it is not a TFRecord file (a glob can leave it out)"
@@ -44,26 +44,28 @@ class Damage:
             message += "; all that follows is lost, and counts as one record"
         return message
 
-    def pass_over(self, numbers: list[int], message: str) -> None:
+    def record_skipped(self, numbers: list[int], message: str) -> None:
         if new := set(numbers) - self.skipped:
             self.skipped.update(new)
             warnings.warn(f"skipped {len(new)} damaged record(s), {len(self.skipped)} so far: {message}", stacklevel=2)
 
 
-def codec_of(shard: ShardFile) -> Codec:
-    return sniff(shard.location.read(HEADER_BYTES) or b"") or Codec.NONE
+def detect_compression(shard: ShardFile) -> Compression:
+    return sniff(shard.location.read(HEADER_BYTES) or b"") or Compression.NONE
 
 
-def stream(shard: ShardFile, damage: Damage, codec: Codec | None = None) -> Iterator[Chunk]:
+def stream(shard: ShardFile, damage: DamagePolicy, compression: Compression | None = None) -> Iterator[Chunk]:
     """All of a file, with no need for an index."""
-    codec = codec_of(shard) if codec is None else codec
-    with shard.location.explaining(), shard.location.open() as file:
-        for chunk in read_chunks(file, codec, 0, file.size(), flushed=codec is Codec.ZLIB and shard.rows is not None):
-            damage.explain(shard, codec, 0, chunk)
+    compression = detect_compression(shard) if compression is None else compression
+    with shard.location.translate_errors(), shard.location.open() as file:
+        for chunk in read_chunks(
+            file, compression, 0, file.size(), flushed=compression is Compression.ZLIB and shard.rows is not None
+        ):
+            damage.check_chunk(shard, compression, 0, chunk)
             yield chunk
 
 
-def require_whole(shard: ShardFile, damage: Damage) -> None:
+def check_size(shard: ShardFile, damage: DamagePolicy) -> None:
     """Holds a shard of ours to the size that its spec gives."""
     if shard.rows is None:
         return
@@ -80,17 +82,17 @@ def read_index(shard: ShardFile) -> Index | None:
     return Index.from_bytes(stored, shard.size, shard.rows or 0) if stored else None
 
 
-def find_index(shard: ShardFile, damage: Damage) -> Index:
+def find_index(shard: ShardFile, damage: DamagePolicy) -> Index:
     """From its file if that is sound, else by a scan."""
-    require_whole(shard, damage)
+    check_size(shard, damage)
     if index := read_index(shard):
         return index
-    codec = codec_of(shard)
-    index = scan_index(stream(shard, damage, codec), codec, shard.size)
+    compression = detect_compression(shard)
+    index = scan_index(stream(shard, damage, compression), compression, shard.size)
     found = int(index.blocks[:, 2].sum())
     if shard.rows is None or found == shard.rows:
         return index
     if not damage.skip:
         raise Error(f"{shard.location} holds {found} records, and the spec says {shard.rows}")
     # Damage hides how many records each block had, so the file is read as one.
-    return Index(codec, np.array([[shard.size, max(shard.size, index.blocks[:, 1].sum()), shard.rows]]))
+    return Index(compression, np.array([[shard.size, max(shard.size, index.blocks[:, 1].sum()), shard.rows]]))

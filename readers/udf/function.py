@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from readers.udf.pandas import Loan
-from readers.udf.to_arrow import UNFIT, to_arrow
+from readers.udf.pandas import PandasRoundTrip
+from readers.udf.to_arrow import CONVERSION_ERRORS, to_arrow
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
 
@@ -29,8 +29,8 @@ class Function:
         return getattr(self.call, "__name__", "the function")
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        loan = Loan(table) if self.format == "pandas" else None
-        result = self.call(loan.frame() if loan else table)
+        round_trip = PandasRoundTrip(table) if self.format == "pandas" else None
+        result = self.call(round_trip.frame() if round_trip else table)
         if isinstance(result, pa.Table | pa.RecordBatch):
             return result if isinstance(result, pa.Table) else pa.Table.from_batches([result])
         if not isinstance(result, Mapping) and not (hasattr(result, "iloc") and result.ndim == 2):
@@ -42,8 +42,10 @@ class Function:
                 raise Error(f"{self} returned two columns called {name!r}; rename one")
             try:
                 lent = hasattr(values, "iloc") and values.ndim == 1
-                arrays[name] = loan.take_back(name, values) if loan and lent else to_arrow(values, types.get(name))
-            except UNFIT as error:
+                arrays[name] = (
+                    round_trip.take_back(name, values) if round_trip and lent else to_arrow(values, types.get(name))
+                )
+            except CONVERSION_ERRORS as error:
                 raise Error(f"{self} returned a column {name} that Arrow cannot hold: {error}") from None
         if len({len(array) for array in arrays.values()}) > 1:
             raise Error(f"{self} returned columns of different lengths: { {k: len(v) for k, v in arrays.items()} }")

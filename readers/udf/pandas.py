@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from readers.udf.to_arrow import UNFIT, to_arrow
+from readers.udf.to_arrow import CONVERSION_ERRORS, to_arrow
 from seqcodecs import Error
-from seqcodecs.arrow.rebuild import conform, conformed_table
+from seqcodecs.arrow.rebuild import cast_batch, cast_table
 from seqcodecs.plan import make_plan
 from seqcodecs.schema import arrow_types, schemas
 
 
-class Loan:
+class PandasRoundTrip:
     """pandas has one mark for null and NaN, and fewer types. So values that come back unchanged are not converted."""
 
     def __init__(self, table: pa.Table) -> None:
@@ -41,7 +41,7 @@ class Loan:
         nulls = before.is_null().to_numpy()[rows] if rows is not None else np.bool_(before.null_count)
         array = to_arrow(series, before.type, nulls)
         if array.type != before.type and series.dtype == given.dtype:
-            with suppress(Error, *UNFIT):
+            with suppress(Error, *CONVERSION_ERRORS):
                 if array.type == to_arrow(given, before.type).type:  # It was pandas that changed the type.
                     return _retyped(array, before.type)
         return array
@@ -66,10 +66,10 @@ def _series(name: str, column: pa.ChunkedArray) -> Any:
     try:
         table = pa.table([column], schema=schema)
         if "view" in str(column.type) or "extension" in str(column.type):
-            plan = make_plan(schemas.sturdy(schema))
-            table = pa.Table.from_batches([conform(batch, plan) for batch in table.to_batches()], plan.schema)
+            plan = make_plan(schemas.concat_safe(schema))
+            table = pa.Table.from_batches([cast_batch(batch, plan) for batch in table.to_batches()], plan.schema)
         return table.to_pandas(integer_object_nulls=True, use_threads=False).iloc[:, 0]
-    except UNFIT as error:
+    except CONVERSION_ERRORS as error:
         raise Error(
             f'pandas cannot hold the column {name} ({error}); leave it out, or use the format "arrow"'
         ) from None
@@ -95,7 +95,7 @@ def _written_into(series: Any, name: str, before: pa.ChunkedArray, rows: Any) ->
     fresh = _series(name, before).iloc[rows]
     ways: list[Callable[[Any], object]] = [_serialized, _spelled]
     for way in ways:
-        with suppress(*UNFIT):
+        with suppress(*CONVERSION_ERRORS):
             return way(series) != way(fresh)
     return True
 
@@ -113,11 +113,11 @@ def _spelled(value: Any) -> object:
 
 
 def _take(column: pa.ChunkedArray, rows: Any) -> pa.ChunkedArray:
-    sturdy = schemas.sturdy(pa.schema({"": column.type}))[0].type
-    return _retyped(_retyped(column, sturdy).take(rows), column.type)
+    concat_safe = schemas.concat_safe(pa.schema({"": column.type}))[0].type
+    return _retyped(_retyped(column, concat_safe).take(rows), column.type)
 
 
 def _retyped(values: pa.Array | pa.ChunkedArray, type_: pa.DataType) -> pa.ChunkedArray:
     plan = make_plan(pa.schema({"": type_}))
-    tables = [conformed_table(batch, plan) for batch in pa.table({"": values}).to_batches()]
+    tables = [cast_table(batch, plan) for batch in pa.table({"": values}).to_batches()]
     return pa.chunked_array([chunk for table in tables for chunk in table[0].chunks], type_)

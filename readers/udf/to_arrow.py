@@ -9,7 +9,7 @@ import pyarrow as pa
 from seqcodecs.columns import offsets_of
 from seqcodecs.schema import arrow_types, schemas
 
-UNFIT = (pa.ArrowException, TypeError, ValueError, OverflowError)
+CONVERSION_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 """What the conversions between Python's values and Arrow's raise."""
 
 
@@ -39,7 +39,7 @@ def to_arrow(values: Any, hint: pa.DataType | None = None, nan_is_null: Any = Fa
 def _inferred(values: Any, hint: pa.DataType | None, missing: Any) -> pa.Array | pa.ChunkedArray:
     try:
         array = pa.array(values, mask=missing)
-    except UNFIT:  # Maps and uint64, for instance.
+    except CONVERSION_ERRORS:  # Maps and uint64, for instance.
         if hint is None:
             raise
         return pa.array(values, hint, mask=missing)
@@ -49,7 +49,7 @@ def _inferred(values: Any, hint: pa.DataType | None, missing: Any) -> pa.Array |
         return array
     try:
         return pa.array(values, schemas.unify(pa.schema({"": array.type}), pa.schema({"": hint}))[0].type, mask=missing)
-    except schemas.ClashError:
+    except schemas.TypeConflictError:
         return array
 
 

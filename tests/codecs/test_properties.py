@@ -37,7 +37,7 @@ def nodes(table):
     def walk(name, type_, depth, nest):
         yield name, depth, stored_type(type_), [e for row in nest for e in reference.entries(row, depth)]
         for child, child_type, key in reference.children(name, type_):
-            yield from walk(child, child_type, depth + (key is None), reference.below(nest, depth + 1, key))
+            yield from walk(child, child_type, depth + (key is None), reference.relative_to(nest, depth + 1, key))
 
     for field, column in zip(table.schema, table.columns, strict=True):
         yield from walk(field.name, field.type, 0, plain_values(column))

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from seqcodecs import Error, Spec, decode, encode
-from seqcodecs.plan import MOST_LEAVES, make_plan
-from seqcodecs.schema.arrow_types import MOST_LEVELS
+from seqcodecs.plan import MAX_LEAVES, make_plan
+from seqcodecs.schema.arrow_types import MAX_LEVELS
 from tests.helpers import reference
 from tests.helpers.specs import spec_of
 
@@ -52,16 +52,16 @@ def test_schemas_that_records_cannot_hold(fields, message):
 
 
 def test_nesting_works_up_to_its_limit():
-    table = pa.table({"a": [reduce(lambda inner, _: [inner], range(MOST_LEVELS - 1), 0.1)]})
+    table = pa.table({"a": [reduce(lambda inner, _: [inner], range(MAX_LEVELS - 1), 0.1)]})
     spec = Spec.from_json(spec_of(table).to_json())
     assert decode(encode(table, spec), spec) == table
-    with pytest.raises(Error, match=f"column a nests deeper than the limit of {MOST_LEVELS}"):
+    with pytest.raises(Error, match=f"column a nests deeper than the limit of {MAX_LEVELS}"):
         make_plan(pa.schema({"a": pa.list_(table["a"].type)}))
 
 
 def test_too_many_leaves():
-    with pytest.raises(Error, match=f"the limit of {MOST_LEAVES:,}"):
-        make_plan(pa.schema([pa.field("a", INT)] * (MOST_LEAVES + 1)))
+    with pytest.raises(Error, match=f"the limit of {MAX_LEAVES:,}"):
+        make_plan(pa.schema([pa.field("a", INT)] * (MAX_LEAVES + 1)))
 
 
 @pytest.mark.parametrize(

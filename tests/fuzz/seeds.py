@@ -32,7 +32,7 @@ def cases():
 def in_cpp(plan, strict):
     nodes = [f"{{Type({node.type:d}), {{{', '.join(map(str, node.lists))}}}}}" for node in plan.nodes]
     keys = [
-        f'{{"{key.name}", {key.stepped:d}, Kind({key.kind:d}), Role({key.role:d}), {key.node}, {key.level}}}'
+        f'{{"{key.name}", {key.in_feature_lists:d}, Kind({key.kind:d}), Role({key.role:d}), {key.node}, {key.level}}}'
         for key in plan.keys
     ]
     return f"{{{{{', '.join(nodes)}}}, {{{', '.join(keys)}}}, {plan.layout.example:d}, {strict:d}}},\n"

@@ -65,8 +65,8 @@ class _Writer:
         if not inner and not absent:
             self.leaf(name, stored_type(type_), depth, nest, depth >= stepped_from and not self.example)
 
-    def leaf(self, name, type_, depth, nest, stepped):
-        if stepped:
+    def leaf(self, name, type_, depth, nest, in_feature_lists):
+        if in_feature_lists:
             self.steps[name] = [_values(type_, entries(step, depth - 1)) for step in nest]
             for level in range(2, depth):
                 self.steps[f"{name}#len{level}"] = [_ints(map(len, entries(step, level - 1))) for step in nest]

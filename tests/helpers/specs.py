@@ -8,9 +8,9 @@ from seqcodecs.schema import schemas
 
 
 def spec_of(table, *, doubles="exact", sequence=(), record="sequence-example"):
-    schema = schemas.narrow(table.schema) if doubles == "float32" else schemas.tidy(table.schema)
+    schema = schemas.narrow(table.schema) if doubles == "float32" else schemas.normalize(table.schema)
     plan = make_plan(schema, Layout(record == "example", tuple(sequence)))
     profile = Profile()
     for batch in table.to_batches():
         profile.observe(flatten(batch, plan))
-    return Spec(schema, plan.layout, profile.settled(plan), table.num_rows, doubles=doubles)
+    return Spec(schema, plan.layout, profile.finalized(plan), table.num_rows, doubles=doubles)

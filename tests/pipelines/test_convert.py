@@ -22,7 +22,7 @@ import readers
 from pipelines.convert import main
 from pipelines.job.options import Options, flag, make_options
 from pipelines.tasks.inputs import open_input, read_pieces
-from pipelines.tasks.plan import bundle, plan_parts
+from pipelines.tasks.plan import group_into_tasks, plan_parts
 from readers.storage.locations import locate
 from seqcodecs import Error
 from seqcodecs.plan import make_plan
@@ -170,9 +170,9 @@ def test_sizes_have_units(text, size):
         ("--input missing", "missing does not exist"),
         ("--input table/*.orc", r"table/\*.orc matches no files"),
         ("--input empty", "no input files in empty"),
-        ("--input table notes.txt", "notes.txt is not a sound Parquet file"),
-        ("--input cut.parquet", "cut.parquet is not a sound Parquet file"),
-        ("--input table damaged.parquet --shards 4", "damaged.parquet is not a sound Parquet file"),
+        ("--input table notes.txt", "notes.txt is not a valid Parquet file"),
+        ("--input cut.parquet", "cut.parquet is not a valid Parquet file"),
+        ("--input table damaged.parquet --shards 4", "damaged.parquet is not a valid Parquet file"),
         ("--input clash.parquet", r"a\.b"),
         ("--input huge.parquet --doubles float32 --shards 3", r"huge.parquet, row 8, column x: 1e\+300 does not fit"),
         ("--input table --columns idd", "idd"),
@@ -341,7 +341,7 @@ def test_a_task_carries_only_its_own_part_of_the_plan(in_memory):
         table, options = rows(0, 10 * parts), make_options({"shards": parts})
         source = table if in_memory else parquet(f"{parts:03}.parquet", table, row_group_size=10)
         given = open_input(source, *locate(["out"]), options)
-        pickled = pickle.dumps(bundle(plan_parts(given.groups, options))[-1])
+        pickled = pickle.dumps(group_into_tasks(plan_parts(given.groups, options))[-1])
         read = list(read_pieces(make_plan(given.schema), "ns", pickle.loads(pickled)[0].pieces))
         assert (read[0][0]["id"].to_pylist(), read[0][2]) == (table["id"][-10:].to_pylist(), 10 * parts - 10)
         return len(pickled)

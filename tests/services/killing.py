@@ -77,7 +77,7 @@ def _convert(request):
 
     os.environ |= request["variables"]
     os.replace, fs.copy_files, run.publish_bytes = stepping(os.replace), stepping(fs.copy_files), publish_receipt
-    Location.explaining = stepping(Location.explaining, lambda _, action="": action == "remove")
+    Location.translate_errors = stepping(Location.translate_errors, lambda _, action="": action == "remove")
     with standing_in_for(request["store"], step):
         convert(request["source"], request["output"], workers=1, **request["options"])
 

@@ -41,7 +41,9 @@ def flatten(batch: pa.RecordBatch, plan: Plan, *, keep_doubles: bool = False, fi
                 if finite and node.type is Type.FLOAT and array.type != node.arrow:
                     refuse_overflow(columns, node, _numbers(array, column.nulls).values, "choose a wider type")
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-            raise Error(f"column {node.name} cannot be read as {arrow_types.show(node.arrow)}: {error}") from None
+            raise Error(
+                f"column {node.name} cannot be read as {arrow_types.format_type(node.arrow)}: {error}"
+            ) from None
         columns.nodes.append(column)
     return columns
 
@@ -55,7 +57,7 @@ def _unwrap(array: pa.Array | None, node: Node, columns: Columns) -> pa.Array:
             continue
         values = array.dictionary.cast(arrow_types.without_view(array.dictionary.type))
         if array.type.ordered and is_ordered(node):
-            merge_categories(columns.categories, {node.place: distinct(values).cast(node.arrow)})
+            merge_categories(columns.categories, {node.id: distinct(values).cast(node.arrow)})
         array = values.take(array.indices)
     if array is None or array.type == pa.null():
         stand_in = {Type.LIST: pa.list_(pa.null()), Type.STRUCT: pa.struct([])}.get(node.type, node.arrow)
@@ -64,7 +66,7 @@ def _unwrap(array: pa.Array | None, node: Node, columns: Columns) -> pa.Array:
         return vectors.densify(array)
     found = (arrow_types.is_list(array.type), pa.types.is_struct(array.type), arrow_types.is_bytes(array.type))
     if found != (node.type is Type.LIST, node.type is Type.STRUCT, node.type is Type.BYTES):
-        raise pa.ArrowTypeError(f"it holds {arrow_types.show(array.type)}")
+        raise pa.ArrowTypeError(f"it holds {arrow_types.format_type(array.type)}")
     return array
 
 

@@ -11,8 +11,8 @@ from seqcodecs import _native
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.categories import encoded, positions
 from seqcodecs.columns import Array, Columns
-from seqcodecs.errors import Error, MisfitError, NullError, RowError
-from seqcodecs.plan import Node, Place, Plan, Type, make_plan
+from seqcodecs.errors import Error, MismatchError, NullError, RowError
+from seqcodecs.plan import Node, NodeId, Plan, Type, make_plan
 from seqcodecs.schema import arrow_types, schemas
 
 
@@ -20,16 +20,18 @@ class TooManyRowsError(Error):
     """The rows overflow an array's 32-bit offsets or its dictionary's indices. Fewer at a time would fit."""
 
 
-class _StrangerError(MisfitError):
+class _UnknownCategoryError(MismatchError):
     """A value is not among the categories of its ordered dictionary."""
 
 
-def rebuild(columns: Columns, categories: Mapping[Place, pa.Array]) -> pa.RecordBatch:
+def rebuild(columns: Columns, categories: Mapping[NodeId, pa.Array]) -> pa.RecordBatch:
     arrays = [_array(columns, node, categories) for node in columns.plan.children[-1]]
     return pa.RecordBatch.from_arrays(arrays, schema=columns.plan.schema)
 
 
-def conform(batch: pa.RecordBatch, plan: Plan, categories: Mapping[Place, pa.Array] | None = None) -> pa.RecordBatch:
+def cast_batch(
+    batch: pa.RecordBatch, plan: Plan, categories: Mapping[NodeId, pa.Array] | None = None
+) -> pa.RecordBatch:
     """The batch with the plan's schema: fields matched by name at any depth, cast safely, and filled with nulls.
 
     Ordered dictionaries take the given `categories`, where those hold all their values.
@@ -44,20 +46,20 @@ def conform(batch: pa.RecordBatch, plan: Plan, categories: Mapping[Place, pa.Arr
         )
         try:
             rebuilt = rebuild(columns, {**columns.categories, **(categories or {})})
-        except _StrangerError:
+        except _UnknownCategoryError:
             rebuilt = rebuild(columns, columns.categories)
         held.update(zip(rebuilt.schema.names, rebuilt.columns, strict=True))
     return pa.RecordBatch.from_arrays([held[name] for name in plan.schema.names], schema=plan.schema)
 
 
-def conformed_table(batch: pa.RecordBatch, plan: Plan, categories: Mapping[Place, pa.Array] | None = None) -> pa.Table:
-    """Like `conform`, in as many chunks as the plan's types need."""
+def cast_table(batch: pa.RecordBatch, plan: Plan, categories: Mapping[NodeId, pa.Array] | None = None) -> pa.Table:
+    """Like `cast_batch`, in as many chunks as the plan's types need."""
     try:
-        return pa.Table.from_batches([conform(batch, plan, categories)])
+        return pa.Table.from_batches([cast_batch(batch, plan, categories)])
     except TooManyRowsError:
         if (half := len(batch) // 2) == 0:
             raise
-        return pa.concat_tables([conformed_table(part, plan, categories) for part in (batch[:half], batch[half:])])
+        return pa.concat_tables([cast_table(part, plan, categories) for part in (batch[:half], batch[half:])])
 
 
 def join(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
@@ -65,11 +67,11 @@ def join(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
     try:
         return pa.concat_batches(batches)
     except (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowIndexError):
-        plan = make_plan(schemas.sturdy(batches[0].schema, large=True))
-        return pa.concat_batches([conform(batch, plan) for batch in batches])
+        plan = make_plan(schemas.concat_safe(batches[0].schema, large=True))
+        return pa.concat_batches([cast_batch(batch, plan) for batch in batches])
 
 
-def _array(columns: Columns, node: Node, categories: Mapping[Place, pa.Array]) -> pa.Array:
+def _array(columns: Columns, node: Node, categories: Mapping[NodeId, pa.Array]) -> pa.Array:
     inner = [_array(columns, child, categories) for child in columns.plan.children.get(node.index, ())]
     validity = _validity(columns, node)
     if node.type is Type.STRUCT:
@@ -78,7 +80,7 @@ def _array(columns: Columns, node: Node, categories: Mapping[Place, pa.Array]) -
         array = _list(columns, node, validity, inner[0])
     else:
         array = _leaf(columns, node, validity)
-    return _dress(array, node.field.type, columns, node, categories.get(node.place))
+    return _dress(array, node.field.type, columns, node, categories.get(node.id))
 
 
 def _validity(columns: Columns, node: Node) -> pa.Buffer | None:
@@ -109,7 +111,7 @@ def _list(columns: Columns, node: Node, validity: pa.Buffer | None, elements: pa
     if isinstance(type_, pa.FixedSizeListType):
         real = np.ones(count, np.bool_) if nulls is None else ~nulls
         if (wrong := np.diff(offsets) != real * type_.list_size).any():
-            raise MisfitError(
+            raise MismatchError(
                 columns.row_of(node, int(wrong.argmax())), node.name, f"a list is not {type_.list_size} long"
             )
         if nulls is not None:
@@ -175,7 +177,7 @@ def _strings(columns: Columns, node: Node, validity: pa.Buffer | None) -> pa.Arr
         real = np.ones(count, np.bool_) if column.nulls is None else ~column.nulls
         if (wrong := np.diff(column.offsets) != real * type_.byte_width).any():
             row = columns.row_of(node, int(wrong.argmax()))
-            raise MisfitError(row, node.name, f"a value is not {type_.byte_width} bytes long")
+            raise MismatchError(row, node.name, f"a value is not {type_.byte_width} bytes long")
         slots = np.zeros((count, type_.byte_width), np.uint8)
         slots[real] = column.text[column.offsets[0] : column.offsets[-1]].reshape(real.sum(), type_.byte_width)
         return pa.Array.from_buffers(type_, count, [validity, pa.py_buffer(slots)])
@@ -196,13 +198,15 @@ def _dress(array: pa.Array, type_: pa.DataType, columns: Columns, node: Node, va
         strange = indices.is_null().to_numpy(zero_copy_only=False)
         if (strange := strange if nulls is None else strange & ~nulls).any():
             entry = int(strange.argmax())
-            raise _StrangerError(columns.row_of(node, entry), node.name, f"{array[entry]} is not one of its categories")
+            raise _UnknownCategoryError(
+                columns.row_of(node, entry), node.name, f"{array[entry]} is not one of its categories"
+            )
         indices = indices if array.null_count else indices.fill_null(0)
     else:
         indices, values = encoded(array)
     try:
         indices = indices.cast(type_.index_type)
     except pa.ArrowInvalid:
-        shown = arrow_types.show(type_.index_type)
+        shown = arrow_types.format_type(type_.index_type)
         raise TooManyRowsError(f"column {node.name} has more categories than {shown} can number") from None
     return pa.DictionaryArray.from_arrays(indices, values, ordered=type_.ordered, safe=False)

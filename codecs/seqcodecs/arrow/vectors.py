@@ -13,7 +13,7 @@ from seqcodecs.schema import arrow_types
 
 _FIELDS = ["type", "size", "indices", "values"]
 _SPARSE, _DENSE = 0, 1
-_MOST_VALUES = 2 << 20
+_MAX_VALUES = 2 << 20
 
 
 def is_vector(type_: pa.DataType) -> bool:
@@ -68,13 +68,13 @@ def densify(vectors: pa.StructArray) -> pa.LargeListArray:
     return pa.LargeListArray.from_arrays(offsets, given, mask=vectors.is_null())
 
 
-def bounded_when_dense(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+def split_by_dense_size(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Cuts a batch whose sparse vectors would take much memory once they are dense."""
-    if len(batch) < 2 or sum(map(_sparse_size, batch.columns)) <= _MOST_VALUES:
+    if len(batch) < 2 or sum(map(_sparse_size, batch.columns)) <= _MAX_VALUES:
         yield batch
     else:
-        yield from bounded_when_dense(batch[: len(batch) // 2])
-        yield from bounded_when_dense(batch[len(batch) // 2 :])
+        yield from split_by_dense_size(batch[: len(batch) // 2])
+        yield from split_by_dense_size(batch[len(batch) // 2 :])
 
 
 def _holds_vectors(type_: pa.DataType) -> bool:

@@ -8,7 +8,7 @@ _LISTS = (pa.ListType, pa.MapType, pa.LargeListType, pa.FixedSizeListType, pa.Li
 STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
-MOST_LEVELS = 64
+MAX_LEVELS = 64
 
 
 def plain(type_: pa.DataType) -> pa.DataType:
@@ -75,14 +75,14 @@ def has_null_type(type_: pa.DataType) -> bool:
     return type_ == pa.null() or any(has_null_type(field.type) for field in children(type_))
 
 
-def show(type_: pa.DataType) -> str:
+def format_type(type_: pa.DataType) -> str:
     """The type as people write it: `list<list<double>>`."""
     type_ = plain(type_)
     if isinstance(type_, pa.StructType):
-        return f"struct<{', '.join(f'{field.name}: {show(field.type)}' for field in type_)}>"
+        return f"struct<{', '.join(f'{field.name}: {format_type(field.type)}' for field in type_)}>"
     if isinstance(type_, pa.MapType):
-        return f"map<{show(type_.key_type)}, {show(type_.item_type)}>"
-    return f"list<{show(type_.value_type)}>" if is_list(type_) else str(type_)
+        return f"map<{format_type(type_.key_type)}, {format_type(type_.item_type)}>"
+    return f"list<{format_type(type_.value_type)}>" if is_list(type_) else str(type_)
 
 
 def cast_misleads(given: pa.DataType, wanted: pa.DataType) -> bool:

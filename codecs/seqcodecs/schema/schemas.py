@@ -7,15 +7,15 @@ import pyarrow as pa
 
 from seqcodecs.errors import Error, UsageError
 from seqcodecs.schema import arrow_types
-from seqcodecs.schema.arrow_types import MOST_LEVELS, children, no_such_column, plain, show, with_children
+from seqcodecs.schema.arrow_types import MAX_LEVELS, children, format_type, no_such_column, plain, with_children
 
 
-def tidy(schema: pa.Schema) -> pa.Schema:
+def normalize(schema: pa.Schema) -> pa.Schema:
     """Keeps what a spec stores: no metadata but the mark of an extension, and dictionaries only at the leaves."""
-    return pa.schema([_rewrite(field, _tidy_leaf, field.name) for field in schema])
+    return pa.schema([_rewrite(field, _normalize_leaf, field.name) for field in schema])
 
 
-def _tidy_leaf(type_: pa.DataType) -> pa.DataType:
+def _normalize_leaf(type_: pa.DataType) -> pa.DataType:
     if isinstance(type_, pa.DictionaryType):
         return (
             plain(type_) if plain(type_) == pa.null() else pa.dictionary(type_.index_type, plain(type_), type_.ordered)
@@ -37,13 +37,13 @@ def narrow(schema: pa.Schema) -> pa.Schema:
     return pa.schema([_rewrite(field, narrow_leaf, field.name) for field in schema])
 
 
-def sturdy(schema: pa.Schema, *, large: bool = False) -> pa.Schema:
+def concat_safe(schema: pa.Schema, *, large: bool = False) -> pa.Schema:
     """With the nearest types that Arrow joins and shuffles rightly, and with `large`, in any amount."""
-    return pa.schema([_sturdy(field, large) for field in schema])
+    return pa.schema([_concat_safe(field, large) for field in schema])
 
 
-def _sturdy(field: pa.Field, large: bool) -> pa.Field:
-    type_, inner = plain(field.type), [_sturdy(child, large) for child in children(field.type)]
+def _concat_safe(field: pa.Field, large: bool) -> pa.Field:
+    type_, inner = plain(field.type), [_concat_safe(child, large) for child in children(field.type)]
     if arrow_types.is_list(type_) and (large or isinstance(type_, pa.ListViewType | pa.LargeListViewType)):
         type_ = pa.large_list(inner[0])
     elif inner:
@@ -56,8 +56,8 @@ def _sturdy(field: pa.Field, large: bool) -> pa.Field:
 
 
 def _rewrite(field: pa.Field, leaf: Callable[[pa.DataType], pa.DataType], column: str, level: int = 1) -> pa.Field:
-    if level > MOST_LEVELS:
-        raise Error(f"column {column} nests deeper than the limit of {MOST_LEVELS} levels")
+    if level > MAX_LEVELS:
+        raise Error(f"column {column} nests deeper than the limit of {MAX_LEVELS} levels")
     if inner := children(field.type):
         type_ = with_children(field.type, [_rewrite(child, leaf, column, level + 1) for child in inner])
     else:
@@ -97,7 +97,7 @@ def _prune(field: pa.Field, name: str, wanted: set[str]) -> pa.Field | None:
     return pa.field(field.name, with_children(field.type, kept), field.nullable) if kept else None
 
 
-class ClashError(Error):
+class TypeConflictError(Error):
     """No type holds the values of two others."""
 
     def __init__(self, name: str, first: str, second: str) -> None:
@@ -147,7 +147,7 @@ def _unify_types(first: pa.DataType, second: pa.DataType, name: str) -> pa.DataT
             return pa.list_(element)
         return with_children(b if pa.types.is_large_list(b) else a, [element])
     if (leaf := _unify_leaves(a, b)) is None:
-        raise ClashError(name, show(a), show(b))
+        raise TypeConflictError(name, format_type(a), format_type(b))
     if isinstance(first, pa.DictionaryType) and isinstance(second, pa.DictionaryType):
         indices = _unify_leaves(first.index_type, second.index_type) or pa.int64()
         return pa.dictionary(indices, leaf, first.ordered and second.ordered)

@@ -8,12 +8,12 @@ import pyarrow as pa
 from seqcodecs import _native
 from seqcodecs.arrow.rebuild import TooManyRowsError, rebuild
 from seqcodecs.columns import Column, Columns
-from seqcodecs.errors import Error, MisfitError, RowError
+from seqcodecs.errors import Error, MismatchError, RowError
 from seqcodecs.plan import Node, Type
 from seqcodecs.profile import check
 from seqcodecs.schema import arrow_types
 from seqcodecs.spec import Spec
-from seqcodecs.wire.records import Records, in_runs
+from seqcodecs.wire.records import Records, group_by_size
 
 _WIRE_DTYPES = {Type.INT: np.int64, Type.FLOAT: np.float32}
 
@@ -21,11 +21,11 @@ _WIRE_DTYPES = {Type.INT: np.int64, Type.FLOAT: np.float32}
 class Decoder:
     """Decodes the part `wanted` (a view) of records that `stored` describes.
 
-    Unless `strict`, keys that neither has are passed over. Unless `tight`, any list length and any null will do.
+    Unless `strict`, keys that neither has are passed over. Unless `check_profile`, any list length and any null will do.
     """
 
-    def __init__(self, stored: Spec, wanted: Spec, *, strict: bool = True, tight: bool = True) -> None:
-        self.spec, self._tight = wanted, tight
+    def __init__(self, stored: Spec, wanted: Spec, *, strict: bool = True, check_profile: bool = True) -> None:
+        self.spec, self._check_profile = wanted, check_profile
         names = {key.name for key in wanted.plan.keys}
         self._native = wanted.plan.compile(tuple(k for k in stored.plan.keys if k.name not in names), strict=strict)
         self._dtypes = [_WIRE_DTYPES.get(node.type, np.float64) for node in wanted.plan.nodes]
@@ -39,7 +39,7 @@ class Decoder:
         columns = Columns(self.spec.plan, len(records), list(map(Column.from_native, parts, self._dtypes)))
         for node in self._retyped:
             _retype(columns, node)
-        if self._tight:
+        if self._check_profile:
             check(columns, self.spec.profile.lengths, self.spec.profile.nulls)
         return columns
 
@@ -64,8 +64,8 @@ class Decoder:
                 start, fault = middle, None
             except _native.Fault as found:
                 stop, fault = middle, found
-        cause, key, _, misfit = fault.args
-        return (MisfitError if misfit else RowError)(start, key.decode(errors="backslashreplace") or None, cause)
+        cause, key, _, mismatch = fault.args
+        return (MismatchError if mismatch else RowError)(start, key.decode(errors="backslashreplace") or None, cause)
 
 
 def _needs_retyping(node: Node) -> bool:
@@ -93,7 +93,7 @@ def _retype(columns: Columns, node: Node) -> None:
         values, lost = narrow if narrow.dtype == node.dtype else wide, narrow != wide
     if lost.any():
         entry = int(lost.argmax())
-        raise MisfitError(columns.row_of(node, entry), node.name, f"{wide[entry]} does not fit the type {node.arrow}")
+        raise MismatchError(columns.row_of(node, entry), node.name, f"{wide[entry]} does not fit the type {node.arrow}")
     columns.nodes[node.index] = column._replace(values=values)
 
 
@@ -107,7 +107,7 @@ def _require_text(columns: Columns) -> None:
                 pa.Array.from_buffers(pa.large_string(), len(column.offsets) - 1, buffers).validate(full=True)
             except pa.ArrowInvalid:
                 entry = next(i for i, s in enumerate(column.strings()) if s.decode(errors="replace").encode() != s)
-                raise MisfitError(columns.row_of(node, entry), node.name, "its bytes are not UTF-8 text") from None
+                raise MismatchError(columns.row_of(node, entry), node.name, "its bytes are not UTF-8 text") from None
 
 
 def decode(records: Iterable[bytes], spec: Spec) -> pa.Table:
@@ -115,9 +115,9 @@ def decode(records: Iterable[bytes], spec: Spec) -> pa.Table:
     if isinstance(records, bytes):
         raise Error("decode takes a list of records; put a single one in a list")
     held = Records.copy_of(list(records))
-    decoder = Decoder(spec, spec, tight=False)
+    decoder = Decoder(spec, spec, check_profile=False)
     tables = []
-    for run in in_runs(held.lengths, 64 << 20) or [slice(0, 0)]:
+    for run in group_by_size(held.lengths, 64 << 20) or [slice(0, 0)]:
         try:
             tables.append(decoder.table(held[run]))
         except RowError as error:

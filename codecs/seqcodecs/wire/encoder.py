@@ -80,7 +80,7 @@ def _for_the_wire(node: Node, column: Column) -> Column:
     return column
 
 
-def bounded(table: pa.Table | pa.RecordBatch, most: int = BATCH_BYTES) -> Iterator[pa.RecordBatch]:
+def split_by_size(table: pa.Table | pa.RecordBatch, most: int = BATCH_BYTES) -> Iterator[pa.RecordBatch]:
     """The rows in batches of about `most` bytes or fewer, without copying."""
     for batch in table.to_batches() if isinstance(table, pa.Table) else [table]:
         size = decoded_size(batch)
@@ -91,7 +91,7 @@ def bounded(table: pa.Table | pa.RecordBatch, most: int = BATCH_BYTES) -> Iterat
         for start in range(0, batch.num_rows, step):
             piece = batch.slice(start, step)
             # Rows may differ in size. What slices share, such as a dictionary, does not shrink with them.
-            yield from bounded(piece, most) if decoded_size(piece) < size * 0.9 else [piece]
+            yield from split_by_size(piece, most) if decoded_size(piece) < size * 0.9 else [piece]
 
 
 def decoded_size(batch: pa.RecordBatch) -> int:
@@ -117,7 +117,7 @@ def encode(table: Any, spec: Spec) -> list[bytes]:
         raise Error(f"the table has none of the spec's columns ({', '.join(spec.schema.names[:30])})")
     encoder = Encoder(spec.view(shared).plan)
     records: list[bytes] = []
-    for batch in bounded(table.select(shared)):
+    for batch in split_by_size(table.select(shared)):
         try:
             columns = encoder.flatten(batch)
             check(columns, spec.profile.lengths, spec.profile.nulls)

@@ -20,7 +20,7 @@ DAMAGE = {
     -5: "the compressed data is damaged or cut short",
 }
 """What a negative length means. All but the last are in framing.h too."""
-CUT, BAD_COMPRESSION = -3, -5
+TRUNCATED, BAD_COMPRESSION = -3, -5
 
 masked_crc = _native.masked_crc
 
@@ -82,7 +82,7 @@ def starts_with_frame(data: bytes) -> bool:
     return len(data) >= HEADER_BYTES and masked_crc(data[:8]) == int.from_bytes(data[8:12], "little")
 
 
-def in_runs(sizes: Array, most: int) -> list[slice]:
+def group_by_size(sizes: Array, most: int) -> list[slice]:
     """Cuts items into runs whose sizes add up to at most `most`, or of one item."""
     ends, runs, start = offsets_of(sizes), [], 0
     while start < len(sizes):

@@ -12,9 +12,9 @@ from pipelines.tasks.shard_writer import EXTENSIONS
 from readers.storage import layout
 from readers.storage.delete import remove, remove_folder
 from readers.storage.locations import Location
-from readers.storage.upload import make_folder, publish, publish_bytes, spooling
+from readers.storage.upload import make_folder, publish, publish_bytes, temporary_spool
 from readers.tfrecord.compress import Compressor
-from readers.tfrecord.decompress import Codec
+from readers.tfrecord.decompress import Compression
 from seqcodecs import Error
 from seqcodecs.schema import arrow_types
 from seqcodecs.wire.records import masked_crc
@@ -32,7 +32,7 @@ class Writing:
 
 def prepare(output: Location, schema: pa.Schema, options: Options) -> Writing:
     if len(schema) != 1 or schema[0].type not in arrow_types.BINARIES:
-        found = ", ".join(f"{field.name} ({arrow_types.show(field.type)})" for field in schema)
+        found = ", ".join(f"{field.name} ({arrow_types.format_type(field.type)})" for field in schema)
         raise Error(f"ByteArray records are written from one binary column, and the frame has {found}")
     if output.info().is_file:
         raise Error(f"the output {output} is a file, not a folder")
@@ -45,26 +45,26 @@ def prepare(output: Location, schema: pa.Schema, options: Options) -> Writing:
             f"{output} holds files that seqrecords did not write, such as {strangers[0]}; choose another folder"
         )
     staging = output / f"{_STAGING}{uuid.uuid4().hex}"
-    with output.explaining("write to"):
+    with output.translate_errors("write to"):
         make_folder(staging)
     return Writing(output, staging, options)
 
 
 def stage(writing: Writing, partition: int, batches: Iterable[pa.RecordBatch]) -> str | None:
     """The name of the file, unless there were no rows. Each attempt has its own, and only one is committed."""
-    codec = Codec[writing.options.compression.upper()]
-    name, rows = f"part-{partition:05d}-bytes-{uuid.uuid4().hex}.tfrecord{EXTENSIONS[codec]}", 0
-    compressor = Compressor(codec)
-    with writing.output.explaining("write to"), spooling(writing.staging) as spool:
+    compression = Compression[writing.options.compression.upper()]
+    name, rows = f"part-{partition:05d}-bytes-{uuid.uuid4().hex}.tfrecord{EXTENSIONS[compression]}", 0
+    compressor = Compressor(compression)
+    with writing.output.translate_errors("write to"), temporary_spool(writing.staging) as spool:
         with open(spool, "wb") as file:
             for batch in batches:
                 records = batch[0].to_pylist()
                 if batch[0].null_count:
                     raise Error(f"partition {partition}, row {rows + records.index(None)}: a record cannot be null")
                 data = b"".join(map(_framed, records))
-                file.write(compressor.block(data, last=False) if codec else data)
+                file.write(compressor.block(data, last=False) if compression else data)
                 rows += len(records)
-            if codec is Codec.ZLIB:
+            if compression is Compression.ZLIB:
                 file.write(compressor.block(b"", last=True))
         if rows:
             publish(spool, writing.staging / name, writing.staging)
@@ -83,7 +83,7 @@ def commit(writing: Writing, names: list[str]) -> None:
     output, overwrite = writing.output, writing.options.mode == "overwrite"
     before = output.list(recursive=False)
     remove(output, [layout.SUCCESS])
-    with output.explaining("write to"):
+    with output.translate_errors("write to"):
         for name in names:
             output.filesystem.move((writing.staging / name).path, (output / name).path)
     remove(output, [name for name in before if overwrite and _FILE.fullmatch(name)])

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from pipelines.spark import bootstrap
-from pipelines.spark.bootstrap import Cargo
+from pipelines.spark.bootstrap import Deployment
 from pipelines.spark.shipping import ship
 from seqcodecs import Error
 
@@ -16,12 +16,12 @@ def register(session: Any) -> None:
     """Lets `df.write.format("tfrecord")` and `spark.read.format("tfrecord")` work in this session. It needs Spark 4."""
     if not hasattr(session, "dataSource") or int(session.version.partition(".")[0]) < 4:
         raise Error(f"a Python data source needs Spark 4, and this is {session.version}; use pipelines.spark.write")
-    cargo = ship(session)
+    deployment = ship(session)
     for name in _FORMATS:
-        session.dataSource.register(_data_source(name, cargo))
+        session.dataSource.register(_data_source(name, deployment))
 
 
-def _data_source(name: str, cargo: Cargo) -> type:
+def _data_source(name: str, deployment: Deployment) -> type:
     """Spark plans in workers too. This class is local, so it travels by value and can import the package there."""
     from pyspark.sql.datasource import DataSource
 
@@ -29,7 +29,7 @@ def _data_source(name: str, cargo: Cargo) -> type:
     from pipelines.spark.datasource.writer import make_writer
 
     infer, reader, writer = (
-        partial(bootstrap.unpack, cargo, pickle.dumps(function))
+        partial(bootstrap.unpack, deployment, pickle.dumps(function))
         for function in (infer_schema, make_reader, make_writer)
     )
 
@@ -45,9 +45,9 @@ def _data_source(name: str, cargo: Cargo) -> type:
             return infer()(self.options)
 
         def reader(self, schema: Any) -> Any:
-            return reader()(cargo, self.options, schema, self.inferred)
+            return reader()(deployment, self.options, schema, self.inferred)
 
         def writer(self, schema: Any, overwrite: bool) -> Any:
-            return writer()(cargo, self.options, schema, overwrite)
+            return writer()(deployment, self.options, schema, overwrite)
 
     return Records

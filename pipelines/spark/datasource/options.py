@@ -60,7 +60,7 @@ def writing_options(given: Mapping[str, str], overwrite: bool) -> Options:
     if "recordtype" in given and not is_byte_array(given):
         options["record"] = _RECORD_TYPES[given["recordtype"].lower()]
     if "codec" in given:
-        if (codec := given["codec"].rpartition(".")[2].lower()) not in _CODECS:
+        if (compression := given["codec"].rpartition(".")[2].lower()) not in _CODECS:
             raise UsageError(f"codec is GzipCodec or DefaultCodec, which TensorFlow can read, not {given['codec']!r}")
-        options["compression"] = _CODECS[codec]
+        options["compression"] = _CODECS[compression]
     return make_options(options | {"engine": "spark", "mode": "overwrite" if overwrite else "append"})

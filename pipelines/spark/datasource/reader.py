@@ -9,26 +9,26 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 
-from pipelines.spark.bootstrap import Cargo
+from pipelines.spark.bootstrap import Deployment
 from pipelines.spark.datasource.options import is_byte_array, paths_of, require_only_connectors
 from pipelines.spark.datasource.scan import Scan, Unit, loose_spec, read_unit
-from pipelines.spark.shipping import Travelling
+from pipelines.spark.shipping import ShippedObject
 from pipelines.spark.types import sent_schema, spark_schema
 from readers.sources.discovery import discover
 from readers.storage import partitions
 from readers.tfrecord.infer import infer_spec
-from readers.tfrecord.shards import Damage, ShardFile
+from readers.tfrecord.shards import DamagePolicy, ShardFile
 from seqcodecs import Error, Spec
 from seqcodecs.arrow import vectors
 from seqcodecs.merge import merge_specs
 from seqcodecs.plan import Layout, Plan, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types
-from seqcodecs.wire.records import in_runs
+from seqcodecs.wire.records import group_by_size
 
 # Spark's own defaults for files: how much a task reads, and what opening a file counts for.
 _TASK_BYTES, _OPENING_BYTES = 128 << 20, 4 << 20
-_FEWEST_TASKS = 8
+_MIN_TASKS = 8
 
 
 def infer_schema(given: Mapping[str, str]) -> Any:
@@ -38,7 +38,7 @@ def infer_schema(given: Mapping[str, str]) -> Any:
     return spark_schema(pa.schema([*schema, *(key for key in keys if key.name not in schema.names)]))
 
 
-def make_reader(cargo: Cargo, given: Mapping[str, str], schema: Any, inferred: bool) -> Any:
+def make_reader(deployment: Deployment, given: Mapping[str, str], schema: Any, inferred: bool) -> Any:
     units, stored = _find(given)
     sent = sent_schema(schema)
     wanted = vectors.as_lists(sent, schema.json())
@@ -47,7 +47,7 @@ def make_reader(cargo: Cargo, given: Mapping[str, str], schema: Any, inferred: b
         held = [field for field in wanted if field.name not in keys]
         if [field.type for field in held] != [pa.binary()]:
             raise Error(f"ByteArray records are read into one binary column, not {schema.simpleString()}")
-        return _Reader(cargo, Scan(None, False, wanted, sent, keys), units)
+        return _Reader(deployment, Scan(None, False, wanted, sent, keys), units)
     if stored is None:
         sampled = None
         with suppress(Error):  # A schema may be supplied just because none can be inferred.
@@ -59,7 +59,7 @@ def make_reader(cargo: Cargo, given: Mapping[str, str], schema: Any, inferred: b
         keys -= set(stored.schema.names)
         _require_same_case(wanted, stored.plan.by_name)
         _require_same_meaning(wanted, stored.plan)
-    return _Reader(cargo, Scan(stored, inferred, wanted, sent, keys), units)
+    return _Reader(deployment, Scan(stored, inferred, wanted, sent, keys), units)
 
 
 def _require_same_case(wanted: pa.Schema, held: Collection[str]) -> None:
@@ -96,20 +96,20 @@ def _find(given: Mapping[str, str]) -> tuple[list[Unit], Spec | None]:
 
 
 def _sample(units: list[Unit]) -> Spec:
-    return infer_spec([unit.file for unit in units], Damage())
+    return infer_spec([unit.file for unit in units], DamagePolicy())
 
 
 def _foreign_spec(schema: pa.Schema, sampled: Spec | None) -> Spec:
     """As in the connectors, a plain array may stand for a feature list that has one value in each step."""
     schema = pa.schema(map(_nullable, schema))  # So that what is missing is found out, and does not pass for a zero.
     plan = make_plan(schema, Layout(foreign=True))
-    stepped = {key.name: key.stepped for key in sampled.plan.keys} if sampled else {}
+    in_feature_lists = {key.name: key.in_feature_lists for key in sampled.plan.keys} if sampled else {}
     for leaf in plan.leaves:
-        if leaf.name in stepped and leaf.depth != 1 and stepped[leaf.name] != bool(leaf.depth):
-            found = "a feature list" if stepped[leaf.name] else "a plain feature"
-            shown = arrow_types.show(schema.field(leaf.column).type)
+        if leaf.name in in_feature_lists and leaf.depth != 1 and in_feature_lists[leaf.name] != bool(leaf.depth):
+            found = "a feature list" if in_feature_lists[leaf.name] else "a plain feature"
+            shown = arrow_types.format_type(schema.field(leaf.column).type)
             raise Error(f"column {leaf.name} is {found} in the records, which cannot be read as {shown}")
-    sequence = sorted({leaf.column for leaf in plan.leaves if leaf.depth == 1 and stepped.get(leaf.name)})
+    sequence = sorted({leaf.column for leaf in plan.leaves if leaf.depth == 1 and in_feature_lists.get(leaf.name)})
     return loose_spec(Spec(schema, Layout(sequence=tuple(sequence), foreign=True), Profile()))
 
 
@@ -119,7 +119,7 @@ def _nullable(field: pa.Field) -> pa.Field:
 
 
 @dataclass(frozen=True)
-class _Reader(Travelling, DataSourceReader):
+class _Reader(ShippedObject, DataSourceReader):
     scan: Scan
     units: list[Unit]
 
@@ -128,8 +128,8 @@ class _Reader(Travelling, DataSourceReader):
 
     def partitions(self) -> list[InputPartition]:
         sizes = np.array([unit.file.size + _OPENING_BYTES for unit in self.units], np.int64)
-        most = int(np.clip(sizes.sum() // _FEWEST_TASKS, 4 * _OPENING_BYTES, _TASK_BYTES))
-        return [InputPartition(self.units[run]) for run in in_runs(sizes, most)]
+        most = int(np.clip(sizes.sum() // _MIN_TASKS, 4 * _OPENING_BYTES, _TASK_BYTES))
+        return [InputPartition(self.units[run]) for run in group_by_size(sizes, most)]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
         for unit in partition.value or ():

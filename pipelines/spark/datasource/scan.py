@@ -8,13 +8,13 @@ from functools import cached_property
 import pyarrow as pa
 
 from readers.storage import partitions
-from readers.tfrecord.shards import Damage, ShardFile, require_whole, stream
+from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, stream
 from seqcodecs import Error, Spec
 from seqcodecs.arrow import vectors
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.arrow.rebuild import rebuild
-from seqcodecs.errors import MisfitError, NullError, RowError
-from seqcodecs.plan import Place, Plan, Type, make_plan
+from seqcodecs.errors import MismatchError, NullError, RowError
+from seqcodecs.plan import NodeId, Plan, Type, make_plan
 from seqcodecs.profile import Profile, check
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.records import Records
@@ -23,12 +23,14 @@ from seqcodecs.wire.records import Records
 @dataclass(frozen=True, slots=True)
 class Unit:
     file: ShardFile
-    keys: partitions.Texts
+    keys: partitions.PartitionValues
 
 
 def loose_spec(spec: Spec) -> Spec:
     """Spark's arrays have any length, and a task needs no list of all shards."""
-    return replace(spec, profile=Profile(categories=spec.profile.categories).settled(spec.plan), shards=(), appends=())
+    return replace(
+        spec, profile=Profile(categories=spec.profile.categories).finalized(spec.plan), shards=(), appends=()
+    )
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,13 @@ class Scan:
         return make_plan(self.wanted)
 
     @cached_property
-    def nullable(self) -> set[Place]:
+    def nullable(self) -> set[NodeId]:
         """The fields of a null struct count as null themselves."""
-        places: set[Place] = set()
+        places: set[NodeId] = set()
         for node in self.plan.nodes:
             parent = self.plan.nodes[node.parent] if node.parent >= 0 else None
-            if node.field.nullable or (parent and parent.type is Type.STRUCT and parent.place in places):
-                places.add(node.place)
+            if node.field.nullable or (parent and parent.type is Type.STRUCT and parent.id in places):
+                places.add(node.id)
         return places
 
     @cached_property
@@ -59,14 +61,14 @@ class Scan:
             return None
         held, wanted = self.stored.schema.names, set(self.wanted.names)
         view = self.stored.view([name for name in held if name in wanted] or held[:1])
-        return Decoder(self.stored, view, strict=self.inferred, tight=False)
+        return Decoder(self.stored, view, strict=self.inferred, check_profile=False)
 
 
 def read_unit(scan: Scan, unit: Unit) -> Iterator[pa.RecordBatch]:
     file, seen = unit.file, 0
     if file.rows is not None:
-        require_whole(file, Damage())
-    for chunk in stream(file, Damage()):
+        check_size(file, DamagePolicy())
+    for chunk in stream(file, DamagePolicy()):
         if not len(records := chunk.records()):
             continue
         try:
@@ -74,10 +76,10 @@ def read_unit(scan: Scan, unit: Unit) -> Iterator[pa.RecordBatch]:
                 yield _as_wanted(scan, _with_keys(scan, batch, unit))
                 seen += len(batch)
         except RowError as error:
-            if isinstance(error, MisfitError):
+            if isinstance(error, MismatchError):
                 sampled = scan.inferred and scan.stored and scan.stored.layout.foreign
                 cause = "the schema was inferred from a sample" if sampled else "the schema does not fit this record"
-                error = error.advise(f"{cause}; supply one that does with .schema(...)")
+                error = error.with_remedy(f"{cause}; supply one that does with .schema(...)")
             raise error.at(f"{file.location}, record {seen + error.row}") from None
         except Error as error:
             raise Error(f"{file.location}: {error}; supply a schema that fits with .schema(...)") from None
@@ -98,7 +100,7 @@ def _with_keys(scan: Scan, batch: pa.RecordBatch, unit: Unit) -> pa.RecordBatch:
         if key in scan.keys and key in scan.wanted.names:
             type_ = scan.wanted.field(key).type
             try:
-                column = pa.repeat(partitions.typed([text], type_)[0], len(batch))
+                column = pa.repeat(partitions.cast_values([text], type_)[0], len(batch))
             except pa.ArrowException:
                 raise Error(f"the folder {key}={text} cannot be read as {type_}") from None
             batch = batch.drop_columns([key] if key in batch.schema.names else []).append_column(key, column)
@@ -110,6 +112,6 @@ def _as_wanted(scan: Scan, batch: pa.RecordBatch) -> pa.RecordBatch:
     try:
         check(columns, {}, scan.nullable)
     except NullError as error:
-        raise MisfitError(error.row, error.column, "it is null or missing, and is declared as not nullable") from None
+        raise MismatchError(error.row, error.column, "it is null or missing, and is declared as not nullable") from None
     arrays = map(vectors.from_lists, rebuild(columns, {}).columns, scan.sent.types)
     return pa.RecordBatch.from_arrays(list(arrays), schema=scan.sent)

@@ -10,27 +10,27 @@ from pyspark import TaskContext
 from pyspark.sql.datasource import DataSourceArrowWriter, WriterCommitMessage
 
 from pipelines.commit.transaction import Transaction, abandon, begin, commit, prepare
-from pipelines.spark.bootstrap import Cargo
+from pipelines.spark.bootstrap import Deployment
 from pipelines.spark.dataframe import write_partition
 from pipelines.spark.datasource import byte_arrays
 from pipelines.spark.datasource.options import is_byte_array, paths_of, require_only_connectors, writing_options
 from pipelines.spark.outcomes import require_shared
-from pipelines.spark.shipping import Travelling
+from pipelines.spark.shipping import ShippedObject
 from pipelines.spark.types import received, source_schema
 from readers.storage.delete import remove_folder
 from readers.storage.locations import locate
 from seqcodecs import Error
 
 
-def make_writer(cargo: Cargo, given: Mapping[str, str], schema: Any, overwrite: bool) -> Any:
+def make_writer(deployment: Deployment, given: Mapping[str, str], schema: Any, overwrite: bool) -> Any:
     (target,) = locate(paths_of(given))
     options = writing_options(given, overwrite)
     if is_byte_array(given):
         require_only_connectors(given, "ByteArray records", "compression", "writelocality")
-        return _BytesWriter(cargo, byte_arrays.prepare(target, source_schema(schema, options), options))
+        return _BytesWriter(deployment, byte_arrays.prepare(target, source_schema(schema, options), options))
     transaction = prepare(target, source_schema(schema, options), options)
     begin(transaction)
-    return _Writer(cargo, transaction, schema.names)
+    return _Writer(deployment, transaction, schema.names)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Message(WriterCommitMessage):
 
 
 @dataclass(frozen=True)
-class _Writer(Travelling, DataSourceArrowWriter):
+class _Writer(ShippedObject, DataSourceArrowWriter):
     transaction: Transaction
     names: list[str]
 
@@ -56,7 +56,7 @@ class _Writer(Travelling, DataSourceArrowWriter):
 
 
 @dataclass(frozen=True)
-class _BytesWriter(Travelling, DataSourceArrowWriter):
+class _BytesWriter(ShippedObject, DataSourceArrowWriter):
     writing: byte_arrays.Writing
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> _Message:

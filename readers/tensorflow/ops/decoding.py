@@ -38,7 +38,7 @@ def _parse_keys(serialized: tf.Tensor, spec: Spec) -> dict[str, tf.RaggedTensor]
     sequence: dict[str, Any] = {}
     for key in spec.plan.keys:
         feature = tf.io.RaggedFeature(tf.as_dtype(DTYPES[key.kind]), row_splits_dtype=tf.int64)
-        (sequence if key.stepped else context)[key.name] = feature
+        (sequence if key.in_feature_lists else context)[key.name] = feature
     if spec.layout.example:
         return tf.io.parse_example(serialized, context)
     scalars, lists, _ = tf.io.parse_sequence_example(serialized, context, sequence)
@@ -58,16 +58,18 @@ class _Assembler:
         absent = self._absent_lists(keys[Role.VALUES])
         for key in keys[Role.VALUES]:
             node = self.plan.nodes[key.node]
-            self._add_leaf(key, node, [lengths[node.index, level] for level in range(1 + key.stepped, node.depth)])
+            self._add_leaf(
+                key, node, [lengths[node.index, level] for level in range(1 + key.in_feature_lists, node.depth)]
+            )
             if node.depth:
                 self._add_nulls(self.plan.nodes[node.lists[0]], absent[key])
         for key in keys[Role.NULLS]:
             self._add_null_positions(key, self.plan.nodes[key.node])
         exact = {key.node: self.parsed[key.name] for key in keys[Role.EXACT]}
         for node in self.plan.nodes:
-            if node.place in self.spec.profile.nulls and node.index not in self.out.nulls:
+            if node.id in self.spec.profile.nulls and node.index not in self.out.nulls:
                 self.out.nulls[node.index] = tf.zeros(self._row_splits(node)[-1:], tf.bool)
-            if length := self.spec.profile.lengths.get(node.place):
+            if length := self.spec.profile.lengths.get(node.id):
                 wrong = tf.not_equal(lengths_of(self.out.splits[node.index]), length)
                 self.refuse(wrong, self._above(node), node.name, f"a list lacks the length {length} of its shape")
             if node.is_leaf:
@@ -87,9 +89,9 @@ class _Assembler:
     def _absent_lists(self, keys: list[Key]) -> dict[Key, tf.Tensor]:
         empty = {k: tf.equal(self.parsed[k.name].row_lengths(), 0) for k in keys if self.plan.nodes[k.node].depth}
         absent: dict[Key, tf.Tensor] = {}
-        for stepped in (False, True):
-            part = {key: rows for key, rows in empty.items() if key.stepped == stepped}
-            absent |= find_absent(self.serialized, part, stepped=stepped)
+        for in_feature_lists in (False, True):
+            part = {key: rows for key, rows in empty.items() if key.in_feature_lists == in_feature_lists}
+            absent |= find_absent(self.serialized, part, in_feature_lists=in_feature_lists)
         return absent
 
     def _add_leaf(self, key: Key, node: Node, lengths: list[tf.RaggedTensor]) -> None:
@@ -105,7 +107,7 @@ class _Assembler:
         self.out.values[node.index] = stream.flat_values
         if len(splits) > node.depth:
             self._spread_singles(node, splits[-1])
-        elif key.stepped and self.spec.layout.foreign:
+        elif key.in_feature_lists and self.spec.layout.foreign:
             self._add_nulls(self.plan.nodes[node.lists[1]], find_absent_steps(self.serialized, key))
 
     def _sum_lengths(self, node: Node, lengths: tf.RaggedTensor, below: tf.RaggedTensor) -> tf.Tensor:
@@ -124,20 +126,20 @@ class _Assembler:
         counts, values = lengths_of(splits), self.out.values[node.index]
         self.refuse(counts > 1, self._above(node), node.name, "it holds a list where the spec has one value")
         self._add_nulls(node, tf.equal(counts, 0))
-        if node.place in self.spec.profile.nulls:
+        if node.id in self.spec.profile.nulls:
             self.out.values[node.index] = tf.gather(
                 tf.concat([tf.zeros([1], values.dtype), values], 0), splits[1:] * counts
             )
 
     def _add_nulls(self, node: Node, nulls: tf.Tensor) -> None:
-        if node.place not in self.spec.profile.nulls:
+        if node.id not in self.spec.profile.nulls:
             self.refuse(nulls, self._above(node), node.name, _NO_NULLS)
         else:
             self.out.nulls[node.index] = self.out.nulls[node.index] | nulls if node.index in self.out.nulls else nulls
 
     def _add_null_positions(self, key: Key, node: Node) -> None:
         positions = self.parsed[key.name]
-        if node.place not in self.spec.profile.nulls:
+        if node.id not in self.spec.profile.nulls:
             self.refuse(positions.row_lengths() > 0, [], node.name, _NO_NULLS)
             return
         edges, rows = self._row_splits(node), positions.value_rowids()

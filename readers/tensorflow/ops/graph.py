@@ -9,20 +9,20 @@ import numpy as np
 import tensorflow as tf
 
 from readers.batching import order
-from readers.batching.batch_spec import Roles
-from readers.batching.iterator import Recipe
+from readers.batching.batch_spec import SupervisedKeys
+from readers.batching.iterator import BatchConfig
 from readers.batching.map import MappedSource
 from readers.batching.schedule import Schedule
 from readers.sources.records import RecordSource
 from readers.storage.locations import Location
 from readers.tensorflow.ops.parsing import parse_batch
-from readers.tfrecord.decompress import Codec
-from readers.tfrecord.shards import Damage, ShardFile, codec_of, require_whole
-from readers.threads import in_parallel
+from readers.tfrecord.decompress import Compression
+from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, detect_compression
+from readers.threads import parallel_map
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.errors import UsageError
 
-_COMPRESSIONS = {Codec.NONE: "", Codec.GZIP: "GZIP", Codec.ZLIB: "ZLIB"}
+_COMPRESSIONS = {Compression.NONE: "", Compression.GZIP: "GZIP", Compression.ZLIB: "ZLIB"}
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,19 @@ class _Shards:
     firsts: Array  # The number of each one's first row, and at last the number of rows.
 
 
-def read_in_graph(recipe: Recipe, roles: Roles, rows: int | None) -> tf.data.Dataset:
+def read_in_graph(config: BatchConfig, supervised_keys: SupervisedKeys, rows: int | None) -> tf.data.Dataset:
     """`rows` is the batches' static size."""
-    shards, schedule = _inspect(_require_plain_records(recipe).shards), recipe.schedule
-    first, count = 0, recipe.source.rows
-    for step in recipe.steps:
-        part: Any = step.of(count) if isinstance(step, order.Share) else step
+    shards, schedule = _inspect(_require_plain_records(config).shards), config.schedule
+    first, count = 0, config.source.rows
+    for step in config.operations:
+        part: Any = step.of(count) if isinstance(step, order.WorkerShare) else step
         first, count = first + part.start, part.stop - part.start
     epoch = partial(_epoch, shards, first, schedule)
-    if recipe.start == recipe.stop:
+    if config.start == config.stop:
         batches = epoch(schedule.steps)
     else:
-        done, resumed = divmod(recipe.start, schedule.steps)
-        more = -1 if recipe.stop is None else recipe.stop // schedule.steps - done - 1
+        done, resumed = divmod(config.start, schedule.steps)
+        more = -1 if config.stop is None else config.stop // schedule.steps - done - 1
         batches = epoch(resumed).concatenate(epoch(0).repeat(more))
 
     @tf.autograph.experimental.do_not_convert
@@ -55,22 +55,22 @@ def read_in_graph(recipe: Recipe, roles: Roles, rows: int | None) -> tf.data.Dat
             shard = tf.searchsorted(firsts, number + row, "right") - 1
             return tf.gather(paths, shard) + ", record " + tf.strings.as_string(number + row - tf.gather(firsts, shard))
 
-        return roles.split(parse_batch(records, recipe.form, rows, place))
+        return supervised_keys.split(parse_batch(records, config.batch_spec, rows, place))
 
     return batches.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
 
 
-def _require_plain_records(recipe: Recipe) -> RecordSource:
-    source = recipe.source
+def _require_plain_records(config: BatchConfig) -> RecordSource:
+    source = config.source
     if isinstance(source, MappedSource):
         needs, remedy = "map", "map the tf.data.Dataset instead"
     elif not isinstance(source, RecordSource):
         needs, remedy = "Parquet or a table", "convert it first"
     elif source.spec.inferred or any(shard.rows is None for shard in source.shards):
         needs, remedy = "TFRecord files outside a converted dataset", "give a TFRecordDataset's batches to parse"
-    elif any(isinstance(step, order.Shuffle) for step in recipe.steps):
+    elif any(isinstance(step, order.Shuffle) for step in config.operations):
         needs, remedy = "shuffle", "shuffle the tf.data.Dataset instead"
-    elif recipe.bucket_by is not None:
+    elif config.bucket_by is not None:
         needs, remedy = "bucket_by", "leave it out"
     elif source.damage.skip:
         needs, remedy = 'on_error="skip"', "leave it out"
@@ -80,13 +80,13 @@ def _require_plain_records(recipe: Recipe) -> RecordSource:
 
 
 def _inspect(shards: Sequence[ShardFile]) -> _Shards:
-    def compression(shard: ShardFile) -> str:
-        require_whole(shard, Damage())
-        return _COMPRESSIONS[codec_of(shard)]
+    def compression_name(shard: ShardFile) -> str:
+        check_size(shard, DamagePolicy())
+        return _COMPRESSIONS[detect_compression(shard)]
 
     return _Shards(
         np.array([_path_of(shard.location) for shard in shards], object),
-        np.array(in_parallel(compression, shards), object),
+        np.array(parallel_map(compression_name, shards), object),
         offsets_of(np.array([shard.rows for shard in shards], np.int64)),
     )
 
@@ -94,9 +94,9 @@ def _inspect(shards: Sequence[ShardFile]) -> _Shards:
 def _path_of(location: Location) -> str:
     if location.is_local:
         return location.path
-    scheme, is_url, _ = location.shown.partition("://")
+    scheme, is_url, _ = location.display_path.partition("://")
     if is_url and scheme in tf.io.gfile.get_registered_schemes():
-        return location.shown
+        return location.display_path
     raise UsageError(
         f'decoder="graph" leaves the reading to TensorFlow, which has no file system for {location};'
         ' use decoder="native"'
@@ -129,10 +129,10 @@ def _records(shards: _Shards, start: int, stop: int) -> tf.data.Dataset:
 
 
 @tf.autograph.experimental.do_not_convert
-def _read_shard(path: tf.Tensor, compression: tf.Tensor, skip: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:
+def _read_shard(path: tf.Tensor, compression_name: tf.Tensor, skip: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:
     # TensorFlow takes some cuts for a clean end. What follows the records is reached only if there were too few.
     too_few = tf.data.Dataset.from_tensors(path).flat_map(_fail_as_cut)
-    return tf.data.TFRecordDataset(path, compression).skip(skip).concatenate(too_few).take(count)
+    return tf.data.TFRecordDataset(path, compression_name).skip(skip).concatenate(too_few).take(count)
 
 
 @tf.autograph.experimental.do_not_convert

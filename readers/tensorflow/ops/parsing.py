@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from readers.batching.batch_spec import Form, make_form
+from readers.batching.batch_spec import BatchSpec, make_batch_spec
 from readers.padding import Pad
 from readers.tensorflow.ops.checks import Checks
 from readers.tensorflow.ops.decoding import decode
@@ -50,21 +50,21 @@ def parse(
     Records need only the keys of the chosen columns. One that does not fit the spec raises `InvalidArgumentError`.
     """
     _require_spec(spec)
-    form = make_form(spec.view(None if columns is None else as_names(columns)), pad, floats)
+    batch_spec = make_batch_spec(spec.view(None if columns is None else as_names(columns)), pad, floats)
     serialized = tf.convert_to_tensor(serialized, tf.string)
     if not serialized.shape.is_compatible_with([None]):
         raise UsageError(f"parse takes a vector of records, not the shape {serialized.shape}; batch or reshape them")
     serialized = tf.ensure_shape(serialized, [None])
-    return parse_batch(serialized, form, serialized.shape[0], lambda row: "record " + tf.strings.as_string(row))
+    return parse_batch(serialized, batch_spec, serialized.shape[0], lambda row: "record " + tf.strings.as_string(row))
 
 
 def parse_batch(
-    serialized: tf.Tensor, form: Form, rows: int | None, place: Callable[[tf.Tensor], tf.Tensor]
+    serialized: tf.Tensor, batch_spec: BatchSpec, rows: int | None, place: Callable[[tf.Tensor], tf.Tensor]
 ) -> dict[str, Any]:
     """`rows` is the batch's static size. `place` words, for errors, where some of its rows came from."""
     with Checks(place) as checks:
-        decoded = decode(serialized, form.spec, checks)
-        return shape_batch(decoded, tf.size(serialized, tf.int64), form, specs_of(form, rows), checks)
+        decoded = decode(serialized, batch_spec.spec, checks)
+        return shape_batch(decoded, tf.size(serialized, tf.int64), batch_spec, specs_of(batch_spec, rows), checks)
 
 
 def _require_spec(spec: Any) -> None:

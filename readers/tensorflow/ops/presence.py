@@ -7,15 +7,17 @@ import tensorflow as tf
 from seqcodecs.plan import Key
 
 
-def find_absent(serialized: tf.Tensor, empty: Mapping[Key, tf.Tensor], *, stepped: bool) -> dict[Key, tf.Tensor]:
+def find_absent(
+    serialized: tf.Tensor, empty: Mapping[Key, tf.Tensor], *, in_feature_lists: bool
+) -> dict[Key, tf.Tensor]:
     """For some keys of one part of the record, the rows that lack them. Only rows where one is `empty` are read."""
     if not empty:
         return {}
     suspects = tf.where(tf.reduce_any(tf.stack(list(empty.values())), axis=0))[:, 0]
-    rows, names, contents = _entries(tf.gather(serialized, suspects), stepped)
+    rows, names, contents = _entries(tf.gather(serialized, suspects), in_feature_lists)
     numbers = tf.unique(tf.concat([[key.name for key in empty], names], 0), tf.int64).idx[len(empty) :]
     # A Feature with no kind, and so no bytes, is a missing value. A FeatureList with no bytes is an empty list.
-    counted = (numbers < len(empty)) & (True if stepped else tf.not_equal(contents, b""))
+    counted = (numbers < len(empty)) & (True if in_feature_lists else tf.not_equal(contents, b""))
     cells = tf.boolean_mask(tf.stack([numbers, tf.gather(suspects, rows)], 1), counted)
     present = tf.scatter_nd(cells, tf.ones_like(cells[:, 0]), [len(empty), tf.size(serialized, tf.int64)]) > 0
     return {key: empty[key] & ~found for key, found in zip(empty, tf.unstack(present, len(empty)), strict=True)}
@@ -23,16 +25,16 @@ def find_absent(serialized: tf.Tensor, empty: Mapping[Key, tf.Tensor], *, steppe
 
 def find_absent_steps(serialized: tf.Tensor, key: Key) -> tf.Tensor:
     """Which steps of a feature list have no kind, as other tools write a null."""
-    _, names, contents = _entries(serialized, stepped=True)
+    _, names, contents = _entries(serialized, in_feature_lists=True)
     lists = tf.boolean_mask(contents, tf.equal(names, key.name))
     return tf.equal(_repeated(lists, "FeatureList", "feature").values, b"")
 
 
-def _entries(serialized: tf.Tensor, stepped: bool) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _entries(serialized: tf.Tensor, in_feature_lists: bool) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """The row, name and bytes of each entry. An Example's features stand where a SequenceExample's context does."""
     part, holder, field, entry = (
         ("feature_lists", "FeatureLists", "feature_list", "FeatureListEntry")
-        if stepped
+        if in_feature_lists
         else ("context", "Features", "feature", "FeatureEntry")
     )
     (maps,) = _singular(serialized, "SequenceExample", [part])

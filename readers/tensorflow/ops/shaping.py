@@ -6,37 +6,39 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from readers.batching.batch_spec import ROW_MASK, Entry, Form
+from readers.batching.batch_spec import ROW_MASK, BatchField, BatchSpec
 from readers.tensorflow.ops.checks import Checks
 from readers.tensorflow.ops.decoding import Decoded, lengths_of
 from readers.tensorflow.tensors import Specs, assemble
 
 
-def shape_batch(decoded: Decoded, rows: tf.Tensor, form: Form, specs: Specs, checks: Checks) -> dict[str, Any]:
+def shape_batch(
+    decoded: Decoded, rows: tf.Tensor, batch_spec: BatchSpec, specs: Specs, checks: Checks
+) -> dict[str, Any]:
     parts: dict[str, tuple[tf.Tensor, list[tf.Tensor]]] = {}
-    for entry in form.entries:
-        values = (decoded.nulls if entry.is_nulls else decoded.values)[entry.node.index]
-        values = tf.reshape(values, [-1, *entry.shape[entry.ragged_rank :]])
-        splits = [decoded.splits[index] for index in entry.node.lists[: entry.ragged_rank]]
-        if form.rows and splits:
-            splits[0] = _extended(splits[0], splits[0][-1], form.rows - rows)
-        elif form.rows:
-            values = _extended(values, _fill(entry), form.rows - rows)
-        if form.pad and splits:
-            values, mask = _padded(values, splits, entry, form.pad.truncate, checks)
+    for field in batch_spec.fields:
+        values = (decoded.nulls if field.is_nulls else decoded.values)[field.node.index]
+        values = tf.reshape(values, [-1, *field.shape[field.ragged_rank :]])
+        splits = [decoded.splits[index] for index in field.node.lists[: field.ragged_rank]]
+        if batch_spec.rows and splits:
+            splits[0] = _extended(splits[0], splits[0][-1], batch_spec.rows - rows)
+        elif batch_spec.rows:
+            values = _extended(values, _fill(field), batch_spec.rows - rows)
+        if batch_spec.pad and splits:
+            values, mask = _padded(values, splits, field, batch_spec.pad.truncate, checks)
             splits = []
-            if entry.mask:
-                parts[entry.mask] = mask, []
-        parts[entry.key] = values, splits
-    if form.rows:
-        parts[ROW_MASK] = tf.range(form.rows, dtype=tf.int64) < rows, []
+            if field.mask:
+                parts[field.mask] = mask, []
+        parts[field.key] = values, splits
+    if batch_spec.rows:
+        parts[ROW_MASK] = tf.range(batch_spec.rows, dtype=tf.int64) < rows, []
     # Each output is made after the last check, so that none can be had without it.
     checked = tf.nest.map_structure(tf.identity, parts)
     return {key: assemble(spec, *checked[key]) for key, spec in specs.items()}
 
 
-def _fill(entry: Entry) -> tf.Tensor:
-    return tf.constant(np.array(entry.fill, entry.dtype))
+def _fill(field: BatchField) -> tf.Tensor:
+    return tf.constant(np.array(field.fill, field.dtype))
 
 
 def _extended(values: tf.Tensor, fill: tf.Tensor, count: Any) -> tf.Tensor:
@@ -44,21 +46,21 @@ def _extended(values: tf.Tensor, fill: tf.Tensor, count: Any) -> tf.Tensor:
 
 
 def _padded(
-    values: tf.Tensor, nested_splits: Sequence[tf.Tensor], entry: Entry, truncate: str | None, checks: Checks
+    values: tf.Tensor, nested_splits: Sequence[tf.Tensor], field: BatchField, truncate: str | None, checks: Checks
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Finds each cell's position among the values, level by level. A gap points at one more, empty, item at the end."""
     positions = tf.range(tf.size(nested_splits[0], tf.int64) - 1)
-    for level, (splits, size) in enumerate(zip(nested_splits, entry.shape, strict=False)):
+    for level, (splits, size) in enumerate(zip(nested_splits, field.shape, strict=False)):
         all_lengths = lengths_of(splits)
         starts, lengths = tf.gather(splits, positions), tf.gather(tf.pad(all_lengths, [[0, 1]]), positions)
         if size is None:
             size = tf.maximum(tf.reduce_max(lengths), 0)
         elif truncate is None:
             cause = f"a list is longer than its padded size of {size}; raise that, or pass truncate=keep_last"
-            checks.refuse(all_lengths > size, nested_splits[:level], entry.node.name, cause)
+            checks.refuse(all_lengths > size, nested_splits[:level], field.node.name, cause)
         elif truncate == "keep_last":
             starts += tf.maximum(lengths - size, 0)
         steps = tf.range(size, dtype=tf.int64)
         mask = steps < lengths[..., None]
         positions = tf.where(mask, starts[..., None] + steps, splits[-1])
-    return tf.gather(_extended(values, _fill(entry), 1), positions), mask
+    return tf.gather(_extended(values, _fill(field), 1), positions), mask

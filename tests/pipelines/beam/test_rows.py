@@ -14,7 +14,7 @@ from apache_beam.utils.timestamp import Timestamp
 from pipelines.beam.rows import to_batch
 from pipelines.beam.schema import require_fit, widest
 from seqcodecs import Error
-from seqcodecs.arrow.rebuild import conform
+from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.plan import make_plan
 
 NOON = dt.datetime(2024, 5, 1, 12, 30)
@@ -33,7 +33,7 @@ def written(values, type_=None, *, each=False):
     schema = given or widest(batch.schema for batch in batches)
     for batch in batches:
         require_fit(batch, schema, chosen=False)
-    return pa.Table.from_batches([conform(batch, make_plan(schema)) for batch in batches])["c"]
+    return pa.Table.from_batches([cast_batch(batch, make_plan(schema)) for batch in batches])["c"]
 
 
 @pytest.mark.parametrize("each", [False, True])

@@ -144,8 +144,10 @@ def as_worker(tmp_path):
     with zipfile.ZipFile(build_wheel(tmp_path)) as archive:
         archive.extractall(tmp_path / "shipped")
     version = metadata.version("seqrecords")
-    cargo = {"package": "shipped", "code": None, "modules": (), "version": version, "platform": "other-cpu"}
-    task = cloudpickle.dumps(for_workers(cargo, lambda _: sys.modules["seqcodecs"].__file__), pickle.HIGHEST_PROTOCOL)
+    deployment = {"package": "shipped", "code": None, "modules": (), "version": version, "platform": "other-cpu"}
+    task = cloudpickle.dumps(
+        for_workers(deployment, lambda _: sys.modules["seqcodecs"].__file__), pickle.HIGHEST_PROTOCOL
+    )
 
     def attempt(python):
         command = [python, "-c", "import pickle, sys; print(pickle.load(sys.stdin.buffer)(None))"]

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import readers
-from readers.device import AHEAD, prefetched
+from readers.device import AHEAD, prefetch_batches
 from seqcodecs import Error
 from tests.helpers.training import FILE_KINDS, KINDS, Meter, heavy, ids_of, reader_threads, settled, store
 
@@ -163,7 +163,7 @@ for step, batch in enumerate(batches):
 
 def test_prefetching_runs_a_few_batches_ahead_and_closes_its_source(sources, started):
     moved = []
-    batches = prefetched(iter(readers.load(sources["records"]).batches(64, epochs=None)), moved.append)
+    batches = prefetch_batches(iter(readers.load(sources["records"]).batches(64, epochs=None)), moved.append)
     next(batches)
     assert settled(lambda: len(moved)) == 1 + AHEAD
     batches.close()

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from readers.batching import order
-from readers.batching.order import Share, Shuffle, Slice
+from readers.batching.order import Shuffle, Slice, WorkerShare
 from readers.batching.schedule import make_schedule
 from seqcodecs import Error
 
@@ -28,18 +28,18 @@ def even(count, rows, size):
     return Blocks(np.full(count, rows), np.full(count, size))
 
 
-def rows_of(blocks, windows):
+def rows_of(blocks, buffers):
     firsts = np.cumsum(blocks.block_rows) - blocks.block_rows
     found = []
-    for window in windows:
-        read = [firsts[block] + row for block, start, stop in window.spans for row in range(start, stop)]
-        assert len(window.positions()) == window.rows > 0
-        found += [int(read[position]) for position in window.positions()]
+    for buffer in buffers:
+        read = [firsts[block] + row for block, start, stop in buffer.spans for row in range(start, stop)]
+        assert len(buffer.positions()) == buffer.rows > 0
+        found += [int(read[position]) for position in buffer.positions()]
     return found
 
 
 def epoch(blocks, steps, number=0):
-    return rows_of(blocks, order.windows(blocks, steps, number))
+    return rows_of(blocks, order.epoch_buffers(blocks, steps, number))
 
 
 any_blocks = st.lists(st.tuples(st.integers(1, 30), st.integers(1, 5000)), max_size=15).map(
@@ -52,12 +52,12 @@ shuffles = st.builds(Shuffle, st.integers(-(2**70), 2**70), st.integers(1, 20_00
 def histories(draw):
     """Blocks, and any steps that a user may have applied to them."""
     blocks, steps = draw(any_blocks), []
-    for kind in draw(st.lists(st.sampled_from([Shuffle, Share, Slice]), max_size=4)):
+    for kind in draw(st.lists(st.sampled_from([Shuffle, WorkerShare, Slice]), max_size=4)):
         if kind is Shuffle:
             steps.append(draw(shuffles))
-        elif kind is Share:
+        elif kind is WorkerShare:
             count = draw(st.integers(1, 4))
-            steps.append(Share(draw(st.integers(0, count - 1)), count))
+            steps.append(WorkerShare(draw(st.integers(0, count - 1)), count))
         else:
             edge = st.integers(0, order.count_rows(blocks.rows, steps)[0])
             steps.append(Slice(*sorted([draw(edge), draw(edge)])))
@@ -69,13 +69,13 @@ def test_any_steps_give_as_many_distinct_rows_as_were_counted(history, number):
     blocks, steps = history
     rows = epoch(blocks, steps, number)
     assert len(rows) == len(set(rows)) == order.count_rows(blocks.rows, steps)[0]
-    assert len({bool(window.picks) for window in order.windows(blocks, steps, number)}) <= 1
+    assert len({bool(buffer.picks) for buffer in order.epoch_buffers(blocks, steps, number)}) <= 1
 
 
 @given(histories(), st.integers(1, 5), st.integers(0, 3))
 def test_shares_divide_the_rows_of_every_epoch(history, count, number):
     blocks, steps = history
-    shares = [epoch(blocks, [*steps, Share(index, count)], number) for index in range(count)]
+    shares = [epoch(blocks, [*steps, WorkerShare(index, count)], number) for index in range(count)]
     assert sorted(row for share in shares for row in share) == sorted(epoch(blocks, steps, number))
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
 
@@ -86,14 +86,17 @@ def test_a_slice_is_that_of_the_first_epoch_in_every_epoch(history, data):
     whole = epoch(blocks, steps)
     start, stop = sorted(data.draw(st.tuples(*[st.integers(0, len(whole))] * 2)))
     assert epoch(blocks, [*steps, Slice(start, stop)], 2) == whole[start:stop]
-    assert rows_of(blocks, order.cut(order.windows(blocks, steps, 0), Slice(start, stop))) == whole[start:stop]
+    assert (
+        rows_of(blocks, order.slice_buffers(order.epoch_buffers(blocks, steps, 0), Slice(start, stop)))
+        == whole[start:stop]
+    )
 
 
 @given(any_blocks, shuffles)
 def test_a_window_holds_its_buffer_and_at_most_a_row_more(blocks, shuffle):
     row_bytes = blocks.block_bytes / blocks.block_rows
-    for window in order.windows(blocks, [shuffle], 0):
-        size = sum(row_bytes[block] * (stop - start) for block, start, stop in window.spans)
+    for buffer in order.epoch_buffers(blocks, [shuffle], 0):
+        size = sum(row_bytes[block] * (stop - start) for block, start, stop in buffer.spans)
         assert size <= shuffle.buffer_bytes + 1.001 * row_bytes.max()
 
 
@@ -102,7 +105,7 @@ def test_a_seed_gives_the_same_order_in_every_release():
     blocks, shuffle = even(6, 3, 300), Shuffle(7, 900)
     assert epoch(blocks, [shuffle], 0) == [11, 3, 5, 13, 9, 12, 4, 14, 10, 15, 1, 2, 7, 8, 6, 16, 0, 17]
     assert epoch(blocks, [shuffle], 1) == [12, 4, 8, 13, 5, 14, 3, 7, 6, 2, 15, 0, 16, 10, 17, 11, 1, 9]
-    assert epoch(blocks, [shuffle, Share(1, 2)], 0) == [15, 1, 2, 7, 8, 6, 16, 0, 17]
+    assert epoch(blocks, [shuffle, WorkerShare(1, 2)], 0) == [15, 1, 2, 7, 8, 6, 16, 0, 17]
 
 
 def test_no_seed_repeats_the_epochs_of_another():
@@ -124,7 +127,7 @@ def test_all_workers_take_the_same_steps(remainder, rows, counts, size):
     workers = int(np.prod(counts))
     expected = rows // workers // size if remainder == "drop" else -(-rows // (workers * size))
     for indices in np.ndindex(*counts):
-        mine, fewest, most = order.count_rows(rows, list(map(Share, indices, counts)))
+        mine, fewest, most = order.count_rows(rows, list(map(WorkerShare, indices, counts)))
         if remainder == "keep" and rows < expected * workers:
             with pytest.raises(Error, match='remainder="pad"'):
                 make_schedule(mine, fewest, most, size, remainder)

@@ -220,7 +220,7 @@ def test_an_untidy_folder(read, folder):
 def test_a_file_that_is_not_parquet_is_named(read, folder):
     write(folder / "a", {"x": [1]})
     (folder / "b.csv").write_text("x\n2\n3\n4\n5\n6\n7\n")
-    with pytest.raises(Error, match=r"b\.csv is not a sound Parquet file"):
+    with pytest.raises(Error, match=r"b\.csv is not a valid Parquet file"):
         read(folder)
 
 

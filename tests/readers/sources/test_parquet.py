@@ -97,7 +97,7 @@ def test_length_and_schema_come_from_the_footer_alone(folder, table):
     footer = 8 + int.from_bytes(content[-8:-4], "little")
     data = readers.load(b"PAR1" + bytes(len(content) - 4 - footer) + content[-footer:])
     assert (len(data), data.schema, len(data.shard(0, 2))) == (ROWS, table.schema, ROWS // 2)
-    with pytest.raises(Error, match="not a sound Parquet file"):
+    with pytest.raises(Error, match="not a valid Parquet file"):
         data.to_arrow()
 
 

@@ -5,14 +5,16 @@ import numpy as np
 import pytest
 
 from readers.tfrecord.compress import Compressor
-from readers.tfrecord.decompress import Codec
+from readers.tfrecord.decompress import Compression
 
 # The bytes from the third on come again, so it matters whether the compressor remembers them.
 HEADS = [np.random.default_rng(seed).bytes(40) for seed in range(8)]
 BLOCKS = [head + head[2:8] + bytes(300) for head in HEADS]
 
 
-@pytest.mark.parametrize(("codec", "inflate"), [(Codec.GZIP, gzip.decompress), (Codec.ZLIB, zlib.decompress)])
+@pytest.mark.parametrize(
+    ("codec", "inflate"), [(Compression.GZIP, gzip.decompress), (Compression.ZLIB, zlib.decompress)]
+)
 def test_the_bytes_do_not_depend_on_where_in_memory_the_compressor_lies(codec, inflate):
     files, spacers = set(), []
     for _ in range(9000):  # One address in 8,192 would give other bytes.

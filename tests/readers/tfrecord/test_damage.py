@@ -17,7 +17,7 @@ import pipelines
 import readers
 from readers.storage.locations import locate
 from readers.tfrecord.index import Index
-from readers.tfrecord.shards import Damage, ShardFile, find_index
+from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index
 from seqcodecs import Error
 from tests.helpers.tfrecords import COMPRESS, example, framed, header
 
@@ -116,7 +116,7 @@ def test_a_lost_or_damaged_index_is_rebuilt_to_the_same_blocks(tmp_path, blocks,
     for spoil in (lambda: path.write_bytes(flipped(stored, 20)), path.unlink):
         spoil()
         place, index = locate([shard, path])
-        assert find_index(ShardFile(place, size, 350, index), Damage()).to_bytes() == stored
+        assert find_index(ShardFile(place, size, 350, index), DamagePolicy()).to_bytes() == stored
         assert readers.load(tmp_path).shuffle(3, buffer_bytes=1 << 20).to_arrow() == order
 
 
