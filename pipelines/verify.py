@@ -11,8 +11,7 @@ from pipelines.inspection.check import Findings, check_folder, check_shard, shar
 from pipelines.inspection.compare import compare_with_source
 from pipelines.reporting import format_bytes, pluralize
 from readers.sources.discovery import discover
-from readers.sources.factory import LoadOptions, open_source
-from readers.sources.records import RecordSource
+from readers.sources.factory import LoadOptions, open_records
 from readers.threads import ThreadGroup, cpu_count
 from seqcodecs import Error
 
@@ -52,9 +51,7 @@ def _verify(paths: list[str], against: list[str] | None) -> int:
         flush=True,
     )
     if against:
-        source = open_source(paths, LoadOptions(scan=True))
-        assert isinstance(source, RecordSource)
-        compare_with_source(source, against, found)
+        compare_with_source(open_records(found, LoadOptions(scan=True)), against, found)
     return 0
 
 

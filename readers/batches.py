@@ -2,15 +2,16 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from readers.batching import order
 from readers.batching.assemble import Batch
 from readers.batching.batch_spec import SupervisedKeys, make_batch_spec
+from readers.batching.chain import Chain
 from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.batching.schedule import make_schedule, steps_between
 from readers.padding import Pad
-from readers.sources.base import Source
 from seqcodecs import Error
 from seqcodecs.errors import UsageError, needs_extra, require_int
 
@@ -23,8 +24,7 @@ class Batches:
 
     def __init__(
         self,
-        source: Source,
-        steps: tuple[order.Operation, ...],
+        chain: Chain,
         size: int,
         epochs: int | None,
         start: int | Mapping[str, Any],
@@ -36,22 +36,22 @@ class Batches:
         size = require_int("the batch size", size, 1)
         if remainder not in _REMAINDERS:
             raise UsageError(f'remainder is "keep", "drop" or "pad", not {remainder!r}')
-        batch_spec = make_batch_spec(source.spec, pad, floats, size if remainder == "pad" else None)
+        batch_spec = make_batch_spec(chain.decoder.spec, pad, floats, size if remainder == "pad" else None)
         if bucket_by is not None:
             if not isinstance(bucket_by, str):
                 raise UsageError(f"bucket_by is the name of one column or field, not {bucket_by!r}")
             node = batch_spec.spec.plan.named(bucket_by)[-1]
             if not node.depth and node.dtype.kind != "O":
                 raise UsageError(f"bucket_by needs a list or a string, and {bucket_by} is neither")
-        schedule = make_schedule(*order.count_rows(source.rows, steps), size, remainder)
+        schedule = make_schedule(*order.count_rows(chain.source.rows, chain.ordering), size, remainder)
         stop = None if epochs is None else require_int("epochs", epochs, 0) * schedule.steps
         stop = stop if schedule.steps else 0  # Endless batches of nothing would hang.
         self._remainder = remainder
-        self._config = BatchConfig(source, steps, schedule, batch_spec, bucket_by, 0, stop)
+        self._config = BatchConfig(chain, schedule, batch_spec, bucket_by, 0, stop)
         first = require_int("start", self._resume(start) if isinstance(start, Mapping) else start, 0)
         if stop is not None and first > stop:
             raise UsageError(f"start is step {first}, and {epochs} epoch(s) have only {stop} steps")
-        self._config = self._config.starting(first)
+        self._config = replace(self._config, start=first)
 
     def __iter__(self) -> Iterator[Batch]:
         return iterate_batches(self._config)
@@ -68,7 +68,7 @@ class Batches:
 
         All workers have the same state.
         """
-        source, steps = self._config.source, self._config.operations
+        source, steps = self._config.chain.source, self._config.chain.ordering
         shuffles = [step for step in steps if isinstance(step, order.Shuffle)]
         data = hashlib.sha256(source.identity.encode() + source.block_rows.tobytes())
         data.update(source.block_bytes.tobytes() if shuffles else b"")
@@ -135,7 +135,7 @@ class Batches:
         return to_jax(self._config, self._supervised_keys(label, weight), device)
 
 
-def _describe(step: order.Operation) -> str:
+def _describe(step: order.Ordering) -> str:
     if isinstance(step, order.Slice):
         return f"[{step.start}:{step.stop}]"
     return "shuffle" if isinstance(step, order.Shuffle) else "shard"

@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any, overload
 
 import pyarrow as pa
 
 from readers.batches import Batches
 from readers.batching import order
-from readers.batching.map import base_of, map_source, table_of
-from readers.batching.order import Operation, Shuffle, Slice, WorkerShare
+from readers.batching.chain import Chain, Operation
+from readers.batching.map import make_map
+from readers.batching.order import Shuffle, Slice, WorkerShare
 from readers.batching.read_ahead import decoding_threads, placing, read_rows
 from readers.padding import Pad
-from readers.sources.base import Rows, Source
-from readers.sources.records import RecordSource
+from readers.sources.base import Rows
 from readers.threads import ThreadGroup
 from readers.udf.function import Function
 from seqcodecs import Spec
@@ -29,29 +30,27 @@ _SAMPLE_ROWS = 256
 class Dataset:
     """Rows to train on, from `readers.load`. It is immutable, and reads nothing until asked."""
 
-    _source: Source
-    _operations: tuple[Operation, ...] = ()
+    _chain: Chain
 
     def __repr__(self) -> str:
         return f"<Dataset of {', '.join(self.schema.names[:10])}{', ...' * (len(self.schema) > 10)}>"
 
     @property
     def schema(self) -> pa.Schema:
-        return self._source.schema
+        return self._chain.decoder.schema
 
     @property
     def spec(self) -> Spec:
         """Of all that was loaded, whichever rows have been chosen since."""
-        return self._source.spec
+        return self._chain.decoder.spec
 
     @property
     def skipped(self) -> int:
         """How many damaged records `on_error="skip"` has passed over so far, in this process."""
-        source = base_of(self._source)
-        return len(source.damage.skipped) if isinstance(source, RecordSource) else 0
+        return len(self._chain.source.damage.skipped)
 
     def __len__(self) -> int:
-        return order.count_rows(self._source.rows, self._operations)[0]
+        return order.count_rows(self._chain.source.rows, self._chain.ordering)[0]
 
     @overload
     def __getitem__(self, which: int) -> dict[str, Any]: ...
@@ -83,14 +82,12 @@ class Dataset:
         for table in self._tables():
             yield from table.to_pylist()
 
-    def _then(self, step: Operation) -> "Dataset":
-        return replace(self, _operations=(*self._operations, step))
+    def _then(self, operation: Operation) -> "Dataset":
+        return replace(self, _chain=self._chain.then(operation))
 
     def shuffle(self, seed: int, *, buffer_bytes: int = 256 << 20) -> "Dataset":
         """Permutes the blocks, and then the rows within windows of about `buffer_bytes`, anew in each epoch."""
-        step = Shuffle(require_int("seed", seed, None), require_int("buffer_bytes", buffer_bytes, 1))
-        again = self._operations and isinstance(self._operations[-1], Shuffle)
-        return replace(self, _operations=(*(self._operations[:-1] if again else self._operations), step))
+        return self._then(Shuffle(require_int("seed", seed, None), require_int("buffer_bytes", buffer_bytes, 1)))
 
     def shard(self, index: int, count: int) -> "Dataset":
         """One of `count` disjoint shares of the rows, whose batches all take the same number of steps."""
@@ -111,9 +108,9 @@ class Dataset:
         It is called once now, on the first rows, to infer the types and shapes that it returns.
         """
         # Every worker must infer the same, so the sample ignores shuffles and shares.
-        sliced = next((at for at, step in enumerate(self._operations) if not isinstance(step, Slice)), None)
-        sample = Dataset(self._source, self._operations[:sliced])[:_SAMPLE_ROWS].to_arrow()
-        return replace(self, _source=map_source(self._source, sample, Function(function, format), schema, nullable))
+        slices = takewhile(lambda operation: isinstance(operation, Slice), self._chain.ordering)
+        sample = Dataset(Chain(self._chain.source, (*slices, *self._chain.maps)))[:_SAMPLE_ROWS].to_arrow()
+        return self._then(make_map(self.spec, sample, Function(function, format), schema, nullable))
 
     def to_arrow(self) -> pa.Table:
         """All rows. For converted data, it equals the table that was converted."""
@@ -121,8 +118,8 @@ class Dataset:
         return pa.concat_tables(tables) if tables else pa.Table.from_batches([], self.schema)
 
     def _tables(self) -> Iterator[pa.Table]:
-        source = self._source
-        buffers = order.epoch_buffers(source, self._operations, 0)
+        source = self._chain.source
+        buffers = order.epoch_buffers(source, self._chain.ordering, 0)
         with ThreadGroup() if sum(len(buffer.spans) for buffer in buffers) > 1 else nullcontext() as thread_group:
             jobs = (partial(self._table, rows) for rows in read_rows(source, lambda: iter([buffers]), thread_group))
             threads = decoding_threads()
@@ -133,8 +130,8 @@ class Dataset:
     def _table(self, rows: Rows) -> pa.Table:
         if (valid := rows.valid()) is not None:
             rows = rows[valid.nonzero()[0]]
-        with placing(self._source, rows):
-            return table_of(self._source, rows)
+        with placing(self._chain, rows):
+            return self._chain.table(rows)
 
     def batches(
         self,
@@ -148,4 +145,4 @@ class Dataset:
         floats: str | None = None,
     ) -> Batches:
         """Batches of `size` rows, for `epochs` passes (None for no end), from a step or a saved `Batches.state`."""
-        return Batches(self._source, self._operations, size, epochs, start, remainder, pad, bucket_by, floats)
+        return Batches(self._chain, size, epochs, start, remainder, pad, bucket_by, floats)

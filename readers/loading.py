@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from readers.batching.chain import Chain
 from readers.dataset import Dataset
 from readers.sources.factory import (
     LoadOptions,
@@ -50,7 +51,7 @@ def load(
         as_names(nullable),
         DamagePolicy(skip=on_error == "skip"),
     )
-    return Dataset(open_source(source, options, filesystem))
+    return Dataset(Chain(open_source(source, options, filesystem)))
 
 
 def _as_spec(spec: Spec | PathLike | Mapping[str, Any] | None) -> Spec | None:

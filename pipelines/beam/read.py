@@ -13,6 +13,7 @@ import readers
 from pipelines.beam.runners import stage
 from pipelines.beam.steps import count
 from pipelines.beam.transport import Distribute
+from readers.batching.chain import Chain
 from readers.batching.read_ahead import placing
 from readers.sources.base import Rows
 from readers.sources.records import RecordSource
@@ -40,7 +41,7 @@ class ReadRecords(beam.PTransform):
         self._path, self._request = path, {"columns": columns, "where": where, "spec": spec, "on_error": on_error}
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        source = readers.load(self._path, **self._request)._source
+        source = readers.load(self._path, **self._request)._chain.source
         if not isinstance(source, RecordSource):
             raise Error(f"{self._path} holds no TFRecords; read Parquet with beam.io.ReadFromParquetBatched")
         stage(begin.pipeline.runner, begin.pipeline.options, [shard.location for shard in source.shards])
@@ -86,7 +87,7 @@ def _blocks(source: RecordSource, piece: _Piece) -> Iterator[pa.Table]:
     spans = np.stack([blocks, np.zeros_like(blocks), source.block_rows[blocks]], axis=1)
     for job in source.scan(spans) if len(blocks) else ():
         rows = _sound(job())
-        with placing(source, rows):
+        with placing(Chain(source), rows):
             table = source.table(rows)
         yield table
 

@@ -15,6 +15,7 @@ from pipelines.job.options import Options
 from pipelines.reporting import pluralize
 from pipelines.tasks.inputs import Input, open_input, read_pieces
 from readers.batching import order
+from readers.batching.chain import Chain
 from readers.batching.read_ahead import placing, read_rows
 from readers.parquet.footers import leaf_names
 from readers.sources.base import Rebatcher, Rows
@@ -65,7 +66,7 @@ def _records(source: RecordSource) -> Iterator[Rows]:
 
 
 def _decoded(source: RecordSource, rows: Rows) -> _Stretch:
-    with placing(source, rows):
+    with placing(Chain(source), rows):
         columns = source.columns(rows, source.spec)
         if any(leaf.type is Type.DECIMAL for leaf in columns.plan.leaves):  # Older records may have a smaller scale.
             columns = flatten(rebuild(columns, {}), columns.plan)

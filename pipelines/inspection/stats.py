@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from readers.batching.chain import Chain
 from readers.batching.read_ahead import placing
 from readers.sources.base import Rows, Source
 from readers.sources.records import RecordSource
@@ -70,7 +71,7 @@ def collect_stats(source: Source, *, scan: bool) -> Stats:
     for group in chosen:
         enough = stats.record_bytes + _SAMPLE_BYTES // len(chosen)
         for rows in _rows_of(source, group):
-            with placing(source, rows):
+            with placing(Chain(source), rows):
                 columns = encoder.flatten(rows.data)
                 encoded = encoder.encode(columns)
             starts = encoded.offsets[:-1] + (address_of(encoded.data) + HEADER_BYTES)

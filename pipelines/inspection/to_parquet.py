@@ -9,8 +9,10 @@ import pyarrow.parquet as pq
 
 from pipelines.reporting import format_bytes, pluralize, progress_bar
 from readers.batching import order
+from readers.batching.chain import Chain
 from readers.batching.read_ahead import placing, read_rows
-from readers.sources.factory import LoadOptions, open_source
+from readers.sources.discovery import discover
+from readers.sources.factory import LoadOptions, open_records
 from readers.sources.records import RecordSource
 from readers.storage import layout
 from readers.storage.delete import remove_folder
@@ -52,9 +54,9 @@ def to_parquet(paths: list[str], output: Location, quiet: bool) -> None:
     existed = output.exists()
     if output.info().is_file or output.list(recursive=False):
         raise Error(f"the output {output} exists and is not an empty folder; remove it, or choose another")
-    source = open_source(paths, LoadOptions(scan=True))
-    if not isinstance(source, RecordSource):
+    if (found := discover(paths)).is_parquet:
         raise Error(f"{paths[0]} is Parquet already; restore takes records")
+    source = open_records(found, LoadOptions(scan=True))
     # A new local folder appears whole, by one rename. Elsewhere, the files move out of a folder that readers pass over.
     renaming = output.is_local and not existed
     staging = output.parent / f".{output.name[:50]}-{uuid.uuid4().hex}.tmp" if renaming else output / "_temporary"
@@ -113,7 +115,7 @@ def _row_groups(source: RecordSource, plan: Plan, quiet: bool) -> Iterator[pa.Ta
     size = 0
     with progress_bar(source.rows, 0, quiet) as bar:
         for rows in read_rows(source, lambda: iter([order.epoch_buffers(source, (), 0)]), None):
-            with placing(source, rows):
+            with placing(Chain(source), rows):
                 batches = [cast_batch(batch, plan) for batch in source.table(rows).to_batches()]
             bar.update(len(rows))
             held += batches

@@ -11,8 +11,7 @@ from typing import Any, Self
 from pipelines.commit.cleanup import clean_up
 from pipelines.commit.contents import list_contents
 from pipelines.spark.dataframe import require_frame, write
-from readers import Dataset
-from readers.sources.factory import LoadOptions, open_source
+from readers import Dataset, load
 from readers.storage import layout
 from readers.storage.delete import remove_if_empty
 from readers.storage.locations import Location, PathLike, locate
@@ -73,7 +72,7 @@ def cache(df: Any, cache_dir: PathLike) -> Cached:
         with entry.writing:
             if not (entry.place / layout.SPEC).exists():
                 write(df, entry.url, quiet=True)
-        return Cached(open_source(entry.url, LoadOptions()), _lease=lease)
+        return Cached(load(entry.url)._chain, _lease=lease)
     except BaseException:
         with suppress(Error):
             _release(lease)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,10 @@ import numpy as np
 from readers.batching import order
 from readers.batching.assemble import Batch, cut
 from readers.batching.batch_spec import BatchSpec
-from readers.batching.map import MappedSource, base_of, prepared
+from readers.batching.chain import Chain
 from readers.batching.read_ahead import decoding_threads, placing, read_rows
 from readers.batching.schedule import Schedule
-from readers.sources.base import Rebatcher, Rows, Source, no_rows
-from readers.sources.records import RecordSource
+from readers.sources.base import Rebatcher, Rows
 from readers.threads import ThreadGroup
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array, Columns, offsets_of
@@ -32,22 +31,17 @@ Cutter = Callable[[Columns, list[int], BatchSpec], list[Any]]
 class BatchConfig:
     """All that decides which batches come. Steps count from the start of the first epoch."""
 
-    source: Source
-    operations: tuple[order.Operation, ...]
+    chain: Chain
     schedule: Schedule
     batch_spec: BatchSpec
     bucket_by: str | None
     start: int
     stop: int | None
 
-    def starting(self, step: int) -> "BatchConfig":
-        return replace(self, start=step)
-
     @property
     def may_skip_steps(self) -> bool:
         """Whether a step is left out when all its records are damaged."""
-        base = base_of(self.source)
-        return isinstance(base, RecordSource) and base.damage.skip and not self.batch_spec.rows
+        return self.chain.source.damage.skip and not self.batch_spec.rows
 
 
 def iterate_batches(config: BatchConfig, worker: int = 0, workers: int = 1) -> Generator[Batch, None, None]:
@@ -78,13 +72,11 @@ def iterate_batch_groups(
 def _steps_per_job(config: BatchConfig) -> int:
     if config.bucket_by is not None:
         return _BUCKET_STEPS
-    source, size = config.source, config.schedule.size
-    row_bytes = max(source.block_bytes.sum() / max(source.rows, 1), getattr(source, "row_bytes", 1))
+    source, maps = config.chain.source, config.chain.maps
+    row_bytes = max(source.block_bytes.sum() / max(source.rows, 1), maps[-1].row_bytes if maps else 1)
     # Each column costs some Python for each job, so wide tables take larger ones.
     rows = min(max(_JOB_BYTES, len(config.batch_spec.fields) << 14), 2 * _JOB_BYTES) / row_bytes
-    return int(
-        np.clip((min(rows, _MAX_MAPPED_ROWS) if isinstance(source, MappedSource) else rows) // size, 1, _MAX_STEPS)
-    )
+    return int(np.clip((min(rows, _MAX_MAPPED_ROWS) if maps else rows) // config.schedule.size, 1, _MAX_STEPS))
 
 
 def _jobs(
@@ -103,10 +95,10 @@ def _jobs(
 
     def orders() -> Iterator[list[order.ShuffleBuffer]]:
         for epoch, step in epochs() if schedule.rows else ():
-            buffers = order.epoch_buffers(config.source, config.operations, epoch)
+            buffers = order.epoch_buffers(config.chain.source, config.chain.ordering, epoch)
             yield order.slice_buffers(buffers, order.Slice(schedule.first_row(step), schedule.rows))
 
-    stream = Rebatcher(read_rows(config.source, orders, thread_group))
+    stream = Rebatcher(read_rows(config.chain.source, orders, thread_group))
     lengths = config.batch_spec.spec.view([config.bucket_by], narrow=True) if config.bucket_by is not None else None
 
     def jobs() -> Iterator[Callable[[], tuple[int, list[Any]]]]:
@@ -134,27 +126,29 @@ def _make(
     """How many steps the job stands for, and the wanted batches among them."""
     if not wanted.any():
         return len(sizes), []
-    source = config.source
-    rows = Rows.join(parts) if parts else no_rows(isinstance(base_of(source), RecordSource), base_of(source).schema)
+    chain = config.chain
+    rows = Rows.join(parts) if parts else chain.source.no_rows()
     if (valid := rows.valid()) is not None:
         rows, sizes = rows[valid.nonzero()[0]], np.diff(offsets_of(valid)[offsets_of(sizes)])
-    with placing(source, rows):
-        rows = prepared(source, rows)
+    with placing(chain, rows):
+        rows = chain.apply_maps(rows)
         if lengths is not None:
             rows = rows[_bucketed(config, rows, sizes, lengths, when)]
     if not wanted.all():
         rows, sizes = rows[np.repeat(wanted, sizes).nonzero()[0]], sizes[wanted]
     edges = offsets_of(sizes if config.batch_spec.rows else sizes[sizes > 0]).tolist()
-    with placing(source, rows):
-        return len(wanted), cut(source.columns(rows, config.batch_spec.spec), edges, config.batch_spec)
+    with placing(chain, rows):
+        return len(wanted), cut(chain.decoder.columns(rows, config.batch_spec.spec), edges, config.batch_spec)
 
 
 def _bucketed(config: BatchConfig, rows: Rows, sizes: Array, view: Spec, when: tuple[int, int]) -> Array:
     """Sorts by length, and if the data is shuffled, lets the batches of short and long rows come in any order."""
     node = view.plan.named(config.bucket_by or "")[-1]
-    lengths = np.diff(config.source.columns(rows, view).nodes[node.lists[0] if node.lists else node.index].offsets)
+    lengths = np.diff(
+        config.chain.decoder.columns(rows, view).nodes[node.lists[0] if node.lists else node.index].offsets
+    )
     by_length = np.argsort(lengths, kind="stable")
-    seeds = [step.seed for step in config.operations if isinstance(step, order.Shuffle)]
+    seeds = [step.seed for step in config.chain.ordering if isinstance(step, order.Shuffle)]
     if not seeds:
         return by_length
     ranks = order.permutation((*seeds, *when), len(sizes))  # All workers take long batches in the same steps.

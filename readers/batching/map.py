@@ -1,18 +1,17 @@
-"""A source with a user's function applied to its rows, as they are decoded."""
+"""Applies a user's function to rows, and infers the spec of its results."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 import pyarrow as pa
 
-from readers.sources.arrow import checked_columns, concat_safe_plan, quoted
-from readers.sources.base import Rows, Source, no_rows
+from readers.sources.arrow import ArrowDecoder, quoted
+from readers.sources.base import Rows
 from readers.udf.function import Function
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.flatten import flatten
-from seqcodecs.arrow.rebuild import cast_batch, cast_table, join
-from seqcodecs.columns import Array, Columns
+from seqcodecs.arrow.rebuild import cast_batch, join
+from seqcodecs.columns import Array
 from seqcodecs.errors import MismatchError, ShapeError, UsageError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import Plan, Type, make_plan
@@ -22,93 +21,38 @@ from seqcodecs.wire.encoder import decoded_size
 
 
 @dataclass(frozen=True)
-class MappedSource:
-    """It reads and orders as its base does. The function runs only on the rows that are about to be used."""
+class Map(ArrowDecoder):
+    """The operation of `Dataset.map`. It keeps the order, so it runs last, on only the rows that will be used."""
 
-    base: Source
     function: Function
-    spec: Spec
-    row_bytes: float  # Of the function's result.
-    declared: frozenset[str]  # The columns whose types were given.
+    plan: Plan
+    result_spec: Spec
+    row_bytes: float  # The average size of a row that the function returns.
+    declared: frozenset[str]  # The columns whose types the user gave.
 
     @property
-    def schema(self) -> pa.Schema:
-        return self.spec.schema
+    def spec(self) -> Spec:
+        return self.result_spec
 
-    @property
-    def rows(self) -> int:
-        return self.base.rows
-
-    @property
-    def block_rows(self) -> Array:
-        return self.base.block_rows
-
-    @property
-    def block_bytes(self) -> Array:
-        return self.base.block_bytes
-
-    @property
-    def identity(self) -> str:
-        return self.base.identity
-
-    @property
-    def remote(self) -> bool:
-        return self.base.remote
-
-    def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
-        return self.base.scan(spans)
-
-    @cached_property
-    def _concat_plan(self) -> Plan:
-        return concat_safe_plan(self.spec.plan)
-
-    def apply(self, rows: Rows) -> Rows:
-        if not len(rows):
-            return no_rows(False, self._concat_plan.schema)
-        result = _same_rows(self.function, table_of(self.base, rows))
-        batches = _conformed(self.function, result, self._concat_plan)
+    def apply(self, table: pa.Table, numbers: Array) -> Rows:
+        result = _same_rows(self.function, table)
+        batches = _conformed(self.function, result, self.concat_plan)
         changed = [f for f in result.schema if f.name not in self.declared and f != self.schema.field(f.name)]
-        if changed and (loss := first_loss(make_plan(pa.schema(changed)), self.spec.plan)):
+        if changed and (loss := first_loss(make_plan(pa.schema(changed)), self.plan)):
             raise Error(
                 f"unlike the first time, {self.function} returned {loss}; give a type that holds all its results in"
                 " map(..., schema=...)"
             )
-        return Rows(join(batches) if len(batches) > 1 else batches[0], rows.numbers)
-
-    def columns(self, rows: Rows, view: Spec) -> Columns:
-        return checked_columns(rows, view)
-
-    def table(self, rows: Rows) -> pa.Table:
-        return cast_table(rows.data, self.spec.plan, self.spec.profile.categories)
-
-    def locate_row(self, number: int) -> str:
-        return self.base.locate_row(number)
+        return Rows(join(batches) if len(batches) > 1 else batches[0], numbers)
 
     def remedy(self, error: MismatchError) -> str:
         if not isinstance(error, ShapeError):
             return f"declare it with map(..., nullable=[{quoted(error.column)}])"
-        column = self.spec.plan.named(error.column or "")[0].column
+        column = self.plan.named(error.column or "")[0].column
         return (
             f"that shape is of the first rows that {self.function} returned; for any lengths, give {column} the type"
             f" {arrow_types.format_type(self.schema.field(column).type)} in map(..., schema=...)"
         )
-
-
-def prepared(source: Source, rows: Rows) -> Rows:
-    """Scanned rows, ready for the source's `columns` and `table`."""
-    return source.apply(rows) if isinstance(source, MappedSource) else rows
-
-
-def table_of(source: Source, rows: Rows) -> pa.Table:
-    rows = prepared(source, rows)
-    try:
-        return source.table(rows)
-    except MismatchError as error:
-        raise error.with_remedy(source.remedy(error)) from None
-
-
-def base_of(source: Source) -> Source:
-    return base_of(source.base) if isinstance(source, MappedSource) else source
 
 
 def _same_rows(function: Function, table: pa.Table) -> pa.Table:
@@ -141,9 +85,9 @@ def _overridden(function: Function, inferred: pa.Schema, given: pa.Schema) -> pa
     return given if len(given) == len(inferred) else pa.schema([fields.get(field.name, field) for field in inferred])
 
 
-def map_source(
-    base: Source, sample: pa.Table, function: Function, schema: pa.Schema | None, nullable: Iterable[str]
-) -> MappedSource:
+def make_map(
+    base: Spec, sample: pa.Table, function: Function, schema: pa.Schema | None, nullable: Iterable[str]
+) -> Map:
     """Infers what the function returns by calling it on a sample."""
     if schema is not None and not isinstance(schema, pa.Schema):
         raise UsageError(f"schema is a pyarrow Schema of some or all of the columns, not {type(schema).__name__}")
@@ -152,9 +96,9 @@ def map_source(
         schemas.normalize(result.schema if schema is None else _overridden(function, result.schema, schema))
     )
     batches = _conformed(function, result, plan)
-    seen, given = _profile(batches, plan), _profile(sample.to_batches(), base.spec.plan)
+    seen, given = _profile(batches, plan), _profile(sample.to_batches(), base.plan)
     # What the sample does not show of an input column, it cannot show of the output of that name.
-    known = base.spec.profile
+    known = base.profile
     seen.nulls |= known.nulls - given.nulls
     for place, length in known.lengths.items():
         if length is None and seen.lengths.get(place) == given.lengths.get(place):
@@ -163,9 +107,9 @@ def map_source(
     for name in [] if schema is None else schema.names:
         lists = (node for node in plan.subtree(plan.named(name)[0]) if node.type is Type.LIST)
         declared.lengths |= {node.id: getattr(node.arrow, "list_size", None) or None for node in lists}
-    spec = Spec(plan.schema, plan.layout, seen.finalized(plan, declared), base.spec.rows, inferred="sample")
+    spec = Spec(plan.schema, plan.layout, seen.finalized(plan, declared), base.rows, inferred="sample")
     row_bytes = sum(map(decoded_size, batches)) / max(sample.num_rows, 1)
-    return MappedSource(base, function, spec, row_bytes, frozenset(() if schema is None else schema.names))
+    return Map(function, plan, spec, row_bytes, frozenset(() if schema is None else schema.names))
 
 
 def _profile(batches: list[pa.RecordBatch], plan: Plan) -> Profile:

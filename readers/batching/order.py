@@ -39,7 +39,7 @@ class WorkerShare:
         return Slice(start, start + each + (self.index < extra))
 
 
-Operation = Slice | Shuffle | WorkerShare
+Ordering = Slice | Shuffle | WorkerShare
 Seed = tuple[int, ...]
 
 
@@ -77,7 +77,7 @@ def permutation(seed: Seed, count: int) -> Array:
     return _random(seed).permutation(count)
 
 
-def count_rows(rows: int, operations: Sequence[Operation]) -> tuple[int, int, int]:
+def count_rows(rows: int, operations: Sequence[Ordering]) -> tuple[int, int, int]:
     """How many rows the steps leave to this worker, and the fewest and most that they leave to any."""
     fewest = most = rows
     for operation in operations:
@@ -89,7 +89,7 @@ def count_rows(rows: int, operations: Sequence[Operation]) -> tuple[int, int, in
     return rows, fewest, most
 
 
-def epoch_buffers(blocks: Blocks, operations: Sequence[Operation], epoch: int) -> list[ShuffleBuffer]:
+def epoch_buffers(blocks: Blocks, operations: Sequence[Ordering], epoch: int) -> list[ShuffleBuffer]:
     """One epoch's order. Either no window has picks, or all have."""
     spans = np.stack([np.arange(len(blocks.block_rows)), np.zeros_like(blocks.block_rows), blocks.block_rows], axis=1)
     order = [ShuffleBuffer(spans, int(blocks.block_rows.sum()))] if len(spans) else []

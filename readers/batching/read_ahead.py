@@ -1,12 +1,13 @@
 """Streams a source's rows in a given order, reading ahead in the background."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 
 import numpy as np
 
+from readers.batching.chain import Chain
 from readers.batching.order import ShuffleBuffer
 from readers.sources.base import Rebatcher, Rows, Source
 from readers.threads import ThreadGroup, cpu_count
@@ -29,14 +30,14 @@ def read_rows(
     The reading runs ahead of the mixing, so each calls `orders` for its own copy.
     """
     reads = (job for order in orders() if order for job in source.scan(np.concatenate([w.spans for w in order])))
-    buffers = chain.from_iterable(orders())
+    buffers = itertools.chain.from_iterable(orders())
     if (first := next(buffers, None)) is None:
         return iter(())
     threads = 16 if source.remote else min(max(cpu_count() // 2, 1), 8)
     pieces = thread_group.run(reads, threads=threads, ahead=threads + 2) if thread_group else (job() for job in reads)
     if not first.picks:
         return pieces
-    gathers = _gathers(Rebatcher(pieces), chain([first], buffers))
+    gathers = _gathers(Rebatcher(pieces), itertools.chain([first], buffers))
     gathered = thread_group.run(gathers, threads=1, ahead=1) if thread_group else (job() for job in gathers)
     return _portions(gathered, max(1, int(_PORTION_BYTES * source.rows / source.block_bytes.sum())))
 
@@ -54,10 +55,10 @@ def _portions(gathered: Iterable[tuple[Rows, Array]], size: int) -> Iterator[Row
 
 
 @contextmanager
-def placing(source: Source, rows: Rows) -> Iterator[None]:
+def placing(chain: Chain, rows: Rows) -> Iterator[None]:
     """Gives an error about one of the rows its file and position."""
     try:
         yield
     except RowError as error:
-        error = error.with_remedy(source.remedy(error)) if isinstance(error, MismatchError) else error
-        raise error.at(source.locate_row(int(rows.numbers[error.row]))) from None
+        error = error.with_remedy(chain.decoder.remedy(error)) if isinstance(error, MismatchError) else error
+        raise error.at(chain.source.locate_row(int(rows.numbers[error.row]))) from None

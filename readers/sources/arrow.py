@@ -1,37 +1,64 @@
-"""Helpers for rows that are Arrow data: those of Parquet, of a Table and of `map`."""
+"""Decodes rows that are Arrow data: those of Parquet, of a Table and of `map`."""
 
 import json
+from functools import cached_property
 
-from readers.sources.base import Rows
+import numpy as np
+import pyarrow as pa
+
+from readers.sources.base import RowDecoder, Rows
+from readers.tfrecord.shards import DamagePolicy
 from seqcodecs import Spec
 from seqcodecs.arrow.flatten import flatten
+from seqcodecs.arrow.rebuild import cast_table
 from seqcodecs.columns import Columns
 from seqcodecs.errors import MismatchError, ShapeError
 from seqcodecs.plan import Plan, make_plan
-from seqcodecs.profile import check
+from seqcodecs.profile import check, is_ordered
 from seqcodecs.schema import schemas
 
 
-def concat_safe_plan(plan: Plan) -> Plan:
-    """The plan of rows on their way to batches, when they are joined and shuffled."""
-    schema = schemas.concat_safe(plan.schema)
-    return plan if schema.equals(plan.schema) else make_plan(schema)
+class ArrowDecoder(RowDecoder):
+    """A RowDecoder for Arrow data. Its subclass provides `plan` and `spec`."""
 
+    plan: Plan
+    damage = DamagePolicy()  # Only records can be skipped.
 
-def checked_columns(rows: Rows, view: Spec) -> Columns:
-    columns = flatten(rows.data, view.plan)
-    check(columns, view.profile.lengths, view.profile.nulls)
-    return columns
+    @property
+    def schema(self) -> pa.Schema:
+        return self.plan.schema
+
+    @cached_property
+    def concat_plan(self) -> Plan:
+        """The plan of the Rows. Its types are those that Arrow can concatenate and shuffle correctly."""
+        schema = schemas.concat_safe(self.schema)
+        return self.plan if schema.equals(self.schema) else make_plan(schema)
+
+    def no_rows(self) -> Rows:
+        schema = self.concat_plan.schema
+        arrays = [pa.nulls(0, type_) for type_ in schema.types]
+        return Rows(pa.RecordBatch.from_arrays(arrays, schema=schema), np.zeros(0, np.int64))
+
+    def columns(self, rows: Rows, view: Spec) -> Columns:
+        columns = flatten(rows.data, view.plan)
+        check(columns, view.profile.lengths, view.profile.nulls)
+        return columns
+
+    @cached_property
+    def _has_ordered_categories(self) -> bool:
+        return any(map(is_ordered, self.plan.leaves))
+
+    def table(self, rows: Rows) -> pa.Table:
+        # Inferring the spec reads data, so it is done only if its categories are needed.
+        return cast_table(rows.data, self.plan, self.spec.profile.categories if self._has_ordered_categories else None)
+
+    def remedy(self, error: MismatchError) -> str:
+        if not isinstance(error, ShapeError):
+            return f"declare it with load(..., nullable=[{quoted(error.column)}])"
+        node = self.spec.plan.named(error.column or "")[-1]
+        shape = tuple(None if depth == error.depth else length for depth, length in enumerate(self.spec.shape(node)))
+        return f"declare it with load(..., shapes={{{quoted(error.column)}: {shape}}})"
 
 
 def quoted(name: str | None) -> str:
     return json.dumps(name, ensure_ascii=False)
-
-
-def how_to_declare(error: MismatchError, spec: Spec) -> str:
-    """The argument of `load` that would let the row through."""
-    if not isinstance(error, ShapeError):
-        return f"nullable=[{quoted(error.column)}]"
-    node = spec.plan.named(error.column or "")[-1]
-    shape = tuple(None if depth == error.depth else length for depth, length in enumerate(spec.shape(node)))
-    return f"shapes={{{quoted(error.column)}: {shape}}}"

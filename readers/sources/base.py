@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
+from readers.tfrecord.shards import DamagePolicy
 from seqcodecs import Spec
 from seqcodecs.arrow import rebuild
 from seqcodecs.columns import Array, Columns
@@ -41,12 +42,6 @@ class Rows:
         return cls(joined, np.concatenate([part.numbers for part in parts]))
 
 
-def no_rows(records: bool, schema: pa.Schema) -> Rows:
-    none = np.zeros(0, np.int64)
-    arrays = [pa.nulls(0, type_) for type_ in schema.types]
-    return Rows(Records((), none, none) if records else pa.RecordBatch.from_arrays(arrays, schema=schema), none)
-
-
 class Rebatcher:
     """Hands out a stream of rows in other portions."""
 
@@ -74,8 +69,8 @@ class Blocks(Protocol):
         """What each takes in memory."""
 
 
-class Source(Blocks, Protocol):
-    """What it takes to find out is found out on first use."""
+class RowDecoder(Protocol):
+    """Decodes the Rows that a source or a `map` has produced."""
 
     @property
     def schema(self) -> pa.Schema: ...
@@ -83,24 +78,35 @@ class Source(Blocks, Protocol):
     @property
     def spec(self) -> Spec: ...
 
+    def no_rows(self) -> Rows: ...
+
+    def columns(self, rows: Rows, view: Spec) -> Columns:
+        """Decodes the columns of `view`, which comes from `spec.view`, and checks their shapes and nulls."""
+
+    def table(self, rows: Rows) -> pa.Table: ...
+
+    def remedy(self, error: MismatchError) -> str:
+        """Tells the user how to accept a row that does not match the spec."""
+
+
+class Source(Blocks, RowDecoder, Protocol):
+    """Rows grouped in blocks, with random access. Metadata is loaded lazily."""
+
     @property
     def rows(self) -> int: ...
 
     @property
     def identity(self) -> str:
-        """Changes with the data, but not with where it is kept."""
+        """A digest that changes when the data changes, but not when it is moved."""
 
     @property
     def remote(self) -> bool: ...
 
+    @property
+    def damage(self) -> DamagePolicy: ...
+
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
-        """Jobs that may run in parallel, whose results are the rows of the spans in order."""
-
-    def columns(self, rows: Rows, view: Spec) -> Columns: ...
-
-    def table(self, rows: Rows) -> pa.Table: ...
+        """Yields work items that may run in parallel. Their results are the rows of the spans, in order."""
 
     def locate_row(self, number: int) -> str:
-        """A row's file and position there."""
-
-    def remedy(self, error: MismatchError) -> str: ...
+        """Names the file of a row and its position there, for an error message."""

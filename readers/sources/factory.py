@@ -56,9 +56,11 @@ def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> So
         table = source if isinstance(source, pa.Table) else pa.Table.from_batches([source])
         return TableSource(table, plan, options.declared(whole, plan))
     found = discover(source, filesystem, unfinished_ok=options.spec is not None)
-    if found.datasets:
-        return _open_datasets(found.datasets, options)
-    return _open_parquet(found, options) if found.is_parquet else _open_foreign(found.files, options)
+    return _open_parquet(found, options) if found.is_parquet else open_records(found, options)
+
+
+def open_records(found: Discovered, options: LoadOptions) -> RecordSource:
+    return _open_datasets(found.datasets, options) if found.datasets else _open_foreign(found.files, options)
 
 
 def _chosen(files: list[File], keys: pa.Schema, where: Any) -> list[File]:
@@ -89,7 +91,7 @@ def _records(shards: list[ShardFile], stored: Spec, described: Spec, options: Lo
     return RecordSource(shards, stored, wanted, options.damage)
 
 
-def _open_foreign(files: list[File], options: LoadOptions) -> Source:
+def _open_foreign(files: list[File], options: LoadOptions) -> RecordSource:
     chosen = _chosen(files, partitions.infer([file.partition for file in files]), options.where)
     shards = [ShardFile(file.location, file.size) for file in chosen or files]
     spec = options.spec or infer_spec(shards, options.damage, scan=options.scan)
@@ -113,7 +115,7 @@ def _pinned(given: Spec, stored: Spec, place: Location) -> set[str]:
     return pinned
 
 
-def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> Source:
+def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> RecordSource:
     stored = merge_specs({str(dataset.folder): dataset.spec for dataset in datasets})
     listed = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
     if options.spec is not None:

@@ -6,45 +6,30 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
-import pyarrow as pa
 
 from readers.parquet.footers import ParquetFiles
 from readers.parquet.infer import Sample, sample
 from readers.parquet.row_groups import RowGroupReader, RowRange, whole_groups
-from readers.sources.arrow import checked_columns, concat_safe_plan, how_to_declare
+from readers.sources.arrow import ArrowDecoder
 from readers.sources.base import Rows
 from readers.storage.listing import File
 from readers.threads import cpu_count, parallel_map
 from seqcodecs import Spec
-from seqcodecs.arrow.rebuild import cast_table
-from seqcodecs.columns import Array, Columns, offsets_of
-from seqcodecs.errors import MismatchError
+from seqcodecs.columns import Array, offsets_of
 from seqcodecs.plan import Plan
-from seqcodecs.profile import Profile, is_ordered
+from seqcodecs.profile import Profile
 
 
 @dataclass(frozen=True)
-class ParquetSource:
+class ParquetSource(ArrowDecoder):
     files: ParquetFiles
     plan: Plan
     declared: Profile
     exhaustive: bool = False  # Find shapes and nulls from all rows, not from a sample.
 
     @property
-    def schema(self) -> pa.Schema:
-        return self.plan.schema
-
-    @property
     def remote(self) -> bool:
         return any(not footer.file.location.is_local for footer in self.files.footers)
-
-    @cached_property
-    def _concat_plan(self) -> Plan:
-        return concat_safe_plan(self.plan)
-
-    @cached_property
-    def _ordered(self) -> bool:
-        return any(map(is_ordered, self.plan.leaves))
 
     @cached_property
     def _groups(self) -> list[tuple[RowRange, int]]:
@@ -87,7 +72,7 @@ class ParquetSource:
         ).hexdigest()
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
-        reader = RowGroupReader(self._concat_plan, self.files.int96_unit, threads=cpu_count() > 2)
+        reader = RowGroupReader(self.concat_plan, self.files.int96_unit, threads=cpu_count() > 2)
         for run, first in self._runs(spans):
             for batch in reader.read(run):
                 yield partial(Rows, batch, np.arange(first, first + len(batch)))
@@ -108,19 +93,10 @@ class ParquetSource:
         if held:
             yield held
 
-    def columns(self, rows: Rows, view: Spec) -> Columns:
-        return checked_columns(rows, view)
-
-    def table(self, rows: Rows) -> pa.Table:
-        return cast_table(rows.data, self.plan, self.spec.profile.categories if self._ordered else None)
-
     def locate_row(self, number: int) -> str:
         block = int(np.searchsorted(self._firsts, number, "right")) - 1
         run = self._groups[block][0]
         return f"{run.file.location}, row {run.first_row + number - self._firsts[block]}"
-
-    def remedy(self, error: MismatchError) -> str:
-        return f"declare it with load(..., {how_to_declare(error, self.spec)})"
 
 
 def _tail_digest(file: File) -> bytes:

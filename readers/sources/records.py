@@ -165,6 +165,9 @@ class RecordSource:
             self._decoders = {**dict(list(self._decoders.items())[-3:]), id(view): decoder}
         return decoder
 
+    def no_rows(self) -> Rows:
+        return Rows(_lost(0), np.zeros(0, np.int64))
+
     def columns(self, rows: Rows, view: Spec) -> Columns:
         return self._decoder(view).columns(rows.data)
 

@@ -1,4 +1,4 @@
-"""What the sources of Arrow data share, and a table in memory as one."""
+"""A Table in memory as a source."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -8,37 +8,28 @@ from functools import cached_property, partial
 import numpy as np
 import pyarrow as pa
 
-from readers.sources.arrow import checked_columns, concat_safe_plan, how_to_declare
+from readers.sources.arrow import ArrowDecoder
 from readers.sources.base import Rows
 from readers.tfrecord.index import BLOCK_BYTES
 from seqcodecs import Spec
 from seqcodecs.arrow.flatten import flatten
-from seqcodecs.arrow.rebuild import cast_batch, cast_table, join
-from seqcodecs.columns import Array, Columns, offsets_of
-from seqcodecs.errors import MismatchError
+from seqcodecs.arrow.rebuild import cast_batch, join
+from seqcodecs.columns import Array, offsets_of
 from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile
 from seqcodecs.wire.encoder import decoded_size, split_by_size
 
 
 @dataclass(frozen=True)
-class TableSource:
+class TableSource(ArrowDecoder):
     data: pa.Table
     plan: Plan
     declared: Profile
     remote = False
 
     @property
-    def schema(self) -> pa.Schema:
-        return self.plan.schema
-
-    @property
     def rows(self) -> int:
         return self.data.num_rows
-
-    @cached_property
-    def _concat_plan(self) -> Plan:
-        return concat_safe_plan(self.plan)
 
     @cached_property
     def _batches(self) -> list[pa.RecordBatch]:
@@ -79,16 +70,7 @@ class TableSource:
 
     def _copy(self, batch: pa.RecordBatch, first: int) -> Rows:
         """A user may write to a batch, which must not change the table."""
-        return Rows(join([cast_batch(batch, self._concat_plan)]), np.arange(first, first + len(batch)))
-
-    def columns(self, rows: Rows, view: Spec) -> Columns:
-        return checked_columns(rows, view)
-
-    def table(self, rows: Rows) -> pa.Table:
-        return cast_table(rows.data, self.plan, self.spec.profile.categories)
+        return Rows(join([cast_batch(batch, self.concat_plan)]), np.arange(first, first + len(batch)))
 
     def locate_row(self, number: int) -> str:
         return f"row {number}"
-
-    def remedy(self, error: MismatchError) -> str:
-        return f"declare it with load(..., {how_to_declare(error, self.spec)})"

@@ -13,7 +13,10 @@ import pyarrow as pa
 import tensorflow as tf
 
 from readers.batching.batch_spec import make_batch_spec
-from readers.dataset import Dataset
+from readers.batching.chain import Chain
+from readers.batching.iterator import BatchConfig, iterate_batches
+from readers.batching.order import Slice
+from readers.batching.schedule import make_schedule
 from readers.ragged import Ragged
 from readers.sources.base import Source
 from readers.sources.factory import LoadOptions, open_source
@@ -171,7 +174,11 @@ def _in_turn(stretches: list[Generator[Components, None, None]]) -> ComponentGro
 def _batches(reading: _Reading, specs: Specs, firsts: range) -> Generator[Components, None, None]:
     source = reading.source
     defaults = [default_row(field) for field in reading.fields]
-    batches: Any = iter(Dataset(source)[firsts.start : firsts.stop].batches(firsts.step))
+    count = min(firsts.stop, source.rows) - firsts.start
+    chain = Chain(source, (Slice(firsts.start, firsts.start + count),))
+    schedule = make_schedule(count, count, count, firsts.step, "keep")
+    batch_spec = make_batch_spec(source.spec, False, None)
+    batches = iterate_batches(BatchConfig(chain, schedule, batch_spec, bucket_by=None, start=0, stop=schedule.steps))
     with closing(batches):
         for first, batch in zip(firsts, batches, strict=True):
             rows = min(firsts.step, source.rows - first)

@@ -11,7 +11,6 @@ import tensorflow as tf
 from readers.batching import order
 from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig
-from readers.batching.map import MappedSource
 from readers.batching.schedule import Schedule
 from readers.sources.records import RecordSource
 from readers.storage.locations import Location
@@ -35,8 +34,8 @@ class _Shards:
 def read_in_graph(config: BatchConfig, supervised_keys: SupervisedKeys, rows: int | None) -> tf.data.Dataset:
     """`rows` is the batches' static size."""
     shards, schedule = _inspect(_require_plain_records(config).shards), config.schedule
-    first, count = 0, config.source.rows
-    for step in config.operations:
+    first, count = 0, config.chain.source.rows
+    for step in config.chain.ordering:
         part: Any = step.of(count) if isinstance(step, order.WorkerShare) else step
         first, count = first + part.start, part.stop - part.start
     epoch = partial(_epoch, shards, first, schedule)
@@ -61,14 +60,14 @@ def read_in_graph(config: BatchConfig, supervised_keys: SupervisedKeys, rows: in
 
 
 def _require_plain_records(config: BatchConfig) -> RecordSource:
-    source = config.source
-    if isinstance(source, MappedSource):
+    source = config.chain.source
+    if config.chain.maps:
         needs, remedy = "map", "map the tf.data.Dataset instead"
     elif not isinstance(source, RecordSource):
         needs, remedy = "Parquet or a table", "convert it first"
     elif source.spec.inferred or any(shard.rows is None for shard in source.shards):
         needs, remedy = "TFRecord files outside a converted dataset", "give a TFRecordDataset's batches to parse"
-    elif any(isinstance(step, order.Shuffle) for step in config.operations):
+    elif any(isinstance(step, order.Shuffle) for step in config.chain.ordering):
         needs, remedy = "shuffle", "shuffle the tf.data.Dataset instead"
     elif config.bucket_by is not None:
         needs, remedy = "bucket_by", "leave it out"
