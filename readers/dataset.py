@@ -2,9 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import takewhile
 from typing import Any, overload
 
@@ -15,10 +13,7 @@ from readers.batching import order
 from readers.batching.chain import Chain, Operation
 from readers.batching.map import make_map
 from readers.batching.order import Shuffle, Slice, WorkerShare
-from readers.batching.read_ahead import decoding_threads, placing, read_rows
 from readers.padding import Pad
-from readers.sources.base import Rows
-from readers.threads import ThreadGroup
 from readers.udf.function import Function
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, require_int
@@ -79,7 +74,7 @@ class Dataset:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Each row as Python values. For training, use `batches`."""
-        for table in self._tables():
+        for table in self._chain.tables(background=True):
             yield from table.to_pylist()
 
     def _then(self, operation: Operation) -> "Dataset":
@@ -114,24 +109,8 @@ class Dataset:
 
     def to_arrow(self) -> pa.Table:
         """All rows. For converted data, it equals the table that was converted."""
-        tables = list(self._tables())
+        tables = list(self._chain.tables(background=True))
         return pa.concat_tables(tables) if tables else pa.Table.from_batches([], self.schema)
-
-    def _tables(self) -> Iterator[pa.Table]:
-        source = self._chain.source
-        buffers = order.epoch_buffers(source, self._chain.ordering, 0)
-        with ThreadGroup() if sum(len(buffer.spans) for buffer in buffers) > 1 else nullcontext() as thread_group:
-            jobs = (partial(self._table, rows) for rows in read_rows(source, lambda: iter([buffers]), thread_group))
-            threads = decoding_threads()
-            yield from (
-                thread_group.run(jobs, threads=threads, ahead=threads + 1) if thread_group else (job() for job in jobs)
-            )
-
-    def _table(self, rows: Rows) -> pa.Table:
-        if (valid := rows.valid()) is not None:
-            rows = rows[valid.nonzero()[0]]
-        with placing(self._chain, rows):
-            return self._chain.table(rows)
 
     def batches(
         self,

@@ -14,13 +14,12 @@ from pipelines.beam.runners import stage
 from pipelines.beam.steps import count
 from pipelines.beam.transport import Distribute
 from readers.batching.chain import Chain
-from readers.batching.read_ahead import placing
+from readers.batching.order import Slice
 from readers.sources.base import Rows
 from readers.sources.records import RecordSource
 from readers.storage.locations import PathLike
-from readers.tfrecord.shards import DamagePolicy, ShardFile, stream
+from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from seqcodecs import Error, Spec
-from seqcodecs.errors import MismatchError, RowError
 
 PIECE_BYTES = 64_000_000
 
@@ -78,31 +77,15 @@ def _read(pickled: bytes, stored: Spec, wanted: Spec, skip: bool) -> Iterator[pa
     count(bytes_read=share, records_skipped=len(source.damage.skipped))
 
 
-def _sound(rows: Rows) -> Rows:
-    return rows if (valid := rows.valid()) is None else rows[valid.nonzero()[0]]
-
-
 def _blocks(source: RecordSource, piece: _Piece) -> Iterator[pa.Table]:
-    blocks = np.array_split(np.arange(len(source.block_rows)), piece.count)[piece.number]
-    spans = np.stack([blocks, np.zeros_like(blocks), source.block_rows[blocks]], axis=1)
-    for job in source.scan(spans) if len(blocks) else ():
-        rows = _sound(job())
-        with placing(Chain(source), rows):
-            table = source.table(rows)
-        yield table
+    rows = [int(blocks.sum()) for blocks in np.array_split(source.block_rows, piece.count)]
+    start = sum(rows[: piece.number])
+    return Chain(source, (Slice(start, start + rows[piece.number]),)).tables()
 
 
 def _whole(source: RecordSource, shard: ShardFile) -> Iterator[pa.Table]:
     """In one pass, where `_blocks` would first scan the file for an index."""
-    first = 0
-    for chunk in stream(shard, source.damage):
-        records = chunk.records()
-        rows, first = Rows(records, np.arange(first, first + len(records))), first + len(records)
-        source.damage.record_skipped(rows.numbers[records.lengths < 0].tolist(), str(shard.location))
-        rows = _sound(rows)
-        try:
-            table = source.table(rows)
-        except RowError as error:
-            error = error.with_remedy(source.remedy(error)) if isinstance(error, MismatchError) else error
-            raise error.at(f"{shard.location}, record {rows.numbers[error.row]}") from None
-        yield table
+    for read in read_shard(shard, source.damage):
+        source.damage.record_skipped(read.damaged.tolist(), str(shard.location))
+        with read.locate_errors(source.remedy):
+            yield source.table(Rows(read.records, read.numbers))

@@ -11,8 +11,7 @@ from readers.storage import layout
 from readers.storage.listing import list_files
 from readers.tfrecord.decompress import Chunk, Compression
 from readers.tfrecord.index import scan_index
-from readers.tfrecord.infer import Piece
-from readers.tfrecord.shards import DamagePolicy, ShardFile, detect_compression, read_index, stream
+from readers.tfrecord.shards import DamagePolicy, ShardFile, detect_compression, read_index, read_shard
 from seqcodecs import Error
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.infer import Survey
@@ -59,19 +58,17 @@ def _checked_chunks(
 ) -> Iterator[Chunk]:
     damage, survey = DamagePolicy(skip=True), Survey()
     first, damaged, mismatch = None, 0, None
-    for chunk in stream(shard, damage, compression):
-        records = chunk.records()
-        (valid,) = (records.lengths >= 0).nonzero()
-        first = first or damage.check_chunk(shard, compression, 0, chunk)
-        piece = Piece(shard, records[valid], found.rows + damaged + valid)
-        found.rows, damaged = found.rows + len(valid), damaged + len(records) - len(valid)
+    for read in read_shard(shard, damage, compression):
+        first = first or damage.check_chunk(shard, compression, 0, read.chunk)
+        found.rows += len(read.records)
+        damaged += len(read.damaged)
         try:
-            with piece.placing():
-                if len(valid) and not mismatch:
-                    (decoder.table if decoder else survey.observe)(piece.records)
+            with read.locate_errors():
+                if len(read.records) and not mismatch:
+                    (decoder.table if decoder else survey.observe)(read.records)
         except Error as error:
             mismatch = str(error)
-        yield chunk
+        yield read.chunk
     if first:
         more = f" (and {pluralize(damaged - 1, 'more place')})" if damaged > 1 else ""
         found.problems.append(("cut" if "file is cut short" in first else "damaged", first + more))

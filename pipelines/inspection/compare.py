@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,9 +15,7 @@ from pipelines.inspection.text import printable, show_value
 from pipelines.job.options import Options
 from pipelines.reporting import pluralize
 from pipelines.tasks.inputs import Input, open_input, read_pieces
-from readers.batching import order
 from readers.batching.chain import Chain
-from readers.batching.read_ahead import placing, read_rows
 from readers.parquet.footers import leaf_names
 from readers.sources.base import Rebatcher, Rows
 from readers.sources.discovery import Discovered
@@ -61,12 +60,8 @@ def _expected(source: RecordSource, given: Input) -> Iterator[_Stretch]:
         yield _Stretch(columns, origin, first)
 
 
-def _records(source: RecordSource) -> Iterator[Rows]:
-    return read_rows(source, lambda: iter([order.epoch_buffers(source, (), 0)]), None)
-
-
 def _decoded(source: RecordSource, rows: Rows) -> _Stretch:
-    with placing(Chain(source), rows):
+    with Chain(source).locate_errors(rows):
         columns = source.columns(rows, source.spec)
         if any(leaf.type is Type.DECIMAL for leaf in columns.plan.leaves):  # Older records may have a smaller scale.
             columns = flatten(rebuild(columns, {}), columns.plan)
@@ -75,7 +70,7 @@ def _decoded(source: RecordSource, rows: Rows) -> _Stretch:
 
 def difference_in_order(source: RecordSource, given: Input) -> str | None:
     """The first value that differs in any bit. Both sides must have as many rows."""
-    records = Rebatcher(_records(source))
+    records = Rebatcher(Chain(source).stream(lambda rows: rows))
     for expected in _expected(source, given):
         found = _decoded(source, Rows.join(records.take(expected.columns.rows)))
         differing = []
@@ -170,7 +165,7 @@ def difference_in_any_order(source: RecordSource, given: Input) -> str | None:
     encoder = Encoder(source.spec.plan)
 
     def both() -> Iterator[tuple[int, _Stretch, Array, Array]]:
-        found = (_decoded(source, rows) for rows in _records(source))
+        found = Chain(source).stream(partial(_decoded, source))
         for sign, side in ((1, _expected(source, given)), (-1, found)):
             for stretch in side:
                 digests = _digests(encoder, stretch)

@@ -3,17 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from readers.batching.chain import Chain
-from readers.batching.read_ahead import placing
+from readers.batching.order import Slice
 from readers.sources.base import Rows, Source
 from readers.sources.records import RecordSource
 from readers.tfrecord.infer import sample
 from readers.tfrecord.shards import DamagePolicy
-from seqcodecs.columns import Columns
+from seqcodecs.columns import Columns, offsets_of
 from seqcodecs.plan import Type
 from seqcodecs.profile import Profile
 from seqcodecs.wire.decoder import Decoder
@@ -58,32 +59,32 @@ def collect_stats(source: Source, *, scan: bool) -> Stats:
     stats = Stats()
     if isinstance(source, RecordSource):
         decoder = Decoder(source.stored, source.spec, check_profile=False)
-        for piece in sample(source.shards, DamagePolicy(), scan=scan):
-            with piece.placing():
-                stats.observe(decoder.columns(piece.records), piece.records)
+        for read in sample(source.shards, DamagePolicy(), scan=scan):
+            with read.locate_errors():
+                stats.observe(decoder.columns(read.records), read.records)
         # Other tools' files do not tell their rows, but plain ones add up.
         plain = stats.record_bytes == sum(shard.size for shard in source.shards)
         stats.whole = scan or plain or stats.rows == source.spec.rows
         return stats
     # Parquet is measured as the records that it would become.
     encoder, groups = Encoder(source.spec.plan), len(source.block_rows)
-    chosen = range(groups) if scan else sorted({groups * at // _SAMPLE_GROUPS for at in range(_SAMPLE_GROUPS)})[:groups]
-    for group in chosen:
-        enough = stats.record_bytes + _SAMPLE_BYTES // len(chosen)
-        for rows in _rows_of(source, group):
-            with placing(Chain(source), rows):
-                columns = encoder.flatten(rows.data)
-                encoded = encoder.encode(columns)
-            starts = encoded.offsets[:-1] + (address_of(encoded.data) + HEADER_BYTES)
-            stats.observe(columns, Records((encoded.data,), starts, np.diff(encoded.offsets) - FRAME_BYTES))
+    chosen = sorted({groups * at // _SAMPLE_GROUPS for at in range(_SAMPLE_GROUPS)})[:groups]
+    firsts = offsets_of(source.block_rows).tolist()
+    for part in [Slice(0, source.rows)] if scan else [Slice(firsts[group], firsts[group + 1]) for group in chosen]:
+        enough = stats.record_bytes + _SAMPLE_BYTES // max(len(chosen), 1)
+        for columns, records in Chain(source, (part,)).stream(partial(_encode, encoder)):
+            stats.observe(columns, records)
             if not scan and stats.record_bytes >= enough:
                 break
     stats.whole = stats.rows == source.rows
     return stats
 
 
-def _rows_of(source: Source, block: int) -> Iterator[Rows]:
-    return (job() for job in source.scan(np.array([[block, 0, source.block_rows[block]]])))
+def _encode(encoder: Encoder, rows: Rows) -> tuple[Columns, Records]:
+    columns = encoder.flatten(rows.data)
+    encoded = encoder.encode(columns)
+    starts = encoded.offsets[:-1] + (address_of(encoded.data) + HEADER_BYTES)
+    return columns, Records((encoded.data,), starts, np.diff(encoded.offsets) - FRAME_BYTES)
 
 
 def first_rows(source: Source, count: int) -> Iterator[pa.Table]:
@@ -96,10 +97,10 @@ def first_rows(source: Source, count: int) -> Iterator[pa.Table]:
 
 def _tables(source: Source, most: int) -> Iterator[pa.Table]:
     if not isinstance(source, RecordSource):
-        yield from (source.table(rows) for group in range(len(source.block_rows)) for rows in _rows_of(source, group))
+        yield from Chain(source).tables()
         return
     decoder = Decoder(source.stored, source.spec, check_profile=False)
-    for piece in sample(source.shards, DamagePolicy(), scan=True):
-        with piece.placing():
-            table = decoder.table(piece.records[:most])
+    for read in sample(source.shards, DamagePolicy(), scan=True):
+        with read.locate_errors():
+            table = decoder.table(read.records[:most])
         yield table

@@ -8,9 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipelines.reporting import format_bytes, pluralize, progress_bar
-from readers.batching import order
 from readers.batching.chain import Chain
-from readers.batching.read_ahead import placing, read_rows
 from readers.sources.discovery import discover
 from readers.sources.factory import LoadOptions, open_records
 from readers.sources.records import RecordSource
@@ -114,10 +112,10 @@ def _row_groups(source: RecordSource, plan: Plan, quiet: bool) -> Iterator[pa.Ta
     held: list[pa.RecordBatch] = []
     size = 0
     with progress_bar(source.rows, 0, quiet) as bar:
-        for rows in read_rows(source, lambda: iter([order.epoch_buffers(source, (), 0)]), None):
-            with placing(Chain(source), rows):
-                batches = [cast_batch(batch, plan) for batch in source.table(rows).to_batches()]
-            bar.update(len(rows))
+        for batches in Chain(source).stream(
+            lambda rows: [cast_batch(b, plan) for b in source.table(rows).to_batches()]
+        ):
+            bar.update(sum(map(len, batches)))
             held += batches
             if (size := size + sum(batch.get_total_buffer_size() for batch in batches)) >= _GROUP_BYTES:
                 yield pa.Table.from_batches(held)

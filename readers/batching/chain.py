@@ -1,14 +1,21 @@
 """A source together with the operations that have been applied to it."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeVar
 
 import pyarrow as pa
 
 from readers.batching.map import Map
-from readers.batching.order import Ordering, Shuffle
+from readers.batching.order import Ordering, Shuffle, epoch_buffers
+from readers.batching.read_ahead import decoding_threads, read_rows
 from readers.sources.base import RowDecoder, Rows, Source
-from seqcodecs.errors import MismatchError
+from readers.threads import ThreadGroup
+from seqcodecs.errors import MismatchError, RowError
+
+T = TypeVar("T")
 
 Operation = Ordering | Map
 
@@ -46,15 +53,39 @@ class Chain:
             return self.decoder.no_rows()
         decoder: RowDecoder = self.source
         for operation in self.maps:
-            rows, decoder = operation.apply(_decode_table(decoder, rows), rows.numbers), operation
+            try:
+                table = decoder.table(rows)
+            except MismatchError as error:
+                raise error.with_remedy(decoder.remedy(error)) from None
+            rows, decoder = operation.apply(table, rows.numbers), operation
         return rows
 
-    def table(self, rows: Rows) -> pa.Table:
-        return _decode_table(self.decoder, self.apply_maps(rows))
+    @contextmanager
+    def locate_errors(self, rows: Rows) -> Iterator[None]:
+        """Adds the file and the row's position to an error about one of `rows`."""
+        try:
+            yield
+        except RowError as error:
+            if isinstance(error, MismatchError):
+                error = error.with_remedy(self.decoder.remedy(error))
+            raise error.at(self.source.locate_row(int(rows.numbers[error.row]))) from None
 
+    def stream(self, decode: Callable[[Rows], T], *, background: bool = False) -> Iterator[T]:
+        """Calls `decode` on the valid rows of the first epoch, in order and a few megabytes at a time."""
 
-def _decode_table(decoder: RowDecoder, rows: Rows) -> pa.Table:
-    try:
-        return decoder.table(rows)
-    except MismatchError as error:
-        raise error.with_remedy(decoder.remedy(error)) from None
+        def run(rows: Rows) -> T:
+            if (valid := rows.valid()) is not None:
+                rows = rows[valid.nonzero()[0]]
+            with self.locate_errors(rows):
+                return decode(self.apply_maps(rows))
+
+        buffers = epoch_buffers(self.source, self.ordering, 0)
+        if not background or sum(len(buffer.spans) for buffer in buffers) <= 1:
+            yield from (run(rows) for rows in read_rows(self.source, lambda: iter([buffers]), None))
+            return
+        with ThreadGroup() as group:
+            work = (partial(run, rows) for rows in read_rows(self.source, lambda: iter([buffers]), group))
+            yield from group.run(work, threads=decoding_threads(), ahead=decoding_threads() + 1)
+
+    def tables(self, *, background: bool = False) -> Iterator[pa.Table]:
+        return self.stream(self.decoder.table, background=background)

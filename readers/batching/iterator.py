@@ -12,7 +12,7 @@ from readers.batching import order
 from readers.batching.assemble import Batch, cut
 from readers.batching.batch_spec import BatchSpec
 from readers.batching.chain import Chain
-from readers.batching.read_ahead import decoding_threads, placing, read_rows
+from readers.batching.read_ahead import decoding_threads, read_rows
 from readers.batching.schedule import Schedule
 from readers.sources.base import Rebatcher, Rows
 from readers.threads import ThreadGroup
@@ -130,14 +130,14 @@ def _make(
     rows = Rows.join(parts) if parts else chain.source.no_rows()
     if (valid := rows.valid()) is not None:
         rows, sizes = rows[valid.nonzero()[0]], np.diff(offsets_of(valid)[offsets_of(sizes)])
-    with placing(chain, rows):
+    with chain.locate_errors(rows):
         rows = chain.apply_maps(rows)
         if lengths is not None:
             rows = rows[_bucketed(config, rows, sizes, lengths, when)]
     if not wanted.all():
         rows, sizes = rows[np.repeat(wanted, sizes).nonzero()[0]], sizes[wanted]
     edges = offsets_of(sizes if config.batch_spec.rows else sizes[sizes > 0]).tolist()
-    with placing(chain, rows):
+    with chain.locate_errors(rows):
         return len(wanted), cut(chain.decoder.columns(rows, config.batch_spec.spec), edges, config.batch_spec)
 
 

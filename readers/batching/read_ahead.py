@@ -2,17 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 
-from readers.batching.chain import Chain
 from readers.batching.order import ShuffleBuffer
 from readers.sources.base import Rebatcher, Rows, Source
 from readers.threads import ThreadGroup, cpu_count
 from seqcodecs.columns import Array
-from seqcodecs.errors import MismatchError, RowError
 
 _PORTION_BYTES = 16 << 20
 
@@ -52,13 +49,3 @@ def _portions(gathered: Iterable[tuple[Rows, Array]], size: int) -> Iterator[Row
         for start in range(0, len(positions), size):
             yield rows[positions[start : start + size]]
         del rows  # Before the next window arrives.
-
-
-@contextmanager
-def placing(chain: Chain, rows: Rows) -> Iterator[None]:
-    """Gives an error about one of the rows its file and position."""
-    try:
-        yield
-    except RowError as error:
-        error = error.with_remedy(chain.decoder.remedy(error)) if isinstance(error, MismatchError) else error
-        raise error.at(chain.source.locate_row(int(rows.numbers[error.row]))) from None

@@ -1,7 +1,8 @@
 """One TFRecord file: its index, its records in order, and what to do about damage in it."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +11,9 @@ from readers.storage.locations import Location
 from readers.tfrecord.decompress import Chunk, Compression, read_chunks, sniff
 from readers.tfrecord.index import Index, scan_index
 from seqcodecs import Error
-from seqcodecs.wire.records import BAD_COMPRESSION, DAMAGE, HEADER_BYTES, starts_with_frame
+from seqcodecs.columns import Array
+from seqcodecs.errors import MismatchError, RowError
+from seqcodecs.wire.records import BAD_COMPRESSION, DAMAGE, HEADER_BYTES, Records, starts_with_frame
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,15 +57,48 @@ def detect_compression(shard: ShardFile) -> Compression:
     return sniff(shard.location.read(HEADER_BYTES) or b"") or Compression.NONE
 
 
-def stream(shard: ShardFile, damage: DamagePolicy, compression: Compression | None = None) -> Iterator[Chunk]:
-    """All of a file, with no need for an index."""
+@dataclass(frozen=True)
+class ShardRecords:
+    """The valid records in one chunk of a file."""
+
+    shard: ShardFile
+    chunk: Chunk
+    records: Records
+    numbers: Array  # The position of each record in the file.
+    damaged: Array  # The positions of the records that were left out.
+
+    @contextmanager
+    def locate_errors(
+        self, remedy: Callable[[MismatchError], str] | None = None, advice: str = "", first: int = 0
+    ) -> Iterator[None]:
+        """Adds the file and the record's position to an error about `records[first:]`.
+
+        `remedy` is for a record that does not match the spec. `advice` ends any error that is not about one record.
+        """
+        try:
+            yield
+        except RowError as error:
+            if remedy and isinstance(error, MismatchError):
+                error = error.with_remedy(remedy(error))
+            raise error.at(f"{self.shard.location}, record {self.numbers[first + error.row]}") from None
+        except Error as error:
+            raise Error(f"{self.shard.location}: {error}{advice}") from None
+
+
+def read_shard(
+    shard: ShardFile, damage: DamagePolicy, compression: Compression | None = None
+) -> Iterator[ShardRecords]:
+    """Reads a file from its start to its end. It needs no index."""
     compression = detect_compression(shard) if compression is None else compression
+    flushed = compression is Compression.ZLIB and shard.rows is not None
+    seen = 0
     with shard.location.translate_errors(), shard.location.open() as file:
-        for chunk in read_chunks(
-            file, compression, 0, file.size(), flushed=compression is Compression.ZLIB and shard.rows is not None
-        ):
+        for chunk in read_chunks(file, compression, 0, file.size(), flushed=flushed):
             damage.check_chunk(shard, compression, 0, chunk)
-            yield chunk
+            records = chunk.records()
+            valid, damaged = np.flatnonzero(records.lengths >= 0), np.flatnonzero(records.lengths < 0)
+            yield ShardRecords(shard, chunk, records[valid], seen + valid, seen + damaged)
+            seen += len(records)
 
 
 def check_size(shard: ShardFile, damage: DamagePolicy) -> None:
@@ -88,7 +124,7 @@ def find_index(shard: ShardFile, damage: DamagePolicy) -> Index:
     if index := read_index(shard):
         return index
     compression = detect_compression(shard)
-    index = scan_index(stream(shard, damage, compression), compression, shard.size)
+    index = scan_index((read.chunk for read in read_shard(shard, damage, compression)), compression, shard.size)
     found = int(index.blocks[:, 2].sum())
     if shard.rows is None or found == shard.rows:
         return index

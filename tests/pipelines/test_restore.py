@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipelines import restore
+from pipelines.inspection import to_parquet
 from tests.helpers.comparing import assert_same_table
 from tests.helpers.converting import convert
 from tests.helpers.strategies import make_table
@@ -55,8 +56,8 @@ def test_types_that_parquet_lacks_keep_their_values(tmp_path):
 @pytest.fixture
 def large(tmp_path, monkeypatch):
     """Records that take several row groups and files."""
-    monkeypatch.setattr(restore, "_GROUP_BYTES", 1)
-    monkeypatch.setattr(restore, "_FILE_BYTES", 100)
+    monkeypatch.setattr(to_parquet, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(to_parquet, "_FILE_BYTES", 100)
     convert(pa.table({"id": range(100), "blob": [bytes(250_000)] * 100}), tmp_path / "records")
     return tmp_path / "records"
 

@@ -8,16 +8,18 @@ from functools import cached_property
 import pyarrow as pa
 
 from readers.storage import partitions
-from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, stream
+from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, read_shard
 from seqcodecs import Error, Spec
 from seqcodecs.arrow import vectors
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.arrow.rebuild import rebuild
-from seqcodecs.errors import MismatchError, NullError, RowError
+from seqcodecs.errors import MismatchError, NullError
 from seqcodecs.plan import NodeId, Plan, Type, make_plan
 from seqcodecs.profile import Profile, check
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.records import Records
+
+_ADVICE = "; supply a schema that fits with .schema(...)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,26 +65,24 @@ class Scan:
         view = self.stored.view([name for name in held if name in wanted] or held[:1])
         return Decoder(self.stored, view, strict=self.inferred, check_profile=False)
 
+    def remedy(self, error: MismatchError) -> str:
+        sampled = self.inferred and self.stored and self.stored.layout.foreign
+        cause = "the schema was inferred from a sample" if sampled else "the schema does not fit this record"
+        return f"{cause}; supply one that does with .schema(...)"
+
 
 def read_unit(scan: Scan, unit: Unit) -> Iterator[pa.RecordBatch]:
     file, seen = unit.file, 0
-    if file.rows is not None:
-        check_size(file, DamagePolicy())
-    for chunk in stream(file, DamagePolicy()):
-        if not len(records := chunk.records()):
-            continue
-        try:
-            for batch in _decoded(scan, records).to_batches():
+    check_size(file, DamagePolicy())
+    for read in read_shard(file, DamagePolicy()):
+        with read.locate_errors(scan.remedy, _ADVICE):
+            batches = _decoded(scan, read.records).to_batches() if len(read.records) else []
+        first = 0
+        for batch in batches:
+            with read.locate_errors(scan.remedy, _ADVICE, first):
                 yield _as_wanted(scan, _with_keys(scan, batch, unit))
-                seen += len(batch)
-        except RowError as error:
-            if isinstance(error, MismatchError):
-                sampled = scan.inferred and scan.stored and scan.stored.layout.foreign
-                cause = "the schema was inferred from a sample" if sampled else "the schema does not fit this record"
-                error = error.with_remedy(f"{cause}; supply one that does with .schema(...)")
-            raise error.at(f"{file.location}, record {seen + error.row}") from None
-        except Error as error:
-            raise Error(f"{file.location}: {error}; supply a schema that fits with .schema(...)") from None
+            first += len(batch)
+        seen += len(read.records)
     if file.rows not in (None, seen):
         raise Error(f"{file.location} holds {seen} records, and the spec says {file.rows}")
 
