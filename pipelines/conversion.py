@@ -3,7 +3,6 @@
 import importlib
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +12,7 @@ from pipelines.job.job import sum_receipts
 from pipelines.job.options import make_options
 from pipelines.reporting import progress_bar, report, report_nothing
 from pipelines.tasks.engine import Deferred, Engine
-from pipelines.tasks.inputs import open_input, read_sample
+from pipelines.tasks.inputs import open_input
 from pipelines.tasks.plan import group_into_tasks, plan_parts
 from readers.storage.locations import PathLike, locate
 from seqcodecs import Spec
@@ -37,16 +36,15 @@ def to_records(
         raise UsageError(f"unrecognized arguments: {' '.join(beam_options)}")
     (target,) = locate([output])
     given = open_input(source, target, chosen)
-    sample = read_sample(given.schema, given.int96_unit, [group for group, _ in given.groups])
-    transaction = prepare(target, given.schema, chosen, sample=sample, files=given.files)
+    transaction = prepare(target, given.schema, chosen, sample=given.sample(), files=given.files)
     if not transaction.needed:
         return report_nothing(transaction, commit(transaction, []))
-    job = replace(transaction.job, int96_unit=given.int96_unit)
-    parts = plan_parts(given.groups, chosen)
+    job = transaction.job
+    parts = plan_parts(given, chosen)
     rows = sum(part.rows for part in parts)
     run_tasks = _engine(chosen.engine)(job, [file.location for file in given.files or ()], beam_options)
     if isinstance(run_tasks, Deferred):
-        run_tasks.build(replace(transaction, job=job), group_into_tasks(parts))
+        run_tasks.build(transaction, group_into_tasks(parts))
         return job.contract.spec
     with guarding(transaction):
         receipts = begin(transaction)

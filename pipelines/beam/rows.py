@@ -16,7 +16,7 @@ import pyarrow as pa
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.timestamp import Timestamp
 
-from pipelines.beam.transport import Chunk
+from pipelines.tasks.inputs import TableFragment
 from seqcodecs import Error
 from seqcodecs.columns import offsets_of
 from seqcodecs.schema import arrow_types
@@ -151,7 +151,7 @@ def _timestamps(values: Sequence[Any]) -> pa.Array:
     return pa.array(values, pa.timestamp(unit, "UTC" if True in zoned else None))
 
 
-class ToChunks(beam.DoFn):
+class ToFragments(beam.DoFn):
     def __init__(self, hint: pa.Schema, columns: Sequence[str] | None) -> None:
         super().__init__()
         self._hint = hint
@@ -166,7 +166,7 @@ class ToChunks(beam.DoFn):
         self._small_bytes = 0
         self._most_rows = 16  # Until their size is known.
 
-    def process(self, element: Any) -> Iterator[Chunk]:
+    def process(self, element: Any) -> Iterator[TableFragment]:
         if isinstance(element, pa.Table | pa.RecordBatch):
             yield from self._take_table(element)
             return
@@ -180,7 +180,7 @@ class ToChunks(beam.DoFn):
     def finish_bundle(self) -> Iterator[Any]:
         return map(GlobalWindows.windowed_value, [*self._flush_rows(), *self._flush_tables()])
 
-    def _take_table(self, table: pa.Table | pa.RecordBatch) -> Iterator[Chunk]:
+    def _take_table(self, table: pa.Table | pa.RecordBatch) -> Iterator[TableFragment]:
         # A table with no rows still tells its schema.
         for batch in split_by_size(table) if len(table) else [pa.RecordBatch.from_pylist([], table.schema)]:
             size = decoded_size(batch)
@@ -191,16 +191,16 @@ class ToChunks(beam.DoFn):
             if size >= _SMALL_BYTES or self._small_bytes >= BATCH_BYTES or len(self._small) >= _MAX_HELD:
                 yield from self._flush_tables()
 
-    def _flush_rows(self) -> list[Chunk]:
+    def _flush_rows(self) -> list[TableFragment]:
         if not self._rows:
             return []
         batch, self._rows = to_batch(self._rows, self._hint), []
         self._most_rows = max(1, min(len(batch) * BATCH_BYTES // decoded_size(batch), 8 * len(batch), _MAX_HELD))
-        return [Chunk(piece) for piece in split_by_size(batch)]
+        return [TableFragment(piece) for piece in split_by_size(batch)]
 
-    def _flush_tables(self) -> list[Chunk]:
+    def _flush_tables(self) -> list[TableFragment]:
         batches, self._small, self._small_bytes = self._small, [], 0
         try:
-            return [Chunk(batch) for batch in ([pa.concat_batches(batches)] if len(batches) > 1 else batches)]
+            return [TableFragment(batch) for batch in ([pa.concat_batches(batches)] if len(batches) > 1 else batches)]
         except pa.ArrowException:  # Such as dictionaries that together outgrow their indices.
-            return [Chunk(batch) for batch in batches]
+            return [TableFragment(batch) for batch in batches]

@@ -1,6 +1,5 @@
 """Sends jobs, tasks and rows to Beam's workers."""
 
-import io
 import pickle
 import sys
 import tempfile
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import apache_beam as beam
-import pyarrow as pa
 from apache_beam.internal.cloudpickle import cloudpickle
 
 from seqcodecs import Error
@@ -65,49 +63,12 @@ def _unpack(sources: Mapping[str, bytes]) -> None:
         sys.path.insert(0, folder.name)
 
 
-def _to_stream(batch: pa.RecordBatch) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return sink.getvalue().to_pybytes()
-
-
-def _from_stream(data: bytes) -> pa.RecordBatch:
-    return pa.ipc.open_stream(data).read_next_batch()
-
-
-def _chunk_from_stream(data: bytes) -> "Chunk":
-    return Chunk(_from_stream(data))
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Rows between two steps. Pickle alone would send the whole table along with each slice of it."""
-
-    batch: pa.RecordBatch
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _chunk_from_stream, (_to_stream(self.batch),)
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        return (_from_stream, (_to_stream(value),)) if isinstance(value, pa.RecordBatch) else NotImplemented
-
-
-def pickled(value: object) -> bytes:
-    """For a task, which may hold slices of a table."""
-    data = io.BytesIO()
-    _Pickler(data).dump(value)
-    return data.getvalue()
-
-
 class Distribute(beam.PTransform):
     """Gives each piece as its pickle. Create would deal them by chance, and takes more steps."""
 
     def __init__(self, pieces: Iterable[object]) -> None:
         super().__init__()
-        self._pickles = list(map(pickled, pieces))
+        self._pickles = list(map(pickle.dumps, pieces))
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         numbered = begin | beam.Impulse() | beam.FlatMap(_numbered, self._pickles)

@@ -11,18 +11,18 @@ import pyarrow as pa
 from apache_beam.transforms import trigger, window
 from apache_beam.transforms.window import GlobalWindows
 
-from pipelines.beam.rows import ToChunks
+from pipelines.beam.rows import ToFragments
 from pipelines.beam.runners import is_local, only_builds, stage
 from pipelines.beam.schema import completed, declared_schema, require_fit, widest
 from pipelines.beam.steps import commit_step, count_written
-from pipelines.beam.transport import Chunk, Payload
+from pipelines.beam.transport import Payload
 from pipelines.commit.contents import list_contents
 from pipelines.commit.transaction import Transaction, begin, prepare
 from pipelines.job import transforms
 from pipelines.job.job import Job, Receipt
 from pipelines.job.options import Options, make_options
 from pipelines.remote import package
-from pipelines.tasks.inputs import selected_schema
+from pipelines.tasks.inputs import TableFragment, selected_schema
 from pipelines.tasks.run import PartWriter, table_adder
 from readers.storage import layout
 from readers.storage.locations import Location, PathLike, locate
@@ -32,7 +32,7 @@ from seqcodecs.errors import UsageError
 from seqcodecs.plan import make_plan
 from seqcodecs.schema import schemas
 
-_SAMPLE_CHUNKS, _SAMPLE_ROWS = 16, 1024
+_SAMPLE_FRAGMENTS, _SAMPLE_ROWS = 16, 1024
 
 
 class WriteRecords(beam.PTransform):
@@ -68,21 +68,25 @@ class WriteRecords(beam.PTransform):
         at_the_end = beam.WindowInto(
             window.GlobalWindows(), trigger.DefaultTrigger(), trigger.AccumulationMode.DISCARDING
         )
-        chunks = elements | "OneWindow" >> at_the_end | "Gather" >> beam.ParDo(ToChunks(declared, options.columns))
+        fragments = (
+            elements | "OneWindow" >> at_the_end | "Gather" >> beam.ParDo(ToFragments(declared, options.columns))
+        )
         found: dict[str, Any] = {}
         if not known:
-            each = chunks | "Schemas" >> beam.Map(_schema_of, options)
+            each = fragments | "Schemas" >> beam.Map(_schema_of, options)
             found["seen"] = beam.pvalue.AsSingleton(each | "Widest" >> beam.CombineGlobally(widest))
         if function:
-            some = chunks | "Heads" >> beam.FlatMap(_head) | beam.combiners.Sample.FixedSizeGlobally(_SAMPLE_CHUNKS)
+            some = (
+                fragments | "Heads" >> beam.FlatMap(_head) | beam.combiners.Sample.FixedSizeGlobally(_SAMPLE_FRAGMENTS)
+            )
             found["sample"] = beam.pvalue.AsSingleton(some)
         request = Payload.of((self._output, declared, options), package.user_sources(function.call) if function else {})
         transaction = pipeline | "Request" >> beam.Create([request]) | "Begin" >> beam.Map(_begin, **found)
         opened = beam.pvalue.AsSingleton(transaction)
         if options.shards:
-            receipts = chunks | AssignShards(options.shards) | "Write" >> beam.FlatMap(write_shard, opened)
+            receipts = fragments | AssignShards(options.shards) | "Write" >> beam.FlatMap(write_shard, opened)
         else:
-            receipts = chunks | "Write" >> beam.ParDo(WriteBundle(), opened)
+            receipts = fragments | "Write" >> beam.ParDo(WriteBundle(), opened)
         return commit_step(transaction, receipts)
 
 
@@ -94,15 +98,15 @@ def _refuse_early(output: Location, schema: pa.Schema | None, options: Options) 
         prepare(output, pa.schema({"any": pa.int64()}), Options(mode=options.mode))
 
 
-def _schema_of(chunk: Chunk, options: Options) -> pa.Schema:
-    schema = chunk.batch.schema
+def _schema_of(fragment: TableFragment, options: Options) -> pa.Schema:
+    schema = fragment.batch.schema
     if options.columns is not None:
         schema = pa.schema([f for f in schema if any(schemas.may_name(name, f.name) for name in options.columns)])
     return schemas.normalize(schema)
 
 
-def _head(chunk: Chunk) -> list[Chunk]:
-    return [Chunk(chunk.batch[:_SAMPLE_ROWS])] if len(chunk.batch) else []
+def _head(fragment: TableFragment) -> list[TableFragment]:
+    return [TableFragment(fragment.batch[:_SAMPLE_ROWS])] if len(fragment.batch) else []
 
 
 def _begin(
@@ -116,7 +120,7 @@ def _begin(
     else:
         schema, options = _borrowed_schema(output, options), replace(options, transform=None)
     plan = make_plan(schema)
-    transaction = prepare(output, schema, options, sample=(cast_batch(chunk.batch, plan) for chunk in sample))
+    transaction = prepare(output, schema, options, sample=(cast_batch(fragment.batch, plan) for fragment in sample))
     begin(transaction)
     return Payload.of(transaction, request.sources)
 
@@ -136,10 +140,10 @@ class _Attempt:
         self._job, self.writer = job, PartWriter(job, number, uuid.uuid4().bytes)
         self._add = table_adder(job, self.writer, "a bundle of the PCollection")
 
-    def add(self, chunk: Chunk) -> None:
-        if len(chunk.batch):
-            require_fit(chunk.batch, self._job.source_schema, chosen=self._job.options.columns is not None)
-            self._add(chunk.batch)
+    def add(self, fragment: TableFragment) -> None:
+        if len(fragment.batch):
+            require_fit(fragment.batch, self._job.source_schema, chosen=self._job.options.columns is not None)
+            self._add(fragment.batch)
 
     def close(self) -> Receipt:
         receipt = self.writer.close()
@@ -153,12 +157,12 @@ class WriteBundle(beam.DoFn):
     def start_bundle(self) -> None:
         self.teardown()
 
-    def process(self, chunk: Chunk, payload: Payload[Transaction]) -> None:
+    def process(self, fragment: TableFragment, payload: Payload[Transaction]) -> None:
         if self._attempt is None:
             if not (transaction := payload.open()).needed:
                 return
             self._attempt = _Attempt(transaction.job, 0)
-        self._attempt.add(chunk)
+        self._attempt.add(fragment)
 
     def finish_bundle(self) -> Iterator[Any]:
         if self._attempt:
@@ -172,12 +176,12 @@ class WriteBundle(beam.DoFn):
         self._attempt = None
 
 
-def write_shard(shard: tuple[int, Iterable[Chunk]], payload: Payload[Transaction]) -> Iterator[Receipt]:
+def write_shard(shard: tuple[int, Iterable[TableFragment]], payload: Payload[Transaction]) -> Iterator[Receipt]:
     if (transaction := payload.open()).needed:
         attempt = _Attempt(transaction.job, shard[0])
         with attempt.writer:
-            for chunk in shard[1]:
-                attempt.add(chunk)
+            for fragment in shard[1]:
+                attempt.add(fragment)
             yield attempt.close()
 
 
@@ -188,17 +192,17 @@ class AssignShards(beam.PTransform):
         super().__init__()
         self._shards = shards
 
-    def expand(self, chunks: beam.PCollection) -> beam.PCollection:
-        named = chunks | beam.Map(_name)
+    def expand(self, fragments: beam.PCollection) -> beam.PCollection:
+        named = fragments | beam.Map(_name)
         places = named | beam.Map(_length) | beam.combiners.ToList() | beam.Map(_places)
         return named | beam.FlatMap(_cut, beam.pvalue.AsSingleton(places), self._shards) | beam.GroupByKey()
 
 
-def _name(chunk: Chunk) -> tuple[bytes, Chunk]:
-    return uuid.uuid4().bytes, chunk
+def _name(fragment: TableFragment) -> tuple[bytes, TableFragment]:
+    return uuid.uuid4().bytes, fragment
 
 
-def _length(named: tuple[bytes, Chunk]) -> tuple[bytes, int]:
+def _length(named: tuple[bytes, TableFragment]) -> tuple[bytes, int]:
     return named[0], len(named[1].batch)
 
 
@@ -209,11 +213,13 @@ def _places(lengths: Iterable[tuple[bytes, int]]) -> tuple[dict[bytes, int], int
     return dict(zip(rows, firsts, strict=True)), total
 
 
-def _cut(named: tuple[bytes, Chunk], places: tuple[dict[bytes, int], int], shards: int) -> Iterator[tuple[int, Chunk]]:
-    (name, chunk), (firsts, total) = named, places
+def _cut(
+    named: tuple[bytes, TableFragment], places: tuple[dict[bytes, int], int], shards: int
+) -> Iterator[tuple[int, TableFragment]]:
+    (name, fragment), (firsts, total) = named, places
     shards, first, done = min(shards, total), firsts[name], 0
-    while done < len(chunk.batch):
+    while done < len(fragment.batch):
         shard = (first + done) * shards // total
         end = -(-total * (shard + 1) // shards) - first
-        yield shard, Chunk(chunk.batch[done:end])
+        yield shard, TableFragment(fragment.batch[done:end])
         done = end

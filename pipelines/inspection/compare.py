@@ -14,7 +14,7 @@ import pyarrow as pa
 from pipelines.inspection.text import printable, show_value
 from pipelines.job.options import Options
 from pipelines.reporting import pluralize
-from pipelines.tasks.inputs import Input, open_input, read_pieces
+from pipelines.tasks.inputs import Input, open_input, read_fragments
 from readers.batching.chain import Chain
 from readers.parquet.footers import leaf_names
 from readers.sources.base import Rebatcher, Rows
@@ -50,9 +50,7 @@ class _Stretch:
 
 
 def _expected(source: RecordSource, given: Input) -> Iterator[_Stretch]:
-    for batch, origin, first in read_pieces(
-        make_plan(given.schema), given.int96_unit, [group for group, _ in given.groups]
-    ):
+    for batch, origin, first in read_fragments(given.fragments, make_plan(given.schema)):
         try:
             columns = flatten(batch, source.spec.plan)
         except Error as error:
@@ -198,7 +196,7 @@ def compare_with_source(source: RecordSource, against: list[str], found: Discove
     output: Location = found.datasets[0].folder if found.datasets else found.files[0].location
     output = output.parent if found.datasets and found.datasets[0].spec.split else output
     given = open_input(against, output, Options(columns=tuple(source.schema.names)))
-    if (rows := sum(group.stop - group.start for group, _ in given.groups)) != source.rows:
+    if (rows := sum(map(len, given.fragments))) != source.rows:
         lone = len(found.datasets) == 1 and found.datasets[0].spec.split
         hint = f"; they are one split, so verify {output}, which has all" if lone else ""
         raise Error(f"the records have {pluralize(source.rows, 'row')}, and the source has {rows:,}{hint}")

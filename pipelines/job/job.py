@@ -30,7 +30,6 @@ class Job:
     written_schema: pa.Schema  # Of the rows after it.
     fingerprint: str  # The same for a run that may take over this one's finished work.
     first_number: int = 0  # Of the shards, after those that are kept.
-    int96_unit: str = "ns"
 
     @cached_property
     def source_plan(self) -> Plan:

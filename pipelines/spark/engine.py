@@ -16,7 +16,6 @@ from pipelines.spark.outcomes import TaskRunner
 from pipelines.spark.sessions import context_of, find_session
 from pipelines.spark.shipping import for_workers, ship
 from pipelines.tasks.engine import RunTasks
-from pipelines.tasks.inputs import Held
 from pipelines.tasks.plan import Task
 from pipelines.tasks.run import run_task
 from readers.storage.locations import Location
@@ -52,7 +51,7 @@ def _run_tasks(
 
 def _spark_tasks(tasks: Sequence[Task], slots: int) -> int:
     """Each has a fixed cost, so they are few, in whole rounds of the cluster's slots."""
-    files = {piece.file for task in tasks for part in task for piece in part.pieces if not isinstance(piece, Held)}
+    files = {fragment.file for task in tasks for part in task for fragment in part.fragments if fragment.file}
     return slots * max(1, -(-sum(file.size for file in files) // (slots * _BYTES_PER_SPARK_TASK)))
 
 

@@ -1,9 +1,9 @@
 """The input of a conversion: its schema, its row groups and its files."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any
+from itertools import accumulate, islice
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ import pyarrow as pa
 from pipelines.commit import modes
 from pipelines.job.options import Options
 from readers.parquet.footers import read_footers
-from readers.parquet.row_groups import RowGroupReader, RowRange, whole_groups
+from readers.parquet.row_groups import whole_groups
 from readers.sources.discovery import as_locations
 from readers.storage import layout, partitions
 from readers.storage.listing import File, list_files
@@ -25,37 +25,72 @@ from seqcodecs.wire.encoder import decoded_size, split_by_size
 _SAMPLED_GROUPS, _SAMPLED_BATCHES = 16, 64
 
 
+class Fragment(Protocol):
+    """A range of input rows that can be pickled, and read on any worker. An input has fragments of one class."""
+
+    @property
+    def file(self) -> File | None: ...
+
+    @property
+    def read_start(self) -> Hashable:
+        """Fragments with the same value must all be read from the same first row, such as that of a row group."""
+
+    def __len__(self) -> int: ...
+
+    def slice(self, start: int, stop: int) -> Self: ...
+
+    @staticmethod
+    def read(fragments: Sequence[Any], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
+        """Yields batches of bounded size, each with the name of its origin and the number of its first row there."""
+
+
 @dataclass(frozen=True)
-class Held:
-    """Rows of a table in memory, as a Run is of a file."""
+class TableFragment:
+    """Rows of a table in memory."""
 
     batch: pa.RecordBatch
-    first_row: int
-    start: int
-    stop: int
+    read_start: int = 0  # The number of the first row in the table.
+    file = None
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def slice(self, start: int, stop: int) -> "TableFragment":
+        return TableFragment(self.batch[start:stop], self.read_start + start)
+
+    @staticmethod
+    def read(fragments: Sequence["TableFragment"], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
+        return ((cast_batch(fragment.batch, plan), "the table", fragment.read_start) for fragment in fragments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """With its own rows alone: a pickled slice would take the buffers of the whole table along."""
+        """Pickles only these rows. Pickling a slice of a batch would include the buffers of the whole table."""
         stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, self.batch.schema) as writer:
-            writer.write(self.batch[self.start : self.stop])
-        return _received, (stream.getvalue(), self.first_row + self.start)
+            writer.write(self.batch)
+        return _unpickle_fragment, (stream.getvalue(), self.read_start)
 
 
-def _received(stream: pa.Buffer, first_row: int) -> Held:
-    batch = pa.ipc.open_stream(stream).read_next_batch()
-    return Held(batch, first_row, 0, len(batch))
+def _unpickle_fragment(stream: pa.Buffer, read_start: int) -> TableFragment:
+    return TableFragment(pa.ipc.open_stream(stream).read_next_batch(), read_start)
 
 
-Piece = RowRange | Held
+def read_fragments(fragments: Sequence[Fragment], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
+    return fragments[0].read(fragments, plan) if fragments else iter(())
 
 
 @dataclass(frozen=True)
 class Input:
     schema: pa.Schema
-    groups: list[tuple[Piece, int]]  # With about how many bytes each has.
-    files: list[File] | None
-    int96_unit: str = "ns"
+    fragments: Sequence[Fragment]
+    sizes: list[int]  # The approximate bytes of each fragment.
+    files: list[File] | None  # Their paths, sizes and times are the input's fingerprint. A Table has none.
+
+    def sample(self) -> Iterator[pa.RecordBatch]:
+        """Yields batches from all over the input, since a transform may drop all of the first rows."""
+        plan, count = make_plan(self.schema), min(len(self.fragments), _SAMPLED_GROUPS)
+        for index in np.linspace(0, len(self.fragments) - 1, count).round().astype(int):
+            for batch, _, _ in islice(read_fragments([self.fragments[index]], plan), _SAMPLED_BATCHES // count):
+                yield batch
 
 
 def selected_schema(schema: pa.Schema, options: Options) -> pa.Schema:
@@ -100,49 +135,13 @@ def _with_keys(files: list[File], output: Location, options: Options) -> tuple[l
 
 def open_input(source: Any, output: Location, options: Options) -> Input:
     if isinstance(source, pa.Table | pa.RecordBatch):
-        groups: list[tuple[Piece, int]] = []
-        first = 0
-        for batch in split_by_size(source):
-            groups.append((Held(batch, first, 0, len(batch)), decoded_size(batch)))
-            first += len(batch)
-        return Input(selected_schema(source.schema, options), groups, None)
+        batches = list(split_by_size(source))
+        fragments = list(map(TableFragment, batches, accumulate(map(len, batches), initial=0)))
+        return Input(selected_schema(source.schema, options), fragments, list(map(decoded_size, batches)), None)
     locations = as_locations(source)
     files = _outside(output, locations)
     if not files:
         raise Error(f"there are no input files in {', '.join(map(str, locations))}")
     table = read_footers(*_with_keys(files, output, options), options.columns)
-    return Input(
-        table.schema,
-        [(run, int(size * table.share) + 1) for run, size in whole_groups(table.footers)],
-        files,
-        table.int96_unit,
-    )
-
-
-def read_pieces(plan: Plan, int96_unit: str, pieces: Sequence[Piece]) -> Iterator[tuple[pa.RecordBatch, str, int]]:
-    """Batches of bounded size, each with its file's name and its first row there."""
-    reader = RowGroupReader(plan, int96_unit)
-    joined: list[Piece] = []
-    for piece in pieces:
-        both = (
-            joined[-1].followed_by(piece)
-            if joined and isinstance(joined[-1], RowRange) and isinstance(piece, RowRange)
-            else None
-        )
-        joined[len(joined) - bool(both) :] = [both or piece]
-    for piece in joined:
-        row = piece.first_row + piece.start
-        if isinstance(piece, Held):
-            yield cast_batch(piece.batch[piece.start : piece.stop], plan), "the table", row
-            continue
-        for batch in reader.read(piece):
-            yield batch, str(piece.file.location), row
-            row += len(batch)
-
-
-def read_sample(schema: pa.Schema, int96_unit: str, pieces: Sequence[Piece]) -> Iterator[pa.RecordBatch]:
-    """From all over the input, since a transform may drop all of its first rows."""
-    plan, count = make_plan(schema), min(len(pieces), _SAMPLED_GROUPS)
-    for at in np.linspace(0, len(pieces) - 1, count).round().astype(int):
-        for batch, _, _ in islice(read_pieces(plan, int96_unit, [pieces[at]]), _SAMPLED_BATCHES // count):
-            yield batch
+    groups = list(whole_groups(table))
+    return Input(table.schema, [rows for rows, _ in groups], [int(size * table.share) + 1 for _, size in groups], files)

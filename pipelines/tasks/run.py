@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from pipelines.job import transforms
 from pipelines.job.job import Job, Receipt
-from pipelines.tasks.inputs import read_pieces
+from pipelines.tasks.inputs import read_fragments
 from pipelines.tasks.plan import Task
 from pipelines.tasks.routing import Router, mix
 from pipelines.tasks.shard_writer import ShardWriter
@@ -157,7 +157,7 @@ def table_adder(job: Job, writer: PartWriter, origin: str) -> Callable[[pa.Table
 
 def run_task(job: Job, task: Task, on_rows: Callable[[int], object] = int) -> list[Receipt]:
     """Writes the shards of each part, and then its receipt, by which a later run knows that it is finished."""
-    batches = read_pieces(job.source_plan, job.int96_unit, [piece for part in task for piece in part.pieces])
+    batches = read_fragments([fragment for part in task for fragment in part.fragments], job.source_plan)
     receipts, rest = [], None
     for part in task:
         with PartWriter(job, part.number) as writer:

@@ -45,11 +45,9 @@ class _Counts:
     nulls: int
 
 
-def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, int96_unit: str, exhaustive: bool) -> Sample:
+def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, exhaustive: bool) -> Sample:
     seen = Sample(whole=exhaustive or sum(size for _, size in groups) <= _SMALL_BYTES)
-    reader = (
-        RowGroupReader(plan, int96_unit) if seen.whole else RowGroupReader(plan, int96_unit, batch_bytes=_SAMPLE_BYTES)
-    )
+    reader = RowGroupReader(plan) if seen.whole else RowGroupReader(plan, batch_bytes=_SAMPLE_BYTES)
     total_rows = total_bytes = 0
     for at in range(len(groups)) if seen.whole else sorted({0, len(groups) // 2, len(groups) - 1}):
         before = total_bytes
@@ -60,11 +58,11 @@ def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, int96_unit: str, 
                 break
     seen.row_bytes = total_bytes / max(total_rows, 1)
     if not seen.whole:
-        _consult_footers(seen, [run for run, _ in groups], plan, int96_unit)
+        _consult_footers(seen, [run for run, _ in groups], plan)
     return seen
 
 
-def _consult_footers(seen: Sample, groups: list[RowRange], plan: Plan, int96_unit: str) -> None:
+def _consult_footers(seen: Sample, groups: list[RowRange], plan: Plan) -> None:
     files = [(file, list(runs)) for file, runs in groupby(groups, lambda run: run.file)]
     for first in range(0, len(files), 64):
         for found in parallel_map(lambda item: _read_counts(*item, plan), files[first : first + 64]):
@@ -74,7 +72,7 @@ def _consult_footers(seen: Sample, groups: list[RowRange], plan: Plan, int96_uni
                 }
                 if doubted:
                     part = make_plan(pa.schema([column for column in plan.schema if column.name in doubted]))
-                    for batch in RowGroupReader(part, int96_unit).read(run):
+                    for batch in RowGroupReader(part).read(run):
                         seen.observe(batch, part)
 
 

@@ -1,13 +1,13 @@
 """Streams Parquet row groups as Arrow batches of bounded size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from readers.parquet.footers import Footer, leaf_indices, range_indexes, translate_parquet_errors
+from readers.parquet.footers import ParquetFiles, leaf_indices, range_indexes, translate_parquet_errors
 from readers.storage import partitions
 from readers.storage.listing import File
 from seqcodecs import Error
@@ -23,37 +23,62 @@ _BUFFER_BYTES = 32 << 20  # For all columns together.
 
 @dataclass(frozen=True, slots=True)
 class RowRange:
-    """The rows [start, stop) of some row groups that follow one another in a file."""
+    """The rows [start, stop) of some consecutive row groups of a file. Both count from the first group's start."""
 
     file: File
     groups: range
-    first_row: int  # Of the first group, in the file.
+    first_row: int  # The position of the first group in the file.
     start: int
     stop: int
+    int96_unit: str
 
-    def followed_by(self, other: "RowRange") -> "RowRange | None":
-        """Both as one, if the other goes on where this ends."""
-        if other.first_row + other.start != self.first_row + self.stop or other.file != self.file:
-            return None
-        stop = self.stop + other.stop - other.start
-        return RowRange(self.file, range(self.groups.start, other.groups.stop), self.first_row, self.start, stop)
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def slice(self, start: int, stop: int) -> "RowRange":
+        return replace(self, start=self.start + start, stop=min(self.start + stop, self.stop))
+
+    @property
+    def read_start(self) -> Hashable:
+        return self.file, self.groups
+
+    @staticmethod
+    def read(ranges: Sequence["RowRange"], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
+        reader = RowGroupReader(plan)
+        for rows in merge_adjacent(ranges):
+            first = rows.first_row + rows.start
+            for batch in reader.read(rows):
+                yield batch, str(rows.file.location), first
+                first += len(batch)
 
 
-def whole_groups(footers: Sequence[Footer]) -> Iterator[tuple[RowRange, int]]:
+def merge_adjacent(ranges: Iterable[RowRange]) -> list[RowRange]:
+    """Joins each range to the one before it, if it starts where that one ends."""
+    merged: list[RowRange] = []
+    for rows in ranges:
+        last = merged[-1] if merged else None
+        if last and last.first_row + last.stop == rows.first_row + rows.start and last.file == rows.file:
+            merged[-1] = replace(last, groups=range(last.groups.start, rows.groups.stop), stop=last.stop + len(rows))
+        else:
+            merged.append(rows)
+    return merged
+
+
+def whole_groups(files: ParquetFiles) -> Iterator[tuple[RowRange, int]]:
     """Each row group that has rows, with its size in the footer."""
-    for footer in footers:
+    for footer in files.footers:
         first = 0
         for group, (rows, size) in enumerate(zip(footer.rows, footer.bytes, strict=True)):
             if rows:
-                yield RowRange(footer.file, range(group, group + 1), first, 0, rows), size
+                yield RowRange(footer.file, range(group, group + 1), first, 0, rows, files.int96_unit), size
             first += rows
 
 
 class RowGroupReader:
     """Footers do not predict decoded sizes, so it starts with few rows at a time and learns how many fit."""
 
-    def __init__(self, plan: Plan, int96_unit: str, *, threads: bool = False, batch_bytes: int = BATCH_BYTES) -> None:
-        self._plan, self._unit, self._threads = plan, int96_unit, threads
+    def __init__(self, plan: Plan, *, threads: bool = False, batch_bytes: int = BATCH_BYTES) -> None:
+        self._plan, self._threads = plan, threads
         # Each column costs some Python for each batch, so wide tables take larger ones.
         self._batch_bytes = min(max(batch_bytes, len(plan.nodes) * (batch_bytes >> 9)), 4 * batch_bytes)
         self._footers: dict[File, pq.FileMetaData] = {}
@@ -115,7 +140,7 @@ class RowGroupReader:
             buffer_size=min(
                 max(_BUFFER_BYTES // max(metadata.num_columns, 1), 16 << 10), (64 << 10) if local else (8 << 20)
             ),
-            coerce_int96_timestamp_unit=self._unit,
+            coerce_int96_timestamp_unit=run.int96_unit,
             page_checksum_verification=True,
         )
         stored = parquet.schema_arrow

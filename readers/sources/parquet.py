@@ -9,7 +9,7 @@ import numpy as np
 
 from readers.parquet.footers import ParquetFiles
 from readers.parquet.infer import Sample, sample
-from readers.parquet.row_groups import RowGroupReader, RowRange, whole_groups
+from readers.parquet.row_groups import RowGroupReader, RowRange, merge_adjacent, whole_groups
 from readers.sources.arrow import ArrowDecoder
 from readers.sources.base import Rows
 from readers.storage.listing import File
@@ -33,7 +33,7 @@ class ParquetSource(ArrowDecoder):
 
     @cached_property
     def _groups(self) -> list[tuple[RowRange, int]]:
-        return list(whole_groups(self.files.footers))
+        return list(whole_groups(self.files))
 
     @cached_property
     def _firsts(self) -> Array:
@@ -45,7 +45,7 @@ class ParquetSource(ArrowDecoder):
 
     @cached_property
     def _sample(self) -> Sample:
-        return sample(self._groups, self.plan, self.files.int96_unit, self.exhaustive)
+        return sample(self._groups, self.plan, self.exhaustive)
 
     @cached_property
     def spec(self) -> Spec:
@@ -72,26 +72,19 @@ class ParquetSource(ArrowDecoder):
         ).hexdigest()
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
-        reader = RowGroupReader(self.concat_plan, self.files.int96_unit, threads=cpu_count() > 2)
-        for run, first in self._runs(spans):
-            for batch in reader.read(run):
+        reader = RowGroupReader(self.concat_plan, threads=cpu_count() > 2)
+        ranges = [self._groups[block][0].slice(start, stop) for block, start, stop in spans.tolist()]
+        for rows in merge_adjacent(ranges):
+            first = self._file_firsts[rows.file] + rows.first_row + rows.start
+            for batch in reader.read(rows):
                 yield partial(Rows, batch, np.arange(first, first + len(batch)))
                 first += len(batch)
 
-    def _runs(self, spans: Array) -> Iterator[tuple[RowRange, int]]:
-        """Joins spans that follow one another in a file. Each comes with its first row's number."""
-        held: tuple[RowRange, int] | None = None
-        for block, start, stop in spans.tolist():
-            group, first = self._groups[block][0], int(self._firsts[block]) + start
-            run = RowRange(group.file, group.groups, group.first_row, start, stop)
-            if held and (joined := held[0].followed_by(run)):
-                held = joined, held[1]
-                continue
-            if held:
-                yield held
-            held = run, first
-        if held:
-            yield held
+    @cached_property
+    def _file_firsts(self) -> dict[File, int]:
+        """The number of each file's first row."""
+        firsts = zip(self._groups, self._firsts.tolist(), strict=False)
+        return {group.file: first - group.first_row for (group, _), first in firsts}
 
     def locate_row(self, number: int) -> str:
         block = int(np.searchsorted(self._firsts, number, "right")) - 1

@@ -21,7 +21,7 @@ import pipelines
 import readers
 from pipelines.convert import main
 from pipelines.job.options import Options, flag, make_options
-from pipelines.tasks.inputs import open_input, read_pieces
+from pipelines.tasks.inputs import open_input, read_fragments
 from pipelines.tasks.plan import group_into_tasks, plan_parts
 from readers.storage.locations import locate
 from seqcodecs import Error
@@ -341,8 +341,8 @@ def test_a_task_carries_only_its_own_part_of_the_plan(in_memory):
         table, options = rows(0, 10 * parts), make_options({"shards": parts})
         source = table if in_memory else parquet(f"{parts:03}.parquet", table, row_group_size=10)
         given = open_input(source, *locate(["out"]), options)
-        pickled = pickle.dumps(group_into_tasks(plan_parts(given.groups, options))[-1])
-        read = list(read_pieces(make_plan(given.schema), "ns", pickle.loads(pickled)[0].pieces))
+        pickled = pickle.dumps(group_into_tasks(plan_parts(given, options))[-1])
+        read = list(read_fragments(pickle.loads(pickled)[0].fragments, make_plan(given.schema)))
         assert (read[0][0]["id"].to_pylist(), read[0][2]) == (table["id"][-10:].to_pylist(), 10 * parts - 10)
         return len(pickled)
 

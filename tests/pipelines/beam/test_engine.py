@@ -11,9 +11,8 @@ import pytest
 import pipelines
 import readers
 from pipelines.beam.runners import configure
-from pipelines.beam.transport import pickled
 from pipelines.convert import main
-from pipelines.tasks.inputs import Held
+from pipelines.tasks.inputs import TableFragment
 from pipelines.tasks.plan import Part
 from tests.services.beam_pipelines import (
     counters,
@@ -96,6 +95,6 @@ def test_a_table_in_memory_with_a_lambda(tmp_path):
 
 
 def test_a_task_carries_only_its_own_rows():
-    task = (Part(0, (Held(pa.record_batch({"id": range(100_000)})[50:60], 50, 0, 10),)),)
-    assert len(pickled(task)) < 1000
-    assert pickle.loads(pickled(task)) == task
+    task = (Part(0, (TableFragment(pa.record_batch({"id": range(100_000)})).slice(50, 60),)),)
+    assert len(pickle.dumps(task)) < 1000
+    assert pickle.loads(pickle.dumps(task)) == task

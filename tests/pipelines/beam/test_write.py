@@ -15,7 +15,7 @@ from apache_beam.testing.util import assert_that, equal_to
 
 import readers
 from pipelines.beam import WriteRecords
-from pipelines.beam.transport import Chunk
+from pipelines.tasks.inputs import TableFragment
 from seqcodecs import Error
 from tests.helpers.comparing import assert_same_table
 from tests.services.beam_pipelines import counters, new_pipeline
@@ -118,7 +118,7 @@ def test_shards_are_even_whatever_the_elements(tmp_path):
 
 def test_a_slice_travels_without_the_rest_of_its_table():
     batch = pa.record_batch({"id": range(100_000)})[500:510]
-    data = pickle.dumps(Chunk(batch))
+    data = pickle.dumps(TableFragment(batch))
     assert len(data) < 1000
     assert pickle.loads(data).batch == batch
 
