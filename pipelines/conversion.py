@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipelines.commit.transaction import begin, commit, guarding, prepare
-from pipelines.job.job import sum_receipts
+from pipelines.commit.transaction import commit, execute, prepare
+from pipelines.job.job import Receipt
 from pipelines.job.options import make_options
 from pipelines.reporting import progress_bar, report, report_nothing
 from pipelines.tasks.engine import Deferred, Engine
@@ -46,15 +46,14 @@ def to_records(
     if isinstance(run_tasks, Deferred):
         run_tasks.build(transaction, group_into_tasks(parts))
         return job.contract.spec
-    with guarding(transaction):
-        receipts = begin(transaction)
-        resumed, finished = sum_receipts(receipts), {receipt.number for receipt in receipts}
-        if tasks := group_into_tasks([part for part in parts if part.number not in finished]):
-            with progress_bar(rows, resumed.rows_read, chosen.quiet) as bar:
-                receipts += run_tasks(tasks, bar.update)
-        spec = commit(transaction, receipts, rows=rows)
-    report(job, spec, sum_receipts(receipts), resumed, started)
-    return spec
+
+    def write(earlier: list[Receipt]) -> list[Receipt]:
+        finished = {receipt.number for receipt in earlier}
+        tasks = group_into_tasks([part for part in parts if part.number not in finished])
+        with progress_bar(rows, sum(receipt.rows_read for receipt in earlier), chosen.quiet or not tasks) as bar:
+            return run_tasks(tasks, bar.update) if tasks else []
+
+    return report(job, *execute(transaction, write, rows=rows), started)
 
 
 def _engine(name: str) -> Engine:

@@ -35,10 +35,11 @@ def report_nothing(transaction: Transaction, spec: Spec) -> Spec:
     return spec
 
 
-def report(job: Job, spec: Spec, done: Receipt, resumed: Receipt, started: float) -> None:
+def report(job: Job, spec: Spec, done: Receipt, resumed: Receipt, started: float) -> Spec:
     added = {shard.path.rpartition("/")[2] for shard in spec.shards}  # A repeated append adds none.
     if not job.options.quiet and (not done.shards or done.shards[0][1].path.rpartition("/")[2] in added):
         print(_summary(job, done, resumed, time.perf_counter() - started))
+    return spec
 
 
 def _summary(job: Job, done: Receipt, resumed: Receipt, seconds: float) -> str:

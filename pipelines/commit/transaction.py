@@ -1,8 +1,8 @@
-"""The steps of writing to an output folder, which every engine takes: prepare, begin, and commit or abandon."""
+"""The steps of writing to an output folder, which every engine takes: prepare, begin, and commit or abort."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -179,7 +179,7 @@ def _say_repeated(job: Job) -> None:
 def _leave(transaction: Transaction) -> Spec:
     job = transaction.job
     if transaction.committed:
-        abandon(transaction)
+        _remove_uncommitted(transaction)
     elif job.options.mode == "append":
         _say_repeated(job)
     return _as_one(parse_specs(job.output, transaction.before))
@@ -194,7 +194,7 @@ def _as_one(specs: Mapping[str, Spec]) -> Spec:
     )
 
 
-def abandon(transaction: Transaction) -> None:
+def _remove_uncommitted(transaction: Transaction) -> None:
     """Removes all that is not committed, and leaves the folder as the last commit had it."""
     job = transaction.job
     with commit_lock(job.output):
@@ -204,25 +204,45 @@ def abandon(transaction: Transaction) -> None:
             remove_if_empty(job.output)
 
 
-@contextmanager
-def guarding(transaction: Transaction) -> Iterator[None]:
-    """Abandons the work after an error, unless that may pass and the next run can take over finished shards."""
+def execute(
+    transaction: Transaction,
+    write: Callable[[list[Receipt]], list[Receipt]],
+    *,
+    rows: int | None = None,
+    resumable: bool = True,
+) -> tuple[Spec, Receipt, Receipt]:
+    """Begins, calls `write` with the receipts of an earlier run, and commits those together with the new ones.
+
+    Returns the spec, the sum of all receipts, and the sum of the earlier ones. A transaction whose steps run in
+    different processes calls `begin`, `commit` and `abort` itself.
+    """
     try:
-        yield
-    except Error as error:
-        told = error
-        with suppress(Error):
-            if isinstance(error, TransientError):
-                told = _explained(transaction, error)
-            if told is error or not isinstance(told, TransientError):
-                abandon(transaction)
-        if told is error:
-            raise
-        raise told from error.__cause__
+        earlier = begin(transaction)
+        receipts = earlier + write(earlier)
+        return commit(transaction, receipts, rows=rows), sum_receipts(receipts), sum_receipts(earlier)
+    except BaseException as error:
+        if explained := abort(transaction, error if resumable else None):
+            raise explained from error.__cause__
+        raise
 
 
-def _explained(transaction: Transaction, error: TransientError) -> Error:
-    """The same error if there is nothing to take over."""
+def abort(transaction: Transaction, error: BaseException | None = None) -> Error | None:
+    """Removes the work of a failed run, unless the next run can use it. May return a better error to raise.
+
+    `error` is None if the input may give other rows next time, so that no work is worth keeping.
+    """
+    if error is not None and not isinstance(error, Error):  # Such as Ctrl-C. Workers may still be writing.
+        return None
+    explained = None
+    with suppress(Error):
+        explained = _explain(transaction, error) if isinstance(error, TransientError) else None
+        if not isinstance(explained, TransientError):
+            _remove_uncommitted(transaction)
+    return explained
+
+
+def _explain(transaction: Transaction, error: TransientError) -> Error | None:
+    """Returns a TransientError if running again will use the work, and None if there is nothing to add."""
     job, fingerprints = transaction.job, transaction.fingerprints
     contents = _list_contents(job)
     if fingerprints.commit_mark(contents.specs) in contents.work:
@@ -232,4 +252,4 @@ def _explained(transaction: Transaction, error: TransientError) -> Error:
     receipts = f"{layout.WORK}/{job.fingerprint}/"
     if fingerprints.version and any(path.startswith(receipts) and path.endswith(".json") for path in contents.work):
         return TransientError(f"{error}. Run this again to go on from the finished shards")
-    return error
+    return None

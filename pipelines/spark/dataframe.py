@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -10,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 from pyspark import TaskContext
 
-from pipelines.commit.transaction import abandon, begin, commit, prepare
+from pipelines.commit.transaction import commit, execute, prepare
 from pipelines.job import transforms
-from pipelines.job.job import Job, Receipt, sum_receipts
+from pipelines.job.job import Job, Receipt
 from pipelines.job.options import make_options
 from pipelines.reporting import report, report_nothing
 from pipelines.spark import outcomes
@@ -22,7 +21,7 @@ from pipelines.spark.shipping import for_workers, ship
 from pipelines.spark.types import needed_columns, received, source_schema
 from pipelines.tasks.run import write_tables
 from readers.storage.locations import PathLike, locate
-from seqcodecs import Error, Spec
+from seqcodecs import Spec
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import UsageError
 from seqcodecs.plan import make_plan
@@ -54,17 +53,13 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
     if chosen.shards or chosen.workers:
         df = df.repartition(chosen.shards) if chosen.shards else df.coalesce(chosen.workers)
     done = df.mapInArrow(for_workers(deployment, partial(_write, TaskRunner(transaction.job), names)), outcomes.COLUMN)
-    try:
-        begin(transaction)
+
+    def collect(_: list[Receipt]) -> list[Receipt]:
         with outcomes.unwrapping():
-            receipts = outcomes.receipts_of([row[0] for row in done.collect()])
-        spec = commit(transaction, receipts)
-    except BaseException:  # A frame may give other rows next time, so nothing is kept to go on from.
-        with suppress(Error):
-            abandon(transaction)
-        raise
-    report(transaction.job, spec, sum_receipts(receipts), Receipt(), started)
-    return spec
+            return outcomes.receipts_of([row[0] for row in done.collect()])
+
+    # A frame may give other rows next time, so a later run cannot resume this one.
+    return report(transaction.job, *execute(transaction, collect, resumable=False), started)
 
 
 def require_frame(df: Any) -> None:

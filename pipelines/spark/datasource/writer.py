@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql.datasource import DataSourceArrowWriter, WriterCommitMessage
 
-from pipelines.commit.transaction import Transaction, abandon, begin, commit, prepare
+from pipelines.commit.transaction import Transaction, abort, begin, commit, prepare
 from pipelines.spark.bootstrap import Deployment
 from pipelines.spark.dataframe import write_partition
 from pipelines.spark.datasource import byte_arrays
@@ -51,8 +51,7 @@ class _Writer(ShippedObject, DataSourceArrowWriter):
         commit(self.transaction, [message.content for message in messages], once=False)
 
     def abort(self, messages: list[_Message | None]) -> None:
-        with suppress(Error):
-            abandon(self.transaction)
+        abort(self.transaction)
 
 
 @dataclass(frozen=True)

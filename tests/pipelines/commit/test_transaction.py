@@ -203,8 +203,10 @@ def test_of_two_commits_at_one_moment_one_wins():
 
     def commit(at):
         together.wait()
-        with suppress(Error), transaction.guarding(begun[at]):
+        try:
             return transaction.commit(begun[at], [receipts[at]])
+        except Error as error:
+            transaction.abort(begun[at], error)
 
     with ThreadPoolExecutor(2) as pool:
         (winner,) = [table for table, spec in zip(tables, pool.map(commit, [0, 1]), strict=True) if spec]
