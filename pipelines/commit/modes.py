@@ -1,7 +1,9 @@
 """What each --mode allows in an output folder, and what it keeps of the datasets there."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from posixpath import basename, dirname
+from typing import NamedTuple
 
 from pipelines.commit.contents import Contents
 from pipelines.job.job import Job, Receipt
@@ -9,8 +11,23 @@ from pipelines.job.options import Options
 from readers.storage import layout
 from readers.storage.locations import Location
 from seqcodecs import Error, Spec
+from seqcodecs.spec import Shard
 
 ADDING = ("append", "overwrite-partitions")
+
+
+class Change(NamedTuple):
+    """What a commit does to the datasets in a folder. A dataset that is not in `specs` is removed as a whole."""
+
+    specs: Mapping[str, Spec]  # By split. They still list the shards from before the change.
+    added: Sequence[tuple[str, Shard]] = ()  # Each with its split.
+    removed: Collection[Shard] = ()
+    is_empty: bool = False  # The spec files stay as they are, and the commit only cleans up.
+
+    def new_spec(self, split: str) -> Spec:
+        shards = [shard for shard in self.specs[split].shards if shard not in self.removed]
+        shards += [shard for name, shard in self.added if name == split]
+        return replace(self.specs[split], rows=sum(shard.rows for shard in shards), shards=tuple(shards))
 
 
 def kept(specs: Mapping[str, bytes], options: Options) -> Mapping[str, bytes]:
@@ -26,7 +43,7 @@ def check_writable(output: Location, contents: Contents, options: Options, *, ow
         raise Error(
             f"{output} holds files that seqrecords did not write, such as {contents.others[0]}; choose another folder"
         )
-    shards = [path for path in contents.ours if layout.SHARD.fullmatch(path.rpartition("/")[2])]
+    shards = [path for path in contents.ours if layout.SHARD.fullmatch(basename(path))]
     if shards and not contents.specs and not contents.work and options.mode != "overwrite":
         raise Error(
             f"{output} holds shards, such as {shards[0]}, but no {layout.SPEC}; choose another folder, or --mode"
@@ -47,7 +64,7 @@ def require_same_splits(output: Location, stored: Mapping[str, Spec], options: O
 
 
 def first_number(stored: Mapping[str, Spec]) -> int:
-    names = (shard.path.rpartition("/")[2] for spec in stored.values() for shard in spec.shards)
+    names = (basename(shard.path) for spec in stored.values() for shard in spec.shards)
     return 1 + max((int(match["number"]) for match in map(layout.SHARD.fullmatch, names) if match), default=-1)
 
 
@@ -55,16 +72,12 @@ def is_repeated(stored: Mapping[str, Spec], marks: Collection[str | None]) -> bo
     return bool(stored) and all(set(marks) & set(spec.appends) for spec in stored.values())
 
 
-def new_specs(job: Job, stored: Mapping[str, Spec], done: Receipt, marks: tuple[str, ...]) -> dict[str, Spec]:
-    """By split: the shards that stay, and then those just written."""
+def plan_change(job: Job, stored: Mapping[str, Spec], done: Receipt, marks: tuple[str, ...]) -> Change:
+    """Turns a mode into shards to add and to remove. `stored` has only the specs that the mode keeps."""
     final = replace(job.contract.final(done.profile), split_rule=job.options.split_rule)
-    replacing = job.options.mode == "overwrite-partitions"
-    replaced = {shard.path.rpartition("/")[0] for _, shard in done.shards if replacing}
-    specs = {}
-    for split in job.options.splits:
-        old = stored.get(split, final)
-        shards = [shard for shard in old.shards if shard.path.rpartition("/")[0] not in replaced]
-        shards += [shard for owner, shard in done.shards if owner == split]
-        rows = sum(shard.rows for shard in shards)
-        specs[split] = replace(final, rows=rows, shards=tuple(shards), appends=old.appends + marks, split=split or None)
-    return specs
+    old = {split: stored.get(split, final) for split in job.options.splits}
+    specs = {
+        name: replace(final, shards=s.shards, appends=s.appends + marks, split=name or None) for name, s in old.items()
+    }
+    replaced = {dirname(shard.path) for _, shard in done.shards if job.options.mode == "overwrite-partitions"}
+    return Change(specs, done.shards, {s for spec in old.values() for s in spec.shards if dirname(s.path) in replaced})

@@ -109,7 +109,7 @@ def begin(transaction: Transaction) -> list[Receipt]:
 def commit(
     transaction: Transaction, receipts: Iterable[Receipt], *, rows: int | None = None, once: bool = True
 ) -> Spec:
-    """Writes the specs, and then removes all that they do not list. `rows` is how many the input has, if known.
+    """Commits the shards of a conversion. `rows` is how many rows the input has, if that is known.
 
     With `once`, an append of records that were appended before adds nothing.
     """
@@ -119,14 +119,22 @@ def commit(
     _check_counts(done, rows)
     stored = parse_specs(job.output, modes.kept(transaction.before, job.options))
     marks = transaction.fingerprints.append_marks(done) if job.options.mode == "append" and once else ()
-    repeated = modes.is_repeated(stored, marks)
-    specs = stored if repeated else modes.new_specs(job, stored, done, marks)
-    texts = transaction.before if repeated else {split: spec.to_json().encode() for split, spec in specs.items()}
+    if not modes.is_repeated(stored, marks):
+        return commit_change(transaction, modes.plan_change(job, stored, done, marks))
+    spec = commit_change(transaction, modes.Change(stored, is_empty=True))
+    _say_repeated(job)
+    return spec
+
+
+def commit_change(transaction: Transaction, change: modes.Change) -> Spec:
+    """Publishes the new specs, and then removes every file of seqrecords that they do not list."""
+    job, specs = transaction.job, {split: change.new_spec(split) for split in change.specs}
+    texts = transaction.before if change.is_empty else {split: spec.to_json().encode() for split, spec in specs.items()}
     with commit_lock(job.output):
         contents = _list_contents(job)
         if contents.specs not in (transaction.before, texts):  # A commit that is retried finds its own specs there.
             raise _other_writer(job)
-        if not repeated and (absent := contents.first_absent(done.shards)):
+        if absent := contents.first_absent(change.added):
             raise TransientError(
                 f"{job.output / absent} was written, but is not there. Do all workers see the same {job.output}, and"
                 " is this its only writer? Nothing is committed"
@@ -136,8 +144,6 @@ def commit(
             contents = _list_contents(job)
         _announce(transaction, contents, texts)
         clean_up(job.output, contents, texts, job.work)
-    if repeated:
-        _say_repeated(job)
     for split, spec in specs.items():
         if not spec.rows:
             warnings.warn(f"{job.folder_of(split)} is an empty dataset: there were no rows to write", stacklevel=2)
