@@ -9,6 +9,7 @@ from seqcodecs.errors import Error
 from seqcodecs.plan import Node, Plan, Type, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types, schemas
+from seqcodecs.schema.casts import cast_loss
 from seqcodecs.spec import Spec
 
 
@@ -71,8 +72,6 @@ def first_loss(given: Plan, target: Plan) -> str | None:
         if leaf.name not in target.by_name:
             return f"a field {leaf.name}"
         kept = target.by_name[leaf.name][-1]
-        fractional = leaf.type in (Type.FLOAT, Type.DOUBLE, Type.DECIMAL)
-        finer = fractional and (leaf.type is Type.DECIMAL or leaf.dtype.itemsize > kept.dtype.itemsize)
-        if (finer and kept.type in (Type.FLOAT, Type.DOUBLE)) or arrow_types.cast_misleads(leaf.arrow, kept.arrow):
+        if cast_loss(leaf.arrow, kept.arrow) in ("meaning", "bits", "digits"):
             return f"{leaf.name} as {leaf.arrow}, which {kept.arrow} would round"
     return None

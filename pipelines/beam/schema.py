@@ -12,6 +12,7 @@ from seqcodecs import Error
 from seqcodecs.arrow import vectors
 from seqcodecs.schema import arrow_types, schemas
 from seqcodecs.schema.arrow_types import children, format_type, plain, with_children
+from seqcodecs.schema.casts import cast_loss
 
 
 def declared_schema(element_type: Any) -> pa.Schema:
@@ -112,8 +113,6 @@ def _require_field(array: pa.Array, field: pa.Field, name: str, chosen: bool) ->
 
 
 def _is_lossy(given: pa.DataType, wanted: pa.DataType) -> bool:
-    return (
-        arrow_types.cast_misleads(given, wanted)
-        or (pa.types.is_decimal(given) and wanted == pa.float64())
-        or (given in arrow_types.BINARIES and wanted in arrow_types.STRINGS)
-    )
+    """Python has no narrow floats, so a float32 field means that the user wants numbers to be rounded."""
+    loss = cast_loss(given, wanted)
+    return loss in ("meaning", "bytes") or (loss == "digits" and wanted == pa.float64())

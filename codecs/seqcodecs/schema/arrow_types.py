@@ -85,16 +85,6 @@ def format_type(type_: pa.DataType) -> str:
     return f"list<{format_type(type_.value_type)}>" if is_list(type_) else str(type_)
 
 
-def cast_misleads(given: pa.DataType, wanted: pa.DataType) -> bool:
-    """Whether it drops a part of each value, though Arrow calls it safe."""
-    types = pa.types
-    return (
-        (types.is_boolean(wanted) and given not in (wanted, pa.null()))
-        or (types.is_timestamp(given) and (types.is_date(wanted) or types.is_time(wanted)))
-        or (types.is_floating(given) and types.is_decimal(wanted))
-    )
-
-
 def no_such_column(name: str, schema: pa.Schema) -> Error:
     more = f" and {len(schema) - 30} more" if len(schema) > 30 else ""
     return Error(f"there is no column {name!r}; the columns are {', '.join(schema.names[:30])}{more}")

@@ -8,6 +8,7 @@ import pyarrow as pa
 from seqcodecs.errors import Error, UsageError
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import MAX_LEVELS, children, format_type, no_such_column, plain, with_children
+from seqcodecs.schema.casts import cast_loss
 
 
 def normalize(schema: pa.Schema) -> pa.Schema:
@@ -163,12 +164,7 @@ def _unify_leaves(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     if {getattr(a, "tz", None), getattr(b, "tz", None)} <= {"UTC", "Etc/UTC", "+00:00"}:
         b = pa.timestamp(b.unit, a.tz)
     for whole, other in ((a, b), (b, a)):
-        # pyarrow would promote these to types that round or wrap some of their values.
-        if pa.types.is_integer(whole) and whole.bit_width == 64 and pa.types.is_floating(other):
-            return None
-        if whole == pa.uint64() and pa.types.is_signed_integer(other):
-            return None
-        if pa.types.is_decimal(whole) and pa.types.is_floating(other):
+        if cast_loss(whole, other) in ("digits", "range"):  # pyarrow would promote them to a type that loses values.
             return None
         if pa.types.is_integer(whole) and pa.types.is_decimal(other):  # pyarrow would leave it a digit short.
             return _unify_leaves(

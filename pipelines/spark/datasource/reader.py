@@ -24,6 +24,7 @@ from seqcodecs.merge import merge_specs
 from seqcodecs.plan import Layout, Plan, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types
+from seqcodecs.schema.casts import cast_loss
 from seqcodecs.wire.records import group_by_size
 
 # Spark's own defaults for files: how much a task reads, and what opening a file counts for.
@@ -73,7 +74,7 @@ def _require_same_case(wanted: pa.Schema, held: Collection[str]) -> None:
 def _require_same_meaning(wanted: pa.Schema, stored: Plan) -> None:
     for leaf in make_plan(wanted).leaves:
         for held in stored.by_name.get(leaf.name, [])[-1:]:
-            if arrow_types.cast_misleads(held.arrow, leaf.arrow):
+            if cast_loss(held.arrow, leaf.arrow) == "meaning":
                 raise Error(
                     f"column {leaf.name} is {held.arrow}, which {leaf.arrow} cannot hold; read it, then cast it"
                 )
