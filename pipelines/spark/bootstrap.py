@@ -1,4 +1,7 @@
-"""Makes the shipped code importable in a Spark worker. It is pickled by value, so it imports nothing of ours."""
+"""Makes the shipped code importable in a Spark worker.
+
+These functions are pickled by value, so they must not use any function or class of seqrecords.
+"""
 
 import gc
 import importlib
@@ -11,7 +14,8 @@ import zipimport
 from importlib import metadata
 from typing import Any
 
-MARK = "seqrecords reports "
+from pipelines.remote.errors import MARK
+
 PACKAGES = ("seqcodecs", "readers", "pipelines")
 
 Deployment = dict[str, Any]
@@ -19,8 +23,8 @@ Deployment = dict[str, Any]
 
 
 def failure(message: str) -> RuntimeError:
-    """An exception whose message the driver can find again in the text that Spark makes of it."""
-    return RuntimeError(MARK + json.dumps(message))
+    """Has the text that `remote.errors.as_text` gives a TransientError. That module may not be importable yet."""
+    return RuntimeError(MARK + json.dumps(["transient", message]))
 
 
 def unpack(deployment: Deployment, pickled: bytes) -> Any:

@@ -1,8 +1,6 @@
 """Brings a Spark task's receipts, or its error, back to the driver."""
 
-import json
 import pickle
-import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,13 +9,12 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from pipelines.job.job import Job, Receipt
-from pipelines.spark import bootstrap
+from pipelines.remote.errors import as_text, from_text
 from readers.storage.upload import publish_bytes
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 
 COLUMN = "outcome binary"
-_REPORT = re.compile(re.escape(bootstrap.MARK) + r'("(?:[^"\\\n]|\\.)*")')
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class TaskRunner:
             require_shared(job)
             return pickle.dumps([] if (job.work / self.alarm).exists() else work())
         except TransientError as error:
-            raise bootstrap.failure(str(error)) from error
+            raise RuntimeError(as_text(error)) from error
         except Error as error:
             with suppress(Error):
                 publish_bytes(b"", job.work / self.alarm, job.work)
@@ -66,6 +63,6 @@ def unwrapping() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if report := _REPORT.search(str(error)):
-            raise TransientError(json.loads(report[1])) from None
+        if original := from_text(str(error)):
+            raise original from None
         raise
