@@ -1,6 +1,5 @@
 """A conversion from start to end: plan the tasks, have an engine run them, commit."""
 
-import importlib
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from pipelines.commit.transaction import commit, execute, prepare
 from pipelines.job.job import Receipt
 from pipelines.job.options import make_options
 from pipelines.reporting import progress_bar, report, report_nothing
+from pipelines.tasks import local
 from pipelines.tasks.engine import Deferred, Engine
 from pipelines.tasks.inputs import open_input
 from pipelines.tasks.plan import group_into_tasks, plan_parts
@@ -57,7 +57,14 @@ def to_records(
 
 
 def _engine(name: str) -> Engine:
+    """Imports Spark or Beam only when it is asked for."""
     with needs_extra(name):
-        return importlib.import_module(
-            "pipelines.tasks.local" if name == "local" else f"pipelines.{name}.engine"
-        ).engine
+        if name == "spark":
+            from pipelines.spark.engine import engine as spark_engine
+
+            return spark_engine
+        if name == "beam":
+            from pipelines.beam.engine import engine as beam_engine
+
+            return beam_engine
+    return local.engine

@@ -13,7 +13,7 @@ from readers.sources.discovery import discover
 from readers.sources.factory import LoadOptions, open_records
 from readers.sources.records import RecordSource
 from readers.storage import layout
-from readers.storage.delete import remove_folder
+from readers.storage.delete import remove, remove_folder
 from readers.storage.locations import Location
 from readers.storage.upload import make_folder
 from seqcodecs import Error, Spec
@@ -63,8 +63,8 @@ def to_parquet(paths: list[str], output: Location, quiet: bool) -> None:
             make_folder(staging)
             sizes = _write_files(source, staging, quiet)
             if renaming:
-                output.filesystem.open_output_stream((staging / layout.SUCCESS).path).close()
-                output.filesystem.move(staging.path, output.path)
+                (staging / layout.SUCCESS).create().close()
+                staging.move_to(output)
             else:
                 _move_out(staging, output, list(sizes))
     finally:
@@ -78,12 +78,12 @@ def to_parquet(paths: list[str], output: Location, quiet: bool) -> None:
 def _move_out(staging: Location, output: Location, names: list[str]) -> None:
     try:
         for name in names:
-            output.filesystem.move((staging / name).path, (output / name).path)
-        output.filesystem.open_output_stream((output / layout.SUCCESS).path).close()
+            (staging / name).move_to(output / name)
+        (output / layout.SUCCESS).create().close()
     except BaseException:
         for name in names:
-            with suppress(OSError):
-                output.filesystem.delete_file((output / name).path)
+            with suppress(Error):
+                remove(output, [name])
         raise
 
 
@@ -95,7 +95,7 @@ def _write_files(source: RecordSource, staging: Location, quiet: bool) -> dict[s
     group = next(groups, pa.Table.from_batches([], plan.schema))
     while group is not None:
         name = f"part-{len(sizes):05d}.parquet"
-        with staging.filesystem.open_output_stream((staging / name).path) as file:
+        with (staging / name).create() as file:
             try:
                 with pq.ParquetWriter(file, plan.schema, write_page_checksum=True) as writer:
                     while group is not None and file.tell() < _FILE_BYTES:

@@ -15,12 +15,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import pipelines
 import readers
 import seqcodecs
 from seqcodecs import _native
 
-_PACKAGES = (seqcodecs, readers, pipelines)
+_PACKAGES = {
+    "seqcodecs": Path(seqcodecs.__file__).parent,
+    "readers": Path(readers.__file__).parent,
+    "pipelines": Path(__file__).parents[1],
+}
 
 
 def platform_tag() -> str:
@@ -37,11 +40,10 @@ def library_versions() -> dict[str, tuple[int, ...]]:
 def build_wheel(folder: Path) -> Path:
     """From the files that are imported, so it is this very version however it was installed."""
     files = {}
-    for package in _PACKAGES:
-        root = Path(package.__path__[0])
+    for package, root in _PACKAGES.items():
         for path in sorted(root.rglob("*")):
             if path.suffix in (".py", ".pyi", ".so", ".typed"):
-                files[path.relative_to(root.parent).as_posix()] = path.read_bytes()
+                files[f"{package}/{path.relative_to(root).as_posix()}"] = path.read_bytes()
     installed = metadata.distribution("seqrecords")
     name, tag = f"seqrecords-{installed.version}", f"cp311-abi3-{platform_tag()}"
     about = {
@@ -80,7 +82,7 @@ def user_sources(function: Callable[..., Any]) -> dict[str, bytes]:
     if root is None or root == _import_root("csv") or root.name in ("site-packages", "dist-packages"):
         return {}
     tops = {name.partition(".")[0] for name in list(sys.modules) if _import_root(name) == root}
-    tops -= {"__main__", "__mp_main__", *(package.__name__ for package in _PACKAGES)}
+    tops -= {"__main__", "__mp_main__", *_PACKAGES}
     paths = [path for top in sorted(tops) for path in (root / f"{top}.py", *sorted((root / top).rglob("*.py")))]
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths if path.is_file()}
 

@@ -86,6 +86,12 @@ class Location:
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
 
+    def create(self) -> pa.NativeFile:
+        return self.filesystem.open_output_stream(self.path)
+
+    def move_to(self, target: "Location") -> None:
+        self.filesystem.move(self.path, target.path)
+
     def read(self, most: int | None = None) -> bytes | None:
         """None if there is no such file."""
         with self._looking():

@@ -85,7 +85,7 @@ def commit(writing: Writing, names: list[str]) -> None:
     remove(output, [layout.SUCCESS])
     with output.translate_errors("write to"):
         for name in names:
-            output.filesystem.move((writing.staging / name).path, (output / name).path)
+            (writing.staging / name).move_to(output / name)
     remove(output, [name for name in before if overwrite and _FILE.fullmatch(name)])
     publish_bytes(b"", output / layout.SUCCESS, writing.staging)
     for name in before:
