@@ -6,17 +6,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipelines.commit.transaction import commit, execute, prepare
-from pipelines.job.job import Receipt
-from pipelines.job.options import make_options
-from pipelines.reporting import progress_bar, report, report_nothing
-from pipelines.tasks import local
-from pipelines.tasks.engine import Deferred, Engine
-from pipelines.tasks.inputs import open_input
-from pipelines.tasks.plan import group_into_tasks, plan_parts
 from readers.storage.locations import PathLike, locate
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, needs_extra
+
+from .commit.transaction import commit, execute, prepare
+from .job.job import Receipt
+from .job.options import make_options
+from .reporting import progress_bar, report, report_nothing
+from .tasks import local
+from .tasks.engine import Deferred, Engine
+from .tasks.inputs import open_input
+from .tasks.plan import group_into_tasks, plan_parts
 
 
 def to_records(
@@ -60,11 +61,11 @@ def _engine(name: str) -> Engine:
     """Imports Spark or Beam only when it is asked for."""
     with needs_extra(name):
         if name == "spark":
-            from pipelines.spark.engine import engine as spark_engine
+            from .spark.engine import engine as spark_engine
 
             return spark_engine
         if name == "beam":
-            from pipelines.beam.engine import engine as beam_engine
+            from .beam.engine import engine as beam_engine
 
             return beam_engine
     return local.engine

@@ -4,9 +4,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pipelines import commands
-from pipelines.conversion import to_records
-from pipelines.job.options import add_flags
+if __name__ == "__main__" and not __package__:  # spark-submit runs this file as a script, where relative imports fail.
+    from seqrecords.convert import main as installed_main
+
+    sys.exit(installed_main())
+
+from . import commands
+from .conversion import to_records
+from .job.options import add_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     known, others = parser.parse_known_args(arguments)
     options = vars(known)
     if known.transform and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # As `python -m` has it.
+        # `python -m` also finds modules there. A project's own package `pipelines` has to come before the alias.
+        sys.path.insert(0 if os.path.exists("pipelines/__init__.py") else len(sys.path), os.getcwd())
 
     def convert() -> None:
         to_records(options.pop("input"), options.pop("output"), beam_options=others, **options)

@@ -4,13 +4,14 @@ import io
 import sys
 from collections.abc import Sequence
 
-from pipelines import commands
-from pipelines.inspection.export import parser_source, tfmd_schema
-from pipelines.inspection.stats import collect_stats, first_rows
-from pipelines.inspection.summary import compression_name, summarize
-from pipelines.inspection.text import show_row
 from readers.sources.factory import LoadOptions, open_source
 from seqcodecs.errors import UsageError
+
+from . import commands
+from .inspection.export import parser_source, tfmd_schema
+from .inspection.stats import collect_stats, first_rows
+from .inspection.summary import compression_name, summarize
+from .inspection.text import show_row
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

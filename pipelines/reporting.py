@@ -6,9 +6,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pipelines.commit.transaction import Transaction
-from pipelines.job.job import Job, Receipt
 from seqcodecs import Spec
+
+from .commit.transaction import Transaction
+from .job.job import Job, Receipt
 
 
 def progress_bar(rows: int, done: int, quiet: bool) -> Any:

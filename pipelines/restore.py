@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Sequence
 
-from pipelines import commands
-from pipelines.inspection.to_parquet import (
+from readers.storage.locations import locate
+
+from . import commands
+from .inspection.to_parquet import (
     to_parquet,
 )
-from readers.storage.locations import locate
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

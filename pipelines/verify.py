@@ -6,14 +6,15 @@ from functools import partial
 
 from tqdm import tqdm
 
-from pipelines import commands
-from pipelines.inspection.check import Findings, check_folder, check_shard, shards_to_check
-from pipelines.inspection.compare import compare_with_source
-from pipelines.reporting import format_bytes, pluralize
 from readers.sources.discovery import discover
 from readers.sources.factory import LoadOptions, open_records
 from readers.threads import ThreadGroup, cpu_count
 from seqcodecs import Error
+
+from . import commands
+from .inspection.check import Findings, check_folder, check_shard, shards_to_check
+from .inspection.compare import compare_with_source
+from .reporting import format_bytes, pluralize
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """Reads records and Parquet as batches for training."""
 
 import importlib
+import pkgutil
 from types import ModuleType
 
 from readers.batches import Batches
@@ -8,8 +9,13 @@ from readers.dataset import Dataset
 from readers.loading import load
 from readers.padding import Pad
 from readers.ragged import Ragged
+from seqcodecs.import_names import SharedPath, warn_of_hidden_modules
 
 __all__ = ["Batches", "Dataset", "Pad", "Ragged", "load"]
+
+# A project may have a folder `readers/` of its own.
+warn_of_hidden_modules(__name__, [module.name for module in pkgutil.iter_modules(__path__)])
+__path__ = SharedPath(__name__, __path__)  # type: ignore[assignment]
 
 
 def __getattr__(name: str) -> ModuleType:

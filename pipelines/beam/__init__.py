@@ -1,6 +1,6 @@
 """Records in Beam pipelines."""
 
-from pipelines.beam.read import ReadRecords
-from pipelines.beam.write import WriteRecords
+from .read import ReadRecords
+from .write import WriteRecords
 
 __all__ = ["ReadRecords", "WriteRecords"]

@@ -11,19 +11,20 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import StandardOptions
 from apache_beam.runners.runner import PipelineState
 
-from pipelines.beam import steps
-from pipelines.beam.runners import configure, is_dataflow, is_local, only_builds, stage
-from pipelines.beam.transport import Payload
-from pipelines.commit.transaction import Transaction
-from pipelines.job.job import Job, Receipt
-from pipelines.remote import package
-from pipelines.remote.errors import MARK, from_text
-from pipelines.tasks.engine import Deferred, RunTasks
-from pipelines.tasks.plan import Task
 from readers.storage.locations import Location
 from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.errors import TransientError, UsageError
+
+from ..commit.transaction import Transaction
+from ..job.job import Job, Receipt
+from ..remote import package
+from ..remote.errors import MARK, from_text
+from ..tasks.engine import Deferred, RunTasks
+from ..tasks.plan import Task
+from . import steps
+from .runners import configure, is_dataflow, is_local, only_builds, stage
+from .transport import Payload
 
 
 def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks | Deferred:

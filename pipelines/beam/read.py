@@ -10,9 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 import readers
-from pipelines.beam.runners import stage
-from pipelines.beam.steps import count
-from pipelines.beam.transport import Distribute
 from readers.batching.chain import Chain
 from readers.batching.order import Slice
 from readers.sources.base import Rows
@@ -20,6 +17,10 @@ from readers.sources.records import RecordSource
 from readers.storage.locations import PathLike
 from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from seqcodecs import Error, Spec
+
+from .runners import stage
+from .steps import count
+from .transport import Distribute
 
 PIECE_BYTES = 64_000_000
 

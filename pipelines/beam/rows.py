@@ -16,12 +16,13 @@ import pyarrow as pa
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.timestamp import Timestamp
 
-from pipelines.tasks.inputs import TableFragment
 from seqcodecs import Error
 from seqcodecs.columns import offsets_of
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import MAX_LEVELS
 from seqcodecs.wire.encoder import BATCH_BYTES, decoded_size, split_by_size
+
+from ..tasks.inputs import TableFragment
 
 _FAMILIES: dict[str, Any] = {  # A subclass comes before its base.
     "struct": Mapping | beam.Row,

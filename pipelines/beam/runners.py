@@ -23,11 +23,12 @@ from apache_beam.options.pipeline_options import (
 )
 from apache_beam.runners.runner import PipelineRunner, create_runner
 
-from pipelines.remote import package
 from readers.storage.locations import Location
 from readers.threads import cpu_count
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
+
+from ..remote import package
 
 # The newest symbol versions in Debian 12, which Beam's containers are built on.
 _WORKER_LIBRARIES = {"GLIBC": (2, 36), "GLIBCXX": (3, 4, 30), "CXXABI": (1, 3, 13)}

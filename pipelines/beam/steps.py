@@ -7,16 +7,17 @@ from contextlib import suppress
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
-from pipelines.beam.transport import Distribute, Payload
-from pipelines.commit.transaction import Transaction, begin, commit
-from pipelines.job.job import Job, Receipt
-from pipelines.remote.errors import as_text
-from pipelines.tasks.plan import Task
-from pipelines.tasks.run import run_task
 from readers.storage.locations import Location
 from readers.storage.upload import publish_bytes
 from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
+
+from ..commit.transaction import Transaction, begin, commit
+from ..job.job import Job, Receipt
+from ..remote.errors import as_text
+from ..tasks.plan import Task
+from ..tasks.run import run_task
+from .transport import Distribute, Payload
 
 
 class _RunTasks(beam.DoFn):

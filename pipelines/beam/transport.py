@@ -15,6 +15,8 @@ from apache_beam.internal.cloudpickle import cloudpickle
 
 from seqcodecs import Error
 
+from ..remote.package import module_names
+
 T = TypeVar("T")
 
 _unpacking = threading.Lock()
@@ -51,7 +53,7 @@ class Payload(Generic[T]):
 
 
 def _unpack(sources: Mapping[str, bytes]) -> None:
-    lacking = any(path.removesuffix(".py").partition("/")[0] not in sys.modules for path in sources)
+    lacking = any(name not in sys.modules for name in module_names(sources))
     with _unpacking:
         if not lacking or (key := frozenset(sources.items())) in _folders:
             return

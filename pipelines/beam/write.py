@@ -11,19 +11,6 @@ import pyarrow as pa
 from apache_beam.transforms import trigger, window
 from apache_beam.transforms.window import GlobalWindows
 
-from pipelines.beam.rows import ToFragments
-from pipelines.beam.runners import is_local, only_builds, stage
-from pipelines.beam.schema import completed, declared_schema, require_fit, widest
-from pipelines.beam.steps import commit_step, count_written
-from pipelines.beam.transport import Payload
-from pipelines.commit.contents import list_contents
-from pipelines.commit.transaction import Transaction, begin, prepare
-from pipelines.job import transforms
-from pipelines.job.job import Job, Receipt
-from pipelines.job.options import Options, make_options
-from pipelines.remote import package
-from pipelines.tasks.inputs import TableFragment, selected_schema
-from pipelines.tasks.run import PartWriter, table_adder
 from readers.storage import layout
 from readers.storage.locations import Location, PathLike, locate
 from seqcodecs import Error
@@ -31,6 +18,20 @@ from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import UsageError
 from seqcodecs.plan import make_plan
 from seqcodecs.schema import schemas
+
+from ..commit.contents import list_contents
+from ..commit.transaction import Transaction, begin, prepare
+from ..job import transforms
+from ..job.job import Job, Receipt
+from ..job.options import Options, make_options
+from ..remote import package
+from ..tasks.inputs import TableFragment, selected_schema
+from ..tasks.run import PartWriter, table_adder
+from .rows import ToFragments
+from .runners import is_local, only_builds, stage
+from .schema import completed, declared_schema, require_fit, widest
+from .steps import commit_step, count_written
+from .transport import Payload
 
 _SAMPLE_FRAGMENTS, _SAMPLE_ROWS = 16, 1024
 

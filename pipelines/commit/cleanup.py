@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Mapping
 
-from pipelines.commit.contents import Contents, is_work, parse_specs, path_in_split
 from readers.storage import layout
 from readers.storage.delete import remove, remove_folder, remove_if_empty
 from readers.storage.locations import Location
 from readers.storage.upload import discard_spools, make_folder, publish_bytes
+
+from .contents import Contents, is_work, parse_specs, path_in_split
 
 
 def clean_up(output: Location, contents: Contents, texts: Mapping[str, bytes], work: Location) -> None:

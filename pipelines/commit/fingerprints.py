@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from pipelines.job import transforms
-from pipelines.job.job import Receipt
-from pipelines.job.options import Options
 from readers.storage import layout
 from readers.storage.listing import File
 from seqcodecs import Spec
+
+from ..job import transforms
+from ..job.job import Receipt
+from ..job.options import Options
 
 
 def digest(*parts: object) -> str:

@@ -5,13 +5,14 @@ from dataclasses import replace
 from posixpath import basename, dirname
 from typing import NamedTuple
 
-from pipelines.commit.contents import Contents
-from pipelines.job.job import Job, Receipt
-from pipelines.job.options import Options
 from readers.storage import layout
 from readers.storage.locations import Location
 from seqcodecs import Error, Spec
 from seqcodecs.spec import Shard
+
+from ..job.job import Job, Receipt
+from ..job.options import Options
+from .contents import Contents
 
 ADDING = ("append", "overwrite-partitions")
 

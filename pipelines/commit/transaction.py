@@ -7,14 +7,6 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from pipelines.commit import modes
-from pipelines.commit.cleanup import clean_up, publish_specs
-from pipelines.commit.contents import CLAIM, Contents, list_contents, parse_specs, path_in_split
-from pipelines.commit.fingerprints import Fingerprints, take_fingerprints
-from pipelines.job import transforms
-from pipelines.job.contract import make_contract
-from pipelines.job.job import Job, Receipt, sum_receipts
-from pipelines.job.options import Options
 from readers.storage import layout
 from readers.storage.delete import remove, remove_if_empty
 from readers.storage.listing import File
@@ -23,6 +15,15 @@ from readers.storage.upload import commit_lock, has_atomic_replace, make_folder,
 from readers.threads import parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
+
+from ..job import transforms
+from ..job.contract import make_contract
+from ..job.job import Job, Receipt, sum_receipts
+from ..job.options import Options
+from . import modes
+from .cleanup import clean_up, publish_specs
+from .contents import CLAIM, Contents, list_contents, parse_specs, path_in_split
+from .fingerprints import Fingerprints, take_fingerprints
 
 
 @dataclass(frozen=True)

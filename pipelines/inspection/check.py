@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipelines.reporting import pluralize
 from readers.sources.discovery import Discovered, StoredDataset
 from readers.storage import layout
 from readers.storage.listing import list_files
@@ -15,6 +14,8 @@ from readers.tfrecord.shards import DamagePolicy, ShardFile, detect_compression,
 from seqcodecs import Error
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.infer import Survey
+
+from ..reporting import pluralize
 
 
 @dataclass

@@ -11,10 +11,6 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from pipelines.inspection.text import printable, show_value
-from pipelines.job.options import Options
-from pipelines.reporting import pluralize
-from pipelines.tasks.inputs import Input, open_input, read_fragments
 from readers.batching.chain import Chain
 from readers.parquet.footers import leaf_names
 from readers.sources.base import Rebatcher, Rows
@@ -30,6 +26,11 @@ from seqcodecs.merge import first_loss
 from seqcodecs.plan import Node, Plan, Type, make_plan
 from seqcodecs.schema import schemas
 from seqcodecs.wire.encoder import Encoder
+
+from ..job.options import Options
+from ..reporting import pluralize
+from ..tasks.inputs import Input, open_input, read_fragments
+from .text import printable, show_value
 
 _BUCKETS = 1 << 18
 _MAX_BUCKETS = 16  # Of those that differ, to look into.

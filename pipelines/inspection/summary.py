@@ -2,9 +2,6 @@
 
 from dataclasses import replace
 
-from pipelines.inspection.stats import Stats
-from pipelines.inspection.text import leaf_table, percent
-from pipelines.reporting import format_bytes, pluralize
 from readers.sources.base import Source
 from readers.sources.parquet import ParquetSource
 from readers.sources.records import RecordSource
@@ -12,6 +9,10 @@ from readers.tfrecord.decompress import Compression
 from readers.tfrecord.shards import detect_compression
 from seqcodecs.plan import Role
 from seqcodecs.profile import Profile
+
+from ..reporting import format_bytes, pluralize
+from .stats import Stats
+from .text import leaf_table, percent
 
 
 def compression_name(source: Source) -> str:

@@ -8,9 +8,10 @@ from itertools import islice, zip_longest
 
 import pyarrow as pa
 
-from pipelines.inspection.stats import Stats
 from seqcodecs import Spec
 from seqcodecs.plan import Node, Plan, Role, Type
+
+from .stats import Stats
 
 _HEADINGS = ("column", "type", "shape", "nulls", "in record", "bytes", "lengths")
 _BARS = "▁▂▃▄▅▆▇█"

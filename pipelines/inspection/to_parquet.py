@@ -7,7 +7,6 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipelines.reporting import format_bytes, pluralize, progress_bar
 from readers.batching.chain import Chain
 from readers.sources.discovery import discover
 from readers.sources.factory import LoadOptions, open_records
@@ -20,6 +19,8 @@ from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.plan import Node, Plan, make_plan
 from seqcodecs.schema import arrow_types
+
+from ..reporting import format_bytes, pluralize, progress_bar
 
 _UNVIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from pipelines.job.options import Options
 from seqcodecs import Error, Spec
 from seqcodecs.categories import positions
 from seqcodecs.columns import Columns
@@ -15,6 +14,8 @@ from seqcodecs.merge import merge_specs, require_readable
 from seqcodecs.plan import Layout, Node, Plan, Type, make_plan
 from seqcodecs.profile import Profile, check, declare, is_ordered
 from seqcodecs.schema import arrow_types, schemas
+
+from .options import Options
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from pipelines.job.contract import Contract
-from pipelines.job.options import Options
 from readers.storage import layout
 from readers.storage.locations import Location
 from readers.udf.function import Function
@@ -16,6 +14,9 @@ from seqcodecs import columns_json
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.spec import Shard
+
+from .contract import Contract
+from .options import Options
 
 
 @dataclass(frozen=True)

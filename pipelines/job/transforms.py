@@ -9,11 +9,12 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from pipelines.job.options import Options
 from readers.udf.function import Function
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 from seqcodecs.schema import arrow_types, schemas
+
+from .options import Options
 
 _MAX_TRIALS = 64
 _OURS = (__file__, inspect.getfile(Function))

@@ -9,7 +9,7 @@ import re
 import sys
 import sysconfig
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -18,11 +18,12 @@ from typing import Any
 import readers
 import seqcodecs
 from seqcodecs import _native
+from seqcodecs.import_names import is_our_folder, is_ours
 
 _PACKAGES = {
     "seqcodecs": Path(seqcodecs.__file__).parent,
     "readers": Path(readers.__file__).parent,
-    "pipelines": Path(__file__).parents[1],
+    "seqrecords": Path(__file__).parents[1],
 }
 
 
@@ -44,6 +45,8 @@ def build_wheel(folder: Path) -> Path:
         for path in sorted(root.rglob("*")):
             if path.suffix in (".py", ".pyi", ".so", ".typed"):
                 files[f"{package}/{path.relative_to(root).as_posix()}"] = path.read_bytes()
+    if is_ours("pipelines"):  # Otherwise the name belongs to the project, and must be free on the workers too.
+        files["pipelines/__init__.py"] = files["seqrecords/__init__.py"]
     installed = metadata.distribution("seqrecords")
     name, tag = f"seqrecords-{installed.version}", f"cp311-abi3-{platform_tag()}"
     about = {
@@ -82,9 +85,23 @@ def user_sources(function: Callable[..., Any]) -> dict[str, bytes]:
     if root is None or root == _import_root("csv") or root.name in ("site-packages", "dist-packages"):
         return {}
     tops = {name.partition(".")[0] for name in list(sys.modules) if _import_root(name) == root}
-    tops -= {"__main__", "__mp_main__", *_PACKAGES}
+    tops -= {"__main__", "__mp_main__", "seqcodecs"}
+    tops = {top for top in tops if not is_our_folder(root / top)}
     paths = [path for top in sorted(tops) for path in (root / f"{top}.py", *sorted((root / top).rglob("*.py")))]
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths if path.is_file()}
+
+
+def module_names(paths: Collection[str]) -> set[str]:
+    """The top-level modules of the files that `user_sources` found.
+
+    In a folder whose name is shared with seqrecords, only the modules inside belong to the user.
+    """
+    names = set()
+    for path in paths:
+        parts = path.removesuffix(".py").split("/")
+        is_shared = parts[0] in ("pipelines", "readers") and f"{parts[0]}/__init__.py" not in paths
+        names.add(".".join(parts[:2]) if is_shared else parts[0])
+    return names
 
 
 def _import_root(name: str) -> Path | None:

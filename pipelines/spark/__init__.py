@@ -3,8 +3,8 @@
 from seqcodecs.errors import needs_extra as _needs_extra
 
 with _needs_extra("spark"):
-    from pipelines.spark.caching import cache
-    from pipelines.spark.dataframe import write
-    from pipelines.spark.datasource.formats import register
+    from .caching import cache
+    from .dataframe import write
+    from .datasource.formats import register
 
 __all__ = ["cache", "register", "write"]

@@ -14,9 +14,9 @@ import zipimport
 from importlib import metadata
 from typing import Any
 
-from pipelines.remote.errors import MARK
+from ..remote.errors import MARK
 
-PACKAGES = ("seqcodecs", "readers", "pipelines")
+PACKAGES = ("seqcodecs", "readers", "seqrecords")
 
 Deployment = dict[str, Any]
 """The names of a session's archives, and what the driver runs. See `shipping.ship`."""
@@ -28,7 +28,7 @@ def failure(message: str) -> RuntimeError:
 
 
 def unpack(deployment: Deployment, pickled: bytes) -> Any:
-    if "pipelines.spark" not in sys.modules:
+    if "seqrecords.spark" not in sys.modules:
         _import_package(deployment)
     # Before each task, Spark has every cached importer of pyspark.zip read that archive's index again, for 0.1 s.
     for path, finder in list(sys.path_importer_cache.items()):
@@ -64,8 +64,12 @@ def _comes_from(folder: str, name: str) -> bool:
 
 
 def _forget(packages: tuple[str, ...]) -> None:
-    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+    prefixes = tuple(f"{package}." for package in packages)
+    for name in [name for name in sys.modules if f"{name}.".startswith(prefixes)]:
         del sys.modules[name]
+    for parent, _, child in (package.rpartition(".") for package in packages):
+        if parent in sys.modules:  # Or `from parent import child` would still find the old module.
+            vars(sys.modules[parent]).pop(child, None)
 
 
 def _import_package(deployment: Deployment) -> None:
@@ -80,7 +84,7 @@ def _import_package(deployment: Deployment) -> None:
             sys.path.remove(folder)
             _forget(PACKAGES)
             _require_installed(deployment, error)
-        importlib.import_module("pipelines.spark")
+        importlib.import_module("seqrecords.spark")
     except ModuleNotFoundError as error:
         raise _lacking(error) from None
     # Spark collects garbage after each task, which would walk all these modules each time.

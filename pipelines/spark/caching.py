@@ -8,9 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from pipelines.commit.cleanup import clean_up
-from pipelines.commit.contents import list_contents
-from pipelines.spark.dataframe import require_frame, write
 from readers import Dataset, load
 from readers.storage import layout
 from readers.storage.delete import remove_if_empty
@@ -18,6 +15,10 @@ from readers.storage.locations import Location, PathLike, locate
 from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
+
+from ..commit.cleanup import clean_up
+from ..commit.contents import list_contents
+from .dataframe import require_frame, write
 
 
 @dataclass(eq=False)

@@ -9,23 +9,24 @@ from typing import Any
 import pyarrow as pa
 from pyspark import TaskContext
 
-from pipelines.commit.transaction import commit, execute, prepare
-from pipelines.job import transforms
-from pipelines.job.job import Job, Receipt
-from pipelines.job.options import make_options
-from pipelines.reporting import report, report_nothing
-from pipelines.spark import outcomes
-from pipelines.spark.bootstrap import Deployment
-from pipelines.spark.outcomes import TaskRunner
-from pipelines.spark.shipping import for_workers, ship
-from pipelines.spark.types import needed_columns, received, source_schema
-from pipelines.tasks.run import write_tables
 from readers.storage.locations import PathLike, locate
 from seqcodecs import Spec
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import UsageError
 from seqcodecs.plan import make_plan
 from seqcodecs.wire.encoder import split_by_size
+
+from ..commit.transaction import commit, execute, prepare
+from ..job import transforms
+from ..job.job import Job, Receipt
+from ..job.options import make_options
+from ..reporting import report, report_nothing
+from ..tasks.run import write_tables
+from . import outcomes
+from .bootstrap import Deployment
+from .outcomes import TaskRunner
+from .shipping import for_workers, ship
+from .types import needed_columns, received, source_schema
 
 _SAMPLE_BATCHES = 32
 

@@ -9,18 +9,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipelines.job.job import Job, Receipt
-from pipelines.spark import outcomes
-from pipelines.spark.bootstrap import Deployment
-from pipelines.spark.outcomes import TaskRunner
-from pipelines.spark.sessions import context_of, find_session
-from pipelines.spark.shipping import for_workers, ship
-from pipelines.tasks.engine import RunTasks
-from pipelines.tasks.plan import Task
-from pipelines.tasks.run import run_task
 from readers.storage.locations import Location
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
+
+from ..job.job import Job, Receipt
+from ..tasks.engine import RunTasks
+from ..tasks.plan import Task
+from ..tasks.run import run_task
+from . import outcomes
+from .bootstrap import Deployment
+from .outcomes import TaskRunner
+from .sessions import context_of, find_session
+from .shipping import for_workers, ship
 
 _BYTES_PER_SPARK_TASK = 128_000_000
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from pipelines.job.job import Job, Receipt
-from pipelines.remote.errors import as_text, from_text
 from readers.storage.upload import publish_bytes
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
+
+from ..job.job import Job, Receipt
+from ..remote.errors import as_text, from_text
 
 COLUMN = "outcome binary"
 

@@ -19,12 +19,13 @@ from typing import Any
 
 from pyspark import cloudpickle
 
-from pipelines.remote.package import build_wheel, user_sources
-from pipelines.spark import bootstrap
-from pipelines.spark.bootstrap import Deployment
-from pipelines.spark.sessions import context_of
 from readers.udf.function import Function
 from seqcodecs import Error
+
+from ..remote.package import build_wheel, module_names, user_sources
+from . import bootstrap
+from .bootstrap import Deployment
+from .sessions import context_of
 
 cloudpickle.register_pickle_by_value(bootstrap)
 
@@ -46,7 +47,7 @@ def ship(session: Any, transform: Function | None = None) -> Deployment:
     return {
         "package": package.name,
         "code": code and code.name,
-        "modules": tuple({path.removesuffix(".py").partition("/")[0] for path in sources}),
+        "modules": tuple(module_names(sources)),
         "version": _version(),
         "platform": sysconfig.get_platform(),
     }

@@ -9,11 +9,12 @@ from pyspark.errors import PySparkException
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 from pyspark.sql.types import StructField, StructType
 
-from pipelines.job.options import Options
-from pipelines.tasks.inputs import selected_schema
 from seqcodecs import Error
 from seqcodecs.arrow import vectors
 from seqcodecs.schema import arrow_types, schemas
+
+from ..job.options import Options
+from ..tasks.inputs import selected_schema
 
 # Before it took a zone, Spark always gave UTC.
 _IN_UTC = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}

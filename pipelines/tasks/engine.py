@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipelines.job.job import Job, Receipt
-from pipelines.tasks.plan import Task
 from readers.storage.locations import Location
+
+from ..job.job import Job, Receipt
+from .plan import Task
 
 RunTasks = Callable[[Sequence[Task], Callable[[int], object]], list[Receipt]]
 """Maps `run_task`, tells the callback of rows as they are done, and returns each part's receipt once."""

@@ -8,8 +8,6 @@ from typing import Any, Protocol, Self
 import numpy as np
 import pyarrow as pa
 
-from pipelines.commit import modes
-from pipelines.job.options import Options
 from readers.parquet.footers import read_footers
 from readers.parquet.row_groups import whole_groups
 from readers.sources.discovery import as_locations
@@ -21,6 +19,9 @@ from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.schema import arrow_types, schemas
 from seqcodecs.wire.encoder import decoded_size, split_by_size
+
+from ..commit import modes
+from ..job.options import Options
 
 _SAMPLED_GROUPS, _SAMPLED_BATCHES = 16, 64
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 
-from pipelines.job.job import Job, Receipt
-from pipelines.tasks.engine import RunTasks
-from pipelines.tasks.plan import Task
-from pipelines.tasks.run import run_task
 from readers.storage.locations import Location
 from readers.threads import cpu_count
+
+from ..job.job import Job, Receipt
+from .engine import RunTasks
+from .plan import Task
+from .run import run_task
 
 
 def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks:

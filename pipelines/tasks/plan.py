@@ -7,9 +7,10 @@ from itertools import accumulate, groupby
 
 import numpy as np
 
-from pipelines.job.options import Options
-from pipelines.tasks.inputs import Fragment, Input
 from seqcodecs.wire.records import group_by_size
+
+from ..job.options import Options
+from .inputs import Fragment, Input
 
 _SMALLEST_PART, _LARGEST_PART, _PARTS = 8_000_000, 128_000_000, 64
 _TASKS_PER_GROUP = 4

@@ -6,12 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from pipelines.job import transforms
-from pipelines.job.job import Job, Receipt
-from pipelines.tasks.inputs import read_fragments
-from pipelines.tasks.plan import Task
-from pipelines.tasks.routing import Router, mix
-from pipelines.tasks.shard_writer import ShardWriter
 from readers.storage.upload import publish_bytes
 from readers.tfrecord.decompress import Compression
 from readers.threads import parallel_map
@@ -21,6 +15,13 @@ from seqcodecs.errors import RowError, TransientError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import make_plan
 from seqcodecs.wire.encoder import Encoded, Encoder, split_by_size
+
+from ..job import transforms
+from ..job.job import Job, Receipt
+from .inputs import read_fragments
+from .plan import Task
+from .routing import Router, mix
+from .shard_writer import ShardWriter
 
 SHARD_BYTES = 256_000_000
 

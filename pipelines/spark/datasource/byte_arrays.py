@@ -7,8 +7,6 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from pipelines.job.options import Options
-from pipelines.tasks.shard_writer import EXTENSIONS
 from readers.storage import layout
 from readers.storage.delete import remove, remove_folder
 from readers.storage.locations import Location
@@ -18,6 +16,9 @@ from readers.tfrecord.decompress import Compression
 from seqcodecs import Error
 from seqcodecs.schema import arrow_types
 from seqcodecs.wire.records import masked_crc
+
+from ...job.options import Options
+from ...tasks.shard_writer import EXTENSIONS
 
 _FILE = re.compile(r"part-\d{5,}-bytes-[0-9a-f]{32}\.tfrecord(\.gz|\.zlib)?")
 _STAGING = "_bytes-"

@@ -4,10 +4,11 @@ import pickle
 from functools import partial
 from typing import Any
 
-from pipelines.spark import bootstrap
-from pipelines.spark.bootstrap import Deployment
-from pipelines.spark.shipping import ship
 from seqcodecs import Error
+
+from .. import bootstrap
+from ..bootstrap import Deployment
+from ..shipping import ship
 
 _FORMATS = ("tfrecord", "tfrecords")
 
@@ -25,8 +26,8 @@ def _data_source(name: str, deployment: Deployment) -> type:
     """Spark plans in workers too. This class is local, so it travels by value and can import the package there."""
     from pyspark.sql.datasource import DataSource
 
-    from pipelines.spark.datasource.reader import infer_schema, make_reader
-    from pipelines.spark.datasource.writer import make_writer
+    from .reader import infer_schema, make_reader
+    from .writer import make_writer
 
     infer, reader, writer = (
         partial(bootstrap.unpack, deployment, pickle.dumps(function))

@@ -5,8 +5,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pipelines.job.options import Options, make_options, takes_several
 from seqcodecs.errors import UsageError
+
+from ...job.options import Options, make_options, takes_several
 
 _RECORD_TYPES = {"sequenceexample": "sequence-example", "example": "example", "bytearray": None}
 _CODECS = {

@@ -9,11 +9,6 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 
-from pipelines.spark.bootstrap import Deployment
-from pipelines.spark.datasource.options import is_byte_array, paths_of, require_only_connectors
-from pipelines.spark.datasource.scan import Scan, Unit, loose_spec, read_unit
-from pipelines.spark.shipping import ShippedObject
-from pipelines.spark.types import sent_schema, spark_schema
 from readers.sources.discovery import discover
 from readers.storage import partitions
 from readers.tfrecord.infer import infer_spec
@@ -26,6 +21,12 @@ from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.casts import cast_loss
 from seqcodecs.wire.records import group_by_size
+
+from ..bootstrap import Deployment
+from ..shipping import ShippedObject
+from ..types import sent_schema, spark_schema
+from .options import is_byte_array, paths_of, require_only_connectors
+from .scan import Scan, Unit, loose_spec, read_unit
 
 # Spark's own defaults for files: how much a task reads, and what opening a file counts for.
 _TASK_BYTES, _OPENING_BYTES = 128 << 20, 4 << 20

@@ -9,17 +9,18 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql.datasource import DataSourceArrowWriter, WriterCommitMessage
 
-from pipelines.commit.transaction import Transaction, abort, begin, commit, prepare
-from pipelines.spark.bootstrap import Deployment
-from pipelines.spark.dataframe import write_partition
-from pipelines.spark.datasource import byte_arrays
-from pipelines.spark.datasource.options import is_byte_array, paths_of, require_only_connectors, writing_options
-from pipelines.spark.outcomes import require_shared
-from pipelines.spark.shipping import ShippedObject
-from pipelines.spark.types import received, source_schema
 from readers.storage.delete import remove_folder
 from readers.storage.locations import locate
 from seqcodecs import Error
+
+from ...commit.transaction import Transaction, abort, begin, commit, prepare
+from ..bootstrap import Deployment
+from ..dataframe import write_partition
+from ..outcomes import require_shared
+from ..shipping import ShippedObject
+from ..types import received, source_schema
+from . import byte_arrays
+from .options import is_byte_array, paths_of, require_only_connectors, writing_options
 
 
 def make_writer(deployment: Deployment, given: Mapping[str, str], schema: Any, overwrite: bool) -> Any:
