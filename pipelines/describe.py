@@ -11,7 +11,7 @@ from . import commands
 from .inspection.export import parser_source, tfmd_schema
 from .inspection.stats import collect_stats, first_rows
 from .inspection.summary import compression_name, summarize
-from .inspection.text import show_row
+from .inspection.text import format_row
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,32 +25,34 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--head", type=int, default=0, metavar="N", help="print the first rows too")
     parser.add_argument("--scan", action="store_true", help="read all rows, not a sample")
-    given = parser.parse_args(arguments)
-    return commands.run(lambda: _describe(given.path, given.format, given.head, given.scan))
+    args = parser.parse_args(arguments)
+    return commands.run(lambda: _describe(args.path, args.format, args.head, args.scan))
 
 
-def _describe(paths: list[str], format: str, head: int, scan: bool) -> None:
-    if head < 0 or (head and format != "text"):
+def _describe(paths: list[str], output_format: str, head: int, scan: bool) -> None:
+    if head < 0 or (head and output_format != "text"):
         raise UsageError("--head takes a number of rows, and goes only with --format text")
     source = open_source(paths, LoadOptions(scan=scan))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # A spec is UTF-8 whatever the locale.
-    if format == "text":
-        print(
-            *summarize(" ".join(paths[:3]) + " ..." * (len(paths) > 3), source, collect_stats(source, scan=scan)),
-            sep="\n",
-        )
-        rows = (show_row(table, row) for table in first_rows(source, head) for row in range(len(table)))
+        sys.stdout.reconfigure(encoding="utf-8")  # A spec must be UTF-8 in every locale.
+    if output_format == "text":
+        name = " ".join(paths[:3])
+        if len(paths) > 3:
+            name += " ..."
+        print(*summarize(name, source, collect_stats(source, scan=scan)), sep="\n")
+        rows = (format_row(table, row) for table in first_rows(source, head) for row in range(len(table)))
         for number, lines in enumerate(rows):
             print(f"\nrow {number}", *lines, sep="\n")
         return
     spec = source.spec
     if spec.inferred == "sample":
         print("note: this was inferred from a sample; --scan reads all rows", file=sys.stderr)
-    if format == "python":
+    if output_format == "python":
         print(parser_source(spec, compression_name(source)), end="")
+    elif output_format == "json":
+        print(spec.to_json(), end="")
     else:
-        print(spec.to_json() if format == "json" else tfmd_schema(spec), end="")
+        print(tfmd_schema(spec), end="")
 
 
 if __name__ == "__main__":

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from readers.storage.locations import locate
 
 from . import commands
-from .inspection.to_parquet import (
-    to_parquet,
-)
+from .inspection.to_parquet import to_parquet
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,8 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder, or its URL")
     parser.add_argument("--quiet", action="store_true", help="show no progress bar and no summary")
-    given = parser.parse_args(arguments)
-    return commands.run(lambda: to_parquet(given.input, locate([given.output])[0], given.quiet))
+    args = parser.parse_args(arguments)
+    return commands.run(lambda: to_parquet(args.input, locate([args.output])[0], args.quiet))
 
 
 if __name__ == "__main__":

@@ -23,37 +23,47 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--against", nargs="+", action="extend", metavar="PARQUET", help="the source, as it was given to convert"
     )
-    given = parser.parse_args(arguments)
-    return commands.run(lambda: _verify(given.path, given.against))
+    args = parser.parse_args(arguments)
+    return commands.run(lambda: _verify(args.path, args.against))
 
 
 def _verify(paths: list[str], against: list[str] | None) -> int:
-    found = discover(paths)
-    if found.is_parquet:
+    discovered = discover(paths)
+    if discovered.is_parquet:
         raise Error(f"{paths[0]} is Parquet; verify takes records, and their Parquet after --against")
-    shards = list(shards_to_check(found))
-    size, rows, kinds = sum(shard.size for shard, _ in shards), 0, list[str]()
-    jobs = [partial(check_shard, *pair) for pair in shards] + [partial(check_folder, d) for d in found.datasets]
-    with ThreadGroup() as thread_group, tqdm(total=len(jobs), leave=False, disable=None) as bar:
+    shards = list(shards_to_check(discovered))
+    total_bytes = sum(shard.size for shard, _ in shards)
+    checks = [partial(check_shard, shard, decoder) for shard, decoder in shards]
+    checks += [partial(check_folder, dataset) for dataset in discovered.datasets]
+
+    rows = 0
+    problem_count = 0
+    with ThreadGroup() as thread_group, tqdm(total=len(checks), leave=False, disable=None) as bar:
         findings: Findings
-        for findings in thread_group.run(jobs, threads=min(cpu_count(), 8), ahead=64):
+        for findings in thread_group.run(checks, threads=min(cpu_count(), 8), ahead=64):
             rows += findings.rows
-            kinds += [kind for kind, _ in findings.problems]
-            for kind, message in [*findings.problems, *(("note", note) for note in findings.notes)]:
-                bar.write(f"{kind + ':':9}{message}" if len(kind) < 8 else f"{kind}: {message}", sys.stdout)
+            problem_count += len(findings.problems)
+            for problem in findings.problems:
+                bar.write(_format_finding(problem.kind, problem.message), sys.stdout)
+            for note in findings.notes:
+                bar.write(_format_finding("note", note), sys.stdout)
             bar.update()
-    files = f"{pluralize(len(shards), 'shard' if found.datasets else 'file')}, {format_bytes(size)}"
-    if kinds:
+
+    files = f"{pluralize(len(shards), 'shard' if discovered.datasets else 'file')}, {format_bytes(total_bytes)}"
+    if problem_count:
         sys.stdout.flush()
-        uncompared = "; no values were compared" if against else ""
-        raise Error(f"found {pluralize(len(kinds), 'problem')} in {files}{uncompared}")
-    print(
-        f"All checksums{' and counts' * bool(found.datasets)} are right: {pluralize(rows, 'row')} in {files}.",
-        flush=True,
-    )
+        not_compared = "; no values were compared" if against else ""
+        raise Error(f"found {pluralize(problem_count, 'problem')} in {files}{not_compared}")
+    checked = "checksums and counts" if discovered.datasets else "checksums"
+    print(f"All {checked} are right: {pluralize(rows, 'row')} in {files}.", flush=True)
     if against:
-        compare_with_source(open_records(found, LoadOptions(scan=True)), against, found)
+        compare_with_source(open_records(discovered, LoadOptions(scan=True)), against, discovered)
     return 0
+
+
+def _format_finding(kind: str, message: str) -> str:
+    label = f"{kind}:"
+    return f"{label:8} {message}"
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The work of the commands `describe`, `verify` and `restore`."""
+"""Implements the commands `describe`, `verify` and `restore`."""

@@ -1,7 +1,8 @@
-"""Finds what is wrong with the files of records: damage, wrong counts, bad indexes and strays."""
+"""Finds the problems of TFRecord files: damage, wrong counts, bad indexes and unlisted files."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,82 +19,110 @@ from seqcodecs.wire.infer import Survey
 from ..reporting import pluralize
 
 
+class Problem(NamedTuple):
+    kind: str  # One word, which `verify` prints before the message.
+    message: str  # Names the file.
+
+
 @dataclass
 class Findings:
-    """Each problem is a word for its kind, and a message that names the file."""
+    """The result of checking one file or folder. A problem makes `verify` fail, and a note does not."""
 
     rows: int = 0
-    problems: list[tuple[str, str]] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
+def shards_to_check(discovered: Discovered) -> Iterator[tuple[ShardFile, Decoder | None]]:
+    """Yields each file with the decoder of its spec. Files of other tools have no spec, so their decoder is None."""
+    for file in discovered.files:
+        yield ShardFile(file.location, file.size), None
+    for dataset in discovered.datasets:
+        folder = dataset.folder
+        decoder = Decoder(dataset.spec, dataset.spec)
+        for shard in dataset.shards:
+            shard_file = ShardFile(folder / shard.path, shard.bytes, shard.rows, folder / layout.index_path(shard.path))
+            yield shard_file, decoder
+
+
 def check_shard(shard: ShardFile, decoder: Decoder | None) -> Findings:
-    """Reads all of a file, whatever it finds. The records of another tool's have no decoder to satisfy."""
-    found, place = Findings(), shard.location
+    """Checks a file's size, records, row count and index. It continues to read after a damaged record."""
+    findings = Findings()
+    location = shard.location
     try:
-        if not (info := place.info()).is_file:
-            return Findings(problems=[("missing", f"{place} is not there, though the spec lists it")])
+        info = location.info()
+        if not info.is_file:
+            return Findings(problems=[Problem("missing", f"{location} is not there, though the spec lists it")])
         if info.size != shard.size:
-            sizes = f"{place} ends at byte {info.size}, and the spec says {shard.size}"
-            return Findings(problems=[("cut" if info.size < shard.size else "grown", sizes)])
+            kind = "cut" if info.size < shard.size else "grown"
+            message = f"{location} ends at byte {info.size}, and the spec says {shard.size}"
+            return Findings(problems=[Problem(kind, message)])
         compression = detect_compression(shard)
-        scanned = scan_index(_checked_chunks(shard, compression, decoder, found), compression, shard.size)
-        if shard.index is None:
-            return found
-        if not found.problems and found.rows != shard.rows:
-            found.problems.append(("count", f"{place} holds {found.rows} records, and the spec says {shard.rows}"))
+        scanned = scan_index(_check_chunks(shard, compression, decoder, findings), compression, shard.size)
+        if shard.index is None:  # A file of another tool has no row count and no index to check.
+            return findings
+        if not findings.problems and findings.rows != shard.rows:
+            message = f"{location} holds {findings.rows} records, and the spec says {shard.rows}"
+            findings.problems.append(Problem("count", message))
+
         index = read_index(shard)
         if index is None and not shard.index.exists():
-            found.notes.append(f"{shard.index} is missing, so readers scan its shard first")
-        elif index is None or not (
-            found.problems or (index.compression is compression and np.array_equal(index.blocks, scanned.blocks))
-        ):
-            found.problems.append(("index", f"{shard.index} is damaged, or does not fit {place.name}; remove it"))
+            findings.notes.append(f"{shard.index} is missing, so readers scan its shard first")
+            return findings
+        if index is not None:
+            if findings.problems:  # The scan of a bad shard cannot show whether the index is right.
+                return findings
+            if index.compression is compression and np.array_equal(index.blocks, scanned.blocks):
+                return findings
+        message = f"{shard.index} is damaged, or does not fit {location.name}; remove it"
+        findings.problems.append(Problem("index", message))
     except Error as error:
-        found.problems.append(("unreadable", str(error)))
-    return found
-
-
-def _checked_chunks(
-    shard: ShardFile, compression: Compression, decoder: Decoder | None, found: Findings
-) -> Iterator[Chunk]:
-    damage, survey = DamagePolicy(skip=True), Survey()
-    first, damaged, mismatch = None, 0, None
-    for read in read_shard(shard, damage, compression):
-        first = first or damage.check_chunk(shard, compression, 0, read.chunk)
-        found.rows += len(read.records)
-        damaged += len(read.damaged)
-        try:
-            with read.locate_errors():
-                if len(read.records) and not mismatch:
-                    (decoder.table if decoder else survey.observe)(read.records)
-        except Error as error:
-            mismatch = str(error)
-        yield read.chunk
-    if first:
-        more = f" (and {pluralize(damaged - 1, 'more place')})" if damaged > 1 else ""
-        found.problems.append(("cut" if "file is cut short" in first else "damaged", first + more))
-    if mismatch:
-        found.problems.append(("misfit", mismatch))
+        findings.problems.append(Problem("unreadable", str(error)))
+    return findings
 
 
 def check_folder(dataset: StoredDataset) -> Findings:
-    """A file that the spec does not list is harmless to our reader, but not to one that goes by a glob."""
-    found, top = Findings(), dataset.folder
-    if dataset.shards != dataset.spec.shards:  # Only a part of it was asked for.
-        return found
+    """Checks that a dataset's folder has its success marker, and no record files that the spec does not list.
+
+    seqrecords ignores an unlisted file, but a reader that finds its files with a glob would read it.
+    """
+    findings = Findings()
+    folder = dataset.folder
+    if dataset.shards != dataset.spec.shards:  # The user asked for only some of the shards.
+        return findings
     listed = {shard.path for shard in dataset.shards}
-    for file in list_files([top]).files:
-        if file.location.relative_to(top) not in listed:
-            found.problems.append(("stray", f"{file.location} is not among the shards that the spec lists"))
-    if not (top / layout.SUCCESS).exists():
-        found.notes.append(f"{top / layout.SUCCESS} is missing: a conversion may be running, or was interrupted")
-    return found
+    for file in list_files([folder]).files:
+        if file.location.relative_to(folder) not in listed:
+            findings.problems.append(Problem("stray", f"{file.location} is not among the shards that the spec lists"))
+    if not (folder / layout.SUCCESS).exists():
+        findings.notes.append(f"{folder / layout.SUCCESS} is missing: a conversion may be running, or was interrupted")
+    return findings
 
 
-def shards_to_check(found: Discovered) -> Iterator[tuple[ShardFile, Decoder | None]]:
-    yield from ((ShardFile(file.location, file.size), None) for file in found.files)
-    for dataset in found.datasets:
-        top, decoder = dataset.folder, Decoder(dataset.spec, dataset.spec)
-        for shard in dataset.shards:
-            yield ShardFile(top / shard.path, shard.bytes, shard.rows, top / layout.index_path(shard.path)), decoder
+def _check_chunks(
+    shard: ShardFile, compression: Compression, decoder: Decoder | None, findings: Findings
+) -> Iterator[Chunk]:
+    """Yields the chunks of a file, and adds its row count, first damage and first parse error to `findings`."""
+    damage = DamagePolicy(skip=True)
+    survey = Survey()
+    parse = decoder.table if decoder else survey.observe
+    first_damage = None
+    damaged_count = 0
+    mismatch = None
+    for shard_records in read_shard(shard, damage, compression):
+        first_damage = first_damage or damage.check_chunk(shard, compression, 0, shard_records.chunk)
+        findings.rows += len(shard_records.records)
+        damaged_count += len(shard_records.damaged)
+        try:
+            with shard_records.locate_errors():
+                if len(shard_records.records) and not mismatch:
+                    parse(shard_records.records)
+        except Error as error:
+            mismatch = str(error)
+        yield shard_records.chunk
+    if first_damage:
+        kind = "cut" if "file is cut short" in first_damage else "damaged"
+        others = f" (and {pluralize(damaged_count - 1, 'more place')})" if damaged_count > 1 else ""
+        findings.problems.append(Problem(kind, first_damage + others))
+    if mismatch:
+        findings.problems.append(Problem("misfit", mismatch))

@@ -30,105 +30,177 @@ from seqcodecs.wire.encoder import Encoder
 from ..job.options import Options
 from ..reporting import pluralize
 from ..tasks.inputs import Input, open_input, read_fragments
-from .text import printable, show_value
+from .text import format_value, printable
 
-_BUCKETS = 1 << 18
-_MAX_BUCKETS = 16  # Of those that differ, to look into.
+_BUCKETS = 1 << 18  # To compare in any order, rows are distributed over this many buckets by their hash.
+_MAX_SEARCHED_BUCKETS = 16  # Only this many of the buckets that differ are searched for unmatched rows.
+
+# The two sides of a comparison. Each is also the sign with which the rows of that side are counted.
+_PARQUET = 1
+_RECORDS = -1
 
 
 @dataclass(frozen=True)
-class _Stretch:
-    """Rows of either side, in the form that the records' plan gives them."""
+class _LocatedRows:
+    """Consecutive rows of either side, flattened by the records' plan, and where they came from."""
 
     columns: Columns
-    origin: str | RecordSource
-    first: int
+    origin: str | RecordSource  # The name of a Parquet file, or the records.
+    first_row: int  # The position of the first row in `origin`.
 
-    def place(self, row: int) -> str:
+    def locate_row(self, row: int) -> str:
         if isinstance(self.origin, str):
-            return f"{self.origin}, row {self.first + row}"
-        return self.origin.locate_row(self.first + row)
+            return f"{self.origin}, row {self.first_row + row}"
+        return self.origin.locate_row(self.first_row + row)
 
 
-def _expected(source: RecordSource, given: Input) -> Iterator[_Stretch]:
-    for batch, origin, first in read_fragments(given.fragments, make_plan(given.schema)):
+def compare_with_source(records: RecordSource, against: list[str], discovered: Discovered) -> None:
+    """Raises an Error if the records differ from the Parquet at the paths `against`. Otherwise prints a summary."""
+    datasets = discovered.datasets
+    # The records may be inside their source's folder, so `open_input` needs their location to skip them.
+    output: Location = datasets[0].folder if datasets else discovered.files[0].location
+    if datasets and datasets[0].spec.split:
+        output = output.parent
+    parquet = open_input(against, output, Options(columns=tuple(records.schema.names)))
+
+    parquet_rows = sum(map(len, parquet.fragments))
+    if parquet_rows != records.rows:
+        is_single_split = len(datasets) == 1 and datasets[0].spec.split
+        hint = f"; they are one split, so verify {output}, which has all" if is_single_split else ""
+        raise Error(f"the records have {pluralize(records.rows, 'row')}, and the source has {parquet_rows:,}{hint}")
+
+    # The Parquet is flattened by the records' plan, so a difference would be hidden if that drops or rounds values.
+    doubles_rounded = any(dataset.spec.doubles == "float32" for dataset in datasets) or records.spec.layout.foreign
+    common_leaves = [leaf.name for leaf in make_plan(parquet.schema).leaves if leaf.name in records.spec.plan.by_name]
+    if common_leaves:
+        loss = first_loss(make_plan(schemas.select(parquet.schema, common_leaves)), records.spec.plan)
+        if loss and not doubles_rounded:
+            raise Error(f"unlike the records, the source has {loss}")
+
+    ordered_difference = _compare_in_order(records, parquet)
+    if ordered_difference:
+        unordered_difference = _compare_in_any_order(records, parquet)
+        if unordered_difference:
+            regrouped = any(dataset.spec.partition_by or dataset.spec.split for dataset in datasets)
+            raise Error(unordered_difference if regrouped else ordered_difference)
+
+    caveats = ""
+    if ordered_difference:
+        caveats += ", in another order of rows"
+    if doubles_rounded:
+        caveats += ", with doubles rounded to float32"
+    print(f"Every value in {pluralize(len(records.schema), 'column')} equals the source's{caveats}.")
+    with suppress(Error):  # The Parquet files may disagree about the columns that were not converted.
+        omitted = list(_omitted_names(open_input(against, output, Options()).schema, records.spec.plan))
+        if omitted:
+            print(f"Only the source has: {', '.join(map(printable, omitted))}.")
+
+
+def _omitted_names(schema: pa.Schema, plan: Plan) -> Iterator[str]:
+    """Yields the columns of `schema` that are missing from `plan`, and the missing leaves of the other columns.
+
+    It makes no plan for `schema`, because the missing fields may have types that no record can store.
+    """
+    planned_columns = set(plan.schema.names)
+    planned_leaves = {(leaf.column, leaf.name) for leaf in plan.leaves}
+    for field in schema:
+        if field.name not in planned_columns:
+            yield field.name
+        else:
+            yield from (name for name in leaf_names(field, field.name) if (field.name, name) not in planned_leaves)
+
+
+def _read_parquet(records: RecordSource, parquet: Input) -> Iterator[_LocatedRows]:
+    for batch, origin, first_row in read_fragments(parquet.fragments, make_plan(parquet.schema)):
         try:
-            columns = flatten(batch, source.spec.plan)
+            columns = flatten(batch, records.spec.plan)
         except Error as error:
             raise Error(f"{origin} does not have the records' types: {error}") from None
-        yield _Stretch(columns, origin, first)
+        yield _LocatedRows(columns, origin, first_row)
 
 
-def _decoded(source: RecordSource, rows: Rows) -> _Stretch:
-    with Chain(source).locate_errors(rows):
-        columns = source.columns(rows, source.spec)
-        if any(leaf.type is Type.DECIMAL for leaf in columns.plan.leaves):  # Older records may have a smaller scale.
+def _decode_records(records: RecordSource, rows: Rows) -> _LocatedRows:
+    with Chain(records).locate_errors(rows):
+        columns = records.columns(rows, records.spec)
+        if any(leaf.type is Type.DECIMAL for leaf in columns.plan.leaves):
+            # Older records may have a smaller scale. A round trip through Arrow gives all decimals the plan's scale.
             columns = flatten(rebuild(columns, {}), columns.plan)
-        return _Stretch(columns, source, int(rows.numbers[0]))
+        return _LocatedRows(columns, records, int(rows.numbers[0]))
 
 
-def difference_in_order(source: RecordSource, given: Input) -> str | None:
-    """The first value that differs in any bit. Both sides must have as many rows."""
-    records = Rebatcher(Chain(source).stream(lambda rows: rows))
-    for expected in _expected(source, given):
-        found = _decoded(source, Rows.join(records.take(expected.columns.rows)))
-        differing = []
-        for node in source.spec.plan.nodes:
-            # Below a list whose lengths differ, entries are out of step. But that list is in an earlier row, or this.
-            if (
-                entry := _first_difference(node, expected.columns.nodes[node.index], found.columns.nodes[node.index])
-            ) >= 0:
-                differing.append((expected.columns.row_of(node, entry), node.index, entry))
-        if differing:
-            row, index, entry = min(differing)
-            node = source.spec.plan.nodes[index]
+def _compare_in_order(records: RecordSource, parquet: Input) -> str | None:
+    """Returns a message about the first value that differs in any bit, or None. The row counts must be equal."""
+    rebatcher = Rebatcher(Chain(records).stream(lambda rows: rows))
+    for expected in _read_parquet(records, parquet):
+        actual = _decode_records(records, Rows.join(rebatcher.take(expected.columns.rows)))
+        differences = []
+        for node in records.spec.plan.nodes:
+            # Below a list whose lengths differ, the entries are misaligned and can differ falsely. `min` still picks
+            # the list, because its difference is in the same row or an earlier one, and its node comes first.
+            entry = _first_difference(node, expected.columns.nodes[node.index], actual.columns.nodes[node.index])
+            if entry is not None:
+                differences.append((expected.columns.row_of(node, entry), node.index, entry))
+        if differences:
+            row, node_index, entry = min(differences)
+            node = records.spec.plan.nodes[node_index]
             return (
-                f"{found.place(row)}, column {printable(node.name)}: {_shown(found.columns, node, entry)} stands where"
-                f" {expected.place(row)} has {_shown(expected.columns, node, entry)}"
+                f"{actual.locate_row(row)}, column {printable(node.name)}: {_format_entry(actual.columns, node, entry)}"
+                f" stands where {expected.locate_row(row)} has {_format_entry(expected.columns, node, entry)}"
             )
     return None
 
 
-def _first_difference(node: Node, expected: Column, found: Column) -> int:
-    """The entry, or -1."""
-    pairs = []
-    if expected.nulls is not None or found.nulls is not None:
-        either = np.zeros_like(expected.nulls if found.nulls is None else found.nulls)
-        pairs.append([either if column.nulls is None else column.nulls for column in (expected, found)])
+def _first_difference(node: Node, expected: Column, actual: Column) -> int | None:
+    """Returns the index of the first entry in which two columns differ, or None."""
+    both = (expected, actual)
+    pairs = []  # Pairs of arrays to compare. Each array has one element for each entry.
+    if expected.nulls is not None or actual.nulls is not None:
+        no_nulls = np.zeros_like(expected.nulls if actual.nulls is None else actual.nulls)
+        pairs.append([no_nulls if column.nulls is None else column.nulls for column in both])
     if expected.values is not None:
-        pairs.append([_bits(node, column.values) for column in (expected, found)])
+        pairs.append([_canonical_bits(node, column.values) for column in both])
     entries = []
-    if expected.offsets is not None and found.offsets is not None:
-        lengths = [np.diff(column.offsets) for column in (expected, found)]
-        if node.type is Type.DECIMAL:  # A null that was left out has no digits, and one in Arrow those of zero.
-            pairs.append([_digits(column) for column in (expected, found)])
+    if expected.offsets is not None and actual.offsets is not None:
+        lengths = [np.diff(column.offsets) for column in both]
+        if node.type is Type.DECIMAL:
+            pairs.append([_decimal_digits(column) for column in both])
         else:
             pairs.append(lengths)
         if node.type is Type.BYTES:
-            texts = [column.text[column.offsets[0] : column.offsets[-1]] for column in (expected, found)]
-            if (at := _first_unequal(*texts)) is not None:
-                entries.append(int(np.searchsorted(expected.offsets, expected.offsets[0] + at, "right")) - 1)
-    entries += [entry for pair in pairs if (entry := _first_unequal(*pair)) is not None]
-    return min(entries, default=-1)
+            texts = [column.text[column.offsets[0] : column.offsets[-1]] for column in both]
+            byte_index = _first_unequal(*texts)
+            if byte_index is not None:  # Find the entry that contains this byte.
+                entries.append(int(np.searchsorted(expected.offsets, expected.offsets[0] + byte_index, "right")) - 1)
+    for pair in pairs:
+        entry = _first_unequal(*pair)
+        if entry is not None:
+            entries.append(entry)
+    return min(entries, default=None)
 
 
 def _first_unequal(a: Array, b: Array) -> int | None:
+    """Returns the first index at which two arrays differ, or None. It ignores the rest of the longer array."""
     unequal = a[: len(b)] != b[: len(a)]
     return int(unequal.argmax()) if unequal.any() else None
 
 
-def _bits(node: Node, values: Array) -> Array:
-    if node.type is Type.FLOAT:  # The layout does not promise such a NaN's payload.
+def _canonical_bits(node: Node, values: Array) -> Array:
+    """Returns the bits of the values as unsigned integers."""
+    if node.type is Type.FLOAT:  # The format may change the payload of a float16 or float32 NaN, so all are made equal.
         values = np.where(np.isnan(values), values.dtype.type("nan"), values)
     return values.view(f"u{values.itemsize}")
 
 
-def _digits(column: Column) -> Array:
+def _decimal_digits(column: Column) -> Array:
+    """Returns the digits of each decimal, or None for a null.
+
+    The digits of nulls cannot be compared: a null that a record omits has none, and one from Arrow has those of zero.
+    """
     digits = column.strings()
     return digits if column.nulls is None else np.where(column.nulls, None, digits)  # type: ignore[call-overload]
 
 
-def _shown(columns: Columns, node: Node, entry: int) -> str:
+def _format_entry(columns: Columns, node: Node, entry: int) -> str:
     column = columns.nodes[node.index]
     if column.nulls is not None and column.nulls[entry]:
         return "null"
@@ -140,88 +212,73 @@ def _shown(columns: Columns, node: Node, entry: int) -> str:
     if node.type is Type.LIST:
         return f"a list of {stop - start:,}"
     text = column.text[start:stop].tobytes()
-    return text.decode() if node.type is Type.DECIMAL else show_value(pa.scalar(text))
+    return text.decode() if node.type is Type.DECIMAL else format_value(pa.scalar(text))
 
 
-def _digests(encoder: Encoder, stretch: _Stretch) -> Array:
-    """Two words for each row. Encoding both sides afresh gives equal values equal bytes, however they were stored."""
-    columns = stretch.columns
+def _compare_in_any_order(records: RecordSource, parquet: Input) -> str | None:
+    """Returns a message about the rows that have no equal row on the other side, or None.
+
+    The first pass adds the hash of each Parquet row to the row's bucket, and subtracts the hash of each record. Equal
+    rows cancel out, so the second pass searches only buckets whose sum is not zero.
+    """
+    encoder = Encoder(records.spec.plan)
+
+    def hash_both_sides() -> Iterator[tuple[int, _LocatedRows, Array, Array]]:
+        """Yields a side, some of its rows, and the bucket and hash of each of these rows."""
+        decoded = Chain(records).stream(partial(_decode_records, records))
+        for side, stream in ((_PARQUET, _read_parquet(records, parquet)), (_RECORDS, decoded)):
+            for rows in stream:
+                bucket_hashes, hashes = _hash_rows(encoder, rows)
+                yield side, rows, (bucket_hashes % np.uint64(_BUCKETS)).astype(np.int64), hashes
+
+    sums = np.zeros(_BUCKETS, np.uint64)
+    for side, _, buckets, hashes in hash_both_sides():
+        if side == _PARQUET:
+            np.add.at(sums, buckets, hashes)
+        else:
+            np.subtract.at(sums, buckets, hashes)
+    differing_buckets = np.flatnonzero(sums)
+    if not len(differing_buckets):
+        return None
+
+    balance: Counter[int] = Counter()  # For each hash, the number of Parquet rows minus the number of records.
+    first_locations: dict[tuple[int, int], str] = {}  # The key is a side and a hash.
+    for side, rows, buckets, hashes in hash_both_sides():
+        for row in np.flatnonzero(np.isin(buckets, differing_buckets[:_MAX_SEARCHED_BUCKETS])).tolist():
+            row_hash = int(hashes[row])
+            balance[row_hash] += side
+            if (side, row_hash) not in first_locations:
+                first_locations[side, row_hash] = rows.locate_row(row)
+
+    at_least = "at least " if len(differing_buckets) > _MAX_SEARCHED_BUCKETS else ""
+    messages = []
+    for side, other_side_name in ((_PARQUET, "the records"), (_RECORDS, "the source")):
+        unmatched = [
+            row_hash for row_side, row_hash in first_locations if row_side == side and balance[row_hash] * side > 0
+        ]
+        if unmatched:
+            other_count = sum(abs(balance[row_hash]) for row_hash in unmatched) - 1
+            others = f" (and {at_least}{pluralize(other_count, 'other')})" if other_count else ""
+            messages.append(f"{first_locations[side, unmatched[0]]}{others} has no equal in {other_side_name}")
+    return "; ".join(messages)
+
+
+def _hash_rows(encoder: Encoder, rows: _LocatedRows) -> tuple[Array, Array]:
+    """Returns two arrays of independent 64-bit hashes, each with one hash for each row.
+
+    The rows of both sides are encoded again, so that equal values have equal bytes however they were stored.
+    """
+    columns = rows.columns
     for node in columns.plan.leaves:
         if node.type is Type.FLOAT:
             column = columns.nodes[node.index]
-            columns.nodes[node.index] = column._replace(values=_bits(node, column.values).view(column.values.dtype))
+            values = _canonical_bits(node, column.values).view(column.values.dtype)
+            columns.nodes[node.index] = column._replace(values=values)
     try:
         encoded = encoder.encode(columns)
     except RowError as error:
-        raise error.at(stretch.place(error.row)) from None
+        raise error.at(rows.locate_row(error.row)) from None
     data = encoded.data.data
-    digests = b"".join(hashlib.sha256(data[a:b]).digest() for a, b in pairwise(encoded.offsets.tolist()))
-    return np.frombuffer(digests, np.uint64).reshape(-1, 4)[:, :2]
-
-
-def difference_in_any_order(source: RecordSource, given: Input) -> str | None:
-    """Adds the digests of one side's rows, and takes away the other's. Only buckets that do not cancel are searched."""
-    encoder = Encoder(source.spec.plan)
-
-    def both() -> Iterator[tuple[int, _Stretch, Array, Array]]:
-        found = Chain(source).stream(partial(_decoded, source))
-        for sign, side in ((1, _expected(source, given)), (-1, found)):
-            for stretch in side:
-                digests = _digests(encoder, stretch)
-                yield sign, stretch, (digests[:, 0] % np.uint64(_BUCKETS)).astype(np.int64), digests[:, 1]
-
-    sums = np.zeros(_BUCKETS, np.uint64)
-    for sign, _, buckets, words in both():
-        (np.add if sign > 0 else np.subtract).at(sums, buckets, words)
-    if not len(wrong := np.flatnonzero(sums)):
-        return None
-    counts, places = Counter[int](), dict[tuple[int, int], str]()
-    for sign, stretch, buckets, words in both():
-        for row in np.flatnonzero(np.isin(buckets, wrong[:_MAX_BUCKETS])).tolist():
-            counts[int(words[row])] += sign
-            if (sign, int(words[row])) not in places:
-                places[sign, int(words[row])] = stretch.place(row)
-    lines = []
-    for sign, other in ((1, "the records"), (-1, "the source")):
-        if unmatched := [
-            (place, counts[word]) for (of, word), place in places.items() if of == sign and counts[word] * sign > 0
-        ]:
-            more = sum(abs(count) for _, count in unmatched) - 1
-            others = f" (and {'at least ' * (len(wrong) > _MAX_BUCKETS)}{pluralize(more, 'other')})" if more else ""
-            lines.append(f"{unmatched[0][0]}{others} has no equal in {other}")
-    return "; ".join(lines)
-
-
-def compare_with_source(source: RecordSource, against: list[str], found: Discovered) -> None:
-    # The records may lie inside their source's folder, and are not part of it.
-    output: Location = found.datasets[0].folder if found.datasets else found.files[0].location
-    output = output.parent if found.datasets and found.datasets[0].spec.split else output
-    given = open_input(against, output, Options(columns=tuple(source.schema.names)))
-    if (rows := sum(map(len, given.fragments))) != source.rows:
-        lone = len(found.datasets) == 1 and found.datasets[0].spec.split
-        hint = f"; they are one split, so verify {output}, which has all" if lone else ""
-        raise Error(f"the records have {pluralize(source.rows, 'row')}, and the source has {rows:,}{hint}")
-    narrowed = any(dataset.spec.doubles == "float32" for dataset in found.datasets) or source.spec.layout.foreign
-    compared = [leaf.name for leaf in make_plan(given.schema).leaves if leaf.name in source.spec.plan.by_name]
-    loss = compared and first_loss(make_plan(schemas.select(given.schema, compared)), source.spec.plan)
-    if loss and not narrowed:
-        raise Error(f"unlike the records, the source has {loss}")
-    in_order = difference_in_order(source, given)
-    if in_order and (in_any_order := difference_in_any_order(source, given)):
-        regrouped = any(dataset.spec.partition_by or dataset.spec.split for dataset in found.datasets)
-        raise Error(in_any_order if regrouped else in_order)
-    how = ", in another order of rows" * bool(in_order) + ", with doubles rounded to float32" * narrowed
-    print(f"Every value in {pluralize(len(source.schema), 'column')} equals the source's{how}.")
-    with suppress(Error):  # The files need not agree on the columns that were left out.
-        if others := list(_left_out(open_input(against, output, Options()).schema, source.spec.plan)):
-            print(f"Only the source has: {', '.join(map(printable, others))}.")
-
-
-def _left_out(schema: pa.Schema, plan: Plan) -> Iterator[str]:
-    """Whole columns, and leaves of the others. They may be what no record can hold, so they are not planned."""
-    columns, leaves = set(plan.schema.names), {(leaf.column, leaf.name) for leaf in plan.leaves}
-    for field in schema:
-        if field.name not in columns:
-            yield field.name
-        else:
-            yield from (name for name in leaf_names(field, field.name) if (field.name, name) not in leaves)
+    digests = b"".join(hashlib.sha256(data[start:stop]).digest() for start, stop in pairwise(encoded.offsets.tolist()))
+    words = np.frombuffer(digests, np.uint64).reshape(-1, 4)  # A SHA-256 digest is four 64-bit words.
+    return words[:, 0], words[:, 1]

@@ -1,4 +1,4 @@
-"""Counts what `describe` shows: nulls, list lengths and bytes, in a sample of a source's rows or in all."""
+"""Reads what `describe` shows: statistics of nulls, list lengths and bytes, and a source's first rows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -22,24 +22,24 @@ from seqcodecs.wire.encoder import Encoder
 from seqcodecs.wire.infer import Survey
 from seqcodecs.wire.records import FRAME_BYTES, HEADER_BYTES, Records, address_of
 
+# A sample of Parquet comes from up to this many row groups, and is about this large when it is encoded as records.
 _SAMPLE_GROUPS = 8
 _SAMPLE_BYTES = 16 << 20
 
 
 @dataclass
 class Stats:
-    """Grows as it sees rows. Nodes go by their index in the plan."""
+    """Statistics of the rows that were observed so far. `entries`, `nulls` and `lengths` are keyed by node index."""
 
     rows: int = 0
-    whole: bool = False  # They are all that the source has.
-    record_bytes: int = 0  # With their frames, before compression.
+    complete: bool = False  # Whether all rows of the source were observed.
+    record_bytes: int = 0  # The size of the records with their frames, before compression.
     profile: Profile = field(default_factory=Profile)
     survey: Survey = field(default_factory=Survey)
     entries: Counter[int] = field(default_factory=Counter)
     nulls: Counter[int] = field(default_factory=Counter)
-    lengths: dict[int, Counter[int]] = field(
-        default_factory=lambda: defaultdict(Counter)
-    )  # Of lists that are not null.
+    # How often each length occurs among the lists that are not null.
+    lengths: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
 
     def observe(self, columns: Columns, records: Records) -> None:
         self.rows += columns.rows
@@ -51,56 +51,79 @@ class Stats:
             self.nulls[node.index] += 0 if column.nulls is None else int(column.nulls.sum())
             if node.type is Type.LIST:
                 lengths = np.diff(column.offsets)
-                found = np.unique(lengths if column.nulls is None else lengths[~column.nulls], return_counts=True)
-                self.lengths[node.index].update(dict(zip(*(part.tolist() for part in found), strict=True)))
+                if column.nulls is not None:
+                    lengths = lengths[~column.nulls]
+                distinct, counts = np.unique(lengths, return_counts=True)
+                self.lengths[node.index].update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
 
 
 def collect_stats(source: Source, *, scan: bool) -> Stats:
-    stats = Stats()
+    """Returns the statistics of all rows if `scan`, and otherwise of a sample."""
     if isinstance(source, RecordSource):
-        decoder = Decoder(source.stored, source.spec, check_profile=False)
-        for read in sample(source.shards, DamagePolicy(), scan=scan):
-            with read.locate_errors():
-                stats.observe(decoder.columns(read.records), read.records)
-        # Other tools' files do not tell their rows, but plain ones add up.
-        plain = stats.record_bytes == sum(shard.size for shard in source.shards)
-        stats.whole = scan or plain or stats.rows == source.spec.rows
-        return stats
-    # Parquet is measured as the records that it would become.
-    encoder, groups = Encoder(source.spec.plan), len(source.block_rows)
-    chosen = sorted({groups * at // _SAMPLE_GROUPS for at in range(_SAMPLE_GROUPS)})[:groups]
-    firsts = offsets_of(source.block_rows).tolist()
-    for part in [Slice(0, source.rows)] if scan else [Slice(firsts[group], firsts[group + 1]) for group in chosen]:
-        enough = stats.record_bytes + _SAMPLE_BYTES // max(len(chosen), 1)
-        for columns, records in Chain(source, (part,)).stream(partial(_encode, encoder)):
+        return _collect_record_stats(source, scan)
+    return _collect_parquet_stats(source, scan)
+
+
+def _collect_record_stats(source: RecordSource, scan: bool) -> Stats:
+    stats = Stats()
+    decoder = Decoder(source.stored, source.spec, check_profile=False)
+    for shard_records in sample(source.shards, DamagePolicy(), scan=scan):
+        with shard_records.locate_errors():
+            stats.observe(decoder.columns(shard_records.records), shard_records.records)
+    # Files of other tools have no row count. If they are uncompressed, their size shows whether all rows were read.
+    read_all_bytes = stats.record_bytes == sum(shard.size for shard in source.shards)
+    stats.complete = scan or read_all_bytes or stats.rows == source.spec.rows
+    return stats
+
+
+def _collect_parquet_stats(source: Source, scan: bool) -> Stats:
+    """Measures Parquet as the records that it would be converted to."""
+    stats = Stats()
+    encoder = Encoder(source.spec.plan)
+    group_count = len(source.block_rows)
+    evenly_spaced = {group_count * i // _SAMPLE_GROUPS for i in range(_SAMPLE_GROUPS)}
+    sampled_groups = sorted(evenly_spaced) if group_count else []
+    group_starts = offsets_of(source.block_rows).tolist()
+    if scan:
+        slices = [Slice(0, source.rows)]
+    else:
+        slices = [Slice(group_starts[group], group_starts[group + 1]) for group in sampled_groups]
+    bytes_per_group = _SAMPLE_BYTES // max(len(sampled_groups), 1)
+    for row_slice in slices:
+        target_bytes = stats.record_bytes + bytes_per_group
+        for columns, records in Chain(source, (row_slice,)).stream(partial(_encode, encoder)):
             stats.observe(columns, records)
-            if not scan and stats.record_bytes >= enough:
+            if not scan and stats.record_bytes >= target_bytes:
                 break
-    stats.whole = stats.rows == source.rows
+    stats.complete = stats.rows == source.rows
     return stats
 
 
 def _encode(encoder: Encoder, rows: Rows) -> tuple[Columns, Records]:
     columns = encoder.flatten(rows.data)
     encoded = encoder.encode(columns)
-    starts = encoded.offsets[:-1] + (address_of(encoded.data) + HEADER_BYTES)
-    return columns, Records((encoded.data,), starts, np.diff(encoded.offsets) - FRAME_BYTES)
+    addresses = encoded.offsets[:-1] + (address_of(encoded.data) + HEADER_BYTES)
+    return columns, Records((encoded.data,), addresses, np.diff(encoded.offsets) - FRAME_BYTES)
 
 
 def first_rows(source: Source, count: int) -> Iterator[pa.Table]:
-    """Without the scan of every file that an index would cost."""
-    tables = _tables(source, count)
-    while count > 0 and (table := next(tables, None)) is not None:
+    """Yields the first `count` rows. It uses no index, because building one could require a scan of every file."""
+    tables = _read_tables(source, count)
+    while count > 0:
+        table = next(tables, None)
+        if table is None:
+            return
         yield table[:count]
         count -= len(table)
 
 
-def _tables(source: Source, most: int) -> Iterator[pa.Table]:
+def _read_tables(source: Source, max_rows: int) -> Iterator[pa.Table]:
+    """Yields tables from the start of a source. It decodes at most `max_rows` records of each chunk."""
     if not isinstance(source, RecordSource):
         yield from Chain(source).tables()
         return
     decoder = Decoder(source.stored, source.spec, check_profile=False)
-    for read in sample(source.shards, DamagePolicy(), scan=True):
-        with read.locate_errors():
-            table = decoder.table(read.records[:most])
+    for shard_records in sample(source.shards, DamagePolicy(), scan=True):
+        with shard_records.locate_errors():
+            table = decoder.table(shard_records.records[:max_rows])
         yield table

@@ -1,4 +1,4 @@
-"""Writes the report that `describe` prints."""
+"""Builds the report that `describe` prints."""
 
 from dataclasses import replace
 
@@ -7,59 +7,79 @@ from readers.sources.parquet import ParquetSource
 from readers.sources.records import RecordSource
 from readers.tfrecord.decompress import Compression
 from readers.tfrecord.shards import detect_compression
+from seqcodecs import Spec
 from seqcodecs.plan import Role
 from seqcodecs.profile import Profile
 
 from ..reporting import format_bytes, pluralize
 from .stats import Stats
-from .text import leaf_table, percent
+from .text import format_leaf_table, format_percent
+
+
+def summarize(name: str, source: Source, stats: Stats) -> list[str]:
+    """Returns the lines of the report: a headline, the table of leaves, and notes."""
+    spec = source.spec
+    if spec.inferred:  # The statistics may come from rows that the inference did not see.
+        profile = Profile()
+        profile.merge(spec.profile)
+        profile.merge(stats.profile)
+        spec = replace(spec, profile=profile.finalized(spec.plan))
+    lines = [_format_headline(name, source, spec, stats), "", *format_leaf_table(spec, stats)]
+    notes = _format_notes(source, spec, stats)
+    if notes:
+        lines += ["", *notes]
+    return lines
 
 
 def compression_name(source: Source) -> str:
-    """Of the first file, by TensorFlow's name for it."""
+    """Returns TensorFlow's name for the compression of the first non-empty shard, or "" if there is no compression."""
     shards = source.shards if isinstance(source, RecordSource) else ()
     compression = next((detect_compression(shard) for shard in shards if shard.size), Compression.NONE)
     return compression.name if compression else ""
 
 
-def summarize(name: str, source: Source, stats: Stats) -> list[str]:
-    spec = source.spec
-    if spec.inferred:  # The figures may come from rows that the inference did not see.
-        profile = Profile()
-        profile.merge(spec.profile)
-        profile.merge(stats.profile)
-        spec = replace(spec, profile=profile.finalized(spec.plan))
+def _format_headline(name: str, source: Source, spec: Spec, stats: Stats) -> str:
     if isinstance(source, RecordSource):
-        sizes = [shard.size for shard in source.shards]
-        kind = f"{'Example' if spec.layout.example else 'SequenceExample'} records"
-        kind += " of another tool" * spec.layout.foreign
+        file_sizes = [shard.size for shard in source.shards]
+        kind = "Example records" if spec.layout.example else "SequenceExample records"
+        if spec.layout.foreign:
+            kind += " of another tool"
     else:
         assert isinstance(source, ParquetSource)
-        sizes, kind = [footer.file.size for footer in source.files.footers], "Parquet"
-    rows = stats.rows if stats.whole else spec.rows
-    facts = [kind, *([] if rows is None else [pluralize(rows, "row")])]
-    facts += [pluralize(len(sizes), "file" if spec.inferred else "shard"), format_bytes(sum(sizes))]
-    facts += filter(None, [compression_name(source).lower()])
+        file_sizes = [footer.file.size for footer in source.files.footers]
+        kind = "Parquet"
+    facts = [kind]
+    rows = stats.rows if stats.complete else spec.rows
+    if rows is not None:
+        facts.append(pluralize(rows, "row"))
+    facts.append(pluralize(len(file_sizes), "file" if spec.inferred else "shard"))
+    facts.append(format_bytes(sum(file_sizes)))
+    if compression := compression_name(source):
+        facts.append(compression.lower())
     if spec.partition_by:
         facts.append(f"partitioned by {', '.join(spec.partition_by)}")
+    return f"{name}: {', '.join(facts)}"
 
+
+def _format_notes(source: Source, spec: Spec, stats: Stats) -> list[str]:
     notes = []
     if stats.rows:
-        exact = sum(
-            stats.survey.keys[k.name].bytes
-            for k in spec.plan.keys
-            if k.role is Role.EXACT and k.name in stats.survey.keys
+        verb = "takes" if isinstance(source, RecordSource) else "would take"
+        note = f"A record {verb} {format_bytes(stats.record_bytes / stats.rows)} on average, before compression."
+        exact_bytes = sum(
+            stats.survey.keys[key.name].bytes
+            for key in spec.plan.keys
+            if key.role is Role.EXACT and key.name in stats.survey.keys
         )
-        size = f"{format_bytes(stats.record_bytes / stats.rows)} on average, before compression"
-        notes.append(f"A record {'would take' if kind == 'Parquet' else 'takes'} {size}.")
-        notes[0] += f" Exact doubles are {percent(exact, stats.record_bytes)} of that." if exact else ""
-    if not stats.whole:
-        what = (
-            "Columns, shapes and figures"
-            if spec.layout.foreign
-            else "Shapes and figures"
-            if spec.inferred
-            else "Figures"
-        )
-        notes.append(f"{what} are from a sample of {pluralize(stats.rows, 'row')}; --scan reads all.")
-    return [f"{name}: {', '.join(facts)}", "", *leaf_table(spec, stats), *([""] if notes else []), *notes]
+        if exact_bytes:
+            note += f" Exact doubles are {format_percent(exact_bytes, stats.record_bytes)} of that."
+        notes.append(note)
+    if not stats.complete:
+        if spec.layout.foreign:
+            subject = "Columns, shapes and figures"
+        elif spec.inferred:
+            subject = "Shapes and figures"
+        else:
+            subject = "Figures"
+        notes.append(f"{subject} are from a sample of {pluralize(stats.rows, 'row')}; --scan reads all.")
+    return notes

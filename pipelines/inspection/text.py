@@ -1,4 +1,4 @@
-"""The text that `describe` prints: a table of leaves, and rows' values."""
+"""Formats the table of leaves, and the values of rows, as text for a terminal."""
 
 import json
 import unicodedata
@@ -15,125 +15,176 @@ from .stats import Stats
 
 _HEADINGS = ("column", "type", "shape", "nulls", "in record", "bytes", "lengths")
 _BARS = "▁▂▃▄▅▆▇█"
-_BINS = 10
-_MAX_ITEMS, _MAX_LETTERS, _MAX_VALUES = 8, 60, 12
+_MAX_BINS = 10  # The maximum number of bars in a histogram.
+
+# Limits on how much of a value is shown.
+_MAX_LIST_ITEMS = 8
+_MAX_STRING_LENGTH = 60
+_MAX_VALUES = 12  # Counts the values in all lists and structs of one column of a row.
 
 
-def printable(name: str) -> str:
-    return name if name.isprintable() and name == name.strip() and name else repr(name)
-
-
-def _width(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else not unicodedata.combining(c) for c in text)
-
-
-def aligned(rows: Sequence[Sequence[str]], right: int | None = None) -> list[str]:
-    """Columns of text, of which the one at `right` is set flush right."""
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-
-    def padded(at: int, cell: str) -> str:
-        return (cell.rjust if at == right else cell.ljust)(widths[at] + len(cell) - _width(cell))
-
-    return ["  ".join(padded(at, cell) for at, cell in enumerate(row)).rstrip() for row in rows]
-
-
-def percent(part: int, whole: int) -> str:
-    """It never rounds to none or to all."""
-    if part in (0, whole):
-        return "100%" if part else "0%"
-    return "<0.1%" if part / whole < 0.001 else ">99.9%" if part / whole > 0.999 else f"{part / whole:.1%}"
-
-
-def histogram(lengths: Counter[int]) -> str:
-    """From the shortest to the longest. A bin that holds nothing is a dot."""
-    if len(lengths) < 2:
-        return f"all {min(lengths):,}" if lengths else "none seen"
-    least, most = min(lengths), max(lengths)
-    each = -(-(most - least + 1) // _BINS)  # Bins of unequal width would show a pattern that is not there.
-    bins = [0] * ((most - least) // each + 1)
-    for length, count in lengths.items():
-        bins[(length - least) // each] += count
-    bars = "".join(_BARS[(len(_BARS) * count - 1) // max(bins)] if count else "·" for count in bins)
-    mean = sum(length * count for length, count in lengths.items()) / lengths.total()
-    return f"{least:,} {bars} {most:,}  mean {mean:,.1f}"
-
-
-def _leaf_bytes(plan: Plan, stats: Stats) -> Counter[int]:
-    """A leaf is charged with all its keys, and the first leaf of a list or struct with that one's null positions."""
-    sizes: Counter[int] = Counter()
-    for key in plan.keys:
-        if seen := stats.survey.keys.get(key.name):
-            sizes[next(node.index for node in plan.subtree(plan.nodes[key.node]) if node.is_leaf)] += seen.bytes
-    return sizes
-
-
-def _nulls(leaf: Node, spec: Spec, stats: Stats) -> Iterator[str]:
-    for node in (*(spec.plan.nodes[index] for index in leaf.lists), leaf):
-        kind = "rows" if not node.depth else "lists" if node.type is Type.LIST else "values"
-        if count := stats.nulls[node.index]:
-            yield f"{percent(count, stats.entries[node.index])} of {kind}"
-        elif node.id in spec.profile.nulls:
-            yield f"allowed in {kind}"
-
-
-def leaf_table(spec: Spec, stats: Stats) -> list[str]:
-    """A line for each leaf, and one more for each further level that is ragged or has nulls."""
-    plan, rows = spec.plan, list[Sequence[str]]([_HEADINGS])
-    sizes = _leaf_bytes(plan, stats)
-    total = sizes.total()
+def format_leaf_table(spec: Spec, stats: Stats) -> list[str]:
+    """Returns a table with a line for each leaf, and one more for each further level that is ragged or has nulls."""
+    plan = spec.plan
+    rows: list[Sequence[str]] = [_HEADINGS]
+    leaf_bytes = _count_leaf_bytes(plan, stats)
+    total_bytes = leaf_bytes.total()
     in_feature_lists = {key.node for key in plan.keys if key.role is Role.VALUES and key.in_feature_lists}
     for leaf in plan.leaves:
         shape = spec.shape(leaf)
-        ragged = [index for index, length in zip(leaf.lists, shape, strict=True) if length is None]
-        cells = (
+        ragged_lists = [index for index, length in zip(leaf.lists, shape, strict=True) if length is None]
+        dimensions = ", ".join(str(length or "N") for length in shape)
+        if spec.layout.example:
+            record_field = "features"
+        elif leaf.index in in_feature_lists:
+            record_field = "feature_lists"
+        else:
+            record_field = "context"
+        cells = (  # For each heading, the lines of its cell.
             [printable(leaf.name)],
             [str(leaf.arrow)],
-            [f"[{', '.join(str(length or 'N') for length in shape)}]" if shape else "scalar"],
-            list(_nulls(leaf, spec, stats)) or ["-"],
-            ["features" if spec.layout.example else "feature_lists" if leaf.index in in_feature_lists else "context"],
-            [percent(sizes[leaf.index], total) if total else "-"],
-            [histogram(stats.lengths[index]) for index in ragged],
+            [f"[{dimensions}]" if shape else "scalar"],
+            list(_format_nulls(leaf, spec, stats)) or ["-"],
+            [record_field],
+            [format_percent(leaf_bytes[leaf.index], total_bytes) if total_bytes else "-"],
+            [_format_histogram(stats.lengths[index]) for index in ragged_lists],
         )
         rows += zip_longest(*cells, fillvalue="")
-    return aligned(rows, right=_HEADINGS.index("bytes"))
+    return _align_columns(rows, right_aligned=_HEADINGS.index("bytes"))
 
 
-def show_value(value: pa.Scalar, room: int = _MAX_VALUES) -> str:
-    """On one line, with long lists and strings shortened to about `room` values in all."""
+def _count_leaf_bytes(plan: Plan, stats: Stats) -> Counter[int]:
+    """Returns the bytes of all keys of each leaf. The null positions of a list or struct count for its first leaf."""
+    leaf_bytes: Counter[int] = Counter()
+    for key in plan.keys:
+        if key_stats := stats.survey.keys.get(key.name):
+            first_leaf = next(node for node in plan.subtree(plan.nodes[key.node]) if node.is_leaf)
+            leaf_bytes[first_leaf.index] += key_stats.bytes
+    return leaf_bytes
+
+
+def _format_nulls(leaf: Node, spec: Spec, stats: Stats) -> Iterator[str]:
+    """Yields a line for each level that has or allows nulls, from the outermost list to the leaf."""
+    lists = [spec.plan.nodes[index] for index in leaf.lists]
+    for node in (*lists, leaf):
+        if not node.depth:
+            level = "rows"
+        elif node.type is Type.LIST:
+            level = "lists"
+        else:
+            level = "values"
+        if null_count := stats.nulls[node.index]:
+            yield f"{format_percent(null_count, stats.entries[node.index])} of {level}"
+        elif node.id in spec.profile.nulls:
+            yield f"allowed in {level}"
+
+
+def _format_histogram(lengths: Counter[int]) -> str:
+    """Returns a one-line histogram of list lengths, from the shortest to the longest. An empty bin is a dot."""
+    if len(lengths) < 2:
+        return f"all {min(lengths):,}" if lengths else "none seen"
+    shortest, longest = min(lengths), max(lengths)
+    # The width is rounded up to an integer, because bins of unequal width would show a pattern that is not in the data.
+    bin_width = (longest - shortest) // _MAX_BINS + 1
+    bins = [0] * ((longest - shortest) // bin_width + 1)
+    for length, count in lengths.items():
+        bins[(length - shortest) // bin_width] += count
+    bars = "".join(_BARS[(len(_BARS) * count - 1) // max(bins)] if count else "·" for count in bins)
+    mean = sum(length * count for length, count in lengths.items()) / lengths.total()
+    return f"{shortest:,} {bars} {longest:,}  mean {mean:,.1f}"
+
+
+def format_percent(count: int, total: int) -> str:
+    """Returns `count` as a percentage of `total`. It never rounds to 0% or 100%."""
+    if count in (0, total):
+        return "100%" if count else "0%"
+    ratio = count / total
+    if ratio < 0.001:
+        return "<0.1%"
+    if ratio > 0.999:
+        return ">99.9%"
+    return f"{ratio:.1%}"
+
+
+def format_row(table: pa.Table, row: int) -> list[str]:
+    """Returns an indented line for each column, with its name and its value in this row."""
+    cells = [
+        (printable(name), format_value(column[row]))
+        for name, column in zip(table.schema.names, table.columns, strict=True)
+    ]
+    return [f"  {line}" for line in _align_columns(cells)]
+
+
+def format_value(value: pa.Scalar, max_values: int = _MAX_VALUES) -> str:
+    """Returns a value as one line. Long strings are shortened, and lists are cut to about `max_values` in total."""
     if not value.is_valid:
         return "null"
     if isinstance(value, pa.ExtensionScalar | pa.DictionaryScalar):
-        return show_value(value.value, room)
+        return format_value(value.value, max_values)
     if isinstance(value, pa.StructScalar):
-        each = max(room // len(value), 1)
-        return "{" + ", ".join(f"{printable(name)}: {show_value(held, each)}" for name, held in value.items()) + "}"
+        values_per_field = max(max_values // len(value), 1)
+        fields = [f"{printable(name)}: {format_value(child, values_per_field)}" for name, child in value.items()]
+        return "{" + ", ".join(fields) + "}"
     if isinstance(value, pa.ListScalar):
-        nested = value.values.type.num_fields
-        count = min(len(value), max(min(_MAX_ITEMS // (2 if nested else 1), room), 2))
-        items = [show_value(item, room // count) for item in islice(value.values, count)]
-        return f"[{', '.join(items + [f'... {len(value) - count:,} more'] * (count < len(value)))}]"
-    if pa.types.is_temporal(value.type):  # Python's own types lack nanoseconds and far years.
+        return _format_list(value, max_values)
+    if pa.types.is_temporal(value.type):  # Arrow formats these, since Python's types have no nanoseconds or far years.
         unit = value.type.unit if pa.types.is_duration(value.type) else ""
         try:
             return value.cast(pa.string()).as_py() + unit
         except pa.ArrowException:  # This machine does not know the time zone.
             return f"{value.value} ({value.type})"
     try:
-        held = value.as_py()
+        python_value = value.as_py()
     except UnicodeDecodeError:
-        held = value.as_buffer().to_pybytes()
-    if isinstance(held, str | bytes):
-        start = held[:_MAX_LETTERS]
-        text = json.dumps(start, ensure_ascii=not start.isprintable()) if isinstance(start, str) else repr(start)
-        return text + (f"... {len(held) - len(start):,} more" if len(start) < len(held) else "")
+        python_value = value.as_buffer().to_pybytes()
+    if isinstance(python_value, str | bytes):
+        return _format_string(python_value)
     if value.type == pa.float32():
-        return value.cast(pa.string()).as_py()  # The shortest digits that give this float32.
-    return str(held).lower() if isinstance(held, bool) else str(held)
+        return value.cast(pa.string()).as_py()  # Arrow prints the fewest digits that identify this float32.
+    return str(python_value).lower() if isinstance(python_value, bool) else str(python_value)
 
 
-def show_row(table: pa.Table, row: int) -> list[str]:
-    cells = [
-        (printable(name), show_value(column[row]))
-        for name, column in zip(table.schema.names, table.columns, strict=True)
-    ]
-    return [f"  {line}" for line in aligned(cells)]
+def _format_list(value: pa.ListScalar, max_values: int) -> str:
+    is_nested = value.values.type.num_fields > 0
+    max_items = _MAX_LIST_ITEMS // 2 if is_nested else _MAX_LIST_ITEMS
+    max_items = max(min(max_items, max_values), 2)  # Two items are shown even if that exceeds `max_values`.
+    count = min(len(value), max_items)
+    items = [format_value(item, max_values // count) for item in islice(value.values, count)]
+    if count < len(value):
+        items.append(f"... {len(value) - count:,} more")
+    return f"[{', '.join(items)}]"
+
+
+def _format_string(value: str | bytes) -> str:
+    prefix = value[:_MAX_STRING_LENGTH]
+    text = json.dumps(prefix, ensure_ascii=not prefix.isprintable()) if isinstance(prefix, str) else repr(prefix)
+    if len(prefix) < len(value):
+        text += f"... {len(value) - len(prefix):,} more"
+    return text
+
+
+def printable(name: str) -> str:
+    """Returns the name, or its `repr` if it is empty, has unprintable characters, or starts or ends with a space."""
+    return name if name and name.isprintable() and name == name.strip() else repr(name)
+
+
+def _align_columns(rows: Sequence[Sequence[str]], right_aligned: int | None = None) -> list[str]:
+    """Returns a line for each row, with the columns aligned. `right_aligned` is the index of a column, if any."""
+    widths = [max(map(_display_width, column)) for column in zip(*rows, strict=True)]
+
+    def pad(index: int, cell: str) -> str:
+        padding = " " * (widths[index] - _display_width(cell))
+        return padding + cell if index == right_aligned else cell + padding
+
+    return ["  ".join(pad(index, cell) for index, cell in enumerate(row)).rstrip() for row in rows]
+
+
+def _display_width(text: str) -> int:
+    """Returns the width of a text in a terminal, where a wide character takes two cells and a combining one none."""
+    width = 0
+    for character in text:
+        if unicodedata.east_asian_width(character) in ("W", "F"):
+            width += 2
+        elif not unicodedata.combining(character):
+            width += 1
+    return width

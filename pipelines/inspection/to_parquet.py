@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from readers.batching.chain import Chain
+from readers.sources.base import Rows
 from readers.sources.discovery import discover
 from readers.sources.factory import LoadOptions, open_records
 from readers.sources.records import RecordSource
@@ -22,52 +23,36 @@ from seqcodecs.schema import arrow_types
 
 from ..reporting import format_bytes, pluralize, progress_bar
 
-_UNVIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+_VIEW_REPLACEMENTS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+_MAX_DECIMAL128_DIGITS = 38
+_MAX_DECIMAL256_DIGITS = 76
 
-_GROUP_BYTES = 32 << 20  # In memory.
-_FILE_BYTES = 256_000_000
-
-
-def _storable(spec: Spec) -> pa.Schema:
-    """A schema that holds the same values."""
-    return pa.schema([_field(node, spec) for node in spec.plan.children[-1]])
-
-
-def _field(node: Node, spec: Spec) -> pa.Field:
-    type_, plain = node.field.type, node.arrow
-    if not node.is_leaf:
-        inner = [_field(child, spec) for child in spec.plan.children[node.index]]
-        if pa.types.is_fixed_size_list(plain) and node.id in spec.profile.nulls:
-            type_ = pa.list_(inner[0])
-        elif inner != arrow_types.children(type_):
-            type_ = arrow_types.with_children(type_, inner)
-    elif plain in _UNVIEWED:
-        type_ = _UNVIEWED[plain]
-    elif pa.types.is_decimal(plain) and not 0 <= plain.scale <= plain.precision:
-        digits = min(max(plain.precision - min(plain.scale, 0), plain.scale), 76)
-        type_ = (pa.decimal128 if digits <= 38 else pa.decimal256)(digits, max(plain.scale, 0))
-    return node.field if type_ == node.field.type else pa.field(node.field.name, type_, node.field.nullable)
+_GROUP_BYTES = 32 << 20  # The target size of a row group, measured in memory.
+_FILE_BYTES = 256_000_000  # The target size of a file.
 
 
 def to_parquet(paths: list[str], output: Location, quiet: bool) -> None:
-    existed = output.exists()
+    """Writes the records at `paths` as Parquet files into `output`, which must be a new or empty folder."""
+    output_existed = output.exists()
     if output.info().is_file or output.list(recursive=False):
         raise Error(f"the output {output} exists and is not an empty folder; remove it, or choose another")
-    if (found := discover(paths)).is_parquet:
+    discovered = discover(paths)
+    if discovered.is_parquet:
         raise Error(f"{paths[0]} is Parquet already; restore takes records")
-    source = open_records(found, LoadOptions(scan=True))
-    # A new local folder appears whole, by one rename. Elsewhere, the files move out of a folder that readers pass over.
-    renaming = output.is_local and not existed
-    staging = output.parent / f".{output.name[:50]}-{uuid.uuid4().hex}.tmp" if renaming else output / "_temporary"
+    source = open_records(discovered, LoadOptions(scan=True))
+    # A new local folder is published atomically, by one rename. For any other output, the files are written to a
+    # subfolder that readers skip, and then moved out one by one.
+    rename_folder = output.is_local and not output_existed
+    staging = output.parent / f".{output.name[:50]}-{uuid.uuid4().hex}.tmp" if rename_folder else output / "_temporary"
     try:
         with output.translate_errors("write to"):
             make_folder(staging)
             sizes = _write_files(source, staging, quiet)
-            if renaming:
+            if rename_folder:
                 (staging / layout.SUCCESS).create().close()
                 staging.move_to(output)
             else:
-                _move_out(staging, output, list(sizes))
+                _publish_files(staging, output, list(sizes))
     finally:
         with suppress(Error):
             remove_folder(staging)
@@ -76,7 +61,50 @@ def to_parquet(paths: list[str], output: Location, quiet: bool) -> None:
         print(f"Wrote {pluralize(source.rows, 'row')} to {output} in {files}, {format_bytes(sum(sizes.values()))}.")
 
 
-def _move_out(staging: Location, output: Location, names: list[str]) -> None:
+def _write_files(source: RecordSource, staging: Location, quiet: bool) -> dict[str, int]:
+    """Writes the files, and returns their sizes by name. A source without rows gets one file, to keep the schema."""
+    sizes: dict[str, int] = {}
+    plan = make_plan(_parquet_schema(source.spec))
+    row_groups = _read_row_groups(source, plan, quiet)
+    row_group = next(row_groups, pa.Table.from_batches([], plan.schema))
+    while row_group is not None:
+        name = f"part-{len(sizes):05d}.parquet"
+        with (staging / name).create() as file:
+            try:
+                with pq.ParquetWriter(file, plan.schema, write_page_checksum=True) as writer:
+                    while row_group is not None and file.tell() < _FILE_BYTES:
+                        writer.write_table(row_group)
+                        row_group = None  # Releases its memory before the next row group is read.
+                        row_group = next(row_groups, None)
+            except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+                raise Error(f"pyarrow cannot write this table as Parquet: {error}") from None
+            sizes[name] = file.tell()
+    return sizes
+
+
+def _read_row_groups(source: RecordSource, plan: Plan, quiet: bool) -> Iterator[pa.Table]:
+    """Yields all rows, cast to the types of `plan`, in tables of about `_GROUP_BYTES`."""
+
+    def decode(rows: Rows) -> list[pa.RecordBatch]:
+        return [cast_batch(batch, plan) for batch in source.table(rows).to_batches()]
+
+    pending: list[pa.RecordBatch] = []
+    pending_bytes = 0
+    with progress_bar(source.rows, 0, quiet) as bar:
+        for batches in Chain(source).stream(decode):
+            bar.update(sum(map(len, batches)))
+            pending += batches
+            pending_bytes += sum(batch.get_total_buffer_size() for batch in batches)
+            if pending_bytes >= _GROUP_BYTES:
+                yield pa.Table.from_batches(pending)
+                pending = []
+                pending_bytes = 0
+    if pending:
+        yield pa.Table.from_batches(pending)
+
+
+def _publish_files(staging: Location, output: Location, names: list[str]) -> None:
+    """Moves the files into the output, and adds the success marker. If that fails, it removes the files again."""
     try:
         for name in names:
             (staging / name).move_to(output / name)
@@ -88,38 +116,28 @@ def _move_out(staging: Location, output: Location, names: list[str]) -> None:
         raise
 
 
-def _write_files(source: RecordSource, staging: Location, quiet: bool) -> dict[str, int]:
-    """Their sizes by name. There is one even for no rows, to keep the schema."""
-    sizes: dict[str, int] = {}
-    plan = make_plan(_storable(source.spec))
-    groups = _row_groups(source, plan, quiet)
-    group = next(groups, pa.Table.from_batches([], plan.schema))
-    while group is not None:
-        name = f"part-{len(sizes):05d}.parquet"
-        with (staging / name).create() as file:
-            try:
-                with pq.ParquetWriter(file, plan.schema, write_page_checksum=True) as writer:
-                    while group is not None and file.tell() < _FILE_BYTES:
-                        writer.write_table(group)
-                        group = None  # Its memory serves the next.
-                        group = next(groups, None)
-            except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
-                raise Error(f"pyarrow cannot write this table as Parquet: {error}") from None
-            sizes[name] = file.tell()
-    return sizes
+def _parquet_schema(spec: Spec) -> pa.Schema:
+    """Returns the spec's schema, with each type that Parquet cannot store replaced by one that has the same values."""
+    column_nodes = spec.plan.children[-1]  # The parent index of a column is -1.
+    return pa.schema([_parquet_field(node, spec) for node in column_nodes])
 
 
-def _row_groups(source: RecordSource, plan: Plan, quiet: bool) -> Iterator[pa.Table]:
-    held: list[pa.RecordBatch] = []
-    size = 0
-    with progress_bar(source.rows, 0, quiet) as bar:
-        for batches in Chain(source).stream(
-            lambda rows: [cast_batch(b, plan) for b in source.table(rows).to_batches()]
-        ):
-            bar.update(sum(map(len, batches)))
-            held += batches
-            if (size := size + sum(batch.get_total_buffer_size() for batch in batches)) >= _GROUP_BYTES:
-                yield pa.Table.from_batches(held)
-                held, size = [], 0
-    if held:
-        yield pa.Table.from_batches(held)
+def _parquet_field(node: Node, spec: Spec) -> pa.Field:
+    type_ = node.field.type
+    plain_type = node.arrow
+    if not node.is_leaf:
+        children = [_parquet_field(child, spec) for child in spec.plan.children[node.index]]
+        if pa.types.is_fixed_size_list(plain_type) and node.id in spec.profile.nulls:
+            type_ = pa.list_(children[0])
+        elif children != arrow_types.children(type_):
+            type_ = arrow_types.with_children(type_, children)
+    elif plain_type in _VIEW_REPLACEMENTS:
+        type_ = _VIEW_REPLACEMENTS[plain_type]
+    elif pa.types.is_decimal(plain_type) and not 0 <= plain_type.scale <= plain_type.precision:
+        # Parquet requires a scale from 0 to the precision, so the implied zeros become digits.
+        trailing_zeros = max(-plain_type.scale, 0)
+        precision = max(plain_type.precision + trailing_zeros, plain_type.scale)
+        precision = min(precision, _MAX_DECIMAL256_DIGITS)
+        decimal = pa.decimal128 if precision <= _MAX_DECIMAL128_DIGITS else pa.decimal256
+        type_ = decimal(precision, max(plain_type.scale, 0))
+    return node.field if type_ == node.field.type else pa.field(node.field.name, type_, node.field.nullable)
