@@ -1,4 +1,4 @@
-"""A conversion from start to end: plan the tasks, have an engine run them, commit."""
+"""Runs a conversion from start to end: plans the tasks, runs them on an engine, and commits the result."""
 
 import time
 from collections.abc import Sequence
@@ -31,34 +31,38 @@ def to_records(
 
     The options are the flags of `seqrecords convert` in snake_case. `beam_options` are Beam's own flags.
     """
-    started = time.perf_counter()
-    chosen = make_options(options)
-    if beam_options and chosen.engine != "beam":
+    start_time = time.perf_counter()
+    parsed_options = make_options(options)
+    if beam_options and parsed_options.engine != "beam":
         raise UsageError(f"unrecognized arguments: {' '.join(beam_options)}")
-    (target,) = locate([output])
-    given = open_input(source, target, chosen)
-    transaction = prepare(target, given.schema, chosen, sample=given.sample(), files=given.files)
+    (output_location,) = locate([output])
+    input_ = open_input(source, output_location, parsed_options)
+    transaction = prepare(output_location, input_.schema, parsed_options, sample=input_.sample(), files=input_.files)
     if not transaction.needed:
         return report_nothing(transaction, commit(transaction, []))
+
     job = transaction.job
-    parts = plan_parts(given, chosen)
-    rows = sum(part.rows for part in parts)
-    run_tasks = _engine(chosen.engine)(job, [file.location for file in given.files or ()], beam_options)
+    parts = plan_parts(input_, parsed_options)
+    total_rows = sum(part.rows for part in parts)
+    engine = _import_engine(parsed_options.engine)
+    run_tasks = engine(job, [file.location for file in input_.files or ()], beam_options)
     if isinstance(run_tasks, Deferred):
         run_tasks.build(transaction, group_into_tasks(parts))
         return job.contract.spec
 
-    def write(earlier: list[Receipt]) -> list[Receipt]:
-        finished = {receipt.number for receipt in earlier}
-        tasks = group_into_tasks([part for part in parts if part.number not in finished])
-        with progress_bar(rows, sum(receipt.rows_read for receipt in earlier), chosen.quiet or not tasks) as bar:
+    def write_unfinished_parts(earlier_receipts: list[Receipt]) -> list[Receipt]:
+        finished_numbers = {receipt.number for receipt in earlier_receipts}
+        finished_rows = sum(receipt.rows_read for receipt in earlier_receipts)
+        tasks = group_into_tasks([part for part in parts if part.number not in finished_numbers])
+        with progress_bar(total_rows, finished_rows, quiet=parsed_options.quiet or not tasks) as bar:
             return run_tasks(tasks, bar.update) if tasks else []
 
-    return report(job, *execute(transaction, write, rows=rows), started)
+    spec, total, resumed = execute(transaction, write_unfinished_parts, rows=total_rows)
+    return report(job, spec, total, resumed, start_time)
 
 
-def _engine(name: str) -> Engine:
-    """Imports Spark or Beam only when it is asked for."""
+def _import_engine(name: str) -> Engine:
+    """Returns the engine of that name. Spark and Beam are imported only when they are used."""
     with needs_extra(name):
         if name == "spark":
             from .spark.engine import engine as spark_engine

@@ -1,7 +1,8 @@
-"""The progress bar and the closing summary."""
+"""Shows the progress of a conversion, and prints its summary."""
 
 import math
 import time
+from posixpath import basename
 from typing import Any
 
 from tqdm import tqdm
@@ -11,56 +12,78 @@ from seqcodecs import Spec
 from .commit.transaction import Transaction
 from .job.job import Job, Receipt
 
+_BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 
-def progress_bar(rows: int, done: int, quiet: bool) -> Any:
-    """It shows only on a terminal."""
-    return tqdm(total=rows, initial=done, unit=" rows", unit_scale=True, leave=False, disable=quiet or None)
+
+def progress_bar(total_rows: int, finished_rows: int, quiet: bool) -> Any:
+    """Returns a progress bar that is shown only on a terminal."""
+    disable = True if quiet else None  # With None, tqdm checks whether it writes to a terminal.
+    return tqdm(total=total_rows, initial=finished_rows, unit=" rows", unit_scale=True, leave=False, disable=disable)
 
 
 def format_bytes(size: float) -> str:
-    power = min(int(math.log10(max(size, 1))) // 3, 5)
-    return f"{size / 1000**power:.{min(power, 1)}f} {['', 'k', 'M', 'G', 'T', 'P'][power]}B"
+    """Formats a size with a decimal unit, such as "512 B" or "1.5 MB"."""
+    power = min(int(math.log10(max(size, 1))) // 3, len(_BYTE_UNITS) - 1)
+    decimals = 1 if power else 0
+    return f"{size / 1000**power:.{decimals}f} {_BYTE_UNITS[power]}"
 
 
 def pluralize(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    suffix = "" if count == 1 else "s"
+    return f"{count:,} {noun}{suffix}"
 
 
 def report_nothing(transaction: Transaction, spec: Spec) -> Spec:
-    """Says why there was nothing to write. A repeated append has warned already."""
-    options, output = transaction.job.options, transaction.job.output
-    if transaction.committed and not options.quiet:
-        print(f"An earlier run had committed this to {output}; cleaned up after it.")
-    elif options.mode == "ignore" and not options.quiet:
-        print(f"{output} already holds a dataset; nothing was written.")
+    """Prints why there was nothing to write, and returns `spec`. A repeated append has already given a warning."""
+    job = transaction.job
+    if job.options.quiet:
+        return spec
+    if transaction.already_committed:
+        print(f"An earlier run had committed this to {job.output}; cleaned up after it.")
+    elif job.options.mode == "ignore":
+        print(f"{job.output} already holds a dataset; nothing was written.")
     return spec
 
 
-def report(job: Job, spec: Spec, done: Receipt, resumed: Receipt, started: float) -> Spec:
-    added = {shard.path.rpartition("/")[2] for shard in spec.shards}  # A repeated append adds none.
-    if not job.options.quiet and (not done.shards or done.shards[0][1].path.rpartition("/")[2] in added):
-        print(_summary(job, done, resumed, time.perf_counter() - started))
+def report(job: Job, spec: Spec, total: Receipt, resumed: Receipt, start_time: float) -> Spec:
+    """Prints the summary of a conversion, and returns `spec`.
+
+    `total` counts everything that the conversion wrote, and `resumed` counts how much of it an earlier run wrote.
+    """
+    if not job.options.quiet and not _were_shards_discarded(spec, total):
+        print(_format_summary(job, total, resumed, time.perf_counter() - start_time))
     return spec
 
 
-def _summary(job: Job, done: Receipt, resumed: Receipt, seconds: float) -> str:
-    """`done` counts all that this conversion wrote, and `resumed` what an earlier run had written of that."""
-    size = sum(shard.bytes for _, shard in done.shards)
-    rows_now, bytes_now = done.rows_kept - resumed.rows_kept, done.record_bytes - resumed.record_bytes
+def _were_shards_discarded(spec: Spec, total: Receipt) -> bool:
+    """Returns whether shards were written but not committed, which happens in a repeated append."""
+    if not total.shards:
+        return False
+    _, first_shard = total.shards[0]
+    return basename(first_shard.path) not in {basename(shard.path) for shard in spec.shards}
+
+
+def _format_summary(job: Job, total: Receipt, resumed: Receipt, seconds: float) -> str:
+    stored_bytes = sum(shard.bytes for _, shard in total.shards)
+    rows_per_second = (total.rows_kept - resumed.rows_kept) / seconds
+    bytes_per_second = (total.record_bytes - resumed.record_bytes) / seconds
     lines = [
-        f"Wrote {pluralize(done.rows_kept, 'row')} to {job.output} in {pluralize(len(done.shards), 'shard')},"
-        f" {format_bytes(size)} ({seconds:.1f} s, {rows_now / seconds:,.0f} rows/s, {format_bytes(bytes_now / seconds)}/s)."
+        f"Wrote {pluralize(total.rows_kept, 'row')} to {job.output} in {pluralize(len(total.shards), 'shard')},"
+        f" {format_bytes(stored_bytes)}"
+        f" ({seconds:.1f} s, {rows_per_second:,.0f} rows/s, {format_bytes(bytes_per_second)}/s)."
     ]
     if resumed.shards:
         lines.append(f"Kept {pluralize(len(resumed.shards), 'shard')} that an earlier run had finished.")
-    if done.rows_read != done.rows_kept:
-        lines.append(f"The transform was given {pluralize(done.rows_read, 'row')}.")
+    if total.rows_read != total.rows_kept:
+        lines.append(f"The transform was given {pluralize(total.rows_read, 'row')}.")
     for split in job.options.split:
-        lines.append(f"  {split}: {pluralize(sum(s.rows for owner, s in done.shards if owner == split), 'row')}")
-    if done.exact_bytes:
-        before = "" if size == done.record_bytes else " before compression"
+        split_rows = sum(shard.rows for shard_split, shard in total.shards if shard_split == split)
+        lines.append(f"  {split}: {pluralize(split_rows, 'row')}")
+    if total.exact_bytes:
+        exact_fraction = total.exact_bytes / total.record_bytes
+        qualifier = "" if stored_bytes == total.record_bytes else " before compression"
         lines.append(
-            f"Exact doubles take {format_bytes(done.exact_bytes)}, {done.exact_bytes / done.record_bytes:.0%} of the"
-            f" size{before}; --doubles float32 leaves them out."
+            f"Exact doubles take {format_bytes(total.exact_bytes)}, {exact_fraction:.0%} of the size{qualifier};"
+            " --doubles float32 leaves them out."
         )
     return "\n".join(lines)

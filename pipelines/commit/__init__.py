@@ -1,1 +1,1 @@
-"""Changes an output folder, so that it always holds either the old data or the new."""
+"""Changes an output folder so that it always contains either the old data or the new data."""

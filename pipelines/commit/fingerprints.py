@@ -1,4 +1,9 @@
-"""Digests by which a conversion knows an earlier run of itself."""
+"""Computes the digests by which a conversion recognizes an earlier run of the same command.
+
+These digests are stored in users' datasets: in the specs, and in the names of work files. What is hashed is the repr of
+Python values, so the values, their types and their order must never change. Otherwise a newer version of seqrecords
+would append the same rows a second time, or would not resume an interrupted conversion.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -15,36 +20,54 @@ from ..job.job import Receipt
 from ..job.options import Options
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
-
-
 @dataclass(frozen=True)
 class Fingerprints:
-    inputs: str  # Which files are read, and how.
-    version: str | None  # Those files and the transform as they are now. None where that cannot be told.
-    command: str  # That, and every option that changes what is written.
+    """The digests that identify a conversion."""
 
-    def work(self, kept: Mapping[str, bytes]) -> str:
-        """Finished shards fit only the specs that they were written to join."""
-        return digest(self.command, sorted(kept.items()))
+    inputs: str  # Covers the paths of the input files, the selected columns and the split rule.
+    # Covers `inputs`, the current state of those files, and the transform. It is None if a change cannot be detected,
+    # as with a table in memory.
+    version: str | None
+    command: str  # Covers both of the above, the schema, and every option that changes what is written.
 
-    def commit_mark(self, specs: Mapping[str, bytes]) -> str:
-        """The file that says that this command committed these specs, and may not have cleaned up."""
-        return f"{layout.WORK}/{digest(self.command, sorted(specs.items()), 'committed')}.committed"
+    def job_fingerprint(self, kept_specs: Mapping[str, bytes]) -> str:
+        """Returns the name of the work folder. It covers the kept specs, because finished shards fit only those."""
+        return _digest(self.command, sorted(kept_specs.items()))
 
-    def append_marks(self, done: Receipt) -> tuple[str, ...]:
-        """The first spares a repeated append its work. The second knows it even if its files were touched."""
-        return *filter(None, [self.version]), digest(self.inputs, done.rows_kept, done.digest)
+    def commit_marker(self, specs: Mapping[str, bytes]) -> str:
+        """Returns the path of the file that says: this command committed these specs, but may not have cleaned up."""
+        return f"{layout.WORK}/{_digest(self.command, sorted(specs.items()), 'committed')}.committed"
+
+    def append_digests(self, total: Receipt) -> tuple[str, ...]:
+        """Returns the digests that an append stores in the spec, so that a repeated append can be detected.
+
+        `version` detects it before any work is done. The digest of the records detects it afterwards, even if the
+        modification times of the input files have changed.
+        """
+        records_digest = _digest(self.inputs, total.rows_kept, total.digest)
+        return (self.version, records_digest) if self.version else (records_digest,)
 
 
 def take_fingerprints(
     files: Sequence[File] | None, schema: pa.Schema, options: Options, like: Spec | None
 ) -> Fingerprints:
+    """Returns the fingerprints of a conversion. `files` is None if the input does not come from files."""
     paths = sorted((file.location.filesystem.type_name, file.location.resolved().path) for file in files or ())
-    inputs = digest(paths, options.columns, options.split_rule)
-    transform = transforms.identity(options)
-    states = [(file.location.path, file.size, file.modified, file.partition) for file in files or ()]
-    version = None if files is None or transform is None else digest(inputs, states, transform)
-    neutral = replace(options, engine="local", workers=None, quiet=False, like=None, transform=None)
-    return Fingerprints(inputs, version, digest(inputs, version, neutral, str(schema), like and like.to_json()))
+    inputs = _digest(paths, options.columns, options.split_rule)
+
+    transform_version = transforms.version(options)
+    if files is None or transform_version is None:
+        version = None
+    else:
+        file_states = [(file.location.path, file.size, file.modified, file.partition) for file in files]
+        version = _digest(inputs, file_states, transform_version)
+
+    # `engine`, `workers` and `quiet` do not change the output. `like` and `transform` are hashed by their content.
+    output_options = replace(options, engine="local", workers=None, quiet=False, like=None, transform=None)
+    like_json = like.to_json() if like else None
+    command = _digest(inputs, version, output_options, str(schema), like_json)
+    return Fingerprints(inputs, version, command)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:24]

@@ -1,4 +1,4 @@
-"""What the records of a conversion must be like, from its input, its options, and the specs that hold it."""
+"""Derives the spec that a conversion must write from its input, its options and the existing specs."""
 
 import re
 from collections.abc import Mapping
@@ -20,157 +20,240 @@ from .options import Options
 
 @dataclass(frozen=True)
 class Contract:
-    spec: Spec  # Without rows. Its profile is final only if `holder` is set.
-    declared: Profile  # By --shape and --nullable.
-    known: Profile  # Of the rows that were there before.
-    holder: str | None  # The dataset whose spec may not change.
+    """The spec that a conversion writes, and the limits on its list lengths, nulls and categories."""
+
+    spec: Spec  # It has no rows yet. Its profile is final only if `frozen_dataset` is set.
+    declared: Profile  # What --shape and --nullable declare.
+    existing: Profile  # The profile of the stored rows and of the --like dataset.
+    frozen_dataset: str | None  # The name of the dataset whose spec may not change, if there is one.
 
     def check(self, columns: Columns) -> None:
+        """Raises an error if the rows of a batch break the contract."""
         try:
-            if self.holder:
+            if self.frozen_dataset:
                 check(columns, self.spec.profile.lengths, self.spec.profile.nulls)
                 self._check_categories(columns)
             else:
                 check(columns, self.declared.lengths, None)
         except MismatchError as error:
-            held = f"the spec of {self.holder} changes only with --widen"
-            raise error.with_remedy(held if self.holder else "write N in --shape for a length that varies") from None
+            if self.frozen_dataset:
+                remedy = f"the spec of {self.frozen_dataset} changes only with --widen"
+            else:
+                remedy = "write N in --shape for a length that varies"
+            raise error.with_remedy(remedy) from None
 
     def _check_categories(self, columns: Columns) -> None:
-        for place, values in columns.categories.items():
-            known = self.spec.profile.categories.get(place)
-            if known is not None and len(new := values.filter(positions(values, known).is_null())):
-                raise Error(f"column {place[0]} has a new category {new[0]}; {self.holder} takes it only with --widen")
+        for node_id, values in columns.categories.items():
+            known = self.spec.profile.categories.get(node_id)
+            if known is None:
+                continue
+            new = values.filter(positions(values, known).is_null())
+            if len(new):
+                name, _ = node_id
+                raise Error(
+                    f"column {name} has a new category {new[0]}; {self.frozen_dataset} takes it only with --widen"
+                )
 
-    def final(self, seen: Profile) -> Spec:
+    def final_spec(self, observed: Profile) -> Spec:
+        """Returns the spec with a profile that covers both the existing rows and the `observed` new rows."""
         profile = Profile()
-        profile.merge(self.known)
-        profile.merge(seen)
+        profile.merge(self.existing)
+        profile.merge(observed)
         return replace(self.spec, profile=profile.finalized(self.spec.plan, self.declared))
 
 
 def make_contract(
     schema: pa.Schema, options: Options, stored: Mapping[str, Spec], like: Mapping[str, Spec]
 ) -> Contract:
-    """`stored` has the datasets whose shards are kept, and `like` the one of --like, by their names."""
-    holders = {**stored, **like}
-    held = merge_specs(holders) if holders else None
-    name = next(iter(holders), "")
-    layout = _layout(options, held, name)
-    doubles = options.doubles or (held.doubles if held else "exact")
-    if held and doubles != held.doubles and not (options.widen and doubles == "exact"):
-        raise Error(f"{name} was written with --doubles {held.doubles}; leave that option out to follow it")
+    """Returns the contract for rows of `schema`, or raises an error if the options or the existing specs conflict.
+
+    `stored` has the specs of the datasets whose shards are kept, and `like` has the spec of --like. Together they are
+    the references that the new rows must fit. Their keys are the names to use in errors.
+    """
+    references = {**stored, **like}
+    reference = merge_specs(references) if references else None
+    reference_name = next(iter(references), "")
+    layout = _choose_layout(options, reference, reference_name)
+    doubles = _choose_doubles(options, reference, reference_name)
+
     schema = schemas.narrow(schema) if doubles == "float32" else schemas.normalize(schema)
-    offered = schema.names
-    if held:
-        schema = _fit(make_plan(schema, layout), held.plan, name, options.widen)
+    input_columns = schema.names
+    if reference:
+        schema = _fit_schema(make_plan(schema, layout), reference.plan, reference_name, options.widen)
     plan = make_plan(schema, layout)
     for column in layout.sequence:
-        if not any(
-            leaf.depth == 1 and leaf.column == column for leaf in plan.subtree(plan.named(column)[0]) if leaf.is_leaf
-        ):
-            raise Error(f"--sequence moves the plain lists of a column, and {column} is not a column that has any")
-    declared, known = declare(plan, options.shape, options.nullable), Profile()
-    if held:
-        known.merge(held.profile)
-        for folder, spec in stored.items():
-            known.nulls |= {node.id for node in require_readable(spec.plan, plan, folder)} if spec.rows else set()
-            for place, length in declared.lengths.items():
-                if length and spec.rows and spec.profile.lengths.get(place) != length:
-                    raise Error(f"--shape fixes a length of {place[0]} that the rows already in {folder} do not have")
-    profile = known.finalized(plan, declared)
-    for folder, spec in {} if options.widen else holders.items():
-        if (profile.lengths, profile.nulls) != (spec.profile.lengths, spec.profile.nulls):
-            raise Error(f"--shape, --nullable or --like would change the spec of {folder}; allow that with --widen")
-    spec = Spec(schema, layout, profile, 0, (), doubles, _partition_keys(plan, options, stored))
+        _require_plain_list(plan, column)
+
+    declared = declare(plan, options.shape, options.nullable)
+    existing = _existing_profile(reference, stored, plan, declared) if reference else Profile()
+    profile = existing.finalized(plan, declared)
+    if not options.widen:
+        for name, other in references.items():
+            if (profile.lengths, profile.nulls) != (other.profile.lengths, other.profile.nulls):
+                raise Error(f"--shape, --nullable or --like would change the spec of {name}; allow that with --widen")
+
+    spec = Spec(schema, layout, profile, 0, (), doubles, _choose_partition_keys(plan, options, stored))
     for column in options.split_by:
         _require_column(plan, column, "--split-by")
-    for folder, old in stored.items():
-        _require_same_keys([*options.split_by, *spec.partition_by], offered, old.plan, plan, folder)
-    return Contract(spec, declared, known, name if held and not options.widen else None)
+    for folder, stored_spec in stored.items():
+        _require_same_keys([*options.split_by, *spec.partition_by], input_columns, stored_spec.plan, plan, folder)
+    frozen_dataset = reference_name if reference and not options.widen else None
+    return Contract(spec, declared, existing, frozen_dataset)
 
 
-def _layout(options: Options, held: Spec | None, name: str) -> Layout:
-    before = held.layout if held else Layout()
-    example = before.example if options.record is None else options.record == "example"
-    layout = Layout(example, before.sequence if options.sequence is None else tuple(sorted(options.sequence)))
-    if held and layout != replace(before, foreign=False):
-        raise Error(f"--record or --sequence differs from how {name} was written; leave both out to follow it")
+def _choose_layout(options: Options, reference: Spec | None, reference_name: str) -> Layout:
+    default = reference.layout if reference else Layout()
+    example = default.example if options.record is None else options.record == "example"
+    sequence = default.sequence if options.sequence is None else tuple(sorted(options.sequence))
+    layout = Layout(example, sequence)
+    if reference and layout != replace(default, foreign=False):
+        raise Error(
+            f"--record or --sequence differs from how {reference_name} was written; leave both out to follow it"
+        )
     return layout
 
 
-def _fit(given: Plan, held: Plan, name: str, widen: bool) -> pa.Schema:
-    """The schema to write. Narrower values fit as they are; any other difference needs --widen."""
+def _choose_doubles(options: Options, reference: Spec | None, reference_name: str) -> str:
+    if not reference:
+        return options.doubles or "exact"
+    doubles = options.doubles or reference.doubles
+    if doubles != reference.doubles and not (options.widen and doubles == "exact"):
+        raise Error(
+            f"{reference_name} was written with --doubles {reference.doubles}; leave that option out to follow it"
+        )
+    return doubles
+
+
+def _fit_schema(input_plan: Plan, reference: Plan, reference_name: str, widen: bool) -> pa.Schema:
+    """Returns the schema to write. Narrower types fit the reference, and any other difference needs --widen."""
     try:
-        unified = make_plan(schemas.unify(held.schema, given.schema), held.layout)
+        unified = make_plan(schemas.unify(reference.schema, input_plan.schema), reference.layout)
     except schemas.TypeConflictError as conflict:
-        raise conflict.between(name, "the input") from None
+        raise conflict.between(reference_name, "the input") from None
     if widen:
         return unified.schema
-    ours, theirs = ({leaf.name: leaf for leaf in plan.leaves} for plan in (given, held))
-    untyped = [leaf.name for leaf in given.leaves if leaf.arrow == pa.null()]  # All null, which fits anything.
-    rows = [("column", f"in {name}", "in the input")]
+
+    input_leaves = {leaf.name: leaf for leaf in input_plan.leaves}
+    reference_leaves = {leaf.name: leaf for leaf in reference.leaves}
+    # A leaf of the null type fits any type, even a struct. The fields of that struct then count as present.
+    untyped = [leaf.name for leaf in input_plan.leaves if leaf.arrow == pa.null()]
+    mismatches = []
     for leaf in unified.leaves:
-        before, now = theirs.get(leaf.name), ours.get(leaf.name)
-        same = before and _shown(before, held) == _shown(leaf, unified)
-        if not same or not (now or any(leaf.name.startswith(f"{prefix}.") for prefix in untyped)):
-            rows.append((leaf.name, _shown(before, held), _shown(now, given)))
-    if len(rows) > 1:
-        first, second = (max(len(row[i]) for row in rows) for i in (0, 1))
-        table = "\n".join(f"  {a:{first}}  {b:{second}}  {c}" for a, b, c in rows)
+        reference_leaf = reference_leaves.get(leaf.name)
+        input_leaf = input_leaves.get(leaf.name)
+        reference_type = _format_leaf_type(reference_leaf, reference)
+        is_unchanged = reference_leaf and reference_type == _format_leaf_type(leaf, unified)
+        is_in_input = input_leaf or any(leaf.name.startswith(f"{parent}.") for parent in untyped)
+        if not (is_unchanged and is_in_input):
+            mismatches.append((leaf.name, reference_type, _format_leaf_type(input_leaf, input_plan)))
+    if mismatches:
+        table = _format_table([("column", f"in {reference_name}", "in the input"), *mismatches])
         raise Error(
-            f"the input does not have the schema of {name}; make it match, or change that with --widen\n{table}"
+            f"the input does not have the schema of {reference_name}; make it match, or change that with --widen"
+            f"\n{table}"
         )
-    return held.schema
+    return reference.schema
 
 
-def _shown(leaf: Node | None, plan: Plan) -> str:
-    """With all that limits its values, and no more."""
+def _format_leaf_type(leaf: Node | None, plan: Plan) -> str:
+    """Formats the type of a leaf with its lists, leaving out details that do not limit its values."""
     if leaf is None:
         return "absent"
-    shown = "ordered " * is_ordered(leaf) + re.sub(r"^large_|_view$", "", str(leaf.arrow))
+    text = re.sub(r"^large_|_view$", "", str(leaf.arrow))
+    if is_ordered(leaf):
+        text = f"ordered {text}"
     for index in reversed(leaf.lists):
         size = getattr(plan.nodes[index].arrow, "list_size", None)
-        shown = f"list<{shown}>" if size is None else f"list<{shown}, {size}>"
-    return shown
+        text = f"list<{text}>" if size is None else f"list<{text}, {size}>"
+    return text
 
 
-def _partition_keys(plan: Plan, options: Options, stored: Mapping[str, Spec]) -> tuple[str, ...]:
+def _format_table(rows: list[tuple[str, str, str]]) -> str:
+    left_width = max(len(left) for left, _, _ in rows)
+    middle_width = max(len(middle) for _, middle, _ in rows)
+    return "\n".join(f"  {left:{left_width}}  {middle:{middle_width}}  {right}" for left, middle, right in rows)
+
+
+def _require_plain_list(plan: Plan, column: str) -> None:
+    """Checks that a column of --sequence has a list that is not nested."""
+    nodes = plan.subtree(plan.named(column)[0])
+    if not any(node.is_leaf and node.depth == 1 and node.column == column for node in nodes):
+        raise Error(f"--sequence moves the plain lists of a column, and {column} is not a column that has any")
+
+
+def _existing_profile(reference: Spec, stored: Mapping[str, Spec], plan: Plan, declared: Profile) -> Profile:
+    """Returns the profile of the references, and checks that the stored rows fit `plan` and the declared shapes."""
+    profile = Profile()
+    profile.merge(reference.profile)
+    for folder, spec in stored.items():
+        if not spec.rows:
+            continue
+        new_leaves = require_readable(spec.plan, plan, folder)
+        profile.nulls |= {leaf.id for leaf in new_leaves}  # A new column is null in the stored rows.
+        for node_id, length in declared.lengths.items():
+            if length and spec.profile.lengths.get(node_id) != length:
+                name, _ = node_id
+                raise Error(f"--shape fixes a length of {name} that the rows already in {folder} do not have")
+    return profile
+
+
+def _choose_partition_keys(plan: Plan, options: Options, stored: Mapping[str, Spec]) -> tuple[str, ...]:
     keys = options.partition_by
     for folder, spec in stored.items():
-        keys = spec.partition_by if keys is None else keys
+        if keys is None:
+            keys = spec.partition_by
         if keys != spec.partition_by:
             raise Error(
                 f"{folder} is partitioned by {', '.join(spec.partition_by) or 'nothing'}; leave out --partition-by"
             )
-    if options.mode == "overwrite-partitions" and not keys:
-        raise UsageError("--mode overwrite-partitions needs --partition-by")
-    for key in keys or ():
+    if not keys:
+        if options.mode == "overwrite-partitions":
+            raise UsageError("--mode overwrite-partitions needs --partition-by")
+        return ()
+    for key in keys:
         node = _require_column(plan, key, "--partition-by")
-        textual = node.type in (Type.INT, Type.DECIMAL) or node.arrow in arrow_types.STRINGS
-        if not textual or not key or pa.types.is_time(node.arrow) or pa.types.is_duration(node.arrow):
+        if not key or not _is_partition_type(node):
             raise Error(
                 f"--partition-by needs a string, integer, boolean, decimal, date or timestamp, and {key} is"
                 f" {arrow_types.format_type(node.arrow)}"
             )
-    return keys or ()
+    return keys
 
 
-def _require_same_keys(keys: list[str], offered: list[str], old: Plan, new: Plan, folder: str) -> None:
-    """A key of another type would hash or spell differently, and send its rows elsewhere than before."""
+def _is_partition_type(node: Node) -> bool:
+    # Type.INT also covers booleans and all temporal types.
+    if pa.types.is_time(node.arrow) or pa.types.is_duration(node.arrow):
+        return False
+    return node.type in (Type.INT, Type.DECIMAL) or node.arrow in arrow_types.STRINGS
+
+
+def _require_same_keys(keys: list[str], input_columns: list[str], old: Plan, new: Plan, folder: str) -> None:
+    """Checks that the input has every split key and partition key, with the type that the stored rows have.
+
+    A key of another type would have another hash or folder name, so its rows would go to another split or partition.
+    """
     for key in keys:
-        if key not in offered:
+        if key not in input_columns:
             raise Error(f"the input has no column {key}, by which {folder} is split or partitioned")
-        for leaf in (node for node in new.subtree(new.named(key)[0]) if node.is_leaf):
-            before = old.by_name[leaf.name][-1].arrow if leaf.name in old.by_name else None
-            families = (pa.types.is_integer, arrow_types.is_bytes)
-            if before not in (leaf.arrow, pa.null()) and not (before and any(f(before) for f in families)):
+        for node in new.subtree(new.named(key)[0]):
+            if node.is_leaf and not _keeps_key_type(old, node):
                 raise Error(
                     f"{folder} is split or partitioned by {key}, so not even --widen changes its type; cast the input"
                 )
 
 
+def _keeps_key_type(old: Plan, leaf: Node) -> bool:
+    if leaf.name not in old.by_name:
+        return False
+    old_type = old.by_name[leaf.name][-1].arrow
+    if old_type in (leaf.arrow, pa.null()):
+        return True
+    # Integers and strings have the same hash and folder name in a wider type.
+    return pa.types.is_integer(old_type) or arrow_types.is_bytes(old_type)
+
+
 def _require_column(plan: Plan, name: str, flag: str) -> Node:
+    """Returns the node of a top-level column, and raises an error for a field of a struct."""
     node = plan.named(name)[0]
     if node.parent >= 0:
         raise Error(f"{flag} takes whole columns, and {name} is a field of {node.column}")

@@ -1,4 +1,4 @@
-"""What every task of a conversion is told, and what each reports back."""
+"""The job that every task of a conversion receives, and the receipts that the tasks return."""
 
 import json
 from collections.abc import Iterable
@@ -21,16 +21,19 @@ from .options import Options
 
 @dataclass(frozen=True)
 class Job:
-    """Small and picklable: it does not grow with the input or with what the output already holds."""
+    """A conversion as its workers see it.
+
+    It is pickled and sent to them, so its size must not grow with the input or with the existing output.
+    """
 
     output: Location
     options: Options
     contract: Contract
-    source_schema: pa.Schema  # Of the rows before any transform.
+    source_schema: pa.Schema  # The schema of the rows before the transform.
     transform: Function | None
-    written_schema: pa.Schema  # Of the rows after it.
-    fingerprint: str  # The same for a run that may take over this one's finished work.
-    first_number: int = 0  # Of the shards, after those that are kept.
+    written_schema: pa.Schema  # The schema of the rows after the transform.
+    fingerprint: str  # A later run with the same fingerprint may reuse the finished parts of this run.
+    first_shard_number: int = 0  # New shards are numbered after the shards that are kept.
 
     @cached_property
     def source_plan(self) -> Plan:
@@ -38,6 +41,7 @@ class Job:
 
     @property
     def work(self) -> Location:
+        """The work folder, which has the receipts and other temporary files of this job."""
         return self.output / layout.WORK / self.fingerprint
 
     def folder_of(self, split: str) -> Location:
@@ -46,46 +50,53 @@ class Job:
 
 @dataclass
 class Receipt:
-    """The outcome of one part of the input, or the sum of several."""
+    """The result of converting one part, or the sum of several results. The field names are stored as JSON keys."""
 
-    number: int = 0
-    shards: list[tuple[str, Shard]] = field(default_factory=list)  # Each with its split, or "".
+    number: int = 0  # The number of the part.
+    shards: list[tuple[str, Shard]] = field(default_factory=list)  # (split, shard). Without splits, the split is "".
     rows_read: int = 0
-    rows_kept: int = 0  # By the transform.
-    record_bytes: int = 0  # Before compression.
-    exact_bytes: int = 0
-    digest: int = 0  # Of the records, in whatever order and shards.
+    rows_kept: int = 0  # The rows that were encoded. A transform can make this differ from `rows_read`.
+    record_bytes: int = 0  # The size of the records before compression.
+    exact_bytes: int = 0  # The bytes that --doubles float32 would save.
+    digest: int = 0  # A digest of the records, which does not depend on their order or their shards.
     profile: Profile = field(default_factory=Profile)
 
     def to_json(self) -> str:
         profile = {
             "lengths": list(self.profile.lengths.items()),
             "nulls": list(self.profile.nulls),
-            "categories": [(place, columns_json.write_categories(v)) for place, v in self.profile.categories.items()],
+            "categories": [
+                (node_id, columns_json.write_categories(values)) for node_id, values in self.profile.categories.items()
+            ],
         }
-        return json.dumps(vars(self) | {"shards": [(split, asdict(s)) for split, s in self.shards], "profile": profile})
+        shards = [(split, asdict(shard)) for split, shard in self.shards]
+        return json.dumps(vars(self) | {"shards": shards, "profile": profile})
 
     @classmethod
     def from_json(cls, text: bytes, plan: Plan) -> "Receipt":
         fields = json.loads(text)
-        stored = fields["profile"]
-        profile = Profile(
-            {(name, depth): length for (name, depth), length in stored["lengths"]},
-            {(name, depth) for name, depth in stored["nulls"]},
-            {(n, d): columns_json.read_categories(v, plan.named(n)[-1].arrow) for (n, d), v in stored["categories"]},
-        )
-        return cls(**fields | {"shards": [(split, Shard(**s)) for split, s in fields["shards"]], "profile": profile})
+        profile = fields["profile"]
+        # JSON has no tuples, so each node id comes back as a list.
+        lengths = {(name, depth): length for (name, depth), length in profile["lengths"]}
+        nulls = {(name, depth) for name, depth in profile["nulls"]}
+        categories = {
+            (name, depth): columns_json.read_categories(values, plan.named(name)[-1].arrow)
+            for (name, depth), values in profile["categories"]
+        }
+        fields["profile"] = Profile(lengths, nulls, categories)
+        fields["shards"] = [(split, Shard(**shard)) for split, shard in fields["shards"]]
+        return cls(**fields)
 
 
 def sum_receipts(receipts: Iterable[Receipt]) -> Receipt:
-    """With the shards in the order of the receipts' numbers."""
-    result = Receipt()
+    """Returns the sum of the receipts, with the shards in the order of their parts."""
+    total = Receipt()
     for receipt in sorted(receipts, key=lambda receipt: receipt.number):
-        result.shards += receipt.shards
-        result.rows_read += receipt.rows_read
-        result.rows_kept += receipt.rows_kept
-        result.record_bytes += receipt.record_bytes
-        result.exact_bytes += receipt.exact_bytes
-        result.digest = (result.digest + receipt.digest) % 2**64
-        result.profile.merge(receipt.profile)
-    return result
+        total.shards += receipt.shards
+        total.rows_read += receipt.rows_read
+        total.rows_kept += receipt.rows_kept
+        total.record_bytes += receipt.record_bytes
+        total.exact_bytes += receipt.exact_bytes
+        total.digest = (total.digest + receipt.digest) % 2**64
+        total.profile.merge(receipt.profile)
+    return total

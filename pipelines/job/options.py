@@ -15,161 +15,169 @@ from readers.udf.function import FORMATS
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, as_names, require_int
 
-# ruff: noqa: RUF009 (`_option` makes a field, which ruff cannot see)
+# ruff: noqa: RUF009 (ruff cannot see that `_option` returns a dataclass field)
+
+MODES = ("error", "overwrite", "append", "ignore", "overwrite-partitions")
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_SPLIT_NAME = re.compile(r"[^\W_][\w.-]*")
+
+# Each parser accepts the text of a flag or a Python value. `make_options` puts the flag before its error message.
 
 
-def _texts(value: Any) -> list[str]:
+def _parse_strings(value: Any) -> list[str]:
     texts = as_names(value) if isinstance(value, Iterable) else [value]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError(f"it takes a string or a list of strings, not {value!r}")
     return texts
 
 
-def _names(value: Any) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(_texts(value)))
+def _parse_names(value: Any) -> tuple[str, ...]:
+    """Returns the names in their order, without duplicates."""
+    return tuple(dict.fromkeys(_parse_strings(value)))
 
 
-def _count(value: Any) -> int:
-    return require_int("it", int(value) if isinstance(value, str) and value.isdecimal() else value, 1)
+def _parse_count(value: Any) -> int:
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
+    return require_int("it", value, 1)
 
 
-def _switch(value: Any) -> bool:
-    if str(value).lower() not in ("true", "false"):
+def _parse_bool(value: Any) -> bool:
+    text = str(value).lower()
+    if text not in ("true", "false"):
         raise ValueError(f"it is true or false, not {value!r}")
-    return str(value).lower() == "true"
+    return text == "true"
 
 
-def _size(value: Any) -> int:
+def _parse_size(value: Any) -> int:
     if not isinstance(value, str):
-        return _count(value)
-    if not (match := _SIZE.fullmatch(value)):
+        return _parse_count(value)
+    match = _SIZE.fullmatch(value)
+    if not match:
         raise ValueError(f"{value!r} is not a size such as 256MB or 1GiB")
     number, prefix, binary = match.groups()
-    return _count(
-        int(float(number) * (1024 if binary else 1000) ** (1 + "kmgt".index(prefix.lower()) if prefix else 0))
-    )
+    base = 1024 if binary else 1000
+    exponent = "kmgt".index(prefix.lower()) + 1 if prefix else 0  # k is 1, m is 2, and so on.
+    return _parse_count(int(float(number) * base**exponent))
 
 
-def _pairs(value: Any, example: str) -> dict[str, Any]:
+def _parse_pairs(value: Any, example: str) -> dict[str, Any]:
+    """Returns a dict from a mapping, or from strings of the form name=value."""
     if isinstance(value, Mapping):
         return dict(value)
-    pairs = [text.rpartition("=") for text in _texts(value)]
-    if not all(sign for _, sign, _ in pairs) or len({name for name, _, _ in pairs}) < len(pairs):
-        raise ValueError(f"write each name once, as in {example}")
-    return {name: text for name, _, text in pairs}
+    pairs = {}
+    for pair in _parse_strings(value):
+        name, separator, text = pair.rpartition("=")
+        if not separator or name in pairs:
+            raise ValueError(f"write each name once, as in {example}")
+        pairs[name] = text
+    return pairs
 
 
-def _shapes(value: Any) -> dict[str, tuple[int | None, ...]]:
+def _parse_shapes(value: Any) -> dict[str, tuple[int | None, ...]]:
     shapes = {}
-    for name, shape in _pairs(value, "frames=N,128").items():
-        lengths = [part.strip() for part in shape.split(",")] if isinstance(shape, str) else shape
+    for name, shape in _parse_pairs(value, "frames=N,128").items():
+        lengths = [length.strip() for length in shape.split(",")] if isinstance(shape, str) else shape
         try:
-            shapes[name] = tuple(None if length in (None, "N", "n") else _count(length) for length in lengths)
+            shapes[name] = tuple(None if length in (None, "N", "n") else _parse_count(length) for length in lengths)
         except (ValueError, TypeError):
             raise ValueError(f"{name} needs a length of at least 1, or N, for each list, not {shape!r}") from None
     return shapes
 
 
-def _shares(value: Any) -> dict[str, float]:
-    shares = {name: float(share) for name, share in _pairs(value, "train=0.9 eval=0.1").items()}
-    if bad := next((repr(name) for name in shares if not re.fullmatch(r"[^\W_][\w.-]*", name)), None):
-        raise ValueError(f"{bad} cannot name a folder; start with a letter or digit, and go on with those or _ . -")
-    if shares and (min(shares.values()) <= 0 or not math.isclose(sum(shares.values()), 1, abs_tol=1e-6)):
+def _parse_splits(value: Any) -> dict[str, float]:
+    """Returns the fraction of the rows that each split gets."""
+    fractions = {name: float(fraction) for name, fraction in _parse_pairs(value, "train=0.9 eval=0.1").items()}
+    if not fractions:
+        return fractions
+    for name in fractions:
+        if not _SPLIT_NAME.fullmatch(name):
+            raise ValueError(
+                f"{name!r} cannot name a folder; start with a letter or digit, and go on with those or _ . -"
+            )
+    if min(fractions.values()) <= 0 or not math.isclose(sum(fractions.values()), 1, abs_tol=1e-6):
         raise ValueError("the shares must be above 0 and add up to 1")
-    return shares
+    return fractions
 
 
-def _dataset(value: Any) -> Spec | str:
+def _parse_dataset(value: Any) -> Spec | str:
     return value if isinstance(value, Spec) else os.fspath(value)
 
 
-def _function(value: Any) -> Any:
+def _parse_function(value: Any) -> Any:
     if not callable(value) and not re.fullmatch(r"[\w.]+:[\w.]+", str(value)):
         raise ValueError(f"{value!r} is not of the form module:function")
     return value
 
 
-def _option(default: Any, read: Callable[[Any], Any] | tuple[str, ...], help: str, metavar: str | None = None) -> Any:
-    """`read` takes what a user may give, as text or as a Python value, or lists the choices."""
-    about = {"read": read, "help": help, "metavar": metavar}
-    return dataclasses.field(default_factory=lambda: default, metadata=about)
-
-
-MODES = ("error", "overwrite", "append", "ignore", "overwrite-partitions")
+def _option(default: Any, parse: Callable[[Any], Any] | tuple[str, ...], help: str, metavar: str | None = None) -> Any:
+    """Declares a field of Options. `parse` is one of the parsers above, or a tuple of the valid choices."""
+    metadata = {"parse": parse, "help": help, "metavar": metavar}
+    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Options:
-    """Where `doubles`, `record`, `sequence` or `partition_by` is None, an append or `like` takes the dataset's."""
+    """The validated options of a conversion. Its repr is hashed: see commit/fingerprints.py before changing a field.
+
+    If `doubles`, `record` or `sequence` is None, an append or `like` uses the value of the existing dataset. An append
+    does the same for `partition_by`.
+    """
 
     engine: str = _option("local", ("local", "spark", "beam"), "what runs the tasks (default: local)")
     mode: str = _option("error", MODES, "what to do if the output exists (default: error)")
-    columns: tuple[str, ...] | None = _option(None, _names, "convert only these columns or fields", "COL")
+    columns: tuple[str, ...] | None = _option(None, _parse_names, "convert only these columns or fields", "COL")
     doubles: str | None = _option(
         None, ("exact", "float32"), "keep every bit of doubles and decimals (the default), or not"
     )
     compression: str = _option("none", ("none", "gzip", "zlib"), "of the shards (default: none)")
-    shards: int | None = _option(None, _count, "divide the input rows evenly into this many shards", "N")
-    shard_size: int | None = _option(None, _size, "the most bytes of records in a shard (default: 256MB)", "SIZE")
-    partition_by: tuple[str, ...] | None = _option(None, _names, "write key=value folders", "COL")
+    shards: int | None = _option(None, _parse_count, "divide the input rows evenly into this many shards", "N")
+    shard_size: int | None = _option(None, _parse_size, "the most bytes of records in a shard (default: 256MB)", "SIZE")
+    partition_by: tuple[str, ...] | None = _option(None, _parse_names, "write key=value folders", "COL")
     split: Mapping[str, float] = _option(
-        {}, _shares, "write one dataset for each share: train=0.9 eval=0.1", "NAME=SHARE"
+        {}, _parse_splits, "write one dataset for each share: train=0.9 eval=0.1", "NAME=SHARE"
     )
-    split_by: tuple[str, ...] = _option((), _names, "the columns whose hash picks a row's split", "COL")
-    like: Spec | str | None = _option(None, _dataset, "hold the data to this dataset's spec", "DATASET")
+    split_by: tuple[str, ...] = _option((), _parse_names, "the columns whose hash picks a row's split", "COL")
+    like: Spec | str | None = _option(None, _parse_dataset, "hold the data to this dataset's spec", "DATASET")
     shape: Mapping[str, tuple[int | None, ...]] = _option(
-        {}, _shapes, "declare list lengths, N for any: frames=N,128", "COL=SHAPE"
+        {}, _parse_shapes, "declare list lengths, N for any: frames=N,128", "COL=SHAPE"
     )
-    nullable: tuple[str, ...] = _option((), _names, "declare that these may hold nulls", "COL")
-    widen: bool = _option(False, _switch, "let the data loosen the spec that it is appended or held to")
-    sequence: tuple[str, ...] | None = _option(None, _names, "put these plain lists in feature_lists", "COL")
+    nullable: tuple[str, ...] = _option((), _parse_names, "declare that these may hold nulls", "COL")
+    widen: bool = _option(False, _parse_bool, "let the data loosen the spec that it is appended or held to")
+    sequence: tuple[str, ...] | None = _option(None, _parse_names, "put these plain lists in feature_lists", "COL")
     record: str | None = _option(None, ("sequence-example", "example"), "the message (default: sequence-example)")
-    transform: Any = _option(None, _function, "apply this function to batches of rows first", "MODULE:FUNCTION")
+    transform: Any = _option(None, _parse_function, "apply this function to batches of rows first", "MODULE:FUNCTION")
     transform_format: str = _option("arrow", FORMATS, "what the function is given (default: arrow)")
-    workers: int | None = _option(None, _count, "how many tasks run at once (default: all cores)", "N")
-    quiet: bool = _option(False, _switch, "show no progress bar and no summary")
+    workers: int | None = _option(None, _parse_count, "how many tasks run at once (default: all cores)", "N")
+    quiet: bool = _option(False, _parse_bool, "show no progress bar and no summary")
 
     @property
     def splits(self) -> list[str]:
-        """The datasets that are written, where "" is the output itself."""
+        """The names of the splits to write. Without --split, the only name is "", which means the output itself."""
         return list(self.split) or [""]
 
     @property
     def split_rule(self) -> str | None:
-        shares = " ".join(f"{name}={share}" for name, share in sorted(self.split.items()))
-        return f"--split {shares} --split-by {shlex.join(self.split_by)}" if shares else None
+        """The flags that assign rows to splits, as specs store them. An append must have the same text."""
+        if not self.split:
+            return None
+        fractions = " ".join(f"{name}={fraction}" for name, fraction in sorted(self.split.items()))
+        return f"--split {fractions} --split-by {shlex.join(self.split_by)}"
 
 
-def takes_several(option: dataclasses.Field[Any]) -> bool:
-    return option.metadata["read"] in (_names, _shapes, _shares)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def make_options(given: Mapping[str, Any]) -> Options:
-    """From keyword arguments, parsed flags or Spark's options. None stands for the default."""
-    known = {option.name: option.metadata["read"] for option in dataclasses.fields(Options)}
-    values = {}
-    for name, value in given.items():
-        if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            raise UsageError(
-                f"there is no option {name}; " + (f"is it {close[0]}?" if close else f"there are {', '.join(known)}")
-            )
-        if value is None:
-            continue
-        read = known[name]
-        if isinstance(read, tuple) and value not in read:
-            raise UsageError(f"{flag(name)} is one of {', '.join(read)}, not {value!r}")
-        try:
-            values[name] = value if isinstance(read, tuple) else read(value)
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"{flag(name)}: {error}") from None
-    options = Options(**values)
+def make_options(values: Mapping[str, Any]) -> Options:
+    """Parses and validates keyword arguments, command-line flags or Spark's options. None means the default."""
+    parsers = {option.name: option.metadata["parse"] for option in dataclasses.fields(Options)}
+    parsed = {}
+    for name, value in values.items():
+        if name not in parsers:
+            similar = difflib.get_close_matches(name, parsers, 1)
+            hint = f"is it {similar[0]}?" if similar else f"there are {', '.join(parsers)}"
+            raise UsageError(f"there is no option {name}; {hint}")
+        if value is not None:
+            parsed[name] = _parse_option(name, value, parsers[name])
+    options = Options(**parsed)
     if options.shards and options.shard_size:
         raise UsageError("give --shards or --shard-size, not both")
     if bool(options.split) != bool(options.split_by):
@@ -177,15 +185,38 @@ def make_options(given: Mapping[str, Any]) -> Options:
     return options
 
 
+def _parse_option(name: str, value: Any, parse: Callable[[Any], Any] | tuple[str, ...]) -> Any:
+    if isinstance(parse, tuple):
+        if value not in parse:
+            raise UsageError(f"{flag(name)} is one of {', '.join(parse)}, not {value!r}")
+        return value
+    try:
+        return parse(value)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{flag(name)}: {error}") from None
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds a command-line flag for each option."""
     for option in dataclasses.fields(Options):
-        read = option.metadata["read"]
+        parse = option.metadata["parse"]
         settings: dict[str, Any] = {"help": option.metadata["help"], "default": None}
-        if read is _switch:
-            settings |= {"action": "store_true"}
-        elif isinstance(read, tuple):
-            settings |= {"choices": read}
+        if parse is _parse_bool:
+            settings["action"] = "store_true"
+        elif isinstance(parse, tuple):
+            settings["choices"] = parse
         else:
-            settings |= {"metavar": option.metadata["metavar"]}
-            settings |= {"nargs": "+", "action": "extend"} if takes_several(option) else {}
+            settings["metavar"] = option.metadata["metavar"]
+            if takes_several(option):
+                settings |= {"nargs": "+", "action": "extend"}
         parser.add_argument(flag(option.name), **settings)
+
+
+def takes_several(option: dataclasses.Field[Any]) -> bool:
+    """Returns whether an option accepts several values."""
+    return option.metadata["parse"] in (_parse_names, _parse_shapes, _parse_splits)
+
+
+def flag(name: str) -> str:
+    """Returns the command-line flag of an option."""
+    return "--" + name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""Finds, tries out and applies the function of --transform."""
+"""Imports and applies the function of --transform, and infers the schema of its results."""
 
 import hashlib
 import inspect
@@ -6,6 +6,7 @@ import pkgutil
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 
 import pyarrow as pa
 
@@ -16,56 +17,68 @@ from seqcodecs.schema import arrow_types, schemas
 
 from .options import Options
 
-_MAX_TRIALS = 64
-_OURS = (__file__, inspect.getfile(Function))
+_MAX_SAMPLE_BATCHES = 64
+_LIBRARY_FILES = (__file__, inspect.getfile(Function))  # A traceback passes through these before the user's code.
 
 
 def find(options: Options) -> Function | None:
+    """Returns the transform, or None if there is none. A transform that is given by name is imported."""
     if options.transform is None:
         return None
     try:
-        call = options.transform if callable(options.transform) else pkgutil.resolve_name(options.transform)
-    except Exception as error:  # Importing runs the user's code.
+        function = options.transform if callable(options.transform) else pkgutil.resolve_name(options.transform)
+    except Exception as error:  # Importing runs the user's code, which can raise anything.
         raise Error(f"cannot import --transform {options.transform}: {type(error).__name__}: {error}") from error
-    if not callable(call):
+    if not callable(function):
         raise Error(f"--transform {options.transform} is not a function")
-    return Function(call, options.transform_format)
+    return Function(function, options.transform_format)
 
 
-def identity(options: Options) -> str | None:
-    """Changes when the function's module does. None for a Python object, which may depend on anything."""
+def version(options: Options) -> str | None:
+    """Returns a text that changes whenever the source of the transform's module changes. Fingerprints hash this text.
+
+    Returns None if the source is not available, or if the transform is a Python object, which may depend on anything.
+    """
     if options.transform is None:
         return ""
     if isinstance(options.transform, str):
+        module_name, _, _ = options.transform.partition(":")
         with suppress(OSError, TypeError):
-            source = inspect.getsource(pkgutil.resolve_name(options.transform.partition(":")[0]))
+            source = inspect.getsource(pkgutil.resolve_name(module_name))
             return f"{options.transform} {options.transform_format} {hashlib.sha256(source.encode()).hexdigest()}"
     return None
 
 
-def apply(function: Function, table: pa.Table, rows: str) -> pa.Table:
+def apply(function: Function, table: pa.Table, description: str) -> pa.Table:
+    """Calls the transform. Error messages start with `description`, which says which rows the table has."""
     try:
         return function(table)
     except Error as error:
-        raise Error(f"{rows}: {error}") from None
+        raise Error(f"{description}: {error}") from None
     except Exception as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename not in _OURS]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename not in _LIBRARY_FILES]
         line = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
-        raise TransientError(f"{rows}: {function} raised {type(error).__name__}{line}: {error}") from error
+        raise TransientError(f"{description}: {function} raised {type(error).__name__}{line}: {error}") from error
 
 
-def result_schema(function: Function, source: pa.Schema, sample: Iterable[pa.RecordBatch]) -> pa.Schema:
-    """From its first results, going on while they are empty or leave a type open."""
+def infer_schema(function: Function, source_schema: pa.Schema, sample: Iterable[pa.RecordBatch]) -> pa.Schema:
+    """Returns the schema of the transform's results.
+
+    It calls the transform on more batches of the sample as long as the results have no rows or contain the null type.
+    """
     schema = None
-    for _, batch in zip(range(_MAX_TRIALS), sample, strict=False):
+    for batch in islice(sample, _MAX_SAMPLE_BATCHES):
         result = apply(function, pa.Table.from_batches([batch]), "a sample of the rows")
-        if result.num_rows:
-            try:
-                schema = schemas.unify(schema or schemas.normalize(result.schema), schemas.normalize(result.schema))
-            except schemas.TypeConflictError as conflict:
-                raise conflict.between(f"one result of {function}", "another") from None
-            if not any(map(arrow_types.has_null_type, schema.types)):
-                break
-    return schema or schemas.normalize(
-        apply(function, pa.Table.from_batches([], source), "a table with no rows").schema
-    )
+        if not result.num_rows:
+            continue
+        try:
+            result_schema = schemas.normalize(result.schema)
+            schema = schemas.unify(schema or result_schema, result_schema)
+        except schemas.TypeConflictError as conflict:
+            raise conflict.between(f"one result of {function}", "another") from None
+        if not any(map(arrow_types.has_null_type, schema.types)):
+            break
+    if schema:
+        return schema
+    empty_table = pa.Table.from_batches([], source_schema)
+    return schemas.normalize(apply(function, empty_table, "a table with no rows").schema)

@@ -10,15 +10,18 @@ from ..job.job import Job, Receipt
 from .plan import Task
 
 RunTasks = Callable[[Sequence[Task], Callable[[int], object]], list[Receipt]]
-"""Maps `run_task`, tells the callback of rows as they are done, and returns each part's receipt once."""
+"""Calls `run_task` for each task, passes counts of finished rows to the callback, and returns one receipt per part."""
 
 
 @dataclass(frozen=True)
 class Deferred:
-    """An engine's answer when it only builds a job. That job begins and commits by itself, if it is ever run."""
+    """What an engine returns if it only builds a job. That job begins and commits by itself, if it is ever run."""
 
-    build: Callable[[Any, Sequence[Task]], None]  # Takes the Transaction and all tasks.
+    build: Callable[[Any, Sequence[Task]], None]  # Its arguments are the Transaction and all tasks.
 
 
 Engine = Callable[[Job, Sequence[Location], Sequence[str]], RunTasks | Deferred]
-"""Takes the job, its input files and Beam's options. It refuses what it cannot run, before anything is written."""
+"""An engine takes the job, its input files and Beam's options.
+
+It raises an error for a job that it cannot run, before anything is written.
+"""

@@ -1,4 +1,4 @@
-"""The input of a conversion: its schema, its row groups and its files."""
+"""Opens the input of a conversion, and divides it into fragments."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,18 +23,22 @@ from seqcodecs.wire.encoder import decoded_size, split_by_size
 from ..commit import modes
 from ..job.options import Options
 
-_SAMPLED_GROUPS, _SAMPLED_BATCHES = 16, 64
+_MAX_SAMPLED_FRAGMENTS = 16
+_MAX_SAMPLED_BATCHES = 64
 
 
 class Fragment(Protocol):
-    """A range of input rows that can be pickled, and read on any worker. An input has fragments of one class."""
+    """A range of input rows that can be pickled, and read on any worker. All fragments of an input have one class."""
 
     @property
     def file(self) -> File | None: ...
 
     @property
     def read_start(self) -> Hashable:
-        """Fragments with the same value must all be read from the same first row, such as that of a row group."""
+        """Identifies the row at which reading must start, such as the first row of a row group.
+
+        Fragments that were sliced from the same row group have the same value.
+        """
 
     def __len__(self) -> int: ...
 
@@ -42,12 +46,12 @@ class Fragment(Protocol):
 
     @staticmethod
     def read(fragments: Sequence[Any], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
-        """Yields batches of bounded size, each with the name of its origin and the number of its first row there."""
+        """Yields batches of bounded size as (batch, name of its file or table, number of its first row there)."""
 
 
 @dataclass(frozen=True)
 class TableFragment:
-    """Rows of a table in memory."""
+    """A range of rows of a table in memory."""
 
     batch: pa.RecordBatch
     read_start: int = 0  # The number of the first row in the table.
@@ -75,74 +79,102 @@ def _unpickle_fragment(stream: pa.Buffer, read_start: int) -> TableFragment:
     return TableFragment(pa.ipc.open_stream(stream).read_next_batch(), read_start)
 
 
-def read_fragments(fragments: Sequence[Fragment], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
-    return fragments[0].read(fragments, plan) if fragments else iter(())
-
-
 @dataclass(frozen=True)
 class Input:
+    """The rows to convert, as fragments that are not read yet."""
+
     schema: pa.Schema
     fragments: Sequence[Fragment]
-    sizes: list[int]  # The approximate bytes of each fragment.
-    files: list[File] | None  # Their paths, sizes and times are the input's fingerprint. A Table has none.
+    sizes: list[int]  # The approximate size of each fragment, in bytes.
+    files: list[File] | None  # The fingerprints cover their paths, sizes and times. It is None for a Table.
 
     def sample(self) -> Iterator[pa.RecordBatch]:
-        """Yields batches from all over the input, since a transform may drop all of the first rows."""
-        plan, count = make_plan(self.schema), min(len(self.fragments), _SAMPLED_GROUPS)
+        """Yields batches from evenly spaced fragments, because a transform may drop all of the first rows."""
+        plan = make_plan(self.schema)
+        count = min(len(self.fragments), _MAX_SAMPLED_FRAGMENTS)
         for index in np.linspace(0, len(self.fragments) - 1, count).round().astype(int):
-            for batch, _, _ in islice(read_fragments([self.fragments[index]], plan), _SAMPLED_BATCHES // count):
+            for batch, _, _ in islice(read_fragments([self.fragments[index]], plan), _MAX_SAMPLED_BATCHES // count):
                 yield batch
 
 
+def open_input(source: Any, output: Location, options: Options) -> Input:
+    """Returns the schema and the fragments of a table in memory, or of Parquet files. No rows are read yet."""
+    if isinstance(source, pa.Table | pa.RecordBatch):
+        return _open_table(source, options)
+    locations = as_locations(source)
+    files = _list_input_files(locations, output)
+    if not files:
+        raise Error(f"there are no input files in {', '.join(map(str, locations))}")
+    keyed_files, key_schema = _add_partition_keys(files, output, options)
+    parquet = read_footers(keyed_files, key_schema, options.columns)
+    row_groups = list(whole_groups(parquet))
+    fragments = [fragment for fragment, _ in row_groups]
+    sizes = [int(size * parquet.share) + 1 for _, size in row_groups]  # Only the selected columns count. No size is 0.
+    return Input(parquet.schema, fragments, sizes, files)
+
+
+def read_fragments(fragments: Sequence[Fragment], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
+    """Reads fragments of one class, as `Fragment.read` describes."""
+    return fragments[0].read(fragments, plan) if fragments else iter(())
+
+
 def selected_schema(schema: pa.Schema, options: Options) -> pa.Schema:
+    """Returns the normalized schema of the columns that are converted."""
     schema = schemas.without_index(schema) if options.columns is None else schemas.select(schema, options.columns)
     return schemas.normalize(schema)
 
 
-def _outside(output: Location, sources: list[Location]) -> list[File]:
-    """The files of the sources. The output may lie inside a source, but not the other way round."""
-    real = output.resolved()
+def _open_table(table: pa.Table | pa.RecordBatch, options: Options) -> Input:
+    batches = list(split_by_size(table))
+    first_rows = accumulate(map(len, batches), initial=0)
+    fragments = [TableFragment(batch, first_row) for batch, first_row in zip(batches, first_rows, strict=False)]
+    schema = selected_schema(table.schema, options)
+    return Input(schema, fragments, sizes=[decoded_size(batch) for batch in batches], files=None)
 
-    def inside(place: Location) -> bool:
-        return (place / "_").relative_to(output) is not None or (place.resolved() / "_").relative_to(real) is not None
 
-    def refuse(places: Iterable[Location]) -> None:
-        if held := next(filter(inside, places), None):
-            raise Error(f"the output {output} holds the input {held}; records need a folder of their own")
+def _list_input_files(sources: list[Location], output: Location) -> list[File]:
+    """Lists the files of the sources. The output may be inside a source, but no input may be inside the output."""
+    resolved_output = output.resolved()
 
-    refuse(sources)
+    def is_in_output(location: Location) -> bool:
+        # The test uses a child of the location, so that it is also true for the output folder itself.
+        if (location / "_").relative_to(output) is not None:
+            return True
+        return (location.resolved() / "_").relative_to(resolved_output) is not None
+
+    def is_output_shard(location: Location) -> bool:
+        return bool(layout.SHARD.fullmatch(location.name)) and is_in_output(location)
+
+    def require_outside_output(locations: Iterable[Location]) -> None:
+        for location in locations:
+            if is_in_output(location):
+                raise Error(f"the output {output} holds the input {location}; records need a folder of their own")
+
+    require_outside_output(sources)
     files = [file for file in list_files(sources).files if file.size or file.named]
-    files = [file for file in files if not (layout.SHARD.fullmatch(file.location.name) and inside(file.location))]
-    refuse(file.location for file in files)
+    files = [file for file in files if not is_output_shard(file.location)]
+    require_outside_output(file.location for file in files)
     return files
 
 
-def _with_keys(files: list[File], output: Location, options: Options) -> tuple[list[File], pa.Schema]:
-    """A key=value folder above all the input counts too, if the output needs that column."""
-    adding = options.mode in modes.ADDING
-    stored = layout.read_spec(output / options.splits[0] if options.split else output) if adding else None
-    types = {field.name: field.type for field in stored.schema if not field.type.num_fields} if stored else {}
-    needed = {*types, *(options.partition_by or ())}
+def _add_partition_keys(files: list[File], output: Location, options: Options) -> tuple[list[File], pa.Schema]:
+    """Returns the files with the values of their key=value folders, and the schema of those keys.
 
-    def keyed(file: File) -> File:
-        above = {key: text for key, text in partitions.parse(file.location.path) if key in needed}
-        return replace(file, partition=tuple((above | dict(file.partition)).items()))
+    A key=value folder above all the sources normally gives no column. It does if the output needs that column.
+    """
+    stored = None
+    if options.mode in modes.APPENDING_MODES:
+        stored = layout.read_spec(output / options.splits[0] if options.split else output)
+    stored_types = {field.name: field.type for field in stored.schema if not field.type.num_fields} if stored else {}
+    needed_keys = {*stored_types, *(options.partition_by or ())}
 
-    files = list(map(keyed, files)) if needed else files
+    def add_needed_keys(file: File) -> File:
+        from_full_path = {key: text for key, text in partitions.parse(file.location.path) if key in needed_keys}
+        return replace(file, partition=tuple((from_full_path | dict(file.partition)).items()))
+
+    if needed_keys:
+        files = [add_needed_keys(file) for file in files]
     inferred = partitions.infer([file.partition for file in files])
-    known = {name: arrow_types.plain(type_) for name, type_ in types.items() if type_ != pa.null()}
-    return files, pa.schema({key.name: known.get(key.name, key.type) for key in inferred})
-
-
-def open_input(source: Any, output: Location, options: Options) -> Input:
-    if isinstance(source, pa.Table | pa.RecordBatch):
-        batches = list(split_by_size(source))
-        fragments = list(map(TableFragment, batches, accumulate(map(len, batches), initial=0)))
-        return Input(selected_schema(source.schema, options), fragments, list(map(decoded_size, batches)), None)
-    locations = as_locations(source)
-    files = _outside(output, locations)
-    if not files:
-        raise Error(f"there are no input files in {', '.join(map(str, locations))}")
-    table = read_footers(*_with_keys(files, output, options), options.columns)
-    groups = list(whole_groups(table))
-    return Input(table.schema, [rows for rows, _ in groups], [int(size * table.share) + 1 for _, size in groups], files)
+    # A key has the type of its stored column, if there is one. Otherwise its type is inferred from the folder names.
+    known_types = {name: arrow_types.plain(type_) for name, type_ in stored_types.items() if type_ != pa.null()}
+    return files, pa.schema({key.name: known_types.get(key.name, key.type) for key in inferred})

@@ -12,13 +12,15 @@ from seqcodecs.wire.records import group_by_size
 from ..job.options import Options
 from .inputs import Fragment, Input
 
-_SMALLEST_PART, _LARGEST_PART, _PARTS = 8_000_000, 128_000_000, 64
-_TASKS_PER_GROUP = 4
+_MIN_PART_BYTES = 8_000_000
+_MAX_PART_BYTES = 128_000_000
+_TARGET_PART_COUNT = 64
+_MAX_TASKS_PER_ROW_GROUP = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """The unit that is finished or not: it has its own shards and its own receipt."""
+    """Input rows that are either finished as a whole or not at all. A part has its own shards and its own receipt."""
 
     number: int
     fragments: tuple[Fragment, ...]
@@ -29,32 +31,50 @@ class Part:
 
 
 Task = tuple[Part, ...]
+"""One or more parts that one worker converts in one call."""
 
 
 def plan_parts(input_: Input, options: Options) -> list[Part]:
-    """The parts do not depend on the engine or the number of workers, so the shards do not either."""
-    fragments = input_.fragments
-    if not options.shards:
-        max_bytes = options.shard_size or int(np.clip(sum(input_.sizes) // _PARTS, _SMALLEST_PART, _LARGEST_PART))
-        groups = group_by_size(np.array(input_.sizes, np.int64), max_bytes)
-        return [Part(number, tuple(fragments[group])) for number, group in enumerate(groups)]
-    firsts = list(accumulate(map(len, fragments), initial=0))
-    rows, parts = firsts[-1], []
-    count = min(options.shards, rows)
-    for number in range(count):
-        start, stop = -(-rows * number // count), -(-rows * (number + 1) // count)
-        touched = range(bisect_right(firsts, start) - 1, bisect_left(firsts, stop))
-        slices = (fragments[i].slice(max(start - firsts[i], 0), stop - firsts[i]) for i in touched)
+    """Divides the input into parts. They do not depend on the engine or the number of workers, so neither do shards."""
+    if options.shards:
+        return _divide_by_rows(input_.fragments, options.shards)
+    return _divide_by_bytes(input_, options.shard_size)
+
+
+def group_into_tasks(parts: Sequence[Part]) -> list[Task]:
+    """Groups the parts that start in the same row group into a few tasks.
+
+    A row group can be read only from its start, so each of those tasks has to decode the rows before its own.
+    """
+    tasks: list[Task] = []
+    for _, group in groupby(parts, lambda part: part.fragments[0].read_start):
+        group_parts = tuple(group)
+        parts_per_task = _ceil_div(len(group_parts), _MAX_TASKS_PER_ROW_GROUP)
+        tasks += [group_parts[i : i + parts_per_task] for i in range(0, len(group_parts), parts_per_task)]
+    return tasks
+
+
+def _divide_by_bytes(input_: Input, shard_size: int | None) -> list[Part]:
+    """Returns parts that consist of complete fragments."""
+    max_bytes = shard_size or int(np.clip(sum(input_.sizes) // _TARGET_PART_COUNT, _MIN_PART_BYTES, _MAX_PART_BYTES))
+    groups = group_by_size(np.array(input_.sizes, np.int64), max_bytes)
+    return [Part(number, tuple(input_.fragments[group])) for number, group in enumerate(groups)]
+
+
+def _divide_by_rows(fragments: Sequence[Fragment], max_parts: int) -> list[Part]:
+    """Returns parts whose row counts differ by at most 1. No part is empty."""
+    offsets = list(accumulate(map(len, fragments), initial=0))
+    total_rows = offsets[-1]
+    part_count = min(max_parts, total_rows)
+    parts = []
+    for number in range(part_count):
+        start = _ceil_div(total_rows * number, part_count)
+        stop = _ceil_div(total_rows * (number + 1), part_count)
+        overlapping = range(bisect_right(offsets, start) - 1, bisect_left(offsets, stop))
+        slices = (fragments[i].slice(max(start - offsets[i], 0), stop - offsets[i]) for i in overlapping)
         parts.append(Part(number, tuple(slices)))
     return parts
 
 
-def group_into_tasks(parts: Sequence[Part]) -> list[Task]:
-    """A row group can be read only from its start, so the parts that start in one share a few tasks."""
-
-    tasks: list[Task] = []
-    for _, group in groupby(parts, lambda part: part.fragments[0].read_start):
-        together = tuple(group)
-        each = -(-len(together) // _TASKS_PER_GROUP)
-        tasks += [together[at : at + each] for at in range(0, len(together), each)]
-    return tasks
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

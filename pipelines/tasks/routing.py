@@ -1,4 +1,4 @@
-"""Sends each row to its split and partition."""
+"""Assigns each row to its split and partition."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -16,72 +16,98 @@ from seqcodecs.plan import make_plan
 from seqcodecs.schema import arrow_types
 from seqcodecs.wire.encoder import Encoded, Encoder
 
-_LONGEST_NAME = 255
-
-
-def mix(values: Array) -> Array:
-    """SplitMix64's finalizer, which spreads a checksum's bits evenly."""
-    values = values.astype(np.uint64)
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
-
-
-@lru_cache(4096)
-def _folder_name(key: str, type_: pa.DataType, text: str | None) -> str:
-    try:
-        partitions.cast_values([text], type_)
-    except pa.ArrowInvalid:
-        raise Error(f"{text} cannot name a folder, since it would not be read back; filter it out") from None
-    if len(name := partitions.folder_name(key, text)) > _LONGEST_NAME:
-        raise Error(f"its folder's name would take {len(name)} bytes, and the limit is {_LONGEST_NAME}")
-    return name
+_MAX_FOLDER_NAME_BYTES = 255
 
 
 class Router:
-    def __init__(self, spec: Spec, shares: Mapping[str, float], split_by: Sequence[str]) -> None:
-        # By name, so that the order in which they were given does not matter.
-        self._splits, self._split_by = sorted(shares) or [""], list(split_by)
-        self._limits = np.cumsum([shares[name] for name in sorted(shares)])[:-1]
-        # A key is hashed as a record of its own, so that neither its column's name nor its integer width matters.
-        keys = {str(at): spec.schema.field(name).type for at, name in enumerate(split_by)}
-        self._hasher = Encoder(make_plan(pa.schema(keys))) if keys else None
-        keys = {name: arrow_types.plain(spec.schema.field(name).type) for name in spec.partition_by}
-        self._keys = make_plan(pa.schema(keys)) if keys else None
+    """Groups the records of a batch by their split and partition."""
+
+    def __init__(self, spec: Spec, split_fractions: Mapping[str, float], split_by: Sequence[str]) -> None:
+        # The splits are sorted by name, so that the order in which the user gave them does not matter.
+        names = sorted(split_fractions)
+        self._splits = names or [""]
+        self._split_by = list(split_by)
+        self._split_boundaries = np.cumsum([split_fractions[name] for name in names])[:-1]
+
+        # The hash of a split key is the checksum of a record that has only the key, with numbers as column names.
+        # So neither the names of the key's columns nor the width of its integers changes the hash.
+        key_types = {str(i): spec.schema.field(name).type for i, name in enumerate(split_by)}
+        self._key_encoder = Encoder(make_plan(pa.schema(key_types))) if key_types else None
+
+        partition_types = {name: arrow_types.plain(spec.schema.field(name).type) for name in spec.partition_by}
+        self._partition_plan = make_plan(pa.schema(partition_types)) if partition_types else None
 
     def route(self, batch: pa.RecordBatch, records: Encoded) -> Iterator[tuple[str, str, Encoded]]:
-        """For each place that gets rows: its split, its key=value/ folders, and those rows' records in order."""
-        if not self._hasher and not self._keys:
+        """Yields (split, path of key=value/ folders, records) for each group of rows. A group keeps its row order."""
+        if not self._key_encoder and not self._partition_plan:
             yield "", "", records
             return
-        splits = groups = self._split_of(batch)
-        texts = [column.cast(pa.string()) for column in cast_batch(batch, self._keys).columns] if self._keys else []
-        for column in texts:
+        split_indices = self._assign_splits(batch)
+        partition_texts = self._partition_texts(batch)
+
+        # Two rows get the same group id if they have the same split and the same text in every partition column.
+        group_ids = split_indices
+        for column in partition_texts:
             codes = column.dictionary_encode(null_encoding="encode").indices.to_numpy()
-            groups = np.unique(groups * len(batch) + codes, return_inverse=True)[1]
-        order = np.argsort(groups, kind="stable")
+            # Renumbering the ids from 0 after each column prevents an overflow.
+            group_ids = np.unique(group_ids * len(batch) + codes, return_inverse=True)[1]
+
+        order = np.argsort(group_ids, kind="stable")
         records = records.take(order)
-        for start, stop in pairwise([*np.flatnonzero(np.diff(groups[order], prepend=-1)).tolist(), len(order)]):
+        group_starts = np.flatnonzero(np.diff(group_ids[order], prepend=-1)).tolist()
+        for start, stop in pairwise([*group_starts, len(order)]):
             row = int(order[start])
-            yield self._splits[splits[row]], self._folders(texts, row), records[start:stop]
+            yield self._splits[split_indices[row]], self._partition_path(partition_texts, row), records[start:stop]
 
-    def _split_of(self, batch: pa.RecordBatch) -> Array:
-        if not self._hasher:
+    def _assign_splits(self, batch: pa.RecordBatch) -> Array:
+        """Returns the index of each row's split."""
+        if not self._key_encoder:
             return np.zeros(len(batch), np.int64)
-        absent = [name for name in self._split_by if name not in batch.schema.names]
-        columns = [pa.nulls(len(batch)) if name in absent else batch[name] for name in self._split_by]
-        keys = self._hasher.flatten(pa.record_batch(columns, self._hasher.plan.schema.names))
-        fractions = (mix(self._hasher.encode(keys).checksums) >> np.uint64(11)) / 2.0**53
-        return np.searchsorted(self._limits, fractions, "right")
+        missing = [name for name in self._split_by if name not in batch.schema.names]
+        columns = [pa.nulls(len(batch)) if name in missing else batch[name] for name in self._split_by]
+        keys = self._key_encoder.flatten(pa.record_batch(columns, self._key_encoder.plan.schema.names))
+        hashes = mix_bits(self._key_encoder.encode(keys).checksums)
+        fractions = (hashes >> np.uint64(11)) / 2.0**53  # The top 53 bits give a double in [0, 1).
+        return np.searchsorted(self._split_boundaries, fractions, "right")
 
-    def _folders(self, texts: list[pa.Array], row: int) -> str:
-        folders = ""
-        for key, column in zip(self._keys.schema if self._keys else (), texts, strict=True):
+    def _partition_texts(self, batch: pa.RecordBatch) -> list[pa.Array]:
+        """Returns the partition columns as strings."""
+        if not self._partition_plan:
+            return []
+        return [column.cast(pa.string()) for column in cast_batch(batch, self._partition_plan).columns]
+
+    def _partition_path(self, partition_texts: list[pa.Array], row: int) -> str:
+        """Returns the key=value/ folders of a row."""
+        if not self._partition_plan:
+            return ""
+        path = ""
+        for key, column in zip(self._partition_plan.schema, partition_texts, strict=True):
             try:
                 name = _folder_name(key.name, key.type, column[row].as_py())
             except UnicodeDecodeError:
                 raise RowError(row, key.name, "its text is not UTF-8, so it cannot name a folder") from None
             except Error as error:
                 raise RowError(row, key.name, str(error)) from None
-            folders += f"{name}/"
-        return folders
+            path += f"{name}/"
+        return path
+
+
+def mix_bits(values: Array) -> Array:
+    """Applies the finalizer of SplitMix64, which spreads the bits of a checksum evenly over 64 bits."""
+    values = values.astype(np.uint64)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+@lru_cache(4096)
+def _folder_name(key: str, type_: pa.DataType, text: str | None) -> str:
+    """Returns the name key=value, after checking that the value can be read back and that the name is not too long."""
+    try:
+        partitions.cast_values([text], type_)
+    except pa.ArrowInvalid:
+        raise Error(f"{text} cannot name a folder, since it would not be read back; filter it out") from None
+    name = partitions.folder_name(key, text)
+    if len(name) > _MAX_FOLDER_NAME_BYTES:
+        raise Error(f"its folder's name would take {len(name)} bytes, and the limit is {_MAX_FOLDER_NAME_BYTES}")
+    return name

@@ -19,54 +19,65 @@ from seqcodecs.wire.encoder import Encoded
 
 EXTENSIONS = {Compression.NONE: "", Compression.GZIP: ".gz", Compression.ZLIB: ".zlib"}
 
+# Two of the columns of `Index.blocks`: the size of a block in the file, and its size before compression.
+_STORED_BYTES = 0
+_RAW_BYTES = 1
+
 
 class ShardWriter:
-    """It holds no records and no open file between calls, so a task may have one for each of many partitions.
+    """Collects records in a local temporary file (the spool), and publishes them as a shard when it is closed.
 
-    The shard's name ends in a digest of its content. So a repeated task writes the same file again, and no name ever
-    stands for other bytes.
+    It keeps no records in memory and no file open between calls, so a task can have writers for many partitions.
+
+    The shard's name ends in a digest of its content. So a repeated task writes the same file again, and a name never
+    refers to different bytes.
     """
 
     def __init__(self, dataset: Location, prefix: str, compression: Compression, work: Location, salt: bytes) -> None:
-        self._dataset, self._prefix, self._compression, self._work = dataset, prefix, compression, work
+        self._dataset = dataset
+        self._prefix = prefix
+        self._compression = compression
+        self._work = work
         self._spool = new_spool(work)
         self._cutter = BlockCutter()
         self._digest = hashlib.blake2b(salt, digest_size=8)
 
     @property
     def bytes(self) -> int:
+        """The size of the records so far, before compression."""
         return self._cutter.bytes
 
     def add(self, records: Encoded) -> None:
-        first, last = records.offsets[[0, -1]]
+        start, stop = records.offsets[[0, -1]]
         with self._dataset.translate_errors("write to"), open(self._spool, "ab") as file:
-            file.write(records.data[first:last].data)
-        self._cutter.add(records.offsets[1:] - first)
+            file.write(records.data[start:stop].data)
+        self._cutter.add(records.offsets[1:] - start)
         self._digest.update(records.checksums.data)
 
     def close(self) -> Shard:
+        """Publishes the index and then the shard, and removes the spool."""
         blocks = self._cutter.blocks()
-        with self._dataset.translate_errors("write to"), temporary_spool(self._work) as compressed:
+        with self._dataset.translate_errors("write to"), temporary_spool(self._work) as compressed_spool:
             if os.path.getsize(self._spool) != self.bytes:
                 raise TransientError(f"{self._spool} was removed or changed while it was being written")
             if self._compression:
-                with open(self._spool, "rb") as source, open(compressed, "wb") as target:
+                with open(self._spool, "rb") as source, open(compressed_spool, "wb") as target:
                     self._compress(source, target, blocks)
             self._digest.update(blocks.tobytes())
             path = f"{self._prefix}{self._digest.hexdigest()}.tfrecord{EXTENSIONS[self._compression]}"
-            publish_bytes(
-                Index(self._compression, blocks).to_bytes(), self._dataset / layout.index_path(path), self._work
-            )
-            publish_once(compressed if self._compression else self._spool, self._dataset / path, self._work)
+            index = Index(self._compression, blocks)
+            publish_bytes(index.to_bytes(), self._dataset / layout.index_path(path), self._work)
+            publish_once(compressed_spool if self._compression else self._spool, self._dataset / path, self._work)
         self.discard()
-        return Shard(path, self._cutter.rows, int(blocks[:, 0].sum()))
+        return Shard(path, self._cutter.rows, int(blocks[:, _STORED_BYTES].sum()))
 
     def discard(self) -> None:
         discard(self._spool)
 
     def _compress(self, source: BinaryIO, target: BinaryIO, blocks: Array) -> None:
+        """Compresses each block, and updates its stored size in `blocks`."""
         compressor = Compressor(self._compression)
-        for at, block in enumerate(blocks):
-            data = compressor.block(source.read(block[1]), last=at == len(blocks) - 1)
-            block[0] = target.write(data)
+        for i, block in enumerate(blocks):
+            data = compressor.block(source.read(block[_RAW_BYTES]), last=i == len(blocks) - 1)
+            block[_STORED_BYTES] = target.write(data)
             self._digest.update(isal_zlib.crc32(data).to_bytes(4, "little"))
