@@ -1,4 +1,4 @@
-"""Helps the Torch and JAX adapters to copy batches to a device: packed into a few buffers, and ahead of time."""
+"""Copies batches to a device for the Torch and JAX adapters: packs arrays into a few buffers, and prefetches."""
 
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
@@ -13,14 +13,15 @@ from readers.ragged import Ragged
 from readers.threads import ThreadGroup
 from seqcodecs.columns import Array
 
-_ALIGNMENT = 64  # Bytes. Vectorised kernels are slower on less, or copy their input first.
+AHEAD = 3  # How many batches are copied before the user asks for them.
+_ALIGNMENT = 64  # In bytes. With a smaller alignment, vectorised kernels are slower, or copy their input first.
 
 T = TypeVar("T")
 
-AHEAD = 3
-
 
 class Slot(NamedTuple):
+    """The position of one array in the buffer of its dtype. `start` and `stop` count items, not bytes."""
+
     dtype: np.dtype[Any]
     start: int
     stop: int
@@ -29,43 +30,54 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Packing:
+    """The layout of some arrays in flat buffers, with one buffer for each dtype."""
+
     slots: list[Slot]  # One for each array.
     sizes: dict[np.dtype[Any], int]  # How many items each buffer needs.
 
 
 def numeric_arrays(batch: Batch) -> list[Array]:
-    """All arrays but those of strings. Row splits that several keys share come once."""
-    found = {}
+    """Returns the arrays of all keys that do not hold strings. Row splits that several keys share are listed once."""
+    arrays_by_id = {}
     for value in batch.values():
-        if value.dtype.kind != "O":
-            for array in (value.flat_values, *value.nested_row_splits) if isinstance(value, Ragged) else (value,):
-                found[id(array)] = array
-    return list(found.values())
+        if value.dtype.kind == "O":
+            continue
+        components = (value.flat_values, *value.nested_row_splits) if isinstance(value, Ragged) else (value,)
+        for array in components:
+            arrays_by_id[id(array)] = array
+    return list(arrays_by_id.values())
 
 
 def convert_arrays(
-    batch: Batch, convert: Callable[[list[Array]], Iterable[Any]], ragged: type[Ragged] = Ragged
+    batch: Batch, convert: Callable[[list[Array]], Iterable[Any]], ragged_type: type[Ragged] = Ragged
 ) -> Batch:
-    """The batch with its numeric arrays replaced, all in one call. Strings stay as they are, row splits and all."""
-    arrays = numeric_arrays(batch)
-    new = dict(zip(map(id, arrays), convert(arrays), strict=True))
+    """Returns the batch with its numeric arrays replaced, using a single call to `convert`.
 
-    def replaced(value: Any) -> Any:
+    Strings are not converted, and neither are their row splits.
+    """
+    arrays = numeric_arrays(batch)
+    converted = dict(zip(map(id, arrays), convert(arrays), strict=True))
+
+    def replace_arrays(value: Any) -> Any:
         if value.dtype.kind == "O":
             return value
         if isinstance(value, Ragged):
-            return ragged(new[id(value.flat_values)], tuple(new[id(splits)] for splits in value.nested_row_splits))
-        return new[id(value)]
+            nested_splits = tuple(converted[id(splits)] for splits in value.nested_row_splits)
+            return ragged_type(converted[id(value.flat_values)], nested_splits)
+        return converted[id(value)]
 
-    return {key: replaced(value) for key, value in batch.items()}
+    return {key: replace_arrays(value) for key, value in batch.items()}
 
 
-def lay_out(arrays: list[Array]) -> Packing:
+def plan_packing(arrays: list[Array]) -> Packing:
+    """Assigns each array an aligned slot in the buffer of its dtype."""
     packing = Packing([], {})
     for array in arrays:
-        start, unit = packing.sizes.get(array.dtype, 0), _ALIGNMENT // array.itemsize
+        start = packing.sizes.get(array.dtype, 0)
         packing.slots.append(Slot(array.dtype, start, start + array.size, array.shape))
-        packing.sizes[array.dtype] = start + -(-array.size // unit) * unit
+        alignment_items = _ALIGNMENT // array.itemsize
+        aligned_size = -(-array.size // alignment_items) * alignment_items  # Rounded up.
+        packing.sizes[array.dtype] = start + aligned_size
     return packing
 
 
@@ -75,10 +87,15 @@ def pack(arrays: list[Array], packing: Packing, buffers: dict[np.dtype[Any], Arr
 
 
 def prefetch_batches(batches: Generator[Batch, None, None], move: Callable[[Batch], T]) -> Generator[T, None, None]:
-    """`move` is called for one batch at a time, in order, and always on the same thread."""
+    """Yields `move(batch)` for each batch, computed ahead of time in the background.
+
+    `move` is called for one batch at a time, in order, and always on the same thread.
+    """
     try:
         with ThreadGroup() as thread_group:
             yield from thread_group.run((partial(move, batch) for batch in batches), threads=1, ahead=AHEAD)
     finally:
-        with suppress(ValueError):  # The thread still waits for a slow read, and drops the generator when it ends.
+        # `close` raises ValueError if the thread is still inside the generator, waiting for a slow read. In that case
+        # the thread drops the generator when it ends.
+        with suppress(ValueError):
             batches.close()

@@ -1,4 +1,4 @@
-"""Batches as JAX arrays, copied ahead to a device, with 64-bit values narrowed in the open."""
+"""Provides batches as JAX arrays, prefetched to a device. Narrowing to 32 bits never changes a value silently."""
 
 import warnings
 from collections.abc import Iterator
@@ -25,13 +25,13 @@ __all__: list[str] = []
 
 jax.tree_util.register_dataclass(Ragged, data_fields=["flat_values", "nested_row_splits"], meta_fields=[])
 
-enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # It moved in JAX 0.8.
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # JAX 0.8 moved this function.
 _KEEP_64_BITS = 'jax.config.update("jax_enable_x64", True)'
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class JaxBatches:
-    """From `Batches.to_jax`."""
+    """The iterable that `Batches.to_jax` returns."""
 
     _config: BatchConfig
     _supervised_keys: SupervisedKeys
@@ -44,8 +44,9 @@ class JaxBatches:
         return self._config.stop != self._config.start
 
     def __iter__(self) -> Iterator[Any]:
-        # Both settings may be this thread's alone, so the copying thread is told them.
-        x64, default = jax.config.jax_enable_x64, jax.config.jax_default_device
+        # Both settings may be thread-local, so they are read here and passed to the thread that copies.
+        x64 = jax.config.jax_enable_x64
+        default_device = jax.config.jax_default_device
         doubles = [key for key, (dtype, _, _) in self._config.batch_spec.signature().items() if dtype == np.float64]
         if doubles and not x64:
             warnings.warn(
@@ -53,28 +54,29 @@ class JaxBatches:
                 f' for that with batches(..., floats="float32"), which is faster, or keep them with {_KEEP_64_BITS}',
                 stacklevel=2,
             )
-        with closing(prefetch_batches(iterate_batches(self._config), partial(self._copy, x64, default))) as batches:
+        copy = partial(self._copy_batch, x64, default_device)
+        with closing(prefetch_batches(iterate_batches(self._config), copy)) as batches:
             yield from map(self._supervised_keys.split, batches)
 
-    def _copy(self, x64: bool, default: Any, batch: Batch) -> Batch:
+    def _copy_batch(self, x64: bool, default_device: Any, batch: Batch) -> Batch:
         if not x64:
             for key, value in batch.items():
                 _require_32_bits(key, value)
-        with enable_x64(x64), jax.default_device(default), np.errstate(over="ignore"):
-            return convert_arrays(batch, self._put)
+        with enable_x64(x64), jax.default_device(default_device), np.errstate(over="ignore"):
+            return convert_arrays(batch, self._copy_arrays)
 
-    def _put(self, arrays: list[Array]) -> list[jax.Array]:
+    def _copy_arrays(self, arrays: list[Array]) -> list[jax.Array]:
         if isinstance(self._device, jax.sharding.Sharding):
             try:
-                placed = [jax.make_array_from_process_local_data(self._device, array) for array in arrays]
+                device_arrays = [jax.make_array_from_process_local_data(self._device, array) for array in arrays]
             except ValueError as error:
                 raise Error(
                     f"a batch does not fit the sharding ({error}); choose a batch size that the devices divide, and"
                     ' remainder="drop" or "pad"'
                 ) from error
         else:
-            placed = jax.device_put(arrays, self._device)
-        return jax.block_until_ready(placed)
+            device_arrays = jax.device_put(arrays, self._device)
+        return jax.block_until_ready(device_arrays)
 
 
 def to_jax(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any) -> JaxBatches:
@@ -86,29 +88,32 @@ def to_jax(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any) ->
 
 
 def _find_device(name: Any) -> Any:
-    """JAX's default device is the process's first GPU if it has one."""
+    """Returns the Device or Sharding for `name`, or None for JAX's default device."""
     if name is None or isinstance(name, jax.Device | jax.sharding.Sharding):
         return name
     if name == "auto":
-        return None
+        return None  # The default device is already the process's first GPU, if it has one.
     platform, _, index = str(name).partition(":")
     if not isinstance(name, str) or not platform or not (index or "0").isdecimal():
         raise UsageError(f'device is "auto", a name such as "gpu:0", or a Device or Sharding of JAX, not {name!r}')
     try:
         return jax.local_devices(backend=platform)[int(index or 0)]
     except (RuntimeError, IndexError) as error:
-        found = ", ".join(map(str, jax.local_devices()))
+        available = ", ".join(map(str, jax.local_devices()))
         raise Error(
-            f'there is no device {name}: JAX sees {found}. device="auto" takes a GPU if there is one'
+            f'there is no device {name}: JAX sees {available}. device="auto" takes a GPU if there is one'
         ) from error
 
 
 def _require_32_bits(key: str, value: Any) -> None:
-    """JAX would keep the low bits of a larger integer, and say nothing."""
+    """Checks that all integers fit in 32 bits. JAX would silently keep only the low bits of a larger integer."""
     if value.dtype.kind == "O":
         return
-    # The last row split is the largest.
-    arrays = [value.flat_values, *(s[-1:] for s in value.nested_row_splits)] if isinstance(value, Ragged) else [value]
+    if isinstance(value, Ragged):
+        # The last row split is the largest, so the others need no check.
+        arrays = [value.flat_values, *(splits[-1:] for splits in value.nested_row_splits)]
+    else:
+        arrays = [value]
     for array in arrays:
         if array.dtype.kind in "iu" and array.itemsize == 8 and array.size:
             limits = np.iinfo(f"{array.dtype.kind}4")

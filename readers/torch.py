@@ -1,4 +1,4 @@
-"""Batches as Torch tensors, on the host or copied ahead to a device."""
+"""Provides batches as Torch tensors, on the host or prefetched to a device."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -12,7 +12,7 @@ from readers.batching.assemble import Batch
 from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.batching.schedule import steps_between
-from readers.device import Packing, convert_arrays, lay_out, pack, prefetch_batches
+from readers.device import Packing, convert_arrays, pack, plan_packing, prefetch_batches
 from readers.ragged import Ragged
 from seqcodecs import Error
 from seqcodecs.columns import Array
@@ -25,12 +25,12 @@ Buffers = dict[np.dtype[Any], torch.Tensor]
 
 
 class TorchRagged(Ragged):
-    """A Ragged of tensors, with the methods by which Torch and its trainers move what they do not know."""
+    """A Ragged of tensors, with the methods that Torch and its trainers call to move objects of unknown types."""
 
     __slots__ = ()
 
     def to(self, device: Any, non_blocking: bool = False) -> "TorchRagged":
-        device = torch.device(device)  # Not a type, which would change the row splits too.
+        device = torch.device(device)  # Rejects a dtype, which would also be applied to the row splits.
         splits = tuple(splits.to(device, non_blocking=non_blocking) for splits in self.nested_row_splits)
         return TorchRagged(self.flat_values.to(device, non_blocking=non_blocking), splits)
 
@@ -39,7 +39,7 @@ class TorchRagged(Ragged):
         return TorchRagged(self.flat_values.pin_memory(), splits)
 
     def to_nested(self) -> torch.Tensor:
-        """A jagged nested tensor over the same memory."""
+        """Returns a jagged nested tensor that shares this object's memory."""
         if self.ragged_rank > 1:
             raise UsageError(
                 f"a jagged tensor has one ragged dimension, and this has {self.ragged_rank}; use its flat_values and"
@@ -49,7 +49,10 @@ class TorchRagged(Ragged):
 
 
 class TorchBatches(torch.utils.data.IterableDataset):
-    """From `Batches.to_torch`. The workers of a DataLoader take the steps in turns, which keeps their order."""
+    """The dataset that `Batches.to_torch` returns.
+
+    The workers of a DataLoader produce the steps in round-robin order, so the batches keep their order.
+    """
 
     def __init__(self, config: BatchConfig, supervised_keys: SupervisedKeys, device: torch.device | None) -> None:
         self._config, self._supervised_keys, self._device = config, supervised_keys, device
@@ -72,13 +75,15 @@ class TorchBatches(torch.utils.data.IterableDataset):
                     f"the workers of a DataLoader cannot put batches on {device}; leave out either num_workers (batches"
                     " are made in the background anyway) or device"
                 )
-            # Each buffer costs a shared-memory file on its way to the main process.
-            return _moved(iterate_batches(self._config, worker.id, worker.num_workers), partial(_packed, device="cpu"))
+            # The arrays are packed because each buffer needs a shared-memory file to be sent to the main process.
+            return _convert_batches(
+                iterate_batches(self._config, worker.id, worker.num_workers), partial(_copy_packed, device="cpu")
+            )
         if device is None:
-            return _moved(iterate_batches(self._config), partial(map, torch.from_numpy))
+            return _convert_batches(iterate_batches(self._config), partial(map, torch.from_numpy))
         if device.type in ("cuda", "cpu"):
-            return _copied_ahead(self._config, device)
-        return _moved(iterate_batches(self._config), partial(_packed, device=device))
+            return _prefetch_to_device(self._config, device)
+        return _convert_batches(iterate_batches(self._config), partial(_copy_packed, device=device))
 
 
 def to_torch(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any) -> TorchBatches:
@@ -86,6 +91,7 @@ def to_torch(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any) 
 
 
 def _find_device(name: Any) -> torch.device | None:
+    """Returns the device for `name`, or None to stay on the host. "auto" means the GPU, if there is one."""
     if name is None or name == "auto":
         return torch.device("cuda") if name and torch.cuda.is_available() else None
     try:
@@ -97,81 +103,99 @@ def _find_device(name: Any) -> torch.device | None:
     return device
 
 
-def _moved(batches: BatchStream, convert: Callable[[list[Array]], Iterable[torch.Tensor]]) -> BatchStream:
+def _convert_batches(batches: BatchStream, convert: Callable[[list[Array]], Iterable[torch.Tensor]]) -> BatchStream:
     with closing(batches):
-        yield from map(partial(convert_arrays, convert=convert, ragged=TorchRagged), batches)
+        yield from map(partial(convert_arrays, convert=convert, ragged_type=TorchRagged), batches)
 
 
-def _packed(arrays: list[Array], device: Any) -> list[torch.Tensor]:
-    packing = lay_out(arrays)
+def _copy_packed(arrays: list[Array], device: Any) -> list[torch.Tensor]:
+    """Returns the arrays as tensors on `device`, where all tensors of one dtype share one buffer."""
+    packing = plan_packing(arrays)
     buffers = {dtype: np.empty(size, dtype) for dtype, size in packing.sizes.items()}
     pack(arrays, packing, buffers)
-    return _unpacked(packing, {dtype: torch.from_numpy(buffer).to(device) for dtype, buffer in buffers.items()})
+    return _unpack(packing, {dtype: torch.from_numpy(buffer).to(device) for dtype, buffer in buffers.items()})
 
 
-def _unpacked(packing: Packing, buffers: Buffers) -> list[torch.Tensor]:
-    """One call for each buffer, as each call gives up Python's lock and may wait long to get it back."""
+def _unpack(packing: Packing, buffers: Buffers) -> list[torch.Tensor]:
+    """Returns a view of the buffers for each slot.
+
+    Each buffer is split in one call, because every Torch call releases the GIL and may wait long to get it back.
+    """
     edges: dict[np.dtype[Any], list[int]] = {dtype: [] for dtype in buffers}
     for dtype, start, stop, _ in packing.slots:
         edges[dtype] += start, stop
-    # The pieces of a plain split share a version, so autograd would take a write to one for a change of all.
-    pieces = {
+    # The results of a normal split share a version counter, so autograd would treat a write to one as a change to all.
+    # `[::2]` skips the alignment gap that follows each array.
+    views = {
         dtype: iter(buffer.unsafe_split_with_sizes(np.diff([*edges[dtype], len(buffer)]).tolist())[::2])
         for dtype, buffer in buffers.items()
     }
-    return [next(pieces[s.dtype]).view(s.shape) if len(s.shape) > 1 else next(pieces[s.dtype]) for s in packing.slots]
+    return [
+        next(views[slot.dtype]).view(slot.shape) if len(slot.shape) > 1 else next(views[slot.dtype])
+        for slot in packing.slots
+    ]
 
 
-class Copier:
-    """Copies batches through staging buffers, on a stream of its own. One thread calls it.
+class DeviceCopier:
+    """Copies batches to a device through staging buffers, on a separate stream. Only one thread may call `copy`.
 
-    A call ends only when its copies have. So the staging buffers are idle whenever they are written, and what the user
-    gets is complete, and is new memory. The CPU has streams that do nothing, and takes the same path.
+    `copy` returns only when its transfers have finished. So no transfer is reading a staging buffer when it is written,
+    and the user gets complete tensors in newly allocated memory. The CPU uses the same code, with streams that do
+    nothing.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._is_cuda = device.type == "cuda"
         self._backend = torch.cuda if self._is_cuda else torch.cpu
-        if self._is_cuda and device.index is None:  # Each thread has its own current GPU, and the caller's is meant.
+        # Each thread has its own current GPU. "cuda" without an index means the current GPU of the user's thread.
+        if self._is_cuda and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self._device = device
         self._stream = self._backend.Stream(device) if self._is_cuda else self._backend.Stream()
         self._staging: Buffers = {}
 
     def copy(self, batch: Batch) -> tuple[Batch, Buffers]:
-        copies: Buffers = {}
-        return convert_arrays(batch, partial(self._copy_arrays, copies), TorchRagged), copies
+        """Returns the batch on the device, and the device buffers that hold its tensors."""
+        device_buffers: Buffers = {}
+        return convert_arrays(batch, partial(self._copy_arrays, device_buffers), TorchRagged), device_buffers
 
-    def _copy_arrays(self, copies: Buffers, arrays: list[Array]) -> list[torch.Tensor]:
-        self._backend.set_device(self._device)  # Or pinning would open a context on the first GPU.
-        packing = lay_out(arrays)
-        staged = {dtype: self._stage(dtype, size) for dtype, size in packing.sizes.items()}
+    def _copy_arrays(self, device_buffers: Buffers, arrays: list[Array]) -> list[torch.Tensor]:
+        self._backend.set_device(self._device)  # Otherwise, pinning memory would create a context on the first GPU.
+        packing = plan_packing(arrays)
+        staged = {dtype: self._staging_buffer(dtype, size) for dtype, size in packing.sizes.items()}
         pack(arrays, packing, {dtype: buffer.numpy() for dtype, buffer in staged.items()})
         with self._backend.stream(self._stream):
-            copies |= {dtype: buffer.to(self._device, non_blocking=True, copy=True) for dtype, buffer in staged.items()}
-        tensors = _unpacked(packing, copies)
+            device_buffers |= {
+                dtype: buffer.to(self._device, non_blocking=True, copy=True) for dtype, buffer in staged.items()
+            }
+        tensors = _unpack(packing, device_buffers)
         if self._is_cuda:
             self._stream.synchronize()
         return tensors
 
-    def _stage(self, dtype: np.dtype[Any], size: int) -> torch.Tensor:
+    def _staging_buffer(self, dtype: np.dtype[Any], size: int) -> torch.Tensor:
         if dtype not in self._staging or len(self._staging[dtype]) < size:
-            kind = torch.from_numpy(np.empty(0, dtype)).dtype
-            # Pinning is slow, so ragged batches get room to grow.
-            self._staging[dtype] = torch.empty(size + size // 2, dtype=kind, device="cpu", pin_memory=self._is_cuda)
+            torch_dtype = torch.from_numpy(np.empty(0, dtype)).dtype
+            # Pinning memory is slow, so the buffer gets extra space for later ragged batches that are larger.
+            self._staging[dtype] = torch.empty(
+                size + size // 2, dtype=torch_dtype, device="cpu", pin_memory=self._is_cuda
+            )
         return self._staging[dtype][:size]
 
     def mark_in_use(self, copied: tuple[Batch, Buffers]) -> Batch:
-        """On the user's thread. Keeps a dropped batch from being reused while queued kernels have yet to read it."""
-        batch, copies = copied
+        """Marks the batch's buffers as used by the current stream. Must be called on the user's thread.
+
+        This stops Torch from reusing the memory of a dropped batch while queued kernels still have to read it.
+        """
+        batch, device_buffers = copied
         if self._is_cuda:
             stream = torch.cuda.current_stream(self._device)
-            for buffer in copies.values():
+            for buffer in device_buffers.values():
                 buffer.record_stream(stream)
         return batch
 
 
-def _copied_ahead(config: BatchConfig, device: torch.device) -> BatchStream:
-    copier = Copier(device)
+def _prefetch_to_device(config: BatchConfig, device: torch.device) -> BatchStream:
+    copier = DeviceCopier(device)
     with closing(prefetch_batches(iterate_batches(config), copier.copy)) as copied:
         yield from map(copier.mark_in_use, copied)

@@ -1,4 +1,4 @@
-"""Makes a tf.data.Dataset of a recipe's batches."""
+"""Builds the tf.data.Dataset that `Batches.to_tensorflow` returns."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from readers.tensorflow.bridge import (
 )
 from readers.tensorflow.devices import prefetch
 from readers.tensorflow.ops.graph import read_in_graph
-from readers.tensorflow.stacks import cut_stacks, stack_dtypes, stacked
+from readers.tensorflow.stacks import build_stack, cut_stacks, stack_dtypes
 from readers.tensorflow.tensors import specs_of
 from seqcodecs.columns import Columns
 from seqcodecs.errors import UsageError
@@ -27,9 +27,9 @@ from seqcodecs.errors import UsageError
 def to_tensorflow(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any, decoder: str) -> tf.data.Dataset:
     if decoder not in ("native", "graph"):
         raise UsageError(f'decoder is "native" or "graph", not {decoder!r}')
-    count = None if config.may_skip_steps else ENDLESS if config.stop is None else config.stop - config.start
-    whole = config.batch_spec.rows or (config.schedule.dropping and not config.may_skip_steps)
-    rows = config.schedule.size if whole else None
+    count = _count_steps(config)
+    all_batches_full = config.batch_spec.rows or (config.schedule.dropping and not config.may_skip_steps)
+    rows = config.schedule.size if all_batches_full else None
     dataset = (
         read_in_graph(config, supervised_keys, rows)
         if decoder == "graph"
@@ -38,30 +38,42 @@ def to_tensorflow(config: BatchConfig, supervised_keys: SupervisedKeys, device: 
     if decoder == "graph" and count is not None:
         dataset = with_count(dataset, count)
     options = tf.data.Options()
-    # Workers take their rows with `Dataset.shard`. A strategy would otherwise drop most of each share.
+    # Workers select their rows with `Dataset.shard`. With auto-sharding, a distribution strategy would shard again, and
+    # drop most of each share.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return prefetch(dataset.with_options(options), device)
+
+
+def _count_steps(config: BatchConfig) -> int | None:
+    """Returns the number of batches, which may be ENDLESS, or None if it is not known in advance."""
+    if config.may_skip_steps:
+        return None
+    if config.stop is None:
+        return ENDLESS
+    return config.stop - config.start
 
 
 def _read_natively(
     config: BatchConfig, supervised_keys: SupervisedKeys, rows: int | None, count: int | None
 ) -> tf.data.Dataset:
-    batch_spec, specs = config.batch_spec, specs_of(config.batch_spec, rows)
+    """Uses the native decoder. Batches without padding are passed to TensorFlow in stacks, others one by one."""
+    batch_spec = config.batch_spec
+    specs = specs_of(batch_spec, rows)
     if not batch_spec.pad and not batch_spec.rows:
         return dataset_from_arrays(
             lambda: iterate_batch_groups(config, cut=cut_stacks),
             count,
             stack_dtypes(batch_spec),
-            lambda parts: supervised_keys.split(stacked(parts, batch_spec)),
-            stacks_of=supervised_keys.split(specs),
+            lambda components: supervised_keys.split(build_stack(components, batch_spec)),
+            unstacked_specs=supervised_keys.split(specs),
         )
 
-    def cut_singly(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Components]:
+    def cut_batches(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Components]:
         return [to_components(batch, specs) for batch in cut(columns, edges, batch_spec)]
 
     return dataset_from_arrays(
-        lambda: iterate_batch_groups(config, cut=cut_singly),
+        lambda: iterate_batch_groups(config, cut=cut_batches),
         count,
         component_dtypes(specs),
-        lambda parts: supervised_keys.split(from_components(parts, specs)),
+        lambda components: supervised_keys.split(from_components(components, specs)),
     )

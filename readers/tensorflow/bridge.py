@@ -1,6 +1,7 @@
-"""Hands arrays from a Python generator to tf.data.
+"""Passes arrays from a Python generator to tf.data.
 
-`from_generator` costs more than the decoding. It also stops malloc from keeping freed memory, in the whole process.
+`from_generator` is not used, because it takes more time than the decoding. It also stops malloc from keeping freed
+memory, in the whole process.
 """
 
 import atexit
@@ -21,37 +22,46 @@ from seqcodecs.columns import Array
 from seqcodecs.wire.records import allocate
 
 Components = Sequence[Any]
-"""The arrays that cross in one call."""
+"""The arrays of a batch, or of a stack of batches, that TensorFlow gets from one call into Python."""
 ComponentGroups = Generator[list[Components], None, None]
 
 ENDLESS = -1
-_QUIET_SECONDS, _PATIENCE = 0.05, 2.0
+_EXIT_IDLE_SECONDS = 0.05  # At exit, prefetching counts as stopped after this time without a call from TensorFlow.
+_EXIT_TIMEOUT_SECONDS = 2.0
 
 
 class _Pass:
-    """Several threads may draw on one iterator."""
+    """The state of one iteration over a dataset. It is locked, because several threads may read from one iterator."""
 
     def __init__(self, groups: ComponentGroups) -> None:
-        self.groups, self.started = groups, False
+        self.groups = groups
+        self.started = False
         self._ready: deque[Components] = deque()
-        self._promised = 0
+        self._reserved = 0  # How many of the ready elements are reserved and not yet taken.
         self._lock = threading.Lock()
-        self._ending = "the batches ended before their count"  # Not an exception, which would keep the token alive.
+        # Only the text of an error is stored, because the exception would keep the token alive.
+        self._end_message = "the batches ended before their count"
 
-    def promise(self) -> bool:
-        """Whether there is one more to take. After an error there is not, as with TensorFlow's own readers."""
+    def reserve(self) -> bool:
+        """Reserves an element for a later `take`, and returns whether there was one.
+
+        After an error there are no more elements, as with TensorFlow's own readers.
+        """
         with self._lock:
-            self._promised += (more := self._fill(self._promised + 1))
-            return more
+            has_more = self._fill(self._reserved + 1)
+            if has_more:
+                self._reserved += 1
+            return has_more
 
     def take(self) -> Components:
         with self._lock:
             if not self._fill(1):
-                raise RuntimeError(self._ending)
-            self._promised = max(self._promised - 1, 0)
+                raise RuntimeError(self._end_message)
+            self._reserved = max(self._reserved - 1, 0)
             return self._ready.popleft()
 
     def _fill(self, count: int) -> bool:
+        """Reads until `count` elements are ready. Returns False if the generator ends first."""
         self.started = True
         try:
             while len(self._ready) < count:
@@ -59,33 +69,38 @@ class _Pass:
         except StopIteration:
             return False
         except Exception as error:
-            self._ending = str(error)
+            self._end_message = str(error)
             raise
         return True
 
 
 _passes: dict[int, _Pass] = {}
-_numbers = itertools.count()
-_calls = 0
+_pass_ids = itertools.count()
+_call_count = 0
 
 
-def _token_for(groups: ComponentGroups) -> Array:
-    """TensorFlow keeps an aligned array itself, not a copy. So the token lives as long as the iterator that got it."""
+def _register_pass(groups: ComponentGroups) -> Array:
+    """Registers a new pass, and returns its token: an array that holds the id of the pass.
+
+    TensorFlow keeps a reference to an aligned array instead of copying it. So the token lives as long as the iterator
+    that received it, and the pass is closed when the token is freed.
+    """
     token = allocate(8).view(np.int64)
-    token[0] = number = next(_numbers)
-    _passes[number] = _Pass(groups)
-    weakref.finalize(token, _close, number).atexit = False
+    token[0] = pass_id = next(_pass_ids)
+    _passes[pass_id] = _Pass(groups)
+    weakref.finalize(token, _close_pass, pass_id).atexit = False
     return token
 
 
-def _close(number: int) -> None:
-    if _passes[number].started:  # Otherwise the token was copied after all, and the pass has to outlive it.
-        _passes.pop(number).groups.close()
+def _close_pass(pass_id: int) -> None:
+    # If the token is freed before the pass has started, TensorFlow did copy the token, and still needs the pass.
+    if _passes[pass_id].started:
+        _passes.pop(pass_id).groups.close()
 
 
-def _pass_of(token: Array) -> _Pass:
-    global _calls
-    _calls += 1
+def _find_pass(token: Array) -> _Pass:
+    global _call_count
+    _call_count += 1
     return _passes[int(token[0])]
 
 
@@ -96,16 +111,19 @@ def dataset_from_arrays(
     build: Callable[[list[tf.Tensor]], Any],
     arguments: Sequence[tf.Tensor] = (),
     *,
-    stacks_of: Any = None,
+    unstacked_specs: Any = None,
 ) -> tf.data.Dataset:
-    """Each iterator calls `open_pass` with the arguments' values. `count` may be ENDLESS, or None if it is not known.
+    """Returns a dataset whose elements are built from the arrays that a Python generator yields.
 
-    `build` makes an element of some parts. Given the elements' specs as `stacks_of`, it makes a stack of them.
+    open_pass: returns the generator. Each iterator calls it once, with the values of `arguments`.
+    count: the number of elements, or ENDLESS, or None if the number is not known.
+    build: makes an element from the tensors of its components.
+    unstacked_specs: if given, `build` makes a stack of elements, and these are the specs of one element.
     """
 
     @tf.autograph.experimental.do_not_convert
     def start(_: tf.Tensor, *values: tf.Tensor) -> tf.data.Dataset:
-        token = tf.numpy_function(lambda *given: _token_for(open_pass(*given)), values, tf.int64)
+        token = tf.numpy_function(lambda *arrays: _register_pass(open_pass(*arrays)), values, tf.int64)
         return tf.data.Dataset.from_tensors(token).repeat()
 
     @tf.autograph.experimental.do_not_convert
@@ -113,32 +131,32 @@ def dataset_from_arrays(
         return build(tf.numpy_function(_take, [token], list(dtypes)))
 
     tokens = tf.data.Dataset.from_tensors((0, *arguments)).flat_map(start)
-    fetched = (tokens.take_while(_goes_on) if count is None else tokens).map(fetch)
-    dataset = fetched if stacks_of is None else _Unstacked(fetched, stacks_of)
+    fetched = (tokens.take_while(_has_more_op) if count is None else tokens).map(fetch)
+    dataset = fetched if unstacked_specs is None else _Unstacked(fetched, unstacked_specs)
     return dataset if count is None else with_count(dataset.take(count), count)
 
 
 def with_count(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
-    """Tells tf.data how many elements there are, which may be ENDLESS."""
+    """Tells tf.data how many elements the dataset has. `count` may be ENDLESS."""
     cardinality = tf.data.INFINITE_CARDINALITY if count == ENDLESS else count
     return dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
 
 
 def _take(token: Array) -> Components:
-    return _pass_of(token).take()
+    return _find_pass(token).take()
 
 
 def _has_more(token: Array) -> bool:
-    return _pass_of(token).promise()
+    return _find_pass(token).reserve()
 
 
 @tf.autograph.experimental.do_not_convert
-def _goes_on(token: tf.Tensor) -> tf.Tensor:
+def _has_more_op(token: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(tf.numpy_function(_has_more, [token], tf.bool), [])
 
 
 class _Unstacked(tf.data.Dataset):
-    """As `unbatch`, but for stacks whose ragged batches are boxed already."""
+    """Splits stacks into batches. It is like `unbatch`, but the ragged batches are already encoded as variants."""
 
     def __init__(self, stacks: tf.data.Dataset, specs: Any) -> None:
         self._stacks, self._specs = stacks, specs
@@ -154,29 +172,33 @@ class _Unstacked(tf.data.Dataset):
 
 
 @atexit.register
-def _settle() -> None:
-    """Lets prefetching come to rest. A TensorFlow thread that enters Python as it shuts down aborts the process."""
-    deadline, before = time.monotonic() + _PATIENCE, None
-    while _passes and before != _calls and time.monotonic() < deadline:
-        before = _calls
-        time.sleep(_QUIET_SECONDS)
+def _wait_for_prefetching() -> None:
+    """Waits at exit until TensorFlow's prefetching threads stop calling into Python.
+
+    A TensorFlow thread that calls into Python while the interpreter shuts down aborts the process.
+    """
+    deadline = time.monotonic() + _EXIT_TIMEOUT_SECONDS
+    previous_count = None
+    while _passes and previous_count != _call_count and time.monotonic() < deadline:
+        previous_count = _call_count
+        time.sleep(_EXIT_IDLE_SECONDS)
 
 
 def component_dtypes(specs: Specs) -> list[tf.DType]:
-    return [part.dtype for spec in specs.values() for part in tf.nest.flatten(spec, expand_composites=True)]
+    return [component.dtype for spec in specs.values() for component in tf.nest.flatten(spec, expand_composites=True)]
 
 
 def to_components(batch: Mapping[str, Any], specs: Specs) -> Components:
-    parts = []
+    components = []
     for key in specs:
         value = batch[key]
-        parts += [value.flat_values, *value.nested_row_splits] if isinstance(value, Ragged) else [value]
-    return parts
+        components += [value.flat_values, *value.nested_row_splits] if isinstance(value, Ragged) else [value]
+    return components
 
 
 def from_components(tensors: Iterable[tf.Tensor], specs: Specs) -> dict[str, Any]:
-    parts = iter(tensors)
+    components = iter(tensors)
     return {
-        key: assemble(spec, next(parts), [next(parts) for _ in range(getattr(spec, "ragged_rank", 0))])
+        key: assemble(spec, next(components), [next(components) for _ in range(getattr(spec, "ragged_rank", 0))])
         for key, spec in specs.items()
     }

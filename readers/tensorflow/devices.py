@@ -1,4 +1,4 @@
-"""Copies a dataset's next elements to a device, ragged and sparse parts included."""
+"""Prefetches a dataset's elements to a device, including the components of ragged and sparse tensors."""
 
 from typing import Any
 
@@ -6,21 +6,22 @@ import tensorflow as tf
 
 from seqcodecs.errors import UsageError
 
-_AHEAD = 3
-_COMPOSITES = (tf.RaggedTensorSpec, tf.SparseTensorSpec)
+_PREFETCH_ELEMENTS = 3
+_COMPOSITE_SPECS = (tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
 
 def prefetch(dataset: tf.data.Dataset, device: Any) -> tf.data.Dataset:
-    """A dataset whose iterators have the next elements ready on `device`. It must be the pipeline's last step.
+    """Returns a dataset that prefetches its elements to `device`. This must be the pipeline's last operation.
 
     device: a name such as "GPU:0", or "auto" for the first visible GPU. With None, or with "auto" and no GPU, the
-        dataset is returned as it is.
+        dataset is returned unchanged.
     """
-    name = _name_of(device)
+    name = _find_device(device)
     return dataset if name is None else _Prefetched(dataset, name)
 
 
-def _name_of(device: Any) -> str | None:
+def _find_device(device: Any) -> str | None:
+    """Returns TensorFlow's name for `device`, or None if the dataset should stay on the host."""
     if device is None:
         return None
     if isinstance(device, str) and device == "auto":
@@ -31,17 +32,22 @@ def _name_of(device: Any) -> str | None:
     except ValueError:
         wanted = None
     if wanted and wanted.device_type and not tf.compat.v1.executing_eagerly_outside_functions():
-        return wanted.to_string()  # A session has devices of its own.
-    names = [found.name for found in tf.config.list_logical_devices()]
-    for name in names if wanted and wanted.device_type else ():
-        found = tf.DeviceSpec.from_string(name)
-        if wanted and found.make_merged_spec(wanted) == wanted.make_merged_spec(found):
-            return name
+        return wanted.to_string()  # A TF1 session has its own devices, so the name cannot be checked here.
+    names = [logical_device.name for logical_device in tf.config.list_logical_devices()]
+    if wanted and wanted.device_type:
+        for name in names:
+            candidate = tf.DeviceSpec.from_string(name)
+            # The two merges are equal if the specs agree in every field that both of them set.
+            if candidate.make_merged_spec(wanted) == wanted.make_merged_spec(candidate):
+                return name
     raise UsageError(f'TensorFlow has no device {device!r}; use "auto", or one of {", ".join(names)}')
 
 
-class _InParts(tf.TypeSpec):
-    """A composite tensor that travels as its parts. tf.data would box it in a variant, which only a CPU can open."""
+class _ComponentsSpec(tf.TypeSpec):
+    """The spec of a composite tensor that is sent to the device as its separate components.
+
+    By default, tf.data encodes a composite tensor as a variant, which only a CPU can decode.
+    """
 
     def __init__(self, spec: tf.TypeSpec) -> None:
         self._spec = spec
@@ -65,14 +71,18 @@ class _InParts(tf.TypeSpec):
 
 
 class _Prefetched(tf.data.Dataset):
-    """Its iterators run on the device. To anything else it is the dataset on the host, with the usual specs."""
+    """A dataset whose iterators run on the device. For every other use it is the host dataset, with its usual specs."""
 
     def __init__(self, host: tf.data.Dataset, device: str) -> None:
         self._host, self._device = host, device
-        self._copied = host.map(_in_parts).apply(tf.data.experimental.prefetch_to_device(device, _AHEAD))
+        self._copied = host.map(_flatten_to_components).apply(
+            tf.data.experimental.prefetch_to_device(device, _PREFETCH_ELEMENTS)
+        )
         self._on_device = tf.data.experimental.from_variant(
             tf.data.experimental.to_variant(self._copied),
-            tf.nest.map_structure(lambda s: _InParts(s) if isinstance(s, _COMPOSITES) else s, host.element_spec),
+            tf.nest.map_structure(
+                lambda spec: _ComponentsSpec(spec) if isinstance(spec, _COMPOSITE_SPECS) else spec, host.element_spec
+            ),
         )
         super().__init__(tf.data.experimental.to_variant(host))
 
@@ -88,7 +98,7 @@ class _Prefetched(tf.data.Dataset):
         iterator.seqrecords_owner = self  # A variant does not keep its dataset's Python functions alive.
         return iterator
 
-    # These only choose elements, so they can go before the copy.
+    # These operations do not change the elements, so they can be applied on the host, before the copy.
     def take(self, count: Any, name: str | None = None) -> tf.data.Dataset:
         return _Prefetched(self._host.take(count, name), self._device)
 
@@ -106,10 +116,10 @@ class _Prefetched(tf.data.Dataset):
 
 
 @tf.autograph.experimental.do_not_convert
-def _in_parts(*element: Any) -> tuple[Any, ...]:
+def _flatten_to_components(*element: Any) -> tuple[Any, ...]:
     return tuple(
-        part
+        component
         for value in tf.nest.flatten(element)
         if value is not None
-        for part in tf.nest.flatten(value, expand_composites=isinstance(value, tf.RaggedTensor | tf.SparseTensor))
+        for component in tf.nest.flatten(value, expand_composites=isinstance(value, tf.RaggedTensor | tf.SparseTensor))
     )

@@ -1,4 +1,4 @@
-"""Parquet files as a tf.data.Dataset of declared fields, whose file names may be a tensor."""
+"""Reads declared fields of Parquet files as a tf.data.Dataset. The file names may be a tensor."""
 
 import os
 from collections.abc import Generator, Mapping, Sequence
@@ -28,7 +28,7 @@ from readers.tensorflow.bridge import (
     from_components,
     to_components,
 )
-from readers.tensorflow.fields import Field, Nested, apply_field, default_row, describe
+from readers.tensorflow.fields import Field, LeafRows, apply_field, default_row, describe_field
 from readers.tensorflow.tensors import Specs, dtype_of, spec_of, specs_of
 from seqcodecs import Error
 from seqcodecs.columns import Array
@@ -39,12 +39,12 @@ from seqcodecs.schema.arrow_types import no_such_column
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """Opened files, and what to take from them."""
+class _OpenedFiles:
+    """Opened Parquet files, and the keys to read from them."""
 
     source: Source
-    fields: list[Field]  # Each has its dtype.
-    inferred: Specs  # The keys that were only named, which come as `readers.load` gives them.
+    fields: list[Field]  # The declared fields. Each one has a dtype.
+    inferred_specs: Specs  # For the keys that were given only by name. They are read as `readers.load` reads them.
 
 
 @tf.autograph.experimental.do_not_convert
@@ -56,33 +56,36 @@ def parquet_dataset(
     drop_remainder: bool = False,
     num_parallel_reads: int | None = None,
 ) -> tf.data.Dataset:
-    """Batches of the rows of Parquet files, as dicts of tensors.
+    """Returns a dataset of batches of the rows of Parquet files. Each batch is a dict of tensors.
 
-    filenames: what `readers.load` takes, or a string tensor. With a tensor, each field is a Field with a dtype.
-    fields: names, whose types and shapes are inferred, or Fields. None stands for all columns.
-    num_parallel_reads: reads that many stretches of the rows at once, and takes their batches in turn.
+    filenames: anything that `readers.load` accepts, or a string tensor. With a tensor, each field must be a Field with
+        a dtype.
+    fields: names, whose types and shapes are inferred, or Fields. None means all columns.
+    num_parallel_reads: reads that many ranges of rows at the same time, and interleaves their batches.
     """
     size = require_int("batch_size", batch_size, 1)
     automatic = num_parallel_reads is None or num_parallel_reads == tf.data.AUTOTUNE
     reads = 1 if automatic else require_int("num_parallel_reads", num_parallel_reads, 1)
     wanted = None if fields is None else _as_fields(fields)
     rows = size if drop_remainder else None
-    start = partial(_start, size=size, drop_remainder=drop_remainder, reads=reads)
-    if not any(tf.is_tensor(name) for name in (filenames if isinstance(filenames, list | tuple) else [filenames])):
-        reading = _open(filenames, wanted, rows)
-        specs = reading.inferred | _specs(reading.fields, rows)
-        steps = _steps(reading, size, drop_remainder)
+    open_pass = partial(_open_pass, size=size, drop_remainder=drop_remainder, reads=reads)
+    filename_list = filenames if isinstance(filenames, list | tuple) else [filenames]
+    if not any(tf.is_tensor(name) for name in filename_list):
+        opened = _open_files(filenames, wanted, rows)
+        specs = opened.inferred_specs | _field_specs(opened.fields, rows)
+        steps = _count_steps(opened, size, drop_remainder)
         return dataset_from_arrays(
-            lambda: start(reading, specs), steps, component_dtypes(specs), partial(from_components, specs=specs)
+            lambda: open_pass(opened, specs), steps, component_dtypes(specs), partial(from_components, specs=specs)
         )
-    if lacking := ["fields"] if wanted is None else [field.name for field in wanted if field.dtype is None]:
+    without_dtype = ["fields"] if wanted is None else [field.name for field in wanted if field.dtype is None]
+    if without_dtype:
         raise UsageError(
             f"the files of a tensor cannot be read ahead, so each field needs a dtype, and there is none for"
-            f' {", ".join(lacking)}; pass fields such as Field("id", tf.int64)'
+            f' {", ".join(without_dtype)}; pass fields such as Field("id", tf.int64)'
         )
-    specs = _specs(wanted or [], rows)
+    specs = _field_specs(wanted or [], rows)
     return dataset_from_arrays(
-        lambda names: start(_open([os.fsdecode(name) for name in names], wanted, rows), specs),
+        lambda names: open_pass(_open_files([os.fsdecode(name) for name in names], wanted, rows), specs),
         None,
         component_dtypes(specs),
         partial(from_components, specs=specs),
@@ -91,41 +94,46 @@ def parquet_dataset(
 
 
 def _as_fields(fields: Sequence[str | Field]) -> list[Field]:
-    given = [fields] if isinstance(fields, str | Field) else fields
-    wanted = [field if isinstance(field, Field) else Field(field) for field in given]
+    items = [fields] if isinstance(fields, str | Field) else fields
+    wanted = [field if isinstance(field, Field) else Field(field) for field in items]
     if not wanted or len({field.name for field in wanted}) < len(wanted):
         raise UsageError("fields names at least one column, and none twice")
     for field in wanted:
         if field.dtype is not None:
-            default_row(field)  # Refuses a wrong one now, not in the first step.
+            default_row(field)  # Rejects an invalid default now, instead of in the first step.
     return wanted
 
 
-def _specs(fields: list[Field], rows: int | None) -> Specs:
-    return {f.name: spec_of(f.dtype, [rows, *[None] * f.ragged_rank, *(f.shape or ())], f.ragged_rank) for f in fields}
+def _field_specs(fields: list[Field], rows: int | None) -> Specs:
+    specs = {}
+    for field in fields:
+        ragged_dimensions = [None] * field.ragged_rank
+        specs[field.name] = spec_of(field.dtype, [rows, *ragged_dimensions, *(field.shape or ())], field.ragged_rank)
+    return specs
 
 
-def _open(files: Any, wanted: list[Field] | None, rows: int | None) -> _Reading:
-    whole = open_source(files, LoadOptions())
+def _open_files(files: Any, wanted: list[Field] | None, rows: int | None) -> _OpenedFiles:
+    full_source = open_source(files, LoadOptions())
     if wanted is None:
-        return _Reading(whole, [], specs_of(make_batch_spec(whole.spec, False, None), rows))
-    plan = make_plan(whole.schema)
-    origin = whole.locate_row(0).rpartition(", ")[0] if whole.rows else "the files"
-    named = [field.name for field in wanted if field == Field(field.name)]
-    fields = [_completed(field, files, plan, origin) for field in wanted if field.name not in named]
+        return _OpenedFiles(full_source, [], specs_of(make_batch_spec(full_source.spec, False, None), rows))
+    plan = make_plan(full_source.schema)
+    origin = full_source.locate_row(0).rpartition(", ")[0] if full_source.rows else "the files"  # For error messages.
+    name_only = [field.name for field in wanted if field == Field(field.name)]
+    fields = [_resolve_field(field, files, plan, origin) for field in wanted if field.name not in name_only]
     leaves = [plan.named(field.name)[-1] for field in fields if field.name in plan.by_name]
-    # Declared fields are read with any lengths and nulls, so that they are held to their Field alone.
-    request = LoadOptions(
-        columns=[*named, *(leaf.name for leaf in leaves)] or whole.schema.names[:1],
+    # The source accepts any lengths and nulls in declared fields, so that they are checked only against their Field.
+    options = LoadOptions(
+        columns=[*name_only, *(leaf.name for leaf in leaves)] or full_source.schema.names[:1],
         shapes={leaf.name: (None,) * leaf.depth for leaf in leaves},
         nullable=[leaf.column for leaf in leaves],
     )
-    source = open_source(files, request)
-    inferred = specs_of(make_batch_spec(source.spec.view(named), False, None), rows) if named else {}
-    return _Reading(source, fields, inferred)
+    source = open_source(files, options)
+    inferred_specs = specs_of(make_batch_spec(source.spec.view(name_only), False, None), rows) if name_only else {}
+    return _OpenedFiles(source, fields, inferred_specs)
 
 
-def _completed(field: Field, files: Any, plan: Plan, origin: str) -> Field:
+def _resolve_field(field: Field, files: Any, plan: Plan, origin: str) -> Field:
+    """Infers what the field does not declare, and checks the field against the schema of the files."""
     if field.name not in plan.by_name:
         if field.default is None or field.dtype is None:
             raise Error(f"{origin}: {no_such_column(field.name, plan.schema)}; or give its Field a dtype and a default")
@@ -135,74 +143,88 @@ def _completed(field: Field, files: Any, plan: Plan, origin: str) -> Field:
         if leaf.depth and not field.ragged_rank and field.shape is None:
             spec = open_source(files, LoadOptions(columns=[field.name])).spec
             shape = spec.shape(spec.plan.named(field.name)[-1])
-            rank = max((at + 1 for at, length in enumerate(shape) if length is None), default=0)
+            # Every level down to the innermost one of varying length is ragged.
+            rank = max((level + 1 for level, length in enumerate(shape) if length is None), default=0)
             field = replace(field, ragged_rank=rank, shape=[length for length in shape[rank:] if length])
         field = replace(field, dtype=dtype_of(leaf.dtype))
     same_type = leaf.is_leaf and (field.dtype == dtype_of(leaf.dtype) or leaf.arrow == pa.null())
-    if not _is_blank(leaf) and (not same_type or field.ragged_rank + len(field.shape or ()) != leaf.depth):
-        found = "list<" * leaf.depth + arrow_types.format_type(leaf.arrow) + ">" * leaf.depth
-        fitting = f"{dtype_of(leaf.dtype).name} with ragged_rank={leaf.depth}" if leaf.is_leaf else "each of its fields"
+    if not _is_untyped(leaf) and (not same_type or field.ragged_rank + len(field.shape or ()) != leaf.depth):
+        file_type = "list<" * leaf.depth + arrow_types.format_type(leaf.arrow) + ">" * leaf.depth
+        suggestion = (
+            f"{dtype_of(leaf.dtype).name} with ragged_rank={leaf.depth}" if leaf.is_leaf else "each of its fields"
+        )
         raise Error(
-            f"{origin}, column {field.name}: its Field is {describe(field)}, and the file has {found};"
-            f" declare {fitting}"
+            f"{origin}, column {field.name}: its Field is {describe_field(field)}, and the file has {file_type};"
+            f" declare {suggestion}"
         )
     return field
 
 
-def _is_blank(leaf: Node) -> bool:
-    """Whether the writer saw only nulls, and so could give no type."""
+def _is_untyped(leaf: Node) -> bool:
+    """Returns whether the column has no type, because the writer of the file saw only nulls."""
     return leaf.arrow == pa.null() and not leaf.depth
 
 
-def _steps(reading: _Reading, size: int, drop_remainder: bool) -> int:
-    return reading.source.rows // size if drop_remainder else -(-reading.source.rows // size)
+def _count_steps(opened: _OpenedFiles, size: int, drop_remainder: bool) -> int:
+    return opened.source.rows // size if drop_remainder else -(-opened.source.rows // size)
 
 
-def _start(reading: _Reading, specs: Specs, size: int, drop_remainder: bool, reads: int) -> ComponentGroups:
-    steps = _steps(reading, size, drop_remainder)
-    each = max(-(-steps // reads), 1)
-    stretches = [range(first * size, min(first + each, steps) * size, size) for first in range(0, steps, each)]
-    return _in_turn([_batches(reading, specs, firsts) for firsts in stretches])
+def _open_pass(opened: _OpenedFiles, specs: Specs, size: int, drop_remainder: bool, reads: int) -> ComponentGroups:
+    """Divides the steps into at most `reads` consecutive ranges, and interleaves the batches of those ranges."""
+    steps = _count_steps(opened, size, drop_remainder)
+    steps_per_read = max(-(-steps // reads), 1)
+    streams = []
+    for first_step in range(0, steps, steps_per_read):
+        stop_step = min(first_step + steps_per_read, steps)
+        streams.append(_read_batches(opened, specs, range(first_step * size, stop_step * size, size)))
+    return _interleave(streams)
 
 
-def _in_turn(stretches: list[Generator[Components, None, None]]) -> ComponentGroups:
+def _interleave(streams: list[Generator[Components, None, None]]) -> ComponentGroups:
+    """Yields groups that contain the next batch of each stream that has not ended."""
     with ExitStack() as stack:
-        for turn in zip_longest(*(stack.enter_context(closing(stretch)) for stretch in stretches)):
-            yield [parts for parts in turn if parts is not None]
+        for group in zip_longest(*(stack.enter_context(closing(stream)) for stream in streams)):
+            yield [components for components in group if components is not None]
 
 
-def _batches(reading: _Reading, specs: Specs, firsts: range) -> Generator[Components, None, None]:
-    source = reading.source
-    defaults = [default_row(field) for field in reading.fields]
-    count = min(firsts.stop, source.rows) - firsts.start
-    chain = Chain(source, (Slice(firsts.start, firsts.start + count),))
-    schedule = make_schedule(count, count, count, firsts.step, "keep")
+def _read_batches(opened: _OpenedFiles, specs: Specs, batch_starts: range) -> Generator[Components, None, None]:
+    """Yields the components of consecutive batches. `batch_starts` has their first rows, and its step is their size."""
+    source = opened.source
+    defaults = [default_row(field) for field in opened.fields]
+    row_count = min(batch_starts.stop, source.rows) - batch_starts.start
+    chain = Chain(source, (Slice(batch_starts.start, batch_starts.start + row_count),))
+    schedule = make_schedule(row_count, row_count, row_count, batch_starts.step, "keep")
     batch_spec = make_batch_spec(source.spec, False, None)
     batches = iterate_batches(BatchConfig(chain, schedule, batch_spec, bucket_by=None, start=0, stop=schedule.steps))
     with closing(batches):
-        for first, batch in zip(firsts, batches, strict=True):
-            rows = min(firsts.step, source.rows - first)
+        for first_row, batch in zip(batch_starts, batches, strict=True):
+            rows = min(batch_starts.step, source.rows - first_row)
             try:
                 declared = {
-                    field.name: apply_field(_nested(batch, field, source.spec.plan, rows), field, default)
-                    for field, default in zip(reading.fields, defaults, strict=True)
+                    field.name: apply_field(_leaf_rows(batch, field, source.spec.plan, rows), field, default)
+                    for field, default in zip(opened.fields, defaults, strict=True)
                 }
             except RowError as error:
-                raise error.at(source.locate_row(first + error.row)) from None
+                raise error.at(source.locate_row(first_row + error.row)) from None
             yield to_components(batch | declared, specs)
 
 
-def _nested(batch: Mapping[str, Any], field: Field, plan: Plan, rows: int) -> Nested:
-    dtype, depth = field.dtype.as_numpy_dtype, field.ragged_rank + len(field.shape or ())
-    if field.name not in plan.by_name or _is_blank(leaf := plan.named(field.name)[-1]):
-        counts = [rows, *[0] * depth]
-        lengths = [np.zeros(count, np.int64) for count in counts[:-1]]
-        return Nested(np.zeros(counts[-1], dtype), lengths, [np.ones(rows, np.bool_), *[None] * depth])
-    value, nodes = batch[field.name], [*(plan.nodes[index] for index in leaf.lists), leaf]
+def _leaf_rows(batch: Mapping[str, Any], field: Field, plan: Plan, rows: int) -> LeafRows:
+    """Returns the field's rows in a batch. If the column is missing or has no type, every row is null."""
+    dtype = field.dtype.as_numpy_dtype
+    depth = field.ragged_rank + len(field.shape or ())
+    leaf = plan.named(field.name)[-1] if field.name in plan.by_name else None
+    if leaf is None or _is_untyped(leaf):
+        entry_counts = [rows, *[0] * depth]  # Null rows are empty, so the inner levels have no entries.
+        lengths = [np.zeros(count, np.int64) for count in entry_counts[:-1]]
+        return LeafRows(np.zeros(entry_counts[-1], dtype), lengths, [np.ones(rows, np.bool_), *[None] * depth])
+    value = batch[field.name]
+    nodes = [*(plan.nodes[index] for index in leaf.lists), leaf]
     masks = [batch.get(f"{node.name}.null{node.depth}") for node in nodes]
     lengths = [np.diff(splits) for splits in value.nested_row_splits] if depth else []
-    return Nested(_flat(value).astype(dtype, copy=False), lengths, [None if m is None else _flat(m) for m in masks])
+    nulls = [None if mask is None else _flat_values(mask) for mask in masks]
+    return LeafRows(_flat_values(value).astype(dtype, copy=False), lengths, nulls)
 
 
-def _flat(value: Array | Ragged) -> Array:
+def _flat_values(value: Array | Ragged) -> Array:
     return value.flat_values if isinstance(value, Ragged) else value

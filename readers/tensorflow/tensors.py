@@ -1,4 +1,4 @@
-"""The tensors of a batch: their specs, and how a ragged one is put together from its parts."""
+"""Makes the TensorFlow specs of a batch, and assembles its tensors from their components."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,17 +21,18 @@ def spec_of(dtype: tf.DType, shape: Sequence[int | None], ragged_rank: int) -> A
 
 
 def specs_of(batch_spec: BatchSpec, rows: int | None) -> Specs:
-    """`rows` is the size of every batch, where they all have the same."""
+    """Returns the spec of each key. `rows` is the size of every batch, or None if the sizes may differ."""
     specs = {}
-    for key, (dtype, shape, rank) in batch_spec.signature().items():
-        if rank and batch_spec.rows:  # The rows that fill a short batch are empty, whatever length real ones have.
+    for key, (dtype, shape, ragged_rank) in batch_spec.signature().items():
+        # The rows that pad a short batch are empty, even if all real rows have the same length.
+        if ragged_rank and batch_spec.rows:
             shape = (None, *shape[1:])
-        specs[key] = spec_of(dtype_of(dtype), (rows, *shape), rank)
+        specs[key] = spec_of(dtype_of(dtype), (rows, *shape), ragged_rank)
     return specs
 
 
 def assemble(spec: Any, values: tf.Tensor, nested_splits: Sequence[tf.Tensor]) -> Any:
-    """The tensor of a spec, with all its static sizes. The parts are trusted to fit."""
+    """Builds the tensor that `spec` describes, with all its static sizes. The components are not validated."""
     if not nested_splits:
         values.set_shape(spec.shape)
         return values

@@ -1,4 +1,4 @@
-"""Assertions about records, as stock ops that name the row and the column."""
+"""Asserts that records are valid, with stock ops whose error messages name the row and the column."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -8,27 +8,37 @@ import tensorflow as tf
 
 
 class Checks:
-    """Inside its `with` block, ops wait for all earlier assertions, so that the first fault is the one reported."""
+    """Adds assertions to the graph.
 
-    def __init__(self, place: Callable[[tf.Tensor], tf.Tensor]) -> None:
-        """`place` words where a row of the batch came from."""
-        self._place, self._after = place, ExitStack()
+    Inside the `with` block, every op waits for all earlier assertions, so that the first error is the one reported.
+    """
+
+    def __init__(self, locate_row: Callable[[tf.Tensor], tf.Tensor]) -> None:
+        """`locate_row` returns the text that says where a row of the batch came from."""
+        self._locate_row, self._dependencies = locate_row, ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._after.close()
+        self._dependencies.close()
 
-    def refuse(self, wrong: tf.Tensor, above: Sequence[tf.Tensor], column: str, cause: str) -> None:
-        """Fails if any of the vector `wrong` is true. `above` has the splits that lead from the rows to its entries."""
-        found = tf.where(wrong)[:, 0]
-        self._after.close()
-        self._after.enter_context(tf.control_dependencies([self._assertion(found, above, column, cause)]))
+    def fail_if(self, invalid: tf.Tensor, outer_splits: Sequence[tf.Tensor], column: str, cause: str) -> None:
+        """Fails if any entry of the vector `invalid` is true.
 
-    def _assertion(self, found: tf.Tensor, above: Sequence[tf.Tensor], column: str, cause: str) -> tf.Operation:
-        position = found[:1]  # Empty if all is well, and the wording then costs next to nothing.
-        for splits in reversed(above):
+        `outer_splits` has the row splits that lead from the rows to those entries, outermost first.
+        """
+        invalid_positions = tf.where(invalid)[:, 0]
+        self._dependencies.close()
+        self._dependencies.enter_context(
+            tf.control_dependencies([self._make_assertion(invalid_positions, outer_splits, column, cause)])
+        )
+
+    def _make_assertion(
+        self, invalid_positions: tf.Tensor, outer_splits: Sequence[tf.Tensor], column: str, cause: str
+    ) -> tf.Operation:
+        position = invalid_positions[:1]  # Empty for valid records, so formatting the message costs almost nothing.
+        for splits in reversed(outer_splits):
             position = tf.searchsorted(splits, position, "right", tf.int64) - 1
-        message = self._place(position) + f", column {column}: {cause}"
+        message = self._locate_row(position) + f", column {column}: {cause}"
         return tf.raw_ops.Assert(condition=tf.equal(tf.size(position), 0), data=[message])

@@ -1,4 +1,4 @@
-"""Decodes records into flat columns with stock ops, by the rules of the native decoder."""
+"""Decodes records into flat columns with stock ops, following the same rules as the native decoder."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,26 +6,26 @@ from typing import Any
 import tensorflow as tf
 
 from readers.tensorflow.ops.checks import Checks
-from readers.tensorflow.ops.presence import find_absent, find_absent_steps
-from readers.tensorflow.ops.values import exact_values, typed_values
+from readers.tensorflow.ops.presence import find_absent, find_absent_time_steps
+from readers.tensorflow.ops.values import restore_exact_values, restore_type
 from seqcodecs import Spec
 from seqcodecs.features import DTYPES
 from seqcodecs.plan import Key, Node, Role, Type
 
-_NO_NULLS = "it is null or missing, and the spec has no nulls there"
+_UNEXPECTED_NULL = "it is null or missing, and the spec has no nulls there"
 
 
 @dataclass(frozen=True)
 class Decoded:
-    """All entries of each node, by its index."""
+    """The entries of every node of the plan. The keys are node indices."""
 
-    values: dict[int, tf.Tensor]  # Of leaves.
-    splits: dict[int, tf.Tensor]  # Of lists.
-    nulls: dict[int, tf.Tensor]  # Of the nodes where the spec has nulls.
+    values: dict[int, tf.Tensor]  # The values of each leaf.
+    splits: dict[int, tf.Tensor]  # The row splits of each list.
+    nulls: dict[int, tf.Tensor]  # The null mask of each node where the spec allows nulls.
 
 
 def decode(serialized: tf.Tensor, spec: Spec, checks: Checks) -> Decoded:
-    return _Assembler(serialized, spec, checks).run()
+    return _Decoder(serialized, spec, checks).run()
 
 
 def lengths_of(splits: tf.Tensor) -> tf.Tensor:
@@ -33,7 +33,7 @@ def lengths_of(splits: tf.Tensor) -> tf.Tensor:
 
 
 def _parse_keys(serialized: tf.Tensor, spec: Spec) -> dict[str, tf.RaggedTensor]:
-    """Every key as ragged, whatever its shape, so that a misfit is ours to word."""
+    """Parses every key as ragged, whatever its shape, so that a mismatch is reported by this module's own checks."""
     context: dict[str, Any] = {}
     sequence: dict[str, Any] = {}
     for key in spec.plan.keys:
@@ -41,124 +41,155 @@ def _parse_keys(serialized: tf.Tensor, spec: Spec) -> dict[str, tf.RaggedTensor]
         (sequence if key.in_feature_lists else context)[key.name] = feature
     if spec.layout.example:
         return tf.io.parse_example(serialized, context)
-    scalars, lists, _ = tf.io.parse_sequence_example(serialized, context, sequence)
-    return scalars | lists
+    parsed_context, parsed_sequence, _ = tf.io.parse_sequence_example(serialized, context, sequence)
+    return parsed_context | parsed_sequence
 
 
-class _Assembler:
+class _Decoder:
+    """Builds the ops that check the parsed keys of a vector of records, and combine them into a `Decoded`."""
+
     def __init__(self, serialized: tf.Tensor, spec: Spec, checks: Checks) -> None:
-        self.serialized, self.spec, self.plan, self.refuse = serialized, spec, spec.plan, checks.refuse
+        self.serialized, self.spec, self.plan, self.fail_if = serialized, spec, spec.plan, checks.fail_if
         self.parsed = _parse_keys(serialized, spec)
-        self.rows = tf.range(tf.size(serialized, tf.int64) + 1)
-        self.out = Decoded({}, {}, {})
+        self.row_edges = tf.range(tf.size(serialized, tf.int64) + 1)
+        self.decoded = Decoded({}, {}, {})
 
     def run(self) -> Decoded:
-        keys = {role: [key for key in self.plan.keys if key.role is role] for role in Role}
-        lengths = {(key.node, key.level): self.parsed[key.name] for key in keys[Role.LENGTHS]}
-        absent = self._absent_lists(keys[Role.VALUES])
-        for key in keys[Role.VALUES]:
+        keys_by_role = {role: [key for key in self.plan.keys if key.role is role] for role in Role}
+        lengths = {(key.node, key.level): self.parsed[key.name] for key in keys_by_role[Role.LENGTHS]}
+        absent = self._find_absent_lists(keys_by_role[Role.VALUES])
+        for key in keys_by_role[Role.VALUES]:
             node = self.plan.nodes[key.node]
+            # The record's own structure gives one list level in the context, and two in the feature lists. Only the
+            # levels inside those have #len keys.
             self._add_leaf(
                 key, node, [lengths[node.index, level] for level in range(1 + key.in_feature_lists, node.depth)]
             )
             if node.depth:
                 self._add_nulls(self.plan.nodes[node.lists[0]], absent[key])
-        for key in keys[Role.NULLS]:
+        for key in keys_by_role[Role.NULLS]:
             self._add_null_positions(key, self.plan.nodes[key.node])
-        exact = {key.node: self.parsed[key.name] for key in keys[Role.EXACT]}
+        exact = {key.node: self.parsed[key.name] for key in keys_by_role[Role.EXACT]}
         for node in self.plan.nodes:
-            if node.id in self.spec.profile.nulls and node.index not in self.out.nulls:
-                self.out.nulls[node.index] = tf.zeros(self._row_splits(node)[-1:], tf.bool)
+            if node.id in self.spec.profile.nulls and node.index not in self.decoded.nulls:
+                self.decoded.nulls[node.index] = tf.zeros(self._row_splits(node)[-1:], tf.bool)
             if length := self.spec.profile.lengths.get(node.id):
-                wrong = tf.not_equal(lengths_of(self.out.splits[node.index]), length)
-                self.refuse(wrong, self._above(node), node.name, f"a list lacks the length {length} of its shape")
+                invalid = tf.not_equal(lengths_of(self.decoded.splits[node.index]), length)
+                self.fail_if(
+                    invalid, self._outer_splits(node), node.name, f"a list lacks the length {length} of its shape"
+                )
             if node.is_leaf:
                 self._finish_leaf(node, exact.get(node.index))
-        return self.out
+        return self.decoded
 
-    def _above(self, node: Node) -> list[tf.Tensor]:
-        return [self.out.splits[index] for index in node.lists]
+    def _outer_splits(self, node: Node) -> list[tf.Tensor]:
+        """Returns the row splits of the lists that contain a node, outermost first."""
+        return [self.decoded.splits[index] for index in node.lists]
 
     def _row_splits(self, node: Node) -> tf.Tensor:
-        """Where each row starts among a node's entries."""
-        edges = self.rows
-        for splits in self._above(node):
+        """Returns the position where each row starts among a node's entries, followed by the number of entries."""
+        edges = self.row_edges
+        for splits in self._outer_splits(node):
             edges = tf.gather(splits, edges)
         return edges
 
-    def _absent_lists(self, keys: list[Key]) -> dict[Key, tf.Tensor]:
-        empty = {k: tf.equal(self.parsed[k.name].row_lengths(), 0) for k in keys if self.plan.nodes[k.node].depth}
+    def _find_absent_lists(self, keys: list[Key]) -> dict[Key, tf.Tensor]:
+        """Returns, for each key whose leaf is inside a list, a mask of the rows that do not have the key."""
+        empty = {
+            key: tf.equal(self.parsed[key.name].row_lengths(), 0) for key in keys if self.plan.nodes[key.node].depth
+        }
         absent: dict[Key, tf.Tensor] = {}
         for in_feature_lists in (False, True):
-            part = {key: rows for key, rows in empty.items() if key.in_feature_lists == in_feature_lists}
-            absent |= find_absent(self.serialized, part, in_feature_lists=in_feature_lists)
+            section = {key: mask for key, mask in empty.items() if key.in_feature_lists == in_feature_lists}
+            absent |= find_absent(self.serialized, section, in_feature_lists=in_feature_lists)
         return absent
 
     def _add_leaf(self, key: Key, node: Node, lengths: list[tf.RaggedTensor]) -> None:
-        stream = self.parsed[key.name]
-        levels = [*lengths, stream]
-        # The outer lists are the record's own structure, and the inner ones come from the #len keys.
+        """Adds a leaf's values, and the row splits of the lists that contain it. `lengths` has its parsed #len keys."""
+        values = self.parsed[key.name]
+        levels = [*lengths, values]
+        # The outer lists come from the record's own structure, and the inner lists come from the #len keys.
         splits = list(levels[0].nested_row_splits)
-        splits += [self._sum_lengths(node, *pair) for pair in zip(lengths, levels[1:], strict=True)]
-        for index, found in zip(node.lists, splits, strict=False):
-            if (known := self.out.splits.setdefault(index, found)) is not found:
+        splits += [self._splits_from_lengths(node, *pair) for pair in zip(lengths, levels[1:], strict=True)]
+        for index, new_splits in zip(node.lists, splits, strict=False):
+            # Several leaves can share a list. The first leaf sets its splits, and the other leaves must match them.
+            if (known_splits := self.decoded.splits.setdefault(index, new_splits)) is not new_splits:
                 cause = "its lengths differ from those of another field of the same list"
-                self.refuse(tf.not_equal(known, found)[1:], self._above(self.plan.nodes[index]), node.name, cause)
-        self.out.values[node.index] = stream.flat_values
+                self.fail_if(
+                    tf.not_equal(known_splits, new_splits)[1:],
+                    self._outer_splits(self.plan.nodes[index]),
+                    node.name,
+                    cause,
+                )
+        self.decoded.values[node.index] = values.flat_values
         if len(splits) > node.depth:
-            self._spread_singles(node, splits[-1])
+            self._unwrap_single_values(node, splits[-1])
         elif key.in_feature_lists and self.spec.layout.foreign:
-            self._add_nulls(self.plan.nodes[node.lists[1]], find_absent_steps(self.serialized, key))
+            self._add_nulls(self.plan.nodes[node.lists[1]], find_absent_time_steps(self.serialized, key))
 
-    def _sum_lengths(self, node: Node, lengths: tf.RaggedTensor, below: tf.RaggedTensor) -> tf.Tensor:
+    def _splits_from_lengths(self, node: Node, lengths: tf.RaggedTensor, inner: tf.RaggedTensor) -> tf.Tensor:
+        """Returns the row splits that a #len key describes, and checks them against `inner`, the next level's key."""
         cause = "its #len keys do not add up to its values"
-        *steps, features = lengths.nested_row_splits
-        if steps:
-            self.refuse(tf.not_equal(steps[0], below.row_splits)[1:], [], node.name, cause)
+        *time_step_splits, feature_splits = lengths.nested_row_splits
+        if time_step_splits:  # Only a key in the feature lists has time steps.
+            self.fail_if(tf.not_equal(time_step_splits[0], inner.row_splits)[1:], [], node.name, cause)
         counts = lengths.flat_values
-        self.refuse((counts < 0) | (counts >= 2**31), lengths.nested_row_splits, node.name, cause)
+        self.fail_if((counts < 0) | (counts >= 2**31), lengths.nested_row_splits, node.name, cause)
         splits = tf.pad(tf.cumsum(counts), [[1, 0]])
-        self.refuse(tf.not_equal(tf.gather(splits, features), below.nested_row_splits[-1])[1:], steps, node.name, cause)
+        self.fail_if(
+            tf.not_equal(tf.gather(splits, feature_splits), inner.nested_row_splits[-1])[1:],
+            time_step_splits,
+            node.name,
+            cause,
+        )
         return splits
 
-    def _spread_singles(self, node: Node, splits: tf.Tensor) -> None:
-        """Each Feature holds one value, or none for a null, which becomes a zero."""
-        counts, values = lengths_of(splits), self.out.values[node.index]
-        self.refuse(counts > 1, self._above(node), node.name, "it holds a list where the spec has one value")
+    def _unwrap_single_values(self, node: Node, splits: tf.Tensor) -> None:
+        """Handles a leaf where each Feature holds one value. A Feature with no value is a null, and gets a zero."""
+        counts, values = lengths_of(splits), self.decoded.values[node.index]
+        self.fail_if(counts > 1, self._outer_splits(node), node.name, "it holds a list where the spec has one value")
         self._add_nulls(node, tf.equal(counts, 0))
         if node.id in self.spec.profile.nulls:
-            self.out.values[node.index] = tf.gather(
+            # A zero is put before the values. The index is 0 for a null, and otherwise the value's position plus 1.
+            self.decoded.values[node.index] = tf.gather(
                 tf.concat([tf.zeros([1], values.dtype), values], 0), splits[1:] * counts
             )
 
     def _add_nulls(self, node: Node, nulls: tf.Tensor) -> None:
+        """Merges a mask into the node's nulls. If the spec allows no nulls there, asserts that the mask has none."""
         if node.id not in self.spec.profile.nulls:
-            self.refuse(nulls, self._above(node), node.name, _NO_NULLS)
+            self.fail_if(nulls, self._outer_splits(node), node.name, _UNEXPECTED_NULL)
         else:
-            self.out.nulls[node.index] = self.out.nulls[node.index] | nulls if node.index in self.out.nulls else nulls
+            self.decoded.nulls[node.index] = (
+                self.decoded.nulls[node.index] | nulls if node.index in self.decoded.nulls else nulls
+            )
 
     def _add_null_positions(self, key: Key, node: Node) -> None:
+        """Adds the nulls that a #null key lists. Its positions count from the first entry of each row."""
         positions = self.parsed[key.name]
         if node.id not in self.spec.profile.nulls:
-            self.refuse(positions.row_lengths() > 0, [], node.name, _NO_NULLS)
+            self.fail_if(positions.row_lengths() > 0, [], node.name, _UNEXPECTED_NULL)
             return
         edges, rows = self._row_splits(node), positions.value_rowids()
         outside = (positions.values < 0) | (positions.values >= tf.gather(lengths_of(edges), rows))
-        self.refuse(outside, [positions.row_splits], key.name, "it names a position that is not there")
+        self.fail_if(outside, [positions.row_splits], key.name, "it names a position that is not there")
         entries = tf.gather(edges, rows) + positions.values
         nulls = tf.scatter_nd(entries[:, None], tf.ones_like(entries), edges[-1:]) > 0
         if node.type is Type.LIST:
-            filled = lengths_of(self.out.splits[node.index]) > 0
-            self.refuse(nulls & filled, [edges], key.name, "it calls a list null that has elements")
+            not_empty = lengths_of(self.decoded.splits[node.index]) > 0
+            self.fail_if(nulls & not_empty, [edges], key.name, "it calls a list null that has elements")
         self._add_nulls(node, nulls)
 
     def _finish_leaf(self, node: Node, exact: tf.RaggedTensor | None) -> None:
-        values, unfit = typed_values(node, self.out.values[node.index], self.out.nulls.get(node.index))
-        if unfit is not None:
-            self.refuse(unfit, self._above(node), node.name, f"a value does not fit the type {node.arrow}")
+        """Restores a leaf's source type, and applies its #exact key if it has one."""
+        values, does_not_fit = restore_type(node, self.decoded.values[node.index], self.decoded.nulls.get(node.index))
+        if does_not_fit is not None:
+            self.fail_if(
+                does_not_fit, self._outer_splits(node), node.name, f"a value does not fit the type {node.arrow}"
+            )
         if exact is not None:
-            given, wanted = exact.row_lengths(), lengths_of(self._row_splits(node))
-            wrong = (given > 0) & tf.not_equal(given, wanted)
-            self.refuse(wrong, [], f"{node.name}#exact", "it does not have one value for each entry")
-            values = exact_values(values, exact.values, given > 0, wanted)
-        self.out.values[node.index] = values
+            exact_counts, entry_counts = exact.row_lengths(), lengths_of(self._row_splits(node))
+            invalid = (exact_counts > 0) & tf.not_equal(exact_counts, entry_counts)
+            self.fail_if(invalid, [], f"{node.name}#exact", "it does not have one value for each entry")
+            values = restore_exact_values(values, exact.values, exact_counts > 0, entry_counts)
+        self.decoded.values[node.index] = values

@@ -1,4 +1,4 @@
-"""Parses serialized records with stock ops: as the spec's plain features, or into a batch."""
+"""Parses serialized records with stock ops, either as the features that are stored, or into a batch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,23 +17,26 @@ from seqcodecs.features import parse_features
 
 
 def features(spec: Spec) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The context and sequence features for `tf.io.parse_sequence_example`, by the records' own keys.
+    """Returns the context and sequence features for `tf.io.parse_sequence_example`, under the keys that are stored.
 
-    For `tf.train.Example` records, the first is for `tf.io.parse_example` and the second is empty.
+    For `tf.train.Example` records, the first dict is for `tf.io.parse_example`, and the second dict is empty.
     """
     _require_spec(spec)
-    described = parse_features(spec.plan, spec.profile)
-    context, sequence = ({k: _feature(f) for k, f in described[part].items()} for part in ("context", "sequence"))
+    descriptions = parse_features(spec.plan, spec.profile)
+    context, sequence = (
+        {key: _make_feature(description) for key, description in descriptions[section].items()}
+        for section in ("context", "sequence")
+    )
     return context, sequence
 
 
-def _feature(described: dict[str, Any]) -> Any:
-    arguments = {**described, "dtype": tf.as_dtype(described["dtype"])}
-    kind = getattr(tf.io, arguments.pop("class"))
-    if kind is tf.io.RaggedFeature:
-        partitions = tuple(map(kind.RowLengths, arguments.pop("row_lengths", ())))
-        return kind(**arguments, partitions=partitions, row_splits_dtype=tf.int64)
-    return kind(**arguments)
+def _make_feature(description: dict[str, Any]) -> Any:
+    arguments = {**description, "dtype": tf.as_dtype(description["dtype"])}
+    feature_class = getattr(tf.io, arguments.pop("class"))
+    if feature_class is tf.io.RaggedFeature:
+        partitions = tuple(map(feature_class.RowLengths, arguments.pop("row_lengths", ())))
+        return feature_class(**arguments, partitions=partitions, row_splits_dtype=tf.int64)
+    return feature_class(**arguments)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -45,9 +48,10 @@ def parse(
     pad: bool | Pad = False,
     floats: str | None = None,
 ) -> dict[str, Any]:
-    """The batch that `Dataset.batches` gives for a vector of records, made with stock ops alone.
+    """Parses a vector of records into the batch that `Dataset.batches` would give, with only stock ops.
 
-    Records need only the keys of the chosen columns. One that does not fit the spec raises `InvalidArgumentError`.
+    Records need only the keys of the chosen columns. A record that does not match the spec raises
+    `InvalidArgumentError`.
     """
     _require_spec(spec)
     batch_spec = make_batch_spec(spec.view(None if columns is None else as_names(columns)), pad, floats)
@@ -59,10 +63,14 @@ def parse(
 
 
 def parse_batch(
-    serialized: tf.Tensor, batch_spec: BatchSpec, rows: int | None, place: Callable[[tf.Tensor], tf.Tensor]
+    serialized: tf.Tensor, batch_spec: BatchSpec, rows: int | None, locate_row: Callable[[tf.Tensor], tf.Tensor]
 ) -> dict[str, Any]:
-    """`rows` is the batch's static size. `place` words, for errors, where some of its rows came from."""
-    with Checks(place) as checks:
+    """Decodes records and shapes them into a batch.
+
+    `rows` is the static size of the batch, or None. `locate_row` returns, for error messages, the text that says where
+    a row came from.
+    """
+    with Checks(locate_row) as checks:
         decoded = decode(serialized, batch_spec.spec, checks)
         return shape_batch(decoded, tf.size(serialized, tf.int64), batch_spec, specs_of(batch_spec, rows), checks)
 

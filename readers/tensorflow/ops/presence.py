@@ -1,4 +1,4 @@
-"""Tells absent keys from empty ones, which TensorFlow's example parsers do not."""
+"""Distinguishes absent keys from empty ones, which TensorFlow's example parsers cannot do."""
 
 from collections.abc import Mapping
 
@@ -10,52 +10,63 @@ from seqcodecs.plan import Key
 def find_absent(
     serialized: tf.Tensor, empty: Mapping[Key, tf.Tensor], *, in_feature_lists: bool
 ) -> dict[Key, tf.Tensor]:
-    """For some keys of one part of the record, the rows that lack them. Only rows where one is `empty` are read."""
+    """Returns, for each key of `empty`, a mask of the rows that do not have that key.
+
+    `empty` has a mask of the rows where the key was parsed as empty. Only rows with an empty key are read again. The
+    keys are either all in the context, or all in the feature lists.
+    """
     if not empty:
         return {}
-    suspects = tf.where(tf.reduce_any(tf.stack(list(empty.values())), axis=0))[:, 0]
-    rows, names, contents = _entries(tf.gather(serialized, suspects), in_feature_lists)
-    numbers = tf.unique(tf.concat([[key.name for key in empty], names], 0), tf.int64).idx[len(empty) :]
+    candidate_rows = tf.where(tf.reduce_any(tf.stack(list(empty.values())), axis=0))[:, 0]
+    rows, names, contents = _map_entries(tf.gather(serialized, candidate_rows), in_feature_lists)
+    # The keys of `empty` come first, so they get the lowest indices, and every other name gets a higher index.
+    key_indices = tf.unique(tf.concat([[key.name for key in empty], names], 0), tf.int64).idx[len(empty) :]
     # A Feature with no kind, and so no bytes, is a missing value. A FeatureList with no bytes is an empty list.
-    counted = (numbers < len(empty)) & (True if in_feature_lists else tf.not_equal(contents, b""))
-    cells = tf.boolean_mask(tf.stack([numbers, tf.gather(suspects, rows)], 1), counted)
+    is_present = (key_indices < len(empty)) & (True if in_feature_lists else tf.not_equal(contents, b""))
+    cells = tf.boolean_mask(tf.stack([key_indices, tf.gather(candidate_rows, rows)], 1), is_present)
     present = tf.scatter_nd(cells, tf.ones_like(cells[:, 0]), [len(empty), tf.size(serialized, tf.int64)]) > 0
-    return {key: empty[key] & ~found for key, found in zip(empty, tf.unstack(present, len(empty)), strict=True)}
+    return {key: empty[key] & ~has_key for key, has_key in zip(empty, tf.unstack(present, len(empty)), strict=True)}
 
 
-def find_absent_steps(serialized: tf.Tensor, key: Key) -> tf.Tensor:
-    """Which steps of a feature list have no kind, as other tools write a null."""
-    _, names, contents = _entries(serialized, in_feature_lists=True)
+def find_absent_time_steps(serialized: tf.Tensor, key: Key) -> tf.Tensor:
+    """Returns a mask of the time steps of a feature list that have no kind, which is how other tools write a null."""
+    _, names, contents = _map_entries(serialized, in_feature_lists=True)
     lists = tf.boolean_mask(contents, tf.equal(names, key.name))
-    return tf.equal(_repeated(lists, "FeatureList", "feature").values, b"")
+    return tf.equal(_decode_repeated(lists, "FeatureList", "feature").values, b"")
 
 
-def _entries(serialized: tf.Tensor, in_feature_lists: bool) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The row, name and bytes of each entry. An Example's features stand where a SequenceExample's context does."""
-    part, holder, field, entry = (
+def _map_entries(serialized: tf.Tensor, in_feature_lists: bool) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Returns the row, name and serialized value of each entry of the context, or of the feature lists.
+
+    An Example's features have the same field number as a SequenceExample's context, so this also reads Examples.
+    """
+    section, map_type, field, entry_type = (
         ("feature_lists", "FeatureLists", "feature_list", "FeatureListEntry")
         if in_feature_lists
         else ("context", "Features", "feature", "FeatureEntry")
     )
-    (maps,) = _singular(serialized, "SequenceExample", [part])
-    entries = _repeated(maps, holder, field)
-    names, contents = _singular(entries.values, f"{holder}.{entry}", ["key", "value"])
+    (maps,) = _decode_singular(serialized, "SequenceExample", [section])
+    entries = _decode_repeated(maps, map_type, field)
+    names, contents = _decode_singular(entries.values, f"{map_type}.{entry_type}", ["key", "value"])
     return entries.value_rowids(), names, contents
 
 
-def _decoded(messages: tf.Tensor, type_: str, fields: list[str]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """The op refuses an empty vector, so it gets one more message."""
-    more = tf.concat([[b""], messages], 0)
-    sizes, values = tf.io.decode_proto(more, f"tensorflow.{type_}", fields, [tf.string] * len(fields))
+def _decode_fields(messages: tf.Tensor, message_type: str, fields: list[str]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """Returns the value counts and the values of some fields of serialized messages.
+
+    `decode_proto` rejects an empty vector, so an empty message is added at the front, and its results are dropped.
+    """
+    padded = tf.concat([[b""], messages], 0)
+    sizes, values = tf.io.decode_proto(padded, f"tensorflow.{message_type}", fields, [tf.string] * len(fields))
     return sizes[1:], [tf.ensure_shape(value, [None, None])[1:] for value in values]
 
 
-def _singular(messages: tf.Tensor, type_: str, fields: list[str]) -> list[tf.Tensor]:
-    return [tf.reshape(value, [-1]) for value in _decoded(messages, type_, fields)[1]]
+def _decode_singular(messages: tf.Tensor, message_type: str, fields: list[str]) -> list[tf.Tensor]:
+    return [tf.reshape(value, [-1]) for value in _decode_fields(messages, message_type, fields)[1]]
 
 
-def _repeated(messages: tf.Tensor, type_: str, field: str) -> tf.RaggedTensor:
-    sizes, (values,) = _decoded(messages, type_, [field])
+def _decode_repeated(messages: tf.Tensor, message_type: str, field: str) -> tf.RaggedTensor:
+    sizes, (values,) = _decode_fields(messages, message_type, [field])
     lengths = tf.cast(tf.reshape(sizes, [-1]), tf.int64)
-    kept = tf.boolean_mask(values, tf.sequence_mask(lengths, tf.shape(values, tf.int64)[1]))
-    return tf.RaggedTensor.from_row_lengths(kept, lengths, validate=False)
+    flat_values = tf.boolean_mask(values, tf.sequence_mask(lengths, tf.shape(values, tf.int64)[1]))
+    return tf.RaggedTensor.from_row_lengths(flat_values, lengths, validate=False)

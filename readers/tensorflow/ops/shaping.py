@@ -1,4 +1,4 @@
-"""Shapes decoded columns into a batch of a form, with stock ops."""
+"""Shapes decoded columns into the batch that a BatchSpec describes, with stock ops."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,40 +15,46 @@ from readers.tensorflow.tensors import Specs, assemble
 def shape_batch(
     decoded: Decoded, rows: tf.Tensor, batch_spec: BatchSpec, specs: Specs, checks: Checks
 ) -> dict[str, Any]:
-    parts: dict[str, tuple[tf.Tensor, list[tf.Tensor]]] = {}
+    # The flat values and the nested row splits of each key.
+    components: dict[str, tuple[tf.Tensor, list[tf.Tensor]]] = {}
     for field in batch_spec.fields:
         values = (decoded.nulls if field.is_nulls else decoded.values)[field.node.index]
         values = tf.reshape(values, [-1, *field.shape[field.ragged_rank :]])
         splits = [decoded.splits[index] for index in field.node.lists[: field.ragged_rank]]
+        # A short batch is padded to `batch_spec.rows`: with empty rows if ragged, and with the fill value if dense.
         if batch_spec.rows and splits:
-            splits[0] = _extended(splits[0], splits[0][-1], batch_spec.rows - rows)
+            splits[0] = _append_fill(splits[0], splits[0][-1], batch_spec.rows - rows)
         elif batch_spec.rows:
-            values = _extended(values, _fill(field), batch_spec.rows - rows)
+            values = _append_fill(values, _fill_value(field), batch_spec.rows - rows)
         if batch_spec.pad and splits:
-            values, mask = _padded(values, splits, field, batch_spec.pad.truncate, checks)
+            values, mask = _pad_lists(values, splits, field, batch_spec.pad.truncate, checks)
             splits = []
             if field.mask:
-                parts[field.mask] = mask, []
-        parts[field.key] = values, splits
+                components[field.mask] = mask, []
+        components[field.key] = values, splits
     if batch_spec.rows:
-        parts[ROW_MASK] = tf.range(batch_spec.rows, dtype=tf.int64) < rows, []
-    # Each output is made after the last check, so that none can be had without it.
-    checked = tf.nest.map_structure(tf.identity, parts)
+        components[ROW_MASK] = tf.range(batch_spec.rows, dtype=tf.int64) < rows, []
+    # `tf.identity` makes each output depend on the last check, so that no output can be computed without the checks.
+    checked = tf.nest.map_structure(tf.identity, components)
     return {key: assemble(spec, *checked[key]) for key, spec in specs.items()}
 
 
-def _fill(field: BatchField) -> tf.Tensor:
+def _fill_value(field: BatchField) -> tf.Tensor:
     return tf.constant(np.array(field.fill, field.dtype))
 
 
-def _extended(values: tf.Tensor, fill: tf.Tensor, count: Any) -> tf.Tensor:
+def _append_fill(values: tf.Tensor, fill: tf.Tensor, count: Any) -> tf.Tensor:
     return tf.concat([values, tf.fill([count, *values.shape[1:]], fill)], 0)
 
 
-def _padded(
+def _pad_lists(
     values: tf.Tensor, nested_splits: Sequence[tf.Tensor], field: BatchField, truncate: str | None, checks: Checks
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Finds each cell's position among the values, level by level. A gap points at one more, empty, item at the end."""
+    """Returns ragged values as a padded dense tensor, and the mask of its real values.
+
+    The position of each cell among the values is computed level by level. A padding cell points to an extra item after
+    the last real one: an empty list, or the fill value at the innermost level.
+    """
     positions = tf.range(tf.size(nested_splits[0], tf.int64) - 1)
     for level, (splits, size) in enumerate(zip(nested_splits, field.shape, strict=False)):
         all_lengths = lengths_of(splits)
@@ -57,10 +63,10 @@ def _padded(
             size = tf.maximum(tf.reduce_max(lengths), 0)
         elif truncate is None:
             cause = f"a list is longer than its padded size of {size}; raise that, or pass truncate=keep_last"
-            checks.refuse(all_lengths > size, nested_splits[:level], field.node.name, cause)
+            checks.fail_if(all_lengths > size, nested_splits[:level], field.node.name, cause)
         elif truncate == "keep_last":
             starts += tf.maximum(lengths - size, 0)
-        steps = tf.range(size, dtype=tf.int64)
-        mask = steps < lengths[..., None]
-        positions = tf.where(mask, starts[..., None] + steps, splits[-1])
-    return tf.gather(_extended(values, _fill(field), 1), positions), mask
+        indices = tf.range(size, dtype=tf.int64)
+        mask = indices < lengths[..., None]
+        positions = tf.where(mask, starts[..., None] + indices, splits[-1])
+    return tf.gather(_append_fill(values, _fill_value(field), 1), positions), mask
