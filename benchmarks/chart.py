@@ -35,7 +35,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     for row, by_workload in enumerate(rows.values()):
         for place, (workload, ratios) in enumerate(by_workload.items()):
             y, middle = row + BAR * (place - (len(by_workload) - 1) / 2), median(ratios)
-            # Bars start at 1, so one that points left is a loss.
+            # Bars start at 1, so a bar that points left means that the peer is faster.
             bars[workload] = axes.barh(y, middle - 1, BAR * 0.9, left=1, color=COLOURS[workload])
             axes.hlines(y, min(ratios), max(ratios), color="black", linewidth=0.8)
             end = (max(1, *ratios), y)
@@ -60,7 +60,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         list(bars.values()), list(bars), loc="outside upper right", ncols=len(bars), frameon=False, fontsize=8
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Text stays text, and the same results give the same file.
+    # Store text as text, not as paths, and make the file reproducible.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "seqrecords"}):
         figure.savefig(path, metadata={"Date": None})
 

@@ -1,4 +1,4 @@
-"""The process that contenders run in: it answers each line of JSON on its input with one on its output."""
+"""The process that contenders run in. It reads requests from stdin and writes answers to stdout, as JSON lines."""
 
 import importlib
 import json
@@ -17,16 +17,16 @@ from typing import Any
 @dataclass(frozen=True)
 class Trial:
     run: Callable[[], object]  # One pass over the data. Nothing else is timed.
-    check: Callable[[], object]  # Called once, after the last pass. Raises if the values are not the source's.
+    check: Callable[[], object]  # Called once, after the last pass. Raises if the values differ from the source.
     output: str | None = None  # A folder that `run` creates. It is removed before each pass.
-    reset: Callable[[], object] = int  # Called after that.
+    reset: Callable[[], object] = int  # Called before each pass, after `output` is removed.
 
 
-def sample(trial: Trial, least_seconds: float) -> dict[str, float]:
+def sample(trial: Trial, min_seconds: float) -> dict[str, float]:
     """Return the CPU seconds (of all threads) and wall seconds of a pass, and this process's peak memory so far."""
     cpu = wall = 0.0
     passes = 0
-    while wall < least_seconds or not passes:
+    while wall < min_seconds or not passes:
         if trial.output:
             shutil.rmtree(trial.output, ignore_errors=True)
         trial.reset()
@@ -59,7 +59,7 @@ def _answer(request: dict[str, Any], trials: dict[str, Trial]) -> dict[str, Any]
 
 
 def main() -> None:
-    # Libraries print, also from native code and the JVM, so the answers get the real output to themselves.
+    # Keep stdout for the answers. Everything that libraries, native code and the JVM print goes to stderr.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     trials: dict[str, Trial] = {}

@@ -1,4 +1,4 @@
-"""Install the peers on demand, each apart from the product and from the others."""
+"""Install the peers on demand, each in a separate environment."""
 
 import shutil
 import subprocess
@@ -22,7 +22,7 @@ class Environment:
 # tfx-bsl brings its own TensorFlow, protobuf and Beam. Beam's checksums are only fast with google-crc32c.
 TFX = Environment("tfx-bsl", ("tfx-bsl==1.21.0", "google-crc32c"))
 TFRECORD = Environment("tfrecord", ("tfrecord==1.14.6", "pyarrow"))
-# The product runs here too, from the checkout, so this has its dependencies.
+# seqrecords also runs in this environment, from the checkout, so its dependencies are included.
 SPARK_3_5 = Environment("spark-3.5", ("pyspark==3.5.*", "pandas", "pyarrow", "numpy", "isal", "tqdm"))
 
 

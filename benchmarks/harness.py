@@ -26,9 +26,9 @@ class Contender:
     target: str  # "module:function" in benchmarks.contenders.
     options: Mapping[str, object]  # The function's arguments. Paths arrive as strings.
     environment: Environment | None = None  # None is the interpreter that runs the benchmarks.
-    note: str = ""  # Where it does less work than we do, or other work.
+    note: str = ""  # Says how its work differs from that of seqrecords.
     cannot: str = ""  # Why it cannot do this job at all. It is then listed, but not run.
-    timed: bool = True  # False runs it once, for its check alone.
+    timed: bool = True  # If False, it runs once, only to have its values checked.
     process: str = ""  # Contenders that name the same process share it.
 
 
@@ -86,7 +86,7 @@ def measure(title: str, contenders: Sequence[Contender], settings: Settings, *, 
     children: dict[str, Child] = {}
     seconds = SHORTEST_SECONDS * min(settings.scale, 1)
 
-    def standing() -> list[Contender]:
+    def runnable() -> list[Contender]:
         return [each for each in entered if not each.cannot and each.name not in errors]
 
     @contextmanager
@@ -105,22 +105,22 @@ def measure(title: str, contenders: Sequence[Contender], settings: Settings, *, 
         return children[key]
 
     with ExitStack() as stack:
-        for contender in standing():
+        for contender in runnable():
             with attempt(contender):
                 child(contender).ask("prepare", contender)
                 for _ in range(warmups if contender.timed else 1):
                     child(contender).ask("sample", contender)
-        # Taking turns spreads a slow spell of the machine over both sides of a ratio.
+        # The contenders take turns, so that a slow period of the machine affects both sides of a ratio.
         for _ in range(settings.repeats):
-            for contender in standing():
+            for contender in runnable():
                 if contender.timed:
                     with attempt(contender):
                         samples[contender.name].append(child(contender).ask("sample", contender, seconds))
-        for contender in standing():
+        for contender in runnable():
             with attempt(contender):
                 child(contender).ask("check", contender)
             if not contender.process:
-                child(contender).process.terminate()  # A check holds whole tables, so do not let them add up.
+                child(contender).process.terminate()  # Free its memory: a check loads whole tables.
     return {
         each.name: Outcome(samples[each.name], each.note, each.cannot, errors.get(each.name, "")) for each in entered
     }

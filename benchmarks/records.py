@@ -1,4 +1,4 @@
-"""Convert a table outside any timing, for contenders that need our records or their sizes."""
+"""Convert a table outside any timing, for contenders that need the records or their sizes."""
 
 from pathlib import Path
 

@@ -7,7 +7,7 @@ from statistics import median
 
 @dataclass(frozen=True)
 class Outcome:
-    samples: list[dict[str, float]]  # One a repeat, with the keys "cpu", "wall" and "peak_mb".
+    samples: list[dict[str, float]]  # One per repeat, with the keys "cpu", "wall" and "peak_mb".
     note: str = ""
     cannot: str = ""
     error: str = ""
@@ -19,15 +19,15 @@ class Outcome:
 @dataclass(frozen=True)
 class Figure:
     label: str
-    values: list[float]  # One a repeat. Empty if a contender that it needs has no samples.
+    values: list[float]  # One per repeat. Empty if a contender that it needs has no samples.
     unit: str = "x"
     at_least: float | None = None
     at_most: float | None = None
-    headline: bool = False  # A speed-up over a peer that belongs in the chart.
+    headline: bool = False  # Whether the chart shows it. Only for speed-ups over a peer.
 
     @property
     def met(self) -> bool | None:
-        """Whether the median meets the goal, or None if there is none."""
+        """Whether the median meets the goal, or None if there is no goal."""
         if self.at_least is not None:
             return median(self.values) >= self.at_least
         return None if self.at_most is None else median(self.values) <= self.at_most
@@ -40,7 +40,7 @@ class Section:
     method: str
     outcomes: Mapping[str, Outcome]
     figures: list[Figure]
-    columns: tuple[str, ...] = ("cpu", "wall")  # The keys of the samples that mean something here.
+    columns: tuple[str, ...] = ("cpu", "wall")  # The keys of the samples that the report shows.
 
 
 def ratios(outcomes: Mapping[str, Outcome], above: str, below: str, key: str = "cpu") -> list[float]:

@@ -1,6 +1,6 @@
-"""Bring any contender's output into one form, and compare it with the source. This uses none of the product.
+"""Normalize any contender's output, and compare it with the source. This module does not use seqrecords.
 
-The form is a table with one column per leaf, under the leaf's name: nested lists of int64, float64 or bytes, in which
+A normalized table has one column per leaf, under the leaf's name: nested lists of int64, float64 or bytes, in which
 a null list is empty and a null value is zero. Each node that holds nulls adds a column `name.null<depth>` of flags.
 """
 
@@ -36,7 +36,7 @@ def compare(actual: pa.Table, wanted: pa.Table, *, ordered: bool = True) -> None
 
 
 def leaves(table: pa.Table, *, float32: bool = False, nulls: bool = False) -> pa.Table:
-    """Convert an Arrow table."""
+    """Normalize an Arrow table."""
 
     def walk(name: str, array: pa.Array, splits: list[np.ndarray]) -> Iterator[tuple[str, pa.Array]]:
         if nulls and array.null_count:
@@ -60,7 +60,7 @@ def leaves(table: pa.Table, *, float32: bool = False, nulls: bool = False) -> pa
 
 
 def from_batches(batches: Iterable[Mapping[str, Any]]) -> pa.Table:
-    """Convert batches of dense and ragged arrays, from NumPy or TensorFlow."""
+    """Normalize batches of dense and ragged arrays, from NumPy or TensorFlow."""
 
     def column(tensor: Any) -> pa.Array:
         splits = [np.asarray(level) for level in getattr(tensor, "nested_row_splits", ())]
@@ -74,7 +74,7 @@ def from_batches(batches: Iterable[Mapping[str, Any]]) -> pa.Table:
 
 
 def from_keys(keys: pa.Table, like: pa.Table) -> pa.Table:
-    """Convert the raw keys of records: a list for a context key, and a list of lists for a feature list."""
+    """Normalize the raw keys of records: a list for a context key, and a list of lists for a feature list."""
     keys = leaves(keys)
     columns = {}
     for name in set(like.column_names) & set(keys.column_names):
@@ -99,7 +99,7 @@ def with_scalars(table: pa.Table, like: pa.Table) -> pa.Table:
 
 
 def joined(table: pa.Table) -> pa.Table:
-    """Make each leaf a single list a row, which forgets where its inner lists end."""
+    """Flatten each leaf to one list per row. The lengths of the inner lists are lost."""
 
     def join(array: pa.Array) -> pa.Array:
         splits, flat = _unnest(array)

@@ -13,7 +13,7 @@ SEED = 7
 FILES = 4
 NULL_SHARE = 0.05
 
-# The goals are stated on exactly these values, so the order of the draws from `rng` must not change.
+# The goals apply to exactly these values, so the order of the draws from `rng` must not change.
 Draw = Callable[[Generator, int], pa.Array]
 
 
@@ -74,7 +74,7 @@ def _columns(rng: Generator, rows: int, draws: dict[str, Draw]) -> dict[str, pa.
 
 
 def frames(rng: Generator, rows: int) -> dict[str, pa.Array]:
-    """A matrix of doubles that is ragged both ways, about 8 kB a row."""
+    """A matrix of doubles that is ragged in both dimensions, about 8 kB per row."""
     heights = rng.integers(1, 64, rows)
     widths = rng.integers(1, 64, heights.sum())
     columns = _columns(rng, rows, {"label": _below(10), "name": _word_of(1000)})
@@ -83,7 +83,7 @@ def frames(rng: Generator, rows: int) -> dict[str, pa.Array]:
 
 
 def clicks(rng: Generator, rows: int) -> dict[str, pa.Array]:
-    """A recommender's two dozen small features, about 1 kB a row."""
+    """A recommender's two dozen small features, about 1 kB per row."""
     draws: dict[str, Draw] = {"label": _fraction}
     for index in range(8):
         draws |= {f"cat{index}": _below(10 * 10**index), f"num{index}": _fraction}
@@ -94,7 +94,7 @@ def clicks(rng: Generator, rows: int) -> dict[str, pa.Array]:
 
 
 def deep(rng: Generator, rows: int) -> dict[str, pa.Array]:
-    """Lists three deep, structs and a map, with nulls on every level, about 2 kB a row."""
+    """Lists three deep, structs and a map, with nulls on every level, about 2 kB per row."""
     entries = rng.integers(0, 6, rows)
     strokes: Draw = _normal_or_null
     for _ in range(3):
@@ -148,7 +148,7 @@ def _joined(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 def _store(folder: Path, parts: Iterable[pa.Table], *, row_groups: int) -> Path:
     if not folder.exists():
-        # Renamed last, so that an interrupted run leaves nothing that passes for a whole table.
+        # Renamed last, so that an interrupted run leaves nothing that looks like a complete table.
         draft = folder.with_name(folder.name + ".draft")
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""Reads Parquet files inside tf.data, where their names are tensors."""
+"""Reads Parquet files inside a tf.data pipeline, in which the file names are tensors."""
 
 import tempfile
 

@@ -1,4 +1,4 @@
-"""Reads Parquet with no conversion, and reshapes it with a pandas function whose result needs no declaring."""
+"""Reads Parquet without converting it, and reshapes it with a pandas function. The result's schema is inferred."""
 
 import tempfile
 

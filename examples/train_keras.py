@@ -12,7 +12,7 @@ import readers
 
 
 def make_table(rows: int) -> pa.Table:
-    """Series of 5 to 30 steps with two readings each, sorted by label."""
+    """Returns series of 5 to 30 time steps with two readings each, sorted by label."""
     random = np.random.default_rng(0)
     labels = np.sort(random.integers(2, size=rows))
     series = [list(random.normal([label - 0.5, 0], 0.7, (random.integers(5, 31), 2))) for label in labels]

@@ -14,7 +14,7 @@ WORDS, TOPICS = 300, 3
 
 
 def make_table(rows: int) -> pa.Table:
-    """Texts of 5 to 40 words, sorted by topic. Each topic favours a third of the words."""
+    """Returns texts of 5 to 40 words, sorted by topic. In each topic, a third of the words are more frequent."""
     random = np.random.default_rng(0)
     labels = np.sort(random.integers(TOPICS, size=rows))
     odds = np.where(np.arange(WORDS) % TOPICS == np.arange(TOPICS)[:, None], 5.0, 1.0)

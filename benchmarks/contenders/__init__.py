@@ -1,1 +1,1 @@
-"""The code that is timed. Each function takes JSON-able options and returns a `Trial`, inside a process of its own."""
+"""The code that is timed. Each function runs in a child process, takes options from JSON, and returns a `Trial`."""

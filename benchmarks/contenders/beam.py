@@ -1,4 +1,4 @@
-"""Our Beam engine, and the same with next to nothing to do."""
+"""The Beam engine on a workload, and on a single row to measure its start-up time."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq

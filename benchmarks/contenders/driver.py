@@ -1,4 +1,4 @@
-"""The driver's part of a conversion of many tasks, which is all that is left when each of them has been run."""
+"""The driver's work in a conversion of many tasks. The tasks run beforehand, so they are not timed."""
 
 import os
 import shutil

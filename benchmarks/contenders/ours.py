@@ -1,4 +1,4 @@
-"""seqrecords, through its public interface alone."""
+"""Converts and reads with seqrecords, using only its public interface."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""linkedin's spark-tfrecord jar and our two ways of writing from Spark, all in one SparkSession."""
+"""linkedin's spark-tfrecord jar and the two ways in which seqrecords writes from Spark, all in one SparkSession."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ def _session(jar: str, cores: int) -> SparkSession:
     options = {
         "spark.jars": jar,
         "spark.sql.parquet.enableNestedColumnVectorizedReader": "true",
-        # Spare the jar Hadoop's .crc files, and the second rename of each part.
+        # Make the jar faster: Hadoop then writes no .crc files, and renames each output file only once.
         "spark.hadoop.fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem",
         "spark.hadoop.mapreduce.fileoutputcommitter.algorithm.version": "2",
     }

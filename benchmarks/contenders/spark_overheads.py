@@ -1,4 +1,4 @@
-"""Our two ways of writing from Spark, and a mapInArrow that does nothing, in one SparkSession."""
+"""The two ways in which seqrecords writes from Spark, and a mapInArrow that does nothing, in one SparkSession."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""Stock tf.data and our `to_tensorflow`, consumed in the same way."""
+"""Stock tf.data and `Batches.to_tensorflow`, consumed in the same way."""
 
 import tensorflow as tf
 
@@ -11,7 +11,8 @@ from benchmarks.contenders.peers import stock_records
 
 def stock(source: str, folder: str, files: list[str], batch_size: int) -> Trial:
     context, sequences = readers.tensorflow.features(readers.load(folder).spec)
-    sequences = {key: feature for key, feature in sequences.items() if "#len" not in key}  # Their leaves parse them.
+    # The feature of each leaf already parses the leaf's #len keys.
+    sequences = {key: feature for key, feature in sequences.items() if "#len" not in key}
 
     def parse(records: tf.Tensor) -> dict[str, object]:
         scalars, lists, _ = tf.io.parse_sequence_example(records, context, sequences)

@@ -1,4 +1,4 @@
-"""A training loop whose steps take a set time, fed by each framework's adapter."""
+"""A training loop whose steps take a fixed time, fed by each framework's adapter."""
 
 import itertools
 import math
@@ -17,9 +17,9 @@ from benchmarks.child import Trial
 @dataclass(frozen=True)
 class Framework:
     device: Any
-    from_host: Callable[[readers.Batches], Any]  # Batches that are not yet on the device.
-    copy: Callable[[Any], Any]  # One array to the device.
-    squares: Callable[[Any], float]  # The sum of an array's squares, which waits for the device.
+    from_host: Callable[[readers.Batches], Any]  # Returns batches that are not yet on the device.
+    copy: Callable[[Any], Any]  # Copies one array to the device.
+    squares: Callable[[Any], float]  # Returns the sum of an array's squares, and so waits for the device.
 
 
 def _tensorflow(gpu: bool) -> Framework:
@@ -51,7 +51,7 @@ def steps_of(
     source: str, folder: str, framework: str, gpu: bool, feed: str, batch_size: int, steps: int, seconds: float
 ) -> Trial:
     using = {"tensorflow": _tensorflow, "torch": _torch, "jax": _jax}[framework](gpu)
-    # JAX compiles anew for each shape, so it gets fixed ones.
+    # JAX compiles again for each new shape, so it gets fixed shapes.
     pad = readers.Pad(sizes={"frames": (64, 64)}) if framework == "jax" else False
 
     def inputs(epochs: int | None) -> Iterator[list[Any]]:
@@ -61,7 +61,7 @@ def steps_of(
             return ([using.copy(array) for array in _arrays(batch)] for batch in using.from_host(batches))
         return map(_arrays, getattr(batches, f"to_{framework}")(device=using.device))
 
-    # It lives across the samples, which so leave out the filling of the first window.
+    # All samples share this iterator, so their times do not include filling the first shuffle buffer.
     endless = itertools.repeat(next(inputs(1))) if feed == "resident" else inputs(None)
 
     def run() -> None:
@@ -80,6 +80,6 @@ def steps_of(
 
 
 def _arrays(batch: dict[str, Any]) -> list[Any]:
-    """The values of `frames`, and then all others."""
+    """Return all arrays of a batch, starting with the values of `frames`."""
     parts = [batch["frames"], *(value for key, value in batch.items() if key != "frames")]
     return [a for v in parts for a in ((v.flat_values, *v.nested_row_splits) if hasattr(v, "flat_values") else (v,))]

@@ -1,4 +1,4 @@
-"""Find a rival's best settings by trying them, since they differ by table and by machine."""
+"""Find a peer's best settings by trying them, since they differ by table and by machine."""
 
 import itertools
 import time
@@ -33,7 +33,10 @@ def fastest(choices: Sequence[Choice], run: Callable[[Choice], object]) -> Choic
 def fastest_decoder(
     source: str, use: Callable[[pa.RecordBatch], object] = len
 ) -> Callable[[], Iterator[pa.RecordBatch]]:
-    """Return a function that decodes a Parquet folder on one thread, in the way that suits `use` on its first file."""
+    """Return a function that decodes a Parquet folder on one thread.
+
+    It has the settings with which decoding the first file and passing its batches to `use` was fastest.
+    """
     files = sorted(Path(source).glob("*.parquet"))
 
     def decode(paths: list[Path], rows: int, options: dict[str, int]) -> Iterator[pa.RecordBatch]:

@@ -1,4 +1,4 @@
-"""What Beam adds to the local engine."""
+"""The overhead of the Beam engine, compared with the local engine."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What the driver spends on planning and committing many tasks."""
+"""The time and memory that the driver needs to plan and commit many tasks."""
 
 from collections.abc import Iterator
 

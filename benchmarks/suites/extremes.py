@@ -1,4 +1,4 @@
-"""Whether time grows in step with the number of columns, the number of files, and the size of one row."""
+"""Whether time grows linearly with the number of columns, the number of files, and the size of one row."""
 
 from collections.abc import Iterator
 
@@ -19,8 +19,8 @@ def run(settings: Settings) -> Iterator[Section]:
         "files": (10_000, lambda count: workloads.small_files(cache, count)),
         "MB in one row": (500, lambda count: workloads.grid(cache, rows=1, columns=1, length=count * 125_000)),
     }
-    for what, (most, make) in extremes.items():
-        small = max(1, round(most * settings.scale / GROWTH))
+    for what, (max_count, make) in extremes.items():
+        small = max(1, round(max_count * settings.scale / GROWTH))
         contenders = []
         for count in (small, small * GROWTH):
             source = make(count)

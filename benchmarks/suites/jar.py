@@ -1,4 +1,4 @@
-"""Converting in Spark 3.5, beside linkedin's spark-tfrecord jar, and whether each side reads the other's records."""
+"""Compares converting in Spark 3.5 with linkedin's spark-tfrecord jar. Each must also read the other's records."""
 
 from collections.abc import Iterator
 from dataclasses import replace

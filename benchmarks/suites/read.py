@@ -1,4 +1,4 @@
-"""Reading batches: we, the floor and the peers on the same float32 records, and we and pyarrow on Parquet."""
+"""Compares reading batches with the floor and the peers on the same float32 records, and with pyarrow on Parquet."""
 
 from collections.abc import Iterator
 

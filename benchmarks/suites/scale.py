@@ -1,4 +1,4 @@
-"""How our memory and time grow: with the rows, the row groups, the columns and the size of a row."""
+"""How the memory and time of seqrecords grow with the rows, the row groups, the columns and the size of a row."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +15,7 @@ TIME_PER_ROW = 1.15
 MANY = 10
 HUGE = 4  # At scale 1 the row group is then twice the memory that one worker may use.
 
-# Columns, and doubles in each.
+# The number of columns, and the length of each column's lists of doubles.
 GRIDS = {
     "10 columns": (10, 10),
     "100 columns": (100, 10),
@@ -52,7 +52,7 @@ def _more_rows(workload: str, settings: Settings) -> Section:
         contenders.append(Contender(name, "ours:numpy_batches", options))
     outcomes = measure(f"scale {workload}", contenders, settings)
 
-    # A peak only rises over the repeats, so the last is the one to hold to the goal.
+    # Peak memory only rises over the repeats, so check the last value against the goal.
     figures = [
         Figure(f"{name}: peak", outcomes[name].values("peak_mb")[-1:], "MB", at_most=BASE_MB + WORKER_MB * workers)
         for name, (_, workers) in conversions.items()

@@ -1,4 +1,4 @@
-"""What Spark adds to the local engine, and what spark.write adds to Spark's own hand-over to Python."""
+"""The overhead of the Spark engine over the local engine, and of spark.write over only sending rows to Python."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from benchmarks.results import Figure, Section, ratios
 from benchmarks.settings import Settings
 
 OVERHEAD = 1.3
-CORES = min(4, os.cpu_count() or 1)  # A table has four files to share out.
+CORES = min(4, os.cpu_count() or 1)  # A table has four files to distribute.
 WARMUPS = 3  # The JVM takes several passes to compile its hot loops.
 
 LOCAL, ENGINE, NOTHING, WRITE = "local engine", "--engine spark", "mapInArrow that does nothing", "spark.write"

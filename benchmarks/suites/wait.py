@@ -37,7 +37,7 @@ def run(settings: Settings) -> Iterator[Section]:
 
 
 def _sees_a_gpu(framework: str) -> bool:
-    """Asked in another process, as this one would hold on to the GPU's memory."""
+    """Return whether the framework finds a GPU. It asks in a subprocess, or this process would keep GPU memory."""
     script = f"import {framework}; raise SystemExit(not {SEES_A_GPU[framework]})"
     return subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
 

@@ -1,4 +1,4 @@
-"""Converting Parquet on one machine: we, the floor, and the Python peers."""
+"""Compares converting Parquet on one machine with the floor and with the Python peers."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Runs a test with the processor's own instructions, and again without."""
+"""Runs a test with the hardware-specific kernels, and again with the portable ones."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""CRC-32C and the frames around records, against published values and a bitwise reference."""
+"""Checks CRC-32C and the framing of records against published values and a bitwise reference."""
 
 import random
 

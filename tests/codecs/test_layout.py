@@ -1,4 +1,4 @@
-"""The layout on cases whose records are spelled out, which holds the reference to account too."""
+"""Checks the record layout, and the reference implementation too, against records that are written out in full."""
 
 from decimal import Decimal
 
@@ -32,7 +32,7 @@ def values(feature):
 
 
 def written(table, **options):
-    """The context and the feature lists of the first row."""
+    """Checks that the table round-trips, and returns the context and the feature lists of its first record."""
     spec = spec_of(table, **options)
     records = encode(table, spec)
     assert records == reference.records(table, **options)
@@ -46,13 +46,13 @@ def test_a_row_of_every_depth():
     assert written(pa.Table.from_pylist([EXAMPLE])) == (CONTEXT, STEPS)
 
 
-def test_sequence_gives_a_columns_plain_lists_a_step_for_each_value():
+def test_sequence_makes_each_value_of_a_flat_list_a_time_step():
     context, steps = written(pa.Table.from_pylist([EXAMPLE]), sequence=["events"])
     assert steps == {**STEPS, "events.kind": [[b"x"], [b""]], "events.n": [[1], [0]]}
     assert context == {key: held for key, held in CONTEXT.items() if key not in steps}
 
 
-def test_an_example_joins_deep_leaves_beside_their_lengths():
+def test_an_example_stores_nested_lists_as_flat_values_and_lengths():
     joined = {"frames": [0.5, TENTH, 2.0], "frames#len1": [2, 0, 1], "cube": [1, 2, 3, 4]}
     lengths = {"cube#len1": [2, 1], "cube#len2": [2, 1, 1]}
     assert written(pa.Table.from_pylist([EXAMPLE]), record="example") == (CONTEXT | joined | lengths, {})

@@ -1,4 +1,4 @@
-"""What holds for any table: its records are the layout's, and it comes back bit for bit."""
+"""Property tests: the records of any table match the reference layout, and decode to the same bits."""
 
 import json
 import math
@@ -25,26 +25,26 @@ few = settings(max_examples=settings().max_examples // 2)
 
 
 @st.composite
-def laid_out(draw, source):
+def with_layout_options(draw, source):
     table = draw(source)
     moved = [draw(st.sampled_from(table.column_names))]
     return table, draw(st.sampled_from([{}, {"record": "example"}, {"sequence": moved}]))
 
 
 def nodes(table):
-    """Each node's name, depth, type and entries."""
+    """Yields each node's name, depth, type and entries."""
 
     def walk(name, type_, depth, nest):
         yield name, depth, stored_type(type_), [e for row in nest for e in reference.entries(row, depth)]
         for child, child_type, key in reference.children(name, type_):
-            yield from walk(child, child_type, depth + (key is None), reference.relative_to(nest, depth + 1, key))
+            yield from walk(child, child_type, depth + (key is None), reference.child_values(nest, depth + 1, key))
 
     for field, column in zip(table.schema, table.columns, strict=True):
         yield from walk(field.name, field.type, 0, plain_values(column))
 
 
 def with_plain_nans(found, expected):
-    """The reference gives every NaN of a float32 or float16 one pattern, as the layout promises none."""
+    """Returns `found` with the NaN bits that the reference writes. Float32 and float16 NaNs may have any bits."""
     found = bytearray(found)
     for match in re.finditer(struct.pack("<f", math.nan), expected) if len(found) == len(expected) else ():
         if math.isnan(*struct.unpack_from("<f", found, match.start())):
@@ -52,7 +52,7 @@ def with_plain_nans(found, expected):
     return bytes(found)
 
 
-def assert_as_the_layout_says(table, **options):
+def assert_matches_reference(table, **options):
     spec = spec_of(table, **options)
     records = encode(table, spec)
     for found, expected in zip(records, reference.records(table, **options), strict=True):
@@ -62,10 +62,10 @@ def assert_as_the_layout_says(table, **options):
     return records, spec
 
 
-@given(laid_out(tables()))
-def test_records_are_the_layouts_and_decode_to_the_source(kernels, case):
+@given(with_layout_options(tables()))
+def test_records_match_the_reference_and_decode_to_the_source(kernels, case):
     table, options = case
-    records, spec = assert_as_the_layout_says(table, **options)
+    records, spec = assert_matches_reference(table, **options)
     assert_same_table(decode(records, Spec.from_json(spec.to_json())), table)
 
 
@@ -74,18 +74,18 @@ def test_every_leaf_type_works_at_every_depth(leaf):
     deep = pa.list_(pa.list_(pa.list_(leaf)))
     types = {"0": leaf, "1": pa.list_(leaf), "2": pa.list_(pa.list_(leaf, 2)), "3": deep, "s": pa.struct({"x": leaf})}
     table = make_table(pa.schema(types), 8, seed=LEAVES.index(leaf))
-    records, spec = assert_as_the_layout_says(table)
+    records, spec = assert_matches_reference(table)
     assert_same_table(decode(records, Spec.from_json(spec.to_json())), table)
 
 
 @pytest.mark.parametrize("leaf", [pa.int64(), pa.uint8(), pa.float64(), pa.float32(), pa.string()], ids=str)
-def test_runs_of_every_length_pass_the_vector_loops(kernels, leaf):
+def test_lists_of_every_length_round_trip_through_the_vector_loops(kernels, leaf):
     lengths = [*range(70), 127, 128, 129, 131, 255, 256, 260, 5000]
     values = make_table(pa.schema([pa.field("x", leaf, False)]), sum(lengths))["x"].combine_chunks()
     lists = pa.ListArray.from_arrays([sum(lengths[:at]) for at in range(len(lengths) + 1)], values)
     steps = pa.ListArray.from_arrays([min(3 * at, len(lists)) for at in range(len(lists) + 1)], lists)
     table = pa.table({"flat": lists, "steps": steps})
-    assert_same_table(decode(*assert_as_the_layout_says(table)), table)
+    assert_same_table(decode(*assert_matches_reference(table)), table)
 
 
 @pytest.mark.parametrize("most_bits", [7, 14, 28, 29, 35, 63])
@@ -99,7 +99,7 @@ def test_varints_of_mixed_sizes_across_the_vector_loops(kernels, most_bits):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_many_rows_with_keys_that_come_and_go(kernels, seed):
+def test_many_rows_with_different_sets_of_keys_round_trip(kernels, seed):
     event = pa.struct({"n": pa.int64(), "word": pa.string(), "scores": pa.list_(pa.float64())})
     types = {
         "a": pa.int32(),
@@ -121,7 +121,7 @@ def narrowed(value, type_):
 
 
 @few
-@given(laid_out(tables([*FLOATS, *DECIMALS[:6], *DICTIONARIES[10:12]], levels=3, columns=2, max_rows=4)))
+@given(with_layout_options(tables([*FLOATS, *DECIMALS[:6], *DICTIONARIES[10:12]], levels=3, columns=2, max_rows=4)))
 def test_float32_mode_narrows_or_refuses_an_overflow(kernels, case):
     table, options = case
     expected = [[narrowed(e, type_) for e in entries] for *_, type_, entries in nodes(table) if not type_.num_fields]
@@ -129,7 +129,7 @@ def test_float32_mode_narrows_or_refuses_an_overflow(kernels, case):
         with pytest.raises(Error, match=r"row \d+, column .*does not fit float32; use --doubles exact"):
             encode(table, spec_of(table, doubles="float32", **options))
         return
-    found = decode(*assert_as_the_layout_says(table, doubles="float32", **options))
+    found = decode(*assert_matches_reference(table, doubles="float32", **options))
     leaves = [entries for *_, type_, entries in nodes(found) if not type_.num_fields]
     assert leaves == [[value for value, _ in leaf] for leaf in expected]
 
@@ -143,7 +143,7 @@ def described(column, name, depth):
 
 @few
 @given(tables(), st.sampled_from([None, 2]))
-def test_a_conversion_reads_back_equal_under_a_spec_as_tight_as_the_data(table, shards):
+def test_a_conversion_reads_back_equal_and_its_spec_has_the_exact_nulls_and_lengths(table, shards):
     with tempfile.TemporaryDirectory() as folder:
         text = pipelines.to_records(table, folder, shards=shards, workers=1, quiet=True).to_json()
         assert_same_table(readers.load(folder).to_arrow(), table)

@@ -31,7 +31,7 @@ INT, INTS = pa.int64(), pa.list_(pa.int64())
         ([("x", pa.list_(pa.list_(INTS))), ("x#len2", INT)], "x#len2"),
     ],
 )
-def test_names_that_clash(fields, name):
+def test_conflicting_names_are_refused(fields, name):
     with pytest.raises(Error, match=f"clash: both need the name '{re.escape(name)}'.*rename one"):
         make_plan(pa.schema(fields))
 
@@ -174,6 +174,6 @@ def test_keys_may_come_in_any_order():
         ],
     ],
 )
-def test_a_spec_that_is_wrong(change, message):
+def test_an_invalid_spec_is_refused(change, message):
     with pytest.raises(Error, match=message):
         Spec.from_json(json.dumps(json.loads(spec_of(TABLE).to_json()) | change))

@@ -53,10 +53,10 @@ def main(folder):
         records = encoded.records()
         frames = encoded.data[encoded.offsets[0] : encoded.offsets[-1]].tobytes()
         seeds.append(bytes([FRAMING, len(seeds) % 4]) + frames)
-        # The decoder sizes its buffers anew after the first rows, so one seed has many.
+        # The decoder resizes its buffers after the first rows, so one seed has many rows.
         for some in (records, records[:1], [min(records, key=len)] * 17 + records):
             seeds.append(bytes([RECORDS, len(plans)]) + as_fields(some))
-        if layout.example:  # As a reader that skips the exact values has it.
+        if layout.example:  # Use the plan of a reader that skips the exact values.
             keys = [replace(k, role=Role.IGNORED, node=-1) if k.role is Role.EXACT else k for k in plan.keys]
             plan = replace(plan, keys=keys)
         plans.append(in_cpp(plan, strict=not layout.sequence))

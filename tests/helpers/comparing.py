@@ -1,4 +1,4 @@
-"""Compares Arrow tables bit for bit, through plain values that owe nothing to the code under test."""
+"""Compares Arrow tables bit for bit, as plain Python values, without using the code under test."""
 
 import math
 import struct
@@ -31,7 +31,11 @@ def stored_type(type_):
 
 
 def plain_values(array):
-    """Floats as Bits, temporals and unscaled decimals as ints, strings as bytes, maps as lists of key and value."""
+    """Returns an array's values as a Python list.
+
+    Floats become Bits, temporals and unscaled decimals become ints, and strings become bytes. A map becomes a list of
+    dicts with "key" and "value".
+    """
     if isinstance(array, pa.ChunkedArray):
         return [value for chunk in array.chunks for value in plain_values(chunk)]
     if isinstance(array, pa.ExtensionArray):
@@ -69,7 +73,7 @@ def _slots(array):
         if not pa.types.is_floating(type_):
             return [int.from_bytes(cell, "little", signed=True) for cell in cells]
         floats = [Bits(int.from_bytes(cell, "little"), 8 * width) for cell in cells]
-        # Only a double's NaN is promised its payload.
+        # The format keeps the payload of a NaN only for doubles.
         any_nan = {2: Bits(0x7E00, 16), 4: Bits(0x7FC00000, 32)}.get(width)
         return [any_nan if any_nan and math.isnan(float(bits)) else bits for bits in floats]
     return [value.encode() if isinstance(value, str) else value for value in array.to_pylist()]
@@ -81,7 +85,7 @@ def plain_rows(table):
 
 
 def assert_same_table(found, expected):
-    """The same types and rows, and the same order of categories in columns that are ordered dictionaries."""
+    """Checks that the types and rows are equal, and that ordered dictionaries have the same order of categories."""
     found.validate(full=True)
     assert found.schema == expected.schema, f"{found.schema}\nis not\n{expected.schema}"
     assert found.num_rows == expected.num_rows, f"{found.num_rows} rows are not {expected.num_rows}"

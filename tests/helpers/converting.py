@@ -1,4 +1,4 @@
-"""Small tables to convert, and ways to look at what a conversion did."""
+"""Small tables to convert, and helpers that inspect the result of a conversion."""
 
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,14 +48,14 @@ def ids_or_none(source):
 
 
 def tree(folder):
-    """Every file's bytes, and None for every folder, on any store."""
+    """Returns a dict from each path under `folder` to the file's bytes, or to None for a folder. Works on any store."""
     (top,) = locate([folder])
     return {path: (top / path).read() if info.is_file else None for path, info in top.list().items()}
 
 
 @contextmanager
 def parts_written():
-    """The numbers of the parts that this process starts to write."""
+    """Yields a list that collects the numbers of the parts that this process starts to write."""
     numbers, real = [], run.PartWriter
     with mock.patch.object(run, "PartWriter", lambda job, number: numbers.append(number) or real(job, number)):
         yield numbers

@@ -1,4 +1,4 @@
-"""Rewrites a Parquet file's footer, to make the files of writers that are not at hand.
+"""Rewrites a Parquet file's footer, to imitate writers that are not installed.
 
 A Thrift struct is a dict from field numbers to [type, value], and a list is [element type, items].
 """
@@ -6,8 +6,8 @@ A Thrift struct is a dict from field numbers to [type, value], and a list is [el
 import io
 from contextlib import contextmanager
 
-SCHEMA, ROWS, GROUPS = 2, 3, 4  # Of the file.
-REPETITION, NAME = 3, 4  # Of a schema element.
+SCHEMA, ROWS, GROUPS = 2, 3, 4  # Field numbers in FileMetaData.
+REPETITION, NAME = 3, 4  # Field numbers in SchemaElement.
 REPEATED = 2
 _BYTE, _BINARY, _LIST, _STRUCT = 3, 8, 9, 12
 
@@ -47,7 +47,7 @@ def _read(stream, type_):
         return [element, [_read(stream, element) for _ in range(_read_varint(stream) if count == 15 else count)]]
     if type_ in (_BYTE, _BINARY):
         return stream.read(1 if type_ == _BYTE else _read_varint(stream))
-    if type_ < _BYTE:  # A boolean is all in its type.
+    if type_ < _BYTE:  # A boolean has no bytes: its type code is its value.
         return None
     zigzag = _read_varint(stream)
     return zigzag >> 1 ^ -(zigzag & 1)

@@ -1,4 +1,4 @@
-"""The record layout, written out slowly from its description, on protobuf's own classes. It imports none of ours."""
+"""A slow, simple implementation of the documented record layout. It uses protobuf, and nothing from seqrecords."""
 
 import math
 import struct
@@ -13,7 +13,7 @@ from tests.helpers.messages import Example, Feature, FeatureList, FeatureLists, 
 
 
 def records(table, *, doubles="exact", sequence=(), record="sequence-example"):
-    """The bytes of each row."""
+    """Returns the serialized record of each row."""
     found = []
     for row in plain_rows(table):
         writer = _Writer(doubles == "exact", record == "example")
@@ -24,7 +24,7 @@ def records(table, *, doubles="exact", sequence=(), record="sequence-example"):
 
 
 def children(name, type_):
-    """The name and type of each node just below, with its field's name, or None for a list's element."""
+    """Returns (name, type, field name) for each child of a node. The field name is None for a list's element."""
     type_ = stored_type(type_)
     if pa.types.is_struct(type_):
         return [(f"{name}.{child.name}", child.type, child.name) for child in type_]
@@ -34,14 +34,14 @@ def children(name, type_):
 
 
 def entries(nest, depth):
-    """What lies under `depth` levels of lists, joined."""
+    """Flattens `depth` levels of lists into one list of entries."""
     return [entry for inner in nest for entry in entries(inner, depth - 1)] if depth else [nest]
 
 
-def below(nest, depth, key):
-    """From a node's values to its child's. A null list is empty, and the fields of a null struct are null."""
+def child_values(nest, depth, key):
+    """Returns a child's values, given its parent's. A null list is empty, and the fields of a null struct are null."""
     if depth:
-        return [below(inner, depth - 1, key) for inner in nest]
+        return [child_values(inner, depth - 1, key) for inner in nest]
     if key is None:
         return nest or []
     return None if nest is None else nest[key]
@@ -61,7 +61,7 @@ class _Writer:
             self.context[f"{name}#null{depth}"] = _ints(nulls)
         absent = absent or (not depth and nest is None)
         for child, child_type, key in inner:
-            self.node(child, child_type, depth + (key is None), below(nest, depth, key), stepped_from, absent)
+            self.node(child, child_type, depth + (key is None), child_values(nest, depth, key), stepped_from, absent)
         if not inner and not absent:
             self.leaf(name, stored_type(type_), depth, nest, depth >= stepped_from and not self.example)
 
@@ -82,7 +82,7 @@ class _Writer:
             self.context[f"{name}#exact"] = {"bytes_list": {"value": digits}}
 
     def serialized(self):
-        """Protobuf promises no order of a map's keys, so each key is serialized alone."""
+        """Returns the record. Each key is serialized separately, because protobuf may write a map in any order."""
         context = [
             Features(feature={key: Feature(**self.context[key])}) for key in sorted(self.context, key=str.encode)
         ]
@@ -127,7 +127,7 @@ def double(value):
 
 
 def f(x):
-    """The nearest float32, without denormals."""
+    """Rounds to the nearest float32, and flushes denormals to a signed zero."""
     sign = x.pattern >> 63 << 31
     if math.isnan(float(x)):
         return Bits(sign | 0x7FC00000 | x.pattern >> 29 & 0x7FFFFF, 32)
@@ -150,7 +150,7 @@ def _digits(unscaled, scale):
 
 
 def crc32c(data):
-    """Bit by bit. Yields that of every prefix, from the empty one."""
+    """Yields the CRC-32C of every prefix of `data`, starting with the empty prefix. It is computed bit by bit."""
     state = 0xFFFFFFFF
     yield 0
     for byte in data:

@@ -1,4 +1,4 @@
-"""The spec that a conversion would give a table, without writing files."""
+"""Builds the spec that a conversion would give a table, without writing files."""
 
 from seqcodecs import Spec
 from seqcodecs.arrow.flatten import flatten

@@ -1,6 +1,6 @@
-"""Random tables of every type that records hold, in every form that Arrow allows them.
+"""Random tables of every type that records can hold, in every memory layout that Arrow allows.
 
-Hypothesis draws the schema and a seed. The values come from that seed, which is many times faster than drawing each.
+Hypothesis draws the schema and a seed. The values come from that seed, which is many times faster than drawing them.
 """
 
 import math
@@ -42,7 +42,7 @@ EXTENSIONS = [pa.uuid(), pa.json_(), pa.bool8(), pa.fixed_shape_tensor(pa.float6
 FAMILIES = [FLOATS, INTEGERS, STRINGS, [pa.bool_(), pa.null()], DECIMALS, TEMPORALS, BINARIES, DICTIONARIES, EXTENSIONS]
 LEAVES = [type_ for family in FAMILIES for type_ in family]
 
-# No one of these is another followed by a dot or #, so they never clash.
+# No name starts with another name followed by "." or "#", so their keys never conflict.
 _NAMES = ["a", "b", "Z", "a b", "a!", "x.y", "9", "é", "日本", "key", "w#"]
 _DOUBLES = [
     *(0.0, 0.1, 1.0, 1 / 3, math.inf, math.nan, 5e-324, 1e-310, 1e-45, 1e-40, 2.0**-126, 2.0**-126 - 2.0**-150),
@@ -55,9 +55,9 @@ def _field(name, type_, required):
     return pa.field(name, type_, nullable=not required or type_ == pa.null())
 
 
-def _fields(types, most):
+def _fields(types, max_fields):
     one = st.builds(_field, st.sampled_from(_NAMES), types, st.sampled_from([False, False, False, True]))
-    return st.lists(one, min_size=1, max_size=most, unique_by=lambda field: field.name)
+    return st.lists(one, min_size=1, max_size=max_fields, unique_by=lambda field: field.name)
 
 
 @st.composite
@@ -85,32 +85,32 @@ def schemas(leaves=None, levels=4, columns=4):
 
 @st.composite
 def tables(draw, leaves=None, *, levels=4, columns=4, min_rows=0, max_rows=9):
-    """Sliced and chunked, with garbage under nulls. `leaves` is a list of the leaf types to keep to."""
+    """Draws a sliced and chunked table with garbage under its nulls. `leaves` lists the allowed leaf types."""
     schema = draw(schemas(leaves, levels, columns))
     rows = draw(st.sampled_from(range(max_rows, min_rows - 1, -1)))
     return make_table(schema, rows, draw(st.integers(0, 2**32)))
 
 
 def make_table(schema, rows, seed=0):
-    """Random rows of any schema. Only a few nodes hold nulls or vary in length, so that specs come out tight too."""
-    chance = random.Random(seed)
+    """Returns random rows of any schema. Only some nodes have nulls or vary in length, so strict specs occur too."""
+    rng = random.Random(seed)
     columns = []
     for field in schema:
-        maker = _Maker(chance, chance.random(), chance.choice([0, 0.3, 1]))
-        edges = [0, *sorted(chance.randint(0, rows) for _ in range(chance.choice([0, 0, 1, 2]))), rows]
+        maker = _Maker(rng, rng.random(), rng.choice([0, 0.3, 1]))
+        edges = [0, *sorted(rng.randint(0, rows) for _ in range(rng.choice([0, 0, 1, 2]))), rows]
         columns.append(pa.chunked_array([maker.array(field, stop - start) for start, stop in pairwise(edges)]))
     return pa.Table.from_arrays(columns, schema=schema)
 
 
 @dataclass(frozen=True)
 class _Maker:
-    chance: random.Random
+    rng: random.Random
     seed: float
-    nullness: float  # The share of nodes that hold nulls.
+    null_node_share: float  # The share of nodes that hold nulls.
 
     def array(self, field, count):
-        """A slice of a longer one."""
-        before, after = self.chance.choice([(0, 0), (0, 0), (1, 1), (3, 0)])
+        """Returns a random array of `count` values, which may be a slice of a longer array."""
+        before, after = self.rng.choice([(0, 0), (0, 0), (1, 1), (3, 0)])
         return self._whole(field.type, field.nullable, before + count + after).slice(before, count)
 
     def _whole(self, type_, nullable, count):
@@ -118,13 +118,13 @@ class _Maker:
             return pa.ExtensionArray.from_storage(type_, self._whole(type_.storage_type, nullable, count))
         if type_ == pa.null():
             return pa.nulls(count)
-        habits = random.Random(f"{self.seed} {type_}")  # The same in every chunk.
-        share = habits.choice([0.2, 0.2, 0.5, 1]) * (habits.random() < self.nullness and nullable)
-        valid = [self.chance.random() >= share for _ in range(count)]
+        column_rng = random.Random(f"{self.seed} {type_}")  # The same in every chunk.
+        share = column_rng.choice([0.2, 0.2, 0.5, 1]) * (column_rng.random() < self.null_node_share and nullable)
+        valid = [self.rng.random() >= share for _ in range(count)]
         validity = _pack(valid) if share else None
         if pa.types.is_dictionary(type_):
-            values = _categories(type_.value_type, habits if type_.ordered else self.chance)
-            indices = [self.chance.randrange(len(values)) if real else None for real in valid]
+            values = _categories(type_.value_type, column_rng if type_.ordered else self.rng)
+            indices = [self.rng.randrange(len(values)) if real else None for real in valid]
             return pa.DictionaryArray.from_arrays(pa.array(indices, type_.index_type), values, ordered=type_.ordered)
         if pa.types.is_struct(type_):
             return pa.Array.from_buffers(type_, count, [validity], children=[self.array(f, count) for f in type_])
@@ -132,12 +132,14 @@ class _Maker:
             elements = self.array(type_.value_field, count * type_.list_size)
             return pa.Array.from_buffers(type_, count, [validity], children=[elements])
         if type_.num_fields:
-            return self._lists(type_, count, validity, habits.choice([[0, 0, 1, 2, 3], [0, 1, 4], [1, 2], [2], [0]]))
-        return _leaves(type_, [_value(type_, self.chance) for _ in range(count)], validity)
+            return self._lists(
+                type_, count, validity, column_rng.choice([[0, 0, 1, 2, 3], [0, 1, 4], [1, 2], [2], [0]])
+            )
+        return _leaves(type_, [_value(type_, self.rng) for _ in range(count)], validity)
 
     def _lists(self, type_, count, validity, lengths):
-        sizes = [self.chance.choice(lengths) for _ in range(count)]
-        offsets = list(accumulate(sizes, initial=self.chance.choice([0, 0, 2])))
+        sizes = [self.rng.choice(lengths) for _ in range(count)]
+        offsets = list(accumulate(sizes, initial=self.rng.choice([0, 0, 2])))
         if pa.types.is_map(type_):
             fields = [type_.key_field, type_.item_field]
             elements = pa.StructArray.from_arrays([self.array(f, offsets[-1]) for f in fields], fields=fields)
@@ -145,7 +147,7 @@ class _Maker:
             elements = self.array(type_.value_field, offsets[-1])
         parts = [offsets]
         if isinstance(type_, pa.ListViewType | pa.LargeListViewType):  # Out of order, and overlapping.
-            parts = [[self.chance.randint(0, offsets[-1] - size) for size in sizes], sizes]
+            parts = [[self.rng.randint(0, offsets[-1] - size) for size in sizes], sizes]
         width = np.int64 if str(type_).startswith("large") else np.int32
         buffers = [pa.py_buffer(np.array(part, width)) for part in parts]
         return pa.Array.from_buffers(type_, count, [validity, *buffers], children=[elements])
@@ -155,8 +157,8 @@ def _pack(bits):
     return pa.py_buffer(np.packbits(np.array(bits, bool), bitorder="little"))
 
 
-def _categories(type_, chance):
-    return _leaves(type_, list(dict.fromkeys(_value(type_, chance) for _ in range(chance.randint(1, 6)))), None)
+def _categories(type_, rng):
+    return _leaves(type_, list(dict.fromkeys(_value(type_, rng) for _ in range(rng.randint(1, 6)))), None)
 
 
 def _leaves(type_, values, validity):
@@ -169,22 +171,22 @@ def _leaves(type_, values, validity):
     return pa.Array.from_buffers(type_, len(values), [validity, *buffers])
 
 
-def _value(type_, chance):
-    """Of a type of fixed width, as its bytes."""
+def _value(type_, rng):
+    """Returns one random value. A value of a fixed-width type, except bool, is returned as its bytes."""
     if type_ == pa.bool_():
-        return chance.random() < 0.5
+        return rng.random() < 0.5
     if type_ in STRINGS:
-        return chance.choice(_TEXTS)
+        return rng.choice(_TEXTS)
     if type_ in BINARIES[:3]:
-        return chance.randbytes(chance.choice([0, 1, 2, 12, 13, 130]))
+        return rng.randbytes(rng.choice([0, 1, 2, 12, 13, 130]))
     if pa.types.is_fixed_size_binary(type_):
-        return chance.randbytes(type_.byte_width)
+        return rng.randbytes(type_.byte_width)
     if pa.types.is_floating(type_):
-        return _float(type_.byte_width, chance)
-    least, most, step = _range(type_)
-    power = 2 ** chance.randint(0, most.bit_length())
-    number = chance.choice([least, most, 0, -1, power, power - 1, *(chance.randint(-power, power) for _ in range(3))])
-    return (min(max(number, least), most) * step).to_bytes(type_.byte_width, "little", signed=least < 0)
+        return _float(type_.byte_width, rng)
+    minimum, maximum, step = _range(type_)
+    power = 2 ** rng.randint(0, maximum.bit_length())
+    number = rng.choice([minimum, maximum, 0, -1, power, power - 1, *(rng.randint(-power, power) for _ in range(3))])
+    return (min(max(number, minimum), maximum) * step).to_bytes(type_.byte_width, "little", signed=minimum < 0)
 
 
 def _range(type_):
@@ -199,12 +201,12 @@ def _range(type_):
     return -(2 ** (type_.bit_width - 1)), 2 ** (type_.bit_width - 1) - 1, 1
 
 
-def _float(width, chance):
-    kind = chance.randrange(8)
+def _float(width, rng):
+    kind = rng.randrange(8)
     if kind == 0:
-        return chance.randbytes(width)
+        return rng.randbytes(width)
     if kind == 1:  # NaNs with payloads, quiet or not.
-        return chance.randbytes(width - 2) + bytes([chance.randrange(0xF0, 0x100), chance.choice([0x7F, 0xFF])])
-    value = chance.choice(_DOUBLES) * chance.choice([1, -1]) if kind < 6 else chance.gauss(0, 100)
+        return rng.randbytes(width - 2) + bytes([rng.randrange(0xF0, 0x100), rng.choice([0x7F, 0xFF])])
+    value = rng.choice(_DOUBLES) * rng.choice([1, -1]) if kind < 6 else rng.gauss(0, 100)
     with np.errstate(all="ignore"):
         return struct.pack("<d", value) if width == 8 else np.array(value).astype(f"<f{width}").tobytes()

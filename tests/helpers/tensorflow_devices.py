@@ -1,4 +1,4 @@
-"""A pytest plugin that splits TensorFlow's CPU into two logical devices, which must precede its first operation."""
+"""A pytest plugin that splits TensorFlow's CPU into two logical devices, before TensorFlow runs any operation."""
 
 import sys
 

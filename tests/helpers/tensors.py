@@ -22,6 +22,6 @@ def assert_same_batches(found, expected):
 
 
 def _contents(array):
-    if array.dtype in (np.float16, np.float32):  # The format promises no payload for these NaNs.
+    if array.dtype in (np.float16, np.float32):  # The format does not keep the payload of these NaNs.
         array = np.where(np.isnan(array), array.dtype.type("nan"), array)
     return array.dtype, array.shape, (array.view(f"u{array.itemsize}") if array.dtype.kind == "f" else array).tolist()

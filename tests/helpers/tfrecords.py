@@ -1,4 +1,4 @@
-"""TFRecord files as another tool writes them, with nothing of the product's."""
+"""Builds TFRecord files as another tool would, without using seqrecords."""
 
 import gzip
 import struct
@@ -35,7 +35,7 @@ def framed(*records):
 
 
 def feature(values):
-    """None makes a Feature with no kind."""
+    """Returns a Feature that holds a value or a list of values. None gives a Feature with no kind."""
     if values is None:
         return Feature()
     values = values if isinstance(values, list) else [values]

@@ -1,4 +1,4 @@
-"""Tables to train on, the ways to store them, and the means to watch a reader at work."""
+"""Tables to train on, and helpers that store them and observe a reader's threads and reads."""
 
 import io
 import threading
@@ -18,11 +18,11 @@ KINDS = (*FILE_KINDS, "table")
 
 
 def sequences(rows):
-    """Ragged once and twice, with strings, fixed lengths, and nulls at three depths."""
+    """Returns a table with one and two ragged dimensions, strings, fixed lengths, and nulls at three depths."""
     random = np.random.default_rng(0)
 
-    def some(make, most=5):
-        return [make() for _ in range(random.integers(most + 1))]
+    def some(make, max_length=5):
+        return [make() for _ in range(random.integers(max_length + 1))]
 
     def maybe(value):
         return None if random.random() < 0.2 else value
@@ -47,28 +47,28 @@ def sequences(rows):
 
 
 def heavy(rows):
-    """A kilobyte a row that does not compress, sorted by ten labels."""
+    """Returns a table with 1 kB of incompressible data per row, sorted by a label that has ten values."""
     noise = np.random.default_rng(0).random(rows * 256, np.float32)
     ids = np.arange(rows)
     return pa.table({"id": ids, "label": ids * 10 // rows, "noise": pa.FixedSizeListArray.from_arrays(noise, 256)})
 
 
 def store(table, kind, folder, blocks):
-    """What `load` takes, for a table kept as `kind` in so many blocks."""
-    each = -(-len(table) // blocks)
+    """Stores a table as `kind`, in `blocks` blocks, and returns the source to pass to `load`."""
+    block_rows = -(-len(table) // blocks)
     if kind == "table":
-        return pa.Table.from_batches(table.to_batches(each))
+        return pa.Table.from_batches(table.to_batches(block_rows))
     path = Path(folder) / kind
     if kind == "parquet":
         path.mkdir(parents=True)
-        pq.write_table(table, path / "part.parquet", row_group_size=each)
+        pq.write_table(table, path / "part.parquet", row_group_size=block_rows)
     else:
         pipelines.to_records(table, path, shards=blocks, compression="gzip" if kind == "gzip" else "none", quiet=True)
     return str(path)
 
 
 def plain(batches):
-    """Batches of any framework, as dicts of Python lists."""
+    """Converts batches of any framework to dicts of Python lists."""
     return [{key: as_list(value) for key, value in batch.items()} for batch in batches]
 
 
@@ -91,7 +91,7 @@ def reader_threads():
 
 
 def settled(measure):
-    """The value of `measure`, once the background has stopped changing it."""
+    """Returns the value of `measure()` after background threads have stopped changing it."""
     before = None
     while (now := measure()) != before:
         before = now
@@ -141,7 +141,7 @@ class Meter(fs.FSSpecHandler):
         return sum(self._reads)
 
     def load(self, path, **options):
-        """Counts from after the spec, the indexes and any sample have been read."""
+        """Loads a dataset. The count starts after the spec, the indexes and any sample have been read."""
         data = readers.load(path, filesystem=fs.PyFileSystem(self), **options)
         data.shuffle(0).batches(1).state(0)
         self._reads.clear()

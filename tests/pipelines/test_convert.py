@@ -45,7 +45,7 @@ def run(line):
         return stop.code
 
 
-def test_the_command_converts_and_sums_up(capsys):
+def test_the_command_converts_and_prints_a_summary(capsys):
     assert run("--input table --output out") == 0
     data, (out, err) = readers.load("out"), capsys.readouterr()
     assert data.to_arrow().to_pylist() == TABLE.to_pylist()
@@ -54,7 +54,7 @@ def test_the_command_converts_and_sums_up(capsys):
     narrow = convert("table", "narrow", doubles="float32").shards[0].bytes
     share = int(re.search(r"Exact doubles take .*, (\d+)% of the size", out)[1])
     assert share == pytest.approx(100 * (size - narrow) / size, abs=1.5)
-    assert err == ""  # No bar, since it is not a terminal.
+    assert err == ""  # There is no progress bar, since stderr is not a terminal.
 
 
 def test_quiet_prints_nothing(capsys):
@@ -74,7 +74,7 @@ def test_a_terminal_gets_a_bar_and_no_framework_is_imported():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, text=True, env=variables) as process:
         os.close(theirs)
         shown = b""
-        with suppress(OSError):  # The end of a terminal's output.
+        with suppress(OSError):  # A terminal raises this at the end of its output.
             while more := os.read(ours, 4096):
                 shown += more
         os.close(ours)
@@ -197,11 +197,11 @@ def test_bad_input_gives_one_message_and_no_dataset(flags, message, capsys):
         os.makedirs(name)
     os.symlink("nowhere", "links/gone.parquet")
     os.symlink("../table/a.parquet", "links/a.parquet")
-    sound = Path("table/b.parquet").read_bytes()
+    valid = Path("table/b.parquet").read_bytes()
     Path("notes.txt").write_text("These are not rows.")
-    Path("cut.parquet").write_bytes(sound[:-100])
-    Path("damaged.parquet").write_bytes(sound[:4] + bytes(200) + sound[204:])
-    Path("latin/caf\udce9.parquet").write_bytes(sound)
+    Path("cut.parquet").write_bytes(valid[:-100])
+    Path("damaged.parquet").write_bytes(valid[:4] + bytes(200) + valid[204:])
+    Path("latin/caf\udce9.parquet").write_bytes(valid)
     parquet("clash.parquet", pa.table({"a.b": [1], "a": [{"b": 2}]}))
     parquet("huge.parquet", pa.table({"x": [1.0] * 8 + [1e300]}))
     before = sorted(os.listdir())
@@ -250,7 +250,7 @@ def test_a_shard_stays_within_its_size_unless_one_record_is_larger():
     table = pa.table({"id": range(300), "text": ["x" * (5000 if i == 100 else 50) for i in range(300)]})
     shards = convert(parquet("text.parquet", table), "out", shard_size="2kB").shards
     assert [shard.rows for shard in shards if shard.bytes > 2000] == [1]
-    assert sum(shard.bytes < 1850 for shard in shards) <= 2  # The last, and the one before the large record.
+    assert sum(shard.bytes < 1850 for shard in shards) <= 2  # The last shard, and the one before the large record.
     assert ids("out") == list(range(300))
 
 

@@ -45,14 +45,14 @@ def run(capsys):
 
 
 def cells(text):
-    """The table's rows, by column name."""
+    """Parses the printed table, and returns the cells of each line, keyed by its first word."""
     return {
         line.split()[0]: re.split(r"  +", line)[1:] for line in text.split("\n\n")[1].splitlines() if line[0] != " "
     }
 
 
 @pytest.mark.parametrize("converted", [True, False])
-def test_the_table_has_each_leafs_type_shape_nulls_place_and_lengths(tmp_path, run, converted):
+def test_the_table_has_each_leafs_type_shape_nulls_location_and_lengths(tmp_path, run, converted):
     convert(TABLE, tmp_path / "data") if converted else pq.write_table(TABLE, tmp_path / "data")
     text = run(tmp_path / "data")
     rows = cells(text)
@@ -66,7 +66,7 @@ def test_the_table_has_each_leafs_type_shape_nulls_place_and_lengths(tmp_path, r
     assert sum(float(row[4][:-1]) for row in list(rows.values())[1:]) == pytest.approx(100, abs=0.3)
 
 
-def test_shares_follow_the_bytes(tmp_path, run):
+def test_each_columns_percentage_is_its_share_of_the_bytes(tmp_path, run):
     convert(pa.table({"a": [bytes(30_000)], "b": [bytes(10_000)]}), tmp_path)
     assert [row[4] for row in cells(run(tmp_path)).values()] == ["bytes", "75.0%", "25.0%"]
 
@@ -143,7 +143,7 @@ def test_the_python_parser_gives_the_values_with_exact_doubles(tmp_path, run, op
     convert(table, tmp_path, **options)
     source = run(tmp_path, "--format", "python")
     files = list(map(str, tmp_path.glob("part-*")))
-    # The line that its docstring offers.
+    # Run the usage example from the docstring of the generated code.
     (batch,) = eval(re.search("dataset = (.*)", source)[1], {"tf": tf, "files": files, "parse": generated(source)})
     for name in ("id", "frames", "grid", "cube", *HOSTILE):
         assert values(batch[name]) == table[name].to_pylist()

@@ -1,4 +1,4 @@
-"""Every engine writes the same bytes, and keeps the promises of the commit, on a disk and on S3."""
+"""Every engine writes the same bytes, and commits with the same guarantees, on a disk and on S3."""
 
 import uuid
 from urllib.parse import quote
@@ -31,8 +31,8 @@ def engine(request):
 
 
 @pytest.fixture(params=["disk", "s3"])
-def place(request, tmp_path):
-    """Spark's workers are running already, so the URL itself leads them to the server."""
+def location(request, tmp_path):
+    """Returns a function from a name to an output. Spark's workers are already running, so URLs name the S3 server."""
     if request.param == "disk":
         return lambda name: str(tmp_path / name)
     folder, given = request.getfixturevalue("s3").removeprefix("s3://"), variables()
@@ -55,29 +55,29 @@ def source(tmp_path):
     ],
     ids=lambda options: " ".join(options),
 )
-def test_the_same_input_gives_the_same_folder(engine, place, source, options, tmp_path):
+def test_the_same_input_gives_the_same_folder(engine, location, source, options, tmp_path):
     convert(source, tmp_path / "expected", workers=1, **options)
-    convert(source, place("found"), engine=engine, **options)
-    assert tree(place("found")) == tree(tmp_path / "expected")
+    convert(source, location("found"), engine=engine, **options)
+    assert tree(location("found")) == tree(tmp_path / "expected")
 
 
 def test_a_failure_keeps_the_old_data_and_the_next_run_keeps_the_finished_shards(
-    engine, place, source, tmp_path, monkeypatch
+    engine, location, source, tmp_path, monkeypatch
 ):
     module = f"steps_{uuid.uuid4().hex}"
     (tmp_path / f"{module}.py").write_text(STEPS.format(folder=str(tmp_path)))
     monkeypatch.syspath_prepend(tmp_path)
     options = {"engine": engine, "mode": "overwrite", "shards": 4, "workers": 1, "transform": f"{module}:fragile"}
-    convert(rows(100, 103), place("out"))
+    convert(rows(100, 103), location("out"))
 
     (tmp_path / "broken").touch()
     with pytest.raises(Error, match=r"not now.*go on from the finished shards"):
-        convert(source, place("out"), **options)
-    assert ids(place("out")) == [100, 101, 102]
+        convert(source, location("out"), **options)
+    assert ids(location("out")) == [100, 101, 102]
 
     for path in [tmp_path / "broken", *tmp_path.glob("saw-*")]:
         path.unlink()
-    convert(source, place("out"), **options)
+    convert(source, location("out"), **options)
     assert not (tmp_path / "saw-20").exists()
     convert(source, tmp_path / "expected", shards=4)
-    assert tree(place("out")) == tree(tmp_path / "expected")
+    assert tree(location("out")) == tree(tmp_path / "expected")

@@ -55,7 +55,7 @@ def test_types_that_parquet_lacks_keep_their_values(tmp_path):
 
 @pytest.fixture
 def large(tmp_path, monkeypatch):
-    """Records that take several row groups and files."""
+    """Returns a folder of records that `restore` writes as several row groups and files."""
     monkeypatch.setattr(to_parquet, "_GROUP_BYTES", 1)
     monkeypatch.setattr(to_parquet, "_FILE_BYTES", 100)
     convert(pa.table({"id": range(100), "blob": [bytes(250_000)] * 100}), tmp_path / "records")
@@ -95,7 +95,7 @@ def test_no_rows_keep_their_schema(tmp_path):
     assert pq.read_table(tmp_path / "table") == TABLE[:0]
 
 
-def test_other_tools_records_are_inferred_from_all(tmp_path):
+def test_the_schema_of_other_tools_files_is_inferred_from_all_records(tmp_path):
     (tmp_path / "records").mkdir()
     for n in range(40):
         (tmp_path / "records" / f"{n:02d}").write_bytes(framed(example(id=n, **{"late": b"x"} if n == 39 else {})))

@@ -1,4 +1,4 @@
-"""`verify` names all that is wrong with the files, and any value that differs from the source."""
+"""`verify` reports every problem in the files, and any value that differs from the source."""
 
 import shutil
 import struct
@@ -58,14 +58,14 @@ def test_every_bad_file_is_named(tmp_path, run, compression):
     assert (code, summary.startswith("error: found 7 problems in 8 shards")) == (1, True)
 
 
-def test_counts_and_shapes_are_held_to_the_spec(tmp_path, run):
+def test_counts_and_shapes_are_checked_against_the_spec(tmp_path, run):
     convert(pa.table({"x": [[1, 2]]}), tmp_path)
-    sound = (tmp_path / "_spec.json").read_bytes()
+    valid = (tmp_path / "_spec.json").read_bytes()
     for old, new, message in [
         (b'"rows": 1', b'"rows": 2', "holds 1 records, and the spec says 2"),
         (b'"length": 2', b'"length": 3', "record 0, column x: a list has 2 elements"),
     ]:
-        (tmp_path / "_spec.json").write_bytes(sound.replace(old, new))
+        (tmp_path / "_spec.json").write_bytes(valid.replace(old, new))
         code, text = run(tmp_path)
         assert (code, message in text) == (1, True)
 
@@ -151,7 +151,7 @@ def test_what_is_not_a_dataset_is_refused(tmp_path, run):
     assert "did not finish" in run(tmp_path / "splits")[1]
 
 
-def test_finer_floats_in_the_source_are_a_difference(tmp_path, capsys):
+def test_wider_floats_in_the_source_are_a_difference(tmp_path, capsys):
     convert(pa.table({"x": pa.array([0.1], pa.float32())}), tmp_path / "out")
     source = parquet(tmp_path / "in.parquet", pa.table({"x": [0.1]}))
     assert verify.main([str(tmp_path / "out"), "--against", source]) == 1
@@ -168,7 +168,7 @@ def test_widened_decimals_equal_their_sources_and_other_fields_are_listed(tmp_pa
     assert "Only the source has: s.b." in capsys.readouterr().out
 
 
-def test_columns_that_were_left_out_for_their_clash_are_listed(tmp_path, capsys):
+def test_columns_that_were_left_out_for_conflicting_names_are_listed(tmp_path, capsys):
     source = parquet(tmp_path / "in.parquet", pa.table({"id": [1], "s": [{"a": 1}], "s.a": [2]}))
     convert(source, tmp_path / "out", columns=["id"])
     assert verify.main([str(tmp_path / "out"), "--against", source]) == 0

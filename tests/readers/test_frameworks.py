@@ -1,4 +1,4 @@
-"""One test body for every framework: the same batches, roles and lengths as NumPy's."""
+"""Tests that run on every framework: it must give the same batches, labels, weights and lengths as NumPy."""
 
 import importlib.util
 import subprocess
@@ -70,7 +70,7 @@ def test_every_framework_keeps_every_type_to_its_extremes(adapt):
     }
 
 
-def test_batches_whose_lists_are_all_empty_cross_too(adapt):
+def test_every_framework_accepts_batches_whose_lists_are_all_empty(adapt):
     data = readers.load(pa.table({"cube": [[], [[]], [[1.5]]], "words": [[], [], ["a"]]}))
     for pad in (False, True):
         assert plain(adapt(data.batches(1, pad=pad))) == plain(data.batches(1, pad=pad))
@@ -101,7 +101,7 @@ def test_label_and_weight_are_taken_out_of_the_features(adapt):
         ({"label": "id", "weight": ["weight"]}, "weight is one key"),
     ],
 )
-def test_wrong_roles_are_refused_at_once(adapt, roles, complaint):
+def test_a_wrong_label_or_weight_is_refused_immediately(adapt, roles, complaint):
     with pytest.raises(Error, match=complaint):
         adapt(readers.load(TABLE).batches(4), **roles)
 

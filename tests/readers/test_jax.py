@@ -49,10 +49,10 @@ def test_without_x64_integers_that_fit_are_narrowed():
         (pa.array([2**50], pa.timestamp("us")), 2**50),
     ],
 )
-def test_without_x64_an_id_never_wraps_and_with_it_arrives_whole(values, shown):
+def test_a_large_id_is_an_error_without_x64_and_exact_with_it(values, shown):
     with pytest.raises(Error, match=f"column id: {shown} does not fit .*jax_enable_x64"):
         only({"id": values})
-    with enable_x64(True):  # It holds for this thread alone.
+    with enable_x64(True):  # This setting applies only to the current thread.
         assert shown in jax.tree.leaves(only({"id": values}))[0].tolist()
 
 
@@ -72,7 +72,7 @@ def test_without_x64_doubles_are_rounded_with_a_warning_unless_that_was_asked_fo
     ("device", "complaint"),
     [("cpu:99", "no device cpu:99"), ("nope", "no device nope"), (0, "a name"), ("cpu:x", "a name")],
 )
-def test_a_device_that_is_not_there_is_refused_at_once(device, complaint):
+def test_a_missing_device_is_refused_immediately(device, complaint):
     with pytest.raises(Error, match=complaint):
         readers.load(sequences(2)).batches(2).to_jax(device=device)
 

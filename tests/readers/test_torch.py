@@ -44,7 +44,7 @@ def storages(batch):
 
 
 def wide(rows):
-    """200 features of three types."""
+    """Returns a dataset with 200 features of three types."""
     random, columns = np.random.default_rng(0), {}
     for index in range(50):
         columns[f"id{index}"] = random.integers(0, 100, rows)
@@ -80,7 +80,7 @@ def test_more_workers_than_steps_give_each_labelled_batch_once(kind, tmp_path):
     assert [label.tolist() for _, label in loader] == [batch["id"].tolist() for batch in batches]
 
 
-def test_a_wide_batch_leaves_a_worker_in_a_few_pieces_of_shared_memory():
+def test_a_worker_sends_a_wide_batch_in_a_few_shared_memory_buffers():
     [batch] = DataLoader(wide(8).batches(8).to_torch(), batch_size=None, num_workers=1, multiprocessing_context="fork")
     assert (len(batch), len(storages(batch))) == (200, 3)
 
@@ -128,13 +128,13 @@ def test_auto_takes_a_gpu_if_there_is_one(batches):
 
 
 @pytest.mark.parametrize(("device", "complaint"), [("cuda:99", "no device cuda:99"), ("/GPU:0", "a device of Torch")])
-def test_a_device_that_is_not_there_is_refused_at_once(batches, device, complaint):
+def test_a_missing_device_is_refused_immediately(batches, device, complaint):
     with pytest.raises(Error, match=complaint):
         batches.to_torch(device=device)
 
 
 @on_each_device
-def test_200_features_cross_in_one_aligned_copy_for_each_type(device):
+def test_200_features_reach_the_device_in_one_aligned_copy_for_each_type(device):
     batches = wide(20).batches(7)
     found = list(batches.to_torch(device=device))
     assert plain(found) == plain(batches)

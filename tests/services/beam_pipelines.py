@@ -18,7 +18,7 @@ def counters(result):
 
 @pytest.fixture
 def own_transform(tmp_path, monkeypatch):
-    """A --transform that adds `twice` and `process`, from modules that only this process can import."""
+    """Returns a --transform that adds `twice` and `process`, from modules that only this process can import."""
     package = f"mine_{uuid.uuid4().hex}"
     files = {
         f"{package}_factor.py": "FACTOR = 2\n",

@@ -1,6 +1,6 @@
 """Runs conversions in processes that are killed at a chosen step of their work on the file system.
 
-They are forked from a process of their own, which has no threads or clients that a fork would break.
+They are forked from a separate server process, which has no threads or clients that a fork would break.
 """
 
 import itertools
@@ -26,8 +26,8 @@ from tests.helpers.converting import convert
 
 
 @contextmanager
-def standing_in_for(store, step=int):
-    """Writes to local folders as pyarrow does to "hdfs" or "abfs", where replacing a file takes two steps."""
+def emulate_store(store, step=int):
+    """Makes local folders behave like pyarrow's "hdfs" or "abfs", where replacing a file takes two steps."""
     local = fs.LocalFileSystem()
 
     def move(_, source, target):
@@ -43,10 +43,10 @@ def standing_in_for(store, step=int):
         step()
         return stream
 
-    def passed_on(name):
+    def delegate(name):
         return lambda _, *arguments: getattr(local, name.removesuffix("_selector"))(*arguments)
 
-    methods = {name: passed_on(name) for name in fs.FileSystemHandler.__abstractmethods__} | {
+    methods = {name: delegate(name) for name in fs.FileSystemHandler.__abstractmethods__} | {
         "get_type_name": lambda _: store,
         "create_dir": lambda _, path, recursive: local.create_dir(path),
         "move": move,
@@ -61,7 +61,7 @@ def standing_in_for(store, step=int):
 
 
 def _convert(request):
-    """Each answer line is the number of a finished part."""
+    """Runs one conversion until the requested step kills it, and prints the number of each part that finishes."""
     steps = itertools.count()
 
     def step():
@@ -78,7 +78,7 @@ def _convert(request):
     os.environ |= request["variables"]
     os.replace, fs.copy_files, run.publish_bytes = stepping(os.replace), stepping(fs.copy_files), publish_receipt
     Location.translate_errors = stepping(Location.translate_errors, lambda _, action="": action == "remove")
-    with standing_in_for(request["store"], step):
+    with emulate_store(request["store"], step):
         convert(request["source"], request["output"], workers=1, **request["options"])
 
 
@@ -98,7 +98,10 @@ def _serve():
 
 @pytest.fixture(scope="module")
 def kill():
-    """Gives the numbers of the parts that were finished before the kill, or None if there are not so many steps."""
+    """Yields a function that runs a conversion and kills it at a given step.
+
+    The function returns the numbers of the finished parts, or None if the conversion ended before that step.
+    """
     command, pipe = [sys.executable, "-m", "tests.services.killing"], subprocess.PIPE
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe, text=True) as server:
 

@@ -26,9 +26,9 @@ def _free_ports(count):
 
 @functools.cache
 def variables():
-    """Starts the server, and gives the environment variables that lead to it and nowhere else."""
+    """Starts the server, and returns the environment variables that make clients use only this server."""
     home = Path(tempfile.mkdtemp(prefix="weed-"))
-    # The tests' key is not the administrator's, for whom a missing bucket would be made.
+    # The tests do not use the admin key, because the server creates a missing bucket for an admin.
     users = [
         {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
         for key, actions in {"admin": ["Admin"], KEY: ["Read", "Write", "List"]}.items()
@@ -102,17 +102,17 @@ def _wait_for(server, endpoint, port, log):
 
 
 def _stop(server, ports, home):
-    server.kill()  # Asked politely, it waits for many seconds.
+    server.kill()  # A graceful shutdown takes many seconds.
     server.wait()
     shutil.rmtree(home)
-    for port in ports.values():  # It has no flag for where these go.
+    for port in ports.values():  # SeaweedFS has no flag for the location of these sockets.
         for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
             path.unlink(missing_ok=True)
 
 
 @pytest.fixture
 def s3(monkeypatch):
-    """A URL under which there is nothing yet. Processes that were started earlier need `variables()` passed on."""
+    """Returns a new, empty S3 URL. Processes that are already running must be given `variables()` explicitly."""
     if not shutil.which("weed"):
         pytest.skip("the S3 tests need SeaweedFS, and there is no weed on the PATH")
     for name, value in variables().items():

@@ -1,4 +1,4 @@
-"""A DataFrame with every kind of Spark type, and the values that it must come back with."""
+"""A DataFrame with every kind of Spark type, and the rows that reading it back must give."""
 
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal

@@ -15,13 +15,13 @@ SETTINGS = {
     "spark.log.level": "OFF",
     "spark.sql.shuffle.partitions": "2",
     "spark.sql.session.timeZone": "UTC",
-    # Short runs end before the optimizing compiler pays off.
+    # Short runs end too soon to gain from the optimizing compiler.
     "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData",
 }
 
 
 def require_spark():
-    """Skips without Java or PySpark. Otherwise it sets the variables that sessions and their workers need."""
+    """Skips the test if Java or PySpark is missing. Otherwise, sets the variables that sessions and workers need."""
     if not (shutil.which("java") or os.environ.get("JAVA_HOME")):
         pytest.skip("Spark needs Java 17 or later, and there is no java on the PATH")
     pytest.importorskip("pyspark")
@@ -29,7 +29,7 @@ def require_spark():
 
 
 def submit_flags(**more):
-    """The same settings, for spark-submit."""
+    """Returns SETTINGS and `more` as flags for spark-submit."""
     return [word for name, value in (SETTINGS | more).items() for word in ("--conf", f"{name}={value}")]
 
 
@@ -43,6 +43,6 @@ def _session():
 
 @pytest.fixture(scope="session")
 def spark():
-    """Each module that imports this fixture has a copy of it, so the session is kept apart. It ends with Python."""
+    """Returns the one session, which ends with Python. `_session` caches it, as each import copies this fixture."""
     require_spark()
     return _session()

@@ -1,4 +1,4 @@
-"""The way that tutorials write records: one protobuf message a row, in a Python loop."""
+"""Writes records as tutorials do: one protobuf message per row, in a Python loop."""
 
 import os
 
@@ -46,7 +46,7 @@ def write(source: str, output: str) -> Trial:
 
 
 def _with_bytes(kind: pa.DataType) -> pa.DataType:
-    """Protobuf wants bytes, and Arrow casts strings to them for free."""
+    """Replace strings with bytes in a type. Protobuf needs bytes, and this cast costs nothing in Arrow."""
     if pa.types.is_list(kind):
         return pa.list_(_with_bytes(kind.value_type))
     return pa.binary() if kind == pa.string() else kind

@@ -1,4 +1,4 @@
-"""The keys that a table's records have, for peers that must be told them, and a stock parser of those keys."""
+"""Lists the keys of a table's records, for peers that need them, and parses those keys with stock TensorFlow."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Batches of serialized records from stock tf.data, at its best. Importing this puts TensorFlow on one thread."""
+"""Batches of serialized records from stock tf.data, tuned for speed. The import limits TensorFlow to one thread."""
 
 from collections.abc import Callable
 

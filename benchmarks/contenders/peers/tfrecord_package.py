@@ -15,7 +15,7 @@ from benchmarks.contenders.tuning import drain
 
 def read(source: str, files: list[str]) -> Trial:
     def rows() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        # With no description it takes the keys that each record has. With one, it refuses a record that lacks any.
+        # Pass no description of the keys: with one, the loader refuses any record in which a key is missing.
         for path in files:
             yield from sequence_loader(path, None)
 
@@ -34,5 +34,5 @@ def read(source: str, files: list[str]) -> Trial:
 
 
 def _as_list(feature: Any) -> list[object]:
-    """The package unwraps a list of one string."""
+    """Return a feature's values as a list. The package gives a single string without a list around it."""
     return [feature] if isinstance(feature, bytes) else np.asarray(feature).tolist()

@@ -69,7 +69,7 @@ def read(source: str, files: list[str], batch_size: int) -> Trial:
 
 
 def _encode(batch: pa.RecordBatch) -> list[bytes]:
-    """The encoder takes one flat list a row, of int64, float32 or bytes."""
+    """Encode rows as Examples. The encoder needs each column as one flat list per row, of int64, float32 or bytes."""
     columns = []
     for array in batch.columns:
         offsets = np.arange(len(array) + 1, dtype=np.int32)
@@ -80,7 +80,7 @@ def _encode(batch: pa.RecordBatch) -> list[bytes]:
 
 
 def _check_examples(folder: str, source: str) -> None:
-    # An Example parses as a SequenceExample with a context alone.
+    # An Example parses as a SequenceExample that has only a context.
     context, sequences = record_keys.of(source)
     actual = record_keys.parse(folder, context | sequences, {})
     values.compare(actual, values.joined(values.expected(source, float32=True)))

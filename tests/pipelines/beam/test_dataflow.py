@@ -1,4 +1,4 @@
-"""Jobs for Dataflow: what is staged, that it runs where the package was not, and what is refused."""
+"""Jobs for Dataflow: what is staged, that it runs on workers without seqrecords installed, and what is refused."""
 
 import json
 import os
@@ -66,7 +66,7 @@ def test_a_conversion_is_submitted_and_runs_on_what_it_staged(s3, source, servic
     assert wheel.name in [package["name"] for package in pool["packages"]]
 
 
-def test_a_users_pipeline_stages_the_package_and_so_does_a_wheel_alone(s3, service, worker, tmp_path):
+def test_a_users_pipeline_stages_the_same_wheel_from_a_checkout_or_an_installed_wheel(s3, service, worker, tmp_path):
     pipelines.to_records(TABLE, f"{s3}/in", shards=2)
     template = [*service.flags, f"--template_location={tmp_path / 'template'}"]
     with beam.Pipeline(argv=template) as pipeline:

@@ -44,7 +44,7 @@ def test_rows_and_bytes_are_metrics(source, monkeypatch, capsys, caplog):
 
 
 @pytest.mark.parametrize("flags", [[], ["--runner", "DirectRunner"]], ids=str)
-def test_the_default_runner_downloads_nothing_and_has_the_workers(flags):
+def test_the_default_runner_needs_no_download_and_gets_the_worker_count(flags):
     runner, options = configure(flags, 3)
     assert type(runner).__name__ == "FnApiRunner"
     assert options.get_all_options()["direct_num_workers"] == 3
@@ -68,7 +68,7 @@ def test_wrong_flags_stop_it_before_anything_is_written(source, capsys, flags, m
 
 
 @pytest.mark.parametrize("mode", ["in_memory", "multi_threading"])
-def test_an_error_in_a_worker_is_the_local_engines_error(source, capsys, caplog, mode):
+def test_a_worker_error_has_the_same_message_as_on_the_local_engine(source, capsys, caplog, mode):
     flags = ["--doubles", "float32", "--shards", "6", "--workers", "2"]
     assert convert(source, *flags, "--engine", "local") == 1
     expected = capsys.readouterr().err

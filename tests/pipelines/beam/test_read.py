@@ -1,4 +1,4 @@
-"""ReadRecords on our datasets and on other tools' files."""
+"""ReadRecords on datasets written by seqrecords, and on other tools' files."""
 
 import gzip
 import pickle
@@ -51,7 +51,7 @@ def example(number, **more):
 def test_a_large_shard_is_read_in_ranges_of_blocks(tmp_path, collect, monkeypatch):
     table = pa.table({"id": range(350), "blob": [bytes([i % 256]) * 10_000 for i in range(350)]})
     spec = pipelines.to_records(table, tmp_path, shards=1, quiet=True)
-    monkeypatch.setattr(read, "PIECE_BYTES", 600_000)  # More pieces than blocks.
+    monkeypatch.setattr(read, "PIECE_BYTES", 600_000)  # This gives more ranges than there are blocks.
     tables, counts = collect(tmp_path)
     assert len(tables) == 4
     assert_same_table(pa.concat_tables(tables).sort_by("id"), table)
@@ -68,7 +68,7 @@ def test_columns_and_partitions_are_chosen_and_written_again(tmp_path):
     assert_same_table(readers.load(tmp_path / "out").to_arrow().sort_by("id"), expected)
 
 
-def test_no_piece_of_the_plan_grows_with_the_dataset(tmp_path):
+def test_no_pickled_element_or_argument_grows_with_the_dataset(tmp_path):
     def sizes(shards):
         pipelines.to_records(pa.table({"id": range(shards)}), tmp_path / f"{shards:03}", shards=shards, quiet=True)
         pipeline = new_pipeline()
@@ -79,7 +79,7 @@ def test_no_piece_of_the_plan_grows_with_the_dataset(tmp_path):
     assert sizes(100) == pytest.approx(sizes(2), abs=10)
 
 
-def test_other_tools_files_are_told_by_content(tmp_path, collect):
+def test_other_tools_files_are_detected_by_content(tmp_path, collect):
     def sequence(number):
         steps = [{"float_list": {"value": [0.5] * length}} for length in range(number % 3)]
         context = {"id": feature(number), "raw": feature(b"\xff")}

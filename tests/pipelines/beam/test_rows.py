@@ -1,4 +1,4 @@
-"""Python values become Arrow values with nothing lost, or are refused by name."""
+"""Python values become Arrow values with nothing lost, or are refused with an error that names the column."""
 
 import datetime as dt
 from decimal import Decimal
@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
 
 def written(values, type_=None, *, each=False):
-    """The column that WriteRecords would encode, with all values in one batch or `each` in its own."""
+    """Returns the column that WriteRecords would encode. With `each`, every value is in a separate batch."""
     given = pa.schema([]) if type_ is None else pa.schema([type_ if isinstance(type_, pa.Field) else ("c", type_)])
     rows = [{"c": value} for value in values]
     batches = [to_batch(some, given) for some in ([[row] for row in rows] if each else [rows])]
@@ -96,7 +96,7 @@ def test_inference_does_not_depend_on_where_batches_end(values, type_, expected,
     ],
     ids=repr,
 )
-def test_values_that_no_one_type_holds_are_refused(values, each):
+def test_values_without_a_common_type_are_refused(values, each):
     with pytest.raises(Error, match=r"(column|key) c\b"):
         written(values, each=each)
 

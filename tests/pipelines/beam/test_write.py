@@ -31,7 +31,7 @@ def rows_of(path):
     return readers.load(path).to_arrow().sort_by("id").to_pylist()
 
 
-def assert_tidy(path):
+def assert_no_leftover_files(path):
     listed = {shard.path for shard in readers.load(path).spec.shards}
     assert {file.relative_to(path).as_posix() for file in path.rglob("part-*")} == listed
     assert (path / "_SUCCESS").exists()
@@ -97,15 +97,15 @@ def test_a_key_outside_the_schema_is_refused_unless_columns_are_chosen(tmp_path)
     assert not (tmp_path / "_spec.json").exists()
     write(rows, tmp_path, schema=schema, columns=["id"])
     assert rows_of(tmp_path) == [{"id": 1}, {"id": 2}]
-    assert_tidy(tmp_path)
+    assert_no_leftover_files(tmp_path)
 
 
 @pytest.mark.parametrize("options", [{}, {"shards": 2}], ids=str)
 def test_repeated_bundles_neither_duplicate_nor_lose_rows(tmp_path, options):
-    """The runner does every bundle twice, the commit too, and keeps one outcome. The rows are all equal."""
+    """The runner runs every bundle twice, including the commit, and keeps one result. The rows are all equal."""
     write([{"id": 1}] * 40, tmp_path, "--direct_runner_bundle_repeat=1", **options)
     assert rows_of(tmp_path) == [{"id": 1}] * 40
-    assert_tidy(tmp_path)
+    assert_no_leftover_files(tmp_path)
 
 
 def test_shards_are_even_whatever_the_elements(tmp_path):
@@ -116,7 +116,7 @@ def test_shards_are_even_whatever_the_elements(tmp_path):
     assert data.to_arrow().sort_by("id") == ids
 
 
-def test_a_slice_travels_without_the_rest_of_its_table():
+def test_a_slice_is_pickled_without_the_rest_of_its_table():
     batch = pa.record_batch({"id": range(100_000)})[500:510]
     data = pickle.dumps(TableFragment(batch))
     assert len(data) < 1000
@@ -153,23 +153,23 @@ def test_modes(tmp_path):
         ids = itertools.count()
         return [{"id": next(ids), "day": day} for day, count in counts.items() for _ in range(count)]
 
-    def held():
-        assert_tidy(tmp_path)
+    def stored_days():
+        assert_no_leftover_files(tmp_path)
         return "".join(sorted(row["day"] for row in rows_of(tmp_path)))
 
     write(days(a=2, b=1), tmp_path, partition_by="day")
     with pytest.raises(Error, match="already holds a dataset"):
         new_pipeline() | beam.Create(days(c=1)) | WriteRecords(tmp_path)
     write(days(c=1), tmp_path, mode="ignore")
-    assert held() == "aab"
+    assert stored_days() == "aab"
     write(days(b=1, c=1), tmp_path, mode="append")
     with pytest.warns(UserWarning, match="already appended"):
         write(days(b=1, c=1), tmp_path, mode="append", shards=1)
-    assert held() == "aabbc"
+    assert stored_days() == "aabbc"
     write(days(b=3), tmp_path, mode="overwrite-partitions")
-    assert held() == "aabbbc"
+    assert stored_days() == "aabbbc"
     write(days(z=1), tmp_path, mode="overwrite")
-    assert held() == "z"
+    assert stored_days() == "z"
 
 
 def test_a_transform_and_splits(tmp_path):

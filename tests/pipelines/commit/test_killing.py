@@ -11,7 +11,7 @@ import pytest
 import readers
 from seqcodecs import Error
 from tests.helpers.converting import convert, ids, ids_or_none, parquet, parts_written, rows, tree
-from tests.services.killing import kill, standing_in_for  # noqa: F401
+from tests.services.killing import emulate_store, kill  # noqa: F401
 from tests.services.s3_server import s3  # noqa: F401
 
 # ruff: noqa: F811 (fixtures)
@@ -47,7 +47,7 @@ def check_globs(output, datasets):
 
 
 def kill_at_steps(kill, source, start, options, steps, store=None, *, always_loads=True):
-    """`start` gives a new output as it is before the run."""
+    """Kills a conversion at each step, and checks the output and a rerun. `start(name)` prepares a new output."""
     options = options | {"shards": 2}
     output = start("whole")
     datasets = ["", *(f"{name}/" for name in options.get("split", ()))]
@@ -56,7 +56,7 @@ def kill_at_steps(kill, source, start, options, steps, store=None, *, always_loa
         return [ids_or_none(f"{output}/{prefix}") for prefix in datasets]
 
     old = view()
-    with standing_in_for(store):
+    with emulate_store(store):
         convert(source, output, **options)
     new, finished_tree = view(), tree(output)
     seen = []
@@ -65,12 +65,12 @@ def kill_at_steps(kill, source, start, options, steps, store=None, *, always_loa
         if (finished := kill(step, source, output, options, store)) is None:
             break
         seen.append(now := view())
-        if old[0] is None or not always_loads:  # What is not there yet may appear split by split.
+        if old[0] is None or not always_loads:  # New splits may appear one at a time.
             assert all(part in (before, after, None) for part, before, after in zip(now, old, new, strict=True)), step
         else:
             assert now in (old, new), step
         check_globs(output, datasets)
-        with standing_in_for(store), parts_written() as redone:
+        with emulate_store(store), parts_written() as redone:
             convert(source, output, **options)
         assert not finished & set(redone), step
         assert tree(output) == finished_tree, step
@@ -102,11 +102,11 @@ def test_a_change_of_splits_never_loads_as_a_mixture(kill, tmp_path, source, bef
 
 
 @pytest.mark.parametrize("store", ["hdfs", "abfs"])
-def test_a_store_that_cannot_replace_a_file_at_once_loses_nothing(kill, tmp_path, source, store):
+def test_a_store_that_cannot_replace_a_file_atomically_loses_nothing(kill, tmp_path, source, store):
     kill_at_steps(kill, source, copies_of(tmp_path, {}), {"mode": "append"}, itertools.count(), store)
 
 
-def test_such_a_store_keeps_a_committed_shard_that_is_written_again(kill, tmp_path, source):
+def test_a_store_without_atomic_replace_keeps_a_committed_shard_that_is_written_again(kill, tmp_path, source):
     start = copies_of(tmp_path, {}, source)
     kill_at_steps(kill, source, start, {"mode": "overwrite"}, itertools.count(), "abfs")
 
@@ -133,7 +133,7 @@ def killed_after_one_part(kill, source, output, options):
     [({"workers": 2}, [1]), ({"compression": "gzip"}, [0, 1]), ("input", [0, 1]), ("shard", [0, 1])],
     ids=str,
 )
-def test_finished_shards_are_kept_only_while_they_still_fit(kill, tmp_path, source, change, redone, capsys):
+def test_finished_shards_are_reused_only_if_they_are_still_valid(kill, tmp_path, source, change, redone, capsys):
     output, options = tmp_path / "out", {"shards": 2}
     killed_after_one_part(kill, source, output, options)
     with pytest.raises(Error, match="did not finish"):
@@ -152,7 +152,7 @@ def test_finished_shards_are_kept_only_while_they_still_fit(kill, tmp_path, sour
     assert tree(output) == tree(tmp_path / "whole")
 
 
-def test_another_command_builds_on_a_commit_of_splits_that_was_cut_short(kill, tmp_path, source):
+def test_another_command_can_append_after_an_interrupted_commit_of_splits(kill, tmp_path, source):
     start, options = copies_of(tmp_path, SPLIT), SPLIT | {"mode": "append"}
     for step in itertools.count():
         output = start(step)

@@ -1,4 +1,4 @@
-"""The five modes, and the specs that hold an append or --like."""
+"""The five modes, and how an append or --like checks new rows against an existing spec."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def refused(message, source, **options):
     assert tree("out") == before
 
 
-def test_a_dataset_is_not_replaced_unasked():
+def test_a_dataset_is_not_replaced_by_default():
     source = parquet("in.parquet", rows(0, 5))
     convert(source, "out")
     refused("out already holds a dataset", source)
@@ -59,7 +59,7 @@ def test_a_name_is_never_used_for_other_bytes():
 
 
 SHARD = f"part-00000-{'0' * 20}.tfrecord"
-STRANGERS = [
+UNKNOWN_FILES = [
     "notes.txt",
     "part-00000.tfrecord",
     "day=a/notes.txt",
@@ -72,8 +72,8 @@ STRANGERS = [
 ]
 
 
-@pytest.mark.parametrize("stranger", STRANGERS)
-def test_other_peoples_files_stop_an_overwrite_and_outlast_an_append(stranger):
+@pytest.mark.parametrize("stranger", UNKNOWN_FILES)
+def test_unknown_files_stop_an_overwrite_and_survive_an_append(stranger):
     convert(rows(0, 5), "out", partition_by="day")
     Path("out", stranger).parent.mkdir(exist_ok=True)
     Path("out", stranger).write_text("mine")
@@ -171,7 +171,7 @@ def test_an_append_does_not_change_how_doubles_are_kept():
     refused("--doubles", pa.table({"x": [0.2]}), mode="append", doubles="exact")
 
 
-def test_declaring_leaves_room_for_later_rows():
+def test_a_declared_shape_and_nullable_allow_later_rows_without_widen():
     convert(pa.table(BASE), "out", shape="v=N", nullable="id")
     before = features("out")
     convert(changed(LOOSER["a length"][0] | LOOSER["a null"][0]), "out", mode="append")
@@ -223,7 +223,7 @@ def test_overwriting_partitions_replaces_only_those_that_get_rows():
     assert len(list(Path("out").glob("*/day=b/part-*"))) == 1
 
 
-def test_a_pinned_spec_reads_its_own_shards_while_appends_go_on():
+def test_a_pinned_spec_reads_only_its_own_shards_after_an_append():
     convert(rows(0, 6), "out", partition_by="day")
     shutil.copy("out/_spec.json", "pinned.json")
     convert(rows(6, 12), "out", mode="append")
@@ -287,7 +287,7 @@ def test_a_key_keeps_its_type_and_cannot_be_left_out(options, tmp_path):
         convert(table(0).drop_columns("k"), tmp_path, mode="append", widen=True, **options)
 
 
-def test_one_days_folder_gives_its_key_to_the_dataset(tmp_path):
+def test_an_input_that_is_one_partition_folder_keeps_its_key(tmp_path):
     for day in ("x", "5"):
         parquet(tmp_path / f"table/day={day}/0.parquet", rows(0, 3).drop_columns("day"))
     convert(tmp_path / "table/day=x", tmp_path / "out", partition_by="day")
@@ -296,7 +296,7 @@ def test_one_days_folder_gives_its_key_to_the_dataset(tmp_path):
     assert readers.load(tmp_path / "out").to_arrow()["day"].to_pylist() == list("xxx555")
 
 
-def test_an_append_is_known_again_through_a_link(tmp_path):
+def test_a_repeated_append_is_detected_through_a_symlink(tmp_path):
     parquet(tmp_path / "real/0.parquet", rows(0, 3))
     (tmp_path / "link").symlink_to(tmp_path / "real")
     convert(tmp_path / "real", tmp_path / "out", mode="append")

@@ -1,4 +1,4 @@
-"""Repeated tasks, a full disk and a second writer never cost a row."""
+"""Repeated tasks, a full disk and a second writer never lose a row."""
 
 import itertools
 import os
@@ -34,7 +34,7 @@ def old(tmp_path, monkeypatch):
 
 @pytest.fixture
 def engine(monkeypatch):
-    """Puts a function of the job and the tasks in the place of the local engine, for one conversion."""
+    """Returns a function that replaces the local engine with `run(job, tasks)`, for one conversion."""
 
     def use(run):
         def once(job, tasks, _):
@@ -51,7 +51,7 @@ def run_all(job, tasks):
     return [receipt for task in tasks for receipt in run_task(job, task)]
 
 
-def test_tasks_that_fail_and_run_twice_at_once_write_the_same(engine):
+def test_tasks_that_fail_and_are_repeated_concurrently_write_the_same_files(engine):
     def unreliably(job, tasks):
         for task in tasks:
             with suppress(ZeroDivisionError):
@@ -66,7 +66,7 @@ def test_tasks_that_fail_and_run_twice_at_once_write_the_same(engine):
     assert tree("out") == tree("plain")
 
 
-def test_of_two_attempts_that_differ_only_the_reported_one_stays(engine):
+def test_only_the_reported_attempt_is_kept_when_two_attempts_differ(engine):
     calls = itertools.count()
     engine(lambda job, tasks: run_all(job, tasks) and run_all(job, tasks))
     spec = convert(
@@ -139,7 +139,7 @@ def test_a_commit_may_be_repeated(options):
     assert tree("out") == after
 
 
-def test_a_spool_that_vanishes_is_not_published_in_part():
+def test_a_shard_whose_spool_was_removed_is_not_published():
     job = opened(rows(0, 4), mode="overwrite", compression="gzip").job
     with PartWriter(job, 0) as writer:
         writer.add(*rows(0, 4).to_batches(), "rows", 0)
@@ -196,7 +196,7 @@ def test_the_writer_that_commits_second_is_refused(engine, moment):
     assert tree("out") == tree("theirs")
 
 
-def test_of_two_commits_at_one_moment_one_wins():
+def test_exactly_one_of_two_concurrent_commits_succeeds():
     tables, together = [rows(10, 20), rows(20, 30)], threading.Barrier(2)
     begun = [opened(table, mode="append") for table in tables]
     receipts = [write_tables(each.job, 0, [table], "rows") for each, table in zip(begun, tables, strict=True)]

@@ -71,7 +71,7 @@ def test_dropping_every_row_gives_an_empty_dataset():
     assert (spec.rows, spec.schema.names) == (0, ["id"])
 
 
-def test_columns_choose_what_it_is_given_and_other_options_see_its_result():
+def test_columns_selects_the_transforms_input_and_other_options_apply_to_its_result():
     def parity(table):
         assert table.column_names == ["id"]
         return {"id": table["id"], "odd": pc.bit_wise_and(table["id"], 1), "v": np.ones((len(table), 3))}
@@ -81,7 +81,7 @@ def test_columns_choose_what_it_is_given_and_other_options_see_its_result():
 
 
 def late(result):
-    """Row 505 is in none of the row groups that are sampled."""
+    """Returns a transform that applies `result` only to the batch with row 505, which is in no sampled row group."""
     return lambda table: result(table) if 505 in table["id"].to_pylist() else table.select(["id"])
 
 
@@ -129,7 +129,7 @@ def f(table):
 
 
 @pytest.mark.parametrize(("edit", "redone"), [("", [2, 3]), ("# edited", [0, 1, 2, 3])])
-def test_a_run_goes_on_after_the_function_failed_unless_its_module_changed(module, edit, redone, capsys):
+def test_a_run_resumes_after_the_function_failed_unless_its_module_changed(module, edit, redone, capsys):
     parquet("in.parquet", rows(0, 1000), row_group_size=10)
     module(FAILING)
     Path("outage").touch()
@@ -157,7 +157,7 @@ def test_a_named_index_in_the_result_is_a_column(tmp_path):
         (np.float32(0.1), 0.1, "x as double, which float would round"),
     ],
 )
-def test_a_later_result_is_neither_cut_nor_rounded(first, later, message, tmp_path):
+def test_a_later_result_is_refused_rather_than_truncated_or_rounded(first, later, message, tmp_path):
     def changing(table):
         return {"x": pa.array([later if table["id"][0].as_py() else first] * len(table))}
 

@@ -110,7 +110,7 @@ def test_a_retried_task_neither_duplicates_nor_loses_rows(spark, tmp_path):
 
         retried = TaskContext.get().attemptNumber()
         for batch in batches:
-            yield batch[::-1] if retried else batch  # So the first attempt's shards are others.
+            yield batch[::-1] if retried else batch  # So the two attempts write different shards.
         if not retried:
             raise OSError("the first attempt")
 

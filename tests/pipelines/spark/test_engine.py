@@ -28,7 +28,7 @@ def convert(source, output, **options):
     return pipelines.to_records(source, output, engine="spark", quiet=True, shards=4, **options)
 
 
-def test_an_error_in_a_worker_arrives_as_itself(spark, table, tmp_path):
+def test_an_error_in_a_worker_keeps_its_type_and_message(spark, table, tmp_path):
     with pytest.raises(Error, match=r"^\S+table.parquet, row 33, column x: 1e\+300 does not fit float32[^\n]*$"):
         convert(table, tmp_path / "out", doubles="float32")
     assert not (tmp_path / "out").exists()
@@ -74,7 +74,7 @@ def test_a_spark_task_is_sent_only_its_own_rows_of_a_table(spark, tmp_path, monk
 
 
 @pytest.mark.parametrize("legacy", ["false", "true"])
-def test_sparks_parquet_converts_equal(spark, tmp_path, legacy):
+def test_parquet_written_by_spark_converts_to_equal_rows(spark, tmp_path, legacy):
     spark.conf.set("spark.sql.parquet.writeLegacyFormat", legacy)
     try:
         frame = rich_frame(spark).selectExpr("*", "IF(id = 1, NULL, 'a/b=' || id) AS key", "array(id, 7) AS packed")

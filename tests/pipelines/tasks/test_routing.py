@@ -73,7 +73,7 @@ def test_a_value_that_cannot_name_a_folder_is_refused(keys, message):
     assert os.listdir() == []
 
 
-def test_thousands_of_partitions_hold_neither_files_nor_rows():
+def test_thousands_of_partitions_keep_neither_files_open_nor_rows_in_memory():
     count, size, on_disk = 2000, 9000, []
     table = pa.table({"id": range(2 * count), "key": np.arange(2 * count) % count, "text": ["x" * size] * 2 * count})
 
@@ -114,7 +114,7 @@ def test_where_reads_only_the_matching_folders():
     ],
     ids=["another column", "another type", "text"],
 )
-def test_where_refuses_what_folders_cannot_answer(where, message):
+def test_where_refuses_anything_but_a_valid_filter_on_partition_keys(where, message):
     convert(rows(0, 4), "out", partition_by="day")
     with pytest.raises(Error, match=message):
         readers.load("out", where=where)
@@ -141,7 +141,7 @@ def splits_of(keys, **options):
 
 @pytest.mark.filterwarnings("ignore:.*empty dataset")
 def test_the_split_of_a_key_never_changes():
-    """Data that was split earlier depends on these."""
+    """Appends to existing datasets rely on each key keeping its split."""
     assert " ".join(splits_of(range(12))) == "eval eval train train train test eval train train eval train train"
     assert " ".join(splits_of(["ann", "bob", "", "größe", "user-17", None])) == "train train eval train train train"
 

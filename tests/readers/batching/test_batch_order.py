@@ -116,7 +116,7 @@ def test_files_of_very_different_sizes_give_equal_steps(tmp_path):
     assert sorted(joined(joined(shares))) == list(range(ROWS))
 
 
-def test_with_too_few_rows_every_worker_refuses_and_padding_serves(data):
+def test_too_few_rows_are_an_error_on_every_worker_unless_the_remainder_is_padded(data):
     seen = []
     for index in range(4):
         share = data[:3].shuffle(0).shard(index, 4)
@@ -151,7 +151,7 @@ def test_a_worker_reads_only_part_of_a_single_file(compression, tmp_path):
 )
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_run_resumes_from_every_step_across_epochs(data, shuffled, options):
-    share = (data.shuffle(3, buffer_bytes=1500) if shuffled else data).shard(1, 2)  # It halves its last full batch.
+    share = (data.shuffle(3, buffer_bytes=1500) if shuffled else data).shard(1, 2)  # Its last full batch is halved.
     batches = share.batches(17, epochs=3, **options)
     whole = plain(batches)
     for step in range(len(whole) + 1):
@@ -169,7 +169,7 @@ def test_a_run_resumes_within_an_epoch_of_many_steps(data, bucket_by):
         assert ids_of(shuffled.batches(1, epochs=2, bucket_by=bucket_by, start=step)) == whole[step:]
 
 
-def test_endless_batches_go_on_as_more_epochs_would(data):
+def test_endless_batches_continue_as_more_epochs_would(data):
     endless = data.shuffle(0).batches(50, epochs=None, start=4)
     assert ids_of(itertools.islice(endless, 11)) == ids_of(data.shuffle(0).batches(50, epochs=5))[4:]
     assert len(next(iter(data.shuffle(0).batches(50, epochs=None, start=3 * 10**12 + 2)))["id"]) == 3
@@ -178,7 +178,7 @@ def test_endless_batches_go_on_as_more_epochs_would(data):
 
 
 @pytest.mark.parametrize("kind", FILE_KINDS)
-def test_resuming_reads_at_most_a_window_again(heavies, kind):
+def test_resuming_rereads_at_most_one_shuffle_buffer(heavies, kind):
     data = (meter := Meter()).load(heavies[kind])
     rest = list(data.shuffle(0, buffer_bytes=2_000_000).batches(250, epochs=2, start=32 + 30))
     assert len(rest) == 2
@@ -199,7 +199,7 @@ def test_skipped_records_move_no_other_row_and_only_padding_keeps_an_empty_step(
     assert [batch["id"][batch["row.mask"]].tolist() for batch in data.batches(2, remainder="pad")] == [[0], [], [4, 5]]
 
 
-def test_a_state_serves_every_worker_a_new_process_and_more_epochs(source):
+def test_a_state_is_valid_for_every_worker_a_new_process_and_more_epochs(source):
     def share(index):
         return readers.load(source).shuffle(0, buffer_bytes=9000).shard(index, 2)
 
@@ -254,7 +254,7 @@ def test_rows_and_slices_are_those_of_the_table(source):
         data["id"]
 
 
-def test_slices_of_a_shuffle_split_the_rows_for_good(data):
+def test_slices_of_a_shuffle_keep_the_same_rows_in_every_epoch(data):
     shuffled = data.shuffle(0, buffer_bytes=2000)
     order = joined(ids_of(shuffled.batches(ROWS)))
     assert [shuffled[at]["id"] for at in (0, 50, -1)] == [order[0], order[50], order[-1]]
@@ -316,6 +316,6 @@ def test_datasets_and_batches_survive_pickling(data):
         (lambda data: data[::2], "use shard"),
     ],
 )
-def test_a_wrong_argument_is_refused_at_once(call, complaint):
+def test_a_wrong_argument_is_refused_immediately(call, complaint):
     with pytest.raises(Error, match=complaint):
         call(readers.load(TABLE))

@@ -63,7 +63,7 @@ def truncated(rows, sizes, keep):
 
 
 def padded(rows, sizes, fill, keep=None):
-    """The dense lists, and their mask."""
+    """Returns the rows padded to dense lists, and their mask."""
     level = rows = truncated(rows, sizes, keep)
     shape = []
     for size in sizes:
@@ -87,11 +87,11 @@ def test_a_batch_has_each_leaf_and_the_masks_of_its_nulls(data):
 
 
 def test_every_batch_has_the_same_keys_types_and_ranks(data):
-    def form(batch):
+    def batch_signature(batch):
         return [(key, type(value), value.dtype, value.shape[1:]) for key, value in batch.items()]
 
     first, *rest = data.batches(1)
-    assert all(form(batch) == form(first) for batch in rest)
+    assert all(batch_signature(batch) == batch_signature(first) for batch in rest)
     assert {key: value.ragged_rank for key, value in first.items() if isinstance(value, Ragged)} == RAGGED_RANKS
     assert [first[key].shape for key in ("point", "pairs", "frames")] == [(1, 2), (1, None, 2), (1, None, None)]
     for batch in rest:
@@ -170,7 +170,7 @@ def test_three_ragged_dimensions_pad_as_plain_python_does(rows, sizes, keep):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_without_truncate_a_longer_list_is_an_error_that_finds_its_row(kind, tmp_path):
+def test_without_truncate_a_longer_list_is_an_error_that_names_its_row(kind, tmp_path):
     frames = [[[1.0], []]] * 37 + [[[], [1.0, 2.0, 3.0]]] + [[[2.0]]] * 5
     data = readers.load(store(pa.table({"frames": frames}), kind, tmp_path, 1)).shuffle(0)
     with pytest.raises(Error, match=r"(row|record) 37, column frames: a list has 3 elements.* is 2.*truncate="):
@@ -202,7 +202,7 @@ def test_the_row_mask_counts_every_row_once_over_all_workers(data):
 
 
 @pytest.mark.parametrize("key", ["ids", "frames", "events.n", "name"])
-def test_buckets_hold_rows_of_like_length(data, key):
+def test_buckets_hold_rows_of_similar_length(data, key):
     batches = plain(data.shuffle(0).batches(10, bucket_by=key))
     assert [len(batch["id"]) for batch in batches] == [10] * 10 + [3]
     assert sorted(joined(batch["id"] for batch in batches)) == list(range(ROWS))

@@ -50,7 +50,7 @@ shuffles = st.builds(Shuffle, st.integers(-(2**70), 2**70), st.integers(1, 20_00
 
 @st.composite
 def histories(draw):
-    """Blocks, and any steps that a user may have applied to them."""
+    """Draws blocks, and a list of operations (shuffle, shard or slice) to apply to them."""
     blocks, steps = draw(any_blocks), []
     for kind in draw(st.lists(st.sampled_from([Shuffle, WorkerShare, Slice]), max_size=4)):
         if kind is Shuffle:
@@ -65,7 +65,7 @@ def histories(draw):
 
 
 @given(histories(), st.integers(0, 3))
-def test_any_steps_give_as_many_distinct_rows_as_were_counted(history, number):
+def test_any_operations_give_as_many_distinct_rows_as_were_counted(history, number):
     blocks, steps = history
     rows = epoch(blocks, steps, number)
     assert len(rows) == len(set(rows)) == order.count_rows(blocks.rows, steps)[0]
@@ -81,7 +81,7 @@ def test_shares_divide_the_rows_of_every_epoch(history, count, number):
 
 
 @given(histories(), st.data())
-def test_a_slice_is_that_of_the_first_epoch_in_every_epoch(history, data):
+def test_a_slice_gives_the_first_epochs_rows_in_every_epoch(history, data):
     blocks, steps = history
     whole = epoch(blocks, steps)
     start, stop = sorted(data.draw(st.tuples(*[st.integers(0, len(whole))] * 2)))
@@ -93,7 +93,7 @@ def test_a_slice_is_that_of_the_first_epoch_in_every_epoch(history, data):
 
 
 @given(any_blocks, shuffles)
-def test_a_window_holds_its_buffer_and_at_most_a_row_more(blocks, shuffle):
+def test_a_shuffle_buffer_exceeds_buffer_bytes_by_at_most_one_row(blocks, shuffle):
     row_bytes = blocks.block_bytes / blocks.block_rows
     for buffer in order.epoch_buffers(blocks, [shuffle], 0):
         size = sum(row_bytes[block] * (stop - start) for block, start, stop in buffer.spans)
@@ -101,7 +101,7 @@ def test_a_window_holds_its_buffer_and_at_most_a_row_more(blocks, shuffle):
 
 
 def test_a_seed_gives_the_same_order_in_every_release():
-    """Checkpoints depend on it."""
+    """Resuming from a checkpoint depends on this order."""
     blocks, shuffle = even(6, 3, 300), Shuffle(7, 900)
     assert epoch(blocks, [shuffle], 0) == [11, 3, 5, 13, 9, 12, 4, 14, 10, 15, 1, 2, 7, 8, 6, 16, 0, 17]
     assert epoch(blocks, [shuffle], 1) == [12, 4, 8, 13, 5, 14, 3, 7, 6, 2, 15, 0, 16, 10, 17, 11, 1, 9]
@@ -115,7 +115,7 @@ def test_no_seed_repeats_the_epochs_of_another():
     assert len({tuple(epoch(blocks, [Shuffle(seed, 5)], number)) for seed, number in seeds}) == len(seeds)
 
 
-def test_every_row_is_as_likely_to_come_first():
+def test_every_row_is_equally_likely_to_come_first():
     blocks = even(4, 2, 100)
     counts = np.bincount([epoch(blocks, [Shuffle(0, 200)], number)[0] for number in range(800)], minlength=8)
     assert 65 < counts.min() <= counts.max() < 135

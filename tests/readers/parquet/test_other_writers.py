@@ -1,4 +1,4 @@
-"""Parquet as other tools write it and as folders really are, for convert and load alike."""
+"""Parquet files from other writers, and folders as they occur in practice, through both convert and load."""
 
 import datetime as dt
 import json
@@ -21,7 +21,7 @@ from tests.helpers.comparing import assert_same_table, plain_rows
 
 @pytest.fixture(params=["load", "convert"])
 def read(request, tmp_path):
-    """Reads the source as a Table, after checking that its batches have as many rows."""
+    """Returns a function that reads a source as a Table, and checks the dataset's length and number of batches."""
 
     def read(source, **options):
         if request.param == "convert":
@@ -193,7 +193,7 @@ def test_odd_names(read, folder):
     assert read(folder, columns=["名前", "a.b", "a.c.d"]).to_pylist() == [{"名前": [3], "a.b": [0], "a": {"c.d": [0]}}]
 
 
-def test_zeros_stay_values_and_empties_stay_apart(read, folder):
+def test_zeros_empty_values_and_nulls_stay_distinct(read, folder):
     table = {
         "n": [0, None, 0, 0, 0],
         "x": [0.0, -0.0, None, 0.0, 0.0],
@@ -206,7 +206,7 @@ def test_zeros_stay_values_and_empties_stay_apart(read, folder):
     assert_same_table(read(folder), pa.table(table))
 
 
-def test_an_untidy_folder(read, folder):
+def test_hidden_and_empty_files_in_a_folder_are_skipped(read, folder):
     write(folder / "000000_0", {"x": [1]})
     write(folder / "nested/part-1.snappy.parquet", {"x": [2]})
     for hidden in ("_temporary/0/part-9.parquet", ".hive-staging/a", "_metadata", "_common_metadata", ".a.parquet"):
@@ -288,7 +288,7 @@ def test_widened_types_lose_nothing(read, folder, first, second):
     assert read(folder)["x"].to_pylist() == first.to_pylist() + second.to_pylist()
 
 
-CLASHES = [
+TYPE_CONFLICTS = [
     ([1], ["a"], "int64", "string"),
     ([2**60 + 1], [0.5], "int64", "double"),
     ([-1], pa.array([2**63], pa.uint64()), "int64", "uint64"),
@@ -304,8 +304,8 @@ CLASHES = [
 ]
 
 
-@pytest.mark.parametrize(("first", "second", "one", "other"), CLASHES)
-def test_a_real_clash_shows_both_files_and_types_before_any_work(read, folder, first, second, one, other):
+@pytest.mark.parametrize(("first", "second", "one", "other"), TYPE_CONFLICTS)
+def test_a_type_conflict_shows_both_files_and_types_before_any_work(read, folder, first, second, one, other):
     write(folder / "a", {"y": [0]})
     write(folder / "b", {"x": first, "y": [1]})
     write(folder / "c", {"x": second, "y": [2]})
@@ -315,7 +315,7 @@ def test_a_real_clash_shows_both_files_and_types_before_any_work(read, folder, f
     assert read(folder, columns=["y"])["y"].to_pylist() == [0, 1, 2]
 
 
-def test_files_may_hold_more_categories_together_than_their_indices_number(read, folder):
+def test_files_may_together_have_more_categories_than_their_index_type_allows(read, folder):
     for name in "abc":
         pd.DataFrame({"x": pd.Categorical([f"{name}{i}" for i in range(100)])}).to_parquet(folder / name)
     assert read(folder)["x"].to_pylist() == [f"{name}{i}" for name in "abc" for i in range(100)]

@@ -30,7 +30,7 @@ ROWS = 300
 
 @pytest.fixture(scope="module")
 def table():
-    """Made afresh, since older versions of pyarrow cannot write lists that have elements under a null."""
+    """Returns a random table, rebuilt through the codec: older pyarrow cannot write lists with values under a null."""
     made = make_table(SCHEMA, ROWS, seed=3)
     return decode(encode(made, spec_of(made)), spec_of(made)).append_column("id", pa.array(range(ROWS)))
 
@@ -120,7 +120,7 @@ LONG, LATE = 60_000, 23_456
 
 
 def write_long(path, lengths=None, null=None, **options):
-    """Too large to be scanned for its shapes, with anything odd in a row group that is not sampled."""
+    """Writes a file too large to scan for shapes. Any other lengths or null are in a row group that is not sampled."""
     sizes = np.full(LONG, 10)
     sizes[LATE : LATE + len(lengths or ())] = lengths or ()
     offsets = np.cumsum([0, *sizes])
@@ -144,7 +144,7 @@ def test_footers_show_lengths_and_nulls_that_the_sample_missed(tmp_path):
 
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("oddity", [{"lengths": [9, 11]}, {"null": True, "write_statistics": False}])
-def test_a_late_misfit_names_its_row_and_a_remedy_that_works(tmp_path, oddity, shuffled):
+def test_a_mismatch_outside_the_sample_names_its_row_and_a_fix_that_works(tmp_path, oddity, shuffled):
     def batches(**declared):
         data = readers.load(tmp_path / "a", **declared)
         return list((data.shuffle(0) if shuffled else data).batches(1000))
@@ -162,14 +162,14 @@ def test_small_data_is_scanned_for_its_shapes(tmp_path):
     assert isinstance(next(iter(readers.load(tmp_path).batches(4)))["v"], readers.Ragged)
 
 
-def test_a_declared_shape_is_held(tmp_path):
+def test_a_declared_shape_is_enforced(tmp_path):
     pq.write_table(pa.table({"v": [[1, 2], [3, 4]]}), tmp_path / "a")
     assert next(iter(readers.load(tmp_path, shapes={"v": (None,)}).batches(2)))["v"].to_list() == [[1, 2], [3, 4]]
     with pytest.raises(Error, match="row 0, column v: a list has 2 elements, where the shape says 3"):
         list(readers.load(tmp_path, shapes={"v": (3,)}).batches(2))
 
 
-def test_one_length_needs_no_tuple_and_a_file_system_is_not_text():
+def test_a_shape_may_be_an_int_and_a_filesystem_may_not_be_a_string():
     assert readers.load(pa.table({"v": [[1, 2]]}), shapes={"v": 2}).spec.profile.lengths == {("v", 0): 2}
     with pytest.raises(Error, match="filesystem is one of pyarrow or fsspec"):
         readers.load("table", filesystem="s3")

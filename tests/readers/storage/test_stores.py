@@ -58,7 +58,7 @@ def test_modes_splits_and_partitions_on_s3_are_as_on_disk(s3, tmp_path):
     assert [path for path, data in tree(s3).items() if data is None] == ["_index"]
 
 
-def test_a_shard_of_several_upload_parts_arrives_whole(s3):
+def test_a_multipart_upload_gives_a_complete_shard(s3):
     table = pa.table({"id": range(12), "noise": [np.random.default_rng(i).bytes(1_000_000) for i in range(12)]})
     convert(table, s3, shards=1)
     assert readers.load(s3).to_arrow().equals(table)
@@ -103,7 +103,7 @@ def test_a_url_may_carry_its_keys_and_settings(s3, monkeypatch, capsys):
     assert ids(url) == [0, 1, 2]
 
 
-# Making these clients opens no connection, and with these credentials none would ask for a token.
+# Creating these clients opens no connection, and with these credentials no client asks for a token.
 @pytest.mark.parametrize(
     ("url", "kind", "shown"),
     [

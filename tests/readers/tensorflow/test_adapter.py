@@ -135,7 +135,7 @@ def test_an_error_in_the_background_reaches_the_caller_and_does_not_turn_into_an
             next(iterator)
     del iterator
     gc.collect()
-    tf.constant(0).numpy()  # TensorFlow lets go of arrays at its next chance.
+    tf.constant(0).numpy()  # TensorFlow releases arrays only at its next operation.
     assert set(bridge._passes) <= before
 
 
@@ -156,7 +156,7 @@ def test_an_unknown_decoder_is_refused(data):
         data.batches(5).to_tensorflow(decoder="stock")
 
 
-LEAVER = """
+EXIT_WHILE_PREFETCHING = """
 import pyarrow as pa, readers
 batches = readers.load(pa.table({"x": [[1], [2, 3]] * 500})).batches(8, epochs=None)
 iterators = [iter(batches.to_tensorflow(device=device).prefetch(300)) for device in (None, "CPU:0")]
@@ -165,6 +165,6 @@ print([next(iterator)["x"].shape[0] for iterator in iterators])
 
 
 def test_python_exits_cleanly_while_iterators_are_prefetching():
-    done = subprocess.run([sys.executable, "-c", LEAVER], capture_output=True, text=True, timeout=300)
+    done = subprocess.run([sys.executable, "-c", EXIT_WHILE_PREFETCHING], capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout) == (0, "[8, 8]\n"), done.stderr
     assert "Traceback" not in done.stderr

@@ -194,7 +194,7 @@ def test_a_file_in_memory_is_read_whole_and_in_part():
     assert as_list(part["text"]) == [b"%d" % number for number in range(100, 200)]
 
 
-def test_ignore_errors_goes_on_with_the_next_file(tmp_path):
+def test_ignore_errors_continues_with_the_next_file(tmp_path):
     names = [write(tmp_path, "bad", id=[1, None]), write(tmp_path, "good", id=[3, 4])]
     files = tf.data.Dataset.from_tensor_slices(names)
     dataset = files.flat_map(lambda name: parquet_dataset(name, 2, [Field("id", tf.int64)])).ignore_errors()

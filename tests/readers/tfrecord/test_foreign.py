@@ -36,7 +36,7 @@ def field(number, content):
 
 
 @pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])
-def test_examples_are_told_by_content(tmp_path, compression):
+def test_examples_are_detected_by_content(tmp_path, compression):
     rows = [{"id": n - 2, "raw": b"\xff\0" * n, "w": [0.5, float(n)], "ids": list(range(n))} for n in range(6)]
     write(tmp_path / "a.gz", [example(**row) for row in rows[:2]], compression)
     write(tmp_path / "b-00000-of-00002", [], compression)
@@ -81,7 +81,7 @@ def test_gzip_members_may_end_inside_a_record():
     assert rows_of(members) == [{"id": n} for n in range(50)]
 
 
-def test_only_empty_shards_need_a_spec(tmp_path):
+def test_a_folder_of_empty_shards_needs_a_spec(tmp_path):
     for compression in ("", "GZIP", "ZLIB"):
         write(tmp_path / f"empty{compression}", [], compression)
     with pytest.raises(Error, match="no record has a key to infer a spec from; pass one with spec="):
@@ -106,7 +106,7 @@ def test_a_feature_with_no_kind_is_missing():
     assert next(iter(data.batches(3)))["some.null0"].tolist() == [False, True, True]
 
 
-def test_keys_that_look_like_ours_are_columns():
+def test_keys_that_look_like_seqrecords_keys_are_plain_columns():
     row = {"x": 0.5, "x#exact": 7, "x#null0": 1, "a.b/c": b"d"}
     assert rows_of(framed(example(**row))) == [row]
 
@@ -157,7 +157,7 @@ def test_two_kinds_under_one_key_are_refused():
     ],
     ids=["key", "length", "missing", "kind", "feature list"],
 )
-def test_a_late_misfit_names_itself_and_a_remedy_that_works(tmp_path, capsys, late, column, value):
+def test_a_mismatch_outside_the_sample_names_its_record_and_a_fix_that_works(tmp_path, capsys, late, column, value):
     folder = tmp_path / "data"
     folder.mkdir()
     for number in range(40):  # A sample takes every second file.
@@ -179,7 +179,7 @@ def test_where_chooses_among_folders(tmp_path):
     assert rows_of(tmp_path, where=pc.field("day") > 10) == []
 
 
-def test_a_file_of_another_sort_is_named(tmp_path):
+def test_a_file_that_is_not_a_tfrecord_file_is_named(tmp_path):
     write(tmp_path / "a.tfrecord", [example(id=1)])
     (tmp_path / "dataset_info.json").write_text('{"name": "some dataset"}')
     with pytest.raises(Error, match=r"dataset_info.json, byte 0: .* not a TFRecord file"):
@@ -194,7 +194,7 @@ def test_one_large_gzip_member_is_streamed_once_in_bounded_memory(tmp_path, monk
             writer.write(example(id=n, blob=blob))
     starts, read_chunks = [], record_source.read_chunks
     monkeypatch.setattr(record_source, "read_chunks", lambda *a, **k: starts.append(a[2]) or read_chunks(*a, **k))
-    # Python's own allocator is the one that tracemalloc sees.
+    # Allocate with NumPy, because tracemalloc can see those allocations.
     monkeypatch.setattr("readers.tfrecord.decompress.allocate", lambda size: np.empty(size + 64, np.uint8)[:size])
     tracemalloc.start()
     try:

@@ -128,7 +128,7 @@ def test_a_schema_overrides_the_columns_that_it_names(data):
         (None, "a", r"column x cannot be read as null.*map\(\.\.\., schema=", "schema"),
     ],
 )
-def test_a_late_misfit_names_a_remedy_that_works(folder, early, late, message, remedy):
+def test_a_mismatch_outside_the_sample_names_a_fix_that_works(folder, early, late, message, remedy):
     def function(table):
         return {"x": [late if i == 2900 else early for i in table["id"].to_pylist()]}
 
@@ -141,7 +141,7 @@ def test_a_late_misfit_names_a_remedy_that_works(folder, early, late, message, r
     assert mended[2900] == {"x": late}
 
 
-def test_what_is_known_of_the_input_holds_for_columns_that_pass_through():
+def test_unchanged_columns_keep_the_inputs_shapes_and_nullability():
     table = pa.table({"v": [[1]] * 999 + [[1, 2]], "x": [1] * 999 + [None]})
     last = list(readers.load(table).map(lambda table: table).batches(999))[-1]
     assert (last["v"].to_list(), last["x.null0"].tolist()) == ([[1, 2]], [True])

@@ -1,4 +1,4 @@
-"""The formats tfrecord and tfrecords."""
+"""The Spark data source, under its format names tfrecord and tfrecords."""
 
 import os
 from datetime import datetime
@@ -105,7 +105,7 @@ def test_a_parser_for_the_connectors_layout_reads_the_output(session, tf, tmp_pa
     assert plain(parsed(tmp_path / "examples", "ZLIB", lambda r: tf.io.parse_single_example(r, context))) == wanted
 
 
-def test_our_datasets_keep_their_types(session, tmp_path):
+def test_datasets_written_by_seqrecords_keep_their_types(session, tmp_path):
     frame = rich_frame(session)
     save(frame, tmp_path / "out")
     back = load(session, tmp_path / "out")
@@ -118,7 +118,7 @@ def test_our_datasets_keep_their_types(session, tmp_path):
     assert [v and v.toArray().tolist() for v in as_vectors[0].inner.vectors] == RICH[0]["inner"]["vectors"]
 
 
-def test_types_that_spark_lacks_become_its_nearest(session, tmp_path):
+def test_types_that_spark_lacks_become_the_nearest_spark_type(session, tmp_path):
     table = pa.table(
         {
             "big": pa.array([2**64 - 1], pa.uint64()),
@@ -165,7 +165,7 @@ def test_other_tools_files_need_no_spec(session, tf, tmp_path):
 
 
 def read_here(path, schema=None, **options):
-    """The source's reader without Spark's processes around it, each of which takes a while to start."""
+    """Runs the data source's reader in this process, because Spark's Python processes are slow to start."""
     from pipelines.spark.datasource.reader import infer_schema, make_reader
 
     options["path"] = str(path)
@@ -216,7 +216,7 @@ def test_a_key_that_the_sample_missed_is_an_error(session, tf, tmp_path):
         read_here(tmp_path)
 
 
-def test_a_shard_that_is_cut_is_an_error(session, tmp_path):
+def test_a_truncated_shard_is_an_error(session, tmp_path):
     spec = pipelines.to_records(pa.table({"id": [1, 2]}), tmp_path / "out", quiet=True)
     os.truncate(tmp_path / "out" / spec.shards[0].path, spec.shards[0].bytes // 2)
     with pytest.raises(Error, match="cut short"):

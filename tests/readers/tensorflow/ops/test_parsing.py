@@ -79,7 +79,7 @@ def test_graph_and_native_decoders_agree_on_any_table(table, choices, tmp_path_f
 
 @settings(max_examples=25)
 @given(table=tables(min_rows=1), size=st.integers(1, 4))
-def test_any_table_crosses_to_tf_data_as_it_is_in_numpy(table, size):
+def test_any_table_gives_the_same_batches_in_tf_data_and_numpy(table, size):
     batches = readers.load(table).batches(size)
     assert_same_batches(batches.to_tensorflow(), batches)
 
