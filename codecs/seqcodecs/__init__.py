@@ -1,4 +1,4 @@
-"""Arrow tables to SequenceExample records and back, and the spec that describes them."""
+"""Converts Arrow tables to SequenceExample records and back, as a Spec describes them."""
 
 from seqcodecs.errors import Error
 from seqcodecs.spec import Spec

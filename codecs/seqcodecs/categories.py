@@ -1,4 +1,7 @@
-"""The values of dictionaries, told apart by their bits: Arrow takes -0.0 for 0.0, and cannot hash every type."""
+"""Finds, looks up and merges the categories (the values) of dictionaries.
+
+Values are compared by their bits, because Arrow treats -0.0 as 0.0, and cannot hash every type.
+"""
 
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
@@ -12,45 +15,51 @@ from seqcodecs.plan import NodeId
 from seqcodecs.schema import arrow_types
 
 
-def _hashable(values: pa.Array) -> pa.Array:
+def distinct(values: pa.Array) -> pa.Array:
+    """Returns the distinct values that are not null, in the order of their first occurrence."""
+    return _from_hashable(pc.unique(_to_hashable(values)).drop_null(), values.type)
+
+
+def dictionary_encode(values: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """Returns the indices, and the dictionary that they point into."""
+    encoded = _to_hashable(values).dictionary_encode()
+    return encoded.indices, _from_hashable(encoded.dictionary, values.type)
+
+
+def positions(values: pa.Array, categories: pa.Array) -> pa.Array:
+    """Returns the index of each value in `categories`, or null for a value that is not there."""
+    return pc.index_in(_to_hashable(values), _to_hashable(categories))
+
+
+def merge_categories(known: dict[NodeId, pa.Array], new: Mapping[NodeId, pa.Array]) -> None:
+    """Adds the `new` categories to `known`, in an order that agrees with the orders of both.
+
+    This is needed because each file of a dataset may have only some of the categories.
+    """
+    for node_id, values in new.items():
+        type_ = known.setdefault(node_id, values).type
+        first, second = _to_hashable(known[node_id]), _to_hashable(values.cast(type_))
+        if first.equals(second):
+            continue
+        encoded = pa.concat_arrays([first, second]).dictionary_encode()
+        codes = encoded.indices.to_pylist()
+        first_codes, second_codes = codes[: len(first)], codes[len(first) :]
+        sorter = TopologicalSorter[int]({code: [] for code in codes})
+        for before, after in [*pairwise(first_codes), *pairwise(second_codes)]:
+            sorter.add(after, before)
+        try:
+            order = pa.array(sorter.static_order(), pa.int64())
+            known[node_id] = _from_hashable(encoded.dictionary.take(order), type_)
+        except CycleError:
+            name, _depth = node_id
+            raise Error(f"column {name} orders its categories in two ways; give all its files one order") from None
+
+
+def _to_hashable(values: pa.Array) -> pa.Array:
     if pa.types.is_floating(values.type) or pa.types.is_decimal(values.type):
         return values.view(pa.binary(values.type.byte_width))
     return values.cast(arrow_types.without_view(values.type))
 
 
-def _as(values: pa.Array, type_: pa.DataType) -> pa.Array:
+def _from_hashable(values: pa.Array, type_: pa.DataType) -> pa.Array:
     return values.view(type_) if pa.types.is_fixed_size_binary(values.type) else values.cast(type_)
-
-
-def distinct(values: pa.Array) -> pa.Array:
-    """In order, and without null."""
-    return _as(pc.unique(_hashable(values)).drop_null(), values.type)
-
-
-def encoded(values: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """Indices, and the dictionary that they point into."""
-    coded = _hashable(values).dictionary_encode()
-    return coded.indices, _as(coded.dictionary, values.type)
-
-
-def positions(values: pa.Array, categories: pa.Array) -> pa.Array:
-    """Null for a value that is not among the categories."""
-    return pc.index_in(_hashable(values), _hashable(categories))
-
-
-def merge_categories(known: dict[NodeId, pa.Array], more: Mapping[NodeId, pa.Array]) -> None:
-    """Finds an order that agrees with both, as files that each saw only some categories need."""
-    for place, values in more.items():
-        type_ = known.setdefault(place, values).type
-        first, second = _hashable(known[place]), _hashable(values.cast(type_))
-        if first.equals(second):
-            continue
-        coded = pa.concat_arrays([first, second]).dictionary_encode()
-        codes = coded.indices.to_pylist()
-        order = TopologicalSorter[int]({code: [] for code in codes})
-        for before, after in [*pairwise(codes[: len(first)]), *pairwise(codes[len(first) :])]:
-            order.add(after, before)
-        try:
-            known[place] = _as(coded.dictionary.take(pa.array(order.static_order(), pa.int64())), type_)
-        except CycleError:
-            raise Error(f"column {place[0]} orders its categories in two ways; give all its files one order") from None

@@ -1,4 +1,4 @@
-"""The flat form of a run of rows, between Arrow, records and batches."""
+"""Columns: rows as flat NumPy arrays. This is the intermediate form between Arrow, records and training batches."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -15,19 +15,20 @@ Array = npt.NDArray[Any]
 
 
 class Column(NamedTuple):
-    """All entries of one node. Each part is an Array, or None where the node has no use for it.
+    """All entries of one node. Each attribute is an Array, or None if the node does not use it.
 
     A null list is empty, a null leaf is zero or has no bytes, and the fields of a null struct are null.
     """
 
-    values: Any = None  # Numbers; for a decimal, the nearest doubles.
-    offsets: Any = None  # int64, one more than there are entries: from 0 into a list's elements, or into `text`.
+    values: Any = None  # The numbers. For decimals, these are the nearest doubles.
+    offsets: Any = None  # int64, one more than there are entries. They start at 0, and index list elements or `text`.
     text: Any = None  # uint8: the bytes of strings, or the digits of decimals.
-    nulls: Any = None  # bool, or None where no entry is null.
+    nulls: Any = None  # bool, or None if no entry is null.
 
     @classmethod
-    def from_native(cls, parts: tuple[Any, Any, Any, Any], dtype: npt.DTypeLike) -> "Column":
-        values, offsets, text, nulls = parts
+    def from_native(cls, buffers: tuple[Any, Any, Any, Any], dtype: npt.DTypeLike) -> "Column":
+        """Wraps the buffers that the native codec returned, without copying. `dtype` is the type of the values."""
+        values, offsets, text, nulls = buffers
         return cls(
             None if values is None else np.frombuffer(values, dtype),
             None if offsets is None else np.frombuffer(offsets, np.int64),
@@ -36,7 +37,7 @@ class Column(NamedTuple):
         )
 
     def strings(self) -> Array:
-        """An array of bytes objects."""
+        """Returns the entries as an array of bytes objects."""
         strings = np.empty(len(self.offsets) - 1, object)
         _native.fill_strings(strings, self.offsets, self.text)
         return strings
@@ -44,28 +45,39 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Columns:
+    """Some rows, stored as one Column for each node of a plan."""
+
     plan: Plan
     rows: int
-    nodes: list[Column]  # One for each of the plan's.
-    categories: dict[NodeId, pa.Array] = field(default_factory=dict)  # Of ordered dictionaries.
+    nodes: list[Column]  # In the same order as `plan.nodes`.
+    categories: dict[NodeId, pa.Array] = field(default_factory=dict)  # The categories of ordered dictionaries.
 
     def entries(self, node: Node) -> int:
-        return int(self.nodes[node.lists[-1]].offsets[-1]) if node.lists else self.rows
+        """Returns the number of entries that the node has in all rows together."""
+        if not node.lists:
+            return self.rows
+        return int(self.nodes[node.lists[-1]].offsets[-1])
 
     def row_of(self, node: Node, entry: int) -> int:
-        for above in reversed(node.lists):
-            entry = int(np.searchsorted(self.nodes[above].offsets, entry, "right")) - 1
+        """Returns the row that contains an entry of the node."""
+        for list_index in reversed(node.lists):
+            entry = int(np.searchsorted(self.nodes[list_index].offsets, entry, "right")) - 1
         return int(entry)
 
 
 def offsets_of(lengths: Array) -> Array:
+    """Returns 0, followed by the cumulative sums of `lengths`."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def cut_offsets(offsets: Array, edges: list[int]) -> tuple[list[Array], list[int]]:
-    """The offsets of the lists between each two edges, from 0, and where the edges lie among the elements."""
-    buffer, inner_edges = _native.cut_offsets(offsets, edges)
+    """Cuts lists into ranges at the indexes in `edges`.
+
+    Returns the offsets of each range, shifted to start at 0, and the position of each edge among the lists' elements.
+    """
+    buffer, element_edges = _native.cut_offsets(offsets, edges)
     rebased = np.frombuffer(buffer, np.int64)
-    return [rebased[start + at : stop + at + 1] for at, (start, stop) in enumerate(pairwise(edges))], inner_edges
+    # A range has one more offset than it has lists, so range i is shifted by i in the buffer.
+    return [rebased[start + i : stop + i + 1] for i, (start, stop) in enumerate(pairwise(edges))], element_edges

@@ -1,4 +1,4 @@
-"""The errors that a user can cause."""
+"""The errors that a user can cause, and the checks of arguments and imports that raise them."""
 
 import operator
 from collections.abc import Iterable, Iterator
@@ -11,36 +11,45 @@ class Error(Exception):
 
 
 class UsageError(Error, ValueError):
-    """An option or argument that is wrong whatever the data."""
+    """An option or argument is wrong, regardless of the data."""
 
 
 class TransientError(Error):
     """The store or a user's function failed, so trying again may help."""
 
 
+class MissingExtraError(Error, ImportError):
+    """An optional framework is not installed."""
+
+
 class RowError(Error):
-    """One row of a batch is wrong. Whoever knows where the batch came from says so with `at`."""
+    """One row of a batch is wrong. A caller that knows where the batch came from adds that location with `at`."""
 
     def __init__(self, row: int, column: str | None, cause: str) -> None:
         super().__init__(row, column, cause)
-        self.row, self.column, self.cause = row, column, cause
+        self.row = row
+        self.column = column
+        self.cause = cause
 
-    def at(self, place: str) -> Error:
-        return Error(f"{place}, column {self.column}: {self.cause}" if self.column else f"{place}: {self.cause}")
+    def at(self, location: str) -> Error:
+        """Returns an Error whose message starts with `location` instead of the row's index in the batch."""
+        if self.column:
+            return Error(f"{location}, column {self.column}: {self.cause}")
+        return Error(f"{location}: {self.cause}")
 
     def __str__(self) -> str:
         return str(self.at(f"row {self.row}"))
 
 
 class MismatchError(RowError):
-    """A sound row that is not as the spec says. The remedy depends on where the spec came from."""
+    """A row is valid, but does not match the spec. The remedy depends on where the spec came from."""
 
     def with_remedy(self, remedy: str) -> RowError:
         return RowError(self.row, self.column, f"{self.cause}; {remedy}")
 
 
 class ShapeError(MismatchError):
-    """A list has another length than the spec's."""
+    """The length of a list differs from the length in the spec."""
 
     def __init__(self, row: int, column: str | None, cause: str, depth: int = 0) -> None:
         super().__init__(row, column, cause)
@@ -48,26 +57,27 @@ class ShapeError(MismatchError):
 
 
 class NullError(MismatchError):
-    """A null stands where the spec has none."""
+    """A value is null, but the spec does not allow nulls there."""
 
 
-def require_int(name: str, value: Any, least: int | None) -> int:
-    if not hasattr(value, "__index__") or isinstance(value, bool) or (least is not None and value < least):
-        raise UsageError(f"{name} is a whole number{'' if least is None else f' of at least {least}'}, not {value!r}")
+def require_int(name: str, value: Any, minimum: int | None) -> int:
+    """Returns the argument `name` as an int. NumPy integers are accepted, but bools are not."""
+    is_integer = hasattr(value, "__index__") and not isinstance(value, bool)
+    if not is_integer or (minimum is not None and value < minimum):
+        limit = "" if minimum is None else f" of at least {minimum}"
+        raise UsageError(f"{name} is a whole number{limit}, not {value!r}")
     return operator.index(value)
 
 
-class MissingExtraError(Error, ImportError):
-    """A framework is not installed."""
+def as_names(names: Iterable[str]) -> list[str]:
+    """Returns the names as a list. A single string counts as one name."""
+    return [names] if isinstance(names, str) else list(names)
 
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
+    """Turns a failed import into an error that says which extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:
         raise MissingExtraError(f"{error}; install seqrecords with its extra [{extra}]") from error
-
-
-def as_names(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)

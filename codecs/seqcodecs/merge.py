@@ -1,4 +1,4 @@
-"""One spec for the records of several."""
+"""Merges specs, and checks whether the data of one plan fits another plan."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +14,7 @@ from seqcodecs.spec import Spec
 
 
 def merge_specs(specs: Mapping[str, Spec]) -> Spec:
-    """The tightest spec that reads the records of all, which are given by the names to use in errors."""
+    """Returns the narrowest spec that reads the records of all `specs`. Their keys name the datasets in errors."""
     (first_name, first), *others = specs.items()
     if not others:
         return first
@@ -30,48 +30,57 @@ def merge_specs(specs: Mapping[str, Spec]) -> Spec:
     profile = Profile()
     rows = sum(spec.rows or 0 for spec in specs.values())
     for name, spec in specs.items():
-        lacking = require_readable(spec.plan, plan, name)
-        if spec.rows or not rows:
+        missing_leaves = require_readable(spec.plan, plan, name)
+        if spec.rows or not rows:  # An empty dataset affects the profile only if all datasets are empty.
             profile.merge(spec.profile)
-            profile.nulls |= {node.id for node in lacking}
+            profile.nulls |= {node.id for node in missing_leaves}
     shards = [shard for spec in specs.values() for shard in spec.shards]
     merged = replace(first, schema=schema, profile=profile.finalized(plan), rows=rows, shards=tuple(shards))
     return replace(merged, split=None, split_rule=None, appends=())
 
 
 def require_readable(stored: Plan, wider: Plan, name: str) -> list[Node]:
-    """Checks that records written by one plan mean the same under another, and returns the leaves that they lack."""
-    before = {node.id: node for node in stored.nodes}
-    lacking = []
+    """Checks that records written with the plan `stored` have the same meaning when they are read with `wider`.
+
+    Returns the leaves of `wider` that are missing from those records. `name` names the dataset in errors.
+    """
+    stored_nodes = {node.id: node for node in stored.nodes}
+    missing_leaves = []
     for node in wider.nodes:
-        old = before.get(node.id)
+        old = stored_nodes.get(node.id)
         if old is None and node.is_leaf and not node.depth:
-            lacking.append(node)
-        elif old is None or not _same_on_the_wire(old, node):
-            has = "lack it" if old is None else f"hold {arrow_types.format_type(old.arrow)}"
+            missing_leaves.append(node)
+        elif old is None or not _is_wire_compatible(old, node):
+            problem = "lack it" if old is None else f"hold {arrow_types.format_type(old.arrow)}"
             raise Error(
-                f"column {node.name} would be {arrow_types.format_type(node.arrow)}, but the records of {name} {has}."
+                f"column {node.name} would be {arrow_types.format_type(node.arrow)},"
+                f" but the records of {name} {problem}."
                 " Stored records allow only wider numbers and new columns that are not lists; convert it again"
             )
-    return lacking
+    return missing_leaves
 
 
-def _same_on_the_wire(old: Node, new: Node) -> bool:
+def _is_wire_compatible(old: Node, new: Node) -> bool:
+    """Returns whether the values that were stored for `old` can be read as values of `new`."""
     if old.arrow == pa.null() and new.is_leaf:
+        # A leaf of the null type has no keys at depth 0. Inside a list, it is stored as an Int64List.
         return not old.depth or new.type is Type.INT
     if pa.types.is_temporal(old.arrow):
         return old.arrow == new.arrow
     return old.type is new.type or (old.type, new.type) == (Type.FLOAT, Type.DOUBLE)
 
 
-def first_loss(given: Plan, target: Plan) -> str | None:
-    """What flattening rows of one plan by another would drop or round in silence. Other misfits are errors there."""
-    for leaf in given.leaves:
+def first_loss(source: Plan, target: Plan) -> str | None:
+    """Describes the first leaf of `source` that flattening with `target` would silently drop or round, if any.
+
+    Other mismatches are not reported, because flattening raises an error for them.
+    """
+    for leaf in source.leaves:
         if leaf.column not in target.by_name or leaf.arrow == pa.null():
             continue
         if leaf.name not in target.by_name:
             return f"a field {leaf.name}"
-        kept = target.by_name[leaf.name][-1]
-        if cast_loss(leaf.arrow, kept.arrow) in ("meaning", "bits", "digits"):
-            return f"{leaf.name} as {leaf.arrow}, which {kept.arrow} would round"
+        target_leaf = target.by_name[leaf.name][-1]
+        if cast_loss(leaf.arrow, target_leaf.arrow) in ("meaning", "bits", "digits"):
+            return f"{leaf.name} as {leaf.arrow}, which {target_leaf.arrow} would round"
     return None

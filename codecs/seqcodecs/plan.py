@@ -1,4 +1,4 @@
-"""Walks an Arrow schema once, into the nodes and keys that everything else reads."""
+"""Turns an Arrow schema into a plan: the nodes of its columns, and the keys that store them in a record."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,8 +20,10 @@ NodeId = tuple[str, int]
 """A node's name and depth, which identify it in every plan that has it."""
 
 
-# These three have the same numbers in plan.h.
+# The numbers of Type, Role and Kind must be the same as in plan.h.
 class Type(IntEnum):
+    """What a node holds. All types after STRUCT are leaves."""
+
     LIST = 0
     STRUCT = 1
     INT = 2
@@ -32,6 +34,8 @@ class Type(IntEnum):
 
 
 class Role(IntEnum):
+    """What a key stores about its node."""
+
     VALUES = 0
     LENGTHS = 1
     EXACT = 2
@@ -40,6 +44,8 @@ class Role(IntEnum):
 
 
 class Kind(IntEnum):
+    """The kind of a Feature: BytesList, FloatList or Int64List."""
+
     BYTES = 1
     FLOAT = 2
     INT = 3
@@ -47,25 +53,27 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Layout:
-    """The choices that move leaves within a record."""
+    """The options that decide where in a record the leaves are stored."""
 
-    example: bool = False
-    sequence: tuple[str, ...] = ()
-    foreign: bool = False  # Another tool's records have no #exact or #null keys, and may use those names.
+    example: bool = False  # The records are Examples, not SequenceExamples.
+    sequence: tuple[str, ...] = ()  # The columns whose leaves of depth 1 are stored in feature_lists.
+    foreign: bool = False  # Another tool's records have no #exact or #null keys, and may use those names for data.
 
 
-_USUAL = Layout()
+_DEFAULT_LAYOUT = Layout()
 
 
 @dataclass(frozen=True)
 class Node:
+    """A list, struct or leaf in the type of a column."""
+
     index: int
-    name: str
+    name: str  # The column's name, followed by `.field` for each struct on the path to the node.
     column: str
     type: Type
     field: pa.Field
-    parent: int  # -1 for a column
-    lists: tuple[int, ...]  # The list nodes above it, outermost first.
+    parent: int  # The index of the parent node, or -1 for a column.
+    lists: tuple[int, ...]  # The indexes of the list nodes above this node, outermost first.
 
     @property
     def depth(self) -> int:
@@ -86,36 +94,45 @@ class Node:
 
     @cached_property
     def is_number(self) -> bool:
-        """Whether Arrow stores its values as NumPy does."""
+        """Whether the node is an integer or a float. Arrow stores such values in the same way as NumPy."""
         return pa.types.is_integer(self.arrow) or pa.types.is_floating(self.arrow)
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """What a leaf's values are in NumPy."""
+        """The NumPy type of a leaf's values."""
         if pa.types.is_integer(self.arrow):
             return np.dtype(str(self.arrow))
         if pa.types.is_floating(self.arrow):
             return np.dtype(f"float{self.arrow.bit_width}")
-        others = {Type.BYTES: "O", Type.DECIMAL: "float64"}
-        return np.dtype("bool" if self.arrow == pa.bool_() else others.get(self.type, "int64"))
+        if self.arrow == pa.bool_():
+            return np.dtype("bool")
+        if self.type is Type.BYTES:
+            return np.dtype("O")
+        if self.type is Type.DECIMAL:
+            return np.dtype("float64")
+        return np.dtype("int64")
 
 
 @dataclass(frozen=True)
 class Key:
+    """The name of a Feature or FeatureList in a record, and what it stores."""
+
     name: str
-    in_feature_lists: bool  # In feature_lists, not in context.
+    in_feature_lists: bool  # If false, the key is in context.
     kind: Kind
     role: Role
-    node: int
-    level: int = 0  # For lengths: the depth of the lists that it measures.
+    node: int  # The index of the node.
+    level: int = 0  # For Role.LENGTHS: the depth of the lists whose lengths the key stores.
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The nodes and keys of a schema."""
+
     schema: pa.Schema
     layout: Layout
-    nodes: tuple[Node, ...]  # Each is followed by all that are under it.
-    keys: tuple[Key, ...]  # In the order that they are written.
+    nodes: tuple[Node, ...]  # In depth-first order: each node is followed by its descendants.
+    keys: tuple[Key, ...]  # In the order in which they are written.
 
     @cached_property
     def leaves(self) -> tuple[Node, ...]:
@@ -123,21 +140,22 @@ class Plan:
 
     @cached_property
     def children(self) -> dict[int, list[Node]]:
-        """By the index of their parent, with the columns under -1."""
-        found: dict[int, list[Node]] = {}
+        """The children of each node, by the node's index. The columns are the children of -1."""
+        by_parent: dict[int, list[Node]] = {}
         for node in self.nodes:
-            found.setdefault(node.parent, []).append(node)
-        return found
+            by_parent.setdefault(node.parent, []).append(node)
+        return by_parent
 
     @cached_property
     def by_name(self) -> dict[str, list[Node]]:
-        """Lists share their name with what they hold, so a name has one node at each of some depths."""
-        found: dict[str, list[Node]] = {}
+        """The nodes of each name, outermost first. There can be several: a list has the same name as its element."""
+        by_name: dict[str, list[Node]] = {}
         for node in self.nodes:
-            found.setdefault(node.name, []).append(node)
-        return found
+            by_name.setdefault(node.name, []).append(node)
+        return by_name
 
     def named(self, name: str) -> list[Node]:
+        """Returns the nodes with this name, outermost first. Raises an Error if there are none."""
         if name not in self.by_name:
             raise no_such_column(name, self.schema)
         return self.by_name[name]
@@ -148,7 +166,10 @@ class Plan:
             yield from self.subtree(child)
 
     def compile(self, ignored: tuple[Key, ...] = (), *, strict: bool = True) -> object:
-        """The plan for the native codec. With `strict`, a key that is neither its own nor ignored is an error."""
+        """Returns the plan in the form that the native codec takes.
+
+        With `strict`, decoding fails on a key that is neither in the plan nor in `ignored`.
+        """
         nodes = [(int(node.type), node.lists[-1] if node.lists else -1) for node in self.nodes]
         keys = [
             (key.name, key.in_feature_lists, int(key.kind), int(key.role), key.node, key.level) for key in self.keys
@@ -157,35 +178,38 @@ class Plan:
         return _native.compile(nodes, keys, self.layout.example, strict)
 
 
-def make_plan(schema: pa.Schema, layout: Layout = _USUAL) -> Plan:
-    """Refuses a schema that the record layout cannot hold."""
+def make_plan(schema: pa.Schema, layout: Layout = _DEFAULT_LAYOUT) -> Plan:
+    """Returns the plan of a schema. Raises an Error if records cannot hold the schema."""
     if not len(schema):
         raise Error("the table has no columns")
     nodes: list[Node] = []
-    for field in schema if len(schema) <= MAX_LEAVES else ():
-        _add_nodes(nodes, field, field.name, None, 1)
+    if len(schema) <= MAX_LEAVES:  # More columns would fail the check below anyway.
+        for field in schema:
+            _add_nodes(nodes, field, field.name, parent=None, level=1)
     if not nodes or sum(node.is_leaf for node in nodes) > MAX_LEAVES:
         raise Error(f"the table has more leaves than the limit of {MAX_LEAVES:,}; choose fewer columns")
     if layout.example and layout.sequence:
         raise UsageError("--sequence needs feature lists, which --record example does not have")
-    keys = [key for node in nodes for key in _keys(node, layout)]
-    _refuse_clashes(nodes, keys)
+    keys = [key for node in nodes for key in _make_keys(node, layout)]
+    _check_name_conflicts(nodes, keys)
     keys.sort(key=lambda key: (key.in_feature_lists, key.name.encode()))
     return Plan(schema, layout, tuple(nodes), tuple(keys))
 
 
 def _add_nodes(nodes: list[Node], field: pa.Field, name: str, parent: Node | None, level: int) -> None:
+    """Appends the node of `field`, and then its descendants."""
     if level > MAX_LEVELS:
         raise Error(f"column {name} nests deeper than the limit of {MAX_LEVELS} levels")
     type_ = _classify(arrow_types.plain(field.type), name)
     if parent is None:
-        node = Node(len(nodes), name, name, type_, field, -1, ())
+        node = Node(len(nodes), name, column=name, type=type_, field=field, parent=-1, lists=())
     else:
         lists = (*parent.lists, parent.index) if parent.type is Type.LIST else parent.lists
-        node = Node(len(nodes), name, parent.column, type_, field, parent.index, lists)
+        node = Node(len(nodes), name, column=parent.column, type=type_, field=field, parent=parent.index, lists=lists)
     nodes.append(node)
     for child in arrow_types.children(field.type):
-        _add_nodes(nodes, child, name if type_ is Type.LIST else f"{name}.{child.name}", node, level + 1)
+        child_name = name if type_ is Type.LIST else f"{name}.{child.name}"
+        _add_nodes(nodes, child, child_name, node, level + 1)
 
 
 def _classify(type_: pa.DataType, name: str) -> Type:
@@ -203,34 +227,41 @@ def _classify(type_: pa.DataType, name: str) -> Type:
         return Type.DECIMAL
     if arrow_types.is_bytes(type_):
         return Type.BYTES
-    counted = pa.types.is_temporal(type_) and not pa.types.is_interval(type_)
-    if counted or type_ in (pa.bool_(), pa.null()):
+    is_date_or_time = pa.types.is_temporal(type_) and not pa.types.is_interval(type_)
+    if is_date_or_time or type_ in (pa.bool_(), pa.null()):
         return Type.INT
     raise Error(f"column {name} has the type {type_}, which a record cannot hold; cast it or leave it out")
 
 
-def _keys(node: Node, layout: Layout) -> Iterator[Key]:
+def _make_keys(node: Node, layout: Layout) -> Iterator[Key]:
+    """Yields the keys that store a node, as docs/format.md describes them."""
+    # A leaf at depth 0 needs no #null key: when it is null, its keys are left out of the record.
     if not layout.foreign and (node.depth or not node.is_leaf):
         yield Key(f"{node.name}#null{node.depth}", False, Kind.INT, Role.NULLS, node.index)
     if not node.is_leaf:
         return
-    in_feature_lists = not layout.example and node.depth >= (1 if node.column in layout.sequence else 2)
+    min_feature_list_depth = 1 if node.column in layout.sequence else 2
+    in_feature_lists = not layout.example and node.depth >= min_feature_list_depth
     kind = {Type.INT: Kind.INT, Type.BYTES: Kind.BYTES}.get(node.type, Kind.FLOAT)
     yield Key(node.name, in_feature_lists, kind, Role.VALUES, node.index)
-    for level in range(1 + in_feature_lists, node.depth):
+    # The record's structure gives the lengths of the outermost list, or of the outer two in feature_lists.
+    first_level = 2 if in_feature_lists else 1
+    for level in range(first_level, node.depth):
         yield Key(f"{node.name}#len{level}", in_feature_lists, Kind.INT, Role.LENGTHS, node.index, level)
     if node.type in (Type.DOUBLE, Type.DECIMAL) and not layout.foreign:
-        yield Key(
-            f"{node.name}#exact", False, Kind.INT if node.type is Type.DOUBLE else Kind.BYTES, Role.EXACT, node.index
-        )
+        exact_kind = Kind.INT if node.type is Type.DOUBLE else Kind.BYTES
+        yield Key(f"{node.name}#exact", False, exact_kind, Role.EXACT, node.index)
 
 
-def _refuse_clashes(nodes: list[Node], keys: list[Key]) -> None:
-    names = [(node.name, node) for node in nodes if node.parent < 0 or nodes[node.parent].type is Type.STRUCT]
-    for claims in (names, [(key.name, nodes[key.node]) for key in keys]):
+def _check_name_conflicts(nodes: list[Node], keys: list[Key]) -> None:
+    """Checks that no two columns or struct fields have the same name, and that no two nodes have the same key."""
+    field_names = [(node.name, node) for node in nodes if node.parent < 0 or nodes[node.parent].type is Type.STRUCT]
+    key_names = [(key.name, nodes[key.node]) for key in keys]
+    for names in (field_names, key_names):
         owners: dict[str, Node] = {}
-        for name, node in claims:
-            if (other := owners.setdefault(name, node)) is not node:
+        for name, node in names:
+            other = owners.setdefault(name, node)
+            if other is not node:
                 raise Error(
                     f"the columns {other.column!r} and {node.column!r} clash: both need the name {name!r} in the"
                     " records; rename one, or leave it out"

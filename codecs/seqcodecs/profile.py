@@ -1,4 +1,4 @@
-"""What rows show beyond their types: which lists have one length, which nodes hold nulls, and their categories."""
+"""The profile of a dataset: which lists have a fixed length, which nodes have nulls, and which categories there are."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +15,10 @@ from seqcodecs.schema import arrow_types
 
 @dataclass
 class Profile:
-    """Grows as it sees rows and other profiles."""
+    """The facts about rows that their types do not give. `observe` and `merge` add to them."""
 
-    lengths: dict[NodeId, int | None] = field(
-        default_factory=dict
-    )  # None where they vary; absent until a list is seen.
+    # A length is None if it varies. A list node has no entry until one of its lists has been seen.
+    lengths: dict[NodeId, int | None] = field(default_factory=dict)
     nulls: set[NodeId] = field(default_factory=set)
     categories: dict[NodeId, pa.Array] = field(default_factory=dict)
 
@@ -27,33 +26,44 @@ class Profile:
         for node, column in zip(columns.plan.nodes, columns.nodes, strict=True):
             if column.nulls is not None:
                 self.nulls.add(node.id)
-            if node.type is Type.LIST and len(column.offsets) > 1 and self.lengths.get(node.id, 1):
+            if node.type is not Type.LIST or len(column.offsets) <= 1:
+                continue
+            if self.lengths.get(node.id, 1):  # This skips the nodes whose lengths are already known to vary.
                 lengths = np.diff(column.offsets)
                 # Lists that are always empty count as ragged: a dimension of size 0 would say nothing about them.
-                self._add_length(node.id, int(lengths[0]) if lengths[0] and (lengths == lengths[0]).all() else None)
+                is_fixed = lengths[0] and (lengths == lengths[0]).all()
+                self._add_length(node.id, int(lengths[0]) if is_fixed else None)
         merge_categories(self.categories, columns.categories)
 
     def merge(self, other: "Profile") -> None:
-        for place, length in other.lengths.items():
-            self._add_length(place, length)
+        for node_id, length in other.lengths.items():
+            self._add_length(node_id, length)
         self.nulls |= other.nulls
         merge_categories(self.categories, other.categories)
 
-    def _add_length(self, place: NodeId, length: int | None) -> None:
-        if self.lengths.setdefault(place, length) != length:
-            self.lengths[place] = None
+    def _add_length(self, node_id: NodeId, length: int | None) -> None:
+        if self.lengths.setdefault(node_id, length) != length:
+            self.lengths[node_id] = None
 
     def finalized(self, plan: Plan, declared: "Profile | None" = None) -> "Profile":
-        """With what was declared in place of what was seen, and a length for every list of the plan and no other."""
+        """Returns the profile for a spec: it covers only the plan's nodes, and has a length or None for every list.
+
+        Declared lengths replace the observed lengths. Declared nulls and categories are added to the observed ones.
+        """
         declared = declared or Profile()
-        places = {node.id for node in plan.nodes}
-        known = {**self.lengths, **declared.lengths}
-        nulls = (self.nulls | declared.nulls) & places
-        lengths = {
-            node.id: None if node.id in nulls else known.get(node.id, getattr(node.arrow, "list_size", 0) or None)
-            for node in plan.nodes
-            if node.type is Type.LIST
-        }
+        node_ids = {node.id for node in plan.nodes}
+        known_lengths = {**self.lengths, **declared.lengths}
+        nulls = (self.nulls | declared.nulls) & node_ids
+        lengths: dict[NodeId, int | None] = {}
+        for node in plan.nodes:
+            if node.type is not Type.LIST:
+                continue
+            if node.id in nulls:  # A null list is stored as an empty list.
+                lengths[node.id] = None
+            elif node.id in known_lengths:
+                lengths[node.id] = known_lengths[node.id]
+            else:  # No list was seen, so only a fixed-size list type can give the length.
+                lengths[node.id] = getattr(node.arrow, "list_size", 0) or None
         categories: dict[NodeId, pa.Array] = {}
         for source in (declared, self):
             for node in plan.leaves:
@@ -63,50 +73,58 @@ class Profile:
 
 
 def is_ordered(node: Node) -> bool:
+    """Returns whether the node is an ordered dictionary, or an extension that is stored as one."""
     type_ = getattr(node.field.type, "storage_type", node.field.type)
     return isinstance(type_, pa.DictionaryType) and bool(type_.ordered)
 
 
 def declare(plan: Plan, shapes: Mapping[str, Sequence[int | None]], nullable: Iterable[str]) -> Profile:
-    """What a user says of the data: each column's list lengths (None for any), and the columns that may hold nulls."""
+    """Returns the profile that a user declares.
+
+    `shapes` gives the list lengths of columns, with None for any length. `nullable` names those that may have nulls.
+    """
     declared = Profile()
     never_null: set[int] = set()
-    for name, given in shapes.items():
-        shape = given if isinstance(given, Collection) else (given,)
+    for name, lengths in shapes.items():
+        shape = lengths if isinstance(lengths, Collection) else (lengths,)
         innermost = plan.named(name)[-1]
         if len(shape) != innermost.depth:
-            found = arrow_types.format_type(plan.schema.field(innermost.column).type)
-            raise Error(f"the shape of {name} needs {innermost.depth} lengths, one for each list in {found}")
+            column_type = arrow_types.format_type(plan.schema.field(innermost.column).type)
+            raise Error(f"the shape of {name} needs {innermost.depth} lengths, one for each list in {column_type}")
         for index, length in zip(innermost.lists, shape, strict=True):
             if length is not None and (not isinstance(length, int | np.integer) or length < 1):
                 raise UsageError(
                     f"the shape of {name} has the length {length!r}; each must be at least 1, or left open"
                 )
             node = plan.nodes[index]
-            if declared.lengths.setdefault(node.id, length and int(length)) != length:
+            if declared.lengths.setdefault(node.id, None if length is None else int(length)) != length:
                 raise Error(f"the shape of {name} disagrees with that of another field of the list {node.name}")
-            while length and index >= 0 and plan.nodes[index].depth == node.depth:  # A null list would be empty.
+            # A null list is stored as an empty list. So a list of fixed length cannot be null, and neither can the
+            # structs that directly contain it.
+            while length and index >= 0 and plan.nodes[index].depth == node.depth:
                 never_null.add(index)
                 index = plan.nodes[index].parent
     for name in nullable:
         for node in plan.subtree(plan.named(name)[0]):
             parent = plan.nodes[node.parent] if node.parent >= 0 else None
-            inherits = parent is not None and parent.type is Type.STRUCT and parent.id in declared.nulls
-            if node.index not in never_null and (node.field.nullable or inherits):
+            in_nullable_struct = parent is not None and parent.type is Type.STRUCT and parent.id in declared.nulls
+            if node.index not in never_null and (node.field.nullable or in_nullable_struct):
                 declared.nulls.add(node.id)
     return declared
 
 
 def check(columns: Columns, lengths: Mapping[NodeId, int | None], nulls: Collection[NodeId] | None) -> None:
-    """Raises for a list of another length than `lengths` gives and, if `nulls` is given, for a null outside it."""
+    """Checks the lists against `lengths`. Unless `nulls` is None, also checks that only those nodes have nulls."""
     for node, column in zip(columns.plan.nodes, columns.nodes, strict=True):
         if column.nulls is not None and nulls is not None and node.id not in nulls:
             row = columns.row_of(node, column.nulls.argmax())
             raise NullError(row, node.name, "it is null or missing, and the spec has no nulls there")
-        if length := lengths.get(node.id):
-            found = np.diff(column.offsets)
-            if (wrong := found != length).any():
+        if expected := lengths.get(node.id):
+            actual = np.diff(column.offsets)
+            wrong = actual != expected
+            if wrong.any():
                 entry = wrong.argmax()
-                has = "is null" if column.nulls is not None and column.nulls[entry] else f"has {found[entry]} elements"
-                cause = f"a list {has}, where the shape says {length}"
+                is_null = column.nulls is not None and column.nulls[entry]
+                problem = "is null" if is_null else f"has {actual[entry]} elements"
+                cause = f"a list {problem}, where the shape says {expected}"
                 raise ShapeError(columns.row_of(node, entry), node.name, cause, node.depth)

@@ -1,4 +1,4 @@
-"""The spec: what a dataset's records hold, how stock TensorFlow parses them, and which shards there are."""
+"""The spec: what a dataset's records contain, how standard TensorFlow parses them, and which shards there are."""
 
 import json
 from collections.abc import Sequence
@@ -31,15 +31,15 @@ class Spec:
 
     schema: pa.Schema
     layout: Layout
-    profile: Profile = field(hash=False)  # Settled: it has a length, or None, for every list.
+    profile: Profile = field(hash=False)  # It is finalized: every list has a length, or None.
     rows: int | None = None  # Unknown for other tools' records until they have been scanned.
     shards: tuple[Shard, ...] = ()
     doubles: str = "exact"
     partition_by: tuple[str, ...] = ()
-    split: str | None = None  # Its name, if it is one of the datasets of a --split.
-    appends: tuple[str, ...] = ()  # A digest of each committed append, so that repeating it adds nothing.
-    inferred: str | None = None  # "sample" or "scan", where it was not written with the data.
-    split_rule: str | None = None  # How --split chose its rows, which an append must repeat.
+    split: str | None = None  # The name of the split, if the dataset was written with --split.
+    appends: tuple[str, ...] = ()  # A digest of each committed append, so that a repeated append adds nothing.
+    inferred: str | None = None  # "sample" or "scan", if the spec was inferred and not written with the data.
+    split_rule: str | None = None  # How --split chose the rows. An append must use the same rule.
 
     def __repr__(self) -> str:
         inferred = f", inferred from a {self.inferred}" if self.inferred else ""
@@ -54,11 +54,11 @@ class Spec:
         return make_plan(self.schema, self.layout)
 
     def shape(self, node: Node) -> tuple[int | None, ...]:
-        """The length of each list above a node, or None where it varies."""
+        """Returns the length of each list above a node, or None where the length varies."""
         return tuple(self.profile.lengths[self.plan.nodes[index].id] for index in node.lists)
 
     def view(self, columns: Sequence[str] | None = None, *, narrow: bool = False) -> "Spec":
-        """The spec of only some columns, or with float32 in place of doubles and decimals."""
+        """Returns the spec of only `columns`. With `narrow`, it has float32 instead of doubles and decimals."""
         schema = self.schema if columns is None else schemas.select(self.schema, columns)
         schema = schemas.narrow(schema) if narrow else schema
         if schema.equals(self.schema):
@@ -66,7 +66,7 @@ class Spec:
         return replace(self, schema=schema, profile=self.profile.finalized(make_plan(schema, self.layout)))
 
     def to_json(self) -> str:
-        """The text of `_spec.json`."""
+        """Returns the text of `_spec.json`."""
         optional = {
             "inferred": self.inferred,
             "foreign": self.layout.foreign,
@@ -90,17 +90,17 @@ class Spec:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Spec":
-        """Reads what `to_json` wrote. Nothing in it is executed."""
+        """Parses the text that `to_json` wrote. Nothing in the text is executed."""
         try:
-            return _read(json.loads(text))
+            return _parse_spec(json.loads(text))
         except KeyError as error:
             raise Error(f"this is not a valid spec: it lacks or misnames {error}") from None
         except (ValueError, TypeError, IndexError, AttributeError, OverflowError, RecursionError, OSError) as error:
             raise Error(f"this is not a valid spec: {error}") from None
 
 
-def _read(document: dict[str, Any]) -> Spec:
-    version = _count(document["format_version"], least=1)
+def _parse_spec(document: dict[str, Any]) -> Spec:
+    version = _parse_count(document["format_version"], minimum=1)
     if version > FORMAT_VERSION:
         raise Error(
             f"it has format version {version}, and this seqrecords reads up to {FORMAT_VERSION}; upgrade seqrecords"
@@ -109,42 +109,47 @@ def _read(document: dict[str, Any]) -> Spec:
     example = {"example": True, "sequence-example": False}[document["record"]]
     if document["doubles"] not in ("exact", "float32"):
         raise ValueError(f"doubles is {document['doubles']!r}")
-    layout = Layout(example, _names(document, "sequence"), bool(document.get("foreign")))
-    shards = tuple(Shard(_inside(s["path"]), _count(s["rows"]), _count(s["bytes"])) for s in document["shards"])
-    rows = None if document["rows"] is None else _count(document["rows"])
+    layout = Layout(example, _parse_names(document, "sequence"), bool(document.get("foreign")))
+    shards = tuple(_parse_shard(entry) for entry in document["shards"])
+    rows = None if document["rows"] is None else _parse_count(document["rows"])
     if shards and rows != sum(shard.rows for shard in shards):
         raise ValueError("its shards' rows do not add up to its own")
     if len({shard.path for shard in shards}) < len(shards):
         raise ValueError("it lists a shard twice")
     return Spec(
-        schema,
-        layout,
-        profile.finalized(make_plan(schema, layout)),
-        rows,
-        shards,
-        document["doubles"],
-        _names(document, "partition_by"),
-        document.get("split"),
-        _names(document, "appends"),
-        document.get("inferred"),
-        document.get("split_rule"),
+        schema=schema,
+        layout=layout,
+        profile=profile.finalized(make_plan(schema, layout)),
+        rows=rows,
+        shards=shards,
+        doubles=document["doubles"],
+        partition_by=_parse_names(document, "partition_by"),
+        split=document.get("split"),
+        appends=_parse_names(document, "appends"),
+        inferred=document.get("inferred"),
+        split_rule=document.get("split_rule"),
     )
 
 
-def _names(document: dict[str, Any], key: str) -> tuple[str, ...]:
+def _parse_shard(entry: dict[str, Any]) -> Shard:
+    return Shard(_parse_shard_path(entry["path"]), _parse_count(entry["rows"]), _parse_count(entry["bytes"]))
+
+
+def _parse_names(document: dict[str, Any], key: str) -> tuple[str, ...]:
     names = document.get(key, [])
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise ValueError(f"{key} is not a list of strings")
     return tuple(names)
 
 
-def _count(value: Any, least: int = 0) -> int:
-    if type(value) is not int or not least <= value < 2**63:
+def _parse_count(value: Any, minimum: int = 0) -> int:
+    if type(value) is not int or not minimum <= value < 2**63:
         raise ValueError(f"{value!r} stands where a count belongs")
     return value
 
 
-def _inside(path: str) -> str:
+def _parse_shard_path(path: str) -> str:
+    """Returns the path, after checking that it stays inside the dataset's folder."""
     if {"", ".", ".."} & set(path.split("/")) or "\\" in path or "\0" in path:
         raise Error(f"the shard path {path!r} leaves the dataset's folder")
     return path

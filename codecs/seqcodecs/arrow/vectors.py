@@ -1,4 +1,4 @@
-"""Spark ML vectors, dense or sparse, as lists of doubles."""
+"""Converts between Spark ML vectors, dense or sparse, and lists of doubles."""
 
 import json
 from collections.abc import Iterator
@@ -12,94 +12,112 @@ from seqcodecs.columns import offsets_of
 from seqcodecs.schema import arrow_types
 
 _FIELDS = ["type", "size", "indices", "values"]
-_SPARSE, _DENSE = 0, 1
-_MAX_VALUES = 2 << 20
+"""The fields of the struct in which Spark stores a vector. A dense vector has null for `size` and `indices`."""
+
+# The values of the field `type`.
+_SPARSE = 0
+_DENSE = 1
+
+_MAX_DENSE_VALUES = 2 << 20
+"""The limit on the number of values to which the sparse vectors of one batch expand."""
 
 
 def is_vector(type_: pa.DataType) -> bool:
-    """Whether it is laid out as one. Only Spark's schema can tell that it is meant as one."""
+    """Returns whether the type has the fields of a vector. Only Spark's schema can say whether it really is one."""
     if not pa.types.is_struct(type_) or [field.name for field in type_] != _FIELDS:
         return False
-    return type_[1].type == pa.int32() and all(arrow_types.is_list(type_[at].type) for at in (2, 3))
+    _, size, indices, values = type_
+    return size.type == pa.int32() and arrow_types.is_list(indices.type) and arrow_types.is_list(values.type)
 
 
 def as_lists(schema: pa.Schema, spark_schema: str | bytes) -> pa.Schema:
-    """Retypes the fields that Spark's JSON schema marks as vectors. Flattening to that type makes them dense."""
-    return pa.schema(list(_retype(pa.struct(list(schema)), json.loads(spark_schema))), schema.metadata)
+    """Returns the schema with list<double> for each field that Spark's JSON schema marks as a vector.
+
+    Flattening a batch to the returned schema makes its vectors dense.
+    """
+    row_type = _replace_vector_types(pa.struct(list(schema)), json.loads(spark_schema))
+    return pa.schema(list(row_type), schema.metadata)
 
 
-def _retype(type_: pa.DataType, spark: Any) -> pa.DataType:
+def _replace_vector_types(type_: pa.DataType, spark_type: Any) -> pa.DataType:
     fields = arrow_types.children(type_)
-    if not isinstance(spark, dict) or not fields:
+    if not isinstance(spark_type, dict) or not fields:
         return type_
-    if spark["type"] == "udt":
-        marked = (spark.get("class") or "").endswith(".VectorUDT") and is_vector(type_)
-        return pa.list_(pa.field("element", pa.float64())) if marked else _retype(type_, spark.get("sqlType"))
-    if spark["type"] == "struct":
-        inner = {field["name"]: field["type"] for field in spark["fields"]}
-    elif spark["type"] == "map":
-        pair = [{"name": "key", "type": spark["keyType"]}, {"name": "value", "type": spark["valueType"]}]
-        inner = {fields[0].name: {"type": "struct", "fields": pair}}
+    if spark_type["type"] == "udt":  # A user-defined type.
+        if (spark_type.get("class") or "").endswith(".VectorUDT") and is_vector(type_):
+            return pa.list_(pa.field("element", pa.float64()))
+        return _replace_vector_types(type_, spark_type.get("sqlType"))
+    if spark_type["type"] == "struct":
+        spark_children = {field["name"]: field["type"] for field in spark_type["fields"]}
+    elif spark_type["type"] == "map":
+        entry = [{"name": "key", "type": spark_type["keyType"]}, {"name": "value", "type": spark_type["valueType"]}]
+        spark_children = {fields[0].name: {"type": "struct", "fields": entry}}
     else:
-        inner = {fields[0].name: spark.get("elementType")}
-    return arrow_types.with_children(type_, [f.with_type(_retype(f.type, inner.get(f.name))) for f in fields])
+        spark_children = {fields[0].name: spark_type.get("elementType")}
+    replaced = [field.with_type(_replace_vector_types(field.type, spark_children.get(field.name))) for field in fields]
+    return arrow_types.with_children(type_, replaced)
 
 
 def densify(vectors: pa.StructArray) -> pa.LargeListArray:
+    """Returns the vectors as lists, with zeros for the values that a sparse vector leaves out."""
     kinds, sizes, indices, values = vectors.flatten()
     sparse = kinds.fill_null(_DENSE).to_numpy() == _SPARSE
-    counts = values.value_lengths().fill_null(0).to_numpy()
-    lengths = np.where(sparse, sizes.fill_null(0).to_numpy(), counts)
+    value_counts = values.value_lengths().fill_null(0).to_numpy()
+    lengths = np.where(sparse, sizes.fill_null(0).to_numpy(), value_counts)
     if (lengths < 0).any():
         raise pa.ArrowInvalid("a sparse vector has a negative size")
     offsets = offsets_of(lengths)
-    given = values.flatten().to_numpy(zero_copy_only=False)
+    flat_values = values.flatten().to_numpy(zero_copy_only=False)
     if sparse.any():
-        chosen = indices.filter(sparse)
-        if not np.array_equal(chosen.value_lengths().fill_null(0).to_numpy(), counts[sparse]):
+        sparse_indices = indices.filter(sparse)
+        if not np.array_equal(sparse_indices.value_lengths().fill_null(0).to_numpy(), value_counts[sparse]):
             raise pa.ArrowInvalid("a sparse vector does not have one index for each value")
-        positions = np.arange(len(given)) - np.repeat(offsets_of(counts)[:-1], counts)
-        positions[np.repeat(sparse, counts)] = chosen.flatten().to_numpy()
-        if ((positions < 0) | (positions >= np.repeat(lengths, counts))).any():
+        # Each value needs its position in its vector: 0, 1, 2, ... if the vector is dense, and otherwise its index.
+        positions = np.arange(len(flat_values)) - np.repeat(offsets_of(value_counts)[:-1], value_counts)
+        positions[np.repeat(sparse, value_counts)] = sparse_indices.flatten().to_numpy()
+        if ((positions < 0) | (positions >= np.repeat(lengths, value_counts))).any():
             raise pa.ArrowInvalid("a sparse vector has an index outside its size")
         dense = np.zeros(offsets[-1])
-        dense[np.repeat(offsets[:-1], counts) + positions] = given
-        given = dense
-    return pa.LargeListArray.from_arrays(offsets, given, mask=vectors.is_null())
+        dense[np.repeat(offsets[:-1], value_counts) + positions] = flat_values
+        flat_values = dense
+    return pa.LargeListArray.from_arrays(offsets, flat_values, mask=vectors.is_null())
 
 
 def split_by_dense_size(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """Cuts a batch whose sparse vectors would take much memory once they are dense."""
-    if len(batch) < 2 or sum(map(_sparse_size, batch.columns)) <= _MAX_VALUES:
+    """Yields the batch in smaller slices if its sparse vectors would take much memory after they are made dense."""
+    if len(batch) < 2 or sum(map(_count_dense_values, batch.columns)) <= _MAX_DENSE_VALUES:
         yield batch
     else:
         yield from split_by_dense_size(batch[: len(batch) // 2])
         yield from split_by_dense_size(batch[len(batch) // 2 :])
 
 
-def _holds_vectors(type_: pa.DataType) -> bool:
-    return is_vector(type_) or any(_holds_vectors(field.type) for field in arrow_types.children(type_))
+def _contains_vectors(type_: pa.DataType) -> bool:
+    return is_vector(type_) or any(_contains_vectors(field.type) for field in arrow_types.children(type_))
 
 
-def _sparse_size(array: pa.Array) -> int:
-    if not _holds_vectors(array.type):
+def _count_dense_values(array: pa.Array) -> int:
+    """Returns the number of values to which the sparse vectors in the array expand."""
+    if not _contains_vectors(array.type):
         return 0
     if is_vector(array.type):
-        return pc.sum(array.flatten()[1]).as_py() or 0
+        _, sizes, _, _ = array.flatten()
+        return pc.sum(sizes).as_py() or 0
     if pa.types.is_struct(array.type):
-        return sum(map(_sparse_size, array.flatten()))
-    return _sparse_size(array.values[array.offsets[0].as_py() : array.offsets[-1].as_py()])
+        return sum(map(_count_dense_values, array.flatten()))
+    return _count_dense_values(array.values[array.offsets[0].as_py() : array.offsets[-1].as_py()])
 
 
 def from_lists(array: pa.Array, type_: pa.DataType) -> pa.Array:
-    """Undoes `as_lists`, with dense vectors. The array starts where its buffers do."""
+    """Converts lists back to dense vectors wherever `type_` has a vector. The array's offset must be 0."""
     if array.type == type_:
         return array
     if is_vector(type_) and not is_vector(array.type):
         kinds = pa.array(np.full(len(array), _DENSE, np.int8))
-        inner = [kinds, *(pa.nulls(len(array), type_[at].type) for at in (1, 2)), array.cast(type_[3].type)]
+        _, size, indices, values = type_
+        children = [kinds, pa.nulls(len(array), size.type), pa.nulls(len(array), indices.type), array.cast(values.type)]
     elif pa.types.is_struct(type_):
-        inner = [from_lists(array.field(at), field.type) for at, field in enumerate(type_)]
+        children = [from_lists(array.field(index), field.type) for index, field in enumerate(type_)]
     else:
-        inner = [from_lists(array.values, arrow_types.children(type_)[0].type)]
-    return pa.Array.from_buffers(type_, len(array), array.buffers()[: type_.num_buffers], children=inner)
+        children = [from_lists(array.values, arrow_types.children(type_)[0].type)]
+    return pa.Array.from_buffers(type_, len(array), array.buffers()[: type_.num_buffers], children=children)

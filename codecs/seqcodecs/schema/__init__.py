@@ -1,1 +1,1 @@
-"""Arrow types and schemas: inspecting, transforming and unifying them."""
+"""Inspects, transforms and unifies Arrow types and schemas."""

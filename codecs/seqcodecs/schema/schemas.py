@@ -1,4 +1,4 @@
-"""Makes one schema from another: tidied, narrowed, cut down to some columns, or widened to hold a second."""
+"""Derives schemas from other schemas: normalizes them, narrows their floats, selects columns, and unifies them."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,45 +10,88 @@ from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import MAX_LEVELS, children, format_type, no_such_column, plain, with_children
 from seqcodecs.schema.casts import cast_loss
 
+_UTC_NAMES = {"UTC", "Etc/UTC", "+00:00"}
+
+
+class TypeConflictError(Error):
+    """A column has two types, and no single type holds the values of both."""
+
+    def __init__(self, name: str, first: str, second: str) -> None:
+        super().__init__(name, first, second)
+        self.name = name
+        self.first = first
+        self.second = second
+
+    def between(self, first_source: str, second_source: str) -> Error:
+        """Returns the error to show to the user, which says where each of the two types was found."""
+        width = max(len(self.first), len(self.second))
+        return Error(
+            f"column {self.name} has two types, and no one type holds both without loss; cast it or leave it out\n"
+            f"  {self.first:{width}}  in {first_source}\n  {self.second:{width}}  in {second_source}"
+        )
+
 
 def normalize(schema: pa.Schema) -> pa.Schema:
-    """Keeps what a spec stores: no metadata but the mark of an extension, and dictionaries only at the leaves."""
-    return pa.schema([_rewrite(field, _normalize_leaf, field.name) for field in schema])
+    """Returns the schema as a spec stores it.
+
+    Only the metadata that marks an extension type is kept, and only leaves are dictionary-encoded.
+    """
+    return pa.schema([_map_leaves(field, _normalize_leaf, field.name) for field in schema])
 
 
 def _normalize_leaf(type_: pa.DataType) -> pa.DataType:
-    if isinstance(type_, pa.DictionaryType):
-        return (
-            plain(type_) if plain(type_) == pa.null() else pa.dictionary(type_.index_type, plain(type_), type_.ordered)
-        )
-    return type_
+    if not isinstance(type_, pa.DictionaryType):
+        return type_
+    value_type = plain(type_)
+    if value_type == pa.null():
+        return value_type
+    return pa.dictionary(type_.index_type, value_type, type_.ordered)
 
 
 def without_index(schema: pa.Schema) -> pa.Schema:
-    """A pandas index that has no name is not a feature."""
+    """Drops the columns in which pandas stores an unnamed index, because they are not features."""
     return pa.schema([field for field in schema if not re.fullmatch(r"__index_level_\d+__", field.name)])
 
 
 def narrow(schema: pa.Schema) -> pa.Schema:
-    """With float32 in place of doubles and decimals."""
+    """Returns the schema with float32 instead of doubles and decimals."""
 
     def narrow_leaf(type_: pa.DataType) -> pa.DataType:
         return pa.float32() if plain(type_) == pa.float64() or pa.types.is_decimal(plain(type_)) else type_
 
-    return pa.schema([_rewrite(field, narrow_leaf, field.name) for field in schema])
+    return pa.schema([_map_leaves(field, narrow_leaf, field.name) for field in schema])
+
+
+def _map_leaves(
+    field: pa.Field, convert: Callable[[pa.DataType], pa.DataType], column: str, level: int = 1
+) -> pa.Field:
+    """Applies `convert` to each leaf type. Drops all metadata, except the extension metadata of an unchanged type."""
+    if level > MAX_LEVELS:
+        raise Error(f"column {column} nests deeper than the limit of {MAX_LEVELS} levels")
+    if child_fields := children(field.type):
+        type_ = with_children(field.type, [_map_leaves(child, convert, column, level + 1) for child in child_fields])
+    else:
+        type_ = convert(field.type)
+    extension = {key: value for key, value in (field.metadata or {}).items() if key.startswith(b"ARROW:extension:")}
+    metadata = extension if extension and type_ == field.type else None
+    return pa.field(field.name, type_, field.nullable, metadata)
 
 
 def concat_safe(schema: pa.Schema, *, large: bool = False) -> pa.Schema:
-    """With the nearest types that Arrow joins and shuffles rightly, and with `large`, in any amount."""
-    return pa.schema([_concat_safe(field, large) for field in schema])
+    """Returns the schema with the most similar types that Arrow concatenates and shuffles correctly.
+
+    With `large`, the types have 64-bit offsets and no dictionaries, so that they hold any amount of data.
+    """
+    return pa.schema([_concat_safe_field(field, large) for field in schema])
 
 
-def _concat_safe(field: pa.Field, large: bool) -> pa.Field:
-    type_, inner = plain(field.type), [_concat_safe(child, large) for child in children(field.type)]
+def _concat_safe_field(field: pa.Field, large: bool) -> pa.Field:
+    type_ = plain(field.type)
+    child_fields = [_concat_safe_field(child, large) for child in children(field.type)]
     if arrow_types.is_list(type_) and (large or isinstance(type_, pa.ListViewType | pa.LargeListViewType)):
-        type_ = pa.large_list(inner[0])
-    elif inner:
-        type_ = with_children(type_, inner)
+        type_ = pa.large_list(child_fields[0])
+    elif child_fields:
+        type_ = with_children(type_, child_fields)
     elif isinstance(field.type, pa.DictionaryType) and type_ in (pa.string(), pa.binary()) and not large:
         type_ = field.type
     elif large and type_ in (pa.string(), pa.binary()):
@@ -56,78 +99,73 @@ def _concat_safe(field: pa.Field, large: bool) -> pa.Field:
     return field.with_type(arrow_types.without_view(type_))
 
 
-def _rewrite(field: pa.Field, leaf: Callable[[pa.DataType], pa.DataType], column: str, level: int = 1) -> pa.Field:
-    if level > MAX_LEVELS:
-        raise Error(f"column {column} nests deeper than the limit of {MAX_LEVELS} levels")
-    if inner := children(field.type):
-        type_ = with_children(field.type, [_rewrite(child, leaf, column, level + 1) for child in inner])
-    else:
-        type_ = leaf(field.type)
-    marks = {key: value for key, value in (field.metadata or {}).items() if key.startswith(b"ARROW:extension:")}
-    return pa.field(field.name, type_, field.nullable, marks if marks and type_ == field.type else None)
-
-
 def may_name(name: str, column: str) -> bool:
-    """Whether it is that of the column, or could be that of a field of it."""
+    """Returns whether `name` is the name of the column, or could be the name of a field in the column."""
     return f"{name}.".startswith(f"{column}.")
 
 
 def select(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
-    """The named columns in that order. A name such as `events.kind` keeps just that field of its column."""
+    """Returns the named columns, in the order of `names`. A name such as `events.kind` keeps only that field."""
     if not names:
         raise UsageError("choose at least one column")
-    by_name: dict[str, list[pa.Field]] = {}
+    fields_by_name: dict[str, list[pa.Field]] = {}
     for field in schema:
-        by_name.setdefault(field.name, []).append(field)
-    wanted: dict[str, set[str]] = {}
+        fields_by_name.setdefault(field.name, []).append(field)
+    names_by_column: dict[str, set[str]] = {}
     for name in names:
-        prefixes = [name, *(name[:at] for at, letter in enumerate(name) if letter == ".")]
-        column = next((p for p in prefixes if p in by_name and _prune(by_name[p][0], p, {name}) is not None), None)
+        column = _find_column(name, fields_by_name)
         if column is None:
             raise no_such_column(name, schema)
-        wanted.setdefault(column, set()).add(name)
-    return pa.schema([_prune(field, column, kept) for column, kept in wanted.items() for field in by_name[column]])
+        names_by_column.setdefault(column, set()).add(name)
+    selected = []
+    for column, selected_names in names_by_column.items():
+        selected += [_prune(field, column, selected_names) for field in fields_by_name[column]]
+    return pa.schema(selected)
 
 
-def _prune(field: pa.Field, name: str, wanted: set[str]) -> pa.Field | None:
-    if name in wanted:
+def _find_column(name: str, fields_by_name: dict[str, list[pa.Field]]) -> str | None:
+    """Returns the column that has this name, or that contains a field with this name."""
+    # The name of a column may contain dots, so it could end at any dot.
+    prefixes = [name[:index] for index, character in enumerate(name) if character == "."]
+    for column in (name, *prefixes):
+        if column in fields_by_name and _prune(fields_by_name[column][0], column, {name}) is not None:
+            return column
+    return None
+
+
+def _prune(field: pa.Field, name: str, selected_names: set[str]) -> pa.Field | None:
+    """Returns the field with only its selected descendants, or None if there are none. `name` is its dotted name."""
+    if name in selected_names:
         return field
-    in_list = arrow_types.is_list(plain(field.type))
-    pruned = (_prune(child, name if in_list else f"{name}.{child.name}", wanted) for child in children(field.type))
-    kept = [child for child in pruned if child is not None]
+    is_list = arrow_types.is_list(plain(field.type))
+    kept = []
+    for child in children(field.type):
+        child_name = name if is_list else f"{name}.{child.name}"
+        pruned = _prune(child, child_name, selected_names)
+        if pruned is not None:
+            kept.append(pruned)
     return pa.field(field.name, with_children(field.type, kept), field.nullable) if kept else None
 
 
-class TypeConflictError(Error):
-    """No type holds the values of two others."""
-
-    def __init__(self, name: str, first: str, second: str) -> None:
-        super().__init__(name, first, second)
-        self.name, self.first, self.second = name, first, second
-
-    def between(self, first: str, second: str) -> Error:
-        width = max(len(self.first), len(self.second))
-        return Error(
-            f"column {self.name} has two types, and no one type holds both without loss; cast it or leave it out\n"
-            f"  {self.first:{width}}  in {first}\n  {self.second:{width}}  in {second}"
-        )
-
-
 def unify(first: pa.Schema, second: pa.Schema) -> pa.Schema:
-    """The narrowest schema that holds both without loss. Fields are matched by name, at any depth."""
+    """Returns the narrowest schema that holds the values of both. Fields are matched by name, at any depth."""
     return first if first.equals(second) else pa.schema(_unify_fields(list(first), list(second), ""))
 
 
 def _unify_fields(first: list[pa.Field], second: list[pa.Field], prefix: str) -> list[pa.Field]:
-    others = {field.name: field for field in second}
-    if len(others) < len(second):
-        twice = next(field.name for field in second if others[field.name] is not field)
-        raise Error(f"two columns are called {prefix + twice!r}; rename one")
+    """Unifies the fields that have the same name. A field that only one side has becomes nullable."""
+    unmatched = {field.name: field for field in second}
+    if len(unmatched) < len(second):
+        duplicate = next(field.name for field in second if unmatched[field.name] is not field)
+        raise Error(f"two columns are called {prefix + duplicate!r}; rename one")
     fields = []
     for field in first:
-        other = others.pop(field.name, None)
-        fields.append(field.with_nullable(True) if other is None else _unify_field(field, other, prefix + field.name))
-    return fields + [field.with_nullable(True) for field in others.values()]
+        other = unmatched.pop(field.name, None)
+        if other is None:
+            fields.append(field.with_nullable(True))
+        else:
+            fields.append(_unify_field(field, other, prefix + field.name))
+    return fields + [field.with_nullable(True) for field in unmatched.values()]
 
 
 def _unify_field(first: pa.Field, second: pa.Field, name: str) -> pa.Field:
@@ -150,26 +188,28 @@ def _unify_types(first: pa.DataType, second: pa.DataType, name: str) -> pa.DataT
     if (leaf := _unify_leaves(a, b)) is None:
         raise TypeConflictError(name, format_type(a), format_type(b))
     if isinstance(first, pa.DictionaryType) and isinstance(second, pa.DictionaryType):
-        indices = _unify_leaves(first.index_type, second.index_type) or pa.int64()
-        return pa.dictionary(indices, leaf, first.ordered and second.ordered)
+        index_type = _unify_leaves(first.index_type, second.index_type) or pa.int64()
+        return pa.dictionary(index_type, leaf, first.ordered and second.ordered)
     return leaf
 
 
 def _unify_leaves(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
+    """Returns the narrowest type that holds the values of both, or None if there is no such type."""
     if a == b:
         return a
     for family in (arrow_types.STRINGS, arrow_types.BINARIES):
         if a in family and b in family:
-            return family[1] if family[1] in (a, b) else family[0]
-    if {getattr(a, "tz", None), getattr(b, "tz", None)} <= {"UTC", "Etc/UTC", "+00:00"}:
+            regular, large, _view = family
+            return large if large in (a, b) else regular
+    if getattr(a, "tz", None) in _UTC_NAMES and getattr(b, "tz", None) in _UTC_NAMES:
         b = pa.timestamp(b.unit, a.tz)
-    for whole, other in ((a, b), (b, a)):
-        if cast_loss(whole, other) in ("digits", "range"):  # pyarrow would promote them to a type that loses values.
+    for one, other in ((a, b), (b, a)):
+        if cast_loss(one, other) in ("digits", "range"):  # pyarrow would promote them to a type that loses values.
             return None
-        if pa.types.is_integer(whole) and pa.types.is_decimal(other):  # pyarrow would leave it a digit short.
-            return _unify_leaves(
-                pa.decimal128(len(str(2 ** (whole.bit_width - pa.types.is_signed_integer(whole)))), 0), other
-            )
+        if pa.types.is_integer(one) and pa.types.is_decimal(other):  # pyarrow's result would have one digit too few.
+            value_bits = one.bit_width - 1 if pa.types.is_signed_integer(one) else one.bit_width
+            digits = len(str(2**value_bits))
+            return _unify_leaves(pa.decimal128(digits, 0), other)
     try:
         return pa.unify_schemas([pa.schema({"": a}), pa.schema({"": b})], promote_options="permissive")[0].type
     except (pa.ArrowTypeError, pa.ArrowInvalid):

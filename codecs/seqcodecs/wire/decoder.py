@@ -1,4 +1,4 @@
-"""Records to Columns and Arrow tables."""
+"""Decodes serialized records into Columns and Arrow tables."""
 
 from collections.abc import Iterable
 
@@ -16,29 +16,52 @@ from seqcodecs.spec import Spec
 from seqcodecs.wire.records import Records, group_by_size
 
 _WIRE_DTYPES = {Type.INT: np.int64, Type.FLOAT: np.float32}
+"""The types in which the native codec returns values. It returns doubles and decimals as float64."""
+
+_MAX_CHUNK_BYTES = 64 << 20
+"""How many bytes of records `decode` turns into one chunk of its table."""
+
+
+def decode(records: Iterable[bytes], spec: Spec) -> pa.Table:
+    """Returns the serialized records as a table. A column that a record leaves out is null."""
+    if isinstance(records, bytes):
+        raise Error("decode takes a list of records; put a single one in a list")
+    copied = Records.copy_of(list(records))
+    decoder = Decoder(spec, spec, check_profile=False)
+    tables = []
+    # With no records, one empty range gives an empty table that has the spec's schema.
+    for rows in group_by_size(copied.lengths, _MAX_CHUNK_BYTES) or [slice(0, 0)]:
+        try:
+            tables.append(decoder.table(copied[rows]))
+        except RowError as error:
+            raise error.at(f"record {rows.start + error.row}") from None
+    return pa.concat_tables(tables)
 
 
 class Decoder:
-    """Decodes the part `wanted` (a view) of records that `stored` describes.
+    """Decodes records that the spec `stored` describes. It returns only the columns of `view`, a view of that spec.
 
-    Unless `strict`, keys that neither has are passed over. Unless `check_profile`, any list length and any null will do.
+    With `strict`, a key that is in neither spec is an error. Otherwise, it is skipped.
+    With `check_profile`, list lengths and nulls are checked against the profile of `view`.
     """
 
-    def __init__(self, stored: Spec, wanted: Spec, *, strict: bool = True, check_profile: bool = True) -> None:
-        self.spec, self._check_profile = wanted, check_profile
-        names = {key.name for key in wanted.plan.keys}
-        self._native = wanted.plan.compile(tuple(k for k in stored.plan.keys if k.name not in names), strict=strict)
-        self._dtypes = [_WIRE_DTYPES.get(node.type, np.float64) for node in wanted.plan.nodes]
-        self._retyped = [node for node in wanted.plan.leaves if node.type in _WIRE_DTYPES and _needs_retyping(node)]
+    def __init__(self, stored: Spec, view: Spec, *, strict: bool = True, check_profile: bool = True) -> None:
+        self.spec = view
+        self._check_profile = check_profile
+        selected_names = {key.name for key in view.plan.keys}
+        ignored_keys = tuple(key for key in stored.plan.keys if key.name not in selected_names)
+        self._native_plan = view.plan.compile(ignored_keys, strict=strict)
+        self._dtypes = [_WIRE_DTYPES.get(node.type, np.float64) for node in view.plan.nodes]
+        self._leaves_to_cast = [node for node in view.plan.leaves if node.type in _WIRE_DTYPES and _needs_cast(node)]
 
     def columns(self, records: Records) -> Columns:
         try:
-            parts = _native.decode(self._native, records.addresses, records.lengths)
+            buffers = _native.decode(self._native_plan, records.addresses, records.lengths)
         except _native.Fault:
-            raise self._first_fault(records) from None
-        columns = Columns(self.spec.plan, len(records), list(map(Column.from_native, parts, self._dtypes)))
-        for node in self._retyped:
-            _retype(columns, node)
+            raise self._find_first_error(records) from None
+        columns = Columns(self.spec.plan, len(records), list(map(Column.from_native, buffers, self._dtypes)))
+        for node in self._leaves_to_cast:
+            _cast_from_wire(columns, node)
         if self._check_profile:
             check(columns, self.spec.profile.lengths, self.spec.profile.nulls)
         return columns
@@ -46,59 +69,65 @@ class Decoder:
     def table(self, records: Records) -> pa.Table:
         columns = self.columns(records)
         if self.spec.layout.foreign:
-            _require_text(columns)
+            _check_utf8(columns)
         try:
             return pa.Table.from_batches([rebuild(columns, self.spec.profile.categories)])
         except TooManyRowsError:
-            if (half := len(records) // 2) == 0:
+            middle = len(records) // 2
+            if middle == 0:
                 raise
-            return pa.concat_tables([self.table(records[:half]), self.table(records[half:])])
+            return pa.concat_tables([self.table(records[:middle]), self.table(records[middle:])])
 
-    def _first_fault(self, records: Records) -> RowError:
-        """Finds the record by halving, which keeps the counting of rows out of the fast loops."""
-        start, stop, fault = 0, len(records), None
+    def _find_first_error(self, records: Records) -> RowError:
+        """Finds the first bad record by binary search, so that the native loops do not have to count rows."""
+        start, stop = 0, len(records)
+        fault = None
         while fault is None or stop - start > 1:
             middle = (start + stop + 1) // 2
             try:
-                _native.decode(self._native, records.addresses[start:middle], records.lengths[start:middle])
+                _native.decode(self._native_plan, records.addresses[start:middle], records.lengths[start:middle])
                 start, fault = middle, None
-            except _native.Fault as found:
-                stop, fault = middle, found
-        cause, key, _, mismatch = fault.args
-        return (MismatchError if mismatch else RowError)(start, key.decode(errors="backslashreplace") or None, cause)
+            except _native.Fault as error:
+                stop, fault = middle, error
+        cause, key, _, is_mismatch = fault.args
+        column = key.decode(errors="backslashreplace") or None
+        error_class = MismatchError if is_mismatch else RowError
+        return error_class(start, column, cause)
 
 
-def _needs_retyping(node: Node) -> bool:
-    return (
-        node.arrow == pa.null()
-        or node.arrow.bit_width < (64 if node.type is Type.INT else 32)
-        or node.dtype.kind == "u"
-    )
+def _needs_cast(node: Node) -> bool:
+    """Returns whether an integer or float leaf has another type than the int64 or float32 that records store."""
+    wire_bits = 64 if node.type is Type.INT else 32
+    return node.arrow == pa.null() or node.arrow.bit_width < wire_bits or node.dtype.kind == "u"
 
 
-def _retype(columns: Columns, node: Node) -> None:
+def _cast_from_wire(columns: Columns, node: Node) -> None:
+    """Casts the leaf's values in `columns` to the leaf's type. Raises a MismatchError if a value does not fit."""
     column = columns.nodes[node.index]
     wide = column.values
-    if node.arrow == pa.uint64():
+    if node.arrow == pa.uint64():  # It is stored as the int64 with the same bits.
         columns.nodes[node.index] = column._replace(values=wide.view(np.uint64))
         return
     if node.arrow == pa.null():
-        values, lost = wide, np.ones(len(wide), np.bool_) if column.nulls is None else ~column.nulls
+        values = wide
+        lost = np.ones(len(wide), np.bool_) if column.nulls is None else ~column.nulls
     elif node.type is Type.FLOAT:
         with np.errstate(all="ignore"):
             values = wide.astype(node.dtype)
             lost = (values != wide) & ~np.isnan(wide)
     else:
+        # A 32-bit date or time must fit in int32, but it stays int64 in a Column.
         narrow = wide.astype(np.int32 if pa.types.is_temporal(node.arrow) else node.dtype)
-        values, lost = narrow if narrow.dtype == node.dtype else wide, narrow != wide
+        values = narrow if narrow.dtype == node.dtype else wide
+        lost = narrow != wide
     if lost.any():
         entry = int(lost.argmax())
         raise MismatchError(columns.row_of(node, entry), node.name, f"{wide[entry]} does not fit the type {node.arrow}")
     columns.nodes[node.index] = column._replace(values=values)
 
 
-def _require_text(columns: Columns) -> None:
-    """Other tools' records may hold any bytes, and Arrow's strings must be UTF-8."""
+def _check_utf8(columns: Columns) -> None:
+    """Checks that all strings are UTF-8, as Arrow requires. Other tools' records may contain any bytes."""
     for node in columns.plan.leaves:
         if node.arrow in arrow_types.STRINGS:
             column = columns.nodes[node.index]
@@ -106,20 +135,9 @@ def _require_text(columns: Columns) -> None:
             try:
                 pa.Array.from_buffers(pa.large_string(), len(column.offsets) - 1, buffers).validate(full=True)
             except pa.ArrowInvalid:
-                entry = next(i for i, s in enumerate(column.strings()) if s.decode(errors="replace").encode() != s)
+                entry = next(index for index, value in enumerate(column.strings()) if not _is_utf8(value))
                 raise MismatchError(columns.row_of(node, entry), node.name, "its bytes are not UTF-8 text") from None
 
 
-def decode(records: Iterable[bytes], spec: Spec) -> pa.Table:
-    """The table of some serialized records. A column that a record leaves out is null."""
-    if isinstance(records, bytes):
-        raise Error("decode takes a list of records; put a single one in a list")
-    held = Records.copy_of(list(records))
-    decoder = Decoder(spec, spec, check_profile=False)
-    tables = []
-    for run in group_by_size(held.lengths, 64 << 20) or [slice(0, 0)]:
-        try:
-            tables.append(decoder.table(held[run]))
-        except RowError as error:
-            raise error.at(f"record {run.start + error.row}") from None
-    return pa.concat_tables(tables)
+def _is_utf8(value: bytes) -> bool:
+    return value.decode(errors="replace").encode() == value

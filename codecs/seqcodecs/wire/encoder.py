@@ -1,4 +1,4 @@
-"""Arrow tables to records."""
+"""Encodes Arrow tables as serialized records."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,17 +18,39 @@ from seqcodecs.spec import Spec
 from seqcodecs.wire.records import FRAME_BYTES, HEADER_BYTES
 
 BATCH_BYTES = 8 << 20
-"""Large enough to hide Python's share of the work, small enough to stay in the processor's cache."""
+"""The size of a batch to encode: large enough that Python's overhead is small, but small enough for the CPU cache."""
+
+
+def encode(table: Any, spec: Spec) -> list[bytes]:
+    """Returns one serialized record for each row of a pyarrow Table, or of anything that `pyarrow.table` takes.
+
+    Only the columns that are in both the table and the spec are encoded. So a table for serving may omit the label.
+    """
+    table = table if isinstance(table, pa.Table) else pa.table(table)
+    table_names = set(table.column_names)
+    common_names = [name for name in spec.schema.names if name in table_names]
+    if not common_names:
+        raise Error(f"the table has none of the spec's columns ({', '.join(spec.schema.names[:30])})")
+    encoder = Encoder(spec.view(common_names).plan)
+    records: list[bytes] = []
+    for batch in split_by_size(table.select(common_names)):
+        try:
+            columns = encoder.flatten(batch)
+            check(columns, spec.profile.lengths, spec.profile.nulls)
+            records += encoder.encode(columns).records()
+        except RowError as error:
+            raise error.at(f"row {len(records) + error.row}") from None
+    return records
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A run of TFRecord frames, one for each row."""
+    """Consecutive TFRecord frames, one for each row."""
 
     data: Array
     offsets: Array  # Where in `data` each frame starts, and where the last one ends.
     checksums: Array  # uint32: each record's masked CRC-32C.
-    exact_bytes: int = 0
+    exact_bytes: int = 0  # The bytes that the #exact keys use. It is 0 in the result of slicing or `take`.
 
     def __len__(self) -> int:
         return len(self.checksums)
@@ -38,6 +60,7 @@ class Encoded:
         return Encoded(self.data, self.offsets[start : stop + 1], self.checksums[start:stop])
 
     def take(self, order: Array) -> "Encoded":
+        """Returns a copy of the frames at the indexes in `order`."""
         buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.data)]
         _, offsets, data = pa.Array.from_buffers(pa.large_binary(), len(self), buffers).take(order).buffers()
         return Encoded(
@@ -45,34 +68,42 @@ class Encoded:
         )
 
     def records(self) -> list[bytes]:
-        """Without their frames."""
-        footer = FRAME_BYTES - HEADER_BYTES
-        return [self.data[a + HEADER_BYTES : b - footer].tobytes() for a, b in pairwise(self.offsets.tolist())]
+        """Returns the records without their frames."""
+        footer_bytes = FRAME_BYTES - HEADER_BYTES
+        frames = pairwise(self.offsets.tolist())
+        return [self.data[start + HEADER_BYTES : stop - footer_bytes].tobytes() for start, stop in frames]
 
 
 class Encoder:
+    """Encodes batches in two stages, `flatten` and `encode`, so that a caller can inspect the Columns in between."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self._native = plan.compile()
+        self._native_plan = plan.compile()
 
     def flatten(self, batch: pa.RecordBatch) -> Columns:
         return flatten(batch, self.plan, keep_doubles=True)
 
     def encode(self, columns: Columns) -> Encoded:
-        wire = [_for_the_wire(node, column) for node, column in zip(self.plan.nodes, columns.nodes, strict=True)]
+        wire = [_widen_for_wire(node, column) for node, column in zip(self.plan.nodes, columns.nodes, strict=True)]
         try:
-            data, offsets, checksums, exact_bytes, overflowed = _native.encode(self._native, wire, columns.rows)
+            data, offsets, checksums, exact_bytes, overflowed = _native.encode(self._native_plan, wire, columns.rows)
         except _native.Fault as fault:
             cause, _, row, _ = fault.args
-            raise (RowError(row, None, cause) if row >= 0 else Error(cause)) from None
-        for node in self.plan.leaves if overflowed else ():
-            if node.type is Type.FLOAT:
-                refuse_overflow(columns, node, columns.nodes[node.index].values, "use --doubles exact")
-        data, offsets = np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64)
+            if row >= 0:
+                raise RowError(row, None, cause) from None
+            raise Error(cause) from None
+        if overflowed:  # The native encoder does not say which value overflowed, so search for it.
+            for node in self.plan.leaves:
+                if node.type is Type.FLOAT:
+                    refuse_overflow(columns, node, columns.nodes[node.index].values, "use --doubles exact")
+        data = np.frombuffer(data, np.uint8)
+        offsets = np.frombuffer(offsets, np.int64)
         return Encoded(data, offsets, np.frombuffer(checksums, np.uint32), exact_bytes)
 
 
-def _for_the_wire(node: Node, column: Column) -> Column:
+def _widen_for_wire(node: Node, column: Column) -> Column:
+    """Widens small integers to int64 and float16 to float32, which are the types that the native encoder takes."""
     if node.type is Type.INT and column.values.itemsize < 8:
         return column._replace(values=column.values.astype(np.int64))
     if node.type is Type.FLOAT and column.values.itemsize < 4:
@@ -80,48 +111,36 @@ def _for_the_wire(node: Node, column: Column) -> Column:
     return column
 
 
-def split_by_size(table: pa.Table | pa.RecordBatch, most: int = BATCH_BYTES) -> Iterator[pa.RecordBatch]:
-    """The rows in batches of about `most` bytes or fewer, without copying."""
-    for batch in table.to_batches() if isinstance(table, pa.Table) else [table]:
+def split_by_size(table: pa.Table | pa.RecordBatch, max_bytes: int = BATCH_BYTES) -> Iterator[pa.RecordBatch]:
+    """Yields the rows in batches of about `max_bytes` or less, without copying. No batch is empty."""
+    batches = table.to_batches() if isinstance(table, pa.Table) else [table]
+    for batch in batches:
         size = decoded_size(batch)
-        if size <= 2 * most or batch.num_rows == 1:
-            yield from [batch] if batch.num_rows else []
+        if size <= 2 * max_bytes or batch.num_rows == 1:
+            if batch.num_rows:
+                yield batch
             continue
-        step = max(1, batch.num_rows * most // size)
-        for start in range(0, batch.num_rows, step):
-            piece = batch.slice(start, step)
-            # Rows may differ in size. What slices share, such as a dictionary, does not shrink with them.
-            yield from split_by_size(piece, most) if decoded_size(piece) < size * 0.9 else [piece]
+        rows_per_slice = max(1, batch.num_rows * max_bytes // size)
+        for start in range(0, batch.num_rows, rows_per_slice):
+            sliced = batch.slice(start, rows_per_slice)
+            # Rows differ in size, so a slice may still be too large. But if the slice is hardly smaller than the
+            # batch, its size may come from shared data such as a dictionary, and cutting it again would not help.
+            if decoded_size(sliced) < size * 0.9:
+                yield from split_by_size(sliced, max_bytes)
+            else:
+                yield sliced
 
 
 def decoded_size(batch: pa.RecordBatch) -> int:
-    """About how many bytes the rows take as records."""
+    """Estimates how many bytes the rows take as records."""
     try:
         size = batch.nbytes
-    except pa.ArrowTypeError:  # Arrow cannot size a slice of view arrays.
+    except pa.ArrowTypeError:  # Arrow cannot compute the size of a slice of view arrays.
         size = batch.get_total_buffer_size()
-    for at, type_ in enumerate(batch.schema.types):
-        if isinstance(type_, pa.DictionaryType) and len(values := batch.column(at).dictionary):
-            size += len(batch) * values.get_total_buffer_size() // len(values)
-    return size + batch.num_rows * (FRAME_BYTES + 8 * batch.num_columns)
-
-
-def encode(table: Any, spec: Spec) -> list[bytes]:
-    """One serialized record for each row of a pyarrow Table, or of anything that `pyarrow.table` takes.
-
-    Columns that the table lacks, such as a label when serving, are left out, as are those that the spec lacks.
-    """
-    table = table if isinstance(table, pa.Table) else pa.table(table)
-    names = set(table.column_names)
-    if not (shared := [name for name in spec.schema.names if name in names]):
-        raise Error(f"the table has none of the spec's columns ({', '.join(spec.schema.names[:30])})")
-    encoder = Encoder(spec.view(shared).plan)
-    records: list[bytes] = []
-    for batch in split_by_size(table.select(shared)):
-        try:
-            columns = encoder.flatten(batch)
-            check(columns, spec.profile.lengths, spec.profile.nulls)
-            records += encoder.encode(columns).records()
-        except RowError as error:
-            raise error.at(f"row {len(records) + error.row}") from None
-    return records
+    for index, type_ in enumerate(batch.schema.types):
+        if isinstance(type_, pa.DictionaryType):
+            dictionary = batch.column(index).dictionary
+            if len(dictionary):  # A record stores the value and not its index, so add an average value for each row.
+                size += len(batch) * dictionary.get_total_buffer_size() // len(dictionary)
+    overhead_per_row = FRAME_BYTES + 8 * batch.num_columns
+    return size + batch.num_rows * overhead_per_row

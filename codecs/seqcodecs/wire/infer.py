@@ -1,4 +1,4 @@
-"""A spec for other tools' records, from what they hold."""
+"""Infers a spec from the content of records that other tools wrote."""
 
 from dataclasses import dataclass, field
 
@@ -11,28 +11,29 @@ from seqcodecs.profile import Profile
 from seqcodecs.spec import Spec
 from seqcodecs.wire.records import Records
 
-_TYPES = {Kind.BYTES: pa.binary(), Kind.FLOAT: pa.float32(), Kind.INT: pa.int64()}
-_LISTS = {Kind.BYTES: "a BytesList", Kind.FLOAT: "a FloatList", Kind.INT: "an Int64List"}
-_NO_KIND = 1
+_ARROW_TYPES = {Kind.BYTES: pa.binary(), Kind.FLOAT: pa.float32(), Kind.INT: pa.int64()}
+_KIND_NAMES = {Kind.BYTES: "a BytesList", Kind.FLOAT: "a FloatList", Kind.INT: "an Int64List"}
+_NO_KIND = 1  # The bit in `KeyStats.kinds` for a Feature that has no kind.
 
 
 @dataclass
 class KeyStats:
-    """What was seen under one key."""
+    """The statistics of one key."""
 
     in_feature_lists: bool
-    kinds: int = 0  # One bit for each Kind, and bit 0 for a Feature with none.
-    rows: int = 0
+    kinds: int = 0  # One bit for each Kind that was seen, and bit 0 for a Feature that has no kind.
+    rows: int = 0  # The number of records that have the key.
     bytes: int = 0
-    steps: set[int] = field(default_factory=set)  # The least and most of each run of records.
-    values: set[int] = field(default_factory=set)
+    # Each call of `observe` adds its minimum and maximum to these sets, which is enough to detect a fixed length.
+    time_step_counts: set[int] = field(default_factory=set)  # Time steps in a FeatureList.
+    value_counts: set[int] = field(default_factory=set)  # Values in a Feature.
 
-    def found_kinds(self) -> list[Kind]:
-        return [kind for kind in Kind if self.kinds >> kind & 1]
+    def seen_kinds(self) -> list[Kind]:
+        return [kind for kind in Kind if self.kinds & (1 << kind)]
 
 
 class Survey:
-    """Grows as it sees records."""
+    """Collects statistics about the keys of records, and infers a spec from them."""
 
     def __init__(self) -> None:
         self.rows = 0
@@ -40,49 +41,66 @@ class Survey:
 
     def observe(self, records: Records) -> None:
         try:
-            found = _native.survey(records.addresses, records.lengths)
+            results = _native.survey(records.addresses, records.lengths)
         except _native.Fault as fault:
-            raise RowError(fault.args[2], None, fault.args[0]) from None
+            cause, _, row, _ = fault.args
+            raise RowError(row, None, cause) from None
         self.rows += len(records)
-        for name, in_feature_lists, kinds, rows, size, steps, values in found:
+        for name, in_feature_lists, kinds, rows, size, (min_steps, max_steps), (min_values, max_values) in results:
             key = name.decode(errors="replace")
-            # A message that wraps Examples can pass for one whose keys are their entries, and whose Features are empty.
+            # A message that wraps Examples can also be parsed as an Example. Each key is then a serialized map entry,
+            # which starts with the byte "\n", and its Feature is empty.
             if key.encode() != name or (key.startswith("\n") and kinds <= _NO_KIND):
                 raise Error("the records are neither tf.train.Example nor tf.train.SequenceExample: a key is not text")
-            seen = self.keys.setdefault(key, KeyStats(in_feature_lists))
-            seen.kinds |= kinds
-            seen.rows += rows
-            seen.bytes += size
-            seen.steps.update(steps if steps[1] >= 0 else ())
-            seen.values.update(values if values[1] >= 0 else ())
-            if seen.in_feature_lists != in_feature_lists:
+            stats = self.keys.setdefault(key, KeyStats(in_feature_lists))
+            stats.kinds |= kinds
+            stats.rows += rows
+            stats.bytes += size
+            # A maximum is -1 if there was nothing to count.
+            if max_steps >= 0:
+                stats.time_step_counts.update((min_steps, max_steps))
+            if max_values >= 0:
+                stats.value_counts.update((min_values, max_values))
+            if stats.in_feature_lists != in_feature_lists:
                 raise Error(
                     f"the key {key!r} is both in context and in feature_lists, and a table has one column of a name"
                 )
-            if len(kinds_seen := seen.found_kinds()) > 1:
-                raise Error(f"the key {key!r} holds both {_LISTS[kinds_seen[0]]} and {_LISTS[kinds_seen[1]]}")
+            seen_kinds = stats.seen_kinds()
+            if len(seen_kinds) > 1:
+                raise Error(f"the key {key!r} holds both {_KIND_NAMES[seen_kinds[0]]} and {_KIND_NAMES[seen_kinds[1]]}")
         if len(self.keys) > MAX_LEAVES:
             raise Error(f"the records have more keys than the limit of {MAX_LEAVES:,}")
 
-    def spec(self, how: str) -> Spec:
-        """One value everywhere is a scalar, other counts are a list, and a feature list is a list of lists."""
-        fields, profile = [], Profile()
-        for name, seen in sorted(self.keys.items()):
-            type_ = next((_TYPES[kind] for kind in seen.found_kinds()), pa.null())
-            if seen.rows < self.rows:
+    def spec(self, inferred: str) -> Spec:
+        """Returns the spec of the observed records. `inferred` is "sample" or "scan".
+
+        A context key is a scalar if it always has one value, and otherwise a list. A FeatureList is a list of lists.
+        """
+        fields = []
+        profile = Profile()
+        for name, stats in sorted(self.keys.items()):
+            kinds = stats.seen_kinds()
+            type_ = _ARROW_TYPES[kinds[0]] if kinds else pa.null()
+            if stats.rows < self.rows:
                 profile.nulls.add((name, 0))
-            if seen.in_feature_lists or seen.values - {1}:
+            if stats.in_feature_lists:
+                type_ = pa.list_(pa.list_(type_))
+                profile.lengths[name, 1] = _fixed_length(stats.value_counts)
+                profile.lengths[name, 0] = _fixed_length(stats.time_step_counts)
+                if stats.kinds & _NO_KIND:
+                    profile.nulls.add((name, 1))
+            elif any(count != 1 for count in stats.value_counts):
                 type_ = pa.list_(type_)
-                profile.lengths[name, int(seen.in_feature_lists)] = _only(seen.values)
-            if seen.in_feature_lists:
-                type_ = pa.list_(type_)
-                profile.lengths[name, 0] = _only(seen.steps)
-                profile.nulls |= {(name, 1)} if seen.kinds & _NO_KIND else set()
+                profile.lengths[name, 0] = _fixed_length(stats.value_counts)
             fields.append(pa.field(name, type_))
         schema = pa.schema(fields)
-        layout = Layout(example=not any(seen.in_feature_lists for seen in self.keys.values()), foreign=True)
-        return Spec(schema, layout, profile.finalized(make_plan(schema, layout)), inferred=how)
+        layout = Layout(example=not any(stats.in_feature_lists for stats in self.keys.values()), foreign=True)
+        return Spec(schema, layout, profile.finalized(make_plan(schema, layout)), inferred=inferred)
 
 
-def _only(lengths: set[int]) -> int | None:
-    return (min(lengths) or None) if len(lengths) == 1 else None
+def _fixed_length(lengths: set[int]) -> int | None:
+    """Returns the length that all lists have. Returns None if the lengths vary, or if all lists are empty."""
+    if len(lengths) != 1:
+        return None
+    (length,) = lengths
+    return length or None

@@ -9,24 +9,25 @@ import numpy as np
 from seqcodecs import _native
 from seqcodecs.columns import Array, offsets_of
 
-HEADER_BYTES = 12
-FRAME_BYTES = 16
+HEADER_BYTES = 12  # The record's length (8 bytes), and the checksum of that length.
+FRAME_BYTES = 16  # The header, and the checksum that follows the record.
 
+TRUNCATED = -3
+BAD_COMPRESSION = -5
 DAMAGE = {
     -1: "the record does not match its checksum",
     -2: "the record's length does not match its checksum",
-    -3: "the file is cut short inside a record",
+    TRUNCATED: "the file is cut short inside a record",
     -4: "the record claims more than protobuf's limit of 2 GB",
-    -5: "the compressed data is damaged or cut short",
+    BAD_COMPRESSION: "the compressed data is damaged or cut short",
 }
-"""What a negative length means. All but the last are in framing.h too."""
-TRUNCATED, BAD_COMPRESSION = -3, -5
+"""The meaning of each negative record length. All codes except BAD_COMPRESSION are also defined in framing.h."""
 
 masked_crc = _native.masked_crc
 
 
 def allocate(size: int) -> Array:
-    """Memory that records may be decoded from."""
+    """Returns uninitialized memory for records. The decoder reads past their end, so it needs this padded memory."""
     return np.frombuffer(_native.allocate(size), np.uint8)
 
 
@@ -36,17 +37,17 @@ def address_of(data: Array) -> int:
 
 @dataclass(frozen=True)
 class Records:
-    """Points at records, so that shuffling them moves no bytes."""
+    """The addresses and lengths of serialized records. Slicing or shuffling them copies no record bytes."""
 
-    memory: tuple[Any, ...]  # Keeps them alive.
+    memory: tuple[Any, ...]  # The buffers that contain the records. This reference keeps them from being freed.
     addresses: Array  # int64
     lengths: Array  # int64
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, which: slice | Array) -> "Records":
-        return Records(self.memory, self.addresses[which], self.lengths[which])
+    def __getitem__(self, index: slice | Array) -> "Records":
+        return Records(self.memory, self.addresses[index], self.lengths[index])
 
     @classmethod
     def copy_of(cls, records: Sequence[bytes]) -> "Records":
@@ -57,36 +58,47 @@ class Records:
         return cls((memory,), offsets[:-1] + address_of(memory), lengths)
 
     @classmethod
-    def join(cls, parts: Iterable["Records"]) -> "Records":
-        parts = list(parts)
-        memory = {id(owner): owner for part in parts for owner in part.memory}
-        addresses = np.concatenate([part.addresses for part in parts])
-        return cls(tuple(memory.values()), addresses, np.concatenate([part.lengths for part in parts]))
+    def join(cls, groups: Iterable["Records"]) -> "Records":
+        """Concatenates the groups, without copying the records."""
+        groups = list(groups)
+        buffers_by_id = {id(buffer): buffer for group in groups for buffer in group.memory}
+        addresses = np.concatenate([group.addresses for group in groups])
+        lengths = np.concatenate([group.lengths for group in groups])
+        return cls(tuple(buffers_by_id.values()), addresses, lengths)
 
 
 @dataclass(frozen=True)
 class Frames:
+    """The frames that `split_frames` found in a buffer."""
+
     offsets: Array  # Where each frame starts.
-    lengths: Array  # Of its record, or a key of DAMAGE.
-    consumed: int
-    wanted: int  # The size of the unfinished frame after those, where it is known.
+    lengths: Array  # The length of each frame's record, or a key of DAMAGE.
+    consumed: int  # The number of bytes up to the end of the last of these frames.
+    wanted: int  # The size of the incomplete frame that follows, or 0 if it is unknown.
 
 
 def split_frames(data: Array, *, last: bool) -> Frames:
-    """Finds and checks the frames in `data`. Unless `last`, an unfinished one at the end is not consumed."""
+    """Finds and checks the frames in `data`.
+
+    `last` means that no more data follows. Otherwise, an incomplete frame at the end is not consumed.
+    """
     offsets, lengths, consumed, wanted = _native.split(data, last)
     return Frames(np.frombuffer(offsets, np.int64), np.frombuffer(lengths, np.int64), consumed, wanted)
 
 
 def starts_with_frame(data: bytes) -> bool:
+    """Returns whether `data` starts with a frame header whose checksum is correct."""
     return len(data) >= HEADER_BYTES and masked_crc(data[:8]) == int.from_bytes(data[8:12], "little")
 
 
-def group_by_size(sizes: Array, most: int) -> list[slice]:
-    """Cuts items into runs whose sizes add up to at most `most`, or of one item."""
-    ends, runs, start = offsets_of(sizes), [], 0
+def group_by_size(sizes: Array, max_size: int) -> list[slice]:
+    """Cuts the items into ranges whose total size is at most `max_size`. A larger item gets a range of its own."""
+    offsets = offsets_of(sizes)
+    groups = []
+    start = 0
     while start < len(sizes):
-        stop = max(start + 1, int(np.searchsorted(ends, ends[start] + most, "right")) - 1)
-        runs.append(slice(start, stop))
+        stop = int(np.searchsorted(offsets, offsets[start] + max_size, "right")) - 1
+        stop = max(stop, start + 1)
+        groups.append(slice(start, stop))
         start = stop
-    return runs
+    return groups
