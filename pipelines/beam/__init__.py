@@ -1,4 +1,4 @@
-"""Records in Beam pipelines."""
+"""Beam transforms that read and write TFRecord datasets."""
 
 from .read import ReadRecords
 from .write import WriteRecords

@@ -1,4 +1,4 @@
-"""The Beam engine: runs the tasks as a pipeline, and reads back the receipts that they leave in the output."""
+"""The Beam engine: runs a conversion's tasks as a pipeline, and reads the receipts that they write."""
 
 import logging
 import threading
@@ -23,11 +23,12 @@ from ..remote.errors import MARK, from_text
 from ..tasks.engine import Deferred, RunTasks
 from ..tasks.plan import Task
 from . import steps
-from .runners import configure, is_dataflow, is_local, only_builds, stage
+from .runners import configure, is_build_only, is_dataflow, is_local, stage
 from .transport import Payload
 
 
 def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks | Deferred:
+    """Sets up the runner. Returns Deferred if the driver will not wait for the job to run."""
     runner, options = configure(arguments, job.options.workers)
     sources = package.user_sources(job.transform.call) if job.transform else {}
     payload = Payload.of(job, sources)
@@ -36,78 +37,82 @@ def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> Ru
         pipeline = beam.Pipeline(runner, options)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    if is_dataflow(runner) and (only_builds(options) or options.view_as(StandardOptions).no_wait_until_finish):
-        return Deferred(partial(_build, pipeline, sources))
+    if is_dataflow(runner) and (is_build_only(options) or options.view_as(StandardOptions).no_wait_until_finish):
+        return Deferred(partial(_submit, pipeline, sources))
     return partial(_run_tasks, pipeline, job, payload)
 
 
-def _build(
+def _submit(
     pipeline: beam.Pipeline, sources: Mapping[str, bytes], transaction: Transaction, tasks: Sequence[Task]
 ) -> None:
+    """Builds or submits a job that commits by itself, and does not wait for it."""
     steps.add_conversion(pipeline, transaction, tasks, sources)
-    with _explaining(pipeline):
+    with _translate_errors(pipeline):
         result = pipeline.run()
     if not transaction.job.options.quiet:
-        done = "Built a job" if only_builds(pipeline.options) else f"Submitted the job {result.job_id()}"
-        print(f"{done}, which writes {transaction.job.output} when it runs.")
+        action = "Built a job" if is_build_only(pipeline.options) else f"Submitted the job {result.job_id()}"
+        print(f"{action}, which writes {transaction.job.output} when it runs.")
 
 
 def _run_tasks(
     pipeline: beam.Pipeline, job: Job, payload: Payload[Job], tasks: Sequence[Task], on_rows: Callable[[int], object]
 ) -> list[Receipt]:
-    stop = job.work / f"stop-{uuid.uuid4().hex}"
-    steps.add_tasks(pipeline, payload, tasks, stop, remote=not is_local(pipeline.runner))
-    rows = {f"{part.number}.json": part.rows for task in tasks for part in task}
-    with _watching(job.work, dict(rows), on_rows), _explaining(pipeline):
+    stop_file = job.work / f"stop-{uuid.uuid4().hex}"
+    steps.add_tasks(pipeline, payload, tasks, stop_file, remote=not is_local(pipeline.runner))
+    rows_by_receipt = {f"{part.number}.json": part.rows for task in tasks for part in task}
+    with _report_progress(job.work, dict(rows_by_receipt), on_rows), _translate_errors(pipeline):
         try:
             state = pipeline.run().wait_until_finish()
         except KeyboardInterrupt:
-            steps.signal(stop)
+            steps.request_stop(stop_file)
             raise
         except Exception:
-            _raise_noted(stop)
+            _raise_worker_error(stop_file)
             raise
-    _raise_noted(stop)
+    _raise_worker_error(stop_file)
     if state != PipelineState.DONE:
         raise TransientError(f"the Beam job ended as {state}")
-    return parallel_map(partial(_read_receipt, job), list(rows))
+    return parallel_map(partial(_read_receipt, job), list(rows_by_receipt))
 
 
-def _raise_noted(stop: Location) -> None:
-    if error := from_text((stop.read() or b"").decode()):
+def _raise_worker_error(stop_file: Location) -> None:
+    """Raises the error that a worker wrote to the stop file, if there is one."""
+    if error := from_text((stop_file.read() or b"").decode()):
         raise error from None
 
 
 def _read_receipt(job: Job, name: str) -> Receipt:
-    if (text := (job.work / name).read()) is None:
+    text = (job.work / name).read()
+    if text is None:
         raise TransientError(f"the job is done, but {job.work / name} is not there; do all workers see {job.output}?")
     return Receipt.from_json(text, job.contract.spec.plan)
 
 
 @contextmanager
-def _explaining(pipeline: beam.Pipeline) -> Iterator[None]:
+def _translate_errors(pipeline: beam.Pipeline) -> Iterator[None]:
+    """Raises the seqrecords error that a runner's exception contains. Other remote failures count as transient."""
     try:
-        with unlogged():
+        with _hide_tracebacks():
             yield
     except Error:
         raise
     except Exception as error:
-        if ours := from_text(str(error)):
-            raise ours from None
+        if original := from_text(str(error)):
+            raise original from None
         if is_local(pipeline.runner):
             raise
         raise TransientError(f"the Beam job failed: {error}") from error
 
 
 @contextmanager
-def _watching(work: Location, awaited: dict[str, int], on_rows: Callable[[int], object]) -> Iterator[None]:
-    """Reports the rows of each part as its receipt appears."""
+def _report_progress(work: Location, pending_rows: dict[str, int], on_rows: Callable[[int], object]) -> Iterator[None]:
+    """Reports the rows of each part when its receipt appears. The keys of `pending_rows` are the receipts' names."""
     ended = threading.Event()
 
     def watch() -> None:
         while not ended.wait(0.5 if work.is_local else 10):
             with suppress(Error):
-                on_rows(sum(awaited.pop(name, 0) for name in work.list(recursive=False)))
+                on_rows(sum(pending_rows.pop(name, 0) for name in work.list(recursive=False)))
 
     watcher = threading.Thread(target=watch, name="seqrecords-progress", daemon=True)
     watcher.start()
@@ -116,21 +121,21 @@ def _watching(work: Location, awaited: dict[str, int], on_rows: Callable[[int], 
     finally:
         ended.set()
         watcher.join()
-    on_rows(sum(awaited.values()))
+    on_rows(sum(pending_rows.values()))
 
 
 @contextmanager
-def unlogged() -> Iterator[None]:
-    """Keeps Beam from logging the tracebacks of errors that the user is about to be told of."""
+def _hide_tracebacks() -> Iterator[None]:
+    """Stops Beam from logging the tracebacks of seqrecords errors, because the driver raises those errors itself."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def should_log(record: logging.LogRecord) -> bool:
         return MARK not in record.getMessage()
 
     handlers = list(logging.getLogger().handlers)
     for handler in handlers:
-        handler.addFilter(is_news)
+        handler.addFilter(should_log)
     try:
         yield
     finally:
         for handler in handlers:
-            handler.removeFilter(is_news)
+            handler.removeFilter(should_log)

@@ -1,4 +1,4 @@
-"""ReadRecords: plan the pieces from the spec or the listing, and decode each on a worker."""
+"""ReadRecords: divides the shards into ranges of blocks, and decodes each range on a worker."""
 
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,14 +19,14 @@ from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from seqcodecs import Error, Spec
 
 from .runners import stage
-from .steps import count
+from .steps import increment_counters
 from .transport import Distribute
 
 PIECE_BYTES = 64_000_000
 
 
 class ReadRecords(beam.PTransform):
-    """Gives Arrow tables of converted datasets or of other tools' TFRecords. The arguments are `readers.load`'s."""
+    """Reads converted datasets, or other tools' TFRecords, as Arrow tables. It takes `readers.load`'s arguments."""
 
     def __init__(
         self,
@@ -38,54 +38,59 @@ class ReadRecords(beam.PTransform):
         on_error: str = "raise",
     ) -> None:
         super().__init__()
-        self._path, self._request = path, {"columns": columns, "where": where, "spec": spec, "on_error": on_error}
+        self._path = path
+        self._load_options = {"columns": columns, "where": where, "spec": spec, "on_error": on_error}
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        source = readers.load(self._path, **self._request)._chain.source
+        source = readers.load(self._path, **self._load_options)._chain.source
         if not isinstance(source, RecordSource):
             raise Error(f"{self._path} holds no TFRecords; read Parquet with beam.io.ReadFromParquetBatched")
         stage(begin.pipeline.runner, begin.pipeline.options, [shard.location for shard in source.shards])
-        # The lists of shards stay behind, so that nothing sent to a worker grows with the dataset.
+        # The specs are sent without their lists of shards, so that nothing sent to a worker grows with the dataset.
         stored, wanted = (replace(spec, shards=(), appends=()) for spec in (source.stored, source.spec))
-        pieces = [piece for shard in source.shards for piece in _pieces(shard)]
-        decode = beam.FlatMap(_read, stored, wanted, source.damage.skip).with_output_types(pa.Table)
-        return begin | "Pieces" >> Distribute(pieces) | "Decode" >> decode
+        ranges = [block_range for shard in source.shards for block_range in _divide_shard(shard)]
+        decode = beam.FlatMap(_read_range, stored, wanted, source.damage.skip).with_output_types(pa.Table)
+        return begin | "Pieces" >> Distribute(ranges) | "Decode" >> decode
 
 
 @dataclass(frozen=True)
-class _Piece:
-    """One of `count` equal runs of a shard's blocks."""
+class _BlockRange:
+    """Range number `index` of the `count` equal ranges into which a shard's blocks are divided."""
 
     shard: ShardFile
-    number: int
+    index: int
     count: int
 
 
-def _pieces(shard: ShardFile) -> list[_Piece]:
-    """A file without an index can be entered only at its start."""
+def _divide_shard(shard: ShardFile) -> list[_BlockRange]:
+    # A file without an index can only be read from its start, so it is one range, or none if it is empty.
     count = -(-shard.size // PIECE_BYTES) if shard.index else min(shard.size, 1)
-    return [_Piece(shard, number, count) for number in range(count)]
+    return [_BlockRange(shard, index, count) for index in range(count)]
 
 
-def _read(pickled: bytes, stored: Spec, wanted: Spec, skip: bool) -> Iterator[pa.Table]:
-    piece = pickle.loads(pickled)
-    source = RecordSource([piece.shard], stored, wanted, DamagePolicy(skip))
-    for table in _blocks(source, piece) if piece.shard.index else _whole(source, piece.shard):
-        count(rows_read=len(table))
-        yield from [table] if len(table) else []
-    size = piece.shard.size
-    share = size * (piece.number + 1) // piece.count - size * piece.number // piece.count
-    count(bytes_read=share, records_skipped=len(source.damage.skipped))
+def _read_range(pickled: bytes, stored: Spec, wanted: Spec, skip_damaged: bool) -> Iterator[pa.Table]:
+    block_range = pickle.loads(pickled)
+    shard = block_range.shard
+    source = RecordSource([shard], stored, wanted, DamagePolicy(skip_damaged))
+    tables = _read_blocks(source, block_range) if shard.index else _read_whole_file(source, shard)
+    for table in tables:
+        increment_counters(rows_read=len(table))
+        if len(table):
+            yield table
+    # Each range counts an equal share of the file's bytes, and the shares add up to exactly its size.
+    start = shard.size * block_range.index // block_range.count
+    end = shard.size * (block_range.index + 1) // block_range.count
+    increment_counters(bytes_read=end - start, records_skipped=len(source.damage.skipped))
 
 
-def _blocks(source: RecordSource, piece: _Piece) -> Iterator[pa.Table]:
-    rows = [int(blocks.sum()) for blocks in np.array_split(source.block_rows, piece.count)]
-    start = sum(rows[: piece.number])
-    return Chain(source, (Slice(start, start + rows[piece.number]),)).tables()
+def _read_blocks(source: RecordSource, block_range: _BlockRange) -> Iterator[pa.Table]:
+    rows_per_range = [int(rows.sum()) for rows in np.array_split(source.block_rows, block_range.count)]
+    start = sum(rows_per_range[: block_range.index])
+    return Chain(source, (Slice(start, start + rows_per_range[block_range.index]),)).tables()
 
 
-def _whole(source: RecordSource, shard: ShardFile) -> Iterator[pa.Table]:
-    """In one pass, where `_blocks` would first scan the file for an index."""
+def _read_whole_file(source: RecordSource, shard: ShardFile) -> Iterator[pa.Table]:
+    """Reads a file that has no index in one pass. `_read_blocks` would first scan the file to build an index."""
     for read in read_shard(shard, source.damage):
         source.damage.record_skipped(read.damaged.tolist(), str(shard.location))
         with read.locate_errors(source.remedy):

@@ -1,4 +1,4 @@
-"""Sets up a runner: reads Beam's own flags, and stages this package for workers on other machines."""
+"""Sets up a Beam runner: reads Beam's flags, and stages this package for workers on other machines."""
 
 import argparse
 import difflib
@@ -35,128 +35,145 @@ _WORKER_LIBRARIES = {"GLIBC": (2, 36), "GLIBCXX": (3, 4, 30), "CXXABI": (1, 3, 1
 _ARM_MACHINES = re.compile(r"(t2a|c4a|n4a|a4x)-")
 
 
-def _is(runner: PipelineRunner, *names: str) -> bool:
-    """By name, since importing a runner takes seconds, or another extra."""
-    return any(kind.__name__ in names for kind in type(runner).__mro__)
-
-
 def is_dataflow(runner: PipelineRunner) -> bool:
-    return _is(runner, "DataflowRunner")
+    return _is_instance(runner, "DataflowRunner")
 
 
 def is_local(runner: PipelineRunner) -> bool:
-    return _is(runner, "InteractiveRunner", *StandardOptions.LOCAL_RUNNERS)
+    return _is_instance(runner, "InteractiveRunner", *StandardOptions.LOCAL_RUNNERS)
 
 
-def only_builds(options: PipelineOptions) -> bool:
+def is_build_only(options: PipelineOptions) -> bool:
+    """Returns whether the job is only built and not run, as in a dry run or for a template."""
     return bool(options.view_as(TestOptions).dry_run or options.view_as(GoogleCloudOptions).template_location)
 
 
+def _is_instance(runner: PipelineRunner, *names: str) -> bool:
+    """Compares class names, because importing a runner takes seconds, or needs an extra that may not be installed."""
+    return any(cls.__name__ in names for cls in type(runner).__mro__)
+
+
 def configure(arguments: Sequence[str], workers: int | None) -> tuple[PipelineRunner, PipelineOptions]:
-    """The runner and the options for a conversion."""
+    """Returns the runner and the pipeline options for a conversion."""
     if isinstance(arguments, str):
         raise UsageError("beam_options is a list of flags, not one string")
     options = PipelineOptions(list(arguments))
-    unknown = _unknown_flags(list(arguments))
-    runner = _runner(options)
-    if unknown and (is_local(runner) or is_dataflow(runner)):
-        raise UsageError(unknown)
-    if unknown:  # A job server has options of its own, which only it knows.
-        warnings.warn(f"{unknown} (passed on to {type(runner).__name__})", stacklevel=2)
-    if only_builds(options) and not is_dataflow(runner):
+    unknown_message = _describe_unknown_flags(list(arguments))
+    runner = _create_runner(options)
+    if unknown_message and (is_local(runner) or is_dataflow(runner)):
+        raise UsageError(unknown_message)
+    if unknown_message:  # A job server may have more options, which cannot be checked here.
+        warnings.warn(f"{unknown_message} (passed on to {type(runner).__name__})", stacklevel=2)
+    if is_build_only(options) and not is_dataflow(runner):
         raise UsageError("--dry_run and --template_location need --runner DataflowRunner")
-    if _is(runner, "FnApiRunner"):
+    if _is_instance(runner, "FnApiRunner"):
         direct = options.view_as(DirectOptions)
-        if not _given("--direct_num_workers", arguments):
+        if not _has_flag("--direct_num_workers", arguments):
             direct.direct_num_workers = workers or cpu_count()
         if direct.direct_running_mode == "in_memory":
-            # The same threads, without the warning that Python's lock will hold them up: our tasks release it.
+            # None uses the same threads, but avoids Beam's warning about the GIL, which the tasks release.
             direct.direct_running_mode = None
     elif workers and is_dataflow(runner):
-        machines = options.view_as(WorkerOptions)
-        machines.max_num_workers = machines.max_num_workers or workers
+        worker_options = options.view_as(WorkerOptions)
+        worker_options.max_num_workers = worker_options.max_num_workers or workers
     elif workers:
         warnings.warn(f"--workers has no effect on {type(runner).__name__}; use its own options", stacklevel=2)
     return runner, options
 
 
-def _given(flag: str, arguments: Sequence[str]) -> bool:
+def _has_flag(flag: str, arguments: Sequence[str]) -> bool:
     return any(argument.partition("=")[0] == flag for argument in arguments)
 
 
-def _runner(options: PipelineOptions) -> PipelineRunner:
+def _create_runner(options: PipelineOptions) -> PipelineRunner:
     standard = options.view_as(StandardOptions)
     try:
         runner = create_runner(standard.runner or "FnApiRunner")
     except (ValueError, ImportError, AttributeError) as error:
         raise UsageError(f"--runner: {error}") from None
-    if _is(runner, "PrismRunner") and not options.view_as(PrismRunnerOptions).prism_location:
+    if _is_instance(runner, "PrismRunner") and not options.view_as(PrismRunnerOptions).prism_location:
         raise UsageError("Beam would download Prism; name a copy with --prism_location, or leave out --runner")
-    if _is(runner, "SwitchingDirectRunner"):  # It would download Prism too.
+    if _is_instance(runner, "SwitchingDirectRunner"):  # This runner would also download Prism.
         runner = create_runner("FnApiRunner")
-    if _is(runner, "FnApiRunner"):
+    if _is_instance(runner, "FnApiRunner"):
         standard.runner = "FnApiRunner"
     return runner
 
 
-def _unknown_flags(arguments: list[str]) -> str:
-    """A complaint about the arguments that Beam would drop, if there are any."""
-    complaints = []
+def _describe_unknown_flags(arguments: list[str]) -> str:
+    """Returns a message about the arguments that Beam would ignore, or "" if there are none."""
+    messages = []
 
-    def refuse(message: str) -> NoReturn:
+    def raise_usage_error(message: str) -> NoReturn:
         raise UsageError(message)
 
-    def look(parser: Any) -> None:
-        parser.error = refuse
-        if unknown := parser.parse_known_args(arguments, argparse.Namespace())[1]:
-            close = difflib.get_close_matches(unknown[0].partition("=")[0], parser._option_string_actions, 1, 0.8)
-            complaints.append(
-                f"unrecognized arguments: {' '.join(unknown)}" + (f"; is it {close[0]}?" if close else "")
-            )
+    def check_arguments(parser: Any) -> None:
+        parser.error = raise_usage_error
+        _, unknown = parser.parse_known_args(arguments, argparse.Namespace())
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            similar = difflib.get_close_matches(flag, parser._option_string_actions, n=1, cutoff=0.8)
+            suggestion = f"; is it {similar[0]}?" if similar else ""
+            messages.append(f"unrecognized arguments: {' '.join(unknown)}{suggestion}")
 
     if arguments:
-        PipelineOptions([]).get_all_options(add_extra_args_fn=look)
-    return "".join(complaints)
+        # Beam calls this hook with the parser that has all of its flags.
+        PipelineOptions([]).get_all_options(add_extra_args_fn=check_arguments)
+    return "".join(messages)
 
 
-def stage(runner: PipelineRunner, options: PipelineOptions, places: Iterable[Location]) -> None:
-    """`places` are those that the workers will read or write. It may be called once for each transform."""
+def stage(runner: PipelineRunner, options: PipelineOptions, locations: Iterable[Location]) -> None:
+    """Adds a wheel of this package to the options, if the workers need it. Each transform may call this again.
+
+    `locations` are the files and folders that the workers will read or write.
+    """
     if is_local(runner) or options.view_as(PortableOptions).environment_type == "LOOPBACK":
         return
     dataflow = is_dataflow(runner)
-    if dataflow and (local := next((place for place in places if place.is_local), None)):
-        raise Error(f"{local} is on this machine, where Dataflow's workers cannot reach it; use a gs:// path")
+    if dataflow:
+        for location in locations:
+            if location.is_local:
+                raise Error(
+                    f"{location} is on this machine, where Dataflow's workers cannot reach it; use a gs:// path"
+                )
     setup = options.view_as(SetupOptions)
     packages = setup.extra_packages or []
-    if any(Path(package).name.startswith("seqrecords-") for package in packages):
+    if any(Path(path).name.startswith("seqrecords-") for path in packages):
         return
-    if dataflow and (mismatch := _incompatibility(options)):
+    if dataflow and (mismatch := _find_incompatibility(options)):
         if options.view_as(WorkerOptions).sdk_container_image:
             return
         raise Error(
-            f"this build of seqrecords cannot run on Dataflow's workers: {mismatch}. Give --sdk_container_image an image"
-            " that has seqrecords, or --extra_package a wheel of it that was built for the workers"
+            f"this build of seqrecords cannot run on Dataflow's workers: {mismatch}. Give --sdk_container_image an"
+            " image that has seqrecords, or --extra_package a wheel of it that was built for the workers"
         )
-    setup.extra_packages = [str(_wheel()[0]), *packages]  # First, since the others may depend on it.
+    wheel, _ = _cached_wheel()
+    setup.extra_packages = [str(wheel), *packages]  # The wheel is first, because the others may depend on it.
 
 
-def _incompatibility(options: PipelineOptions) -> str | None:
-    arm = _ARM_MACHINES.match(options.view_as(WorkerOptions).machine_type or "")
-    wanted = "linux_aarch64" if arm else "linux_x86_64"
-    if (built := package.platform_tag()) != wanted:
-        return f"it is for {built}, and they are {wanted}"
-    needs = package.library_versions()
-    if "GLIBC" not in needs:
+def _find_incompatibility(options: PipelineOptions) -> str | None:
+    """Returns why this build cannot run on Dataflow's workers, or None if it can."""
+    is_arm = _ARM_MACHINES.match(options.view_as(WorkerOptions).machine_type or "")
+    worker_platform = "linux_aarch64" if is_arm else "linux_x86_64"
+    build_platform = package.platform_tag()
+    if build_platform != worker_platform:
+        return f"it is for {build_platform}, and they are {worker_platform}"
+    required = package.library_versions()
+    if "GLIBC" not in required:
         return "it was built for another C library than their glibc"
     for library, newest in _WORKER_LIBRARIES.items():
-        if needs.get(library, ()) > newest:
-            needed, offered = (".".join(map(str, version)) for version in (needs[library], newest))
-            return f"it needs {library} {needed}, and they have {offered}"
+        if required.get(library, ()) > newest:
+            needed = ".".join(map(str, required[library]))
+            available = ".".join(map(str, newest))
+            return f"it needs {library} {needed}, and they have {available}"
     return None
 
 
 @cache
-def _wheel() -> tuple[Path, object]:
-    """With its folder, which lasts until Python exits: Beam reads the file only when a pipeline is run."""
+def _cached_wheel() -> tuple[Path, object]:
+    """Builds the wheel, and returns it with its temporary folder.
+
+    The cache keeps the folder until Python exits, because Beam reads the file only when a pipeline is run.
+    """
     folder = tempfile.TemporaryDirectory(prefix="seqrecords-")
     return package.build_wheel(Path(folder.name)), folder

@@ -16,7 +16,10 @@ from seqcodecs.schema.casts import cast_loss
 
 
 def declared_schema(element_type: Any) -> pa.Schema:
-    """Of rows that have a Beam schema. A field whose type Arrow does not know, such as Any, has the null type."""
+    """Returns the Arrow schema of rows that have a Beam schema, or an empty schema for other elements.
+
+    A field whose type Arrow does not know, such as Any, gets the null type.
+    """
     try:
         fields = schema_from_element_type(element_type).fields
     except (TypeError, ValueError):
@@ -26,93 +29,114 @@ def declared_schema(element_type: Any) -> pa.Schema:
 
 def _declared_type(field: schema_pb2.Field) -> pa.DataType:
     try:
-        return _as_usual(arrow_schema_from_beam_schema(schema_pb2.Schema(fields=[field])).types[0])
+        return _normalize_type(arrow_schema_from_beam_schema(schema_pb2.Schema(fields=[field])).types[0])
     except (NotImplementedError, ValueError, TypeError):
         return pa.null()
 
 
-def _as_usual(type_: pa.DataType) -> pa.DataType:
-    """With pyarrow's own names and nullability in place of Beam's."""
+def _normalize_type(type_: pa.DataType) -> pa.DataType:
+    """Replaces Beam's names and nullability of nested fields with pyarrow's defaults."""
     if isinstance(type_, pa.MapType):
-        return pa.map_(_as_usual(type_.key_type), _as_usual(type_.item_type))
+        return pa.map_(_normalize_type(type_.key_type), _normalize_type(type_.item_type))
     if isinstance(type_, pa.StructType):
-        return pa.struct([(field.name, _as_usual(field.type)) for field in type_])
-    return pa.list_(_as_usual(type_.value_type)) if isinstance(type_, pa.ListType) else type_
+        return pa.struct([(field.name, _normalize_type(field.type)) for field in type_])
+    if isinstance(type_, pa.ListType):
+        return pa.list_(_normalize_type(type_.value_type))
+    return type_
 
 
-def completed(declared: pa.Schema, seen: pa.Schema | None) -> pa.Schema:
-    """What is declared, and what was seen of the rest."""
+def complete_schema(declared: pa.Schema, inferred: pa.Schema | None) -> pa.Schema:
+    """Returns the declared schema, with the inferred fields for those that are missing or have the null type."""
     fields = {field.name: field for field in declared}
-    for field in seen or ():
+    for field in inferred or ():
         if field.name not in fields or fields[field.name].type == pa.null():
             fields[field.name] = field
     return pa.schema(fields.values())
 
 
-def widest(seen: Iterable[pa.Schema | None]) -> pa.Schema | None:
+def widest(batch_schemas: Iterable[pa.Schema | None]) -> pa.Schema | None:
+    """Returns a schema that fits all the batches, or None if there are none. Beam also passes in earlier results."""
     result = None
-    for schema in seen:
-        if result is None or schema is None:
-            result = schema if result is None else result
+    for schema in batch_schemas:
+        if schema is None:
+            continue
+        if result is None:
+            result = schema
         elif not result.equals(schema):
-            ours, theirs = pa.struct(result), pa.struct(schema)
+            left, right = pa.struct(result), pa.struct(schema)
             try:
-                result = schemas.unify(pa.schema(_yielding(ours, theirs)), pa.schema(_yielding(theirs, ours)))
+                result = schemas.unify(
+                    pa.schema(_promote_integers(left, right)), pa.schema(_promote_integers(right, left))
+                )
             except schemas.TypeConflictError as conflict:
                 raise conflict.between("some elements", "others") from None
     return result
 
 
-def _yielding(type_: pa.DataType, other: pa.DataType) -> pa.DataType:
-    """Python's integers give way to floats or uint64, wherever batches end. The cast then checks every value."""
+def _promote_integers(type_: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """Replaces int64 in `type_` with float64 or uint64, wherever `other` has a float or uint64.
+
+    A mix of Python numbers then gets the same type however it is divided into batches. The cast checks every value.
+    """
     if type_ == pa.int64() and (pa.types.is_floating(other) or other == pa.uint64()):
         return other if other == pa.uint64() else pa.float64()
     if type_ == other or not children(type_) or not children(other):
         return type_
     if arrow_types.is_list(plain(type_)):
-        return with_children(type_, [f.with_type(_yielding(f.type, children(other)[0].type)) for f in children(type_)])
-    others = {field.name: field.type for field in children(other)}
-    return with_children(type_, [f.with_type(_yielding(f.type, others.get(f.name, f.type))) for f in children(type_)])
+        other_element = children(other)[0].type
+        fields = [field.with_type(_promote_integers(field.type, other_element)) for field in children(type_)]
+    else:
+        other_types = {field.name: field.type for field in children(other)}
+        fields = [
+            field.with_type(_promote_integers(field.type, other_types.get(field.name, field.type)))
+            for field in children(type_)
+        ]
+    return with_children(type_, fields)
 
 
 def require_fit(batch: pa.RecordBatch, schema: pa.Schema, *, chosen: bool) -> None:
-    """Refuses what a cast to the schema would lose in silence. Fields may be left over if columns were `chosen`."""
+    """Raises an error if a cast of the batch to the schema would silently lose data.
+
+    `chosen` means that the user selected columns. The batch may then have fields that are not in the schema.
+    """
     if not batch.schema.equals(schema):
         kept = batch if chosen else batch.select(schemas.without_index(batch.schema).names)
-        held = dict(zip(kept.schema.names, kept.columns, strict=True))
-        _require_fields(held, len(batch), list(schema), "", chosen)
+        arrays = dict(zip(kept.schema.names, kept.columns, strict=True))
+        _check_fields(arrays, len(batch), list(schema), "", chosen)
 
 
-def _require_fields(held: dict[str, pa.Array], count: int, fields: list[pa.Field], prefix: str, chosen: bool) -> None:
+def _check_fields(arrays: dict[str, pa.Array], length: int, fields: list[pa.Field], prefix: str, chosen: bool) -> None:
     for field in fields:
-        _require_field(held.pop(field.name, pa.nulls(count)), field, prefix + field.name, chosen)
-    if held and not chosen:
+        _check_field(arrays.pop(field.name, pa.nulls(length)), field, prefix + field.name, chosen)
+    if arrays and not chosen:
         raise Error(
-            f"an element has {prefix}{next(iter(held))}, which the schema lacks; add it, or choose with columns="
+            f"an element has {prefix}{next(iter(arrays))}, which the schema lacks; add it, or choose with columns="
         )
 
 
-def _require_field(array: pa.Array, field: pa.Field, name: str, chosen: bool) -> None:
+def _check_field(array: pa.Array, field: pa.Field, name: str, chosen: bool) -> None:
     if array.null_count and not field.nullable:
         raise Error(f"column {name} is null or missing in an element, and the schema says that it never is")
-    given, wanted = plain(array.type), plain(field.type)
+    given = plain(array.type)
+    wanted = plain(field.type)
     if given == wanted or vectors.is_vector(given):
         return
     array = array.storage if isinstance(array, pa.ExtensionArray) else array
     if isinstance(array, pa.StructArray) and isinstance(wanted, pa.StructType):
-        real = array.drop_null()
-        held = dict(zip([field.name for field in given], real.flatten(), strict=True))
-        _require_fields(held, len(real), list(wanted), f"{name}.", chosen)
+        non_null = array.drop_null()
+        arrays = dict(zip([field.name for field in given], non_null.flatten(), strict=True))
+        _check_fields(arrays, len(non_null), list(wanted), f"{name}.", chosen)
     elif arrow_types.is_list(array.type) and arrow_types.is_list(wanted):
         entries = array.cast(pa.list_(children(given)[0])) if isinstance(array, pa.MapArray) else array
-        _require_field(entries.flatten(), children(wanted)[0], name, chosen)
+        _check_field(entries.flatten(), children(wanted)[0], name, chosen)
     elif _is_lossy(given, wanted) and array.null_count < len(array):
         raise Error(
-            f"column {name} holds {format_type(given)}, and the schema says {format_type(wanted)}; convert its values first"
+            f"column {name} holds {format_type(given)}, and the schema says {format_type(wanted)};"
+            " convert its values first"
         )
 
 
 def _is_lossy(given: pa.DataType, wanted: pa.DataType) -> bool:
-    """Python has no narrow floats, so a float32 field means that the user wants numbers to be rounded."""
+    # Python has no narrow floats, so a float32 field means that the user wants numbers to be rounded.
     loss = cast_loss(given, wanted)
     return loss in ("meaning", "bytes") or (loss == "digits" and wanted == pa.float64())

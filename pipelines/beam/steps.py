@@ -1,4 +1,4 @@
-"""The two pipelines that map a conversion's tasks: one for a driver that waits, and one that commits by itself."""
+"""The Beam steps that run a conversion's tasks, commit its output and count its rows."""
 
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,98 +20,118 @@ from ..tasks.run import run_task
 from .transport import Distribute, Payload
 
 
-class _RunTasks(beam.DoFn):
-    """Gives errors as results, so that the job fails only once no task writes behind the driver's clean-up."""
+def add_tasks(
+    pipeline: beam.Pipeline, job: Payload[Job], tasks: Sequence[Task], stop_file: Location, remote: bool
+) -> None:
+    """Adds the steps that run the tasks, for a driver that waits and then commits.
 
-    def __init__(self, job: Payload[Job], stop: Location, remote: bool) -> None:
+    `remote` means that the runner is a service, which retries a failed bundle.
+    """
+    errors = pipeline | "Tasks" >> Distribute(tasks) | "Convert" >> beam.ParDo(_RunTasks(job, stop_file, remote))
+    _ = errors | "Errors" >> beam.GroupByKey() | "Fail" >> beam.Map(_report_error, stop_file, remote)
+
+
+class _RunTasks(beam.DoFn):
+    """Runs tasks, and outputs their errors as elements, all with the key 0.
+
+    The job then fails only after all tasks have ended, so no task still writes while the driver cleans up.
+    """
+
+    def __init__(self, job: Payload[Job], stop_file: Location, remote: bool) -> None:
         super().__init__()
-        self._payload, self._stop, self._remote = job, stop, remote
+        self._payload = job
+        self._stop_file = stop_file
+        self._remote = remote
         self._job: Job | None = None
 
     def process(self, task: bytes) -> Iterator[tuple[int, str]]:
         try:
-            if not self._stop.exists():
+            if not self._stop_file.exists():
                 self._job = self._job or self._payload.open()
-                _run(self._job, pickle.loads(task))
+                _run_and_count(self._job, pickle.loads(task))
         except Error as error:
             if self._remote and isinstance(error, TransientError):
-                raise RuntimeError(as_text(error)) from error
-            signal(self._stop)
+                raise RuntimeError(as_text(error)) from error  # The runner retries the bundle.
+            request_stop(self._stop_file)
             yield 0, as_text(error)
 
 
-def _run(job: Job, task: Task) -> list[Receipt]:
+def _run_and_count(job: Job, task: Task) -> list[Receipt]:
     receipts = run_task(job, task)
     for receipt in receipts:
-        count(rows_read=receipt.rows_read)
+        increment_counters(rows_read=receipt.rows_read)
         count_written(receipt)
     return receipts
 
 
-def signal(stop: Location, reason: str = "") -> bool:
-    """Tells the workers to start no more tasks, if the store still takes a file."""
+def request_stop(stop_file: Location, reason: str = "") -> bool:
+    """Writes the file that tells the workers to start no more tasks. Returns whether it could be written."""
     with suppress(Error):
-        publish_bytes(reason.encode(), stop, stop.parent)
+        publish_bytes(reason.encode(), stop_file, stop_file.parent)
         return True
     return False
 
 
-def _fail(group: tuple[int, Iterable[str]], stop: Location, remote: bool) -> None:
-    """Leaves the error for the driver. A service should also show it, where local workers would print a traceback."""
-    text = min(group[1])
-    if not signal(stop, text) or remote:
+def _report_error(group: tuple[int, Iterable[str]], stop_file: Location, remote: bool) -> None:
+    """Writes one of the errors to the stop file, where the driver reads it.
+
+    A remote job also fails, so that the service shows the error. A local job fails only if the file cannot be
+    written, because its workers would print a traceback.
+    """
+    _, errors = group
+    text = min(errors)
+    if not request_stop(stop_file, text) or remote:
         raise RuntimeError(text)
-
-
-def add_tasks(pipeline: beam.Pipeline, job: Payload[Job], tasks: Sequence[Task], stop: Location, remote: bool) -> None:
-    """A `remote` runner tries a failed bundle again."""
-    errors = pipeline | "Tasks" >> Distribute(tasks) | "Convert" >> beam.ParDo(_RunTasks(job, stop, remote))
-    _ = errors | "Errors" >> beam.GroupByKey() | "Fail" >> beam.Map(_fail, stop, remote)
 
 
 def add_conversion(
     pipeline: beam.Pipeline, transaction: Transaction, tasks: Sequence[Task], sources: Mapping[str, bytes]
 ) -> None:
-    opened = pipeline | "Plan" >> beam.Create([Payload.of(transaction, sources)])
-    earlier = opened | "Begin" >> beam.Map(_begin)
+    """Adds the steps of a whole conversion, for a job that begins and commits without a driver."""
+    planned = pipeline | "Plan" >> beam.Create([Payload.of(transaction, sources)])
+    earlier = planned | "Begin" >> beam.Map(_begin)
     job = Payload.of(transaction.job, sources)
     new = (
         pipeline
         | "Tasks" >> Distribute(tasks)
-        | "Convert" >> beam.FlatMap(_resume, job, beam.pvalue.AsSingleton(earlier))
+        | "Convert" >> beam.FlatMap(_run_unfinished_parts, job, beam.pvalue.AsSingleton(earlier))
     )
-    receipts = (new, earlier | "Earlier" >> beam.FlatMap(_receipts)) | "Receipts" >> beam.Flatten()
-    commit_step(opened, receipts, sum(part.rows for task in tasks for part in task))
+    receipts = (new, earlier | "Earlier" >> beam.FlatMap(_list_receipts)) | "Receipts" >> beam.Flatten()
+    add_commit(planned, receipts, sum(part.rows for task in tasks for part in task))
 
 
 def _begin(transaction: Payload[Transaction]) -> dict[int, Receipt]:
+    """Begins the transaction. Returns the receipts that an earlier run wrote, by part number."""
     return {receipt.number: receipt for receipt in begin(transaction.open())}
 
 
-def _receipts(earlier: dict[int, Receipt]) -> list[Receipt]:
+def _list_receipts(earlier: dict[int, Receipt]) -> list[Receipt]:
     return list(earlier.values())
 
 
-def _resume(task: bytes, job: Payload[Job], earlier: dict[int, Receipt]) -> list[Receipt]:
-    return _run(job.open(), tuple(part for part in pickle.loads(task) if part.number not in earlier))
+def _run_unfinished_parts(task: bytes, job: Payload[Job], earlier: dict[int, Receipt]) -> list[Receipt]:
+    return _run_and_count(job.open(), tuple(part for part in pickle.loads(task) if part.number not in earlier))
 
 
-def commit_step(transaction: beam.PCollection, receipts: beam.PCollection, rows: int | None = None) -> beam.PCollection:
-    """A runner keeps the receipts of one attempt at each bundle. The commit removes the shards of all others."""
+def add_commit(transaction: beam.PCollection, receipts: beam.PCollection, rows: int | None = None) -> beam.PCollection:
+    """Adds the step that commits, and returns a PCollection with the dataset's Spec.
+
+    A runner keeps the receipts of only one attempt at each bundle. The commit removes the shards of other attempts.
+    """
     return transaction | "Commit" >> beam.Map(_commit, beam.pvalue.AsIter(receipts), rows)
 
 
 def _commit(transaction: Payload[Transaction], receipts: Iterable[Receipt], rows: int | None) -> Spec:
-    # A retry must arrive at the same spec, in whatever order it is given the receipts.
+    # A retry must produce the same spec, even if it gets the receipts in another order.
     ordered = sorted(receipts, key=lambda receipt: [shard.path for _, shard in receipt.shards])
     return commit(transaction.open(), ordered, rows=rows)
 
 
-def count(**amounts: int) -> None:
+def increment_counters(**amounts: int) -> None:
     for name, amount in amounts.items():
         Metrics.counter("seqrecords", name).inc(amount)
 
 
 def count_written(receipt: Receipt) -> None:
     size = sum(shard.bytes for _, shard in receipt.shards)
-    count(rows_written=receipt.rows_kept, bytes_written=size, shards_written=len(receipt.shards))
+    increment_counters(rows_written=receipt.rows_kept, bytes_written=size, shards_written=len(receipt.shards))

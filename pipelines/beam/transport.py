@@ -1,4 +1,4 @@
-"""Sends jobs, tasks and rows to Beam's workers."""
+"""Sends jobs, tasks and the code of a transform to Beam's workers."""
 
 import pickle
 import sys
@@ -19,20 +19,21 @@ from ..remote.package import module_names
 
 T = TypeVar("T")
 
-_unpacking = threading.Lock()
-_folders: dict[frozenset[tuple[str, bytes]], Any] = {}  # They last until Python exits.
+_install_lock = threading.Lock()
+# These references keep the temporary folders until Python exits.
+_source_folders: dict[frozenset[tuple[str, bytes]], Any] = {}
 
 
 @dataclass(frozen=True)
 class Payload(Generic[T]):
-    """A value that is unpickled only once the modules that it names can be imported."""
+    """A pickled value with the source files of the user's modules, which `open` makes importable first."""
 
     pickled: bytes
     sources: Mapping[str, bytes]
     version: str
 
     def __class_getitem__(cls, _: Any) -> type:
-        """Beam checks annotations against values, which do not know their parameter."""
+        """Drops the type parameter. Beam checks values against annotations, and a value has no type parameter."""
         return cls
 
     @classmethod
@@ -43,21 +44,26 @@ class Payload(Generic[T]):
             raise Error(f"the transform cannot be sent to the workers: {error}; define it in a module") from None
 
     def open(self) -> T:
-        if (installed := metadata.version("seqrecords")) != self.version:
+        installed = metadata.version("seqrecords")
+        if installed != self.version:
             raise Error(f"the job is for seqrecords {self.version}, and the workers have {installed}; install it there")
-        _unpack(self.sources)
+        _install_sources(self.sources)
         try:
             return pickle.loads(self.pickled)
         except ImportError as error:
             raise Error(f"the workers cannot import the transform: {error}; add it to --requirements_file") from None
 
 
-def _unpack(sources: Mapping[str, bytes]) -> None:
-    lacking = any(name not in sys.modules for name in module_names(sources))
-    with _unpacking:
-        if not lacking or (key := frozenset(sources.items())) in _folders:
+def _install_sources(sources: Mapping[str, bytes]) -> None:
+    """Writes the source files to a folder on `sys.path`, unless all their modules are already imported."""
+    any_missing = any(name not in sys.modules for name in module_names(sources))
+    with _install_lock:
+        if not any_missing:
             return
-        folder = _folders[key] = tempfile.TemporaryDirectory(prefix="seqrecords-")
+        key = frozenset(sources.items())
+        if key in _source_folders:
+            return
+        folder = _source_folders[key] = tempfile.TemporaryDirectory(prefix="seqrecords-")
         for name, text in sources.items():
             path = Path(folder.name, name)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,20 +72,21 @@ def _unpack(sources: Mapping[str, bytes]) -> None:
 
 
 class Distribute(beam.PTransform):
-    """Gives each piece as its pickle. Create would deal them by chance, and takes more steps."""
+    """Distributes items to the workers, as pickles. `beam.Create` would assign them randomly, and has more steps."""
 
-    def __init__(self, pieces: Iterable[object]) -> None:
+    def __init__(self, items: Iterable[object]) -> None:
         super().__init__()
-        self._pickles = list(map(pickle.dumps, pieces))
+        self._pickles = list(map(pickle.dumps, items))
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        numbered = begin | beam.Impulse() | beam.FlatMap(_numbered, self._pickles)
-        return numbered | beam.GroupByKey() | beam.FlatMap(_values)
+        numbered = begin | beam.Impulse() | beam.FlatMap(_number_items, self._pickles)
+        return numbered | beam.GroupByKey() | beam.FlatMap(_drop_key)
 
 
-def _numbered(_: bytes, pickles: list[bytes]) -> Iterable[tuple[int, bytes]]:
+def _number_items(_: bytes, pickles: list[bytes]) -> Iterable[tuple[int, bytes]]:
     return enumerate(pickles)
 
 
-def _values(group: tuple[int, Iterable[bytes]]) -> Iterable[bytes]:
-    return group[1]
+def _drop_key(group: tuple[int, Iterable[bytes]]) -> Iterable[bytes]:
+    _, pickles = group
+    return pickles

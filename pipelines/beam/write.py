@@ -1,4 +1,4 @@
-"""WriteRecords: find the schema, open the output, write each bundle, commit."""
+"""WriteRecords: finds the schema, begins a transaction, writes the shards and commits them."""
 
 import uuid
 from collections.abc import Iterable, Iterator
@@ -28,117 +28,137 @@ from ..remote import package
 from ..tasks.inputs import TableFragment, selected_schema
 from ..tasks.run import PartWriter, table_adder
 from .rows import ToFragments
-from .runners import is_local, only_builds, stage
-from .schema import completed, declared_schema, require_fit, widest
-from .steps import commit_step, count_written
+from .runners import is_build_only, is_local, stage
+from .schema import complete_schema, declared_schema, require_fit, widest
+from .steps import add_commit, count_written
 from .transport import Payload
 
-_SAMPLE_FRAGMENTS, _SAMPLE_ROWS = 16, 1024
+# A transform is tried on the first rows of a few fragments, to find the schema of its result.
+_SAMPLE_FRAGMENTS = 16
+_SAMPLE_ROWS = 1024
 
 
 class WriteRecords(beam.PTransform):
-    """Writes a bounded PCollection of Arrow tables, dicts or schema'd rows as one dataset, and gives its Spec.
+    """Writes a bounded PCollection of Arrow tables, dicts or rows with a Beam schema, and outputs the dataset's Spec.
 
-    Without `schema`, it is that of the rows' Beam schema, or is inferred from all elements. The options are those of
-    `pipelines.to_records`, but for `engine` and `workers`.
+    Without `schema`, the rows' Beam schema is used, or else a schema is inferred from all elements. The options are
+    those of `pipelines.to_records`, except `engine` and `workers`.
     """
 
     def __init__(self, output: PathLike, schema: pa.Schema | None = None, **options: Any) -> None:
         super().__init__()
-        if misplaced := {"engine", "workers"} & set(options):
-            raise UsageError(f"WriteRecords has no option {min(misplaced)}: the pipeline's own options decide that")
+        if unsupported := {"engine", "workers"} & set(options):
+            raise UsageError(f"WriteRecords has no option {min(unsupported)}: the pipeline's own options decide that")
         if schema is not None and not isinstance(schema, pa.Schema):
             raise UsageError(f"schema is a pyarrow Schema, not {type(schema).__name__}")
         (self._output,) = locate([output])
-        self._schema, self._options = schema, make_options(options)
+        self._schema = schema
+        self._options = make_options(options)
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         if not elements.is_bounded:
             raise UsageError("WriteRecords commits once all rows are written, so it takes no unbounded PCollection")
-        pipeline, options = elements.pipeline, self._options
+        pipeline = elements.pipeline
+        options = self._options
         stage(pipeline.runner, pipeline.options, [self._output])
         declared = declared_schema(elements.element_type) if self._schema is None else self._schema
-        known = self._schema is not None or (len(declared) and pa.null() not in declared.types)
-        if isinstance(options.like, str) and (like := locate([options.like])[0]).is_local:
-            options = replace(options, like=like.path if is_local(pipeline.runner) else layout.find_spec(like))
+        is_schema_known = self._schema is not None or (len(declared) > 0 and pa.null() not in declared.types)
+        if isinstance(options.like, str):
+            like = locate([options.like])[0]
+            if like.is_local:  # Remote workers cannot read this path, so they get the spec itself.
+                options = replace(options, like=like.path if is_local(pipeline.runner) else layout.find_spec(like))
         function = transforms.find(options)
-        options = replace(options, transform=function and function.call)
-        if not only_builds(pipeline.options):
-            _refuse_early(self._output, declared if known and not function else None, options)
+        options = replace(options, transform=function.call if function else None)
+        if not is_build_only(pipeline.options):
+            _check_output(self._output, declared if is_schema_known and not function else None, options)
 
-        at_the_end = beam.WindowInto(
+        global_window = beam.WindowInto(
             window.GlobalWindows(), trigger.DefaultTrigger(), trigger.AccumulationMode.DISCARDING
         )
         fragments = (
-            elements | "OneWindow" >> at_the_end | "Gather" >> beam.ParDo(ToFragments(declared, options.columns))
+            elements | "OneWindow" >> global_window | "Gather" >> beam.ParDo(ToFragments(declared, options.columns))
         )
-        found: dict[str, Any] = {}
-        if not known:
-            each = fragments | "Schemas" >> beam.Map(_schema_of, options)
-            found["seen"] = beam.pvalue.AsSingleton(each | "Widest" >> beam.CombineGlobally(widest))
+        side_inputs: dict[str, Any] = {}
+        if not is_schema_known:
+            batch_schemas = fragments | "Schemas" >> beam.Map(_schema_of, options)
+            side_inputs["inferred"] = beam.pvalue.AsSingleton(batch_schemas | "Widest" >> beam.CombineGlobally(widest))
         if function:
-            some = (
-                fragments | "Heads" >> beam.FlatMap(_head) | beam.combiners.Sample.FixedSizeGlobally(_SAMPLE_FRAGMENTS)
-            )
-            found["sample"] = beam.pvalue.AsSingleton(some)
-        request = Payload.of((self._output, declared, options), package.user_sources(function.call) if function else {})
-        transaction = pipeline | "Request" >> beam.Create([request]) | "Begin" >> beam.Map(_begin, **found)
-        opened = beam.pvalue.AsSingleton(transaction)
+            heads = fragments | "Heads" >> beam.FlatMap(_first_rows)
+            sample = heads | beam.combiners.Sample.FixedSizeGlobally(_SAMPLE_FRAGMENTS)
+            side_inputs["sample"] = beam.pvalue.AsSingleton(sample)
+        sources = package.user_sources(function.call) if function else {}
+        request = Payload.of((self._output, declared, options), sources)
+        transaction = pipeline | "Request" >> beam.Create([request]) | "Begin" >> beam.Map(_begin, **side_inputs)
+        transaction_input = beam.pvalue.AsSingleton(transaction)
         if options.shards:
-            receipts = fragments | AssignShards(options.shards) | "Write" >> beam.FlatMap(write_shard, opened)
+            shards = fragments | AssignShards(options.shards)
+            receipts = shards | "Write" >> beam.FlatMap(_write_shard, transaction_input)
         else:
-            receipts = fragments | "Write" >> beam.ParDo(WriteBundle(), opened)
-        return commit_step(transaction, receipts)
+            receipts = fragments | "Write" >> beam.ParDo(_WriteBundle(), transaction_input)
+        return add_commit(transaction, receipts)
 
 
-def _refuse_early(output: Location, schema: pa.Schema | None, options: Options) -> None:
-    """Spares the user a pipeline whose end is bound to fail."""
+def _check_output(output: Location, schema: pa.Schema | None, options: Options) -> None:
+    """Checks the output and the options now, so that the user does not run a pipeline that must fail at its end."""
     if schema is not None:
         prepare(output, selected_schema(schema, options), options)
     elif options.mode in ("error", "overwrite") and not (output / layout.WORK).exists():
+        # In these modes, whether the folder can be written does not depend on the schema.
         prepare(output, pa.schema({"any": pa.int64()}), Options(mode=options.mode))
 
 
 def _schema_of(fragment: TableFragment, options: Options) -> pa.Schema:
     schema = fragment.batch.schema
     if options.columns is not None:
-        schema = pa.schema([f for f in schema if any(schemas.may_name(name, f.name) for name in options.columns)])
+        selected = [field for field in schema if any(schemas.may_name(name, field.name) for name in options.columns)]
+        schema = pa.schema(selected)
     return schemas.normalize(schema)
 
 
-def _head(fragment: TableFragment) -> list[TableFragment]:
+def _first_rows(fragment: TableFragment) -> list[TableFragment]:
     return [TableFragment(fragment.batch[:_SAMPLE_ROWS])] if len(fragment.batch) else []
 
 
 def _begin(
-    request: Payload[tuple[Location, pa.Schema, Options]], seen: Any = None, sample: Any = ()
+    request: Payload[tuple[Location, pa.Schema, Options]], inferred: Any = None, sample: Any = ()
 ) -> Payload[Transaction]:
-    """`seen` is a schema and `sample` some Chunks. Older Beams fail on checking the defaults against such types."""
+    """Determines the schema, and begins the transaction.
+
+    `inferred` is a schema, and `sample` is a list of fragments. They are annotated as Any, because older versions of
+    Beam fail when they check the default values against those types.
+    """
     output, declared, options = request.open()
-    schema = completed(declared, seen)
-    if len(schema) or seen is not None:
+    schema = complete_schema(declared, inferred)
+    if len(schema) or inferred is not None:
         schema = selected_schema(schema, options)
     else:
-        schema, options = _borrowed_schema(output, options), replace(options, transform=None)
+        schema = _existing_schema(output, options)
+        options = replace(options, transform=None)  # That schema already describes the transform's result.
     plan = make_plan(schema)
     transaction = prepare(output, schema, options, sample=(cast_batch(fragment.batch, plan) for fragment in sample))
     begin(transaction)
     return Payload.of(transaction, request.sources)
 
 
-def _borrowed_schema(output: Location, options: Options) -> pa.Schema:
-    """For a PCollection with no elements."""
+def _existing_schema(output: Location, options: Options) -> pa.Schema:
+    """Returns the schema of `like` or of the output's dataset, for a PCollection that has no elements."""
     if options.like is not None:
-        return layout.find_spec(locate([options.like])[0] if isinstance(options.like, str) else options.like).schema
-    if options.mode not in ("error", "overwrite") and (texts := list_contents(output).specs):
-        return layout.parse_spec(next(iter(texts.values())), output).schema
+        like = locate([options.like])[0] if isinstance(options.like, str) else options.like
+        return layout.find_spec(like).schema
+    if options.mode not in ("error", "overwrite"):
+        spec_texts = list_contents(output).specs
+        if spec_texts:
+            return layout.parse_spec(next(iter(spec_texts.values())), output).schema
     raise Error(f"the PCollection for {output} is empty, so there is no schema to infer; give WriteRecords schema=")
 
 
-class _Attempt:
+class _WriteAttempt:
+    """One attempt to write the rows of a bundle or of a shard. A runner may make several attempts."""
+
     def __init__(self, job: Job, number: int) -> None:
-        # Bundles with equal rows, and attempts at one bundle, must not share a file.
-        self._job, self.writer = job, PartWriter(job, number, uuid.uuid4().bytes)
+        self._job = job
+        # The random bytes give different file names to bundles with equal rows, and to attempts at the same bundle.
+        self.writer = PartWriter(job, number, uuid.uuid4().bytes)
         self._add = table_adder(job, self.writer, "a bundle of the PCollection")
 
     def add(self, fragment: TableFragment) -> None:
@@ -152,17 +172,20 @@ class _Attempt:
         return receipt
 
 
-class WriteBundle(beam.DoFn):
-    _attempt: _Attempt | None = None
+class _WriteBundle(beam.DoFn):
+    """Writes each bundle to its own shards, and outputs its receipt."""
+
+    _attempt: _WriteAttempt | None = None
 
     def start_bundle(self) -> None:
         self.teardown()
 
     def process(self, fragment: TableFragment, payload: Payload[Transaction]) -> None:
         if self._attempt is None:
-            if not (transaction := payload.open()).needed:
+            transaction = payload.open()
+            if not transaction.needed:
                 return
-            self._attempt = _Attempt(transaction.job, 0)
+            self._attempt = _WriteAttempt(transaction.job, 0)
         self._attempt.add(fragment)
 
     def finish_bundle(self) -> Iterator[Any]:
@@ -171,56 +194,67 @@ class WriteBundle(beam.DoFn):
         self._attempt = None
 
     def teardown(self) -> None:
-        """Drops what a failed bundle left open."""
+        """Discards the files that a failed bundle left open."""
         if self._attempt:
             self._attempt.writer.discard()
         self._attempt = None
 
 
-def write_shard(shard: tuple[int, Iterable[TableFragment]], payload: Payload[Transaction]) -> Iterator[Receipt]:
-    if (transaction := payload.open()).needed:
-        attempt = _Attempt(transaction.job, shard[0])
+def _write_shard(shard: tuple[int, Iterable[TableFragment]], payload: Payload[Transaction]) -> Iterator[Receipt]:
+    number, fragments = shard
+    transaction = payload.open()
+    if transaction.needed:
+        attempt = _WriteAttempt(transaction.job, number)
         with attempt.writer:
-            for fragment in shard[1]:
+            for fragment in fragments:
                 attempt.add(fragment)
             yield attempt.close()
 
 
 class AssignShards(beam.PTransform):
-    """Gives each shard's number with its chunks. The chunks are counted first, so that each knows its place."""
+    """Divides the rows evenly among the shards, and outputs each shard's number with its fragments.
+
+    The rows of all fragments are counted first, which gives each fragment an offset in the whole dataset.
+    """
 
     def __init__(self, shards: int) -> None:
         super().__init__()
         self._shards = shards
 
     def expand(self, fragments: beam.PCollection) -> beam.PCollection:
-        named = fragments | beam.Map(_name)
-        places = named | beam.Map(_length) | beam.combiners.ToList() | beam.Map(_places)
-        return named | beam.FlatMap(_cut, beam.pvalue.AsSingleton(places), self._shards) | beam.GroupByKey()
+        keyed = fragments | beam.Map(_add_unique_key)
+        offsets = keyed | beam.Map(_count_rows) | beam.combiners.ToList() | beam.Map(_compute_offsets)
+        return keyed | beam.FlatMap(_split_by_shard, beam.pvalue.AsSingleton(offsets), self._shards) | beam.GroupByKey()
 
 
-def _name(fragment: TableFragment) -> tuple[bytes, TableFragment]:
+def _add_unique_key(fragment: TableFragment) -> tuple[bytes, TableFragment]:
     return uuid.uuid4().bytes, fragment
 
 
-def _length(named: tuple[bytes, TableFragment]) -> tuple[bytes, int]:
-    return named[0], len(named[1].batch)
+def _count_rows(keyed: tuple[bytes, TableFragment]) -> tuple[bytes, int]:
+    key, fragment = keyed
+    return key, len(fragment.batch)
 
 
-def _places(lengths: Iterable[tuple[bytes, int]]) -> tuple[dict[bytes, int], int]:
-    """Each chunk's first row, and the rows of all."""
-    rows = dict(lengths)
-    *firsts, total = accumulate(rows.values(), initial=0)
-    return dict(zip(rows, firsts, strict=True)), total
+def _compute_offsets(lengths: Iterable[tuple[bytes, int]]) -> tuple[dict[bytes, int], int]:
+    """Returns the offset of each fragment's first row, by key, and the total number of rows."""
+    rows_by_key = dict(lengths)
+    *offsets, total_rows = accumulate(rows_by_key.values(), initial=0)
+    return dict(zip(rows_by_key, offsets, strict=True)), total_rows
 
 
-def _cut(
-    named: tuple[bytes, TableFragment], places: tuple[dict[bytes, int], int], shards: int
+def _split_by_shard(
+    keyed: tuple[bytes, TableFragment], offsets_and_total: tuple[dict[bytes, int], int], shards: int
 ) -> Iterator[tuple[int, TableFragment]]:
-    (name, fragment), (firsts, total) = named, places
-    shards, first, done = min(shards, total), firsts[name], 0
-    while done < len(fragment.batch):
-        shard = (first + done) * shards // total
-        end = -(-total * (shard + 1) // shards) - first
-        yield shard, TableFragment(fragment.batch[done:end])
-        done = end
+    """Splits a fragment at the boundaries between shards, and yields each slice with the number of its shard."""
+    key, fragment = keyed
+    offsets, total_rows = offsets_and_total
+    shards = min(shards, total_rows)
+    offset = offsets[key]
+    start = 0
+    while start < len(fragment.batch):
+        shard = (offset + start) * shards // total_rows
+        next_shard_offset = -(-total_rows * (shard + 1) // shards)  # The division rounds up.
+        end = next_shard_offset - offset
+        yield shard, TableFragment(fragment.batch[start:end])
+        start = end

@@ -1,4 +1,4 @@
-"""Records from Spark: `write` a DataFrame, `register` the tfrecord format, or `cache` a DataFrame to train on."""
+"""Spark support: `write` a DataFrame, `register` the tfrecord format, or `cache` a DataFrame for training."""
 
 from seqcodecs.errors import needs_extra as _needs_extra
 

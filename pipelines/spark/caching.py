@@ -1,4 +1,4 @@
-"""Stores a DataFrame once, as a dataset to train on, and removes it when nobody uses it any more."""
+"""Caches a DataFrame as a dataset for training, and removes the dataset when it is no longer used."""
 
 import atexit
 import os
@@ -18,18 +18,21 @@ from seqcodecs.errors import UsageError
 
 from ..commit.cleanup import clean_up
 from ..commit.contents import list_contents
-from .dataframe import require_frame, write
+from .dataframe import check_dataframe, write
 
 
 @dataclass(eq=False)
 class _Entry:
+    """A cached DataFrame, and the folder that stores it."""
+
     df: Any
     key: tuple[Any, ...]
-    place: Location
+    folder: Location
     url: str
-    process: int = field(default_factory=os.getpid)  # A forked one must not remove what its parent uses.
-    writing: threading.Lock = field(default_factory=threading.Lock)
-    leases: dict[str, int] = field(default_factory=dict)  # One for each call of `cache`, with its open `with` blocks.
+    pid: int = field(default_factory=os.getpid)  # A forked process must not remove the files of its parent.
+    write_lock: threading.Lock = field(default_factory=threading.Lock)
+    # Each call of `cache` has a lease. This maps the lease's id to its number of open `with` blocks.
+    leases: dict[str, int] = field(default_factory=dict)
 
 
 _lock = threading.Lock()
@@ -38,13 +41,14 @@ _entries: list[_Entry] = []
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cached(Dataset):
-    """A Dataset that gives up its files at the end of a `with` block."""
+    """A Dataset that releases its cached files at the end of a `with` block."""
 
     _lease: str = ""
 
     def __enter__(self) -> Self:
         with _lock:
-            if (entry := _holder(self._lease)) is None:
+            entry = _find_entry(self._lease)
+            if entry is None:
                 raise UsageError("this cache was given up when its `with` block ended; call cache again")
             entry.leases[self._lease] += 1
         return self
@@ -54,24 +58,26 @@ class Cached(Dataset):
 
 
 def cache(df: Any, cache_dir: PathLike) -> Cached:
-    """Writes the frame to a new folder under `cache_dir`, unless this session has stored the same plan there.
+    """Returns the DataFrame as a Dataset that is stored in a folder under `cache_dir`.
 
-    The folder is removed when every call that returned it has left its `with` block, or else when Python exits.
+    If this session has already cached the same query plan there, that folder is reused. The folder is removed when
+    the `with` blocks of all calls that returned it have ended, or otherwise when Python exits.
     """
-    require_frame(df)
+    check_dataframe(df)
     (root,) = locate([cache_dir])
-    # Spark's comparison of plans overlooks the names of columns, and files that were written again.
-    key = (root, df.schema, df.semanticHash(), _states(df.inputFiles()))
+    # Spark's comparison of plans ignores column names, and does not detect that an input file was rewritten.
+    key = (root, df.schema, df.semanticHash(), _file_versions(df.inputFiles()))
     lease = uuid.uuid4().hex
     with _lock:
-        entry = next((entry for entry in _entries if _serves(entry, df, key)), None)
+        entry = next((entry for entry in _entries if _matches(entry, df, key)), None)
         if entry is None:
             name = f"seqrecords-cache-{lease}"
-            _entries.append(entry := _Entry(df, key, root / name, _below(os.fspath(cache_dir), root, name)))
+            entry = _Entry(df, key, folder=root / name, url=_subfolder_url(os.fspath(cache_dir), root, name))
+            _entries.append(entry)
         entry.leases[lease] = 0
     try:
-        with entry.writing:
-            if not (entry.place / layout.SPEC).exists():
+        with entry.write_lock:
+            if not (entry.folder / layout.SPEC).exists():
                 write(df, entry.url, quiet=True)
         return Cached(load(entry.url)._chain, _lease=lease)
     except BaseException:
@@ -80,32 +86,35 @@ def cache(df: Any, cache_dir: PathLike) -> Cached:
         raise
 
 
-def _states(urls: list[str]) -> object:
-    """Files that pyarrow cannot look at are taken to have changed."""
+def _file_versions(urls: list[str]) -> object:
+    """Returns a value that changes when a file changes. Files that pyarrow cannot access always count as changed."""
     try:
-        found = parallel_map(Location.info, locate(sorted(urls)))
+        infos = parallel_map(Location.info, locate(sorted(urls)))
     except Error:
         return uuid.uuid4()
-    return [(info.path, info.size, info.mtime_ns) for info in found]
+    return [(info.path, info.size, info.mtime_ns) for info in infos]
 
 
-def _below(given: str, root: Location, name: str) -> str:
-    """A URL keeps its credentials and settings."""
-    address, mark, settings = given.partition("?")
-    return (root / name).path if root.is_local else f"{address.rstrip('/')}/{name}{mark}{settings}"
+def _subfolder_url(cache_dir: str, root: Location, name: str) -> str:
+    """Returns the path or URL of `root / name`. A URL keeps the credentials and settings of `cache_dir`."""
+    if root.is_local:
+        return (root / name).path
+    address, separator, query = cache_dir.partition("?")
+    return f"{address.rstrip('/')}/{name}{separator}{query}"
 
 
-def _serves(entry: _Entry, df: Any, key: tuple[Any, ...]) -> bool:
+def _matches(entry: _Entry, df: Any, key: tuple[Any, ...]) -> bool:
     return entry.df.sparkSession is df.sparkSession and entry.key == key and df.sameSemantics(entry.df)
 
 
-def _holder(lease: str) -> _Entry | None:
+def _find_entry(lease: str) -> _Entry | None:
     return next((entry for entry in _entries if lease in entry.leases), None)
 
 
 def _release(lease: str) -> None:
     with _lock:
-        if (entry := _holder(lease)) is None:
+        entry = _find_entry(lease)
+        if entry is None:
             return
         entry.leases[lease] -= 1
         if entry.leases[lease] <= 0:
@@ -117,17 +126,17 @@ def _release(lease: str) -> None:
 
 
 def _remove(entry: _Entry) -> None:
-    """Only our own files, should someone have put others there."""
-    if entry.process == os.getpid():
-        clean_up(entry.place, list_contents(entry.place), {}, entry.place / layout.WORK)
-        remove_if_empty(entry.place)
+    """Removes the files that seqrecords wrote, and then the folder, unless it contains other files."""
+    if entry.pid == os.getpid():
+        clean_up(entry.folder, list_contents(entry.folder), {}, entry.folder / layout.WORK)
+        remove_if_empty(entry.folder)
 
 
 @atexit.register
 def _remove_all() -> None:
-    """No later session could find them."""
+    """Removes all remaining caches, because a later session could not find them."""
     while _entries:
         entry = _entries.pop()
-        if entry.process == os.getpid():
+        if entry.pid == os.getpid():
             with suppress(Error):
                 _remove(entry)

@@ -1,4 +1,4 @@
-"""Writes a DataFrame: each partition passes to Python as Arrow batches, and becomes shards there."""
+"""Writes a DataFrame. Spark passes each partition to Python as Arrow batches, which are written as shards."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -26,44 +26,48 @@ from . import outcomes
 from .bootstrap import Deployment
 from .outcomes import TaskRunner
 from .shipping import for_workers, ship
-from .types import needed_columns, received, source_schema
+from .types import needed_columns, receive_batches, source_schema
 
-_SAMPLE_BATCHES = 32
+_MAX_SAMPLE_BATCHES = 32
 
 
 def write(df: Any, output: PathLike, **options: Any) -> Spec:
     """Converts a DataFrame, and returns the dataset's spec. The options are those of `pipelines.to_records`.
 
-    Each partition becomes a shard, or several if it is large. `shards` repartitions the frame first.
+    Each partition becomes a shard, or several if it is large. `shards` repartitions the DataFrame first.
     """
     started = time.perf_counter()
-    require_frame(df)
-    chosen = make_options({"engine": "spark"} | options)
+    check_dataframe(df)
+    parsed_options = make_options({"engine": "spark"} | options)
     if options.get("engine") not in (None, "spark"):
-        raise UsageError(f"a DataFrame is written by Spark, not by the engine {chosen.engine}")
+        raise UsageError(f"a DataFrame is written by Spark, not by the engine {parsed_options.engine}")
     (target,) = locate([output])
-    schema, needed = source_schema(df.schema, chosen), needed_columns(df.schema, chosen)
-    names = [df.schema[at].name for at in needed]
-    # mapInArrow looks its columns up by name, and takes a dot for nesting.
-    if len(needed) < len(df.schema) or not all(name.isidentifier() for name in names):
-        df = df.toDF(*(f"c{at}" for at in range(len(df.schema)))).select(*(f"c{at}" for at in needed))
-    deployment = ship(df.sparkSession, transforms.find(chosen))
-    transaction = prepare(target, schema, chosen, sample=_sample(df, deployment, names, schema))
+    schema = source_schema(df.schema, parsed_options)
+    indices = needed_columns(df.schema, parsed_options)
+    names = [df.schema[i].name for i in indices]
+    # mapInArrow finds columns by name, and reads a dot as a nested field. So the columns get simple temporary names.
+    if len(indices) < len(df.schema) or not all(name.isidentifier() for name in names):
+        df = df.toDF(*(f"c{i}" for i in range(len(df.schema)))).select(*(f"c{i}" for i in indices))
+    deployment = ship(df.sparkSession, transforms.find(parsed_options))
+    transaction = prepare(target, schema, parsed_options, sample=_sample_batches(df, deployment, names, schema))
     if not transaction.needed:
         return report_nothing(transaction, commit(transaction, []))
-    if chosen.shards or chosen.workers:
-        df = df.repartition(chosen.shards) if chosen.shards else df.coalesce(chosen.workers)
-    done = df.mapInArrow(for_workers(deployment, partial(_write, TaskRunner(transaction.job), names)), outcomes.COLUMN)
+    if parsed_options.shards:
+        df = df.repartition(parsed_options.shards)
+    elif parsed_options.workers:
+        df = df.coalesce(parsed_options.workers)
+    write_task = for_workers(deployment, partial(_write_task, TaskRunner(transaction.job), names))
+    results = df.mapInArrow(write_task, outcomes.SCHEMA)
 
     def collect(_: list[Receipt]) -> list[Receipt]:
-        with outcomes.unwrapping():
-            return outcomes.receipts_of([row[0] for row in done.collect()])
+        with outcomes.unwrap_errors():
+            return outcomes.to_receipts([row[0] for row in results.collect()])
 
-    # A frame may give other rows next time, so a later run cannot resume this one.
+    # A DataFrame may produce different rows next time, so a later run cannot resume this one.
     return report(transaction.job, *execute(transaction, collect, resumable=False), started)
 
 
-def require_frame(df: Any) -> None:
+def check_dataframe(df: Any) -> None:
     if not hasattr(type(df), "mapInArrow"):
         raise UsageError(f"this takes a Spark DataFrame, not {type(df).__module__}.{type(df).__name__}")
     if df.isStreaming:
@@ -73,30 +77,37 @@ def require_frame(df: Any) -> None:
 
 
 def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Receipt:
-    """Within a Spark task."""
+    """Writes the partition of the current Spark task."""
     number = TaskContext.get().partitionId()
     return write_tables(job, number, batches, f"partition {number}")
 
 
-def _write(runner: TaskRunner, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    yield outcomes.as_batch(runner.run(lambda: [write_partition(runner.job, received(batches, names))]))
+def _write_task(runner: TaskRunner, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    yield outcomes.as_batch(runner.run(lambda: [write_partition(runner.job, receive_batches(batches, names))]))
 
 
-def _sample(df: Any, deployment: Deployment, names: list[str], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    """Spark computes nothing until this is asked, and then only the first partitions. One batch is mostly enough."""
-    seen = 0
-    for count in (1, _SAMPLE_BATCHES):
-        head = df.mapInArrow(for_workers(deployment, partial(_head, names, schema, count)), outcomes.COLUMN)
-        with outcomes.unwrapping():
+def _sample_batches(df: Any, deployment: Deployment, names: list[str], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Yields the first batches of the DataFrame, on which a transform is tried.
+
+    Spark computes nothing until a batch is requested, and then only the first partitions. One batch is usually enough,
+    so the others are fetched by a second Spark job.
+    """
+    yielded = 0
+    for count in (1, _MAX_SAMPLE_BATCHES):
+        head = df.mapInArrow(for_workers(deployment, partial(_first_batches, names, schema, count)), outcomes.SCHEMA)
+        with outcomes.unwrap_errors():
             rows = head.take(count)
-        yield from (pa.ipc.read_record_batch(pa.py_buffer(row[0]), schema) for row in rows[seen:])
-        if not (seen := len(rows)):
+        yield from (pa.ipc.read_record_batch(pa.py_buffer(row[0]), schema) for row in rows[yielded:])
+        yielded = len(rows)
+        if not yielded:
             return
 
 
-def _head(
+def _first_batches(
     names: list[str], schema: pa.Schema, count: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
+    """Yields the first `count` batches of a partition, each serialized into one row."""
     plan = make_plan(schema)
-    for piece in islice((piece for batch in received(batches, names) for piece in split_by_size(batch)), count):
-        yield outcomes.as_batch(cast_batch(piece, plan).serialize().to_pybytes())
+    small_batches = (small for batch in receive_batches(batches, names) for small in split_by_size(batch))
+    for batch in islice(small_batches, count):
+        yield outcomes.as_batch(cast_batch(batch, plan).serialize().to_pybytes())

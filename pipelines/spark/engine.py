@@ -25,7 +25,7 @@ from .shipping import for_workers, ship
 
 _BYTES_PER_SPARK_TASK = 128_000_000
 
-_slots: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_slots_by_session: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks:
@@ -37,42 +37,52 @@ def _run_tasks(
     session: Any, deployment: Deployment, job: Job, tasks: Sequence[Task], on_rows: Callable[[int], object]
 ) -> list[Receipt]:
     try:
-        with outcomes.unwrapping():
-            count = min(len(tasks), job.options.workers or _spark_tasks(tasks, _slots_of(session)))
-            shares = [pickle.dumps(tasks[at::count]) for at in range(count)]
-            receipts = outcomes.receipts_of(_map(session, deployment, TaskRunner(job), shares))
+        with outcomes.unwrap_errors():
+            count = min(len(tasks), job.options.workers or _count_spark_tasks(tasks, _count_slots(session)))
+            shares = [pickle.dumps(tasks[i::count]) for i in range(count)]
+            receipts = outcomes.to_receipts(_run_on_cluster(session, deployment, TaskRunner(job), shares))
     except Error:
         raise
-    except Exception as error:  # Such as a lost executor.
-        cause = re.search(r"Job aborted.*|Job \d+ cancelled.*", str(error)) or re.search(r"\S.*|$", str(error))
-        raise TransientError(f"Spark failed: {cause and cause[0]}") from error
+    except Exception as error:  # For example, an executor was lost.
+        raise TransientError(f"Spark failed: {_summarize_failure(str(error))}") from error
     on_rows(sum(receipt.rows_read for receipt in receipts))
     return receipts
 
 
-def _spark_tasks(tasks: Sequence[Task], slots: int) -> int:
-    """Each has a fixed cost, so they are few, in whole rounds of the cluster's slots."""
+def _summarize_failure(text: str) -> str:
+    """Returns the line in which Spark says why the job ended, or else the first line that is not blank."""
+    match = re.search(r"Job aborted.*|Job \d+ cancelled.*", text) or re.search(r"\S.*", text)
+    return match[0] if match else ""
+
+
+def _count_spark_tasks(tasks: Sequence[Task], slots: int) -> int:
+    """Returns a multiple of the cluster's slots. The number is small, because each Spark task has a fixed cost."""
     files = {fragment.file for task in tasks for part in task for fragment in part.fragments if fragment.file}
-    return slots * max(1, -(-sum(file.size for file in files) // (slots * _BYTES_PER_SPARK_TASK)))
+    total_bytes = sum(file.size for file in files)
+    rounds = -(-total_bytes // (slots * _BYTES_PER_SPARK_TASK))  # The division rounds up.
+    return slots * max(1, rounds)
 
 
-def _slots_of(session: Any) -> int:
+def _count_slots(session: Any) -> int:
+    """Returns how many Spark tasks the cluster runs at the same time."""
     if context := context_of(session):
         return int(context.defaultParallelism)
-    if session not in _slots:  # Spark Connect tells it only by how it divides a range.
-        _slots[session] = session.range(1 << 16).selectExpr("spark_partition_id()").tail(1)[0][0] + 1
-    return _slots[session]
+    if session not in _slots_by_session:
+        # Spark Connect has no call for this number, but it divides a range into that many partitions.
+        last_row = session.range(1 << 16).selectExpr("spark_partition_id()").tail(1)[0]
+        _slots_by_session[session] = last_row[0] + 1
+    return _slots_by_session[session]
 
 
-def _map(session: Any, deployment: Deployment, runner: TaskRunner, shares: list[bytes]) -> list[bytes]:
-    """One Spark task for each share, which it alone is sent."""
+def _run_on_cluster(session: Any, deployment: Deployment, runner: TaskRunner, shares: list[bytes]) -> list[bytes]:
+    """Runs one Spark task for each share (a pickled list of tasks), and sends it only that share. Returns outcomes."""
     if context := context_of(session):  # An RDD needs no query plan and no shuffle.
         function = for_workers(deployment, partial(_run_shares, runner))
         return context.parallelize(shares, len(shares)).mapPartitions(function).collect()
-    # Rows are dealt out in turn, which is even only if they come from one partition.
+    # `repartition` assigns rows round-robin, which is even only if they all come from one partition.
     frame = session.createDataFrame([(share,) for share in shares], "share binary").coalesce(1).repartition(len(shares))
-    done = frame.mapInArrow(for_workers(deployment, partial(_run_batches, runner)), outcomes.COLUMN)
-    return [row[0] for row in done.collect()]
+    results = frame.mapInArrow(for_workers(deployment, partial(_run_batches, runner)), outcomes.SCHEMA)
+    return [row[0] for row in results.collect()]
 
 
 def _run_shares(runner: TaskRunner, shares: Iterable[bytes]) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Brings a Spark task's receipts, or its error, back to the driver."""
+"""Sends the outcome of a Spark task, which is its receipts or its error, back to the driver."""
 
 import pickle
 import uuid
@@ -15,7 +15,7 @@ from seqcodecs.errors import TransientError
 from ..job.job import Job, Receipt
 from ..remote.errors import as_text, from_text
 
-COLUMN = "outcome binary"
+SCHEMA = "outcome binary"
 
 
 @dataclass(frozen=True)
@@ -23,33 +23,40 @@ class TaskRunner:
     """Runs the Spark tasks of one job."""
 
     job: Job
-    alarm: str = field(default_factory=lambda: f"failed-{uuid.uuid4().hex}")
+    stop_file_name: str = field(default_factory=lambda: f"failed-{uuid.uuid4().hex}")
 
-    def run(self, work: Callable[[], list[Receipt]]) -> bytes:
-        """An error that would come again is returned, so that Spark does not retry it. Later tasks then do nothing."""
+    def run(self, write: Callable[[], list[Receipt]]) -> bytes:
+        """Calls `write`, and returns its receipts or the message of its error, pickled.
+
+        A transient error is raised, so that Spark retries the task. Any other seqrecords error would happen again, so
+        it is returned, and a stop file makes later tasks do nothing.
+        """
         job = self.job
         try:
-            require_shared(job)
-            return pickle.dumps([] if (job.work / self.alarm).exists() else work())
+            check_shared_output(job)
+            is_stopped = (job.work / self.stop_file_name).exists()
+            return pickle.dumps([] if is_stopped else write())
         except TransientError as error:
             raise RuntimeError(as_text(error)) from error
         except Error as error:
             with suppress(Error):
-                publish_bytes(b"", job.work / self.alarm, job.work)
+                publish_bytes(b"", job.work / self.stop_file_name, job.work)
             return pickle.dumps(str(error))
 
 
-def require_shared(job: Job) -> None:
+def check_shared_output(job: Job) -> None:
+    """Checks that this worker sees the work folder that the driver created."""
     if job.work.is_local and not job.work.exists():
         raise Error(f"Spark's workers do not see the driver's {job.output}; write to a shared file system or a URL")
 
 
 def as_batch(outcome: bytes) -> pa.RecordBatch:
-    """Of the schema COLUMN."""
+    """Returns a batch with one row, whose schema is SCHEMA."""
     return pa.record_batch({"outcome": pa.array([outcome], pa.binary())})
 
 
-def receipts_of(outcomes: Iterable[bytes]) -> list[Receipt]:
+def to_receipts(outcomes: Iterable[bytes]) -> list[Receipt]:
+    """Returns the receipts of all outcomes, or raises the first error among them."""
     receipts = []
     for outcome in map(pickle.loads, outcomes):
         if isinstance(outcome, str):
@@ -59,8 +66,8 @@ def receipts_of(outcomes: Iterable[bytes]) -> list[Receipt]:
 
 
 @contextmanager
-def unwrapping() -> Iterator[None]:
-    """Where Spark gave up over an error of ours, that is raised in place of its two stack traces."""
+def unwrap_errors() -> Iterator[None]:
+    """If a seqrecords error made the Spark job fail, raises that error instead of Spark's two stack traces."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Finds or starts a SparkSession, and tells classic ones from those of Spark Connect."""
+"""Finds or starts a SparkSession, and distinguishes classic sessions from Spark Connect sessions."""
 
 import os
 import sys
@@ -11,18 +11,20 @@ from seqcodecs import Error
 
 
 def context_of(session: Any) -> Any:
-    """Its SparkContext, or None under Spark Connect."""
+    """Returns the session's SparkContext, or None for a Spark Connect session."""
     return None if type(session).__module__.startswith("pyspark.sql.connect") else session.sparkContext
 
 
 def find_session(workers: int | None) -> Any:
-    """The active session, that of spark-submit or SPARK_REMOTE, or else a local one."""
+    """Returns the active session, or else the session of spark-submit or SPARK_REMOTE, or else a new local one."""
     try:
         return SparkSession.active()
     except PySparkException:
         builder = SparkSession.builder
-    if not {"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE"} & set(os.environ):
-        builder = (builder.master(f"local[{workers}]") if workers else builder).appName("seqrecords")
+    if "PYSPARK_GATEWAY_PORT" not in os.environ and "SPARK_REMOTE" not in os.environ:  # spark-submit sets the first.
+        if workers:
+            builder = builder.master(f"local[{workers}]")
+        builder = builder.appName("seqrecords")
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     try:
         return builder.getOrCreate()

@@ -1,4 +1,4 @@
-"""Spark's types as Arrow's, and the other way round."""
+"""Converts between Spark's types and Arrow's types."""
 
 import inspect
 from collections.abc import Iterable, Iterator
@@ -16,9 +16,10 @@ from seqcodecs.schema import arrow_types, schemas
 from ..job.options import Options
 from ..tasks.inputs import selected_schema
 
-# Before it took a zone, Spark always gave UTC.
-_IN_UTC = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
-_WIDER = {
+# Older versions of Spark have no `timezone` parameter, and always use UTC.
+_UTC_ARGUMENTS = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
+# Arrow types that Spark does not have, and the types that replace them.
+_REPLACEMENT_TYPES = {
     pa.uint8(): pa.int16(),
     pa.uint16(): pa.int32(),
     pa.uint32(): pa.int64(),
@@ -28,52 +29,62 @@ _WIDER = {
 }
 
 
-def sent_schema(fields: Iterable[Any]) -> pa.Schema:
-    """How Spark lays out the values of these StructFields in Arrow."""
-    sent = []
+def arrow_schema(fields: Iterable[Any]) -> pa.Schema:
+    """Returns the Arrow schema in which Spark exchanges the values of these StructFields with Python."""
+    arrow_fields = []
     for field in fields:
         try:
-            sent.append(pa.field(field.name, to_arrow_type(field.dataType, **_IN_UTC), field.nullable))
+            arrow_fields.append(pa.field(field.name, to_arrow_type(field.dataType, **_UTC_ARGUMENTS), field.nullable))
         except (PySparkException, ValueError):
             raise Error(
                 f"column {field.name} has the type {field.dataType.simpleString()}, which Spark cannot pass to Python;"
                 " cast it or leave it out"
             ) from None
-    return pa.schema(sent)
+    return pa.schema(arrow_fields)
 
 
 def needed_columns(schema: Any, options: Options) -> list[int]:
-    """The positions of the columns that the options name. All if a name fits none, so that the error lists them."""
-    found = [
-        [at for at, column in enumerate(schema.names) if schemas.may_name(name, column)]
-        for name in options.columns or ()
+    """Returns the indices of the columns that the options select.
+
+    If a name matches no column, all indices are returned, so that the later error can list all columns.
+    """
+    matches_per_name = [
+        [i for i, column in enumerate(schema.names) if schemas.may_name(name, column)] for name in options.columns or ()
     ]
-    return sorted({at for ats in found for at in ats}) if found and all(found) else list(range(len(schema)))
+    if not matches_per_name or not all(matches_per_name):
+        return list(range(len(schema)))
+    return sorted({i for matches in matches_per_name for i in matches})
 
 
 def source_schema(schema: Any, options: Options) -> pa.Schema:
-    """Of the rows to write, with ML vectors as lists."""
-    sent = sent_schema(schema[at] for at in needed_columns(schema, options))
-    return selected_schema(vectors.as_lists(sent, schema.json()), options)
+    """Returns the Arrow schema of the rows to write, with ML vectors as lists."""
+    needed = arrow_schema(schema[i] for i in needed_columns(schema, options))
+    return selected_schema(vectors.as_lists(needed, schema.json()), options)
 
 
-def received(batches: Iterable[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:
-    """Spark's batches under the frame's own column names, cut so that their vectors can be made dense."""
+def receive_batches(batches: Iterable[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:
+    """Restores the column names of Spark's batches, and splits them so that their vectors can be made dense."""
     for batch in batches:
         yield from vectors.split_by_dense_size(batch.rename_columns(names))
 
 
 def spark_schema(schema: pa.Schema) -> Any:
-    """With the nearest of Spark's types for those that it lacks."""
-    fields = [_nearest(field, field.name) for field in schema]
-    return StructType([StructField(f.name, from_arrow_type(f.type, True), f.nullable) for f in fields])
+    """Returns the Spark schema for an Arrow schema. A type that Spark does not have becomes the nearest Spark type."""
+    fields = [_to_supported_field(field, field.name) for field in schema]
+    return StructType(
+        [
+            StructField(field.name, from_arrow_type(field.type, prefer_timestamp_ntz=True), field.nullable)
+            for field in fields
+        ]
+    )
 
 
-def _nearest(field: pa.Field, column: str) -> pa.Field:
+def _to_supported_field(field: pa.Field, column: str) -> pa.Field:
     type_ = arrow_types.plain(field.type)
-    if inner := [_nearest(child, column) for child in arrow_types.children(type_)]:
-        plain_list = arrow_types.is_list(type_) and not pa.types.is_map(type_)
-        type_ = pa.list_(inner[0]) if plain_list else arrow_types.with_children(type_, inner)
+    children = [_to_supported_field(child, column) for child in arrow_types.children(type_)]
+    if children:
+        is_plain_list = arrow_types.is_list(type_) and not pa.types.is_map(type_)
+        type_ = pa.list_(children[0]) if is_plain_list else arrow_types.with_children(type_, children)
     elif arrow_types.is_bytes(type_):
         type_ = pa.string() if type_ in arrow_types.STRINGS else pa.binary()
     elif pa.types.is_time(type_):
@@ -83,4 +94,4 @@ def _nearest(field: pa.Field, column: str) -> pa.Field:
         if digits > 38:
             raise Error(f"column {column} has more digits than Spark's decimals; supply a schema with another type")
         type_ = pa.decimal128(digits, max(type_.scale, 0))
-    return pa.field(field.name, _WIDER.get(type_, type_), field.nullable)
+    return pa.field(field.name, _REPLACEMENT_TYPES.get(type_, type_), field.nullable)

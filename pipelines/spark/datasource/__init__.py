@@ -1,1 +1,1 @@
-"""The formats tfrecord and tfrecords for Spark."""
+"""The Spark data source for the formats tfrecord and tfrecords."""

@@ -1,4 +1,4 @@
-"""The formats tfrecord and tfrecords, as Python data sources."""
+"""Registers the formats tfrecord and tfrecords as Python data sources."""
 
 import pickle
 from functools import partial
@@ -19,17 +19,21 @@ def register(session: Any) -> None:
         raise Error(f"a Python data source needs Spark 4, and this is {session.version}; use pipelines.spark.write")
     deployment = ship(session)
     for name in _FORMATS:
-        session.dataSource.register(_data_source(name, deployment))
+        session.dataSource.register(_make_data_source(name, deployment))
 
 
-def _data_source(name: str, deployment: Deployment) -> type:
-    """Spark plans in workers too. This class is local, so it travels by value and can import the package there."""
+def _make_data_source(name: str, deployment: Deployment) -> type:
+    """Returns the DataSource class for one format name.
+
+    Spark also plans reads and writes in its workers, which may not have imported seqrecords yet. The class is local,
+    so it is pickled by value, and its methods import the package there before they use it.
+    """
     from pyspark.sql.datasource import DataSource
 
     from .reader import infer_schema, make_reader
     from .writer import make_writer
 
-    infer, reader, writer = (
+    load_infer_schema, load_make_reader, load_make_writer = (
         partial(bootstrap.unpack, deployment, pickle.dumps(function))
         for function in (infer_schema, make_reader, make_writer)
     )
@@ -42,13 +46,13 @@ def _data_source(name: str, deployment: Deployment) -> type:
             return name
 
         def schema(self) -> Any:
-            self.inferred = True  # Spark asks only if none was supplied.
-            return infer()(self.options)
+            self.inferred = True  # Spark calls this method only if the user supplied no schema.
+            return load_infer_schema()(self.options)
 
         def reader(self, schema: Any) -> Any:
-            return reader()(deployment, self.options, schema, self.inferred)
+            return load_make_reader()(deployment, self.options, schema, self.inferred)
 
         def writer(self, schema: Any, overwrite: bool) -> Any:
-            return writer()(deployment, self.options, schema, overwrite)
+            return load_make_writer()(deployment, self.options, schema, overwrite)
 
     return Records

@@ -1,4 +1,8 @@
-"""The data source's options: those of the two connectors, and ours as text."""
+"""Parses the data source's options, which Spark passes as text, with their names in lower case.
+
+It accepts the options of seqrecords, and those of the two connectors that the data source replaces: spark-tfrecord and
+spark-tensorflow-connector.
+"""
 
 import dataclasses
 import json
@@ -15,8 +19,9 @@ _CODECS = {
     **dict.fromkeys(("gzip", "gzipcodec"), "gzip"),
     **dict.fromkeys(("zlib", "deflate", "defaultcodec", "deflatecodec"), "zlib"),
 }
-_CONNECTORS = ("path", "paths", "recordtype", "codec")
-_NOT_HERE = {
+_CONNECTOR_OPTIONS = ("path", "paths", "recordtype", "codec")
+# Options of seqrecords that the data source does not have, and what to do instead.
+_UNSUPPORTED_OPTIONS = {
     "shards": "repartition the frame",
     "workers": "coalesce the frame",
     "transform": "use pipelines.spark.write",
@@ -25,43 +30,52 @@ _NOT_HERE = {
 }
 
 
-def paths_of(given: Mapping[str, str]) -> list[str]:
-    paths = [*json.loads(given.get("paths", "[]")), *filter(None, [given.get("path")])]
+def parse_paths(spark_options: Mapping[str, str]) -> list[str]:
+    paths = list(json.loads(spark_options.get("paths", "[]")))
+    if path := spark_options.get("path"):
+        paths.append(path)
     if not paths:
         raise UsageError("give a path to load(...) or save(...)")
     return paths
 
 
-def is_byte_array(given: Mapping[str, str]) -> bool:
-    if (named := given.get("recordtype", "Example")).lower() not in _RECORD_TYPES:
-        raise UsageError(f"recordType is Example, SequenceExample or ByteArray, not {named!r}")
-    return named.lower() == "bytearray"
+def is_byte_array(spark_options: Mapping[str, str]) -> bool:
+    record_type = spark_options.get("recordtype", "Example")
+    if record_type.lower() not in _RECORD_TYPES:
+        raise UsageError(f"recordType is Example, SequenceExample or ByteArray, not {record_type!r}")
+    return record_type.lower() == "bytearray"
 
 
-def require_only_connectors(given: Mapping[str, str], purpose: str, *more: str) -> None:
-    """An option that was passed over, such as a filter on file names, would change the result in silence."""
-    if unknown := next((name for name in given if name not in (*_CONNECTORS, *more)), None):
+def check_option_names(spark_options: Mapping[str, str], purpose: str, *also_allowed: str) -> None:
+    """Refuses unknown options. Ignoring one, such as a filter on file names, would silently change the result."""
+    allowed = (*_CONNECTOR_OPTIONS, *also_allowed)
+    if unknown := next((name for name in spark_options if name not in allowed), None):
         raise UsageError(f"there is no option {unknown} for {purpose}; there are recordType and codec")
 
 
-def writing_options(given: Mapping[str, str], overwrite: bool) -> Options:
-    """Spark gives the names in lower case. Lists of columns take commas, and lists of shapes or splits spaces."""
+def parse_write_options(spark_options: Mapping[str, str], overwrite: bool) -> Options:
     fields = {field.name.replace("_", ""): field for field in dataclasses.fields(Options)}
     options: dict[str, Any] = {}
-    for name, text in given.items():
-        if name in _NOT_HERE:
-            raise UsageError(f"the data source has no option {name}; {_NOT_HERE[name]}")
-        if name in _CONNECTORS or (name, text) == ("writelocality", "distributed"):
+    for name, text in spark_options.items():
+        if name in _UNSUPPORTED_OPTIONS:
+            raise UsageError(f"the data source has no option {name}; {_UNSUPPORTED_OPTIONS[name]}")
+        if name in _CONNECTOR_OPTIONS or (name, text) == ("writelocality", "distributed"):
             continue
         field = fields.get(name.replace("_", ""))
-        if field and takes_several(field):
-            options[field.name] = text.split() if "=" in field.metadata["metavar"] else map(str.strip, text.split(","))
-        else:
-            options[field.name if field else name] = text
-    if "recordtype" in given and not is_byte_array(given):
-        options["record"] = _RECORD_TYPES[given["recordtype"].lower()]
-    if "codec" in given:
-        if (compression := given["codec"].rpartition(".")[2].lower()) not in _CODECS:
-            raise UsageError(f"codec is GzipCodec or DefaultCodec, which TensorFlow can read, not {given['codec']!r}")
-        options["compression"] = _CODECS[compression]
+        if field is None:
+            options[name] = text  # `make_options` reports the unknown name.
+        elif not takes_several(field):
+            options[field.name] = text
+        elif "=" in field.metadata["metavar"]:  # Shapes and splits are separated by spaces.
+            options[field.name] = text.split()
+        else:  # Column names are separated by commas.
+            options[field.name] = map(str.strip, text.split(","))
+    if "recordtype" in spark_options and not is_byte_array(spark_options):
+        options["record"] = _RECORD_TYPES[spark_options["recordtype"].lower()]
+    if "codec" in spark_options:
+        codec = spark_options["codec"]
+        short_name = codec.rpartition(".")[2].lower()  # The codec may be the full name of a Java class.
+        if short_name not in _CODECS:
+            raise UsageError(f"codec is GzipCodec or DefaultCodec, which TensorFlow can read, not {codec!r}")
+        options["compression"] = _CODECS[short_name]
     return make_options(options | {"engine": "spark", "mode": "overwrite" if overwrite else "append"})

@@ -1,4 +1,4 @@
-"""The data source's reader: finds the files and their schema, and deals them out to Spark's tasks."""
+"""The data source's reader: finds the files and their schema, and assigns the files to Spark's tasks."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -24,115 +24,137 @@ from seqcodecs.wire.records import group_by_size
 
 from ..bootstrap import Deployment
 from ..shipping import ShippedObject
-from ..types import sent_schema, spark_schema
-from .options import is_byte_array, paths_of, require_only_connectors
-from .scan import Scan, Unit, loose_spec, read_unit
+from ..types import arrow_schema, spark_schema
+from .options import check_option_names, is_byte_array, parse_paths
+from .scan import InputFile, Scan, read_file, relax_spec
 
-# Spark's own defaults for files: how much a task reads, and what opening a file counts for.
-_TASK_BYTES, _OPENING_BYTES = 128 << 20, 4 << 20
+# These two are Spark's defaults for its own file sources.
+_MAX_TASK_BYTES = 128 << 20
+_OPEN_COST_BYTES = 4 << 20  # Opening a file counts as reading this many bytes.
 _MIN_TASKS = 8
 
 
-def infer_schema(given: Mapping[str, str]) -> Any:
-    units, stored = _find(given)
-    schema = pa.schema({"byteArray": pa.binary()}) if is_byte_array(given) else (stored or _sample(units)).schema
-    keys = partitions.infer([unit.keys for unit in units])
-    return spark_schema(pa.schema([*schema, *(key for key in keys if key.name not in schema.names)]))
+def infer_schema(spark_options: Mapping[str, str]) -> Any:
+    """Returns the Spark schema of the records, followed by the columns that come from key=value folders."""
+    files, stored = _find_files(spark_options)
+    if is_byte_array(spark_options):
+        schema = pa.schema({"byteArray": pa.binary()})
+    else:
+        schema = (stored or _sample_spec(files)).schema
+    partition_fields = partitions.infer([file.partition_values for file in files])
+    return spark_schema(pa.schema([*schema, *(field for field in partition_fields if field.name not in schema.names)]))
 
 
-def make_reader(deployment: Deployment, given: Mapping[str, str], schema: Any, inferred: bool) -> Any:
-    units, stored = _find(given)
-    sent = sent_schema(schema)
-    wanted = vectors.as_lists(sent, schema.json())
-    keys = {key for unit in units for key, _ in unit.keys}
-    if is_byte_array(given):
-        held = [field for field in wanted if field.name not in keys]
-        if [field.type for field in held] != [pa.binary()]:
+def make_reader(deployment: Deployment, spark_options: Mapping[str, str], schema: Any, inferred: bool) -> Any:
+    """Checks the schema against the files, and returns their reader. `inferred` means that the user gave no schema."""
+    files, stored = _find_files(spark_options)
+    output_schema = arrow_schema(schema)
+    wanted = vectors.as_lists(output_schema, schema.json())
+    partition_columns = {key for file in files for key, _ in file.partition_values}
+    if is_byte_array(spark_options):
+        record_types = [field.type for field in wanted if field.name not in partition_columns]
+        if record_types != [pa.binary()]:
             raise Error(f"ByteArray records are read into one binary column, not {schema.simpleString()}")
-        return _Reader(deployment, Scan(None, False, wanted, sent, keys), units)
+        scan = Scan(
+            stored=None, inferred=False, wanted=wanted, output_schema=output_schema, partition_columns=partition_columns
+        )
+        return _Reader(deployment, scan, files)
+    # A column that is in both the records and the folder names is read from the records.
     if stored is None:
         sampled = None
-        with suppress(Error):  # A schema may be supplied just because none can be inferred.
-            sampled = _sample(units)
-        keys -= set(sampled.schema.names if sampled else ())
-        _require_same_case(wanted, sampled.plan.by_name if sampled else ())
-        stored = _foreign_spec(pa.schema([field for field in wanted if field.name not in keys] or wanted), sampled)
+        with suppress(Error):  # The user may have supplied a schema because none can be inferred.
+            sampled = _sample_spec(files)
+        partition_columns -= set(sampled.schema.names if sampled else ())
+        _check_name_case(wanted, sampled.plan.by_name if sampled else ())
+        record_fields = [field for field in wanted if field.name not in partition_columns]
+        stored = _foreign_spec(pa.schema(record_fields or wanted), sampled)
     else:
-        keys -= set(stored.schema.names)
-        _require_same_case(wanted, stored.plan.by_name)
-        _require_same_meaning(wanted, stored.plan)
-    return _Reader(deployment, Scan(stored, inferred, wanted, sent, keys), units)
+        partition_columns -= set(stored.schema.names)
+        _check_name_case(wanted, stored.plan.by_name)
+        _check_casts(wanted, stored.plan)
+    return _Reader(deployment, Scan(stored, inferred, wanted, output_schema, partition_columns), files)
 
 
-def _require_same_case(wanted: pa.Schema, held: Collection[str]) -> None:
-    """Spark overlooks case, and keys do not. Such a column would be all null."""
-    folded = {name.casefold(): name for name in held}
+def _check_name_case(wanted: pa.Schema, stored_names: Collection[str]) -> None:
+    """Refuses a name that differs from a stored name only in case, because its column would be all null.
+
+    Spark ignores case, but the keys of a record are case-sensitive.
+    """
+    folded = {name.casefold(): name for name in stored_names}
     for name in make_plan(wanted).by_name:
-        if name not in held and name.casefold() in folded:
+        if name not in stored_names and name.casefold() in folded:
             raise Error(f"the schema has {name}, and the records have {folded[name.casefold()]}; spell it as they do")
 
 
-def _require_same_meaning(wanted: pa.Schema, stored: Plan) -> None:
+def _check_casts(wanted: pa.Schema, stored: Plan) -> None:
+    """Refuses a type that would lose a part of every stored value, such as a date for a timestamp."""
     for leaf in make_plan(wanted).leaves:
-        for held in stored.by_name.get(leaf.name, [])[-1:]:
-            if cast_loss(held.arrow, leaf.arrow) == "meaning":
-                raise Error(
-                    f"column {leaf.name} is {held.arrow}, which {leaf.arrow} cannot hold; read it, then cast it"
-                )
+        stored_nodes = stored.by_name.get(leaf.name)
+        if not stored_nodes:
+            continue
+        stored_type = stored_nodes[-1].arrow  # A list and its elements have the same name. The last is the innermost.
+        if cast_loss(stored_type, leaf.arrow) == "meaning":
+            raise Error(f"column {leaf.name} is {stored_type}, which {leaf.arrow} cannot hold; read it, then cast it")
 
 
-def _find(given: Mapping[str, str]) -> tuple[list[Unit], Spec | None]:
-    """The files, and their spec if they are converted datasets."""
-    require_only_connectors(given, "reading")
-    found = discover(paths_of(given))
+def _find_files(spark_options: Mapping[str, str]) -> tuple[list[InputFile], Spec | None]:
+    """Returns the files to read, and their spec if they belong to converted datasets."""
+    check_option_names(spark_options, "reading")
+    found = discover(parse_paths(spark_options))
     if found.is_parquet:
         raise Error(f"{found.files[0].location} is Parquet, not TFRecord; use spark.read.parquet")
     if not found.datasets:
-        return [Unit(ShardFile(file.location, file.size), file.partition) for file in found.files], None
-    units = [
-        Unit(ShardFile(dataset.folder / shard.path, shard.bytes, shard.rows), dataset.partition)
+        return [InputFile(ShardFile(file.location, file.size), file.partition) for file in found.files], None
+    files = [
+        InputFile(ShardFile(dataset.folder / shard.path, shard.bytes, shard.rows), dataset.partition)
         for dataset in found.datasets
         for shard in dataset.shards
     ]
-    return units, loose_spec(merge_specs({str(dataset.folder): dataset.spec for dataset in found.datasets}))
+    return files, relax_spec(merge_specs({str(dataset.folder): dataset.spec for dataset in found.datasets}))
 
 
-def _sample(units: list[Unit]) -> Spec:
-    return infer_spec([unit.file for unit in units], DamagePolicy())
+def _sample_spec(files: list[InputFile]) -> Spec:
+    return infer_spec([file.shard for file in files], DamagePolicy())
 
 
 def _foreign_spec(schema: pa.Schema, sampled: Spec | None) -> Spec:
-    """As in the connectors, a plain array may stand for a feature list that has one value in each step."""
-    schema = pa.schema(map(_nullable, schema))  # So that what is missing is found out, and does not pass for a zero.
+    """Returns the spec with which another tool's records are read as `schema`.
+
+    As in the connectors, a flat array can also be read from a feature list that has one value in each time step.
+    """
+    # With nullable fields, a missing value is decoded as null and can be detected. Otherwise it would become a zero.
+    schema = pa.schema(map(_make_nullable, schema))
     plan = make_plan(schema, Layout(foreign=True))
     in_feature_lists = {key.name: key.in_feature_lists for key in sampled.plan.keys} if sampled else {}
     for leaf in plan.leaves:
-        if leaf.name in in_feature_lists and leaf.depth != 1 and in_feature_lists[leaf.name] != bool(leaf.depth):
-            found = "a feature list" if in_feature_lists[leaf.name] else "a plain feature"
-            shown = arrow_types.format_type(schema.field(leaf.column).type)
-            raise Error(f"column {leaf.name} is {found} in the records, which cannot be read as {shown}")
+        # A scalar needs a plain feature, and a nested array needs a feature list. A flat array can be either.
+        if leaf.name in in_feature_lists and leaf.depth != 1 and in_feature_lists[leaf.name] != (leaf.depth > 0):
+            stored_as = "a feature list" if in_feature_lists[leaf.name] else "a plain feature"
+            type_name = arrow_types.format_type(schema.field(leaf.column).type)
+            raise Error(f"column {leaf.name} is {stored_as} in the records, which cannot be read as {type_name}")
     sequence = sorted({leaf.column for leaf in plan.leaves if leaf.depth == 1 and in_feature_lists.get(leaf.name)})
-    return loose_spec(Spec(schema, Layout(sequence=tuple(sequence), foreign=True), Profile()))
+    return relax_spec(Spec(schema, Layout(sequence=tuple(sequence), foreign=True), Profile()))
 
 
-def _nullable(field: pa.Field) -> pa.Field:
-    inner = [] if pa.types.is_map(field.type) else list(map(_nullable, arrow_types.children(field.type)))
-    return pa.field(field.name, arrow_types.with_children(field.type, inner) if inner else field.type)
+def _make_nullable(field: pa.Field) -> pa.Field:
+    """Makes the field and its nested fields nullable, except the fields inside a map."""
+    children = [] if pa.types.is_map(field.type) else list(map(_make_nullable, arrow_types.children(field.type)))
+    return pa.field(field.name, arrow_types.with_children(field.type, children) if children else field.type)
 
 
 @dataclass(frozen=True)
 class _Reader(ShippedObject, DataSourceReader):
     scan: Scan
-    units: list[Unit]
+    files: list[InputFile]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"units": []}  # A task is sent only its own.
+        return vars(self) | {"files": []}  # A task gets only its own files, in its InputPartition.
 
     def partitions(self) -> list[InputPartition]:
-        sizes = np.array([unit.file.size + _OPENING_BYTES for unit in self.units], np.int64)
-        most = int(np.clip(sizes.sum() // _MIN_TASKS, 4 * _OPENING_BYTES, _TASK_BYTES))
-        return [InputPartition(self.units[run]) for run in group_by_size(sizes, most)]
+        sizes = np.array([file.shard.size + _OPEN_COST_BYTES for file in self.files], np.int64)
+        max_bytes = int(np.clip(sizes.sum() // _MIN_TASKS, 4 * _OPEN_COST_BYTES, _MAX_TASK_BYTES))
+        return [InputPartition(self.files[group]) for group in group_by_size(sizes, max_bytes)]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
-        for unit in partition.value or ():
-            yield from read_unit(self.scan, unit)
+        for file in partition.value or ():
+            yield from read_file(self.scan, file)

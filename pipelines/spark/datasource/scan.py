@@ -23,13 +23,13 @@ _ADVICE = "; supply a schema that fits with .schema(...)"
 
 
 @dataclass(frozen=True, slots=True)
-class Unit:
-    file: ShardFile
-    keys: partitions.PartitionValues
+class InputFile:
+    shard: ShardFile
+    partition_values: partitions.PartitionValues
 
 
-def loose_spec(spec: Spec) -> Spec:
-    """Spark's arrays have any length, and a task needs no list of all shards."""
+def relax_spec(spec: Spec) -> Spec:
+    """Removes the fixed lengths, which Spark's arrays do not have, and the list of shards, which no task needs."""
     return replace(
         spec, profile=Profile(categories=spec.profile.categories).finalized(spec.plan), shards=(), appends=()
     )
@@ -37,32 +37,36 @@ def loose_spec(spec: Spec) -> Spec:
 
 @dataclass(frozen=True)
 class Scan:
-    stored: Spec | None  # None if the records are wanted as bytes.
-    inferred: bool  # Then a key that the schema lacks is an error, not a column that was left out.
-    wanted: pa.Schema  # With ML vectors as lists.
-    sent: pa.Schema
-    keys: set[str]  # The columns that come from key=value folders.
+    """Describes how the records of all files are decoded."""
+
+    stored: Spec | None  # It is None if the records are read as bytes.
+    inferred: bool  # With an inferred schema, a key that is not in the schema is an error. Otherwise it is skipped.
+    wanted: pa.Schema  # This is `output_schema` with ML vectors as lists.
+    output_schema: pa.Schema  # The batches that are returned to Spark have this schema.
+    partition_columns: set[str]  # These columns come from key=value folders.
 
     @cached_property
     def plan(self) -> Plan:
         return make_plan(self.wanted)
 
     @cached_property
-    def nullable(self) -> set[NodeId]:
-        """The fields of a null struct count as null themselves."""
-        places: set[NodeId] = set()
+    def nullable_nodes(self) -> set[NodeId]:
+        """The nodes that may be null. They include the fields of a nullable struct, which are null when it is null."""
+        node_ids: set[NodeId] = set()
         for node in self.plan.nodes:
             parent = self.plan.nodes[node.parent] if node.parent >= 0 else None
-            if node.field.nullable or (parent and parent.type is Type.STRUCT and parent.id in places):
-                places.add(node.id)
-        return places
+            if node.field.nullable or (parent and parent.type is Type.STRUCT and parent.id in node_ids):
+                node_ids.add(node.id)
+        return node_ids
 
     @cached_property
     def decoder(self) -> Decoder | None:
         if self.stored is None:
             return None
-        held, wanted = self.stored.schema.names, set(self.wanted.names)
-        view = self.stored.view([name for name in held if name in wanted] or held[:1])
+        stored_names = self.stored.schema.names
+        wanted_names = set(self.wanted.names)
+        # If no stored column is wanted, the first one is decoded, so that the table has the right number of rows.
+        view = self.stored.view([name for name in stored_names if name in wanted_names] or stored_names[:1])
         return Decoder(self.stored, view, strict=self.inferred, check_profile=False)
 
     def remedy(self, error: MismatchError) -> str:
@@ -71,47 +75,50 @@ class Scan:
         return f"{cause}; supply one that does with .schema(...)"
 
 
-def read_unit(scan: Scan, unit: Unit) -> Iterator[pa.RecordBatch]:
-    file, seen = unit.file, 0
-    check_size(file, DamagePolicy())
-    for read in read_shard(file, DamagePolicy()):
+def read_file(scan: Scan, file: InputFile) -> Iterator[pa.RecordBatch]:
+    shard = file.shard
+    rows_read = 0
+    check_size(shard, DamagePolicy())
+    for read in read_shard(shard, DamagePolicy()):
         with read.locate_errors(scan.remedy, _ADVICE):
-            batches = _decoded(scan, read.records).to_batches() if len(read.records) else []
-        first = 0
+            batches = _decode(scan, read.records).to_batches() if len(read.records) else []
+        first_row = 0
         for batch in batches:
-            with read.locate_errors(scan.remedy, _ADVICE, first):
-                yield _as_wanted(scan, _with_keys(scan, batch, unit))
-            first += len(batch)
-        seen += len(read.records)
-    if file.rows not in (None, seen):
-        raise Error(f"{file.location} holds {seen} records, and the spec says {file.rows}")
+            with read.locate_errors(scan.remedy, _ADVICE, first_row):
+                yield _cast_to_output(scan, _add_partition_columns(scan, batch, file))
+            first_row += len(batch)
+        rows_read += len(read.records)
+    if shard.rows not in (None, rows_read):
+        raise Error(f"{shard.location} holds {rows_read} records, and the spec says {shard.rows}")
 
 
-def _decoded(scan: Scan, records: Records) -> pa.Table:
+def _decode(scan: Scan, records: Records) -> pa.Table:
     if scan.decoder:
         return scan.decoder.table(records)
-    name = next(name for name in scan.wanted.names if name not in scan.keys)
+    name = next(name for name in scan.wanted.names if name not in scan.partition_columns)
     values = map(ctypes.string_at, records.addresses.tolist(), records.lengths.tolist())
     return pa.table({name: pa.array(values, pa.binary())})
 
 
-def _with_keys(scan: Scan, batch: pa.RecordBatch, unit: Unit) -> pa.RecordBatch:
-    for key, text in unit.keys:
-        if key in scan.keys and key in scan.wanted.names:
+def _add_partition_columns(scan: Scan, batch: pa.RecordBatch, file: InputFile) -> pa.RecordBatch:
+    for key, text in file.partition_values:
+        if key in scan.partition_columns and key in scan.wanted.names:
             type_ = scan.wanted.field(key).type
             try:
                 column = pa.repeat(partitions.cast_values([text], type_)[0], len(batch))
             except pa.ArrowException:
                 raise Error(f"the folder {key}={text} cannot be read as {type_}") from None
-            batch = batch.drop_columns([key] if key in batch.schema.names else []).append_column(key, column)
+            if key in batch.schema.names:
+                batch = batch.drop_columns([key])
+            batch = batch.append_column(key, column)
     return batch
 
 
-def _as_wanted(scan: Scan, batch: pa.RecordBatch) -> pa.RecordBatch:
+def _cast_to_output(scan: Scan, batch: pa.RecordBatch) -> pa.RecordBatch:
     columns = flatten(batch, scan.plan, finite=True)
     try:
-        check(columns, {}, scan.nullable)
+        check(columns, {}, scan.nullable_nodes)
     except NullError as error:
         raise MismatchError(error.row, error.column, "it is null or missing, and is declared as not nullable") from None
-    arrays = map(vectors.from_lists, rebuild(columns, {}).columns, scan.sent.types)
-    return pa.RecordBatch.from_arrays(list(arrays), schema=scan.sent)
+    arrays = map(vectors.from_lists, rebuild(columns, {}).columns, scan.output_schema.types)
+    return pa.RecordBatch.from_arrays(list(arrays), schema=scan.output_schema)

@@ -1,4 +1,4 @@
-"""The data source's writer. Spark makes it, runs its tasks and commits it, each in another process."""
+"""The data source's writer. Spark creates it, runs its tasks and commits it in different processes."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -16,18 +16,18 @@ from seqcodecs import Error
 from ...commit.transaction import Transaction, abort, begin, commit, prepare
 from ..bootstrap import Deployment
 from ..dataframe import write_partition
-from ..outcomes import require_shared
+from ..outcomes import check_shared_output
 from ..shipping import ShippedObject
-from ..types import received, source_schema
+from ..types import receive_batches, source_schema
 from . import byte_arrays
-from .options import is_byte_array, paths_of, require_only_connectors, writing_options
+from .options import check_option_names, is_byte_array, parse_paths, parse_write_options
 
 
-def make_writer(deployment: Deployment, given: Mapping[str, str], schema: Any, overwrite: bool) -> Any:
-    (target,) = locate(paths_of(given))
-    options = writing_options(given, overwrite)
-    if is_byte_array(given):
-        require_only_connectors(given, "ByteArray records", "compression", "writelocality")
+def make_writer(deployment: Deployment, spark_options: Mapping[str, str], schema: Any, overwrite: bool) -> Any:
+    (target,) = locate(parse_paths(spark_options))
+    options = parse_write_options(spark_options, overwrite)
+    if is_byte_array(spark_options):
+        check_option_names(spark_options, "ByteArray records", "compression", "writelocality")
         return _BytesWriter(deployment, byte_arrays.prepare(target, source_schema(schema, options), options))
     transaction = prepare(target, source_schema(schema, options), options)
     begin(transaction)
@@ -36,6 +36,8 @@ def make_writer(deployment: Deployment, given: Mapping[str, str], schema: Any, o
 
 @dataclass(frozen=True)
 class _Message(WriterCommitMessage):
+    """The result of a task: a Receipt, or for ByteArray records the name of the staged file (None if no rows)."""
+
     content: Any
 
 
@@ -45,8 +47,8 @@ class _Writer(ShippedObject, DataSourceArrowWriter):
     names: list[str]
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> _Message:
-        require_shared(self.transaction.job)
-        return _Message(write_partition(self.transaction.job, received(iterator, self.names)))
+        check_shared_output(self.transaction.job)
+        return _Message(write_partition(self.transaction.job, receive_batches(iterator, self.names)))
 
     def commit(self, messages: list[_Message]) -> None:
         commit(self.transaction, [message.content for message in messages], once=False)
@@ -57,14 +59,14 @@ class _Writer(ShippedObject, DataSourceArrowWriter):
 
 @dataclass(frozen=True)
 class _BytesWriter(ShippedObject, DataSourceArrowWriter):
-    writing: byte_arrays.Writing
+    pending: byte_arrays.PendingWrite
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> _Message:
-        return _Message(byte_arrays.stage(self.writing, TaskContext.get().partitionId(), iterator))
+        return _Message(byte_arrays.stage(self.pending, TaskContext.get().partitionId(), iterator))
 
     def commit(self, messages: list[_Message]) -> None:
-        byte_arrays.commit(self.writing, [message.content for message in messages if message.content])
+        byte_arrays.commit(self.pending, [message.content for message in messages if message.content])
 
     def abort(self, messages: list[_Message | None]) -> None:
         with suppress(Error):
-            remove_folder(self.writing.staging)
+            remove_folder(self.pending.staging)
