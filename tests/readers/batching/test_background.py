@@ -59,11 +59,12 @@ def test_break_ends_the_threads(data, started):
 def test_an_exception_in_the_loop_ends_the_threads(data, started):
     def train():
         for _ in data.batches(64, epochs=None):
+            assert started()
             raise ArithmeticError
 
-    with pytest.raises(ArithmeticError) as kept:
+    # `_caught` keeps the traceback, and with it the loop's frame, alive. So does a debugger or a notebook.
+    with pytest.raises(ArithmeticError) as _caught:
         train()
-    assert kept.tb
     assert not started()
 
 

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import itertools
 import json
+import re
 import shutil
 import tracemalloc
 import warnings
@@ -50,6 +51,21 @@ def read_or_error(source, **options):
         return str(error)
 
 
+def reported_offset(found, source):
+    """The offset in an error that names `source` and a position in it, or None for any other result."""
+    places = (
+        r", byte (\d+)(?: \+ \d+ after decompression)?: the ",
+        r" is cut short: it ends at byte (\d+),",
+        r" is neither Parquet nor TFRecord, or is damaged at byte (0)$",
+    )
+    matches = (re.match(re.escape(str(source)) + place, str(found)) for place in places)
+    return next((int(match[1]) for match in matches if match), None)
+
+
+def first_difference(data, intact):
+    return next((i for i, (a, b) in enumerate(zip(data, intact, strict=False)) if a != b), len(data))
+
+
 def read_skipping(source, **options):
     with warnings.catch_warnings(record=True) as reports:
         warnings.simplefilter("always")
@@ -67,31 +83,36 @@ def test_every_cut_and_flip_of_a_shard(tmp_path, monkeypatch, compression, index
     shard = convert(TABLE, tmp_path, compression=compression)
     if not indexed:
         shutil.rmtree(tmp_path / "_index")
-    sound = shard.read_bytes()
-    for data in cuts(sound) + flips(sound):
+    intact = shard.read_bytes()
+    for data in cuts(intact) + flips(intact):
         shard.write_bytes(data)
         found = read_or_error(tmp_path)
         # Some bytes of a compressed file, such as gzip's timestamp, have no bearing on the records.
-        harmless = compression != "none" and len(data) == len(sound) and found == ROWS
-        assert harmless or (shard.name in found and "byte" in found)
+        harmless = compression != "none" and len(data) == len(intact) and found == ROWS
+        offset = reported_offset(found, shard)
+        assert harmless or (offset is not None and offset <= first_difference(data, intact)), found
         rows, skipped = read_skipping(tmp_path)
         assert rows == [row for row in ROWS if row in rows]
         assert len(rows) + skipped == len(ROWS)
-        assert skipped == 1 or compression != "none" or len(data) < len(sound)
+        assert skipped == 1 or compression != "none" or len(data) < len(intact)
 
 
 @compressions
 def test_every_cut_and_flip_of_another_tools_file(compression):
     rows = [{"id": n, "x": [0.5] * (n + 2)} for n in range(3)]
     records = [example(**row) for row in rows]
-    sound = COMPRESS[compression](framed(*records))
-    spec = readers.load(sound).spec
-    for data in cuts(sound)[1:] + flips(sound):
+    intact = COMPRESS[compression](framed(*records))
+    spec = readers.load(intact).spec
+    starts = [len(framed(*records[:count])) for count in range(3)] if compression == "none" else [0]
+    for data in cuts(intact)[1:] + flips(intact):
         # Nothing in the format tells a cut between two plain records from the end of a file.
         whole = [rows[:count] for count in range(3) if data == framed(*records[:count])]
+        # An error names the start of the damaged record, or that of the compressed stream.
+        expected = max(start for start in starts if start <= first_difference(data, intact))
         for found in (read_or_error(data), read_or_error(data, spec=spec)):
-            harmless = compression != "none" and len(data) == len(sound) and found == rows
-            assert harmless or found in whole or "byte" in found
+            harmless = compression != "none" and len(data) == len(intact) and found == rows
+            offset = reported_offset(found, "the given bytes")
+            assert harmless or found in whole or offset == expected, found
         if "neither Parquet nor TFRecord" not in found:
             kept, skipped = read_skipping(data, spec=spec)
             assert kept == [row for row in rows if row in kept]
@@ -177,7 +198,7 @@ def test_a_length_that_claims_too_much_is_refused(peak_memory, compression, clai
     assert peak_memory() < 10e6
 
 
-def test_a_claim_is_not_believed_for_the_gzip_that_follows_it(zeros, peak_memory):
+def test_a_claimed_length_is_not_allocated_even_if_the_gzip_data_could_be_that_long(zeros, peak_memory):
     noise = igzip.compress(np.random.default_rng(0).bytes(2_000_000))  # By its size, the file could hold 2 GB.
     assert "cut short" in read_or_error(gzip.compress(framed(example(id=1)) + header(2 * 10**9)) + zeros + noise)
     assert peak_memory() < 30e6

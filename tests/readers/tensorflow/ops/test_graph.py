@@ -68,14 +68,22 @@ def test_a_shard_cut_anywhere_is_an_error_or_loses_no_row(compression, tmp_path)
     pipelines.to_records(pa.table({"id": range(4)}), tmp_path / "r", shards=2, compression=compression, quiet=True)
     shard = min((tmp_path / "r").glob("part-*"))
     whole, batches = shard.read_bytes(), readers.load(tmp_path / "r").batches(3)
-    dataset, messages = batches.to_tensorflow(decoder="graph"), []
-    for size in range(0, len(whole), 3):
+    dataset, errors = batches.to_tensorflow(decoder="graph"), {}
+    sizes = range(0, len(whole), 3)
+    for size in sizes:
         shard.write_bytes(whole[:size])
         try:
             assert ids_of(dataset.as_numpy_iterator()) == [[0, 1, 2], [3]]
         except tf.errors.OpError as error:
-            messages.append(error.message)
-    assert f"{shard} is cut short" in messages[0]
+            errors[size] = error
+    # TensorFlow notices a cut inside a record's data. It takes a cut inside a header for the end of the file.
+    ours = {size for size, error in errors.items() if f"{shard} is cut short" in error.message}
+    theirs = {size for size, error in errors.items() if "truncated record at" in error.message}
+    assert ours
+    assert theirs
+    assert ours | theirs == errors.keys()
+    # Only a cut in the last bytes of a gzip file, after all of its records, loses no row.
+    assert all(compression == "gzip" and size > len(whole) - 16 for size in sizes if size not in errors)
     with pytest.raises(seqcodecs.Error, match="cut short"):
         batches.to_tensorflow(decoder="graph")
 
