@@ -47,11 +47,11 @@ def __getattr__(name: str) -> Any:
     """Imports an engine's module, and so its framework, only when it is used."""
     if name in ("beam", "spark"):
         return importlib.import_module(f"{__name__}.{name}")
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("seqrecords")
     # `from pipelines import load` must find a project's `pipelines/load.py`.
     if _IS_ALIAS and name in _PUBLIC_NAMES and not PathFinder.find_spec(name, project_folders(__name__)):
         return getattr(importlib.import_module("seqrecords"), name)
+    if name == "__version__":
+        return globals().setdefault(name, importlib.import_module("importlib.metadata").version("seqrecords"))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

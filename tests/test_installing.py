@@ -1,15 +1,19 @@
-"""Installed outside the checkout, from a wheel or from a git URL, the package runs the main job."""
+"""Installed outside the checkout, the package runs the main job, also in a project that uses our import names."""
 
+import re
 import shutil
-import site
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers.converting import parquet, rows
+from readers.storage.locations import locate
+from tests.helpers.converting import ids, parquet, rows
+from tests.services import dataflow
+from tests.services.s3_server import s3  # noqa: F401
+from tests.services.spark_cluster import clean_variables, python_without, spark_submit
 
 ROOT = Path(__file__).parent.parent
 JOB = """
@@ -21,39 +25,224 @@ assert [batch["frames"].nrows() for batch in batches] == [8, 8, 4]
 """
 
 
-def run(*command, cwd):
-    subprocess.run(command, cwd=cwd, check=True)
+DAILY = """
+from {home} import OFFSET
+
+def shift(table):
+    return {{"id": table["id"].to_numpy() + OFFSET}}
+"""
+PROJECTS = {
+    "folders": {
+        "pipelines/daily.py": DAILY.format(home="readers.settings"),
+        "pipelines/tasks.py": "OWNER = 'project'",  # This name and the next are also names in seqrecords.
+        "pipelines/load.py": "OWNER = 'project'",
+        "readers/settings.py": "OFFSET = 100",
+    },
+    "package": {
+        "pipelines/__init__.py": "OFFSET = 100",
+        "pipelines/daily.py": DAILY.format(home="pipelines"),
+        "pipelines/tasks.py": "OWNER = 'project'",
+        "pipelines/load.py": "OWNER = 'project'",
+        "pipelines/spark.py": "OWNER = 'project'",
+    },
+}
+SHIFTED = list(range(100, 120))
 
 
-@pytest.fixture
-def source(tmp_path):
+def run(*command, cwd, env=None, fails=False):
+    done = subprocess.run(command, cwd=cwd, env=env or clean_variables(), capture_output=True, text=True, timeout=400)
+    assert bool(done.returncode) == fails, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def copy_source(folder):
     left_out = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist", "tests")
-    return shutil.copytree(ROOT, tmp_path / "source", ignore=left_out)
+    return shutil.copytree(ROOT, folder / "source", ignore=left_out)
 
 
-def wheel(source):
-    """By way of the source distribution, which so must be whole too."""
+def install(requirement, folder):
+    """Returns the programs of a new environment. It borrows this one's libraries, so nothing is downloaded."""
+    python = python_without(folder / "environment")
+    flags = "--no-index --no-deps --no-build-isolation --no-cache-dir --disable-pip-version-check"
+    run(python, "-m", "pip", "install", *flags.split(), requirement, cwd=folder)
+    shutil.rmtree(folder / "source")
+    return python.parent
+
+
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    """The wheel is built from the source distribution, which therefore must be complete too."""
+    source = copy_source(tmp_path_factory.mktemp("wheel"))
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
-    (built,) = source.glob("dist/seqrecords-*-cp311-abi3-*.whl")
-    return built
+    (wheel,) = source.glob("dist/seqrecords-*-cp311-abi3-*.whl")
+    return install(wheel, source.parent)
 
 
-def git_url(source):
+@pytest.fixture(scope="module")
+def from_git_url(tmp_path_factory):
+    source = copy_source(tmp_path_factory.mktemp("git"))
     for command in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm source"):
         run("git", *command.split(), cwd=source)
-    return f"git+{source.as_uri()}"
+    return install(f"git+{source.as_uri()}", source.parent)
 
 
-@pytest.mark.parametrize("form", [wheel, git_url])
-def test_the_installed_package_runs_the_main_job(form, source, tmp_path):
-    """The new environment borrows this one's libraries, so nothing is downloaded."""
-    venv.create(home := tmp_path / "home", symlinks=True)
-    (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    flags = "--no-index --no-deps --no-build-isolation --ignore-installed --no-cache-dir --disable-pip-version-check"
-    run(home / "bin/python", "-m", "pip", "install", *flags.split(), form(source), cwd=tmp_path)
-    shutil.rmtree(source)
+def make_project(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    parquet(folder / "table.parquet", rows(0, 20), row_group_size=5)
+    return folder
 
+
+@pytest.fixture(params=PROJECTS)
+def project(request, tmp_path):
+    return make_project(tmp_path / request.param, PROJECTS[request.param])
+
+
+@pytest.mark.parametrize("installation", ["from_wheel", "from_git_url"])
+def test_the_installed_package_runs_the_main_job(installation, request, tmp_path):
+    programs = request.getfixturevalue(installation)
     parquet(tmp_path / "table.parquet", rows(0, 20))
-    run(home / "bin/python", "-m", "pipelines.convert", "--input", "table.parquet", "--output", "records", cwd=tmp_path)
-    run(home / "bin/seqrecords", "verify", "records", "--against", "table.parquet", cwd=tmp_path)
-    run(home / "bin/python", "-c", JOB, cwd=tmp_path)
+    run(programs / "python", "-m", "pipelines.convert", "--input", "table.parquet", "--output", "records", cwd=tmp_path)
+    run(programs / "seqrecords", "verify", "records", "--against", "table.parquet", cwd=tmp_path)
+    run(programs / "python", "-c", JOB, cwd=tmp_path)
+
+
+def test_the_wheel_has_every_module(from_wheel):
+    (packages,) = from_wheel.parent.glob("lib/*/site-packages")
+    for name, folder in {"seqrecords": "pipelines", "readers": "readers", "seqcodecs": "codecs/seqcodecs"}.items():
+        installed, expected = (
+            {p.relative_to(top) for p in top.rglob("*.py")} for top in (packages / name, ROOT / folder)
+        )
+        assert installed == expected
+
+
+@pytest.mark.parametrize("first", ["seqrecords", "pipelines", "pipelines.spark"])
+def test_both_names_give_the_same_modules(from_wheel, tmp_path, first):
+    pytest.importorskip("pyspark")
+    script = f"""
+import {first}
+import pipelines.convert, pipelines.spark.engine, readers, seqcodecs, seqrecords, sys
+from importlib.metadata import version
+from seqrecords.convert import main
+
+for name in [*seqrecords.__all__, "spark", "convert"]:
+    assert getattr(seqrecords, name) is getattr(pipelines, name), name
+assert (seqrecords.load, seqrecords.Pad, seqrecords.Spec) == (readers.load, readers.Pad, seqcodecs.Spec)
+assert (seqrecords.Error, seqrecords.__version__) == (seqcodecs.Error, version("seqrecords"))
+aliases = [name for name in sys.modules if name.startswith("pipelines.")]
+assert aliases and all(sys.modules[name] is sys.modules[name.replace("pipelines", "seqrecords")] for name in aliases)
+"""
+    run(from_wheel / "python", "-W", "error::UserWarning", "-c", script, cwd=tmp_path)
+
+
+def test_a_project_keeps_its_own_modules_and_can_use_ours(from_wheel, project):
+    script = """
+import pipelines.daily, pipelines.tasks
+from pipelines import load
+import seqrecords
+
+seqrecords.to_records("table.parquet", "called", transform=pipelines.daily.shift)
+assert pipelines.tasks.OWNER == load.OWNER == "project"
+assert len(seqrecords.load("called")) == 20
+"""
+    run(from_wheel / "python", "-W", "error::UserWarning", "-c", script, cwd=project)
+    assert ids(project / "called") == SHIFTED
+    commands = [["seqrecords", "convert"], ["python", "-m", "seqrecords", "convert"]]
+    if project.name == "folders":
+        commands.append(["python", "-m", "pipelines.convert"])
+    for program, *words in commands:
+        flags = ["--input", "table.parquet", "--output", "records", "--transform", "pipelines.daily:shift"]
+        assert "warning" not in run(from_wheel / program, *words, *flags, cwd=project)
+        assert ids(project / "records") == SHIFTED
+        shutil.rmtree(project / "records")
+
+
+SPARK_JOB = """
+import importlib, os, pathlib, sys
+import pipelines.daily, seqrecords
+from pyspark.sql import SparkSession
+
+sys.dont_write_bytecode = True
+spark = SparkSession.builder.getOrCreate()
+seqrecords.spark.write(spark.range(0, 20, 1, 2), "written", transform=pipelines.daily.shift)
+seqrecords.to_records("table.parquet", "converted", engine="spark", transform="pipelines.daily:shift")
+seqrecords.spark.register(spark)
+assert spark.read.format("tfrecord").load(os.path.abspath("written")).count() == 20
+
+# The executor still has the old module.
+module = pathlib.Path(pipelines.daily.__file__)
+module.write_text(module.read_text().replace("+ OFFSET", "+ OFFSET * 2"))
+importlib.reload(pipelines.daily)
+seqrecords.spark.write(spark.range(0, 20, 1, 2), "changed", transform=pipelines.daily.shift)
+"""
+
+
+@pytest.mark.parametrize("executors_have_it", [False, True])
+def test_spark_executors_run_a_projects_transform(from_wheel, project, tmp_path, executors_have_it):
+    python = from_wheel / "python" if executors_have_it else python_without(tmp_path / "executors")
+    submit, variables = spark_submit(tmp_path / "spark", python, from_wheel / "python")
+    (project / "job.py").write_text(SPARK_JOB)
+    run(*submit, "job.py", cwd=project, env=variables)
+    assert ids(project / "written") == ids(project / "converted") == SHIFTED
+    assert ids(project / "changed") == list(range(200, 220))
+
+
+def test_beam_workers_on_this_machine_run_a_projects_transform(from_wheel, project):
+    flags = ["--input", "table.parquet", "--output", "records", "--transform", "pipelines.daily:shift", "--shards", "2"]
+    beam = ["--engine", "beam", "--direct_running_mode", "multi_processing", "--workers", "1"]
+    run(from_wheel / "seqrecords", "convert", *flags, *beam, cwd=project)
+    assert ids(project / "records") == SHIFTED
+
+
+def test_dataflow_workers_run_a_projects_transform(from_wheel, project, tmp_path, s3):  # noqa: F811
+    """The worker has neither seqrecords nor the project, except for what the job brings."""
+    (source,) = locate([f"{s3}/table.parquet"])
+    pq.write_table(rows(0, 20), source.path, filesystem=source.filesystem)
+    shutil.copy(dataflow.__file__, tmp_path)
+    (staging := tmp_path / "staging").mkdir()
+    worker = dataflow.Worker(tmp_path / "worker")
+    with dataflow.service() as service:
+        service.run = lambda: worker.run(staging) or "JOB_STATE_DONE"
+        script = f"""
+import dataflow, seqrecords
+with dataflow.loopback_only():
+    options = {{"transform": "pipelines.daily:shift", "beam_options": {dataflow.flags(staging, service.server_port)}}}
+    seqrecords.to_records("{source}", "{s3}/records", engine="beam", **options)
+"""
+        variables = clean_variables() | {"PYTHONPATH": str(tmp_path), "no_proxy": "localhost,127.0.0.1"}
+        run(from_wheel / "python", "-c", script, cwd=project, env=variables)
+    assert ids(f"{s3}/records") == SHIFTED
+
+
+@pytest.mark.parametrize("file", ["readers/__init__.py", "readers.py"])
+def test_a_projects_own_package_readers_is_named_in_the_error(from_wheel, tmp_path, file):
+    project = make_project(tmp_path, {file: "", "pipelines/daily.py": ""})
+    run(from_wheel / "python", "-c", "import readers, pipelines.daily", cwd=project)
+    said = run(from_wheel / "python", "-c", "import seqrecords", cwd=project, fails=True)
+    assert re.search(f"ImportError: seqrecords needs its own package readers.*{project / file}.*rename yours", said)
+
+
+@pytest.mark.parametrize("file", ["readers/dataset.py", "pipelines/convert.py", "pipelines/spark/daily.py"])
+def test_a_module_that_ours_hides_is_named_in_a_warning(from_wheel, tmp_path, file):
+    project = make_project(tmp_path, {file: "raise SystemExit('the wrong module ran')"})
+    said = run(from_wheel / "python", "-m", "pipelines.convert", "--input=table.parquet", "--output=out", cwd=project)
+    assert f"{project / file} cannot be imported" in said
+    assert ids(project / "out") == list(range(20))
+
+
+@pytest.mark.parametrize("package", ["pipelines", "readers"])
+def test_a_package_that_ours_hides_is_named_when_it_is_needed(from_wheel, tmp_path, package):
+    make_project(tmp_path / "src", {f"{package}/__init__.py": "", f"{package}/daily.py": ""})
+    late = f"import sys; sys.path.append({str(tmp_path / 'src')!r}); import pipelines.convert"
+    run(from_wheel / "python", "-W", "error::UserWarning", "-c", late, cwd=tmp_path)
+    said = run(from_wheel / "python", "-c", f"{late}, {package}.daily", cwd=tmp_path, fails=True)
+    assert f"the package {tmp_path / 'src' / package} cannot be imported" in said
+
+
+def test_pipelines_works_in_a_script_called_seqrecords(from_wheel, tmp_path):
+    project = make_project(
+        tmp_path, {"seqrecords.py": "import pipelines\npipelines.to_records('table.parquet', 'out')"}
+    )
+    run(from_wheel / "python", "seqrecords.py", cwd=project)
+    assert ids(project / "out") == list(range(20))

@@ -10,9 +10,10 @@ import pytest
 from pipelines.__main__ import COMMANDS
 
 ROOT = Path(__file__).parent.parent
-MODULES = ["seqcodecs", "readers", "readers.tensorflow", "pipelines", "pipelines.spark", "pipelines.beam"]
+MODULES = ["seqcodecs", "readers", "readers.tensorflow", "pipelines", "pipelines.spark", "pipelines.beam", "seqrecords"]
 PUBLIC_PARTS = {"Spec": ["from_json", "to_json"], "WriteRecords": [], "ReadRecords": []}
 MADE_BY_US = ["Error", "Spec", "Dataset", "Batches"]
+INSTANCES = {"Dataset": "data", "Batches": "batches"}  # What the manual calls an object of each class.
 
 
 def signature(name, function):
@@ -22,19 +23,23 @@ def signature(name, function):
     return name + str(found.replace(parameters=bare, return_annotation=found.empty))
 
 
-def names_of(module):
+def names_of(module_name):
+    module = importlib.import_module(module_name)
     for name in module.__all__:
-        held, path = getattr(module, name), f"{module.__name__}.{name}"
-        yield path if name in MADE_BY_US else signature(path, held)
-        if inspect.isclass(held):
-            for part in PUBLIC_PARTS.get(name, [part for part in vars(held) if not part.startswith("_")]):
-                member = getattr(held, part)
+        value, path = getattr(module, name), f"{module_name}.{name}"
+        if module_name == "seqrecords":  # Its names are those of the other modules, where they are listed in full.
+            yield path
+            continue
+        yield path if name in MADE_BY_US else signature(path, value)
+        if inspect.isclass(value):
+            for part in PUBLIC_PARTS.get(name, [part for part in vars(value) if not part.startswith("_")]):
+                member = getattr(value, part)
                 yield signature(f"{path}.{part}", member) if inspect.isroutine(member) else f"{path}.{part}"
 
 
 @pytest.fixture
 def surface(capsys):
-    lines = [line for module in MODULES for line in names_of(importlib.import_module(module))]
+    lines = [line for module in MODULES for line in names_of(module)]
     for command in COMMANDS:
         with pytest.raises(SystemExit):
             importlib.import_module(f"pipelines.{command}").main(["--help"])
@@ -43,10 +48,39 @@ def surface(capsys):
 
 
 def test_the_public_names_are_the_promised_ones(surface):
-    assert surface == (ROOT / "tests/public.txt").read_text().splitlines()
+    assert sorted(surface) == sorted((ROOT / "tests/public.txt").read_text().splitlines())
+
+
+def code_in(text):
+    """The code blocks and the inline code of Markdown. Prose may use a word such as "map" in any sense."""
+    return re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL)
+
+
+def is_documented(line, pages):
+    """A name counts only in code and after its owner, as in `data.map`. A flag counts on its command's page."""
+    if flag := re.fullmatch(r"(\w+) (--[\w-]+)", line):
+        text, pattern = pages["convert" if flag[1] == "convert" else "commands"], rf"{flag[2]}(?![\w-])"
+    else:
+        *_, owner, name = line.partition("(")[0].split(".")
+        text, pattern = "\n".join(pages.values()), rf"\b({owner}|{INSTANCES.get(owner, owner)})\.{name}\b"
+    return any(re.search(pattern, code) for code in code_in(text))
 
 
 def test_the_manual_has_every_public_name(surface):
-    manual = " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    names = [re.split(r"[. ]", line.partition("(")[0])[-1] for line in surface]
-    assert [name for name in names if not re.search(rf"(?<![\w-]){name}\b", manual)] == []
+    pages = {page.stem: page.read_text() for page in ROOT.glob("docs/*.md")}
+    assert [line for line in surface if not is_documented(line, pages)] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "text", "expected"),
+    [
+        ("readers.Dataset.map(self, function)", "Call `data.map(function)`.", True),
+        ("readers.Dataset.map(self, function)", "A map is a list, and data.map is prose.", False),
+        ("readers.Dataset.map(self, function)", "`map`, `records.map(parse)` and `data.mapping`", False),
+        ("convert --split", "`--split NAME=SHARE`", True),
+        ("convert --split", "`--split-by COL`", False),
+        ("describe --split", "`--split NAME=SHARE`", False),
+    ],
+)
+def test_only_a_mention_of_the_name_itself_counts(line, text, expected):
+    assert is_documented(line, {"convert": text, "commands": ""}) == expected

@@ -5,9 +5,7 @@ import pickle
 import socket
 import subprocess
 import sys
-import sysconfig
 import time
-import venv
 import zipfile
 from importlib import metadata
 from pathlib import Path
@@ -18,10 +16,10 @@ import pytest
 
 import pipelines
 from pipelines.remote.package import build_wheel
+from tests.services.spark_cluster import clean_variables, python_without, spark_submit
 from tests.services.spark_frames import ids_in
-from tests.services.spark_sessions import SETTINGS, require_spark, submit_flags
+from tests.services.spark_sessions import require_spark
 
-OURS = ("seqrecords", "seqcodecs", "readers", "pipelines", "__editable__")
 SHIFT = "def shift(table):\n    return {'id': table['id'].to_numpy() + 100}\n"
 
 CLIENT = """
@@ -48,44 +46,17 @@ spark.read.format("tfrecord").load(f"{here}/written").write.format("tfrecords").
 """
 
 
-def python_without(folder, *lacking):
-    """An environment with all of this one's packages but ours."""
-    venv.create(folder, symlinks=True)
-    (packages,) = folder.glob("lib/*/site-packages")
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not entry.name.startswith((*OURS, *lacking)) and entry.suffix != ".pth":
-            (packages / entry.name).symlink_to(entry)
-    return folder / "bin" / "python"
-
-
-def clean_variables():
-    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-
-
 @pytest.fixture
 def cluster(tmp_path):
-    """The command and the variables that start one. Its input and a transform are in `tmp_path`."""
-    require_spark()
-    from pyspark.find_spark_home import _find_spark_home
-
-    home = tmp_path / "spark"  # Executors work in a folder under it.
-    home.mkdir()
-    for name in ("bin", "jars", "python"):
-        (home / name).symlink_to(Path(_find_spark_home()) / name)
+    """The command and the variables that start a cluster. Its input and a transform are in `tmp_path`."""
     python = python_without(tmp_path / "workers")
-    variables = clean_variables() | {
-        "SPARK_HOME": str(home),
-        "SPARK_SCALA_VERSION": "2.13",
-        "PYSPARK_PYTHON": str(python),
-        "PYSPARK_DRIVER_PYTHON": sys.executable,
-    }
+    submit, variables = spark_submit(tmp_path / "spark", python)
     assert subprocess.run(
         [python, "-c", "import seqcodecs"], cwd=tmp_path, env=variables, capture_output=True
     ).returncode
     pq.write_table(pa.table({"id": range(6)}), tmp_path / "table.parquet", 2)
     (tmp_path / "shifting.py").write_text(SHIFT)
-    flags = submit_flags(**{"spark.executor.extraJavaOptions": SETTINGS["spark.driver.extraJavaOptions"]})
-    return [home / "bin" / "spark-submit", "--master", "local-cluster[1,1,1024]", *flags], variables
+    return submit, variables
 
 
 def run(command, folder, variables):
