@@ -1,4 +1,4 @@
-"""What Parquet footers say: each file's row groups, and one schema for all files."""
+"""Reads Parquet footers to find the row groups of each file, and one schema for all files."""
 
 import json
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,32 +20,49 @@ from seqcodecs.arrow import vectors
 from seqcodecs.schema import arrow_types, schemas
 
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+_PROBE_BATCH_ROWS = 65536
 
 
 @dataclass(frozen=True, slots=True)
 class Footer:
     file: File
-    rows: tuple[int, ...]  # Of each row group. The footer's own total may be wrong.
-    bytes: tuple[int, ...]  # Of each, encoded but not compressed.
+    rows: tuple[int, ...]  # The number of rows in each row group. The total in the footer may be wrong.
+    bytes: tuple[int, ...]  # The size of each row group, encoded but not compressed.
 
 
 @dataclass(frozen=True)
 class ParquetFiles:
-    """Parquet files that are read as one."""
+    """Parquet files that are read as one table."""
 
     footers: list[Footer]
     schema: pa.Schema
     int96_unit: str
-    share: float = 1  # About how much of the files the chosen columns are.
+    share: float = 1  # The approximate fraction of the files' data that is in the selected columns.
+
+
+class _ParsedFooter(NamedTuple):
+    footer: Footer
+    schema: pa.Schema  # Files with the same stored schema share this object.
+    # The indices of the selected INT96 columns, or None if there are none. The list is empty for a file written by
+    # Spark: its timestamps are known to be microseconds, so they are not probed.
+    int96_leaves: list[int] | None
+
+
+class _Int96Needs(NamedTuple):
+    """What the INT96 timestamps of a file need from their Arrow type."""
+
+    wide_range: bool  # Some value may be outside the years 1677 to 2262.
+    nanoseconds: bool  # Some value is not a whole number of microseconds.
 
 
 @contextmanager
 def translate_parquet_errors(location: Location) -> Iterator[None]:
-    """Turns pyarrow's complaints about a file into errors that name it."""
+    """Turns pyarrow's errors about a file into errors that name the file."""
     with location.translate_errors():
         try:
             yield
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            # Errors from the operating system or a store, and running out of memory, do not mean an invalid file.
             if (
                 getattr(error, "errno", None)
                 or isinstance(error, MemoryError)
@@ -55,134 +73,173 @@ def translate_parquet_errors(location: Location) -> Iterator[None]:
 
 
 def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] | None) -> ParquetFiles:
-    """`keys` types the files' partitions. Only the chosen columns have to agree."""
-    known: dict[bytes, pa.Schema] = {}
-    read = parallel_map(partial(_read_footer, unit="ns", columns=columns, known=known), files)
-    unit = _int96_unit([(footer.file, int96) for footer, _, int96 in read if int96 is not None])
-    if unit != "ns":
-        read = parallel_map(partial(_read_footer, unit=unit, columns=columns, known=known), files)
-    firsts = {id(schema): (schema, footer.file.location) for footer, schema, _ in reversed(read)}
-    distinct = [firsts[key] for key in dict.fromkeys(id(schema) for _, schema, _ in read)]
-    schema = _unify(distinct)
+    """Reads the footers of `files` and unifies their schemas. Only the selected columns need compatible types.
+
+    `keys` gives the types of the partition keys.
+    """
+    schema_cache: dict[bytes, pa.Schema] = {}
+    read_footer = partial(_read_footer, columns=columns, schema_cache=schema_cache)
+    parsed_footers = parallel_map(partial(read_footer, int96_unit="ns"), files)
+    int96_files = [
+        (parsed.footer.file, parsed.int96_leaves) for parsed in parsed_footers if parsed.int96_leaves is not None
+    ]
+    int96_unit = _choose_int96_unit(int96_files)
+    if int96_unit != "ns":
+        parsed_footers = parallel_map(partial(read_footer, int96_unit=int96_unit), files)
+
+    distinct: dict[int, tuple[pa.Schema, Location]] = {}  # Each schema by its id, with the first file that has it.
+    for parsed in parsed_footers:
+        distinct.setdefault(id(parsed.schema), (parsed.schema, parsed.footer.file.location))
+    schema = _unify(list(distinct.values()))
     schema = pa.schema([*schema, *(key for key in keys if key.name not in schema.names)])
-    footers = [footer for footer, _, _ in read]
+    footers = [parsed.footer for parsed in parsed_footers]
     if columns is None:
-        return ParquetFiles(footers, schema, unit)
+        return ParquetFiles(footers, schema, int96_unit)
+
+    # An error about an unknown column can suggest the columns that were not selected.
     with translate_parquet_errors(files[0].location), files[0].location.open() as handle:
-        others = [field for field in pq.read_schema(handle) if field.name not in schema.names]  # For errors to offer.
-    chosen = schemas.select(pa.schema([*schema, *others]), columns)
-    return ParquetFiles(footers, chosen, unit, len(chosen) / (len(schema) + len(others)))
+        unselected = [field for field in pq.read_schema(handle) if field.name not in schema.names]
+    selected = schemas.select(pa.schema([*schema, *unselected]), columns)
+    return ParquetFiles(footers, selected, int96_unit, len(selected) / (len(schema) + len(unselected)))
 
 
 def _unify(distinct: list[tuple[pa.Schema, Location]]) -> pa.Schema:
-    unified = distinct[0][0]
-    for at, (schema, location) in enumerate(distinct):
+    """Unifies the schemas of files. An error names two files that conflict, if there is such a pair."""
+    unified, _ = distinct[0]
+    for index, (schema, location) in enumerate(distinct):
         try:
             unified = schemas.unify(unified, schema)
         except schemas.TypeConflictError as conflict:
-            for earlier, other in distinct[:at]:
+            for earlier_schema, earlier_location in distinct[:index]:
                 try:
-                    schemas.unify(earlier, schema)
-                except schemas.TypeConflictError as first:
-                    raise first.between(str(other), str(location)) from None
+                    schemas.unify(earlier_schema, schema)
+                except schemas.TypeConflictError as pair_conflict:
+                    raise pair_conflict.between(str(earlier_location), str(location)) from None
             raise conflict.between("the files before", str(location)) from None
     return unified
 
 
 def _read_footer(
-    file: File, unit: str, columns: Sequence[str] | None, known: dict[bytes, pa.Schema]
-) -> tuple[Footer, pa.Schema, list[int] | None]:
-    """Also the INT96 columns, if it has any: none for Spark's, which hold microseconds."""
+    file: File, int96_unit: str, columns: Sequence[str] | None, schema_cache: dict[bytes, pa.Schema]
+) -> _ParsedFooter:
     with translate_parquet_errors(file.location), file.location.open() as handle:
-        parquet = pq.ParquetFile(handle, coerce_int96_timestamp_unit=unit)
-        metadata, stored = parquet.metadata, parquet.schema_arrow
+        parquet = pq.ParquetFile(handle, coerce_int96_timestamp_unit=int96_unit)
+        metadata = parquet.metadata
+        stored = parquet.schema_arrow
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
-        footer = Footer(file, tuple(g.num_rows for g in groups), tuple(max(g.total_byte_size, 1) for g in groups))
-        spark = (metadata.metadata or {}).get(_SPARK_SCHEMA)
+        group_rows = tuple(group.num_rows for group in groups)
+        group_bytes = tuple(max(group.total_byte_size, 1) for group in groups)
+        spark_schema = (metadata.metadata or {}).get(_SPARK_SCHEMA)
         for name in range_indexes(stored, metadata.num_rows):
             stored = stored.append(pa.field(name, pa.int64()))
-        key = stored.remove_metadata().serialize().to_pybytes() + (spark or b"")
-        if key not in known:  # Thousands of files mostly share a few schemas.
-            known.setdefault(key, _schema_of(stored, spark, columns, file.location))
-        wanted = leaf_indices(parquet.schema_arrow, known[key].names) if "timestamp" in str(stored.types) else []
-        int96 = [i for i in wanted if parquet.schema.column(i).physical_type == "INT96"]
-    return footer, known[key], None if not int96 else [] if spark else int96
+        cache_key = stored.remove_metadata().serialize().to_pybytes() + (spark_schema or b"")
+        if cache_key not in schema_cache:  # Thousands of files usually have only a few different schemas.
+            # With setdefault, threads that get here at the same time end up with the same object.
+            schema_cache.setdefault(cache_key, _normalize_schema(stored, spark_schema, columns, file.location))
+        schema = schema_cache[cache_key]
+        leaves = leaf_indices(parquet.schema_arrow, schema.names) if "timestamp" in str(stored.types) else []
+        int96_leaves = [i for i in leaves if parquet.schema.column(i).physical_type == "INT96"]
+    footer = Footer(file, group_rows, group_bytes)
+    if not int96_leaves:
+        return _ParsedFooter(footer, schema, None)
+    return _ParsedFooter(footer, schema, [] if spark_schema else int96_leaves)
 
 
-def _schema_of(stored: pa.Schema, spark: bytes | None, columns: Sequence[str] | None, location: Location) -> pa.Schema:
+def _normalize_schema(
+    stored: pa.Schema, spark_schema: bytes | None, columns: Sequence[str] | None, location: Location
+) -> pa.Schema:
+    """Returns the normalized schema of a file's top-level columns that `columns` may refer to."""
     if columns is None:
         fields = list(schemas.without_index(stored))
     else:
-        prefixes = {name[:at] for name in columns for at, letter in enumerate(f"{name}.") if letter == "."}
+        # A name can contain dots, so "a.b" may be the column "a.b" or a field of the column "a".
+        prefixes = {name[:i] for name in columns for i, character in enumerate(f"{name}.") if character == "."}
         fields = [field for field in stored if field.name in prefixes]
     try:
         schema = schemas.normalize(pa.schema(fields))
-        return vectors.as_lists(schema, spark) if spark and b"VectorUDT" in spark else schema
+        return vectors.as_lists(schema, spark_schema) if spark_schema and b"VectorUDT" in spark_schema else schema
     except Error as error:
         raise Error(f"{location}: {error}") from None
 
 
 def range_indexes(stored: pa.Schema, rows: int) -> dict[str, range]:
-    """pandas keeps a named index of evenly spaced integers in the footer alone. It ignores one of another length."""
+    """Returns the values of each named pandas RangeIndex, which pandas stores only in the footer.
+
+    Like pandas, it ignores an index whose length is not `rows`.
+    """
     text = (stored.metadata or {}).get(b"pandas", b"")
     with suppress(ValueError, TypeError, KeyError):
         indexes = json.loads(text)["index_columns"] if b'"range"' in text else ()
         named = [index for index in indexes if isinstance(index, dict) and index["name"] is not None]
-        found = {str(index["name"]): range(index["start"], index["stop"], index["step"]) for index in named}
-        return {name: values for name, values in found.items() if len(values) == rows and name not in stored.names}
+        ranges = {str(index["name"]): range(index["start"], index["stop"], index["step"]) for index in named}
+        return {name: values for name, values in ranges.items() if len(values) == rows and name not in stored.names}
     return {}
 
 
 def leaf_names(field: pa.Field, name: str) -> list[str]:
-    """In the order of the field's Parquet columns."""
-    inner = arrow_types.children(field.type)
-    in_list = arrow_types.is_list(arrow_types.plain(field.type))
-    return [leaf for child in inner for leaf in leaf_names(child, name if in_list else f"{name}.{child.name}")] or [
-        name
-    ]
+    """Returns the dotted names of the field's leaves, in the order of its Parquet columns."""
+    children = arrow_types.children(field.type)
+    is_list = arrow_types.is_list(arrow_types.plain(field.type))
+    names = []
+    for child in children:
+        names += leaf_names(child, name if is_list else f"{name}.{child.name}")
+    return names or [name]
 
 
 def leaf_indices(stored: pa.Schema, columns: Sequence[str]) -> list[int]:
-    """The Parquet columns of some top-level ones. Asking pyarrow by name would take dots for nesting."""
-    wanted = set(columns)
-    owners = [field.name for field in stored for _ in leaf_names(field, field.name)]
-    return [index for index, owner in enumerate(owners) if owner in wanted]
+    """Returns the indices of the Parquet columns that belong to the top-level `columns`.
+
+    Selecting columns by name does not work, because pyarrow reads a dot in a name as nesting.
+    """
+    selected = set(columns)
+    top_level_names = [field.name for field in stored for _ in leaf_names(field, field.name)]
+    return [index for index, name in enumerate(top_level_names) if name in selected]
 
 
-def _int96_unit(files: list[tuple[File, list[int]]]) -> str:
-    """INT96 has nanoseconds over any span of years. Arrow must give up one of the two, and would do so silently."""
-    found = parallel_map(lambda item: _probe_int96(*item), files)
-    far = next((file for (file, _), (is_far, _) in zip(files, found, strict=True) if is_far), None)
-    fine = next((file for (file, _), (_, is_fine) in zip(files, found, strict=True) if is_fine), None)
-    if far and fine:
+def _choose_int96_unit(files: list[tuple[File, list[int]]]) -> str:
+    """Returns the time unit in which the INT96 columns of all files can be read without loss.
+
+    INT96 has nanosecond precision over any range of years. An Arrow timestamp has either the precision or the range,
+    and pyarrow would silently lose the other.
+    """
+    all_needs = parallel_map(lambda file_and_leaves: _probe_int96(*file_and_leaves), files)
+    probed = [(file, needs) for (file, _), needs in zip(files, all_needs, strict=True)]
+    wide_range_file = next((file for file, needs in probed if needs.wide_range), None)
+    nanosecond_file = next((file for file, needs in probed if needs.nanoseconds), None)
+    if wide_range_file and nanosecond_file:
         raise Error(
-            f"{fine.location} has INT96 timestamps with nanoseconds, and {far.location} has some that need the range"
-            " of microseconds; no one type holds both, so leave a column out"
+            f"{nanosecond_file.location} has INT96 timestamps with nanoseconds, and {wide_range_file.location} has some"
+            " that need the range of microseconds; no one type holds both, so leave a column out"
         )
-    return "us" if far else "ns"
+    return "us" if wide_range_file else "ns"
 
 
-def _probe_int96(file: File, leaves: list[int]) -> tuple[bool, bool]:
-    """Whether any value may lie outside the years 1677 to 2262, and whether any has nanoseconds."""
-    far, fine = not leaves, False
+def _probe_int96(file: File, leaves: list[int]) -> _Int96Needs:
+    """Reads the INT96 columns `leaves` both as microseconds and as nanoseconds, and compares the values."""
+    wide_range = not leaves  # A file written by Spark has no leaves to probe, and may use the whole range.
+    has_nanoseconds = False
     with translate_parquet_errors(file.location), file.location.open() as handle:
         for leaf in leaves:
             readers = [
                 pq.ParquetFile(handle, coerce_int96_timestamp_unit=unit, pre_buffer=False) for unit in ("us", "ns")
             ]
             groups = range(readers[0].num_row_groups)
-            by_arrow = (readers[0].metadata.created_by or "").startswith("parquet-cpp")
-            for pair in zip(*(r.reader.iter_batches(65536, groups, [leaf], False) for r in readers), strict=True):
-                micro, nano = (_innermost(batch[0]).cast(pa.int64()).drop_null() for batch in pair)
-                whole = pc.equal(pc.multiply(micro, 1000), nano)  # Both wrap alike.
-                # Arrow cannot write nanoseconds that far out. Its older versions write times before 1970 that seem so.
-                trusted = micro.filter(whole) if by_arrow else micro
-                far |= bool(pc.any(pc.greater(pc.abs(trusted), 2**63 // 1000)).as_py())
-                fine |= bool(whole.false_count)
-    return far, fine
+            written_by_arrow = (readers[0].metadata.created_by or "").startswith("parquet-cpp")
+            streams = (
+                parquet.reader.iter_batches(_PROBE_BATCH_ROWS, groups, [leaf], use_threads=False) for parquet in readers
+            )
+            for batches in zip(*streams, strict=True):
+                micros, nanos = (_flatten_to_leaf(batch[0]).cast(pa.int64()).drop_null() for batch in batches)
+                is_whole_micros = pc.equal(pc.multiply(micros, 1000), nanos)  # Both sides overflow in the same way.
+                # Arrow cannot write a time that has nanoseconds and is outside their range. But older versions of Arrow
+                # write times before 1970 that look like that, so such values are ignored in Arrow's files.
+                trusted_micros = micros.filter(is_whole_micros) if written_by_arrow else micros
+                wide_range |= bool(pc.any(pc.greater(pc.abs(trusted_micros), 2**63 // 1000)).as_py())
+                has_nanoseconds |= bool(is_whole_micros.false_count)
+    return _Int96Needs(wide_range, has_nanoseconds)
 
 
-def _innermost(array: pa.Array) -> pa.Array:
+def _flatten_to_leaf(array: pa.Array) -> pa.Array:
     while array.type.num_fields:
         array = array.flatten()[0] if pa.types.is_struct(array.type) else array.values
     return array

@@ -1,4 +1,7 @@
-"""Finds the shapes and nulls of Parquet data: from some rows, and from those whose footers contradict them."""
+"""Infers the shapes and nulls of Parquet data from a sample of its rows.
+
+The sample also includes each row group whose counts in the footer contradict what was seen so far.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,88 +21,116 @@ from seqcodecs.plan import Node, NodeId, Plan, Type, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.wire.encoder import decoded_size
 
-_SMALL_BYTES = 4 << 20  # Data that takes less in its files is read whole.
-_SAMPLE_BYTES = 512 << 10  # Of each of the first, middle and last row groups.
+_FULL_SCAN_BYTES = 4 << 20  # Data up to this size, according to its footers, is read completely.
+_SAMPLE_BYTES = 512 << 10  # About this much is read from each of the first, middle and last row groups.
+_FILES_PER_ROUND = 64  # The footers of this many files are read before their counts are checked.
 
 
 @dataclass
 class Sample:
-    whole: bool
+    """What was observed in the rows that were read."""
+
+    whole: bool  # Whether all rows are read.
     profile: Profile = field(default_factory=Profile)
-    empty: set[NodeId] = field(default_factory=set)  # The lists that were seen to be empty.
-    row_bytes: float = 0  # In memory.
+    empty_lists: set[NodeId] = field(default_factory=set)  # The list nodes in which an empty list was seen.
+    row_bytes: float = 0  # The mean size of a row in memory.
 
     def observe(self, batch: pa.RecordBatch, plan: Plan) -> None:
         columns = flatten(batch, plan)
         self.profile.observe(columns)
         for node, column in zip(plan.nodes, columns.nodes, strict=True):
-            if node.type is Type.LIST and node.id not in self.empty and not np.diff(column.offsets).all():
-                self.empty.add(node.id)
+            if node.type is Type.LIST and node.id not in self.empty_lists and not np.diff(column.offsets).all():
+                self.empty_lists.add(node.id)
 
 
 @dataclass(frozen=True)
 class _Counts:
-    """Of one leaf in one row group. Parquet counts a null or empty list above the leaf as one value, and as null."""
+    """The footer's counts for one leaf in one row group.
+
+    Parquet counts a null or empty list above the leaf as one value, and also as one null.
+    """
 
     values: int
     nulls: int
 
 
 def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, exhaustive: bool) -> Sample:
-    seen = Sample(whole=exhaustive or sum(size for _, size in groups) <= _SMALL_BYTES)
-    reader = RowGroupReader(plan) if seen.whole else RowGroupReader(plan, batch_bytes=_SAMPLE_BYTES)
+    """Samples row groups, each given with its size. Reads all rows if `exhaustive` is true or the data is small."""
+    observed = Sample(whole=exhaustive or sum(size for _, size in groups) <= _FULL_SCAN_BYTES)
+    group_indices: Sequence[int]
+    if observed.whole:
+        reader = RowGroupReader(plan)
+        group_indices = range(len(groups))
+    else:
+        reader = RowGroupReader(plan, batch_bytes=_SAMPLE_BYTES)
+        group_indices = sorted({0, len(groups) // 2, len(groups) - 1})
     total_rows = total_bytes = 0
-    for at in range(len(groups)) if seen.whole else sorted({0, len(groups) // 2, len(groups) - 1}):
-        before = total_bytes
-        for batch in reader.read(groups[at][0]):
-            seen.observe(batch, plan)
-            total_rows, total_bytes = total_rows + len(batch), total_bytes + decoded_size(batch)
-            if not seen.whole and total_bytes - before >= _SAMPLE_BYTES // 2:
+    for index in group_indices:
+        row_group, _ = groups[index]
+        bytes_before = total_bytes
+        for batch in reader.read(row_group):
+            observed.observe(batch, plan)
+            total_rows += len(batch)
+            total_bytes += decoded_size(batch)
+            if not observed.whole and total_bytes - bytes_before >= _SAMPLE_BYTES // 2:
                 break
-    seen.row_bytes = total_bytes / max(total_rows, 1)
-    if not seen.whole:
-        _consult_footers(seen, [run for run, _ in groups], plan)
-    return seen
+    observed.row_bytes = total_bytes / max(total_rows, 1)
+    if not observed.whole:
+        _observe_contradicting_groups(observed, [row_group for row_group, _ in groups], plan)
+    return observed
 
 
-def _consult_footers(seen: Sample, groups: list[RowRange], plan: Plan) -> None:
-    files = [(file, list(runs)) for file, runs in groupby(groups, lambda run: run.file)]
-    for first in range(0, len(files), 64):
-        for found in parallel_map(lambda item: _read_counts(*item, plan), files[first : first + 64]):
-            for run, counts in found:
-                doubted = {
-                    leaf.column for leaf in plan.leaves if not _explains(seen, plan, leaf, counts[leaf.name], run.stop)
+def _observe_contradicting_groups(observed: Sample, groups: list[RowRange], plan: Plan) -> None:
+    """Adds to the sample the columns of each row group whose counts in the footer contradict the sample."""
+    files = [(file, list(file_groups)) for file, file_groups in groupby(groups, lambda row_group: row_group.file)]
+    for start in range(0, len(files), _FILES_PER_ROUND):
+        round_files = files[start : start + _FILES_PER_ROUND]
+        for file_counts in parallel_map(lambda file_and_groups: _read_counts(*file_and_groups, plan), round_files):
+            for row_group, counts in file_counts:
+                columns_to_read = {
+                    leaf.column
+                    for leaf in plan.leaves
+                    if not _counts_match_sample(observed, plan, leaf, counts[leaf.name], row_group.stop)
                 }
-                if doubted:
-                    part = make_plan(pa.schema([column for column in plan.schema if column.name in doubted]))
-                    for batch in RowGroupReader(part).read(run):
-                        seen.observe(batch, part)
+                if columns_to_read:
+                    subplan = make_plan(pa.schema([column for column in plan.schema if column.name in columns_to_read]))
+                    for batch in RowGroupReader(subplan).read(row_group):
+                        observed.observe(batch, subplan)
 
 
-def _read_counts(file: File, runs: list[RowRange], plan: Plan) -> list[tuple[RowRange, dict[str, _Counts]]]:
+def _read_counts(file: File, groups: list[RowRange], plan: Plan) -> list[tuple[RowRange, dict[str, _Counts]]]:
+    """Returns each of the file's row groups with the counts of the plan's leaves, by leaf name."""
     with translate_parquet_errors(file.location), file.location.open() as handle:
         parquet = pq.ParquetFile(handle)
     names = [name for column in parquet.schema_arrow for name in leaf_names(column, column.name)]
-    indices, keys = {name: index for index, name in enumerate(names)}, dict(file.partition)
-    found = []
-    for run in runs:
-        group, counts = parquet.metadata.row_group(run.groups.start), {}
+    index_by_name = {name: index for index, name in enumerate(names)}
+    partition_values = dict(file.partition)
+    file_counts = []
+    for row_group in groups:
+        group_metadata = parquet.metadata.row_group(row_group.groups.start)
+        counts = {}
         for leaf in plan.leaves:
-            if leaf.name in indices:
-                chunk = group.column(indices[leaf.name])
+            if leaf.name in index_by_name:
+                chunk = group_metadata.column(index_by_name[leaf.name])
                 counts[leaf.name] = _Counts(chunk.num_values, getattr(chunk.statistics, "null_count", None) or 0)
-            elif f"{leaf.name}.type" in indices:  # An ML vector, whose size is not in the footer.
-                counts[leaf.name] = _Counts(0, 0)
-            else:
-                counts[leaf.name] = _Counts(0, int(keys.get(leaf.name) is None))
-        found.append((run, counts))
-    return found
+            elif f"{leaf.name}.type" in index_by_name:  # This is a Spark ML vector, whose size is not in the footer.
+                counts[leaf.name] = _Counts(values=0, nulls=0)
+            else:  # The file does not have this leaf, so it is null unless a partition folder gives its value.
+                is_null = partition_values.get(leaf.name) is None
+                counts[leaf.name] = _Counts(values=0, nulls=int(is_null))
+        file_counts.append((row_group, counts))
+    return file_counts
 
 
-def _explains(seen: Sample, plan: Plan, leaf: Node, counts: _Counts, rows: int) -> bool:
-    lists = [plan.nodes[index].id for index in leaf.lists]
-    # Nulls above the leaf make it null too, or make a list empty.
-    if counts.nulls and leaf.id not in seen.profile.nulls and (not counts.values or seen.empty.isdisjoint(lists)):
-        return False
-    lengths = [seen.profile.lengths.get(place) or 0 for place in lists]
-    return not counts.values or not all(lengths) or counts.values == rows * math.prod(lengths)
+def _counts_match_sample(observed: Sample, plan: Plan, leaf: Node, counts: _Counts, rows: int) -> bool:
+    """Returns whether the nulls and list lengths that were seen so far can explain a leaf's counts in a row group."""
+    list_ids = [plan.nodes[index].id for index in leaf.lists]
+    # A null above the leaf makes the leaf null too, or makes a list empty. So only these two cases need a check.
+    if counts.nulls and leaf.id not in observed.profile.nulls:
+        explained_by_empty_list = counts.values and not observed.empty_lists.isdisjoint(list_ids)
+        if not explained_by_empty_list:
+            return False
+    lengths = [observed.profile.lengths.get(list_id) or 0 for list_id in list_ids]
+    if not counts.values or not all(lengths):  # The number of values is predictable only if all lengths are fixed.
+        return True
+    return counts.values == rows * math.prod(lengths)

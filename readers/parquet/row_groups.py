@@ -16,18 +16,21 @@ from seqcodecs.errors import RowError
 from seqcodecs.plan import Plan, Type
 from seqcodecs.wire.encoder import BATCH_BYTES, decoded_size, split_by_size
 
-_FIRST_ROWS, _GROWTH, _MAX_ROWS = 64, 128, 1 << 16
-_FIRST_ROWS_OF_A_LATER_FILE = 512
-_BUFFER_BYTES = 32 << 20  # For all columns together.
+_INITIAL_BATCH_ROWS = 64
+_MAX_BATCH_ROWS = 1 << 16
+_MAX_BATCH_ROWS_IN_NEW_FILE = 512  # The limit for the first batch of each later file, whose rows may be larger.
+_GROWTH_FACTOR = 128  # A batch has at most this many times the rows of the previous batch.
+_BUFFER_BYTES = 32 << 20  # The size of the read buffers of all columns together.
+_MAX_CACHED_FOOTERS = 16
 
 
 @dataclass(frozen=True, slots=True)
 class RowRange:
-    """The rows [start, stop) of some consecutive row groups of a file. Both count from the first group's start."""
+    """The rows [start, stop) of consecutive row groups of a file, counted from the start of the first group."""
 
     file: File
     groups: range
-    first_row: int  # The position of the first group in the file.
+    first_row: int  # The number of rows in the file before the first group.
     start: int
     stop: int
     int96_unit: str
@@ -45,129 +48,156 @@ class RowRange:
     @staticmethod
     def read(ranges: Sequence["RowRange"], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
         reader = RowGroupReader(plan)
-        for rows in merge_adjacent(ranges):
-            first = rows.first_row + rows.start
-            for batch in reader.read(rows):
-                yield batch, str(rows.file.location), first
-                first += len(batch)
+        for row_range in merge_adjacent(ranges):
+            first_row = row_range.first_row + row_range.start
+            for batch in reader.read(row_range):
+                yield batch, str(row_range.file.location), first_row
+                first_row += len(batch)
 
 
 def merge_adjacent(ranges: Iterable[RowRange]) -> list[RowRange]:
-    """Joins each range to the one before it, if it starts where that one ends."""
+    """Merges each range into the previous one if it starts where the previous one ends."""
     merged: list[RowRange] = []
-    for rows in ranges:
+    for current in ranges:
         last = merged[-1] if merged else None
-        if last and last.first_row + last.stop == rows.first_row + rows.start and last.file == rows.file:
-            merged[-1] = replace(last, groups=range(last.groups.start, rows.groups.stop), stop=last.stop + len(rows))
+        if last and last.first_row + last.stop == current.first_row + current.start and last.file == current.file:
+            groups = range(last.groups.start, current.groups.stop)
+            merged[-1] = replace(last, groups=groups, stop=last.stop + len(current))
         else:
-            merged.append(rows)
+            merged.append(current)
     return merged
 
 
 def whole_groups(files: ParquetFiles) -> Iterator[tuple[RowRange, int]]:
-    """Each row group that has rows, with its size in the footer."""
+    """Yields each row group that has rows, with its size in bytes according to the footer."""
     for footer in files.footers:
-        first = 0
+        first_row = 0
         for group, (rows, size) in enumerate(zip(footer.rows, footer.bytes, strict=True)):
             if rows:
-                yield RowRange(footer.file, range(group, group + 1), first, 0, rows, files.int96_unit), size
-            first += rows
+                yield RowRange(footer.file, range(group, group + 1), first_row, 0, rows, files.int96_unit), size
+            first_row += rows
 
 
 class RowGroupReader:
-    """Footers do not predict decoded sizes, so it starts with few rows at a time and learns how many fit."""
+    """Reads row ranges in batches of about `batch_bytes`.
+
+    Footers do not predict decoded sizes, so the reader starts with small batches and learns how many rows fit.
+    """
 
     def __init__(self, plan: Plan, *, threads: bool = False, batch_bytes: int = BATCH_BYTES) -> None:
-        self._plan, self._threads = plan, threads
-        # Each column costs some Python for each batch, so wide tables take larger ones.
-        self._batch_bytes = min(max(batch_bytes, len(plan.nodes) * (batch_bytes >> 9)), 4 * batch_bytes)
-        self._footers: dict[File, pq.FileMetaData] = {}
-        self._last: File | None = None
-        self._rows = _FIRST_ROWS
+        self._plan = plan
+        self._use_threads = threads
+        # Each column has a fixed cost in Python for each batch, so wide tables get batches up to 4 times as large.
+        bytes_per_node = batch_bytes // 512
+        self._batch_bytes = min(max(batch_bytes, len(plan.nodes) * bytes_per_node), 4 * batch_bytes)
+        self._footers: dict[File, pq.FileMetaData] = {}  # A cache, with the most recently used footer last.
+        self._last_file: File | None = None
+        self._batch_rows = _INITIAL_BATCH_ROWS
 
-    def read(self, run: RowRange) -> Iterator[pa.RecordBatch]:
-        """Batches with the plan's schema."""
-        location, most, done = run.file.location, _MAX_ROWS, run.start
+    def read(self, row_range: RowRange) -> Iterator[pa.RecordBatch]:
+        """Yields the rows in batches that have the plan's schema."""
+        location = row_range.file.location
+        max_batch_rows = _MAX_BATCH_ROWS
+        next_row = row_range.start
         with translate_parquet_errors(location), location.open() as handle:
-            while done < run.stop:
+            while next_row < row_range.stop:
                 try:
-                    for batch in self._read_from(handle, replace(run, start=done), most):
-                        done += batch.num_rows
+                    for batch in self._read_range(handle, replace(row_range, start=next_row), max_batch_rows):
+                        next_row += batch.num_rows
                         yield batch
                 except pa.ArrowNotImplementedError as error:
-                    # Rows grew so suddenly that a batch overflowed Arrow's offsets. Only a new reader can go on.
+                    # The rows grew so suddenly that a batch overflowed Arrow's offsets. pyarrow's reader cannot
+                    # continue after that, so retry with a new reader and smaller batches.
                     if "chunked array" not in str(error):
                         raise
-                    if self._rows == 1:
-                        raise Error(f"{location}, row {run.first_row + done}: it is over the limit of 2 GB") from None
-                    most = self._rows = max(self._rows // _GROWTH, 1)
+                    if self._batch_rows == 1:
+                        row = row_range.first_row + next_row
+                        raise Error(f"{location}, row {row}: it is over the limit of 2 GB") from None
+                    self._batch_rows = max(self._batch_rows // _GROWTH_FACTOR, 1)
+                    max_batch_rows = self._batch_rows
 
-    def _read_from(self, handle: pa.NativeFile, run: RowRange, most: int) -> Iterator[pa.RecordBatch]:
-        location, seen = run.file.location, 0
-        for batch in self._decode(handle, run):
-            wanted = batch[max(run.start - seen, 0) : run.stop - seen]
-            seen += batch.num_rows
+    def _read_range(self, handle: pa.NativeFile, row_range: RowRange, max_batch_rows: int) -> Iterator[pa.RecordBatch]:
+        """Yields the rows of the range, cast to the plan's schema, and adjusts the batch size after each batch."""
+        location = row_range.file.location
+        rows_decoded = 0
+        for decoded in self._decode(handle, row_range):
+            batch = decoded[max(row_range.start - rows_decoded, 0) : row_range.stop - rows_decoded]
+            rows_decoded += decoded.num_rows
             try:
-                wanted = cast_batch(self._with_keys(wanted, run.file), self._plan)
+                batch = cast_batch(self._add_partition_columns(batch, row_range.file), self._plan)
             except RowError as error:
-                first = run.first_row + max(seen - batch.num_rows, run.start)
-                raise error.at(f"{location}, row {first + error.row}") from None
+                first_row = row_range.first_row + max(rows_decoded - decoded.num_rows, row_range.start)
+                raise error.at(f"{location}, row {first_row + error.row}") from None
             except Error as error:
                 raise Error(f"{location}: {error}") from None
-            size = decoded_size(wanted if wanted.num_rows else batch) / max(wanted.num_rows or batch.num_rows, 1)
-            self._rows = int(max(1, min(self._batch_bytes // max(size, 1), self._rows * _GROWTH, most)))
-            if size * wanted.num_rows > 2 * self._batch_bytes:
-                yield from split_by_size(wanted, self._batch_bytes)
-            elif wanted.num_rows:
-                yield wanted
-            if seen >= run.stop:
+            if batch.num_rows:
+                row_bytes = decoded_size(batch) / batch.num_rows
+            else:  # All the decoded rows are before the start of the range.
+                row_bytes = decoded_size(decoded) / max(decoded.num_rows, 1)
+            rows_that_fit = self._batch_bytes // max(row_bytes, 1)
+            self._batch_rows = int(max(1, min(rows_that_fit, self._batch_rows * _GROWTH_FACTOR, max_batch_rows)))
+            if row_bytes * batch.num_rows > 2 * self._batch_bytes:
+                yield from split_by_size(batch, self._batch_bytes)
+            elif batch.num_rows:
+                yield batch
+            if rows_decoded >= row_range.stop:
                 return
-        raise Error(f"{location} gave {seen} rows where its footer promised {run.stop}; it is damaged, or has changed")
+        raise Error(
+            f"{location} gave {rows_decoded} rows where its footer promised {row_range.stop};"
+            " it is damaged, or has changed"
+        )
 
-    def _decode(self, handle: pa.NativeFile, run: RowRange) -> Iterator[pa.RecordBatch]:
-        if handle.size() != run.file.size:
-            raise Error(f"{run.file.location} has changed since it was listed")
-        metadata = self._footers.pop(run.file, None) or pq.read_metadata(handle)
-        self._footers = {**dict(list(self._footers.items())[-15:]), run.file: metadata}
-        groups = [metadata.row_group(i) for i in run.groups]
-        small = sum(group.total_byte_size for group in groups) < _BUFFER_BYTES
-        local = run.file.location.is_local
+    def _decode(self, handle: pa.NativeFile, row_range: RowRange) -> Iterator[pa.RecordBatch]:
+        """Yields pyarrow's batches for the range's row groups, from the start of the first group."""
+        file = row_range.file
+        if handle.size() != file.size:
+            raise Error(f"{file.location} has changed since it was listed")
+        metadata = self._footers.pop(file, None) or pq.read_metadata(handle)
+        self._footers = dict([*self._footers.items(), (file, metadata)][-_MAX_CACHED_FOOTERS:])
+        groups = [metadata.row_group(i) for i in row_range.groups]
+        fits_in_buffer = sum(group.total_byte_size for group in groups) < _BUFFER_BYTES
+        is_local = file.location.is_local
+        # Unless pre_buffer is off and buffer_size is set, pyarrow holds whole row groups in memory. But a remote store
+        # is faster with few, large requests.
+        column_buffer_bytes = max(_BUFFER_BYTES // max(metadata.num_columns, 1), 16 << 10)
+        max_column_buffer_bytes = (64 << 10) if is_local else (8 << 20)
         parquet = pq.ParquetFile(
             handle,
             metadata=metadata,
-            # Without both of these, pyarrow holds whole row groups in memory. A store prefers few, large requests.
-            pre_buffer=small and not local,
-            buffer_size=min(
-                max(_BUFFER_BYTES // max(metadata.num_columns, 1), 16 << 10), (64 << 10) if local else (8 << 20)
-            ),
-            coerce_int96_timestamp_unit=run.int96_unit,
+            pre_buffer=fits_in_buffer and not is_local,
+            buffer_size=min(column_buffer_bytes, max_column_buffer_bytes),
+            coerce_int96_timestamp_unit=row_range.int96_unit,
             page_checksum_verification=True,
         )
         stored = parquet.schema_arrow
         leaves = leaf_indices(stored, self._plan.schema.names)
-        # Rows are at least as large as the footer says, which matters for the first batch.
-        share = len(leaves) / max(metadata.num_columns, 1)
-        widest = max(group.total_byte_size * share / max(group.num_rows, 1) for group in groups)
-        if run.file != self._last:
-            self._rows, self._last = min(self._rows, _FIRST_ROWS_OF_A_LATER_FILE), run.file
-        self._rows = int(max(1, min(self._rows, 2 * self._batch_bytes // max(widest, 1))))
-        # pyarrow cannot put the dictionaries of two row groups into one nested array.
-        stretches: Sequence[Sequence[int]] = (
-            [[i] for i in run.groups] if "dictionary" in str(stored.types) else [run.groups]
-        )
-        indexes, row = range_indexes(stored, metadata.num_rows), run.first_row
-        for stretch in stretches:
-            for batch in parquet.reader.iter_batches(self._rows, stretch, leaves, self._threads):
-                for name, values in indexes.items():
+
+        # Decoded rows are at least as large as the footer says, which gives a limit for the first batch.
+        column_fraction = len(leaves) / max(metadata.num_columns, 1)
+        row_bytes = max(group.total_byte_size * column_fraction / max(group.num_rows, 1) for group in groups)
+        if file != self._last_file:
+            self._batch_rows = min(self._batch_rows, _MAX_BATCH_ROWS_IN_NEW_FILE)
+            self._last_file = file
+        self._batch_rows = int(max(1, min(self._batch_rows, 2 * self._batch_bytes // max(row_bytes, 1))))
+
+        # pyarrow cannot put the dictionaries of two row groups into one nested array, so read one group at a time.
+        has_dictionary = "dictionary" in str(stored.types)
+        reads: Sequence[Sequence[int]] = [[i] for i in row_range.groups] if has_dictionary else [row_range.groups]
+        pandas_indexes = range_indexes(stored, metadata.num_rows)
+        row = row_range.first_row
+        for group_indices in reads:
+            for batch in parquet.reader.iter_batches(self._batch_rows, group_indices, leaves, self._use_threads):
+                for name, values in pandas_indexes.items():
                     batch = batch.append_column(name, pa.array(values[row] + values.step * np.arange(len(batch))))
                 row += len(batch)
                 yield batch
-                parquet.reader.set_batch_size(self._rows)
+                parquet.reader.set_batch_size(self._batch_rows)
 
-    def _with_keys(self, batch: pa.RecordBatch, file: File) -> pa.RecordBatch:
-        """A column in the file wins over a folder of its name."""
+    def _add_partition_columns(self, batch: pa.RecordBatch, file: File) -> pa.RecordBatch:
+        """Adds the file's partition keys as columns. A column in the file takes precedence over a key of its name."""
         for key, text in file.partition:
             node = self._plan.by_name.get(key, [None])[0]
+            # Only a top-level column that is neither a list nor a struct can be a partition key.
             if node and node.parent < 0 and node.type > Type.STRUCT and key not in batch.schema.names:
                 try:
                     value = partitions.cast_values([text], node.arrow)[0]

@@ -1,1 +1,1 @@
-"""Talks to file systems and object stores."""
+"""Lists, reads, writes and deletes files on file systems and object stores."""

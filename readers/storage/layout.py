@@ -1,4 +1,4 @@
-"""The names in a dataset's folder, and the spec that is in force there."""
+"""Names the files in a dataset's folder, and reads the dataset's current spec."""
 
 import json
 import re
@@ -9,31 +9,43 @@ from seqcodecs import Error, Spec
 SPEC = "_spec.json"
 SUCCESS = "_SUCCESS"
 INDEXES = "_index"
-WORK = "_work"  # What a conversion keeps until it is done.
-JOURNAL = f"{WORK}/commit.json"  # The specs of a commit that takes more than one step, by split.
+WORK = "_work"  # The folder for the temporary files of an unfinished conversion.
+JOURNAL = f"{WORK}/commit.json"  # Holds each split's spec during a commit that needs several file operations.
 SHARD = re.compile(r"part-(?P<number>\d{5,})-[0-9a-f]{20,}\.tfrecord(\.gz|\.zlib)?")
 
 
 def index_path(shard_path: str) -> str:
-    """Without the shard's prefix or extension, so that no glob for shards finds it."""
-    return f"{INDEXES}/{shard_path.rpartition('/')[2].removeprefix('part-').replace('.tfrecord', '')}.index"
+    """Returns the path of a shard's index. It omits the prefix and extension, so no glob for shards matches it."""
+    shard_name = shard_path.rpartition("/")[2]
+    stem = shard_name.removeprefix("part-").replace(".tfrecord", "")
+    return f"{INDEXES}/{stem}.index"
 
 
 def read_spec(folder: Location) -> Spec | None:
-    """A journal comes before the files that it replaces, so that all splits change at one moment."""
+    """Returns the committed spec of the dataset in `folder`, or None if there is none.
+
+    A journal takes precedence over the spec files that it replaces, so that all splits change at the same time.
+    """
     text = (folder / SPEC).read()
     if not text:  # Some stores remove or empty a file while they replace it.
         text = (read_journal(folder) or {}).get("", text)
     if text is None:
         return None
     spec = parse_spec(text, folder / SPEC)
-    if spec.split != folder.name or (journal := read_journal(folder.parent)) is None:
+    if spec.split != folder.name:
         return spec
-    return parse_spec(journal[folder.name], folder.parent / JOURNAL) if folder.name in journal else None
+    journal = read_journal(folder.parent)
+    if journal is None:
+        return spec
+    if folder.name not in journal:
+        return None
+    return parse_spec(journal[folder.name], folder.parent / JOURNAL)
 
 
 def read_journal(folder: Location) -> dict[str, bytes] | None:
-    if not (text := (folder / JOURNAL).read()):
+    """Returns the JSON text of each split's spec, or None if there is no journal. Without splits, the key is empty."""
+    text = (folder / JOURNAL).read()
+    if not text:
         return None
     try:
         return {split: spec.encode() for split, spec in json.loads(text).items()}
@@ -42,6 +54,7 @@ def read_journal(folder: Location) -> dict[str, bytes] | None:
 
 
 def write_journal(specs: dict[str, bytes]) -> bytes:
+    """Returns the contents of a journal file for these specs."""
     return json.dumps({split: text.decode() for split, text in specs.items()}).encode()
 
 
@@ -52,11 +65,11 @@ def parse_spec(text: bytes, origin: Location) -> Spec:
         raise Error(f"{origin}: {error}") from None
 
 
-def find_spec(spec: "Spec | Location") -> Spec:
-    """A spec, from itself, its file or its dataset's folder."""
-    if isinstance(spec, Spec):
-        return spec
-    found = parse_spec(spec.read() or b"", spec) if spec.info().is_file else read_spec(spec)
-    if found is None:
-        raise Error(f"{spec} is neither a spec nor a dataset with a {SPEC}; if it has splits, name one of them")
-    return found
+def find_spec(source: "Spec | Location") -> Spec:
+    """Returns the spec that `source` refers to: a Spec, a spec file or a dataset's folder."""
+    if isinstance(source, Spec):
+        return source
+    spec = parse_spec(source.read() or b"", source) if source.info().is_file else read_spec(source)
+    if spec is None:
+        raise Error(f"{source} is neither a spec nor a dataset with a {SPEC}; if it has splits, name one of them")
+    return spec

@@ -1,4 +1,4 @@
-"""Finds the data files that paths, folders and globs name."""
+"""Expands paths, folders and globs into a list of data files."""
 
 import os
 import posixpath
@@ -14,6 +14,7 @@ from readers.storage.locations import Location
 from readers.threads import parallel_map
 from seqcodecs import Error
 
+# For each table format, a pattern for the path of its log.
 _TABLE_FORMATS = {"Delta": r"_delta_log", "Hudi": r"\.hoodie", "Iceberg": r"metadata/[^/]*\.metadata\.json(\.gz)?"}
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -22,112 +23,134 @@ _WILDCARD = re.compile(r"[*?[]")
 class File:
     location: Location
     size: int
-    modified: int = 0
+    modified: int = 0  # The modification time in nanoseconds, or 0 if it is unknown.
     partition: partitions.PartitionValues = ()
-    named: bool = False  # The user gave its own path, not that of a folder or a glob.
+    named: bool = False  # Whether the user gave the path of this file, rather than a folder or a glob.
 
 
 @dataclass(frozen=True)
 class Listing:
     files: list[File]
-    markers: list[Location]  # Files and folders whose names hide them from readers of the data.
+    markers: list[Location]  # Hidden files and folders, such as _SUCCESS. They are not data.
 
 
 def list_files(sources: Sequence[Location]) -> Listing:
-    """In the order given, and by path within a folder or glob. Each file counts once."""
-    found = parallel_map(_expand, sources)
-    shared = shared_length([root for root, _ in found])
+    """Lists each file once: in the order of `sources`, and sorted by path within a folder or glob."""
+    expanded = parallel_map(_expand, sources)
+    prefix_length = shared_length([root for root, _ in expanded])
     files: dict[Location, File] = {}
     markers = []
-    for source, (root, entries) in zip(sources, found, strict=True):
-        for relative, info in entries.items():
-            location = source if info.path == source.path else root / relative
-            if location is not source and _hidden(relative):
+    for source, (root, entries) in zip(sources, expanded, strict=True):
+        for relative_path, info in entries.items():
+            named = info.path == source.path
+            location = source if named else root / relative_path
+            if not named and _is_hidden(relative_path):
                 markers.append(location)
             elif info.type == fs.FileType.File and location not in files:
-                keys = partitions.parse(info.path[shared:])
-                files[location] = File(location, info.size, info.mtime_ns or 0, keys, location is source)
+                partition = partitions.parse(info.path[prefix_length:])
+                files[location] = File(location, info.size, info.mtime_ns or 0, partition, named)
     return Listing(list(files.values()), markers)
 
 
 def shared_length(folders: Sequence[Location]) -> int:
-    """Of the path that all lie in. Only the key=value folders below it tell their files apart."""
-    return len(posixpath.commonpath([f"/{folder.path}" for folder in folders])) - (not folders[0].path.startswith("/"))
+    """Returns the length of the folders' common path. Only key=value folders below that path count as partitions."""
+    length = len(posixpath.commonpath([f"/{folder.path}" for folder in folders]))
+    # The common path starts with one slash. The paths of an object store start with none.
+    return length if folders[0].path.startswith("/") else length - 1
 
 
-def _hidden(relative: str) -> bool:
-    *folders, name = relative.split("/")
-    return name[0] in "._" or any(part[:1] == "." or (part[:1] == "_" and "=" not in part) for part in folders)
+def _is_hidden(relative_path: str) -> bool:
+    """Checks for a name that starts with "." or "_" anywhere in the path. A folder like _key=value is not hidden."""
+    *folders, name = relative_path.split("/")
+    if name[0] in "._":
+        return True
+    return any(folder.startswith(".") or (folder.startswith("_") and "=" not in folder) for folder in folders)
 
 
 def _expand(source: Location) -> tuple[Location, dict[str, fs.FileInfo]]:
-    """A folder, and the entries under it that the source names."""
+    """Returns a root folder, and the entries under it that `source` matches, by relative path."""
     info = source.info()
     if info.type == fs.FileType.File:
         return source.parent, {source.name: info}
-    root, pattern = source, list[str]()
+    root = source
+    pattern: list[str] = []  # The components of the glob below `root`.
     while info.type == fs.FileType.NotFound and _WILDCARD.search(root.path):
-        root, pattern = root.parent, [root.name, *pattern]
+        pattern.insert(0, root.name)
+        root = root.parent
         info = root.info()
     entries = dict(_glob(root, "", pattern)) if pattern else root.list()
     if info.type == fs.FileType.NotFound or (pattern and not entries):
         raise Error(f"{source} matches no files" if pattern else f"{source} does not exist")
     _refuse_table_formats(root, entries)
-    if pattern:  # It passes over the logs of the tables that it leads into.
-        passed = {path[: slash.start()] for path in entries for slash in re.finditer("/", f"{path}/")}
-        folders = [path for path in sorted(passed) if path not in entries or not entries[path].is_file]
-        tops = [root / path for path in folders if "=" not in path.rpartition("/")[2]]
-        parallel_map(lambda top: _refuse_table_formats(top, {}), tops)
+    if pattern:
+        # A glob can match the files of a table without matching its log, so check each folder above the matches too.
+        prefixes = {path[: slash.start()] for path in entries for slash in re.finditer("/", f"{path}/")}
+        folders = [path for path in sorted(prefixes) if path not in entries or not entries[path].is_file]
+        possible_tables = [root / path for path in folders if "=" not in path.rpartition("/")[2]]
+        parallel_map(lambda folder: _refuse_table_formats(folder, {}), possible_tables)
     if root.is_local:
         _refuse_broken_links(root, entries, pattern)
     return root, dict(sorted(entries.items()))
 
 
 def _glob(root: Location, prefix: str, pattern: list[str]) -> Iterator[tuple[str, fs.FileInfo]]:
-    """Lists only the folders that can match. A folder that matches gives all that it holds."""
+    """Yields the entries under `root / prefix` that match `pattern`, and everything in the folders that match.
+
+    Only folders that can contain a match are listed.
+    """
     first, rest = pattern[0], pattern[1:]
-    if first == "**" and rest:
+    if first == "**" and rest:  # ** also matches zero folders.
         yield from _glob(root, prefix, rest)
-    for name, info in (root / prefix.rstrip("/") if prefix else root).list(recursive=False).items():
+    folder = root / prefix.rstrip("/") if prefix else root
+    for name, info in folder.list(recursive=False).items():
         path = prefix + name
         if not fnmatchcase(name, first):
             continue
         if not rest:
             yield path, info
-        if info.type == fs.FileType.Directory and rest:
+        if info.type != fs.FileType.Directory:
+            continue
+        if rest:
             yield from _glob(root, f"{path}/", pattern if first == "**" else rest)
-        elif info.type == fs.FileType.Directory:
-            yield from ((f"{path}/{inner}", held) for inner, held in (root / path).list().items())
+        else:
+            for child_path, child_info in (root / path).list().items():
+                yield f"{path}/{child_path}", child_info
 
 
 def _refuse_broken_links(root: Location, entries: dict[str, fs.FileInfo], pattern: list[str]) -> None:
-    """pyarrow does not list them, so their rows would be left out in silence."""
-    wanted = dict.fromkeys((path.rpartition("/")[0] for path in entries), pattern[-1] if pattern else "*")
-    wanted |= {path: "*" for path, info in entries.items() if info.type == fs.FileType.Directory}
-    for above, names in wanted.items():
-        place = root / above if above else root
-        if _hidden(f"{above}/file"):
+    """Raises for a broken symbolic link. pyarrow does not list such links, so their rows would be silently missing."""
+    parents = (path.rpartition("/")[0] for path in entries)
+    patterns_by_folder = dict.fromkeys(parents, pattern[-1] if pattern else "*")
+    patterns_by_folder |= {path: "*" for path, info in entries.items() if info.type == fs.FileType.Directory}
+    for folder_path, name_pattern in patterns_by_folder.items():
+        folder = root / folder_path if folder_path else root
+        if _is_hidden(f"{folder_path}/file"):  # Every file in this folder is hidden.
             continue
-        with place.translate_errors(), os.scandir(place.path) as found:
-            for entry in found:
-                broken = entry.is_symlink() and not os.path.exists(entry.path)
-                if broken and fnmatchcase(entry.name, names) and not _hidden(entry.name):
-                    raise Error(f"{place / entry.name} is a link to {os.readlink(entry.path)}, which does not exist")
+        with folder.translate_errors(), os.scandir(folder.path) as children:
+            for child in children:
+                broken = child.is_symlink() and not os.path.exists(child.path)
+                if broken and fnmatchcase(child.name, name_pattern) and not _is_hidden(child.name):
+                    raise Error(f"{folder / child.name} is a link to {os.readlink(child.path)}, which does not exist")
 
 
 def _refuse_table_formats(root: Location, entries: dict[str, fs.FileInfo]) -> None:
-    """Their folders keep files whose rows were deleted, which only their logs tell from the rest."""
-    top = root
-    while "=" in top.name or (top.name == "data" and (top.parent / "metadata").exists()):
-        top = top.parent
-    logs = [name for name in ("_delta_log", ".hoodie") if (top / name).exists()]
-    if (top / "metadata").info().type == fs.FileType.Directory:
-        logs += [f"metadata/{name}" for name in (top / "metadata").list(recursive=False)]
-    for folder, paths in ((top, logs), (root, entries)):
-        for name, marker in _TABLE_FORMATS.items():
-            if match := next(filter(None, map(re.compile(f"(.*/)?{marker}").fullmatch, paths)), None):
+    """Raises if `root` is in a Delta, Hudi or Iceberg table, or if `entries` include such a table.
+
+    These tables keep files whose rows were deleted, and only the table's log says which files those are.
+    """
+    table_root = root
+    while "=" in table_root.name or (table_root.name == "data" and (table_root.parent / "metadata").exists()):
+        table_root = table_root.parent
+    logs = [name for name in ("_delta_log", ".hoodie") if (table_root / name).exists()]
+    if (table_root / "metadata").info().type == fs.FileType.Directory:
+        logs += [f"metadata/{name}" for name in (table_root / "metadata").list(recursive=False)]
+    for folder, paths in ((table_root, logs), (root, entries)):
+        for format_name, log_pattern in _TABLE_FORMATS.items():
+            log_path = re.compile(f"(?P<table>.*/)?{log_pattern}")
+            for match in filter(None, map(log_path.fullmatch, paths)):
+                table = folder / match["table"].removesuffix("/") if match["table"] else folder
                 raise Error(
-                    f"{folder / match[1][:-1] if match[1] else folder} is a table in {name} format, not a plain folder"
+                    f"{table} is a table in {format_name} format, not a plain folder"
                     " of Parquet: its files may hold rows that were deleted. Read it with Spark and use"
                     " pipelines.spark.write, or name its current files one by one"
                 )

@@ -1,4 +1,4 @@
-"""Partition keys as key=value folders: writing their names, reading them, and filtering by them."""
+"""Formats, parses and filters the key=value folder names of partitions."""
 
 import re
 from collections.abc import Sequence
@@ -13,19 +13,24 @@ from seqcodecs.columns import Array
 from seqcodecs.schema import arrow_types
 
 PartitionValues = tuple[tuple[str, str | None], ...]
-"""A file's keys and values, outermost first."""
+"""The (key, value) pairs of the folders in a file's path, outermost first."""
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def folder_name(key: str, value: str | None) -> str:
-    return f"{_escape(key, key[:1] in '._')}={NULL if value is None else _escape(value, value == NULL)}"
+    # Escaping the first character keeps a key from looking like a hidden name, and a value from looking like a null.
+    escaped_key = _escape(key, escape_first=key[:1] in "._")
+    escaped_value = NULL if value is None else _escape(value, escape_first=value == NULL)
+    return f"{escaped_key}={escaped_value}"
 
 
-def _escape(text: str, first_too: bool) -> str:
-    """A key must not look hidden, nor a value like the mark of a null."""
-    return f"%{ord(text[0]):02X}{quote(text[1:], safe='')}" if first_too and text else quote(text, safe="")
+def _escape(text: str, escape_first: bool) -> str:
+    """Percent-encodes `text`. With `escape_first`, the first character is encoded even if it is a safe one."""
+    if escape_first and text:
+        return f"%{ord(text[0]):02X}{quote(text[1:], safe='')}"
+    return quote(text, safe="")
 
 
 def parse(path: str) -> PartitionValues:
@@ -34,13 +39,13 @@ def parse(path: str) -> PartitionValues:
 
 
 def infer(partitions: Sequence[PartitionValues]) -> pa.Schema:
-    """A key is an integer where all its values come back as the same text, so that 007 stays text."""
-    numeric: dict[str, bool] = {}
-    for texts in set(partitions):
-        for key, value in texts:
-            numeric[key] = numeric.get(key, True) and (value is None or bool(_INTEGER.fullmatch(value)))
-    keys = dict.fromkeys(key for texts in partitions for key, _ in texts)
-    return pa.schema({key: pa.int64() if numeric[key] else pa.string() for key in keys})
+    """Infers the types of the keys. A key is an integer if all its values convert back to the same text, unlike 007."""
+    is_integer: dict[str, bool] = {}
+    for partition in set(partitions):
+        for key, value in partition:
+            is_integer[key] = is_integer.get(key, True) and (value is None or bool(_INTEGER.fullmatch(value)))
+    keys = dict.fromkeys(key for partition in partitions for key, _ in partition)
+    return pa.schema({key: pa.int64() if is_integer[key] else pa.string() for key in keys})
 
 
 def cast_values(texts: Sequence[str | None], type_: pa.DataType) -> pa.Array:
@@ -49,18 +54,18 @@ def cast_values(texts: Sequence[str | None], type_: pa.DataType) -> pa.Array:
 
 
 def matching(partitions: Sequence[PartitionValues], keys: pa.Schema, where: pc.Expression) -> Array:
-    """The positions of the partitions for which `where` is true."""
+    """Returns the indices of the partitions for which `where` is true."""
     if not isinstance(where, pc.Expression):
         raise Error('where takes a pyarrow expression, such as pyarrow.compute.field("day") >= "2024-05-01"')
     if not len(keys):
         raise Error("where chooses among key=value folders, and this data has none")
-    values = [dict(texts) for texts in partitions]
+    rows = [dict(partition) for partition in partitions]
     types = {key.name: pa.string() if arrow_types.plain(key.type) == pa.string_view() else key.type for key in keys}
-    columns = {name: cast_values([held.get(name) for held in values], type_) for name, type_ in types.items()}
-    position = "#" * (1 + max(map(len, columns)))
+    columns = {name: cast_values([row.get(name) for row in rows], type_) for name, type_ in types.items()}
+    index_column = "#" * (1 + max(map(len, columns)))  # This name is longer than every key, so it cannot conflict.
     try:
-        return pa.table({**columns, position: np.arange(len(values))}).filter(where)[position].to_numpy()
+        return pa.table({**columns, index_column: np.arange(len(rows))}).filter(where)[index_column].to_numpy()
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-        known = ", ".join(f"{key.name} ({arrow_types.format_type(key.type)})" for key in keys)
+        key_list = ", ".join(f"{key.name} ({arrow_types.format_type(key.type)})" for key in keys)
         cause = "it names another column" if "No match for" in str(error) else str(error).splitlines()[0]
-        raise Error(f"where cannot use {where} on the partition keys {known}: {cause}") from None
+        raise Error(f"where cannot use {where} on the partition keys {key_list}: {cause}") from None

@@ -1,4 +1,7 @@
-"""Makes a file appear in the output whole or not at all, whatever the store."""
+"""Publishes files so that each appears in the output completely or not at all, on any store.
+
+A file is first written to a spool, which is a temporary file on this machine. `work` is the output's _work folder.
+"""
 
 import fcntl
 import glob
@@ -15,11 +18,11 @@ from readers.storage.locations import Location
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 
-_OBJECT_STORES = ("s3", "gcs", "abfs")  # A move is a copy there, if it can be done at all.
+_OBJECT_STORES = ("s3", "gcs", "abfs")  # On these stores, a move is a copy or is not supported.
 
 
 def new_spool(work: Location) -> str:
-    """A path on this machine to write to first: in `work` if that is local, so that publishing is a rename."""
+    """Returns the path for a new spool. It is in `work` if that is local, so that publishing is only a rename."""
     if work.is_local:
         return f"{work.path}/{uuid.uuid4().hex}.tmp"
     with work.translate_errors(f"write to {tempfile.gettempdir()} for"):
@@ -29,12 +32,12 @@ def new_spool(work: Location) -> str:
 
 
 def _spool_prefix(work: Location) -> str:
-    """The same for all conversions into one output."""
+    """Returns a file name prefix that is the same for all conversions into one output."""
     return f"seqrecords-{hashlib.sha256(str(work.parent).encode()).hexdigest()[:16]}-"
 
 
 def discard_spools(work: Location) -> None:
-    """Those that killed runs left on this machine."""
+    """Deletes the spools that killed conversions left in this machine's temporary folder."""
     if not work.is_local:
         for spool in glob.glob(f"{_spool_prefix(work)}*.tmp", root_dir=tempfile.gettempdir()):
             discard(os.path.join(tempfile.gettempdir(), spool))
@@ -54,14 +57,20 @@ def temporary_spool(work: Location) -> Iterator[str]:
         discard(spool)
 
 
-def has_atomic_replace(place: Location) -> bool:
-    """pyarrow removes a file on HDFS before it moves another there, and empties one on Azure before it uploads."""
-    return place.filesystem.type_name in ("local", "s3", "gcs")
+def has_atomic_replace(location: Location) -> bool:
+    """Returns whether a file can be replaced without being missing or empty for a moment.
+
+    On HDFS, pyarrow removes the target before a move. On Azure, it empties the target before an upload.
+    """
+    return location.filesystem.type_name in ("local", "s3", "gcs")
 
 
 @contextmanager
 def commit_lock(output: Location) -> Iterator[None]:
-    """Keeps two commits to a local folder apart. The lock ends with its process, and stores have none."""
+    """Prevents two commits to a local folder from running at the same time.
+
+    The lock is released when its process ends. Remote stores have no locks, so nothing is locked there.
+    """
     with ExitStack() as stack:
         if output.is_local:
             with suppress(OSError):
@@ -74,7 +83,7 @@ def commit_lock(output: Location) -> Iterator[None]:
 def require_bucket(output: Location) -> None:
     if output.filesystem.type_name in _OBJECT_STORES:
         bucket = output.path.partition("/")[0]
-        with suppress(TransientError):  # A key may be good for one prefix only.
+        with suppress(TransientError):  # The credentials may give access to one prefix only, not to the bucket.
             if not Location(output.filesystem, bucket, bucket).exists():
                 raise Error(f"the bucket of {output} does not exist; create it first")
 
@@ -89,22 +98,25 @@ def publish(spool: str, target: Location, work: Location) -> None:
     if target.is_local:
         os.replace(spool, target.path)
         return
-    direct = target.filesystem.type_name in _OBJECT_STORES
-    staged = target.path if direct else (work / os.path.basename(spool)).path
-    # One call, since pyarrow completes an upload that Python leaves half done.
+    upload_directly = target.filesystem.type_name in _OBJECT_STORES
+    upload_path = target.path if upload_directly else (work / os.path.basename(spool)).path
+    # Copy in one call. If Python code wrote to a stream and failed halfway, pyarrow would publish the partial file.
     fs.copy_files(
         spool,
-        staged,
+        upload_path,
         source_filesystem=fs.LocalFileSystem(),
         destination_filesystem=target.filesystem,
         use_threads=False,
     )
-    if not direct:
-        target.filesystem.move(staged, target.path)
+    if not upload_directly:
+        target.filesystem.move(upload_path, target.path)
 
 
 def publish_once(spool: str, target: Location, work: Location) -> None:
-    """For a name that stands for its content, and so may be that of a committed file."""
+    """Publishes a file whose name is derived from its content, so `target` may already be a committed file.
+
+    If the store cannot replace files atomically, an existing file of the same size is kept.
+    """
     if has_atomic_replace(target) or target.info().size != os.path.getsize(spool):
         publish(spool, target, work)
 

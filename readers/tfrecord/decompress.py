@@ -1,4 +1,4 @@
-"""Reads a stretch of a TFRecord file from its start, in bounded memory, whatever its compression."""
+"""Reads a byte range of a TFRecord file sequentially, in bounded memory, with any compression."""
 
 import re
 from collections.abc import Iterator
@@ -23,11 +23,11 @@ from seqcodecs.wire.records import (
     starts_with_frame,
 )
 
-_PIECE_BYTES = 1 << 20
-_TRUSTED_BYTES = 16 << 20  # More than this is held only for a frame that is known to be there.
-_FLUSH = b"\0\0\xff\xff"  # The empty block with which deflate ends a flush.
-_BAD_HEADERS = (-2, -4)  # The DAMAGE after which the next frame has to be searched for.
-_BAD_STREAM = (igzip_lib.IsalError, EOFError)
+_READ_BYTES = 1 << 20
+_MAX_UNVERIFIED_BYTES = 16 << 20  # More than this is buffered only for a frame that is known to fit in the data.
+_FLUSH_MARKER = b"\0\0\xff\xff"  # The empty deflate block that ends a flush.
+_BAD_HEADER_CODES = (-2, -4)  # The keys of DAMAGE after which the next frame has to be searched for.
+_STREAM_ERRORS = (igzip_lib.IsalError, EOFError)
 
 
 class Compression(IntEnum):
@@ -37,22 +37,27 @@ class Compression(IntEnum):
 
 
 def sniff(head: bytes) -> Compression | None:
-    """By a file's first bytes. A frame comes first, since its length may look like either header."""
+    """Detects the compression from a file's first bytes. Returns None if they match no format.
+
+    It checks for a frame first, because a frame's length can look like a gzip or zlib header.
+    """
     if not head or starts_with_frame(head):
         return Compression.NONE
     if head.startswith(b"\x1f\x8b\x08"):
         return Compression.GZIP
-    if head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0:
+    if head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0:  # The zlib header of RFC 1950.
         return Compression.ZLIB
     return None
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """Consecutive frames from the range that is being read, after decompression."""
+
     data: Array
     frames: Frames
-    first: int  # How many bytes of frames came before, in this stretch.
-    member_end: int | None = None  # Where in the file inflating can start afresh, after this chunk's last frame.
+    bytes_before: int  # The total size of the earlier frames in the range.
+    restart_offset: int | None = None  # The file offset after the last frame, if decompression can start there.
 
     def records(self) -> Records:
         return Records((self.data,), self.frames.offsets + (address_of(self.data) + HEADER_BYTES), self.frames.lengths)
@@ -67,114 +72,146 @@ def read_chunks(
     raw: int | None = None,
     flushed: bool = False,
 ) -> Iterator[Chunk]:
-    """Damage is reported as a frame, not raised.
+    """Yields the frames in the bytes [start, stop) of a file. Damage is not raised, but reported as a frame.
 
-    `raw` is the stretch's size after decompression, if known. `flushed` says that it is a zlib stream of ours.
+    `raw` is the size of the range after decompression, if known. `flushed` says that the range is a zlib stream written
+    by seqrecords, which is flushed after each block.
     """
-    most = raw if compression else min(stop, file.size()) - start
-    counted = _TRUSTED_BYTES if most is None else most
-    pieces = (
-        _inflate(file, compression, start, stop, flushed)
-        if compression
-        else ((p, None) for p in _read(file, start, stop))
-    )
-    held: list[Array] = []
-    first = size = wanted = 0
-    ending = None
+    if compression:
+        total_bytes = raw
+        buffers = _decompress(file, compression, start, stop, flushed)
+    else:
+        total_bytes = min(stop, file.size()) - start
+        buffers = ((buffer, None) for buffer in _read_range(file, start, stop))
+    # While the total is unknown, frames that end before this offset are buffered without a check that they fit.
+    verified_bytes = _MAX_UNVERIFIED_BYTES if total_bytes is None else total_bytes
+    pending: list[Array] = []  # The data after the last frame that was yielded.
+    pending_bytes = 0
+    needed_bytes = 0  # Splitting is not tried again until this much data is pending.
+    bytes_before = 0
+    final_damage = None  # The key of DAMAGE for whatever ended the reading early.
     try:
-        for piece, member_end in pieces:
-            held.append(np.frombuffer(piece, np.uint8))
-            size += len(piece)
-            if size < wanted or (size < _PIECE_BYTES and member_end is None):
+        for buffer, restart_offset in buffers:
+            pending.append(np.frombuffer(buffer, np.uint8))
+            pending_bytes += len(buffer)
+            if pending_bytes < needed_bytes or (pending_bytes < _READ_BYTES and restart_offset is None):
                 continue
-            data = np.concatenate(held, out=allocate(size))
+            data = np.concatenate(pending, out=allocate(pending_bytes))
             frames = split_frames(data, last=False)
-            if searching := _search_goes_on(frames, size) and member_end is None:
+            searching = _ends_in_frame_search(frames, pending_bytes) and restart_offset is None
+            if searching:  # Keep the damaged frame pending, and split it again with twice as much data.
                 frames = Frames(frames.offsets[:-1], frames.lengths[:-1], int(frames.offsets[-1]), 0)
-            held, size = [data[frames.consumed :]], size - frames.consumed
-            wanted = 2 * size if searching else frames.wanted
-            yield Chunk(data, frames, first, None if size else member_end)
-            first += frames.consumed
-            if most is None and frames.wanted > _TRUSTED_BYTES and first + wanted > counted:
-                # Counting twice as far as is needed keeps the work in step with the file's size.
-                counted = _inflated_size(file, compression, start, stop, 2 * (first + wanted))
-                most = counted if first + wanted > counted else None
-            if most is not None and first + max(size, frames.wanted) > most:
-                held, size, ending = [], 0, TRUNCATED if frames.wanted else BAD_COMPRESSION
+            pending = [data[frames.consumed :]]
+            pending_bytes -= frames.consumed
+            needed_bytes = 2 * pending_bytes if searching else frames.wanted
+            yield Chunk(data, frames, bytes_before, None if pending_bytes else restart_offset)
+            bytes_before += frames.consumed
+
+            # Check that a large frame fits in the data before buffering it.
+            needed_end = bytes_before + needed_bytes
+            if total_bytes is None and frames.wanted > _MAX_UNVERIFIED_BYTES and needed_end > verified_bytes:
+                # Counting twice as far as needed keeps the total work proportional to the file's size.
+                verified_bytes = _count_decompressed_bytes(file, compression, start, stop, 2 * needed_end)
+                if needed_end > verified_bytes:
+                    total_bytes = verified_bytes
+            if total_bytes is not None and bytes_before + max(pending_bytes, frames.wanted) > total_bytes:
+                pending = []
+                pending_bytes = 0
+                final_damage = TRUNCATED if frames.wanted else BAD_COMPRESSION
                 break
-    except _BAD_STREAM:  # type: ignore[misc]
-        ending = BAD_COMPRESSION
-    if size:
-        data = np.concatenate(held, out=allocate(size))
-        frames = split_frames(data, last=ending is None)
-        yield Chunk(data, frames, first)
-        first += frames.consumed
-    if ending:
-        yield Chunk(allocate(0), Frames(np.zeros(1, np.int64), np.array([ending]), 0, 0), first)
+    except _STREAM_ERRORS:  # type: ignore[misc]
+        final_damage = BAD_COMPRESSION
+    if pending_bytes:
+        data = np.concatenate(pending, out=allocate(pending_bytes))
+        frames = split_frames(data, last=final_damage is None)
+        yield Chunk(data, frames, bytes_before)
+        bytes_before += frames.consumed
+    if final_damage:
+        yield Chunk(allocate(0), Frames(np.zeros(1, np.int64), np.array([final_damage]), 0, 0), bytes_before)
 
 
-def _search_goes_on(frames: Frames, size: int) -> bool:
-    """Whether the data ends in what follows a damaged length. Waiting for more lets that count as one record."""
-    if not len(frames.lengths) or frames.lengths[-1] not in _BAD_HEADERS:
+def _ends_in_frame_search(frames: Frames, size: int) -> bool:
+    """Returns whether the data ended during the search for the next frame after a damaged length.
+
+    The caller then waits for more data, so that the whole damaged range counts as one record.
+    """
+    if not len(frames.lengths) or frames.lengths[-1] not in _BAD_HEADER_CODES:
         return False
-    return frames.consumed == size and size - int(frames.offsets[-1]) < _TRUSTED_BYTES
+    return frames.consumed == size and size - int(frames.offsets[-1]) < _MAX_UNVERIFIED_BYTES
 
 
-def _inflated_size(file: pa.NativeFile, compression: Compression, start: int, stop: int, enough: int) -> int:
+def _count_decompressed_bytes(file: pa.NativeFile, compression: Compression, start: int, stop: int, limit: int) -> int:
+    """Returns the size of the range after decompression. It stops counting at damage, or once it reaches `limit`."""
     size = 0
-    with suppress(*_BAD_STREAM):  # type: ignore[arg-type]
-        for piece, _ in _inflate(file, compression, start, stop, False):
-            if (size := size + len(piece)) >= enough:
+    with suppress(*_STREAM_ERRORS):  # type: ignore[arg-type]
+        for buffer, _ in _decompress(file, compression, start, stop, flushed=False):
+            size += len(buffer)
+            if size >= limit:
                 break
     return size
 
 
-def _read(file: pa.NativeFile, start: int, stop: int) -> Iterator[bytes]:
+def _read_range(file: pa.NativeFile, start: int, stop: int) -> Iterator[bytes]:
     stop = min(stop, file.size())
-    while start < stop and (piece := file.read_at(min(stop - start, _PIECE_BYTES), start)):
-        start += len(piece)
-        yield piece
+    while start < stop:
+        buffer = file.read_at(min(stop - start, _READ_BYTES), start)
+        if not buffer:
+            return
+        start += len(buffer)
+        yield buffer
 
 
-def _at_flushes(pieces: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
-    """The same bytes, cut after all that looks like the end of a flush. Each piece says whether it ends in one."""
-    before = b""
-    for piece in pieces:
+def _split_at_flushes(buffers: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """Yields the same bytes, split after everything that looks like a flush marker.
+
+    Each buffer is paired with whether it ends at such a marker.
+    """
+    tail = b""  # The end of the previous data, because a marker can span two buffers.
+    for buffer in buffers:
         start = 0
-        for match in re.finditer(_FLUSH, before + piece):
-            yield piece[start : (start := match.end() - len(before))], True
-        yield piece[start:], False
-        before = (before + piece)[1 - len(_FLUSH) :]
+        for match in re.finditer(_FLUSH_MARKER, tail + buffer):
+            end = match.end() - len(tail)
+            yield buffer[start:end], True
+            start = end
+        yield buffer[start:], False
+        tail = (tail + buffer)[-(len(_FLUSH_MARKER) - 1) :]
 
 
-def _inflate(
+def _decompress(
     file: pa.NativeFile, compression: Compression, start: int, stop: int, flushed: bool
 ) -> Iterator[tuple[bytes, int | None]]:
-    """Pieces, each with the file offset at which it ends a gzip member or a flush, if it does."""
-    # Our zlib shards are one stream that is flushed after each block, so a later block is bare deflate data.
-    flag = (
-        igzip_lib.DECOMP_GZIP
-        if compression is Compression.GZIP
-        else igzip_lib.DECOMP_DEFLATE
-        if start
-        else igzip_lib.DECOMP_ZLIB
-    )
-    inflater, position = None, start
-    pieces = _read(file, start, stop)
-    for piece, at_flush in _at_flushes(pieces) if flushed else ((piece, False) for piece in pieces):
-        position += len(piece)
-        while piece or inflater:
-            inflater = inflater or igzip_lib.IgzipDecompressor(flag)
-            inflated, piece = inflater.decompress(piece, _PIECE_BYTES), b""
-            if inflater.eof:
-                piece, inflater = inflater.unused_data, None
-                yield inflated, position - len(piece) if compression is Compression.GZIP else None
-                if flag == igzip_lib.DECOMP_DEFLATE:
+    """Yields decompressed buffers, each with the file offset where it ends a gzip member or a flush, or with None."""
+    if compression is Compression.GZIP:
+        stream_format = igzip_lib.DECOMP_GZIP
+    elif start:
+        # A zlib shard written by seqrecords is one stream with a flush after each block, so only the first block has a
+        # header. Later blocks are raw deflate data.
+        stream_format = igzip_lib.DECOMP_DEFLATE
+    else:
+        stream_format = igzip_lib.DECOMP_ZLIB
+    decompressor = None
+    position = start
+    buffers = _read_range(file, start, stop)
+    inputs = _split_at_flushes(buffers) if flushed else ((buffer, False) for buffer in buffers)
+    for compressed, ends_at_flush in inputs:
+        position += len(compressed)
+        while compressed or decompressor:
+            decompressor = decompressor or igzip_lib.IgzipDecompressor(stream_format)
+            output = decompressor.decompress(compressed, _READ_BYTES)
+            compressed = b""  # The decompressor keeps the input that it has not used yet.
+            if decompressor.eof:
+                compressed = decompressor.unused_data
+                decompressor = None
+                member_end = position - len(compressed) if compression is Compression.GZIP else None
+                yield output, member_end
+                if stream_format == igzip_lib.DECOMP_DEFLATE:
                     return
-            elif inflater.needs_input and not inflated:
-                yield inflated, position if at_flush else None
+            elif decompressor.needs_input and not output:
+                flush_end = position if ends_at_flush else None
+                yield output, flush_end
                 break
             else:
-                yield inflated, None
-    if position < stop or (inflater and (compression is Compression.GZIP or stop == file.size())):
+                yield output, None
+    # A stream may be unfinished only if it is zlib, and the range ends before the end of the file.
+    if position < stop or (decompressor and (compression is Compression.GZIP or stop == file.size())):
         raise EOFError

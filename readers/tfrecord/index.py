@@ -1,8 +1,9 @@
-"""A shard's blocks: the index file that lists them, and the scan that finds them without it."""
+"""Finds the blocks of a shard: from its index file, or by scanning its frames."""
 
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,16 +12,18 @@ from seqcodecs.columns import Array
 from seqcodecs.wire.records import FRAME_BYTES, masked_crc
 
 BLOCK_BYTES = 1_000_000
-"""A block ends with the record that brings its frames to this size."""
+"""A block ends with the first record at which the total size of its frames reaches this value."""
 
 _HEADER = struct.Struct("<4sHH")
-_MAGIC, _VERSION = b"SRIX", 1
+_MAGIC = b"SRIX"
+_VERSION = 1
+_ENTRY_BYTES = 24  # Three int64 values for each block.
 
 
 @dataclass(frozen=True)
 class Index:
     compression: Compression
-    blocks: Array  # For each: its bytes in the file, its bytes uncompressed, and its rows.
+    blocks: Array  # One row for each block: its size in the file, its uncompressed size, and its number of records.
 
     def to_bytes(self) -> bytes:
         body = _HEADER.pack(_MAGIC, _VERSION, self.compression) + self.blocks.astype("<i8").tobytes()
@@ -28,55 +31,80 @@ class Index:
 
     @classmethod
     def from_bytes(cls, data: bytes, size: int, rows: int) -> "Index | None":
-        """None unless it is sound, of this version, and fits a shard of that size and those rows."""
+        """Parses an index. Returns None if it is damaged, has another version, or does not match `size` and `rows`."""
         body = data[:-4]
-        if len(body) % 24 != _HEADER.size or masked_crc(body).to_bytes(4, "little") != data[-4:]:
+        if len(body) % _ENTRY_BYTES != _HEADER.size or masked_crc(body).to_bytes(4, "little") != data[-4:]:
             return None
         magic, version, compression = _HEADER.unpack_from(body)
         if (magic, version) != (_MAGIC, _VERSION) or compression > max(Compression):
             return None
         blocks = np.frombuffer(body, "<i8", offset=_HEADER.size).reshape(-1, 3)
-        stored, raw, counts = blocks.T
-        valid = (blocks > 0).all() and (counts <= raw // FRAME_BYTES).all() and (compression or (stored == raw).all())
-        return (
-            cls(Compression(compression), blocks)
-            if valid and (sum(stored.tolist()), sum(counts.tolist())) == (size, rows)
-            else None
-        )
+        stored_bytes, raw_bytes, row_counts = blocks.T
+        if not (blocks > 0).all() or (row_counts > raw_bytes // FRAME_BYTES).any():
+            return None
+        if not compression and (stored_bytes != raw_bytes).any():
+            return None
+        # The sums use Python integers, which cannot overflow.
+        if sum(stored_bytes.tolist()) != size or sum(row_counts.tolist()) != rows:
+            return None
+        return cls(Compression(compression), blocks)
 
 
 class BlockCutter:
-    """Cuts a run of frames into blocks, by their sizes alone."""
+    """Groups consecutive frames into blocks, using only their sizes."""
 
     def __init__(self) -> None:
-        self._ends = [(0, 0)]  # Bytes and rows so far.
-        self.bytes = self.rows = 0
+        self._boundaries = [(0, 0)]  # The total bytes and rows before each block.
+        self.bytes = 0
+        self.rows = 0
 
-    def add(self, ends: Array) -> None:
-        """Takes where some more frames end, counted from the start of the first of them."""
-        while (last := int(np.searchsorted(ends, self._ends[-1][0] + BLOCK_BYTES - self.bytes))) < len(ends):
-            self._ends.append((self.bytes + int(ends[last]), self.rows + last + 1))
-        if len(ends):
-            self.bytes += int(ends[-1])
-            self.rows += len(ends)
+    def add(self, frame_ends: Array) -> None:
+        """Adds frames, given the offset at which each one ends. The offsets count from the start of the first one."""
+        while True:
+            block_start, _ = self._boundaries[-1]
+            last_frame = int(np.searchsorted(frame_ends, block_start + BLOCK_BYTES - self.bytes))
+            if last_frame >= len(frame_ends):
+                break
+            self._boundaries.append((self.bytes + int(frame_ends[last_frame]), self.rows + last_frame + 1))
+        if len(frame_ends):
+            self.bytes += int(frame_ends[-1])
+            self.rows += len(frame_ends)
 
     def blocks(self) -> Array:
-        """As an index has them for a file that is not compressed."""
-        ends = self._ends + [(self.bytes, self.rows)] * (self.rows > self._ends[-1][1])
-        return np.diff(np.array(ends, np.int64), axis=0)[:, [0, 0, 1]]
+        """Returns the blocks in the format of `Index.blocks`, for a file that is not compressed."""
+        boundaries = list(self._boundaries)
+        _, rows_in_full_blocks = boundaries[-1]
+        if self.rows > rows_in_full_blocks:
+            boundaries.append((self.bytes, self.rows))
+        bytes_and_rows = np.diff(np.array(boundaries, np.int64), axis=0)
+        return bytes_and_rows[:, [0, 0, 1]]  # The size in the file equals the uncompressed size.
+
+
+class _Boundary(NamedTuple):
+    """The totals of a file up to the start or the end of a block."""
+
+    stored_bytes: int
+    raw_bytes: int
+    rows: int
 
 
 def scan_index(chunks: Iterable[Chunk], compression: Compression, size: int) -> Index:
-    """From all chunks of a file. Compressed data can be entered only after a gzip member or a flush of ours."""
-    cutter, ends = BlockCutter(), [(0, 0, 0)]
+    """Builds the index of a file from all its chunks.
+
+    In a compressed file, a block can start only after a gzip member or after a flush written by seqrecords.
+    """
+    cutter = BlockCutter()
+    boundaries = [_Boundary(0, 0, 0)]
     for chunk in chunks:
         if len(chunk.frames.offsets):
             cutter.add(np.append(chunk.frames.offsets[1:], chunk.frames.consumed))
-        if chunk.member_end and cutter.bytes - ends[-1][1] >= BLOCK_BYTES:
-            ends.append((chunk.member_end, cutter.bytes, cutter.rows))
+        if chunk.restart_offset and cutter.bytes - boundaries[-1].raw_bytes >= BLOCK_BYTES:
+            boundaries.append(_Boundary(chunk.restart_offset, cutter.bytes, cutter.rows))
     if compression is Compression.NONE:
         blocks = cutter.blocks()
-        blocks[-1:, :2] += size - cutter.bytes  # What follows a cut frame's header is not read.
+        # The bytes after the header of a truncated frame were not read. Add them to both sizes of the last block.
+        blocks[-1:, :2] += size - cutter.bytes
         return Index(compression, blocks)
-    ends += [(size, cutter.bytes, cutter.rows)] * (cutter.rows > ends[-1][2])
-    return Index(compression, np.diff(np.array(ends, np.int64), axis=0))
+    if cutter.rows > boundaries[-1].rows:
+        boundaries.append(_Boundary(size, cutter.bytes, cutter.rows))
+    return Index(compression, np.diff(np.array(boundaries, np.int64), axis=0))

@@ -1,5 +1,6 @@
-"""Infers a spec for other tools' TFRecord files, from a sample of their records or from all."""
+"""Infers a spec for TFRecord files written by other tools, from a sample of their records or from all of them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -12,31 +13,34 @@ _SAMPLE_BYTES = 16 << 20
 
 
 def sample(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool) -> Iterator[ShardRecords]:
-    """All records if `scan`, else the start of some files that are spread evenly over all."""
+    """Yields all records if `scan` is true. Otherwise yields the first records of some evenly spaced files."""
     shards = [shard for shard in shards if shard.size]
-    step = 1 if scan else max(1, -(-len(shards) // _SAMPLE_FILES))
-    found = False
-    for first in range(step):  # More than once only while the files turn out to be empty.
-        for shard in (chosen := shards[first::step]):
+    stride = 1 if scan else max(1, math.ceil(len(shards) / _SAMPLE_FILES))
+    found_records = False
+    for first in range(stride):  # The loop repeats only while the sampled files have no records.
+        sampled_shards = shards[first::stride]
+        for shard in sampled_shards:
             check_size(shard, damage)
-            for read in read_shard(shard, damage):
-                if len(read.records):
-                    found = True
-                    yield read
-                if not scan and read.chunk.first + read.chunk.frames.consumed >= _SAMPLE_BYTES // len(chosen):
+            for shard_records in read_shard(shard, damage):
+                if len(shard_records.records):
+                    found_records = True
+                    yield shard_records
+                bytes_read = shard_records.chunk.bytes_before + shard_records.chunk.frames.consumed
+                if not scan and bytes_read >= _SAMPLE_BYTES // len(sampled_shards):
                     break
-        if found:
+        if found_records:
             return
 
 
 def infer_spec(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool = False) -> Spec:
-    seen = Survey()
-    # A sample leaves damage for the reading to find, so that it makes no difference where in a file that lies.
-    for read in sample(shards, damage if scan else DamagePolicy(skip=True), scan=scan):
-        with read.locate_errors():
-            seen.observe(read.records)
-    if not seen.keys:
-        for _ in sample(shards, DamagePolicy(), scan=False):  # Damage may be why.
+    survey = Survey()
+    # Sampling skips damage, and the later read reports it. So the result is the same wherever in a file the damage is.
+    for shard_records in sample(shards, damage if scan else DamagePolicy(skip=True), scan=scan):
+        with shard_records.locate_errors():
+            survey.observe(shard_records.records)
+    if not survey.keys:
+        # Damage may be the reason that there are no keys. If so, this raises an error about the damage.
+        for _ in sample(shards, DamagePolicy(), scan=False):
             pass
         raise Error(f"{shards[0].location}: no record has a key to infer a spec from; pass one with spec=")
-    return replace(seen.spec("scan"), rows=seen.rows) if scan else seen.spec("sample")
+    return replace(survey.spec("scan"), rows=survey.rows) if scan else survey.spec("sample")

@@ -1,4 +1,4 @@
-"""One TFRecord file: its index, its records in order, and what to do about damage in it."""
+"""Reads the records and the index of one TFRecord file, and handles damage in it."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,26 +20,31 @@ from seqcodecs.wire.records import BAD_COMPRESSION, DAMAGE, HEADER_BYTES, Record
 class ShardFile:
     location: Location
     size: int
-    rows: int | None = None  # Known only for our own, as is the index.
+    rows: int | None = None  # `rows` and `index` are known only for shards written by seqrecords.
     index: Location | None = None
 
 
 @dataclass(frozen=True)
 class DamagePolicy:
-    """Raises for damaged records or, if they are to be skipped, remembers and reports them."""
+    """Raises an error for damaged records. With `skip`, it remembers them and warns instead."""
 
     skip: bool = False
-    skipped: set[int] = field(default_factory=set)  # Their positions in the source.
+    skipped: set[int] = field(default_factory=set)  # The positions of the skipped records in the source.
 
     def check_chunk(self, shard: ShardFile, compression: Compression, start: int, chunk: Chunk) -> str | None:
-        """The first damage in a chunk of the stretch that begins at the file offset `start`."""
-        if (valid := chunk.frames.lengths >= 0).all():
+        """Checks a chunk of the range that begins at the file offset `start`.
+
+        Returns None if the chunk is intact. Otherwise raises, or with `skip` returns a message about the first damage.
+        """
+        valid = chunk.frames.lengths >= 0
+        if valid.all():
             return None
         frame = int(valid.argmin())
-        offset = chunk.first + int(chunk.frames.offsets[frame])
-        place = f"byte {start} + {offset} after decompression" if compression else f"byte {start + offset}"
-        message = f"{shard.location}, {place}: {DAMAGE[int(chunk.frames.lengths[frame])]}"
-        if shard.rows is None and not start + offset and not starts_with_frame(chunk.data[:HEADER_BYTES].tobytes()):
+        offset = chunk.bytes_before + int(chunk.frames.offsets[frame])
+        position = f"byte {start} + {offset} after decompression" if compression else f"byte {start + offset}"
+        message = f"{shard.location}, {position}: {DAMAGE[int(chunk.frames.lengths[frame])]}"
+        at_file_start = start + offset == 0
+        if shard.rows is None and at_file_start and not starts_with_frame(chunk.data[:HEADER_BYTES].tobytes()):
             message += ", or it is not a TFRecord file (a glob can leave it out)"
         if not self.skip:
             raise Error(f'{message}; get the file again, or pass over damage with load(..., on_error="skip")')
@@ -65,7 +70,7 @@ class ShardRecords:
     chunk: Chunk
     records: Records
     numbers: Array  # The position of each record in the file.
-    damaged: Array  # The positions of the records that were left out.
+    damaged: Array  # The positions of the damaged records, which were left out.
 
     @contextmanager
     def locate_errors(
@@ -73,7 +78,8 @@ class ShardRecords:
     ) -> Iterator[None]:
         """Adds the file and the record's position to an error about `records[first:]`.
 
-        `remedy` is for a record that does not match the spec. `advice` ends any error that is not about one record.
+        `remedy` returns the advice for a record that does not match the spec. `advice` is appended to any error that is
+        not about a single record.
         """
         try:
             yield
@@ -91,44 +97,46 @@ def read_shard(
     """Reads a file from its start to its end. It needs no index."""
     compression = detect_compression(shard) if compression is None else compression
     flushed = compression is Compression.ZLIB and shard.rows is not None
-    seen = 0
+    first_record = 0
     with shard.location.translate_errors(), shard.location.open() as file:
         for chunk in read_chunks(file, compression, 0, file.size(), flushed=flushed):
             damage.check_chunk(shard, compression, 0, chunk)
             records = chunk.records()
             valid, damaged = np.flatnonzero(records.lengths >= 0), np.flatnonzero(records.lengths < 0)
-            yield ShardRecords(shard, chunk, records[valid], seen + valid, seen + damaged)
-            seen += len(records)
+            yield ShardRecords(shard, chunk, records[valid], first_record + valid, first_record + damaged)
+            first_record += len(records)
 
 
 def check_size(shard: ShardFile, damage: DamagePolicy) -> None:
-    """Holds a shard of ours to the size that its spec gives."""
+    """Checks a shard written by seqrecords against the size in its spec."""
     if shard.rows is None:
         return
     info = shard.location.info()
     if not info.is_file:
         raise Error(f"{shard.location} is missing, though the spec lists it")
     if info.size != shard.size and not damage.skip:
-        state = "is cut short" if info.size < shard.size else "has grown"
-        raise Error(f"{shard.location} {state}: it ends at byte {info.size}, and the spec says {shard.size}")
+        problem = "is cut short" if info.size < shard.size else "has grown"
+        raise Error(f"{shard.location} {problem}: it ends at byte {info.size}, and the spec says {shard.size}")
 
 
 def read_index(shard: ShardFile) -> Index | None:
-    stored = shard.index.read() if shard.index else None
-    return Index.from_bytes(stored, shard.size, shard.rows or 0) if stored else None
+    data = shard.index.read() if shard.index else None
+    return Index.from_bytes(data, shard.size, shard.rows or 0) if data else None
 
 
 def find_index(shard: ShardFile, damage: DamagePolicy) -> Index:
-    """From its file if that is sound, else by a scan."""
+    """Returns the shard's index: from its index file if that is valid, and otherwise by scanning the shard."""
     check_size(shard, damage)
     if index := read_index(shard):
         return index
     compression = detect_compression(shard)
-    index = scan_index((read.chunk for read in read_shard(shard, damage, compression)), compression, shard.size)
-    found = int(index.blocks[:, 2].sum())
-    if shard.rows is None or found == shard.rows:
+    chunks = (shard_records.chunk for shard_records in read_shard(shard, damage, compression))
+    index = scan_index(chunks, compression, shard.size)
+    _, raw_bytes, row_counts = index.blocks.T
+    scanned_rows = int(row_counts.sum())
+    if shard.rows is None or scanned_rows == shard.rows:
         return index
     if not damage.skip:
-        raise Error(f"{shard.location} holds {found} records, and the spec says {shard.rows}")
-    # Damage hides how many records each block had, so the file is read as one.
-    return Index(compression, np.array([[shard.size, max(shard.size, index.blocks[:, 1].sum()), shard.rows]]))
+        raise Error(f"{shard.location} holds {scanned_rows} records, and the spec says {shard.rows}")
+    # Damage hides how many records each block had, so the file is read as a single block.
+    return Index(compression, np.array([[shard.size, max(shard.size, raw_bytes.sum()), shard.rows]]))

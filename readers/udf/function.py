@@ -1,4 +1,4 @@
-"""A user's function on batches of rows: what it is given, and what its result is taken to mean."""
+"""Calls a user's function on a batch of rows, and converts its result to an Arrow table."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -30,30 +30,36 @@ class Function:
 
     def __call__(self, table: pa.Table) -> pa.Table:
         round_trip = PandasRoundTrip(table) if self.format == "pandas" else None
-        result = self.call(round_trip.frame() if round_trip else table)
-        if isinstance(result, pa.Table | pa.RecordBatch):
-            return result if isinstance(result, pa.Table) else pa.Table.from_batches([result])
+        result = self.call(round_trip.to_dataframe() if round_trip else table)
+        if isinstance(result, pa.Table):
+            return result
+        if isinstance(result, pa.RecordBatch):
+            return pa.Table.from_batches([result])
         if not isinstance(result, Mapping) and not (hasattr(result, "iloc") and result.ndim == 2):
             raise Error(f"{self} must return a Table, a DataFrame or a dict of arrays, not {type(result).__name__}")
-        types = dict(zip(table.column_names, table.schema.types, strict=True))
+        input_types = dict(zip(table.column_names, table.schema.types, strict=True))
         arrays = {}
-        for label, values in [*_named_index(result), *result.items()]:
-            if (name := str(label)) in arrays:
+        for label, values in [*_index_columns(result), *result.items()]:
+            name = str(label)
+            if name in arrays:
                 raise Error(f"{self} returned two columns called {name!r}; rename one")
             try:
-                lent = hasattr(values, "iloc") and values.ndim == 1
-                arrays[name] = (
-                    round_trip.take_back(name, values) if round_trip and lent else to_arrow(values, types.get(name))
-                )
+                is_series = hasattr(values, "iloc") and values.ndim == 1
+                if round_trip and is_series:
+                    arrays[name] = round_trip.restore_column(name, values)
+                else:
+                    arrays[name] = to_arrow(values, input_types.get(name))
             except CONVERSION_ERRORS as error:
                 raise Error(f"{self} returned a column {name} that Arrow cannot hold: {error}") from None
         if len({len(array) for array in arrays.values()}) > 1:
-            raise Error(f"{self} returned columns of different lengths: { {k: len(v) for k, v in arrays.items()} }")
+            lengths = {name: len(array) for name, array in arrays.items()}
+            raise Error(f"{self} returned columns of different lengths: {lengths}")
         return pa.table(arrays)
 
 
-def _named_index(result: Any) -> list[tuple[Any, Any]]:
-    """What `set_index` or `groupby` has moved out of a DataFrame's columns."""
-    names = () if isinstance(result, Mapping) else result.index.names
-    moved = [name for name in names if name is not None and name not in result.columns]
-    return [(name, result.index.get_level_values(name).to_series(index=result.index)) for name in moved]
+def _index_columns(result: Any) -> list[tuple[Any, Any]]:
+    """Returns the (name, values) of the columns that `set_index` or `groupby` moved into a DataFrame's index."""
+    if isinstance(result, Mapping):
+        return []
+    index_only = [name for name in result.index.names if name is not None and name not in result.columns]
+    return [(name, result.index.get_level_values(name).to_series(index=result.index)) for name in index_only]
