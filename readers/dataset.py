@@ -1,4 +1,4 @@
-"""A dataset: a source, and the steps that choose and order its rows."""
+"""Defines `Dataset`: a source, and the operations that select, order and transform its rows."""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,34 +18,50 @@ from readers.udf.function import Function
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, require_int
 
-_SAMPLE_ROWS = 256
+_MAP_SAMPLE_ROWS = 256
+_MAX_COLUMNS_IN_REPR = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Rows to train on, from `readers.load`. It is immutable, and reads nothing until asked."""
+    """A sequence of rows to train on, as `readers.load` returns it.
+
+    A dataset is immutable, and reads rows only when you ask for them. `shuffle`, `shard`, `map` and slicing each
+    return a new dataset. Use `batches` to train, and indexing, iteration or `to_arrow` to look at the rows.
+
+    Example:
+        data = readers.load("records/")
+        for batch in data.shuffle(seed=0).shard(rank, workers).batches(64, epochs=3):
+            ...
+    """
 
     _chain: Chain
 
     def __repr__(self) -> str:
-        return f"<Dataset of {', '.join(self.schema.names[:10])}{', ...' * (len(self.schema) > 10)}>"
+        names = self.schema.names[:_MAX_COLUMNS_IN_REPR]
+        if len(self.schema) > _MAX_COLUMNS_IN_REPR:
+            names.append("...")
+        return f"<Dataset of {', '.join(names)}>"
 
     @property
     def schema(self) -> pa.Schema:
+        """The Arrow schema of the rows."""
         return self._chain.decoder.schema
 
     @property
     def spec(self) -> Spec:
-        """Of all that was loaded, whichever rows have been chosen since."""
+        """The spec of everything that was loaded. A slice or `shard` does not change it."""
         return self._chain.decoder.spec
 
     @property
     def skipped(self) -> int:
-        """How many damaged records `on_error="skip"` has passed over so far, in this process."""
+        """The number of damaged records that this process has skipped so far because of `on_error="skip"`."""
         return len(self._chain.source.damage.skipped)
 
     def __len__(self) -> int:
-        return order.count_rows(self._chain.source.rows, self._chain.ordering)[0]
+        """Returns the number of rows, including any damaged records."""
+        rows, _, _ = order.count_rows(self._chain.source.rows, self._chain.ordering)
+        return rows
 
     @overload
     def __getitem__(self, which: int) -> dict[str, Any]: ...
@@ -54,7 +70,11 @@ class Dataset:
     def __getitem__(self, which: slice) -> "Dataset": ...
 
     def __getitem__(self, which: int | slice) -> "dict[str, Any] | Dataset":
-        """A row as Python values, or a dataset of some rows. Those of a shuffled one are its first epoch's."""
+        """Returns one row as a dict of Python values or, for a slice, a dataset of those rows.
+
+        A slice cannot have a stride. In a shuffled dataset, positions refer to the order of the first epoch, so a
+        slice contains the same rows in every epoch.
+        """
         if isinstance(which, slice):
             start, stop, stride = which.indices(len(self))
             if stride != 1:
@@ -64,16 +84,18 @@ class Dataset:
             raise TypeError(
                 f"a dataset takes a row's number or a slice, not {which!r}; load(..., columns=...) chooses columns"
             )
-        if not -len(self) <= (position := operator.index(which)) < len(self):
-            raise IndexError(f"there is no row {position} among {len(self)}")
-        position %= len(self)
+        row_count = len(self)
+        position = operator.index(which)
+        if not -row_count <= position < row_count:
+            raise IndexError(f"there is no row {position} among {row_count}")
+        position %= row_count
         rows = self._then(Slice(position, position + 1)).to_arrow().to_pylist()
         if not rows:
             raise UsageError(f"row {position} is a damaged record")
         return rows[0]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """Each row as Python values. For training, use `batches`."""
+        """Yields each row as a dict of Python values. For training, use `batches`."""
         for table in self._chain.tables(background=True):
             yield from table.to_pylist()
 
@@ -81,11 +103,29 @@ class Dataset:
         return replace(self, _chain=self._chain.then(operation))
 
     def shuffle(self, seed: int, *, buffer_bytes: int = 256 << 20) -> "Dataset":
-        """Permutes the blocks, and then the rows within windows of about `buffer_bytes`, anew in each epoch."""
+        """Returns a dataset that has a new random order in each epoch.
+
+        The blocks of all files are distributed among shuffle buffers, and the rows in each buffer are permuted. A
+        block is about 1 MB of records, a Parquet row group, or a compressed file that can be read only from its start.
+
+        Args:
+            seed: An integer that determines the order. If you call `shard` afterwards, all workers must pass the
+                same seed.
+            buffer_bytes: The approximate size of a shuffle buffer. A larger buffer mixes the rows better. About two
+                buffers are in memory at a time.
+        """
         return self._then(Shuffle(require_int("seed", seed, None), require_int("buffer_bytes", buffer_bytes, 1)))
 
     def shard(self, index: int, count: int) -> "Dataset":
-        """One of `count` disjoint shares of the rows, whose batches all take the same number of steps."""
+        """Returns one worker's share of the rows.
+
+        The shares do not overlap, and together they contain all rows. With `batches`, every share takes the same
+        number of steps. After `shuffle`, the rows are assigned to the workers again in each epoch.
+
+        Args:
+            index: The number of this worker, from 0 to `count - 1`.
+            count: The number of workers.
+        """
         if require_int("index", index, 0) >= require_int("count", count, 1):
             raise UsageError(f"the index of a shard is below the count, and {index} is not below {count}")
         return self._then(WorkerShare(int(index), int(count)))
@@ -98,17 +138,26 @@ class Dataset:
         schema: pa.Schema | None = None,
         nullable: Iterable[str] = (),
     ) -> "Dataset":
-        """Applies `function` to batches of rows, as Tables or DataFrames. It must keep the rows and their order.
+        """Returns a dataset that applies `function` to batches of rows.
 
-        It is called once now, on the first rows, to infer the types and shapes that it returns.
+        The function is called once immediately, on the first rows, to infer the types and shapes of its results.
+        Later it is called as rows are read, possibly from several threads at the same time.
+
+        Args:
+            function: Takes a batch of rows, and returns a Table, a DataFrame or a dict of arrays. The result must
+                have one row for each input row, in the same order.
+            format: "arrow" passes a pyarrow Table to the function, and "pandas" passes a DataFrame.
+            schema: The types of some or all result columns, to use instead of the inferred types.
+            nullable: The result columns that may contain nulls, even if the first rows have none.
         """
-        # Every worker must infer the same, so the sample ignores shuffles and shares.
+        # Every worker must infer the same spec, so the sample uses only the slices before the first shuffle or shard.
         slices = takewhile(lambda operation: isinstance(operation, Slice), self._chain.ordering)
-        sample = Dataset(Chain(self._chain.source, (*slices, *self._chain.maps)))[:_SAMPLE_ROWS].to_arrow()
+        unshuffled = Dataset(Chain(self._chain.source, (*slices, *self._chain.maps)))
+        sample = unshuffled[:_MAP_SAMPLE_ROWS].to_arrow()
         return self._then(make_map(self.spec, sample, Function(function, format), schema, nullable))
 
     def to_arrow(self) -> pa.Table:
-        """All rows. For converted data, it equals the table that was converted."""
+        """Returns all rows as a Table. For a converted dataset, this equals the table that was converted."""
         tables = list(self._chain.tables(background=True))
         return pa.concat_tables(tables) if tables else pa.Table.from_batches([], self.schema)
 
@@ -123,5 +172,19 @@ class Dataset:
         bucket_by: str | None = None,
         floats: str | None = None,
     ) -> Batches:
-        """Batches of `size` rows, for `epochs` passes (None for no end), from a step or a saved `Batches.state`."""
+        """Returns the rows in batches, as dicts of NumPy arrays. `Batches` also converts them for each framework.
+
+        Args:
+            size: The number of rows in a batch.
+            epochs: The number of passes over the rows. None repeats forever. A batch never contains rows from two
+                epochs.
+            start: Where to resume: a step, counted from the start of the first epoch, or a result of `Batches.state`.
+            remainder: What to do with a short last batch. "keep" keeps it, and "drop" drops it. "pad" fills it with
+                empty rows, and adds the key "row.mask", which is True for real rows, to every batch.
+            pad: True pads lists of varying length to the longest list in the batch, and adds the key "<name>.mask"
+                for each padded value. A `Pad` can also set fixed sizes. With False, such lists are `Ragged`.
+            bucket_by: The name of a list or string column. The rows of 32 batches at a time are grouped by their
+                length in this column, which reduces padding.
+            floats: "float32" gives doubles and decimals as float32. With None, they are float64.
+        """
         return Batches(self._chain, size, epochs, start, remainder, pad, bucket_by, floats)

@@ -1,4 +1,4 @@
-"""Finds out what a source holds, and opens it as a dataset."""
+"""Defines `load`, which opens a source as a Dataset."""
 
 import json
 import os
@@ -9,10 +9,7 @@ import pyarrow as pa
 
 from readers.batching.chain import Chain
 from readers.dataset import Dataset
-from readers.sources.factory import (
-    LoadOptions,
-    open_source,
-)
+from readers.sources.factory import LoadOptions, open_source
 from readers.storage import layout
 from readers.storage.locations import PathLike, locate
 from readers.tfrecord.shards import DamagePolicy
@@ -31,32 +28,42 @@ def load(
     on_error: str = "raise",
     filesystem: Any = None,
 ) -> Dataset:
-    """Opens converted datasets, other tools' TFRecords, or Parquet.
+    """Opens converted datasets, other tools' TFRecord files, Parquet files or a Table as a `Dataset`.
 
-    source: a path, URL or glob, a list of them, a file's bytes, or a pyarrow Table.
-    columns: the columns to read, or fields of them such as `events.kind`.
-    where: a pyarrow expression over partition keys, which chooses the folders to read.
-    spec: a Spec, its JSON or its file. For a converted dataset, only the shards that it lists are read.
-    shapes, nullable: each column's list lengths (None for any), and the columns that may hold nulls.
-    on_error: "skip" passes over damaged records, and counts them in `Dataset.skipped`.
-    filesystem: one of pyarrow or fsspec, for stores that a URL does not describe.
+    The kind of source is detected from the content of the files.
+
+    Args:
+        source: A path, URL or glob, a list of these, the bytes of one file, or a pyarrow Table.
+        columns: The columns to read, or struct fields such as "events.kind". The default is all columns.
+        where: A pyarrow expression on the keys of key=value folders. It selects files, and never filters the rows
+            inside a file.
+        spec: A `Spec`, its JSON as text or as a dict, the path of its file, or a dataset's folder. For a converted
+            dataset, only the shards that this spec lists are read. For any other source, it is used instead of an
+            inferred spec.
+        shapes: The list lengths of each column, where None means any length: `{"frames": (None, 128)}`.
+        nullable: The columns that may contain nulls.
+        on_error: What to do with a damaged record. "raise" raises an error. "skip" skips the record with a warning,
+            and counts it in `Dataset.skipped`.
+        filesystem: A pyarrow or fsspec file system, for a store that a URL cannot describe.
     """
     if on_error not in ("raise", "skip"):
         raise UsageError(f'on_error is "raise" or "skip", not {on_error!r}')
     options = LoadOptions(
-        as_names(columns) if columns is not None else None,
-        where,
-        _as_spec(spec),
-        shapes or {},
-        as_names(nullable),
-        DamagePolicy(skip=on_error == "skip"),
+        columns=as_names(columns) if columns is not None else None,
+        where=where,
+        spec=_resolve_spec(spec),
+        shapes=shapes or {},
+        nullable=as_names(nullable),
+        damage=DamagePolicy(skip=on_error == "skip"),
     )
     return Dataset(Chain(open_source(source, options, filesystem)))
 
 
-def _as_spec(spec: Spec | PathLike | Mapping[str, Any] | None) -> Spec | None:
+def _resolve_spec(spec: Spec | PathLike | Mapping[str, Any] | None) -> Spec | None:
     if isinstance(spec, Mapping):
         return Spec.from_json(json.dumps(spec))
     if isinstance(spec, str) and spec.lstrip().startswith("{"):
         return Spec.from_json(spec)
-    return layout.find_spec(locate([spec])[0]) if isinstance(spec, str | os.PathLike) else spec
+    if isinstance(spec, str | os.PathLike):
+        return layout.find_spec(locate([spec])[0])
+    return spec

@@ -1,4 +1,4 @@
-"""Makes ragged values dense."""
+"""Pads ragged values to make them dense."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,70 +14,96 @@ from seqcodecs.errors import RowError, UsageError
 
 @dataclass(frozen=True, kw_only=True)
 class Pad:
-    """How to pad. Both mappings go by the name of a column or field, and hold for all leaves under it."""
+    """Options for padding lists, to pass as `pad` to `Dataset.batches`.
+
+    The keys of `sizes` and `fill` are names of columns or struct fields. An entry applies to everything inside that
+    column or field.
+
+    Attributes:
+        sizes: The padded size of each list dimension, outermost first. A dimension whose size is None or omitted is
+            padded to the longest list in the batch. In a list of structs, all fields get the same size.
+        fill: The value to pad with. The default is 0, or empty bytes for strings. It does not replace nulls.
+        truncate: What to keep of a list that is longer than its size: "keep_first" or "keep_last". With None, such a
+            list causes an error.
+
+    Example:
+        Pad(sizes={"frames": (64, 32)}, fill={"frames": -1}, truncate="keep_last")
+    """
 
     sizes: Mapping[str, Sequence[int | None] | int] = field(default_factory=dict)
-    """The size of each list dimension, outermost first. None, or none given, takes the batch's longest."""
     fill: Mapping[str, Any] = field(default_factory=dict)
-    """What fills the gaps, in place of zero or empty bytes."""
     truncate: Literal["keep_first", "keep_last"] | None = None
-    """What to keep of a list that is longer than its size. With None, such a list is an error."""
 
     def __post_init__(self) -> None:
-        for name, given, example in (("sizes", self.sizes, '{"frames": (64, 32)}'), ("fill", self.fill, '{"ids": -1}')):
-            if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
-                raise UsageError(f"{name} goes by column, as in {example}, and is not {given!r}")
+        _check_column_mapping("sizes", self.sizes, example='{"frames": (64, 32)}')
+        _check_column_mapping("fill", self.fill, example='{"ids": -1}')
         if self.truncate not in (None, "keep_first", "keep_last"):
             raise UsageError(f'truncate is "keep_first", "keep_last" or None, not {self.truncate!r}')
 
 
 def pad(ragged: Ragged, sizes: Sequence[int | None], fill: Any, truncate: str | None, name: str) -> tuple[Array, Array]:
-    """The dense values, and the mask of the real ones."""
+    """Returns the values as a dense array, and a mask that is True for real values and False for padding.
+
+    `name` is the name of the column or field, for error messages.
+    """
+    # Each iteration adds one dimension to the mask.
     mask = np.ones(len(ragged), np.bool_)
-    kept: Array | None = None  # Which of this level's items survive truncation; None for all.
-    for level, (splits, wanted) in enumerate(zip(ragged.nested_row_splits, sizes, strict=False)):
+    kept: Array | None = None  # Which items of the current level remain after truncation. None means all.
+    for level, (splits, fixed_size) in enumerate(zip(ragged.nested_row_splits, sizes, strict=False)):
         all_lengths = np.diff(splits)
         lengths = all_lengths if kept is None else all_lengths[kept]
         longest = int(lengths.max(initial=0))
-        size = longest if wanted is None else wanted
+        size = longest if fixed_size is None else fixed_size
         if kept is not None:
-            kept = np.repeat(kept, all_lengths)
+            kept = np.repeat(kept, all_lengths)  # The items of a removed list are removed too.
         if longest > size:
             if truncate is None:
-                raise _too_long(ragged, level, size, name)
-            firsts = splits[:-1] if truncate == "keep_first" else splits[1:] - size
-            positions = np.arange(splits[-1]) - np.repeat(firsts, all_lengths)
-            kept = (positions >= 0) & (positions < size) & (True if kept is None else kept)
-        counts = np.zeros(mask.shape, np.int64)
-        counts[mask] = lengths
-        mask = _first(counts, size)
+                raise _too_long_error(ragged, level, size, name)
+            first_kept = splits[:-1] if truncate == "keep_first" else splits[1:] - size
+            positions = np.arange(splits[-1]) - np.repeat(first_kept, all_lengths)
+            fits = (positions >= 0) & (positions < size)
+            kept = fits if kept is None else fits & kept
+        dense_lengths = np.zeros(mask.shape, np.int64)
+        dense_lengths[mask] = lengths
+        mask = _sequence_mask(dense_lengths, size)
     values = ragged.flat_values
     dense = np.full(mask.shape + values.shape[1:], np.array(fill, values.dtype))
-    _as_items(dense, mask.ndim)[mask] = _as_items(values if kept is None else values[kept], 1)
+    _view_as_items(dense, mask.ndim)[mask] = _view_as_items(values if kept is None else values[kept], 1)
     return dense, mask
 
 
-def _first(counts: Array, size: int) -> Array:
-    """For each count, `size` flags of which so many are set. Copying them from a table beats comparing."""
-    if counts.size <= size:
-        return np.arange(size) < counts[..., None]
-    return np.tri(size + 1, size, -1, np.bool_).take(counts, axis=0, mode="clip")
+def _check_column_mapping(option: str, value: Any, example: str) -> None:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise UsageError(f"{option} goes by column, as in {example}, and is not {value!r}")
 
 
-def _as_items(array: Array, ndim: int) -> Array:
-    """With the dimensions after `ndim` as one opaque item, which NumPy assigns through a mask much faster."""
+def _sequence_mask(lengths: Array, size: int) -> Array:
+    """Returns `size` flags for each length, of which the first `length` are True."""
+    if lengths.size <= size:
+        return np.arange(size) < lengths[..., None]
+    # For many lengths, copying rows from a table of all possible masks is faster than comparing.
+    return np.tri(size + 1, size, -1, np.bool_).take(lengths, axis=0, mode="clip")
+
+
+def _view_as_items(array: Array, ndim: int) -> Array:
+    """Returns a view with `ndim` dimensions, in which all further dimensions form one opaque item.
+
+    NumPy assigns such items through a mask much faster. An array of objects is returned unchanged.
+    """
     if array.ndim == ndim or array.dtype.kind == "O":
         return array
-    count = math.prod(array.shape[ndim:])
-    return array.reshape(*array.shape[:ndim], count).view(f"V{count * array.itemsize}")[..., 0]
+    values_per_item = math.prod(array.shape[ndim:])
+    return array.reshape(*array.shape[:ndim], values_per_item).view(f"V{values_per_item * array.itemsize}")[..., 0]
 
 
-def _too_long(ragged: Ragged, level: int, size: int, name: str) -> RowError:
+def _too_long_error(ragged: Ragged, level: int, size: int, name: str) -> RowError:
+    """Returns the error for the first list at `level` that is longer than `size`."""
     lengths = np.diff(ragged.nested_row_splits[level])
-    row = entry = int((lengths > size).argmax())
+    index = int((lengths > size).argmax())
+    row = index
     for splits in reversed(ragged.nested_row_splits[:level]):
         row = int(np.searchsorted(splits, row, "right")) - 1
     cause = (
-        f'a list has {lengths[entry]} elements, and its padded size is {size}; raise that, or pass truncate="keep_last"'
+        f'a list has {lengths[index]} elements, and its padded size is {size}; raise that, or pass truncate="keep_last"'
     )
     return RowError(row, name, cause)

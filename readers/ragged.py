@@ -1,4 +1,4 @@
-"""Nested lists of varying length, outside TensorFlow."""
+"""Defines `Ragged`, which represents nested lists of varying length without TensorFlow."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -7,30 +7,43 @@ from typing import Any
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Ragged:
-    """With the names of `tf.RaggedTensor`. Its parts are arrays of NumPy, Torch or JAX.
+    """A batch of nested lists of varying length. Its attributes have the same names as in `tf.RaggedTensor`.
 
-    Row `i` of each dimension holds the items `splits[i]:splits[i + 1]` of the next, and at last of `flat_values`.
+    The arrays inside it are NumPy, Torch or JAX arrays. For example, `[[1, 2], [], [3]]` has the flat values
+    `[1, 2, 3]` and the row splits `[0, 2, 2, 3]`.
+
+    Attributes:
+        flat_values: The values of all lists, concatenated. Inner dimensions of fixed length are dense dimensions of
+            this array.
+        nested_row_splits: One array of offsets for each ragged dimension, outermost first. List `i` of a dimension
+            contains the items `splits[i]:splits[i + 1]` of the next dimension or, for the last one, of `flat_values`.
     """
 
     flat_values: Any
     nested_row_splits: tuple[Any, ...]
 
     def __len__(self) -> int:
+        """Returns the number of rows."""
         return len(self.nested_row_splits[0]) - 1
 
     @property
     def dtype(self) -> Any:
+        """The type of the values."""
         return self.flat_values.dtype
 
     @property
     def ragged_rank(self) -> int:
+        """The number of ragged dimensions."""
         return len(self.nested_row_splits)
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        return len(self), *[None] * self.ragged_rank, *self.flat_values.shape[1:]
+        """The number of rows, then None for each ragged dimension, then the size of each dense inner dimension."""
+        ragged_dimensions = [None] * self.ragged_rank
+        return (len(self), *ragged_dimensions, *self.flat_values.shape[1:])
 
     def to_list(self) -> list[Any]:
+        """Returns the rows as nested Python lists."""
         items = self.flat_values.tolist()
         for splits in reversed(self.nested_row_splits):
             items = [items[start:stop] for start, stop in pairwise(splits.tolist())]

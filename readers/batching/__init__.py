@@ -1,1 +1,1 @@
-"""Orders a source's rows and makes batches of them."""
+"""Puts the rows of a source in order, and makes batches of them."""

@@ -1,4 +1,4 @@
-"""A source together with the operations that have been applied to it."""
+"""Combines a source with the operations that have been applied to it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from readers.batching.map import Map
-from readers.batching.order import Ordering, Shuffle, epoch_buffers
+from readers.batching.order import Ordering, Shuffle, ShuffleBuffer, epoch_buffers
 from readers.batching.read_ahead import decoding_threads, read_rows
 from readers.sources.base import RowDecoder, Rows, Source
 from readers.threads import ThreadGroup
@@ -22,6 +22,8 @@ Operation = Ordering | Map
 
 @dataclass(frozen=True, eq=False)
 class Chain:
+    """A source, and the slices, shuffles, shares and maps that were applied to it, in order."""
+
     source: Source
     operations: tuple[Operation, ...] = ()
 
@@ -30,7 +32,7 @@ class Chain:
 
     @cached_property
     def ordering(self) -> list[Ordering]:
-        """The operations that choose and order rows. A shuffle that follows another one replaces it."""
+        """The operations that select and order rows. If two shuffles are consecutive, only the second one is kept."""
         ordering: list[Ordering] = []
         for operation in self.operations:
             if isinstance(operation, Shuffle) and ordering and isinstance(ordering[-1], Shuffle):
@@ -57,7 +59,8 @@ class Chain:
                 table = decoder.table(rows)
             except MismatchError as error:
                 raise error.with_remedy(decoder.remedy(error)) from None
-            rows, decoder = operation.apply(table, rows.numbers), operation
+            rows = operation.apply(table, rows.numbers)
+            decoder = operation
         return rows
 
     @contextmanager
@@ -73,19 +76,25 @@ class Chain:
     def stream(self, decode: Callable[[Rows], T], *, background: bool = False) -> Iterator[T]:
         """Calls `decode` on the valid rows of the first epoch, in order and a few megabytes at a time."""
 
-        def run(rows: Rows) -> T:
-            if (valid := rows.valid()) is not None:
+        def process(rows: Rows) -> T:
+            valid = rows.valid()
+            if valid is not None:
                 rows = rows[valid.nonzero()[0]]
             with self.locate_errors(rows):
                 return decode(self.apply_maps(rows))
 
         buffers = epoch_buffers(self.source, self.ordering, 0)
+
+        def epochs() -> Iterator[list[ShuffleBuffer]]:
+            return iter([buffers])
+
+        # Threads are not worth starting for a single block.
         if not background or sum(len(buffer.spans) for buffer in buffers) <= 1:
-            yield from (run(rows) for rows in read_rows(self.source, lambda: iter([buffers]), None))
+            yield from (process(rows) for rows in read_rows(self.source, epochs, None))
             return
-        with ThreadGroup() as group:
-            work = (partial(run, rows) for rows in read_rows(self.source, lambda: iter([buffers]), group))
-            yield from group.run(work, threads=decoding_threads(), ahead=decoding_threads() + 1)
+        with ThreadGroup() as thread_group:
+            work_items = (partial(process, rows) for rows in read_rows(self.source, epochs, thread_group))
+            yield from thread_group.run(work_items, threads=decoding_threads(), ahead=decoding_threads() + 1)
 
     def tables(self, *, background: bool = False) -> Iterator[pa.Table]:
         return self.stream(self.decoder.table, background=background)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from readers.sources.arrow import ArrowDecoder, quoted
+from readers.sources.arrow import ArrowDecoder, quote_name
 from readers.sources.base import Rows
 from readers.udf.function import Function
 from seqcodecs import Error, Spec
@@ -22,32 +22,42 @@ from seqcodecs.wire.encoder import decoded_size
 
 @dataclass(frozen=True)
 class Map(ArrowDecoder):
-    """The operation of `Dataset.map`. It keeps the order, so it runs last, on only the rows that will be used."""
+    """The operation of `Dataset.map`.
+
+    A map keeps the rows and their order. So it can run after all other operations, on only the rows that are used.
+    """
 
     function: Function
     plan: Plan
     result_spec: Spec
     row_bytes: float  # The average size of a row that the function returns.
-    declared: frozenset[str]  # The columns whose types the user gave.
+    declared_columns: frozenset[str]  # The columns whose types the user gave.
 
     @property
     def spec(self) -> Spec:
         return self.result_spec
 
     def apply(self, table: pa.Table, numbers: Array) -> Rows:
-        result = _same_rows(self.function, table)
-        batches = _conformed(self.function, result, self.concat_plan)
-        changed = [f for f in result.schema if f.name not in self.declared and f != self.schema.field(f.name)]
-        if changed and (loss := first_loss(make_plan(pa.schema(changed)), self.plan)):
-            raise Error(
-                f"unlike the first time, {self.function} returned {loss}; give a type that holds all its results in"
-                " map(..., schema=...)"
-            )
+        result = _call_and_check_rows(self.function, table)
+        batches = _cast_result(self.function, result, self.concat_plan)
+        # An inferred type may differ from that of the first call, but only if the cast loses nothing.
+        changed_fields = [
+            field
+            for field in result.schema
+            if field.name not in self.declared_columns and field != self.schema.field(field.name)
+        ]
+        if changed_fields:
+            loss = first_loss(make_plan(pa.schema(changed_fields)), self.plan)
+            if loss:
+                raise Error(
+                    f"unlike the first time, {self.function} returned {loss}; give a type that holds all its results in"
+                    " map(..., schema=...)"
+                )
         return Rows(join(batches) if len(batches) > 1 else batches[0], numbers)
 
     def remedy(self, error: MismatchError) -> str:
         if not isinstance(error, ShapeError):
-            return f"declare it with map(..., nullable=[{quoted(error.column)}])"
+            return f"declare it with map(..., nullable=[{quote_name(error.column)}])"
         column = self.plan.named(error.column or "")[0].column
         return (
             f"that shape is of the first rows that {self.function} returned; for any lengths, give {column} the type"
@@ -55,7 +65,40 @@ class Map(ArrowDecoder):
         )
 
 
-def _same_rows(function: Function, table: pa.Table) -> pa.Table:
+def make_map(
+    input_spec: Spec, sample: pa.Table, function: Function, schema: pa.Schema | None, nullable: Iterable[str]
+) -> Map:
+    """Returns the Map for a function. It calls the function on `sample` to infer the spec of the results."""
+    if schema is not None and not isinstance(schema, pa.Schema):
+        raise UsageError(f"schema is a pyarrow Schema of some or all of the columns, not {type(schema).__name__}")
+    result = _call_and_check_rows(function, sample)
+    result_schema = result.schema if schema is None else _override_types(function, result.schema, schema)
+    plan = make_plan(schemas.normalize(result_schema))
+    batches = _cast_result(function, result, plan)
+
+    result_profile = _profile_batches(batches, plan)
+    sample_profile = _profile_batches(sample.to_batches(), input_spec.plan)
+    # An input column may have nulls or varying lengths that the sample does not show. Then the result for the sample
+    # cannot show them either, so assume that the output column of the same name has them too.
+    result_profile.nulls |= input_spec.profile.nulls - sample_profile.nulls
+    for node_id, length in input_spec.profile.lengths.items():
+        if length is None and result_profile.lengths.get(node_id) == sample_profile.lengths.get(node_id):
+            result_profile.lengths[node_id] = None
+
+    declared = declare(plan, {}, [nullable] if isinstance(nullable, str) else nullable)
+    declared_columns = [] if schema is None else schema.names
+    for name in declared_columns:
+        # In a declared type, only a fixed-size list has a fixed length, whatever the sample shows.
+        lists = (node for node in plan.subtree(plan.named(name)[0]) if node.type is Type.LIST)
+        declared.lengths |= {node.id: getattr(node.arrow, "list_size", None) or None for node in lists}
+
+    spec = Spec(plan.schema, plan.layout, result_profile.finalized(plan, declared), input_spec.rows, inferred="sample")
+    row_bytes = sum(map(decoded_size, batches)) / max(sample.num_rows, 1)
+    return Map(function, plan, spec, row_bytes, frozenset(declared_columns))
+
+
+def _call_and_check_rows(function: Function, table: pa.Table) -> pa.Table:
+    """Calls the function, and checks that it returns as many rows as it was given."""
     result = function(table)
     if result.num_rows != table.num_rows:
         raise Error(
@@ -65,8 +108,8 @@ def _same_rows(function: Function, table: pa.Table) -> pa.Table:
     return result
 
 
-def _conformed(function: Function, result: pa.Table, plan: Plan) -> list[pa.RecordBatch]:
-    """A result with the schema that the first had, or that was given."""
+def _cast_result(function: Function, result: pa.Table, plan: Plan) -> list[pa.RecordBatch]:
+    """Casts a result to the schema of `plan`, which comes from the first result or from the user."""
     if sorted(result.column_names) != sorted(plan.schema.names):
         raise Error(f"{function} returned the columns {result.column_names}, and {plan.schema.names} the first time")
     try:
@@ -78,41 +121,17 @@ def _conformed(function: Function, result: pa.Table, plan: Plan) -> list[pa.Reco
         ) from None
 
 
-def _overridden(function: Function, inferred: pa.Schema, given: pa.Schema) -> pa.Schema:
-    if lacking := set(given.names) - set(inferred.names):
-        raise Error(f"the schema has a column {min(lacking)!r}, but {function} returned only {inferred.names}")
-    fields = {field.name: field for field in given}
-    return given if len(given) == len(inferred) else pa.schema([fields.get(field.name, field) for field in inferred])
+def _override_types(function: Function, inferred: pa.Schema, declared: pa.Schema) -> pa.Schema:
+    """Replaces inferred fields with the fields that the user declared. A complete schema also sets their order."""
+    if missing := set(declared.names) - set(inferred.names):
+        raise Error(f"the schema has a column {min(missing)!r}, but {function} returned only {inferred.names}")
+    if len(declared) == len(inferred):
+        return declared
+    overrides = {field.name: field for field in declared}
+    return pa.schema([overrides.get(field.name, field) for field in inferred])
 
 
-def make_map(
-    base: Spec, sample: pa.Table, function: Function, schema: pa.Schema | None, nullable: Iterable[str]
-) -> Map:
-    """Infers what the function returns by calling it on a sample."""
-    if schema is not None and not isinstance(schema, pa.Schema):
-        raise UsageError(f"schema is a pyarrow Schema of some or all of the columns, not {type(schema).__name__}")
-    result = _same_rows(function, sample)
-    plan = make_plan(
-        schemas.normalize(result.schema if schema is None else _overridden(function, result.schema, schema))
-    )
-    batches = _conformed(function, result, plan)
-    seen, given = _profile(batches, plan), _profile(sample.to_batches(), base.plan)
-    # What the sample does not show of an input column, it cannot show of the output of that name.
-    known = base.profile
-    seen.nulls |= known.nulls - given.nulls
-    for place, length in known.lengths.items():
-        if length is None and seen.lengths.get(place) == given.lengths.get(place):
-            seen.lengths[place] = None
-    declared = declare(plan, {}, [nullable] if isinstance(nullable, str) else nullable)
-    for name in [] if schema is None else schema.names:
-        lists = (node for node in plan.subtree(plan.named(name)[0]) if node.type is Type.LIST)
-        declared.lengths |= {node.id: getattr(node.arrow, "list_size", None) or None for node in lists}
-    spec = Spec(plan.schema, plan.layout, seen.finalized(plan, declared), base.rows, inferred="sample")
-    row_bytes = sum(map(decoded_size, batches)) / max(sample.num_rows, 1)
-    return Map(function, plan, spec, row_bytes, frozenset(() if schema is None else schema.names))
-
-
-def _profile(batches: list[pa.RecordBatch], plan: Plan) -> Profile:
+def _profile_batches(batches: list[pa.RecordBatch], plan: Plan) -> Profile:
     profile = Profile()
     for batch in batches:
         profile.observe(flatten(batch, plan))

@@ -1,19 +1,26 @@
-"""The order of rows, as a pure function of the blocks, the steps applied to a dataset, and the epoch."""
+"""Computes the order of the rows, as a pure function of the blocks, a dataset's operations and the epoch.
+
+A saved resume state must give the same order in every later release. So never reorder or regroup the random draws or
+the floating-point operations in this module.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from readers.sources.base import Blocks
 from seqcodecs.columns import Array, offsets_of
 
-_FEW_ROWS_A_BLOCK = 4
+# A span is a range of rows in one block. An array of spans has these three columns.
+_BLOCK = 0
+_START = 1
+_STOP = 2
 
-
-def _size_of(spans: Array, blocks: Blocks) -> Array:
-    return blocks.block_bytes[spans[:, 0]] * ((spans[:, 2] - spans[:, 1]) / blocks.block_rows[spans[:, 0]])
+# A shuffle buffer that gives more rows than this for each block needs nearly all of its blocks.
+_MAX_ROWS_PER_BLOCK_TO_PRUNE = 4
 
 
 @dataclass(frozen=True)
@@ -34,9 +41,12 @@ class WorkerShare:
     count: int
 
     def of(self, rows: int) -> Slice:
-        each, extra = divmod(rows, self.count)
-        start = self.index * each + min(self.index, extra)
-        return Slice(start, start + each + (self.index < extra))
+        """Returns this worker's share of `rows` rows. If they do not divide evenly, the first workers get one more."""
+        size, remainder = divmod(rows, self.count)
+        start = self.index * size + min(self.index, remainder)
+        if self.index < remainder:
+            size += 1
+        return Slice(start, start + size)
 
 
 Ordering = Slice | Shuffle | WorkerShare
@@ -45,134 +55,204 @@ Seed = tuple[int, ...]
 
 @dataclass(frozen=True)
 class ShuffleBuffer:
-    """Rows that are read as `spans` (block, start, stop), and then permuted (by a seed) or cut by each pick."""
+    """Rows that are read together, and then reordered or selected in memory.
+
+    `spans` has the (block, start, stop) of each range of rows to read. The `picks` are then applied in order: a Seed
+    permutes the rows, a Slice keeps a range of them, and an array keeps the rows at its positions. Without picks,
+    the rows are used in the order in which they are read.
+    """
 
     spans: Array
-    rows: int  # That it gives.
+    rows: int  # The number of rows that remain after the picks.
     picks: tuple[Seed | Slice | Array, ...] = ()
 
     @property
     def rows_read(self) -> int:
-        return int((self.spans[:, 2] - self.spans[:, 1]).sum())
+        return int(_span_rows(self.spans).sum())
 
     def positions(self) -> Array:
-        """Of the rows that it gives, among those that are read."""
+        """Returns the position of each resulting row among the rows that are read."""
         positions = np.arange(self.rows_read)
         for pick in self.picks:
             if isinstance(pick, tuple):
-                positions = _random(pick).permutation(positions)
+                positions = _make_rng(pick).permutation(positions)
+            elif isinstance(pick, Slice):
+                positions = positions[pick.start : pick.stop]
             else:
-                positions = positions[pick.start : pick.stop] if isinstance(pick, Slice) else positions[pick]
+                positions = positions[pick]
         return positions
 
 
-def _random(seed: Seed) -> np.random.RandomState:
-    """NumPy promises never to change these two, as it does not for its newer Generator."""
-    # Words of one width, and their count: NumPy would take (2**32, 0) for (0, 1), and ignore zeros at the end.
-    words = [len(seed), *(word for part in seed for word in divmod(part % 2**64, 2**32))]
-    return np.random.RandomState(np.random.PCG64(words))
+class _EpochShuffle(NamedTuple):
+    """A Shuffle as it is applied in one epoch."""
 
-
-def permutation(seed: Seed, count: int) -> Array:
-    return _random(seed).permutation(count)
+    seed: Seed
+    buffer_bytes: int
 
 
 def count_rows(rows: int, operations: Sequence[Ordering]) -> tuple[int, int, int]:
-    """How many rows the steps leave to this worker, and the fewest and most that they leave to any."""
-    fewest = most = rows
+    """Returns how many rows the operations leave to this worker, and the minimum and maximum over all workers."""
+    min_rows = max_rows = rows
     for operation in operations:
         if isinstance(operation, WorkerShare):
-            part = operation.of(rows)
-            rows, fewest, most = part.stop - part.start, fewest // operation.count, -(-most // operation.count)
+            share = operation.of(rows)
+            rows = share.stop - share.start
+            min_rows = min_rows // operation.count
+            max_rows = -(-max_rows // operation.count)  # Rounds up.
         elif isinstance(operation, Slice):
-            rows = fewest = most = operation.stop - operation.start
-    return rows, fewest, most
+            rows = min_rows = max_rows = operation.stop - operation.start
+    return rows, min_rows, max_rows
 
 
 def epoch_buffers(blocks: Blocks, operations: Sequence[Ordering], epoch: int) -> list[ShuffleBuffer]:
-    """One epoch's order. Either no window has picks, or all have."""
+    """Returns the order of the rows in one epoch.
+
+    The result is either shuffle buffers that all have picks, or at most one buffer that has none.
+    """
     spans = np.stack([np.arange(len(blocks.block_rows)), np.zeros_like(blocks.block_rows), blocks.block_rows], axis=1)
-    order = [ShuffleBuffer(spans, int(blocks.block_rows.sum()))] if len(spans) else []
-    # A slice must hold the same rows in every epoch, so it freezes the shuffles before it.
-    frozen = max((at for at, operation in enumerate(operations) if isinstance(operation, Slice)), default=0)
-    unmixed: tuple[Seed, int] | None = None
-    for at, operation in enumerate(operations):
-        # Workers take their shares before rows are mixed, so that each reads only its own blocks.
-        if unmixed and not isinstance(operation, WorkerShare):
-            order, unmixed = _mix(order, blocks, *unmixed), None
+    buffers = [ShuffleBuffer(spans, int(blocks.block_rows.sum()))] if len(spans) else []
+    last_slice = max((i for i, operation in enumerate(operations) if isinstance(operation, Slice)), default=0)
+    # A shuffle has two stages: it shuffles the blocks, and then the rows in each buffer. Workers take their shares
+    # between these stages, so that each worker reads only its own blocks.
+    pending: _EpochShuffle | None = None  # The shuffle whose second stage has not run yet.
+    earlier_shuffles = 0
+    for i, operation in enumerate(operations):
+        if pending is not None and not isinstance(operation, WorkerShare):
+            buffers = _shuffle_rows(buffers, blocks, pending)
+            pending = None
         if isinstance(operation, Shuffle):
-            unmixed = (
-                (operation.seed, epoch if at >= frozen else 0, sum(isinstance(s, Shuffle) for s in operations[:at])),
-                operation.buffer_bytes,
-            )
-            order = _scatter(order, blocks, *unmixed)
+            # A slice must contain the same rows in every epoch, so a shuffle before it always uses epoch 0.
+            shuffle_epoch = 0 if i < last_slice else epoch
+            pending = _EpochShuffle((operation.seed, shuffle_epoch, earlier_shuffles), operation.buffer_bytes)
+            earlier_shuffles += 1
+            buffers = _shuffle_blocks(buffers, blocks, pending)
+        elif isinstance(operation, WorkerShare):
+            buffers = slice_buffers(buffers, operation.of(sum(buffer.rows for buffer in buffers)))
         else:
-            order = slice_buffers(
-                order,
-                operation.of(sum(buffer.rows for buffer in order)) if isinstance(operation, WorkerShare) else operation,
-            )
-    return [_narrowed(buffer) for buffer in (_mix(order, blocks, *unmixed) if unmixed else order)]
+            buffers = slice_buffers(buffers, operation)
+    if pending is not None:
+        buffers = _shuffle_rows(buffers, blocks, pending)
+    return [_prune_spans(buffer) for buffer in buffers]
 
 
-def _narrowed(buffer: ShuffleBuffer) -> ShuffleBuffer:
-    """Without the blocks that a few rows of a shuffled window do not need. More rows need nearly all."""
-    if not buffer.picks or buffer.rows > _FEW_ROWS_A_BLOCK * len(buffer.spans) or buffer.rows == buffer.rows_read:
-        return buffer
-    positions, lengths = buffer.positions(), buffer.spans[:, 2] - buffer.spans[:, 1]
-    firsts = offsets_of(lengths)
-    homes = np.searchsorted(firsts, positions, "right") - 1
-    needed, new_homes = np.unique(homes, return_inverse=True)
-    chosen = positions - firsts[homes] + offsets_of(lengths[needed])[new_homes]
-    return ShuffleBuffer(buffer.spans[needed], buffer.rows, (chosen,))
+def slice_buffers(buffers: list[ShuffleBuffer], selection: Slice) -> list[ShuffleBuffer]:
+    """Returns buffers that give only the selected range of the rows that `buffers` give."""
+    sliced = []
+    first_row = 0
+    for buffer in buffers:
+        start = max(selection.start - first_row, 0)
+        stop = min(selection.stop - first_row, buffer.rows)
+        first_row += buffer.rows
+        if start >= stop:
+            continue
+        if buffer.picks:
+            sliced.append(ShuffleBuffer(buffer.spans, stop - start, (*buffer.picks, Slice(start, stop))))
+        else:
+            sliced += _split_spans(buffer.spans, [start, stop])
+    return sliced
 
 
-def slice_buffers(order: list[ShuffleBuffer], part: Slice) -> list[ShuffleBuffer]:
-    kept, first = [], 0
-    for buffer in order:
-        start, stop = max(part.start - first, 0), min(part.stop - first, buffer.rows)
-        first += buffer.rows
-        if start < stop and buffer.picks:
-            kept.append(ShuffleBuffer(buffer.spans, stop - start, (*buffer.picks, Slice(start, stop))))
-        elif start < stop:
-            kept += _split(buffer.spans, [start, stop])
-    return kept
+def permutation(seed: Seed, count: int) -> Array:
+    return _make_rng(seed).permutation(count)
 
 
-def _split(spans: Array, edges: list[int]) -> Iterator[ShuffleBuffer]:
-    firsts = offsets_of(spans[:, 2] - spans[:, 1])
+def _make_rng(seed: Seed) -> np.random.RandomState:
+    """Returns a random generator whose output is the same in every version of NumPy.
+
+    NumPy promises this for RandomState and PCG64, but not for its newer Generator.
+    """
+    # Each number becomes exactly two 32-bit words, and the count of numbers comes first. Otherwise NumPy would treat
+    # (2**32, 0) and (0, 1) as the same seed, and would ignore zeros at the end.
+    words = [len(seed)]
+    for number in seed:
+        words.extend(divmod(number % 2**64, 2**32))
+    return np.random.RandomState(np.random.PCG64(words))
+
+
+def _shuffle_blocks(buffers: list[ShuffleBuffer], blocks: Blocks, shuffle: _EpochShuffle) -> list[ShuffleBuffer]:
+    """Permutes the blocks, so that each future shuffle buffer gets one block from every region of the data.
+
+    If an earlier shuffle has already made the buffers, this permutes those buffers instead.
+    """
+    rng = _make_rng(shuffle.seed)
+    if not buffers or buffers[0].picks:
+        return [buffers[i] for i in rng.permutation(len(buffers))]
+    spans = buffers[0].spans
+    buffer_count = min(len(spans), _count_buffers(_span_bytes(spans, blocks), shuffle.buffer_bytes))
+    # A region is `buffer_count` consecutive spans. A random permutation assigns each of them to a different buffer.
+    region_count = -(-len(spans) // buffer_count)  # Rounds up.
+    assignments = rng.random_sample((region_count, buffer_count)).argsort(axis=1, kind="stable")
+    buffer_of_span = assignments.ravel()[: len(spans)]
+    # The spans are sorted by buffer. The random fraction shuffles the spans within each buffer.
+    sort_keys = buffer_of_span + rng.random_sample(len(spans))
+    return [replace(buffers[0], spans=spans[np.argsort(sort_keys, kind="stable")])]
+
+
+def _shuffle_rows(buffers: list[ShuffleBuffer], blocks: Blocks, shuffle: _EpochShuffle) -> list[ShuffleBuffer]:
+    """Permutes the rows in each shuffle buffer. It first makes these buffers, unless an earlier shuffle did."""
+    if buffers and not buffers[0].picks:
+        buffers = _split_by_bytes(buffers[0], blocks, shuffle.buffer_bytes)
+    shuffled = []
+    for buffer in buffers:
+        seed = (*shuffle.seed, *buffer.spans[0].tolist())  # The first span gives each buffer its own seed.
+        shuffled.append(replace(buffer, picks=(*buffer.picks, seed)))
+    return shuffled
+
+
+def _split_by_bytes(buffer: ShuffleBuffer, blocks: Blocks, buffer_bytes: int) -> list[ShuffleBuffer]:
+    """Divides a buffer that has no picks into buffers of equal size in bytes, each up to about `buffer_bytes`."""
+    span_bytes = _span_bytes(buffer.spans, blocks)
+    span_rows = _span_rows(buffer.spans)
+    byte_offsets = np.concatenate([[0], np.cumsum(span_bytes)])
+    buffer_count = min(buffer.rows, _count_buffers(span_bytes, buffer_bytes))
+    # This interpolates with one operation at a time, and adds in sequence. Do not use np.interp or np.sum, which may
+    # round differently on another processor.
+    start_bytes = np.arange(buffer_count) * (byte_offsets[-1] / buffer_count)
+    start_spans = np.searchsorted(byte_offsets, start_bytes, "right") - 1
+    rows_into_span = (start_bytes - byte_offsets[start_spans]) / span_bytes[start_spans] * span_rows[start_spans]
+    start_rows = offsets_of(span_rows)[start_spans] + rows_into_span.round().astype(np.int64)
+    return list(_split_spans(buffer.spans, np.unique(np.append(start_rows, buffer.rows)).tolist()))
+
+
+def _split_spans(spans: Array, edges: list[int]) -> Iterator[ShuffleBuffer]:
+    """Yields a buffer without picks for the rows between each pair of consecutive edges."""
+    row_offsets = offsets_of(_span_rows(spans))
     for start, stop in pairwise(edges):
-        low, high = np.searchsorted(firsts, start, "right") - 1, np.searchsorted(firsts, stop)
-        part = spans[low:high].copy()
-        part[0, 1] += start - firsts[low]
-        part[-1, 2] -= firsts[high] - stop
-        yield ShuffleBuffer(part, stop - start)
+        start_span = np.searchsorted(row_offsets, start, "right") - 1
+        stop_span = np.searchsorted(row_offsets, stop)
+        selected = spans[start_span:stop_span].copy()
+        selected[0, _START] += start - row_offsets[start_span]
+        selected[-1, _STOP] -= row_offsets[stop_span] - stop
+        yield ShuffleBuffer(selected, stop - start)
 
 
-def _count_buffers(sizes: Array, buffer_bytes: int) -> int:
-    return max(1, int(np.ceil(np.cumsum(sizes)[-1] / buffer_bytes)))
+def _prune_spans(buffer: ShuffleBuffer) -> ShuffleBuffer:
+    """If a shuffle buffer gives only a few of its rows, removes the spans that contain none of these rows."""
+    if (
+        not buffer.picks
+        or buffer.rows > _MAX_ROWS_PER_BLOCK_TO_PRUNE * len(buffer.spans)
+        or buffer.rows == buffer.rows_read
+    ):
+        return buffer
+    positions = buffer.positions()
+    span_rows = _span_rows(buffer.spans)
+    row_offsets = offsets_of(span_rows)
+    span_of_row = np.searchsorted(row_offsets, positions, "right") - 1
+    needed_spans, new_span_of_row = np.unique(span_of_row, return_inverse=True)
+    new_positions = positions - row_offsets[span_of_row] + offsets_of(span_rows[needed_spans])[new_span_of_row]
+    return ShuffleBuffer(buffer.spans[needed_spans], buffer.rows, (new_positions,))
 
 
-def _scatter(order: list[ShuffleBuffer], blocks: Blocks, seed: Seed, buffer_bytes: int) -> list[ShuffleBuffer]:
-    """Permutes the blocks as cards are dealt: each window gets one from every stretch of the data."""
-    random = _random(seed)
-    if not order or order[0].picks:
-        return [order[i] for i in random.permutation(len(order))]
-    spans = order[0].spans
-    hands = min(len(spans), _count_buffers(_size_of(spans, blocks), buffer_bytes))
-    dealt = random.random_sample((-(-len(spans) // hands), hands)).argsort(axis=1, kind="stable").ravel()[: len(spans)]
-    return [replace(order[0], spans=spans[np.argsort(dealt + random.random_sample(len(spans)), kind="stable")])]
+def _count_buffers(span_bytes: Array, buffer_bytes: int) -> int:
+    # np.cumsum adds in sequence, whereas np.sum may round differently on another processor.
+    return max(1, int(np.ceil(np.cumsum(span_bytes)[-1] / buffer_bytes)))
 
 
-def _mix(order: list[ShuffleBuffer], blocks: Blocks, seed: Seed, buffer_bytes: int) -> list[ShuffleBuffer]:
-    """Cuts the rows into windows of equal bytes, and permutes each."""
-    if order and not order[0].picks:
-        spans, rows = order[0].spans, order[0].rows
-        sizes = _size_of(spans, blocks)
-        ends = np.concatenate([[0], np.cumsum(sizes)])
-        count, lengths = min(rows, _count_buffers(sizes, buffer_bytes)), spans[:, 2] - spans[:, 1]
-        # One operation at a time, and sums in order: np.interp and np.sum may round otherwise on another processor.
-        targets = np.arange(count) * (ends[-1] / count)
-        at = np.searchsorted(ends, targets, "right") - 1
-        edges = offsets_of(lengths)[at] + ((targets - ends[at]) / sizes[at] * lengths[at]).round().astype(np.int64)
-        order = list(_split(spans, np.unique(np.append(edges, rows)).tolist()))
-    return [replace(w, picks=(*w.picks, (*seed, *w.spans[0].tolist()))) for w in order]
+def _span_rows(spans: Array) -> Array:
+    return spans[:, _STOP] - spans[:, _START]
+
+
+def _span_bytes(spans: Array, blocks: Blocks) -> Array:
+    """Estimates the size of each span, assuming that all rows of a block have the same size."""
+    block_indices = spans[:, _BLOCK]
+    return blocks.block_bytes[block_indices] * (_span_rows(spans) / blocks.block_rows[block_indices])

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,41 +12,60 @@ from readers.sources.base import Rebatcher, Rows, Source
 from readers.threads import ThreadGroup, cpu_count
 from seqcodecs.columns import Array
 
-_PORTION_BYTES = 16 << 20
+T = TypeVar("T")
+
+_CHUNK_BYTES = 16 << 20  # The permuted rows of a shuffle buffer are returned in chunks of about this size.
 
 
 def decoding_threads() -> int:
-    """Beyond a few, they only contend for Python's lock."""
+    """Returns how many threads should decode. More than a few threads would only compete for the GIL."""
     return min(max(cpu_count() - 1, 2), 8)
 
 
 def read_rows(
-    source: Source, orders: Callable[[], Iterator[list[ShuffleBuffer]]], thread_group: ThreadGroup | None
+    source: Source, buffers_by_epoch: Callable[[], Iterator[list[ShuffleBuffer]]], thread_group: ThreadGroup | None
 ) -> Iterator[Rows]:
-    """The rows of each order's windows. Without a crew, they are read as they are asked for.
+    """Returns the rows of each epoch's shuffle buffers. Without a thread group, rows are read only on demand.
 
-    The reading runs ahead of the mixing, so each calls `orders` for its own copy.
+    `buffers_by_epoch` is called twice. Reading runs ahead of permuting, so each of them needs its own iterator.
     """
-    reads = (job for order in orders() if order for job in source.scan(np.concatenate([w.spans for w in order])))
-    buffers = itertools.chain.from_iterable(orders())
-    if (first := next(buffers, None)) is None:
+    read_items = (
+        work_item
+        for epoch_buffers in buffers_by_epoch()
+        if epoch_buffers
+        for work_item in source.scan(np.concatenate([buffer.spans for buffer in epoch_buffers]))
+    )
+    buffers = itertools.chain.from_iterable(buffers_by_epoch())
+    first_buffer = next(buffers, None)
+    if first_buffer is None:
         return iter(())
     threads = 16 if source.remote else min(max(cpu_count() // 2, 1), 8)
-    pieces = thread_group.run(reads, threads=threads, ahead=threads + 2) if thread_group else (job() for job in reads)
-    if not first.picks:
-        return pieces
-    gathers = _gathers(Rebatcher(pieces), itertools.chain([first], buffers))
-    gathered = thread_group.run(gathers, threads=1, ahead=1) if thread_group else (job() for job in gathers)
-    return _portions(gathered, max(1, int(_PORTION_BYTES * source.rows / source.block_bytes.sum())))
+    rows_read = _run(read_items, thread_group, threads=threads, ahead=threads + 2)
+    if not first_buffer.picks:  # Then no buffer has picks, and the rows are already in order.
+        return rows_read
+    rebatcher = Rebatcher(rows_read)
+    fill_items = (partial(_fill_buffer, rebatcher, buffer) for buffer in itertools.chain([first_buffer], buffers))
+    filled_buffers = _run(fill_items, thread_group, threads=1, ahead=1)
+    chunk_rows = max(1, int(_CHUNK_BYTES * source.rows / source.block_bytes.sum()))
+    return _permute_in_chunks(filled_buffers, chunk_rows)
 
 
-def _gathers(pieces: Rebatcher, buffers: Iterable[ShuffleBuffer]) -> Iterator[Callable[[], tuple[Rows, Array]]]:
-    for buffer in buffers:
-        yield partial(lambda buffer: (Rows.join(pieces.take(buffer.rows_read)), buffer.positions()), buffer)
+def _run(
+    work_items: Iterable[Callable[[], T]], thread_group: ThreadGroup | None, *, threads: int, ahead: int
+) -> Iterator[T]:
+    """Returns the results of the work items, which run in the thread group or, without one, on demand."""
+    if thread_group is None:
+        return (work_item() for work_item in work_items)
+    return thread_group.run(work_items, threads=threads, ahead=ahead)
 
 
-def _portions(gathered: Iterable[tuple[Rows, Array]], size: int) -> Iterator[Rows]:
-    for rows, positions in gathered:
-        for start in range(0, len(positions), size):
-            yield rows[positions[start : start + size]]
-        del rows  # Before the next window arrives.
+def _fill_buffer(rebatcher: Rebatcher, buffer: ShuffleBuffer) -> tuple[Rows, Array]:
+    """Returns all rows that a shuffle buffer reads, and the positions of the rows that it gives, in order."""
+    return Rows.join(rebatcher.take(buffer.rows_read)), buffer.positions()
+
+
+def _permute_in_chunks(filled_buffers: Iterable[tuple[Rows, Array]], chunk_rows: int) -> Iterator[Rows]:
+    for rows, positions in filled_buffers:
+        for start in range(0, len(positions), chunk_rows):
+            yield rows[positions[start : start + chunk_rows]]
+        del rows  # Free this shuffle buffer before the next one arrives.

@@ -1,4 +1,4 @@
-"""How many rows each step of an epoch takes, so that every worker takes as many steps."""
+"""Determines how many rows each step of an epoch takes, so that all workers take the same number of steps."""
 
 from dataclasses import dataclass
 
@@ -7,35 +7,40 @@ from seqcodecs import Error
 
 @dataclass(frozen=True)
 class Schedule:
-    steps: int
-    size: int
-    rows: int  # That this worker uses.
-    split_last: bool = False
+    """How one worker divides its rows into the steps of an epoch."""
+
+    steps: int  # The number of steps in an epoch.
+    size: int  # The batch size.
+    rows: int  # The number of rows that this worker uses in an epoch.
+    split_last: bool = False  # The last two steps each take half of one batch.
     dropping: bool = False  # Rows that do not fill a batch are left out.
 
     def first_row(self, step: int) -> int:
+        """Returns the position of a step's first row. For `step == steps`, it returns the number of rows."""
         if self.split_last and step == self.steps - 1:
             return self.rows - self.size // 2
         return min(step * self.size, self.rows)
 
 
-def make_schedule(rows: int, fewest: int, most: int, size: int, remainder: str) -> Schedule:
-    """`fewest` and `most` are the rows of the workers that have the fewest and the most."""
+def make_schedule(rows: int, min_rows: int, max_rows: int, size: int, remainder: str) -> Schedule:
+    """Returns the schedule of a worker that has `rows` rows, when all workers have from `min_rows` to `max_rows`."""
     if remainder == "drop":
-        return Schedule(fewest // size, size, fewest // size * size, dropping=True)
-    steps = -(-most // size)
+        steps = min_rows // size
+        return Schedule(steps, size, steps * size, dropping=True)
+    steps = -(-max_rows // size)  # Rounds up.
     if remainder == "pad":
         return Schedule(steps, size, rows)
-    if fewest < steps:
+    if min_rows < steps:
         raise Error(
-            f"each worker must take {steps} steps, but one has only {fewest} rows, so a batch would be empty;"
+            f"each worker must take {steps} steps, but one has only {min_rows} rows, so a batch would be empty;"
             ' use remainder="pad"'
         )
-    # A worker is at most one row short of another. If that leaves it none for the last step, it halves a batch.
+    # Shares differ by at most one row. A worker that has no row left for the last step divides its last batch in two.
     return Schedule(steps, size, rows, split_last=steps > 0 and rows == (steps - 1) * size)
 
 
 def steps_between(start: int, stop: int | None) -> int:
+    """Returns the `len` of batches. Like other objects that have no length, endless batches raise TypeError."""
     if stop is None:
         raise TypeError("batches with epochs=None have no end, and so no length")
     return stop - start

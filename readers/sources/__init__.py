@@ -1,1 +1,1 @@
-"""Gives records, Parquet and tables one interface: `base.Source`."""
+"""Reads TFRecord files, Parquet files and Tables through one interface, `base.Source`."""

@@ -1,4 +1,4 @@
-"""Decodes rows that are Arrow data: those of Parquet, of a Table and of `map`."""
+"""Decodes rows that are Arrow data. They come from Parquet, from a Table or from `map`."""
 
 import json
 from functools import cached_property
@@ -19,7 +19,7 @@ from seqcodecs.schema import schemas
 
 
 class ArrowDecoder(RowDecoder):
-    """A RowDecoder for Arrow data. Its subclass provides `plan` and `spec`."""
+    """A RowDecoder for Arrow data. A subclass must provide `plan` and `spec`."""
 
     plan: Plan
     damage = DamagePolicy()  # Only records can be skipped.
@@ -30,7 +30,7 @@ class ArrowDecoder(RowDecoder):
 
     @cached_property
     def concat_plan(self) -> Plan:
-        """The plan of the Rows. Its types are those that Arrow can concatenate and shuffle correctly."""
+        """The plan of `Rows.data`. It uses only types that Arrow can concatenate and shuffle correctly."""
         schema = schemas.concat_safe(self.schema)
         return self.plan if schema.equals(self.schema) else make_plan(schema)
 
@@ -49,16 +49,17 @@ class ArrowDecoder(RowDecoder):
         return any(map(is_ordered, self.plan.leaves))
 
     def table(self, rows: Rows) -> pa.Table:
-        # Inferring the spec reads data, so it is done only if its categories are needed.
-        return cast_table(rows.data, self.plan, self.spec.profile.categories if self._has_ordered_categories else None)
+        # Inferring the spec reads data, so the spec is used only if its categories are needed.
+        categories = self.spec.profile.categories if self._has_ordered_categories else None
+        return cast_table(rows.data, self.plan, categories)
 
     def remedy(self, error: MismatchError) -> str:
         if not isinstance(error, ShapeError):
-            return f"declare it with load(..., nullable=[{quoted(error.column)}])"
+            return f"declare it with load(..., nullable=[{quote_name(error.column)}])"
         node = self.spec.plan.named(error.column or "")[-1]
         shape = tuple(None if depth == error.depth else length for depth, length in enumerate(self.spec.shape(node)))
-        return f"declare it with load(..., shapes={{{quoted(error.column)}: {shape}}})"
+        return f"declare it with load(..., shapes={{{quote_name(error.column)}: {shape}}})"
 
 
-def quoted(name: str | None) -> str:
+def quote_name(name: str | None) -> str:
     return json.dumps(name, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Rows as sources deliver them, still undecoded, and what a source must offer."""
+"""Defines the interface of a source, and the undecoded rows that a source returns."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,56 +17,70 @@ from seqcodecs.wire.records import Records
 
 @dataclass(frozen=True)
 class Rows:
+    """Rows that have been read from a source, but not yet decoded."""
+
     data: Records | pa.RecordBatch
-    numbers: Array  # Their positions in the source, by which errors find their file.
+    numbers: Array  # The position of each row in the source. Errors use it to find the row's file.
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, which: slice | Array) -> "Rows":
-        direct = isinstance(self.data, Records) or isinstance(which, slice)
-        return Rows(self.data[which] if direct else self.data.take(which), self.numbers[which])  # type: ignore[union-attr]
+    def __getitem__(self, index: slice | Array) -> "Rows":
+        if isinstance(self.data, Records) or isinstance(index, slice):
+            return Rows(self.data[index], self.numbers[index])
+        return Rows(self.data.take(index), self.numbers[index])
 
     def valid(self) -> Array | None:
-        """Which rows are not damaged records that the user chose to skip. None stands for all."""
-        if isinstance(self.data, Records) and not (valid := self.data.lengths >= 0).all():
-            return valid
-        return None
+        """Returns a mask that is False for damaged records, or None if there are no damaged records.
+
+        Rows contain damaged records only if the user chose to skip them.
+        """
+        if not isinstance(self.data, Records):
+            return None
+        valid = self.data.lengths >= 0
+        return None if valid.all() else valid
 
     @classmethod
-    def join(cls, parts: Sequence["Rows"]) -> "Rows":
-        if len(parts) == 1:
-            return parts[0]
-        data = [part.data for part in parts]
+    def join(cls, chunks: Sequence["Rows"]) -> "Rows":
+        if len(chunks) == 1:
+            return chunks[0]
+        data = [chunk.data for chunk in chunks]
         joined = Records.join(data) if isinstance(data[0], Records) else rebuild.join(data)
-        return cls(joined, np.concatenate([part.numbers for part in parts]))
+        return cls(joined, np.concatenate([chunk.numbers for chunk in chunks]))
 
 
 class Rebatcher:
-    """Hands out a stream of rows in other portions."""
+    """Regroups a stream of Rows into groups of the sizes that the caller asks for."""
 
     def __init__(self, stream: Iterable[Rows]) -> None:
         self._stream = iter(stream)
-        self._rest: Rows | None = None
+        self._leftover: Rows | None = None
 
     def take(self, count: int) -> list[Rows]:
-        parts = []
+        """Returns the next `count` rows, as chunks that `Rows.join` can concatenate."""
+        chunks = []
         while count:
-            rows = self._rest or next(self._stream)
-            parts.append(rows[:count] if count < len(rows) else rows)
-            self._rest = rows[count:] if count < len(rows) else None
-            count -= len(parts[-1])
-        return parts
+            rows = self._leftover or next(self._stream)
+            if count < len(rows):
+                chunks.append(rows[:count])
+                self._leftover = rows[count:]
+            else:
+                chunks.append(rows)
+                self._leftover = None
+            count -= len(chunks[-1])
+        return chunks
 
 
 class Blocks(Protocol):
+    """The sizes of a source's blocks. A block is the unit in which a source is read."""
+
     @property
     def block_rows(self) -> Array:
-        """Of the units in which a source is read. None is empty."""
+        """The number of rows in each block. No block is empty."""
 
     @property
     def block_bytes(self) -> Array:
-        """What each takes in memory."""
+        """The size of each block in memory."""
 
 
 class RowDecoder(Protocol):
@@ -78,7 +92,8 @@ class RowDecoder(Protocol):
     @property
     def spec(self) -> Spec: ...
 
-    def no_rows(self) -> Rows: ...
+    def no_rows(self) -> Rows:
+        """Returns empty Rows of the kind that this decoder accepts."""
 
     def columns(self, rows: Rows, view: Spec) -> Columns:
         """Decodes the columns of `view`, which comes from `spec.view`, and checks their shapes and nulls."""
@@ -86,7 +101,7 @@ class RowDecoder(Protocol):
     def table(self, rows: Rows) -> pa.Table: ...
 
     def remedy(self, error: MismatchError) -> str:
-        """Tells the user how to accept a row that does not match the spec."""
+        """Returns advice for the user on how to accept a row that does not match the spec."""
 
 
 class Source(Blocks, RowDecoder, Protocol):
@@ -97,7 +112,7 @@ class Source(Blocks, RowDecoder, Protocol):
 
     @property
     def identity(self) -> str:
-        """A digest that changes when the data changes, but not when it is moved."""
+        """A digest that changes when the data changes, but not when the data is moved."""
 
     @property
     def remote(self) -> bool: ...
@@ -106,7 +121,10 @@ class Source(Blocks, RowDecoder, Protocol):
     def damage(self) -> DamagePolicy: ...
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
-        """Yields work items that may run in parallel. Their results are the rows of the spans, in order."""
+        """Yields work items that may run in parallel. Their results are the rows of the spans, in order.
+
+        Each row of `spans` is (block, start, stop), and means the rows `start:stop` of that block.
+        """
 
     def locate_row(self, number: int) -> str:
-        """Names the file of a row and its position there, for an error message."""
+        """Returns the file of a row and the row's position in that file, for an error message."""

@@ -1,4 +1,4 @@
-"""Tells converted datasets, other tools' TFRecords and Parquet apart, by their content."""
+"""Finds the files of a source, and detects whether they are converted datasets, other TFRecords or Parquet."""
 
 import os
 from dataclasses import dataclass, field
@@ -18,17 +18,17 @@ from seqcodecs.wire.records import HEADER_BYTES
 
 @dataclass(frozen=True)
 class StoredDataset:
-    """A converted dataset, and those of its shards that were asked for."""
+    """A converted dataset, with the shards of it that the user asked for."""
 
     folder: Location
     spec: Spec
     shards: tuple[Shard, ...]
-    partition: partitions.PartitionValues = ()  # From the key=value folders above it.
+    partition: partitions.PartitionValues = ()  # The values of the key=value folders above `folder`.
 
 
 @dataclass(frozen=True)
 class Discovered:
-    """Either datasets or files."""
+    """What a source contains: either converted datasets or plain files, but never both."""
 
     datasets: list[StoredDataset] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
@@ -36,6 +36,7 @@ class Discovered:
 
 
 def as_locations(source: Any, filesystem: Any = None) -> list[Location]:
+    """Checks that `source` is a path or a list of paths, and returns their locations."""
     paths = [source] if isinstance(source, str | os.PathLike) else source
     if not isinstance(paths, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise UsageError(
@@ -47,88 +48,144 @@ def as_locations(source: Any, filesystem: Any = None) -> list[Location]:
 
 
 def discover(source: Any, filesystem: Any = None, *, unfinished_ok: bool = False) -> Discovered:
+    """Finds the converted datasets or the data files that `source` names.
+
+    With `unfinished_ok`, the shards of a dataset that has lost its spec are returned as plain files.
+    """
     if isinstance(source, bytes | bytearray | memoryview | pa.Buffer):
         data = pa.py_buffer(source)
-        return _of_files([File(Location(MemoryFileSystem(data), "bytes", "the given bytes"), data.size, named=True)])
+        location = Location(MemoryFileSystem(data), "bytes", "the given bytes")
+        return _detect_format([File(location, data.size, named=True)])
+
     locations = list(dict.fromkeys(as_locations(source, filesystem)))
-    # A dataset's spec says all, so its folder is not listed.
     specs = [None if location.info().is_file else layout.read_spec(location) for location in locations]
     if all(specs):
-        shared = shared_length(locations)
-        pairs = zip(locations, filter(None, specs), strict=True)
-        return Discovered(
-            [StoredDataset(at, spec, spec.shards, partitions.parse(f"{at.path}/"[shared:])) for at, spec in pairs]
-        )
+        # A spec lists all shards of its dataset, so there is no need to list the folders.
+        prefix_length = shared_length(locations)
+        datasets = []
+        for folder, spec in zip(locations, filter(None, specs), strict=True):
+            partition = partitions.parse(f"{folder.path}/"[prefix_length:])
+            datasets.append(StoredDataset(folder, spec, spec.shards, partition))
+        return Discovered(datasets)
+
     listing = list_files(locations)
-    datasets, others = _group_by_dataset(listing, locations, unfinished_ok)
-    if datasets and (stranger := next((file for file in others if file.size), None)):
-        raise Error(f"{stranger.location} cannot be loaded together with the converted dataset {datasets[0].folder}")
-    if not datasets and not others:
+    datasets, other_files = _group_by_dataset(listing, locations, unfinished_ok)
+    if datasets:
+        if unknown := _first_nonempty(other_files):
+            raise Error(f"{unknown.location} cannot be loaded together with the converted dataset {datasets[0].folder}")
+        return Discovered(datasets)
+    if not other_files:
         raise Error(f"there are no data files in {', '.join(map(str, locations))}")
-    return Discovered(datasets) if datasets else _of_files(others)
+    return _detect_format(other_files)
 
 
-def _of_files(files: list[File]) -> Discovered:
+def _detect_format(files: list[File]) -> Discovered:
+    """Decides between TFRecord and Parquet. The first file that starts like one of them decides for all files."""
     for file in files:
         head = file.location.read(HEADER_BYTES) if file.size else None
-        if head and head.startswith((b"PAR1", b"PARE")) and sniff(head) is None:
-            return Discovered(files=files, is_parquet=True)
-        if head and sniff(head) is not None:
+        if not head:
+            continue
+        # TFRecord is tested first, because the length of a record can look like Parquet's magic bytes.
+        if sniff(head) is not None:
             return Discovered(files=files)
-    if stranger := next((file for file in files if file.size), None):
-        raise Error(f"{stranger.location} is neither Parquet nor TFRecord, or is damaged at byte 0")
+        if head.startswith((b"PAR1", b"PARE")):
+            return Discovered(files=files, is_parquet=True)
+    if unknown := _first_nonempty(files):
+        raise Error(f"{unknown.location} is neither Parquet nor TFRecord, or is damaged at byte 0")
     return Discovered(files=files)
 
 
+def _first_nonempty(files: list[File]) -> File | None:
+    return next((file for file in files if file.size), None)
+
+
 def _group_by_dataset(
-    listing: Listing, named: list[Location], unfinished_ok: bool
+    listing: Listing, requested: list[Location], unfinished_ok: bool
 ) -> tuple[list[StoredDataset], list[File]]:
-    """Shards of ours belong to the spec above them, which tells the committed from those being written."""
-    owners: dict[Location, Spec | None] = {}
-    members: dict[Location, dict[str, File]] = {}
-    whole = {marker.parent for marker in listing.markers if marker.name == layout.SPEC}
-    others = []
+    """Returns the converted datasets in a listing, and the files that belong to no dataset.
+
+    A shard written by seqrecords belongs to the spec above it. That spec distinguishes committed shards from shards
+    that are still being written.
+    """
+    specs: dict[Location, Spec | None] = {}
+    shard_files: dict[Location, dict[str, File]] = {}  # For each dataset's folder, its files by relative path.
+    # If the listing includes a spec, the user asked for that entire dataset.
+    entire_datasets = {marker.parent for marker in listing.markers if marker.name == layout.SPEC}
+    other_files = []
     for file in listing.files:
-        top = (
-            _owner(file.location.parent, owners, unfinished_ok) if layout.SHARD.fullmatch(file.location.name) else None
-        )
-        if top is not None:
-            members.setdefault(top, {})[file.location.relative_to(top) or ""] = file
-        elif not any(file.location.relative_to(dataset) for dataset in whole):
-            others.append(file)
-    above_splits = {dataset.parent for dataset in whole}
+        root = None
+        if layout.SHARD.fullmatch(file.location.name):
+            root = _find_dataset_root(file.location.parent, specs, unfinished_ok)
+        if root is not None:
+            shard_files.setdefault(root, {})[file.location.relative_to(root) or ""] = file
+        elif not any(file.location.relative_to(folder) for folder in entire_datasets):
+            other_files.append(file)
+
+    # The markers show datasets that have no shard in the listing, and conversions that did not finish.
+    split_parents = {folder.parent for folder in entire_datasets}
     for marker in listing.markers:
-        if marker.name == layout.WORK and marker.parent in above_splits:
-            continue  # Each split has its own spec.
-        if marker.name in (layout.SPEC, layout.WORK) and (top := _owner(marker.parent, owners, unfinished_ok)):
-            members.setdefault(top, {})
+        if marker.name == layout.WORK and marker.parent in split_parents:
+            continue  # The folder above the splits needs no spec, because each split has its own.
+        if marker.name in (layout.SPEC, layout.WORK):
+            root = _find_dataset_root(marker.parent, specs, unfinished_ok)
+            if root is not None:
+                shard_files.setdefault(root, {})
+
     datasets = []
-    for top, files in members.items():
-        spec = owners[top]
+    for root, files in shard_files.items():
+        spec = specs[root]
         assert spec is not None
-        committed = {shard.path for shard in spec.shards}
-        if stray := next((file for path, file in files.items() if file.named and path not in committed), None):
-            raise Error(f"{stray.location} is not among the shards that {top / layout.SPEC} lists")
-        # A partition's folder stands for all the shards that belong in it, so that a missing one is noticed.
-        folders = tuple(f"{path}/" for place in named if (path := place.relative_to(top)) and path not in files)
-        shards = tuple(s for s in spec.shards if top in whole or s.path in files or s.path.startswith(folders))
-        above = next((f.partition[: max(len(f.partition) - len(spec.partition_by), 0)] for f in files.values()), ())
-        datasets.append(StoredDataset(top, spec, shards, above))
-    return datasets, others
+        datasets.append(_select_shards(root, spec, files, requested, entire=root in entire_datasets))
+    return datasets, other_files
 
 
-def _owner(place: Location, owners: dict[Location, Spec | None], unfinished_ok: bool) -> Location | None:
-    if place not in owners:
-        owners[place] = layout.read_spec(place)
-        if not owners[place] and _is_unfinished(place, unfinished_ok):
-            raise Error(f"{place} has no {layout.SPEC}, so its conversion did not finish; run that again")
-    if owners[place]:
-        return place
-    return _owner(place.parent, owners, unfinished_ok) if "=" in place.name else None
+def _select_shards(
+    root: Location, spec: Spec, files: dict[str, File], requested: list[Location], *, entire: bool
+) -> StoredDataset:
+    """Returns the dataset at `root`, with the committed shards that the user asked for.
+
+    `files` has the dataset's shard files that are in the listing, by their path relative to `root`.
+    """
+    committed = {shard.path for shard in spec.shards}
+    for path, file in files.items():
+        if file.named and path not in committed:
+            raise Error(f"{file.location} is not among the shards that {root / layout.SPEC} lists")
+
+    # A partition's folder selects every shard that the spec lists in it, so that a missing file is noticed.
+    requested_paths = [location.relative_to(root) for location in requested]
+    folders = tuple(f"{path}/" for path in requested_paths if path and path not in files)
+    shards = tuple(shard for shard in spec.shards if entire or shard.path in files or shard.path.startswith(folders))
+
+    outer_partition: partitions.PartitionValues = ()
+    if files:
+        # A file's last partition keys are those of the dataset. The keys before them come from folders above `root`.
+        partition = next(iter(files.values())).partition
+        outer_partition = partition[: max(len(partition) - len(spec.partition_by), 0)]
+    return StoredDataset(root, spec, shards, outer_partition)
 
 
-def _is_unfinished(place: Location, unfinished_ok: bool) -> bool:
-    """For a folder with no spec. A given spec may stand in for one that was lost, but not for one never written."""
-    if (place / layout.WORK).exists():
+def _find_dataset_root(folder: Location, specs: dict[Location, Spec | None], unfinished_ok: bool) -> Location | None:
+    """Returns the nearest folder that has a spec, searching upward through key=value folders.
+
+    `specs` caches the spec of each folder that has been visited.
+    """
+    if folder not in specs:
+        specs[folder] = layout.read_spec(folder)
+        if not specs[folder] and _is_unfinished(folder, unfinished_ok):
+            raise Error(f"{folder} has no {layout.SPEC}, so its conversion did not finish; run that again")
+    if specs[folder]:
+        return folder
+    return _find_dataset_root(folder.parent, specs, unfinished_ok) if "=" in folder.name else None
+
+
+def _is_unfinished(folder: Location, unfinished_ok: bool) -> bool:
+    """Returns whether a folder that has no spec is the output of an unfinished conversion.
+
+    A spec that the user passes (`unfinished_ok`) can replace a lost spec, but not a spec that was never written.
+    """
+    if (folder / layout.WORK).exists():
         return True
-    return (place / layout.INDEXES).exists() and (not unfinished_ok or (place.parent / layout.WORK).exists())
+    if not (folder / layout.INDEXES).exists():
+        return False
+    # The work folder of a conversion with splits is in the parent of the splits.
+    return not unfinished_ok or (folder.parent / layout.WORK).exists()

@@ -1,4 +1,4 @@
-"""Opens what `discovery` found as a Source."""
+"""Opens a Table, or the files that `discovery` found, as a Source."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -37,101 +37,131 @@ class LoadOptions:
     damage: DamagePolicy = DamagePolicy()  # noqa: RUF009
     scan: bool = False  # Infer from all rows, not from a sample.
 
-    def declared(self, whole: pa.Schema, plan: Plan) -> Profile:
-        """Shapes may name columns that are not being read."""
-        chosen = Profile() if self.spec is None else self.spec.profile.finalized(plan)
+    def declared_profile(self, full_schema: pa.Schema, plan: Plan) -> Profile:
+        """Returns the shapes and nulls that the user declared in `spec`, `shapes` and `nullable`.
+
+        Names are looked up in `full_schema`, because `shapes` may name columns that `plan` does not read.
+        """
+        profile = Profile() if self.spec is None else self.spec.profile.finalized(plan)
         if self.shapes or self.nullable:
-            given = declare(make_plan(whole, plan.layout), self.shapes or {}, self.nullable)
-            chosen.lengths |= given.lengths
-            chosen.nulls |= given.nulls
-        return chosen
+            overrides = declare(make_plan(full_schema, plan.layout), self.shapes or {}, self.nullable)
+            profile.lengths |= overrides.lengths
+            profile.nulls |= overrides.nulls
+        return profile
 
 
 def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> Source:
+    """Opens anything that `load` accepts."""
     if isinstance(source, pa.Table | pa.RecordBatch):
-        if options.where is not None:
-            raise Error("where chooses among key=value folders; to choose rows of a table, use its filter")
-        whole = schemas.normalize(schemas.without_index(source.schema)) if options.spec is None else options.spec.schema
-        plan = make_plan(whole if options.columns is None else schemas.select(whole, options.columns))
-        table = source if isinstance(source, pa.Table) else pa.Table.from_batches([source])
-        return TableSource(table, plan, options.declared(whole, plan))
-    found = discover(source, filesystem, unfinished_ok=options.spec is not None)
-    return _open_parquet(found, options) if found.is_parquet else open_records(found, options)
+        return _open_table(source, options)
+    discovered = discover(source, filesystem, unfinished_ok=options.spec is not None)
+    return _open_parquet(discovered, options) if discovered.is_parquet else open_records(discovered, options)
 
 
-def open_records(found: Discovered, options: LoadOptions) -> RecordSource:
-    return _open_datasets(found.datasets, options) if found.datasets else _open_foreign(found.files, options)
+def open_records(discovered: Discovered, options: LoadOptions) -> RecordSource:
+    """Opens converted datasets, or other tools' TFRecord files."""
+    if discovered.datasets:
+        return _open_datasets(discovered.datasets, options)
+    return _open_foreign(discovered.files, options)
 
 
-def _chosen(files: list[File], keys: pa.Schema, where: Any) -> list[File]:
-    return (
-        files if where is None else [files[i] for i in partitions.matching([f.partition for f in files], keys, where)]
-    )
+def _open_table(data: pa.Table | pa.RecordBatch, options: LoadOptions) -> Source:
+    if options.where is not None:
+        raise Error("where chooses among key=value folders; to choose rows of a table, use its filter")
+    full_schema = schemas.normalize(schemas.without_index(data.schema)) if options.spec is None else options.spec.schema
+    plan = make_plan(full_schema if options.columns is None else schemas.select(full_schema, options.columns))
+    table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
+    return TableSource(table, plan, options.declared_profile(full_schema, plan))
 
 
-def _open_parquet(found: Discovered, options: LoadOptions) -> Source:
-    files = [file for file in found.files if file.size or file.named]
+def _open_parquet(discovered: Discovered, options: LoadOptions) -> Source:
+    files = [file for file in discovered.files if file.size or file.named]
     keys = partitions.infer([file.partition for file in files])
-    chosen = _chosen(files, keys, options.where)
-    columns = options.columns if options.columns is not None or options.spec is None else options.spec.schema.names
-    table = read_footers(chosen or files[:1], keys, columns)
-    schema = table.schema if options.spec is None else options.spec.view(columns).schema
+    selected = _filter_files(files, keys, options.where)
+    columns = options.columns
+    if columns is None and options.spec is not None:
+        columns = options.spec.schema.names
+    # If `where` selects no file, the source has no rows, and its schema comes from the first file.
+    parquet_files = read_footers(selected or files[:1], keys, columns)
+    schema = parquet_files.schema if options.spec is None else options.spec.view(columns).schema
     plan = make_plan(schema)
-    return ParquetSource(
-        table if chosen else replace(table, footers=[]), plan, options.declared(schema, plan), options.scan
-    )
-
-
-def _records(shards: list[ShardFile], stored: Spec, described: Spec, options: LoadOptions) -> RecordSource:
-    wanted = described.view(options.columns)
-    if options.shapes or options.nullable:
-        wanted = replace(
-            wanted, profile=wanted.profile.finalized(wanted.plan, options.declared(described.schema, wanted.plan))
-        )
-    return RecordSource(shards, stored, wanted, options.damage)
+    if not selected:
+        parquet_files = replace(parquet_files, footers=[])
+    return ParquetSource(parquet_files, plan, options.declared_profile(schema, plan), options.scan)
 
 
 def _open_foreign(files: list[File], options: LoadOptions) -> RecordSource:
-    chosen = _chosen(files, partitions.infer([file.partition for file in files]), options.where)
-    shards = [ShardFile(file.location, file.size) for file in chosen or files]
+    """Opens TFRecord files that belong to no converted dataset."""
+    keys = partitions.infer([file.partition for file in files])
+    selected = _filter_files(files, keys, options.where)
+    # If `where` selects no file, the source has no rows, and its spec is inferred from all files.
+    shards = [ShardFile(file.location, file.size) for file in selected or files]
     spec = options.spec or infer_spec(shards, options.damage, scan=options.scan)
-    return _records(shards if chosen else [], spec, spec, options)
+    return _make_record_source(shards if selected else [], spec, spec, options)
 
 
-def _name(shard: Shard) -> str:
-    """It holds a digest of the records, and is the same whether the spec is that of one split or of all."""
-    return shard.path.rpartition("/")[2]
+def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> RecordSource:
+    """Opens one or more converted datasets as one source."""
+    stored = merge_specs({str(dataset.folder): dataset.spec for dataset in datasets})
+    selected = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
+    if options.spec is not None:
+        pinned = _pinned_shard_names(options.spec, stored, datasets[0].folder)
+        selected = [(dataset, shard) for dataset, shard in selected if _shard_name(shard) in pinned]
+    if options.where is not None:
+        outer_keys = partitions.infer([dataset.partition for dataset, _ in selected])
+        keys = _partition_keys(datasets, stored, outer_keys)
+        values = [dataset.partition + partitions.parse(shard.path) for dataset, shard in selected]
+        selected = [selected[i] for i in partitions.matching(values, keys, options.where)]
+    files = [
+        ShardFile(dataset.folder / shard.path, shard.bytes, shard.rows, dataset.folder / layout.index_path(shard.path))
+        for dataset, shard in selected
+    ]
+    shards = tuple(shard for _, shard in selected)
+    full_spec = replace(options.spec or stored, shards=shards, rows=sum(shard.rows for shard in shards))
+    return _make_record_source(files, stored, full_spec, options)
 
 
-def _pinned(given: Spec, stored: Spec, place: Location) -> set[str]:
-    if not given.shards and given.rows != 0:
-        raise Error(f"the given spec lists no shards, so it is not one that {place} had; leave it out")
-    pinned = set(map(_name, given.shards))
-    if gone := pinned - set(map(_name, stored.shards)):
+def _make_record_source(shards: list[ShardFile], stored: Spec, full_spec: Spec, options: LoadOptions) -> RecordSource:
+    """Applies the user's `columns`, `shapes` and `nullable` to `full_spec`, and returns a source with that spec."""
+    spec = full_spec.view(options.columns)
+    if options.shapes or options.nullable:
+        declared = options.declared_profile(full_spec.schema, spec.plan)
+        spec = replace(spec, profile=spec.profile.finalized(spec.plan, declared))
+    return RecordSource(shards, stored, spec, options.damage)
+
+
+def _filter_files(files: list[File], keys: pa.Schema, where: Any) -> list[File]:
+    if where is None:
+        return files
+    return [files[i] for i in partitions.matching([file.partition for file in files], keys, where)]
+
+
+def _partition_keys(datasets: list[StoredDataset], stored: Spec, outer_keys: pa.Schema) -> pa.Schema:
+    """Returns the keys that `where` can use: those inside the datasets, and then those of the folders above them."""
+    inner_names = dict.fromkeys(name for dataset in datasets for name in dataset.spec.partition_by)
+    for dataset in datasets:
+        if set(dataset.spec.partition_by) != set(inner_names):
+            raise Error(f"where needs all datasets to have the same partition keys, and {dataset.folder} has others")
+    inner_keys = [stored.schema.field(name) for name in inner_names]
+    return pa.schema(inner_keys + [key for key in outer_keys if key.name not in inner_names])
+
+
+def _pinned_shard_names(user_spec: Spec, stored: Spec, folder: Location) -> set[str]:
+    """Returns the names of the shards that the user's spec lists, and checks that the dataset still has them."""
+    if not user_spec.shards and user_spec.rows != 0:
+        raise Error(f"the given spec lists no shards, so it is not one that {folder} had; leave it out")
+    pinned = set(map(_shard_name, user_spec.shards))
+    if missing := pinned - set(map(_shard_name, stored.shards)):
         raise Error(
-            f"the given spec lists the shard {min(gone)}, which {place} does not have: it is another dataset's spec,"
-            " or the data was overwritten"
+            f"the given spec lists the shard {min(missing)}, which {folder} does not have: it is another dataset's"
+            " spec, or the data was overwritten"
         )
     return pinned
 
 
-def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> RecordSource:
-    stored = merge_specs({str(dataset.folder): dataset.spec for dataset in datasets})
-    listed = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
-    if options.spec is not None:
-        pinned = _pinned(options.spec, stored, datasets[0].folder)
-        listed = [(dataset, shard) for dataset, shard in listed if _name(shard) in pinned]
-    if options.where is not None:
-        outer = partitions.infer([dataset.partition for dataset, _ in listed])
-        inner = dict.fromkeys(key for dataset in datasets for key in dataset.spec.partition_by)
-        if lacking := next((d for d in datasets if set(d.spec.partition_by) != set(inner)), None):
-            raise Error(f"where needs all datasets to have the same partition keys, and {lacking.folder} has others")
-        keys = pa.schema(
-            [*(stored.schema.field(key) for key in inner), *(key for key in outer if key.name not in inner)]
-        )
-        texts = [dataset.partition + partitions.parse(shard.path) for dataset, shard in listed]
-        listed = [listed[i] for i in partitions.matching(texts, keys, options.where)]
-    files = [ShardFile(d.folder / s.path, s.bytes, s.rows, d.folder / layout.index_path(s.path)) for d, s in listed]
-    shards = tuple(shard for _, shard in listed)
-    described = replace(options.spec or stored, shards=shards, rows=sum(shard.rows for shard in shards))
-    return _records(files, stored, described, options)
+def _shard_name(shard: Shard) -> str:
+    """Returns the shard's file name, which contains a digest of its records.
+
+    Unlike the path, the name is the same in the spec of one split and in the spec of all splits.
+    """
+    return shard.path.rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""A Table in memory as a source."""
+"""Reads a pyarrow Table as a source."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ from seqcodecs.wire.encoder import decoded_size, split_by_size
 class TableSource(ArrowDecoder):
     data: pa.Table
     plan: Plan
-    declared: Profile
+    declared: Profile  # The shapes and nulls that the user declared.
     remote = False
 
     @property
@@ -32,7 +32,7 @@ class TableSource(ArrowDecoder):
         return self.data.num_rows
 
     @cached_property
-    def _batches(self) -> list[pa.RecordBatch]:
+    def _blocks(self) -> list[pa.RecordBatch]:
         return list(split_by_size(self.data, BLOCK_BYTES))
 
     @cached_property
@@ -40,37 +40,37 @@ class TableSource(ArrowDecoder):
         profile = Profile()
         for batch in split_by_size(self.data):
             profile.observe(flatten(batch, self.plan))
-        return Spec(
-            self.schema, self.plan.layout, profile.finalized(self.plan, self.declared), self.rows, inferred="scan"
-        )
+        profile = profile.finalized(self.plan, self.declared)
+        return Spec(self.schema, self.plan.layout, profile, self.rows, inferred="scan")
 
     @cached_property
     def block_rows(self) -> Array:
-        return np.fromiter(map(len, self._batches), np.int64)
+        return np.fromiter(map(len, self._blocks), np.int64)
 
     @cached_property
     def block_bytes(self) -> Array:
-        return np.fromiter(map(decoded_size, self._batches), np.int64)
+        return np.fromiter(map(decoded_size, self._blocks), np.int64)
 
     @cached_property
     def identity(self) -> str:
         digest = hashlib.sha256()
-        for batch in self._batches:
+        for batch in self._blocks:
             for column in flatten(batch, self.plan).nodes:
                 text = None if column.text is None else column.text[column.offsets[0] : column.offsets[-1]]
                 lengths = None if column.offsets is None else np.diff(column.offsets)
-                for part in (column.values, lengths, text, column.nulls):
-                    digest.update(b"" if part is None else part)
+                for array in (column.values, lengths, text, column.nulls):
+                    if array is not None:
+                        digest.update(array)
         return digest.hexdigest()
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
-        firsts = offsets_of(self.block_rows)
+        block_offsets = offsets_of(self.block_rows)
         for block, start, stop in spans.tolist():
-            yield partial(self._copy, self._batches[block][start:stop], firsts[block] + start)
+            yield partial(self._copy_rows, self._blocks[block][start:stop], block_offsets[block] + start)
 
-    def _copy(self, batch: pa.RecordBatch, first: int) -> Rows:
-        """A user may write to a batch, which must not change the table."""
-        return Rows(join([cast_batch(batch, self.concat_plan)]), np.arange(first, first + len(batch)))
+    def _copy_rows(self, batch: pa.RecordBatch, first_row: int) -> Rows:
+        """Copies the rows, so that a user who modifies a batch does not change the table. `join` makes the copy."""
+        return Rows(join([cast_batch(batch, self.concat_plan)]), np.arange(first_row, first_row + len(batch)))
 
     def locate_row(self, number: int) -> str:
         return f"row {number}"
