@@ -1,4 +1,4 @@
-"""The `seqrecords` command, which hands over to the module of each subcommand."""
+"""The `seqrecords` command, which calls the module of a subcommand."""
 
 import argparse
 import importlib
@@ -17,8 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(prog="seqrecords", description="Nested Parquet to TFRecords, and back.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, about in COMMANDS.items():
-        commands.add_parser(name, help=about, add_help=False)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
     return importlib.import_module(f"{__package__}.{parser.parse_args(arguments[:1]).command}").main(arguments[1:])
 
 

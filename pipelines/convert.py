@@ -22,14 +22,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--output", required=True, metavar="DIR", help="the dataset's folder or URL")
     add_flags(parser)
     parser.epilog = "With --engine beam, Beam's own options may follow."
-    known, others = parser.parse_known_args(arguments)
-    options = vars(known)
-    if known.transform and os.getcwd() not in sys.path:
+    parsed, beam_options = parser.parse_known_args(arguments)
+    options = vars(parsed)
+    if parsed.transform and os.getcwd() not in sys.path:
         # `python -m` also finds modules there. A project's own package `pipelines` has to come before the alias.
         sys.path.insert(0 if os.path.exists("pipelines/__init__.py") else len(sys.path), os.getcwd())
 
     def convert() -> None:
-        to_records(options.pop("input"), options.pop("output"), beam_options=others, **options)
+        to_records(options.pop("input"), options.pop("output"), beam_options=beam_options, **options)
 
     return commands.run(convert)
 

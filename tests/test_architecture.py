@@ -1,5 +1,6 @@
-"""The rules for the tree that import-linter does not check."""
+"""The rules of docs/architecture.md that import-linter does not check."""
 
+import ast
 import importlib
 import inspect
 import pkgutil
@@ -14,6 +15,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 FOLDERS = ["codecs", "readers", "pipelines", "benchmarks", "examples", "tests"]
 PUBLIC = ["seqcodecs", "readers", "readers.tensorflow", "pipelines", "pipelines.spark", "pipelines.beam"]
+NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}  # These are public.
 
 
 def test_no_folder_has_more_than_12_modules():
@@ -51,3 +53,32 @@ def test_no_module_has_the_name_of_a_public_function(name):
     assert modules
     assert modules.isdisjoint(package.__all__)
     assert not any(inspect.ismodule(getattr(package, public)) for public in package.__all__)
+
+
+def private_names_section():
+    return (ROOT / "docs/architecture.md").read_text().partition("## Private names of other libraries")[2]
+
+
+def test_the_architecture_lists_the_private_names_that_the_source_uses():
+    """Finds attributes that we use but never define, methods that we define but never call, and internal modules."""
+    paths = [path for folder in ("codecs", "readers", "pipelines") for path in (ROOT / folder).rglob("*.py")]
+    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    used = {node.attr for node in attributes if isinstance(node.ctx, ast.Load)}
+    members = [member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body]
+    methods = {member.name for member in members if isinstance(member, ast.FunctionDef)}
+    fields = {member.target.id for member in members if isinstance(member, ast.AnnAssign)}
+    fields |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    foreign = (used - methods - fields) | (methods - used)
+    names = {name for name in foreign if re.fullmatch(r"_[a-z_]*[a-z]", name)} - NAMED_TUPLE_METHODS
+    modules = {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
+    names |= {module for module in modules if re.search(r"\.(_|internal\b)", module)}
+    assert "_flat_structure" in names
+    assert {name for name in names if f"{name}`" not in private_names_section()} == set()
+
+
+def test_each_private_name_has_a_test():
+    rows = [line for line in private_names_section().splitlines() if line.startswith("| ")][1:]
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert rows
+    assert [row for row in rows if f"def {row.split('`')[-2]}(" not in tests] == []

@@ -1,4 +1,4 @@
-"""Carries an error from a worker to the driver. Runners pass on only text, wrapped in tracebacks of their own."""
+"""Sends an error from a worker to the driver. Spark and Beam pass on only its text, inside their own tracebacks."""
 
 import json
 from contextlib import suppress
@@ -16,6 +16,7 @@ def as_text(error: Error) -> str:
 
 
 def from_text(text: str) -> Error | None:
+    """Finds the result of `as_text` in a longer text. A traceback may also quote the mark without an error."""
     for rest in text.split(MARK)[1:]:
         with suppress(ValueError, KeyError, TypeError):
             kind, message = json.JSONDecoder().raw_decode(rest)[0]

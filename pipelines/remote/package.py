@@ -1,4 +1,4 @@
-"""Packs what workers may lack: the running package as a wheel, and the modules of a user's function."""
+"""Packs the code that workers may not have: the running seqrecords as a wheel, and the modules of a user's function."""
 
 import base64
 import csv
@@ -28,18 +28,18 @@ _PACKAGES = {
 
 
 def platform_tag() -> str:
-    """Of this machine, which the native codec was built for."""
+    """Returns the wheel tag of this machine, for which the native codec was built."""
     return sysconfig.get_platform().replace("-", "_").replace(".", "_")
 
 
 def library_versions() -> dict[str, tuple[int, ...]]:
-    """The newest symbol version that the native codec needs of glibc and of libstdc++, as its file names them."""
+    """Returns the newest symbol versions of glibc and libstdc++ that the native codec needs, read from its file."""
     names = re.findall(rb"(?<=\0)(GLIBC|GLIBCXX|CXXABI)_(\d+(?:\.\d+)*)(?=\0)", Path(_native.__file__).read_bytes())
     return dict(sorted((library.decode(), tuple(map(int, version.split(b".")))) for library, version in names))
 
 
 def build_wheel(folder: Path) -> Path:
-    """From the files that are imported, so it is this very version however it was installed."""
+    """Packs the files that are running, so the wheel has this exact code, however it was installed."""
     files = {}
     for package, root in _PACKAGES.items():
         for path in sorted(root.rglob("*")):
@@ -49,22 +49,22 @@ def build_wheel(folder: Path) -> Path:
         files["pipelines/__init__.py"] = files["seqrecords/__init__.py"]
     installed = metadata.distribution("seqrecords")
     name, tag = f"seqrecords-{installed.version}", f"cp311-abi3-{platform_tag()}"
-    about = {
+    dist_info = {
         "METADATA": installed.read_text("METADATA") or installed.read_text("PKG-INFO") or "",
         "WHEEL": f"Wheel-Version: 1.0\nGenerator: seqrecords\nRoot-Is-Purelib: false\nTag: {tag}\n",
         "entry_points.txt": installed.read_text("entry_points.txt") or "",
     }
     if licence := installed.read_text("licenses/LICENSE"):
-        about["licenses/LICENSE"] = licence
-    files |= {f"{name}.dist-info/{file}": text.encode() for file, text in about.items()}
+        dist_info["licenses/LICENSE"] = licence
+    files |= {f"{name}.dist-info/{file}": text.encode() for file, text in dist_info.items()}
     record = io.StringIO()
     csv.writer(record).writerows([(path, f"sha256={_digest(data)}", len(data)) for path, data in files.items()])
     files[f"{name}.dist-info/RECORD"] = f"{record.getvalue()}{name}.dist-info/RECORD,,\r\n".encode()
     wheel = folder / f"{name}-{tag}.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         for member, data in files.items():
-            entry = zipfile.ZipInfo(member)  # With no date, so it is reproducible.
-            entry.external_attr = 0o100644 << 16  # Whoever unpacks it, any user may read it.
+            entry = zipfile.ZipInfo(member)  # It has no date, so the wheel is reproducible.
+            entry.external_attr = 0o100644 << 16  # Every user may read the unpacked file.
             archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
     return wheel
 
@@ -74,25 +74,30 @@ def _digest(data: bytes) -> str:
 
 
 def user_sources(function: Callable[..., Any]) -> dict[str, bytes]:
-    """The Python files of the function's module or package, and of those beside it that have been imported.
+    """Returns the Python files of the function's module or package, and of the imported ones in the same folder.
 
-    They are given by their paths from there. What pip has installed is left out.
+    The keys are paths relative to that folder. The standard library and packages that pip installed are left out.
     """
     while isinstance(function, partial):
         function = function.func
     module = getattr(function, "__module__", None) or ""
     root = _import_root(module) or (Path.cwd() if module == "__main__" else None)  # A notebook has no file.
-    if root is None or root == _import_root("csv") or root.name in ("site-packages", "dist-packages"):
+    standard_library = _import_root("csv")
+    if root is None or root == standard_library or root.name in ("site-packages", "dist-packages"):
         return {}
-    tops = {name.partition(".")[0] for name in list(sys.modules) if _import_root(name) == root}
-    tops -= {"__main__", "__mp_main__", "seqcodecs"}
-    tops = {top for top in tops if not is_our_folder(root / top)}
-    paths = [path for top in sorted(tops) for path in (root / f"{top}.py", *sorted((root / top).rglob("*.py")))]
+    top_names = {name.partition(".")[0] for name in list(sys.modules) if _import_root(name) == root}
+    top_names -= {"__main__", "__mp_main__", "seqcodecs"}
+    top_names = {top_name for top_name in top_names if not is_our_folder(root / top_name)}
+    paths = [
+        path
+        for top_name in sorted(top_names)
+        for path in (root / f"{top_name}.py", *sorted((root / top_name).rglob("*.py")))
+    ]
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths if path.is_file()}
 
 
 def module_names(paths: Collection[str]) -> set[str]:
-    """The top-level modules of the files that `user_sources` found.
+    """Returns the top-level modules of the files that `user_sources` found.
 
     In a folder whose name is shared with seqrecords, only the modules inside belong to the user.
     """
@@ -105,11 +110,15 @@ def module_names(paths: Collection[str]) -> set[str]:
 
 
 def _import_root(name: str) -> Path | None:
-    """The entry of the search path under which a module was found."""
-    about = getattr(sys.modules.get(name), "__dict__", {})  # Asking a lazy module for an attribute would load it.
-    if not isinstance(file := about.get("__file__"), str):
+    """Returns the entry of `sys.path` under which an imported module was found."""
+    attributes = getattr(sys.modules.get(name), "__dict__", {})  # Asking a lazy module for an attribute would load it.
+    file = attributes.get("__file__")
+    if not isinstance(file, str):
         return None
-    name = about["__spec__"].name if name == "__main__" and about.get("__spec__") else name
-    above = Path(os.path.abspath(file)).parents
-    depth = name.count(".") + ("__path__" in about)
-    return above[depth] if depth < len(above) else None
+    if name == "__main__" and attributes.get("__spec__"):
+        name = attributes["__spec__"].name
+    depth = name.count(".")
+    if "__path__" in attributes:  # The file of a package is its __init__.py, which is one folder deeper.
+        depth += 1
+    parents = Path(os.path.abspath(file)).parents
+    return parents[depth] if depth < len(parents) else None

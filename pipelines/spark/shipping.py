@@ -34,16 +34,21 @@ _shipped: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 def ship(session: Any, transform: Function | None = None) -> Deployment:
-    """Each archive travels once a session. Python could not import the native codec from a mere zip on its path."""
+    """Sends each archive once per session. Spark must unpack it, as Python cannot import native code from a zip."""
     sources = user_sources(transform.call) if transform else {}
     with _lock:
-        package, code = _package(), _archive("transform", _zipped(sources)) if sources else None
+        package = _package_archive()
+        code = _write_archive("transform", _zip(sources)) if sources else None
         context = context_of(session)
         sent = _shipped.setdefault(context or session, set())
         for archive in (package, code):
-            if archive and archive.name not in sent:
-                context.addArchive(str(archive)) if context else session.addArtifacts(str(archive), archive=True)
-                sent.add(archive.name)
+            if archive is None or archive.name in sent:
+                continue
+            if context:
+                context.addArchive(str(archive))
+            else:
+                session.addArtifacts(str(archive), archive=True)
+            sent.add(archive.name)
     return {
         "package": package.name,
         "code": code and code.name,
@@ -55,30 +60,32 @@ def ship(session: Any, transform: Function | None = None) -> Deployment:
 
 @dataclass(frozen=True)
 class ShippedObject:
-    """An object that Spark can unpickle in a worker that has yet to import this package."""
+    """An object that Spark can unpickle in a worker that has not imported seqrecords yet."""
 
     deployment: Deployment
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return bootstrap.unpack, (self.deployment, pickle.dumps(_Bare(type(self), self.__getstate__())))
+        return bootstrap.unpack, (self.deployment, pickle.dumps(_PlainPickle(type(self), self.__getstate__())))
 
 
 @dataclass(frozen=True)
-class _Bare:
-    kind: type
+class _PlainPickle:
+    """Pickles a ShippedObject in the default way. Pickling the object itself would call its `__reduce__` again."""
+
+    cls: type
     state: object
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return object.__new__, (self.kind,), self.state
+        return object.__new__, (self.cls,), self.state
 
 
 def for_workers(deployment: Deployment, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """A function that Spark can send anywhere."""
+    """Wraps `function`, so that it also runs in a worker that has not imported seqrecords yet."""
     try:
         pickled = cloudpickle.dumps(function)
     except Exception as error:
         raise Error(f"the transform or the file system cannot be sent to Spark's workers: {error}") from None
-    return lambda given: bootstrap.unpack(deployment, pickled)(given)
+    return lambda rows: bootstrap.unpack(deployment, pickled)(rows)
 
 
 @functools.cache
@@ -87,28 +94,29 @@ def _version() -> str:
 
 
 @functools.cache
-def _folder() -> Path:
-    """Executors may fetch an archive at any time, so it stays until Python ends."""
+def _archive_folder() -> Path:
+    """Executors may fetch an archive at any time, so the folder is kept until Python exits."""
     folder = Path(tempfile.mkdtemp(prefix="seqrecords-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 
 @functools.cache
-def _package() -> Path:
-    return _archive("seqrecords", build_wheel(_folder()).read_bytes())
+def _package_archive() -> Path:
+    return _write_archive("seqrecords", build_wheel(_archive_folder()).read_bytes())
 
 
-def _archive(name: str, data: bytes) -> Path:
-    path = _folder() / f"{name}-{hashlib.sha256(data).hexdigest()[:16]}.zip"
+def _write_archive(name: str, data: bytes) -> Path:
+    path = _archive_folder() / f"{name}-{hashlib.sha256(data).hexdigest()[:16]}.zip"
     if not path.exists():
         path.write_bytes(data)
     return path
 
 
-def _zipped(files: dict[str, bytes]) -> bytes:
+def _zip(files: dict[str, bytes]) -> bytes:
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for path, content in files.items():
-            archive.writestr(zipfile.ZipInfo(path), content)  # With no date, so that the same code has the same name.
+            # The entry has no date, so the same code always gives the same archive name.
+            archive.writestr(zipfile.ZipInfo(path), content)
     return data.getvalue()
