@@ -13,9 +13,9 @@ from seqcodecs.errors import UsageError, needs_extra
 from .commit.transaction import commit, execute, prepare
 from .job.job import Receipt
 from .job.options import make_options
-from .reporting import progress_bar, report, report_nothing
+from .reporting import print_nothing_written, print_summary, progress_bar
 from .tasks import local
-from .tasks.engine import Deferred, Engine
+from .tasks.engine import DeferredJob, Engine
 from .tasks.inputs import open_input
 from .tasks.plan import group_into_tasks, plan_parts
 
@@ -38,15 +38,15 @@ def to_records(
     (output_location,) = locate([output])
     input_ = open_input(source, output_location, parsed_options)
     transaction = prepare(output_location, input_.schema, parsed_options, sample=input_.sample(), files=input_.files)
-    if not transaction.needed:
-        return report_nothing(transaction, commit(transaction, []))
+    if not transaction.needs_writing:
+        return print_nothing_written(transaction, commit(transaction, []))
 
     job = transaction.job
     parts = plan_parts(input_, parsed_options)
     total_rows = sum(part.rows for part in parts)
     engine = _import_engine(parsed_options.engine)
     run_tasks = engine(job, [file.location for file in input_.files or ()], beam_options)
-    if isinstance(run_tasks, Deferred):
+    if isinstance(run_tasks, DeferredJob):
         run_tasks.build(transaction, group_into_tasks(parts))
         return job.contract.spec
 
@@ -58,7 +58,7 @@ def to_records(
             return run_tasks(tasks, bar.update) if tasks else []
 
     spec, total, resumed = execute(transaction, write_unfinished_parts, rows=total_rows)
-    return report(job, spec, total, resumed, start_time)
+    return print_summary(job, spec, total, resumed, start_time)
 
 
 def _import_engine(name: str) -> Engine:

@@ -33,7 +33,7 @@ def pluralize(count: int, noun: str) -> str:
     return f"{count:,} {noun}{suffix}"
 
 
-def report_nothing(transaction: Transaction, spec: Spec) -> Spec:
+def print_nothing_written(transaction: Transaction, spec: Spec) -> Spec:
     """Prints why there was nothing to write, and returns `spec`. A repeated append has already given a warning."""
     job = transaction.job
     if job.options.quiet:
@@ -45,7 +45,7 @@ def report_nothing(transaction: Transaction, spec: Spec) -> Spec:
     return spec
 
 
-def report(job: Job, spec: Spec, total: Receipt, resumed: Receipt, start_time: float) -> Spec:
+def print_summary(job: Job, spec: Spec, total: Receipt, resumed: Receipt, start_time: float) -> Spec:
     """Prints the summary of a conversion, and returns `spec`.
 
     `total` counts everything that the conversion wrote, and `resumed` counts how much of it an earlier run wrote.

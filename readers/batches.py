@@ -48,7 +48,7 @@ class Batches:
         if bucket_by is not None:
             if not isinstance(bucket_by, str):
                 raise UsageError(f"bucket_by is the name of one column or field, not {bucket_by!r}")
-            node = batch_spec.spec.plan.named(bucket_by)[-1]
+            node = batch_spec.spec.plan.nodes_named(bucket_by)[-1]
             if not node.depth and node.dtype.kind != "O":
                 raise UsageError(f"bucket_by needs a list or a string, and {bucket_by} is neither")
         rows, min_rows, max_rows = order.count_rows(chain.source.rows, chain.ordering)

@@ -13,7 +13,7 @@ from readers.ragged import Ragged
 from readers.threads import ThreadGroup
 from seqcodecs.columns import Array
 
-AHEAD = 3  # How many batches are copied before the user asks for them.
+PREFETCH_BATCHES = 3  # How many batches are copied before the user asks for them.
 _ALIGNMENT = 64  # In bytes. With a smaller alignment, vectorised kernels are slower, or copy their input first.
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ def prefetch_batches(batches: Generator[Batch, None, None], move: Callable[[Batc
     """
     try:
         with ThreadGroup() as thread_group:
-            yield from thread_group.run((partial(move, batch) for batch in batches), threads=1, ahead=AHEAD)
+            yield from thread_group.run((partial(move, batch) for batch in batches), threads=1, ahead=PREFETCH_BATCHES)
     finally:
         # `close` raises ValueError if the thread is still inside the generator, waiting for a slow read. In that case
         # the thread drops the generator when it ends.

@@ -23,7 +23,7 @@ class MissingExtraError(Error, ImportError):
 
 
 class RowError(Error):
-    """One row of a batch is wrong. A caller that knows where the batch came from adds that location with `at`."""
+    """One row of a batch is wrong. Code that knows where the batch came from calls `with_location`."""
 
     def __init__(self, row: int, column: str | None, cause: str) -> None:
         super().__init__(row, column, cause)
@@ -31,14 +31,14 @@ class RowError(Error):
         self.column = column
         self.cause = cause
 
-    def at(self, location: str) -> Error:
+    def with_location(self, location: str) -> Error:
         """Returns an Error whose message starts with `location` instead of the row's index in the batch."""
         if self.column:
             return Error(f"{location}, column {self.column}: {self.cause}")
         return Error(f"{location}: {self.cause}")
 
     def __str__(self) -> str:
-        return str(self.at(f"row {self.row}"))
+        return str(self.with_location(f"row {self.row}"))
 
 
 class MismatchError(RowError):

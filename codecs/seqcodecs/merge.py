@@ -25,7 +25,7 @@ def merge_specs(specs: Mapping[str, Spec]) -> Spec:
         try:
             schema = schemas.unify(schema, spec.schema)
         except schemas.TypeConflictError as conflict:
-            raise conflict.between(first_name, name) from None
+            raise conflict.with_sources(first_name, name) from None
     plan = make_plan(schema, first.layout)
     profile = Profile()
     rows = sum(spec.rows or 0 for spec in specs.values())

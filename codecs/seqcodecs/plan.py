@@ -154,7 +154,7 @@ class Plan:
             by_name.setdefault(node.name, []).append(node)
         return by_name
 
-    def named(self, name: str) -> list[Node]:
+    def nodes_named(self, name: str) -> list[Node]:
         """Returns the nodes with this name, outermost first. Raises an Error if there are none."""
         if name not in self.by_name:
             raise no_such_column(name, self.schema)

@@ -87,7 +87,7 @@ def declare(plan: Plan, shapes: Mapping[str, Sequence[int | None]], nullable: It
     never_null: set[int] = set()
     for name, lengths in shapes.items():
         shape = lengths if isinstance(lengths, Collection) else (lengths,)
-        innermost = plan.named(name)[-1]
+        innermost = plan.nodes_named(name)[-1]
         if len(shape) != innermost.depth:
             column_type = arrow_types.format_type(plan.schema.field(innermost.column).type)
             raise Error(f"the shape of {name} needs {innermost.depth} lengths, one for each list in {column_type}")
@@ -105,7 +105,7 @@ def declare(plan: Plan, shapes: Mapping[str, Sequence[int | None]], nullable: It
                 never_null.add(index)
                 index = plan.nodes[index].parent
     for name in nullable:
-        for node in plan.subtree(plan.named(name)[0]):
+        for node in plan.subtree(plan.nodes_named(name)[0]):
             parent = plan.nodes[node.parent] if node.parent >= 0 else None
             in_nullable_struct = parent is not None and parent.type is Type.STRUCT and parent.id in declared.nulls
             if node.index not in never_null and (node.field.nullable or in_nullable_struct):

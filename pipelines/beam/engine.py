@@ -20,25 +20,25 @@ from ..commit.transaction import Transaction
 from ..job.job import Job, Receipt
 from ..remote import package
 from ..remote.errors import MARK, from_text
-from ..tasks.engine import Deferred, RunTasks
+from ..tasks.engine import DeferredJob, RunTasks
 from ..tasks.plan import Task
 from . import steps
-from .runners import configure, is_build_only, is_dataflow, is_local, stage
+from .runners import configure_runner, is_build_only, is_dataflow, is_local, stage_package
 from .transport import Payload
 
 
-def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks | Deferred:
+def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks | DeferredJob:
     """Sets up the runner. Returns Deferred if the driver will not wait for the job to run."""
-    runner, options = configure(arguments, job.options.workers)
+    runner, options = configure_runner(arguments, job.options.workers)
     sources = package.user_sources(job.transform.call) if job.transform else {}
     payload = Payload.of(job, sources)
-    stage(runner, options, [*inputs, job.output])
+    stage_package(runner, options, [*inputs, job.output])
     try:
         pipeline = beam.Pipeline(runner, options)
     except ValueError as error:
         raise UsageError(str(error)) from None
     if is_dataflow(runner) and (is_build_only(options) or options.view_as(StandardOptions).no_wait_until_finish):
-        return Deferred(partial(_submit, pipeline, sources))
+        return DeferredJob(partial(_submit, pipeline, sources))
     return partial(_run_tasks, pipeline, job, payload)
 
 

@@ -18,11 +18,11 @@ from readers.storage.locations import PathLike
 from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from seqcodecs import Error, Spec
 
-from .runners import stage
+from .runners import stage_package
 from .steps import increment_counters
 from .transport import Distribute
 
-PIECE_BYTES = 64_000_000
+RANGE_BYTES = 64_000_000
 
 
 class ReadRecords(beam.PTransform):
@@ -45,7 +45,7 @@ class ReadRecords(beam.PTransform):
         source = readers.load(self._path, **self._load_options)._chain.source
         if not isinstance(source, RecordSource):
             raise Error(f"{self._path} holds no TFRecords; read Parquet with beam.io.ReadFromParquetBatched")
-        stage(begin.pipeline.runner, begin.pipeline.options, [shard.location for shard in source.shards])
+        stage_package(begin.pipeline.runner, begin.pipeline.options, [shard.location for shard in source.shards])
         # The specs are sent without their lists of shards, so that nothing sent to a worker grows with the dataset.
         stored, wanted = (replace(spec, shards=(), appends=()) for spec in (source.stored, source.spec))
         ranges = [block_range for shard in source.shards for block_range in _divide_shard(shard)]
@@ -64,7 +64,7 @@ class _BlockRange:
 
 def _divide_shard(shard: ShardFile) -> list[_BlockRange]:
     # A file without an index can only be read from its start, so it is one range, or none if it is empty.
-    count = -(-shard.size // PIECE_BYTES) if shard.index else min(shard.size, 1)
+    count = -(-shard.size // RANGE_BYTES) if shard.index else min(shard.size, 1)
     return [_BlockRange(shard, index, count) for index in range(count)]
 
 

@@ -22,7 +22,7 @@ from seqcodecs import Error
 from seqcodecs.columns import offsets_of
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import MAX_LEVELS
-from seqcodecs.wire.encoder import BATCH_BYTES, decoded_size, split_by_size
+from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes, split_by_size
 
 from ..tasks.inputs import TableFragment
 
@@ -79,7 +79,7 @@ class ToFragments(beam.DoFn):
         # A table with no rows becomes one empty batch, because its schema is still needed.
         batches = split_by_size(table) if len(table) else [pa.RecordBatch.from_pylist([], table.schema)]
         for batch in batches:
-            size = decoded_size(batch)
+            size = estimate_record_bytes(batch)
             is_large = size >= _SMALL_BYTES
             if self._batches and (is_large or not batch.schema.equals(self._batches[0].schema)):
                 yield from self._flush_batches()
@@ -94,7 +94,7 @@ class ToFragments(beam.DoFn):
         batch = to_batch(self._rows, self._hint)
         self._rows = []
         # The next batch should have about BATCH_BYTES. The limit grows gradually, since later rows may be larger.
-        rows_that_fit = len(batch) * BATCH_BYTES // decoded_size(batch)
+        rows_that_fit = len(batch) * BATCH_BYTES // estimate_record_bytes(batch)
         self._max_rows = max(1, min(rows_that_fit, 8 * len(batch), _MAX_PENDING))
         return [TableFragment(smaller) for smaller in split_by_size(batch)]
 

@@ -53,7 +53,7 @@ def _is_instance(runner: PipelineRunner, *names: str) -> bool:
     return any(cls.__name__ in names for cls in type(runner).__mro__)
 
 
-def configure(arguments: Sequence[str], workers: int | None) -> tuple[PipelineRunner, PipelineOptions]:
+def configure_runner(arguments: Sequence[str], workers: int | None) -> tuple[PipelineRunner, PipelineOptions]:
     """Returns the runner and the pipeline options for a conversion."""
     if isinstance(arguments, str):
         raise UsageError("beam_options is a list of flags, not one string")
@@ -122,7 +122,7 @@ def _describe_unknown_flags(arguments: list[str]) -> str:
     return "".join(messages)
 
 
-def stage(runner: PipelineRunner, options: PipelineOptions, locations: Iterable[Location]) -> None:
+def stage_package(runner: PipelineRunner, options: PipelineOptions, locations: Iterable[Location]) -> None:
     """Adds a wheel of this package to the options, if the workers need it. Each transform may call this again.
 
     `locations` are the files and folders that the workers will read or write.

@@ -25,11 +25,11 @@ from ..job import transforms
 from ..job.job import Job, Receipt
 from ..job.options import Options, make_options
 from ..remote import package
-from ..tasks.inputs import TableFragment, selected_schema
-from ..tasks.run import PartWriter, table_adder
+from ..tasks.inputs import TableFragment, select_schema
+from ..tasks.run import PartWriter, make_table_adder
 from .rows import ToFragments
-from .runners import is_build_only, is_local, stage
-from .schema import complete_schema, declared_schema, require_fit, widest
+from .runners import is_build_only, is_local, stage_package
+from .schema import check_batch, complete_schema, declared_schema, unify_schemas
 from .steps import add_commit, count_written
 from .transport import Payload
 
@@ -60,14 +60,14 @@ class WriteRecords(beam.PTransform):
             raise UsageError("WriteRecords commits once all rows are written, so it takes no unbounded PCollection")
         pipeline = elements.pipeline
         options = self._options
-        stage(pipeline.runner, pipeline.options, [self._output])
+        stage_package(pipeline.runner, pipeline.options, [self._output])
         declared = declared_schema(elements.element_type) if self._schema is None else self._schema
         is_schema_known = self._schema is not None or (len(declared) > 0 and pa.null() not in declared.types)
         if isinstance(options.like, str):
             like = locate([options.like])[0]
             if like.is_local:  # Remote workers cannot read this path, so they get the spec itself.
                 options = replace(options, like=like.path if is_local(pipeline.runner) else layout.find_spec(like))
-        function = transforms.find(options)
+        function = transforms.load_transform(options)
         options = replace(options, transform=function.call if function else None)
         if not is_build_only(pipeline.options):
             _check_output(self._output, declared if is_schema_known and not function else None, options)
@@ -81,7 +81,9 @@ class WriteRecords(beam.PTransform):
         side_inputs: dict[str, Any] = {}
         if not is_schema_known:
             batch_schemas = fragments | "Schemas" >> beam.Map(_schema_of, options)
-            side_inputs["inferred"] = beam.pvalue.AsSingleton(batch_schemas | "Widest" >> beam.CombineGlobally(widest))
+            side_inputs["inferred"] = beam.pvalue.AsSingleton(
+                batch_schemas | "Widest" >> beam.CombineGlobally(unify_schemas)
+            )
         if function:
             heads = fragments | "Heads" >> beam.FlatMap(_first_rows)
             sample = heads | beam.combiners.Sample.FixedSizeGlobally(_SAMPLE_FRAGMENTS)
@@ -101,7 +103,7 @@ class WriteRecords(beam.PTransform):
 def _check_output(output: Location, schema: pa.Schema | None, options: Options) -> None:
     """Checks the output and the options now, so that the user does not run a pipeline that must fail at its end."""
     if schema is not None:
-        prepare(output, selected_schema(schema, options), options)
+        prepare(output, select_schema(schema, options), options)
     elif options.mode in ("error", "overwrite") and not (output / layout.WORK).exists():
         # In these modes, whether the folder can be written does not depend on the schema.
         prepare(output, pa.schema({"any": pa.int64()}), Options(mode=options.mode))
@@ -110,7 +112,9 @@ def _check_output(output: Location, schema: pa.Schema | None, options: Options) 
 def _schema_of(fragment: TableFragment, options: Options) -> pa.Schema:
     schema = fragment.batch.schema
     if options.columns is not None:
-        selected = [field for field in schema if any(schemas.may_name(name, field.name) for name in options.columns)]
+        selected = [
+            field for field in schema if any(schemas.may_refer_to(name, field.name) for name in options.columns)
+        ]
         schema = pa.schema(selected)
     return schemas.normalize(schema)
 
@@ -130,7 +134,7 @@ def _begin(
     output, declared, options = request.open()
     schema = complete_schema(declared, inferred)
     if len(schema) or inferred is not None:
-        schema = selected_schema(schema, options)
+        schema = select_schema(schema, options)
     else:
         schema = _existing_schema(output, options)
         options = replace(options, transform=None)  # That schema already describes the transform's result.
@@ -159,11 +163,11 @@ class _WriteAttempt:
         self._job = job
         # The random bytes give different file names to bundles with equal rows, and to attempts at the same bundle.
         self.writer = PartWriter(job, number, uuid.uuid4().bytes)
-        self._add = table_adder(job, self.writer, "a bundle of the PCollection")
+        self._add = make_table_adder(job, self.writer, "a bundle of the PCollection")
 
     def add(self, fragment: TableFragment) -> None:
         if len(fragment.batch):
-            require_fit(fragment.batch, self._job.source_schema, chosen=self._job.options.columns is not None)
+            check_batch(fragment.batch, self._job.source_schema, columns_selected=self._job.options.columns is not None)
             self._add(fragment.batch)
 
     def close(self) -> Receipt:
@@ -183,7 +187,7 @@ class _WriteBundle(beam.DoFn):
     def process(self, fragment: TableFragment, payload: Payload[Transaction]) -> None:
         if self._attempt is None:
             transaction = payload.open()
-            if not transaction.needed:
+            if not transaction.needs_writing:
                 return
             self._attempt = _WriteAttempt(transaction.job, 0)
         self._attempt.add(fragment)
@@ -203,7 +207,7 @@ class _WriteBundle(beam.DoFn):
 def _write_shard(shard: tuple[int, Iterable[TableFragment]], payload: Payload[Transaction]) -> Iterator[Receipt]:
     number, fragments = shard
     transaction = payload.open()
-    if transaction.needed:
+    if transaction.needs_writing:
         attempt = _WriteAttempt(transaction.job, number)
         with attempt.writer:
             for fragment in fragments:

@@ -35,7 +35,7 @@ class Transaction:
     fingerprints: Fingerprints
     creates_output: bool  # The output folder did not exist.
     already_committed: bool  # An earlier run of this command committed, but was stopped before its clean-up ended.
-    needed: bool  # False if there is nothing to write. Then `commit` only cleans up and reports.
+    needs_writing: bool  # False if there is nothing to write. Then `commit` only cleans up and reports.
 
 
 def prepare(
@@ -50,7 +50,7 @@ def prepare(
 
     A transform is called on `sample`, to infer the schema of its results.
     """
-    transform = transforms.find(options)
+    transform = transforms.load_transform(options)
     like_name, like_spec = _find_like(options.like)
     fingerprints = take_fingerprints(files, schema, options, like_spec)
     contents = list_contents(output)
@@ -82,7 +82,7 @@ def prepare(
     if creates_output:
         require_bucket(output)
     return Transaction(
-        job, contents.specs, fingerprints, creates_output, already_committed, needed=not nothing_to_write
+        job, contents.specs, fingerprints, creates_output, already_committed, needs_writing=not nothing_to_write
     )
 
 
@@ -113,7 +113,7 @@ def execute(
 def begin(transaction: Transaction) -> list[Receipt]:
     """Marks the folder as being written. Returns the receipts of the parts that an earlier run finished."""
     job = transaction.job
-    if not transaction.needed:
+    if not transaction.needs_writing:
         return []
     with job.output.translate_errors("write to"):
         make_folder(job.work)
@@ -128,19 +128,21 @@ def begin(transaction: Transaction) -> list[Receipt]:
 
 
 def commit(
-    transaction: Transaction, receipts: Iterable[Receipt], *, rows: int | None = None, once: bool = True
+    transaction: Transaction, receipts: Iterable[Receipt], *, rows: int | None = None, skip_repeated_append: bool = True
 ) -> Spec:
     """Commits the shards of a conversion. `rows` is the number of input rows, if it is known.
 
-    If `once` is True, an append of records that were appended before adds nothing.
+    If `skip_repeated_append` is True, an append of records that were appended before adds nothing.
     """
     job = transaction.job
     total = sum_receipts(receipts)
-    if not transaction.needed:
+    if not transaction.needs_writing:
         return _finish_without_writing(transaction)
     _check_counts(total, rows)
     stored = parse_specs(job.output, modes.kept_specs(transaction.specs_before, job.options))
-    append_digests = transaction.fingerprints.append_digests(total) if job.options.mode == "append" and once else ()
+    append_digests = (
+        transaction.fingerprints.append_digests(total) if job.options.mode == "append" and skip_repeated_append else ()
+    )
     if not modes.is_repeated_append(stored, append_digests):
         return commit_change(transaction, modes.plan_change(job, stored, total, append_digests))
     spec = commit_change(transaction, modes.Change(stored, is_empty=True))
@@ -257,7 +259,7 @@ def _write_marker_and_journal(transaction: Transaction, contents: Contents, spec
     has_splits = any(split != "" for split in (*spec_texts, *contents.published_specs))
     has_old_journal = layout.JOURNAL in contents.work_files
     if has_splits or has_old_journal or not has_atomic_replace(job.output):
-        publish_bytes(layout.write_journal(spec_texts), job.output / layout.JOURNAL, job.work, durable=True)
+        publish_bytes(layout.encode_journal(spec_texts), job.output / layout.JOURNAL, job.work, durable=True)
 
 
 def _combine_splits(specs: Mapping[str, Spec]) -> Spec:

@@ -277,7 +277,7 @@ def _hash_rows(encoder: Encoder, rows: _LocatedRows) -> tuple[Array, Array]:
     try:
         encoded = encoder.encode(columns)
     except RowError as error:
-        raise error.at(rows.locate_row(error.row)) from None
+        raise error.with_location(rows.locate_row(error.row)) from None
     data = encoded.data.data
     digests = b"".join(hashlib.sha256(data[start:stop]).digest() for start, stop in pairwise(encoded.offsets.tolist()))
     words = np.frombuffer(digests, np.uint64).reshape(-1, 4)  # A SHA-256 digest is four 64-bit words.

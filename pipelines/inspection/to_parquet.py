@@ -27,7 +27,7 @@ _VIEW_REPLACEMENTS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.
 _MAX_DECIMAL128_DIGITS = 38
 _MAX_DECIMAL256_DIGITS = 76
 
-_GROUP_BYTES = 32 << 20  # The target size of a row group, measured in memory.
+_ROW_GROUP_BYTES = 32 << 20  # The target size of a row group, measured in memory.
 _FILE_BYTES = 256_000_000  # The target size of a file.
 
 
@@ -83,7 +83,7 @@ def _write_files(source: RecordSource, staging: Location, quiet: bool) -> dict[s
 
 
 def _read_row_groups(source: RecordSource, plan: Plan, quiet: bool) -> Iterator[pa.Table]:
-    """Yields all rows, cast to the types of `plan`, in tables of about `_GROUP_BYTES`."""
+    """Yields all rows, cast to the types of `plan`, in tables of about `_ROW_GROUP_BYTES`."""
 
     def decode(rows: Rows) -> list[pa.RecordBatch]:
         return [cast_batch(batch, plan) for batch in source.table(rows).to_batches()]
@@ -95,7 +95,7 @@ def _read_row_groups(source: RecordSource, plan: Plan, quiet: bool) -> Iterator[
             bar.update(sum(map(len, batches)))
             pending += batches
             pending_bytes += sum(batch.get_total_buffer_size() for batch in batches)
-            if pending_bytes >= _GROUP_BYTES:
+            if pending_bytes >= _ROW_GROUP_BYTES:
                 yield pa.Table.from_batches(pending)
                 pending = []
                 pending_bytes = 0

@@ -129,7 +129,7 @@ def _fit_schema(input_plan: Plan, reference: Plan, reference_name: str, widen: b
     try:
         unified = make_plan(schemas.unify(reference.schema, input_plan.schema), reference.layout)
     except schemas.TypeConflictError as conflict:
-        raise conflict.between(reference_name, "the input") from None
+        raise conflict.with_sources(reference_name, "the input") from None
     if widen:
         return unified.schema
 
@@ -176,7 +176,7 @@ def _format_table(rows: list[tuple[str, str, str]]) -> str:
 
 def _require_plain_list(plan: Plan, column: str) -> None:
     """Checks that a column of --sequence has a list that is not nested."""
-    nodes = plan.subtree(plan.named(column)[0])
+    nodes = plan.subtree(plan.nodes_named(column)[0])
     if not any(node.is_leaf and node.depth == 1 and node.column == column for node in nodes):
         raise Error(f"--sequence moves the plain lists of a column, and {column} is not a column that has any")
 
@@ -235,7 +235,7 @@ def _require_same_keys(keys: list[str], input_columns: list[str], old: Plan, new
     for key in keys:
         if key not in input_columns:
             raise Error(f"the input has no column {key}, by which {folder} is split or partitioned")
-        for node in new.subtree(new.named(key)[0]):
+        for node in new.subtree(new.nodes_named(key)[0]):
             if node.is_leaf and not _keeps_key_type(old, node):
                 raise Error(
                     f"{folder} is split or partitioned by {key}, so not even --widen changes its type; cast the input"
@@ -254,7 +254,7 @@ def _keeps_key_type(old: Plan, leaf: Node) -> bool:
 
 def _require_column(plan: Plan, name: str, flag: str) -> Node:
     """Returns the node of a top-level column, and raises an error for a field of a struct."""
-    node = plan.named(name)[0]
+    node = plan.nodes_named(name)[0]
     if node.parent >= 0:
         raise Error(f"{flag} takes whole columns, and {name} is a field of {node.column}")
     return node

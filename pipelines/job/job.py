@@ -80,7 +80,7 @@ class Receipt:
         lengths = {(name, depth): length for (name, depth), length in profile["lengths"]}
         nulls = {(name, depth) for name, depth in profile["nulls"]}
         categories = {
-            (name, depth): columns_json.read_categories(values, plan.named(name)[-1].arrow)
+            (name, depth): columns_json.read_categories(values, plan.nodes_named(name)[-1].arrow)
             for (name, depth), values in profile["categories"]
         }
         fields["profile"] = Profile(lengths, nulls, categories)

@@ -131,24 +131,26 @@ class Options:
     doubles: str | None = _option(
         None, ("exact", "float32"), "keep every bit of doubles and decimals (the default), or not"
     )
-    compression: str = _option("none", ("none", "gzip", "zlib"), "of the shards (default: none)")
+    compression: str = _option("none", ("none", "gzip", "zlib"), "how to compress the shards (default: none)")
     shards: int | None = _option(None, _parse_count, "divide the input rows evenly into this many shards", "N")
-    shard_size: int | None = _option(None, _parse_size, "the most bytes of records in a shard (default: 256MB)", "SIZE")
+    shard_size: int | None = _option(None, _parse_size, "the maximum size of a shard (default: 256MB)", "SIZE")
     partition_by: tuple[str, ...] | None = _option(None, _parse_names, "write key=value folders", "COL")
     split: Mapping[str, float] = _option(
         {}, _parse_splits, "write one dataset for each share: train=0.9 eval=0.1", "NAME=SHARE"
     )
     split_by: tuple[str, ...] = _option((), _parse_names, "the columns whose hash picks a row's split", "COL")
-    like: Spec | str | None = _option(None, _parse_dataset, "hold the data to this dataset's spec", "DATASET")
+    like: Spec | str | None = _option(None, _parse_dataset, "require the spec of this dataset", "DATASET")
     shape: Mapping[str, tuple[int | None, ...]] = _option(
         {}, _parse_shapes, "declare list lengths, N for any: frames=N,128", "COL=SHAPE"
     )
-    nullable: tuple[str, ...] = _option((), _parse_names, "declare that these may hold nulls", "COL")
-    widen: bool = _option(False, _parse_bool, "let the data loosen the spec that it is appended or held to")
+    nullable: tuple[str, ...] = _option((), _parse_names, "declare that these columns may hold nulls", "COL")
+    widen: bool = _option(False, _parse_bool, "allow an append or --like to widen the spec")
     sequence: tuple[str, ...] | None = _option(None, _parse_names, "put these plain lists in feature_lists", "COL")
-    record: str | None = _option(None, ("sequence-example", "example"), "the message (default: sequence-example)")
+    record: str | None = _option(
+        None, ("sequence-example", "example"), "the protobuf message (default: sequence-example)"
+    )
     transform: Any = _option(None, _parse_function, "apply this function to batches of rows first", "MODULE:FUNCTION")
-    transform_format: str = _option("arrow", FORMATS, "what the function is given (default: arrow)")
+    transform_format: str = _option("arrow", FORMATS, "what the transform receives (default: arrow)")
     workers: int | None = _option(None, _parse_count, "how many tasks run at once (default: all cores)", "N")
     quiet: bool = _option(False, _parse_bool, "show no progress bar and no summary")
 
@@ -207,12 +209,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             settings["choices"] = parse
         else:
             settings["metavar"] = option.metadata["metavar"]
-            if takes_several(option):
+            if takes_multiple_values(option):
                 settings |= {"nargs": "+", "action": "extend"}
         parser.add_argument(flag(option.name), **settings)
 
 
-def takes_several(option: dataclasses.Field[Any]) -> bool:
+def takes_multiple_values(option: dataclasses.Field[Any]) -> bool:
     """Returns whether an option accepts several values."""
     return option.metadata["parse"] in (_parse_names, _parse_shapes, _parse_splits)
 

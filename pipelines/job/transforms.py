@@ -21,7 +21,7 @@ _MAX_SAMPLE_BATCHES = 64
 _LIBRARY_FILES = (__file__, inspect.getfile(Function))  # A traceback passes through these before the user's code.
 
 
-def find(options: Options) -> Function | None:
+def load_transform(options: Options) -> Function | None:
     """Returns the transform, or None if there is none. A transform that is given by name is imported."""
     if options.transform is None:
         return None
@@ -75,7 +75,7 @@ def infer_schema(function: Function, source_schema: pa.Schema, sample: Iterable[
             result_schema = schemas.normalize(result.schema)
             schema = schemas.unify(schema or result_schema, result_schema)
         except schemas.TypeConflictError as conflict:
-            raise conflict.between(f"one result of {function}", "another") from None
+            raise conflict.with_sources(f"one result of {function}", "another") from None
         if not any(map(arrow_types.has_null_type, schema.types)):
             break
     if schema:

@@ -20,7 +20,7 @@ from ..commit.transaction import commit, execute, prepare
 from ..job import transforms
 from ..job.job import Job, Receipt
 from ..job.options import make_options
-from ..reporting import report, report_nothing
+from ..reporting import print_nothing_written, print_summary
 from ..tasks.run import write_tables
 from . import outcomes
 from .bootstrap import Deployment
@@ -48,10 +48,10 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
     # mapInArrow finds columns by name, and reads a dot as a nested field. So the columns get simple temporary names.
     if len(indices) < len(df.schema) or not all(name.isidentifier() for name in names):
         df = df.toDF(*(f"c{i}" for i in range(len(df.schema)))).select(*(f"c{i}" for i in indices))
-    deployment = ship(df.sparkSession, transforms.find(parsed_options))
+    deployment = ship(df.sparkSession, transforms.load_transform(parsed_options))
     transaction = prepare(target, schema, parsed_options, sample=_sample_batches(df, deployment, names, schema))
-    if not transaction.needed:
-        return report_nothing(transaction, commit(transaction, []))
+    if not transaction.needs_writing:
+        return print_nothing_written(transaction, commit(transaction, []))
     if parsed_options.shards:
         df = df.repartition(parsed_options.shards)
     elif parsed_options.workers:
@@ -64,7 +64,7 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
             return outcomes.to_receipts([row[0] for row in results.collect()])
 
     # A DataFrame may produce different rows next time, so a later run cannot resume this one.
-    return report(transaction.job, *execute(transaction, collect, resumable=False), started)
+    return print_summary(transaction.job, *execute(transaction, collect, resumable=False), started)
 
 
 def check_dataframe(df: Any) -> None:

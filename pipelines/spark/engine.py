@@ -20,7 +20,7 @@ from ..tasks.run import run_task
 from . import outcomes
 from .bootstrap import Deployment
 from .outcomes import TaskRunner
-from .sessions import context_of, find_session
+from .sessions import find_session, spark_context
 from .shipping import for_workers, ship
 
 _BYTES_PER_SPARK_TASK = 128_000_000
@@ -65,7 +65,7 @@ def _count_spark_tasks(tasks: Sequence[Task], slots: int) -> int:
 
 def _count_slots(session: Any) -> int:
     """Returns how many Spark tasks the cluster runs at the same time."""
-    if context := context_of(session):
+    if context := spark_context(session):
         return int(context.defaultParallelism)
     if session not in _slots_by_session:
         # Spark Connect has no call for this number, but it divides a range into that many partitions.
@@ -76,7 +76,7 @@ def _count_slots(session: Any) -> int:
 
 def _run_on_cluster(session: Any, deployment: Deployment, runner: TaskRunner, shares: list[bytes]) -> list[bytes]:
     """Runs one Spark task for each share (a pickled list of tasks), and sends it only that share. Returns outcomes."""
-    if context := context_of(session):  # An RDD needs no query plan and no shuffle.
+    if context := spark_context(session):  # An RDD needs no query plan and no shuffle.
         function = for_workers(deployment, partial(_run_shares, runner))
         return context.parallelize(shares, len(shares)).mapPartitions(function).collect()
     # `repartition` assigns rows round-robin, which is even only if they all come from one partition.

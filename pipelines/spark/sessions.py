@@ -10,7 +10,7 @@ from pyspark.sql import SparkSession
 from seqcodecs import Error
 
 
-def context_of(session: Any) -> Any:
+def spark_context(session: Any) -> Any:
     """Returns the session's SparkContext, or None for a Spark Connect session."""
     return None if type(session).__module__.startswith("pyspark.sql.connect") else session.sparkContext
 

@@ -25,7 +25,7 @@ from seqcodecs import Error
 from ..remote.package import build_wheel, module_names, user_sources
 from . import bootstrap
 from .bootstrap import Deployment
-from .sessions import context_of
+from .sessions import spark_context
 
 cloudpickle.register_pickle_by_value(bootstrap)
 
@@ -39,7 +39,7 @@ def ship(session: Any, transform: Function | None = None) -> Deployment:
     with _lock:
         package = _package_archive()
         code = _write_archive("transform", _zip(sources)) if sources else None
-        context = context_of(session)
+        context = spark_context(session)
         sent = _shipped.setdefault(context or session, set())
         for archive in (package, code):
             if archive is None or archive.name in sent:

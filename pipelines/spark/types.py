@@ -14,7 +14,7 @@ from seqcodecs.arrow import vectors
 from seqcodecs.schema import arrow_types, schemas
 
 from ..job.options import Options
-from ..tasks.inputs import selected_schema
+from ..tasks.inputs import select_schema
 
 # Older versions of Spark have no `timezone` parameter, and always use UTC.
 _UTC_ARGUMENTS = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
@@ -49,7 +49,8 @@ def needed_columns(schema: Any, options: Options) -> list[int]:
     If a name matches no column, all indices are returned, so that the later error can list all columns.
     """
     matches_per_name = [
-        [i for i, column in enumerate(schema.names) if schemas.may_name(name, column)] for name in options.columns or ()
+        [i for i, column in enumerate(schema.names) if schemas.may_refer_to(name, column)]
+        for name in options.columns or ()
     ]
     if not matches_per_name or not all(matches_per_name):
         return list(range(len(schema)))
@@ -59,7 +60,7 @@ def needed_columns(schema: Any, options: Options) -> list[int]:
 def source_schema(schema: Any, options: Options) -> pa.Schema:
     """Returns the Arrow schema of the rows to write, with ML vectors as lists."""
     needed = arrow_schema(schema[i] for i in needed_columns(schema, options))
-    return selected_schema(vectors.as_lists(needed, schema.json()), options)
+    return select_schema(vectors.as_lists(needed, schema.json()), options)
 
 
 def receive_batches(batches: Iterable[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:

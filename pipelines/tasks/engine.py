@@ -14,13 +14,13 @@ RunTasks = Callable[[Sequence[Task], Callable[[int], object]], list[Receipt]]
 
 
 @dataclass(frozen=True)
-class Deferred:
+class DeferredJob:
     """What an engine returns if it only builds a job. That job begins and commits by itself, if it is ever run."""
 
     build: Callable[[Any, Sequence[Task]], None]  # Its arguments are the Transaction and all tasks.
 
 
-Engine = Callable[[Job, Sequence[Location], Sequence[str]], RunTasks | Deferred]
+Engine = Callable[[Job, Sequence[Location], Sequence[str]], RunTasks | DeferredJob]
 """An engine takes the job, its input files and Beam's options.
 
 It raises an error for a job that it cannot run, before anything is written.

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from readers.parquet.footers import read_footers
-from readers.parquet.row_groups import whole_groups
+from readers.parquet.row_groups import list_row_groups
 from readers.sources.discovery import as_locations
 from readers.storage import layout, partitions
 from readers.storage.listing import File, list_files
@@ -18,7 +18,7 @@ from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.schema import arrow_types, schemas
-from seqcodecs.wire.encoder import decoded_size, split_by_size
+from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
 
 from ..commit import modes
 from ..job.options import Options
@@ -107,9 +107,11 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
         raise Error(f"there are no input files in {', '.join(map(str, locations))}")
     keyed_files, key_schema = _add_partition_keys(files, output, options)
     parquet = read_footers(keyed_files, key_schema, options.columns)
-    row_groups = list(whole_groups(parquet))
+    row_groups = list(list_row_groups(parquet))
     fragments = [fragment for fragment, _ in row_groups]
-    sizes = [int(size * parquet.share) + 1 for _, size in row_groups]  # Only the selected columns count. No size is 0.
+    sizes = [
+        int(size * parquet.column_fraction) + 1 for _, size in row_groups
+    ]  # Only the selected columns count. No size is 0.
     return Input(parquet.schema, fragments, sizes, files)
 
 
@@ -118,7 +120,7 @@ def read_fragments(fragments: Sequence[Fragment], plan: Plan) -> Iterator[tuple[
     return fragments[0].read(fragments, plan) if fragments else iter(())
 
 
-def selected_schema(schema: pa.Schema, options: Options) -> pa.Schema:
+def select_schema(schema: pa.Schema, options: Options) -> pa.Schema:
     """Returns the normalized schema of the columns that are converted."""
     schema = schemas.without_index(schema) if options.columns is None else schemas.select(schema, options.columns)
     return schemas.normalize(schema)
@@ -128,8 +130,8 @@ def _open_table(table: pa.Table | pa.RecordBatch, options: Options) -> Input:
     batches = list(split_by_size(table))
     first_rows = accumulate(map(len, batches), initial=0)
     fragments = [TableFragment(batch, first_row) for batch, first_row in zip(batches, first_rows, strict=False)]
-    schema = selected_schema(table.schema, options)
-    return Input(schema, fragments, sizes=[decoded_size(batch) for batch in batches], files=None)
+    schema = select_schema(table.schema, options)
+    return Input(schema, fragments, sizes=[estimate_record_bytes(batch) for batch in batches], files=None)
 
 
 def _list_input_files(sources: list[Location], output: Location) -> list[File]:

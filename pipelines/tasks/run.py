@@ -59,13 +59,13 @@ def run_task(job: Job, task: Task, on_rows: Callable[[int], object] = lambda row
 def write_tables(job: Job, number: int, tables: Iterable[pa.Table | pa.RecordBatch], origin: str) -> Receipt:
     """Writes tables that an engine has read by itself as one part. They are cast to the job's source schema."""
     with PartWriter(job, number) as writer:
-        add_table = table_adder(job, writer, origin)
+        add_table = make_table_adder(job, writer, origin)
         for table in tables:
             add_table(table)
         return writer.close()
 
 
-def table_adder(job: Job, writer: "PartWriter", origin: str) -> Callable[[pa.Table | pa.RecordBatch], None]:
+def make_table_adder(job: Job, writer: "PartWriter", origin: str) -> Callable[[pa.Table | pa.RecordBatch], None]:
     """Returns a function that adds tables of any size to the writer, and numbers their rows for error messages."""
     plan = job.source_plan
     rows_added = 0
@@ -77,7 +77,7 @@ def table_adder(job: Job, writer: "PartWriter", origin: str) -> Callable[[pa.Tab
                 # A batch is divided again after a cast, because sparse vectors grow when they become dense.
                 cast_batches = [batch] if batch.schema.equals(plan.schema) else split_by_size(cast_batch(batch, plan))
             except RowError as error:
-                raise error.at(f"{origin}, row {rows_added + error.row}") from None
+                raise error.with_location(f"{origin}, row {rows_added + error.row}") from None
             for cast in cast_batches:
                 writer.add(cast, origin, rows_added)
                 rows_added += len(cast)
@@ -125,7 +125,7 @@ class PartWriter:
                 self._write_batch(result)
             except RowError as error:
                 where = f"{origin}, row {first_row + error.row}" if same_row_count else f"{description}, transformed"
-                raise error.at(where) from None
+                raise error.with_location(where) from None
             except TransientError as error:
                 raise error from None
             except Error as error:

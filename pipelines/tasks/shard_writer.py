@@ -8,7 +8,7 @@ from isal import isal_zlib
 
 from readers.storage import layout
 from readers.storage.locations import Location
-from readers.storage.upload import discard, new_spool, publish_bytes, publish_once, temporary_spool
+from readers.storage.upload import discard, new_spool, publish_bytes, publish_content_addressed, temporary_spool
 from readers.tfrecord.compress import Compressor
 from readers.tfrecord.decompress import Compression
 from readers.tfrecord.index import BlockCutter, Index
@@ -67,7 +67,9 @@ class ShardWriter:
             path = f"{self._prefix}{self._digest.hexdigest()}.tfrecord{EXTENSIONS[self._compression]}"
             index = Index(self._compression, blocks)
             publish_bytes(index.to_bytes(), self._dataset / layout.index_path(path), self._work)
-            publish_once(compressed_spool if self._compression else self._spool, self._dataset / path, self._work)
+            publish_content_addressed(
+                compressed_spool if self._compression else self._spool, self._dataset / path, self._work
+            )
         self.discard()
         return Shard(path, self._cutter.rows, int(blocks[:, _STORED_BYTES].sum()))
 

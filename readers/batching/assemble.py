@@ -16,7 +16,7 @@ Batch = dict[str, Any]
 _ROWS = -1  # Used in place of a list node's index, for the outermost dimension.
 
 
-def cut(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Batch]:
+def cut_batches(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Batch]:
     """Returns one batch for the rows between each pair of consecutive edges.
 
     Arrays that need no padding are views of the columns.

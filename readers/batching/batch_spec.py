@@ -133,7 +133,7 @@ def _resolve_sizes(plan: Plan, sizes_by_name: Mapping[str, Sequence[int | None] 
     sizes: dict[int, int] = {}
     for name, shape in sizes_by_name.items():
         shape = tuple(shape) if isinstance(shape, Iterable) else (shape,)
-        node = plan.named(name)[-1]
+        node = plan.nodes_named(name)[-1]
         if len(shape) > node.depth:
             raise UsageError(f"sizes gives {name} {len(shape)} dimensions, and it has {node.depth}")
         for index, size in zip(node.lists, shape, strict=False):
@@ -151,7 +151,7 @@ def _resolve_fills(plan: Plan, fills_by_name: Mapping[str, Any]) -> dict[int, An
     fills = {}
     # Longer names come later, so that the value for a field overrides the value for its column.
     for name in sorted(fills_by_name, key=len):
-        leaves = (node for node in plan.subtree(plan.named(name)[0]) if node.is_leaf)
+        leaves = (node for node in plan.subtree(plan.nodes_named(name)[0]) if node.is_leaf)
         for leaf in leaves:
             fill = fills_by_name[name]
             if isinstance(fill, str):

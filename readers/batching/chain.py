@@ -52,7 +52,7 @@ class Chain:
 
     def apply_maps(self, rows: Rows) -> Rows:
         if self.maps and not len(rows):
-            return self.decoder.no_rows()
+            return self.decoder.empty_rows()
         decoder: RowDecoder = self.source
         for operation in self.maps:
             try:
@@ -71,13 +71,13 @@ class Chain:
         except RowError as error:
             if isinstance(error, MismatchError):
                 error = error.with_remedy(self.decoder.remedy(error))
-            raise error.at(self.source.locate_row(int(rows.numbers[error.row]))) from None
+            raise error.with_location(self.source.locate_row(int(rows.numbers[error.row]))) from None
 
     def stream(self, decode: Callable[[Rows], T], *, background: bool = False) -> Iterator[T]:
         """Calls `decode` on the valid rows of the first epoch, in order and a few megabytes at a time."""
 
         def process(rows: Rows) -> T:
-            valid = rows.valid()
+            valid = rows.valid_mask()
             if valid is not None:
                 rows = rows[valid.nonzero()[0]]
             with self.locate_errors(rows):

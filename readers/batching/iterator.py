@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from readers.batching import order
-from readers.batching.assemble import Batch, cut
+from readers.batching.assemble import Batch, cut_batches
 from readers.batching.batch_spec import BatchSpec
 from readers.batching.chain import Chain
 from readers.batching.read_ahead import decoding_threads, read_rows
@@ -58,11 +58,11 @@ def iterate_batches(config: BatchConfig, worker: int = 0, workers: int = 1) -> G
 
 
 def iterate_batch_groups(
-    config: BatchConfig, worker: int = 0, workers: int = 1, *, cut: Cutter = cut
+    config: BatchConfig, worker: int = 0, workers: int = 1, *, cut_batches: Cutter = cut_batches
 ) -> Generator[list[Any], None, None]:
     """Yields the same batches as `iterate_batches`, in one list for each work item.
 
-    A framework's adapter can pass its own `cut` to get the batches in another format.
+    A framework's adapter can pass its own `cut_batches` to get the batches in another format.
     """
     if config.start == config.stop:
         return
@@ -70,7 +70,7 @@ def iterate_batch_groups(
         threads = decoding_threads()
         steps_without_batch = 0
         for steps, batches in thread_group.run(
-            _make_work_items(config, cut, thread_group, worker, workers), threads=threads, ahead=threads + 1
+            _make_work_items(config, cut_batches, thread_group, worker, workers), threads=threads, ahead=threads + 1
         ):
             steps_without_batch = 0 if batches else steps_without_batch + steps
             if config.stop is None and steps_without_batch > 2 * workers * config.schedule.steps:
@@ -79,7 +79,7 @@ def iterate_batch_groups(
 
 
 def _make_work_items(
-    config: BatchConfig, cut: Cutter, thread_group: ThreadGroup, worker: int, workers: int
+    config: BatchConfig, cut_batches: Cutter, thread_group: ThreadGroup, worker: int, workers: int
 ) -> Iterator[_WorkItem]:
     """Starts reading rows in the background, and returns the work items that make batches of these rows."""
     schedule = config.schedule
@@ -119,7 +119,9 @@ def _make_work_items(
                 is_wanted = (steps_since_start >= 0) & (steps_since_start % workers == worker)
                 chunks = rebatcher.take(int(row_edges[-1] - row_edges[0]))
                 item_id = (epoch, item_start)
-                yield partial(_make_batches, config, cut, chunks, np.diff(row_edges), is_wanted, bucket_view, item_id)
+                yield partial(
+                    _make_batches, config, cut_batches, chunks, np.diff(row_edges), is_wanted, bucket_view, item_id
+                )
 
     return work_items()
 
@@ -141,7 +143,7 @@ def _steps_per_work_item(config: BatchConfig) -> int:
 
 def _make_batches(
     config: BatchConfig,
-    cut: Cutter,
+    cut_batches: Cutter,
     chunks: list[Rows],
     batch_sizes: Array,
     is_wanted: Array,
@@ -156,8 +158,8 @@ def _make_batches(
     if not is_wanted.any():
         return len(batch_sizes), []
     chain = config.chain
-    rows = Rows.join(chunks) if chunks else chain.source.no_rows()
-    valid = rows.valid()
+    rows = Rows.join(chunks) if chunks else chain.source.empty_rows()
+    valid = rows.valid_mask()
     if valid is not None:
         # A damaged record makes its own batch shorter. Every other row stays in the same step.
         rows = rows[valid.nonzero()[0]]
@@ -173,7 +175,9 @@ def _make_batches(
         batch_sizes = batch_sizes[batch_sizes > 0]
     edges = offsets_of(batch_sizes).tolist()
     with chain.locate_errors(rows):
-        return len(is_wanted), cut(chain.decoder.columns(rows, config.batch_spec.spec), edges, config.batch_spec)
+        return len(is_wanted), cut_batches(
+            chain.decoder.columns(rows, config.batch_spec.spec), edges, config.batch_spec
+        )
 
 
 def _bucket_order(config: BatchConfig, rows: Rows, batch_sizes: Array, view: Spec, item_id: tuple[int, int]) -> Array:
@@ -181,7 +185,7 @@ def _bucket_order(config: BatchConfig, rows: Rows, batch_sizes: Array, view: Spe
 
     The batches go from short rows to long rows. If the dataset is shuffled, they come in random order instead.
     """
-    node = view.plan.named(config.bucket_by or "")[-1]
+    node = view.plan.nodes_named(config.bucket_by or "")[-1]
     # The length of a row is that of its outermost list or, without a list, that of its string.
     measured_node = node.lists[0] if node.lists else node.index
     lengths = np.diff(config.chain.decoder.columns(rows, view).nodes[measured_node].offsets)

@@ -17,7 +17,7 @@ from seqcodecs.merge import first_loss
 from seqcodecs.plan import Plan, Type, make_plan
 from seqcodecs.profile import Profile, declare
 from seqcodecs.schema import arrow_types, schemas
-from seqcodecs.wire.encoder import decoded_size
+from seqcodecs.wire.encoder import estimate_record_bytes
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Map(ArrowDecoder):
     def remedy(self, error: MismatchError) -> str:
         if not isinstance(error, ShapeError):
             return f"declare it with map(..., nullable=[{quote_name(error.column)}])"
-        column = self.plan.named(error.column or "")[0].column
+        column = self.plan.nodes_named(error.column or "")[0].column
         return (
             f"that shape is of the first rows that {self.function} returned; for any lengths, give {column} the type"
             f" {arrow_types.format_type(self.schema.field(column).type)} in map(..., schema=...)"
@@ -89,11 +89,11 @@ def make_map(
     declared_columns = [] if schema is None else schema.names
     for name in declared_columns:
         # In a declared type, only a fixed-size list has a fixed length, whatever the sample shows.
-        lists = (node for node in plan.subtree(plan.named(name)[0]) if node.type is Type.LIST)
+        lists = (node for node in plan.subtree(plan.nodes_named(name)[0]) if node.type is Type.LIST)
         declared.lengths |= {node.id: getattr(node.arrow, "list_size", None) or None for node in lists}
 
     spec = Spec(plan.schema, plan.layout, result_profile.finalized(plan, declared), input_spec.rows, inferred="sample")
-    row_bytes = sum(map(decoded_size, batches)) / max(sample.num_rows, 1)
+    row_bytes = sum(map(estimate_record_bytes, batches)) / max(sample.num_rows, 1)
     return Map(function, plan, spec, row_bytes, frozenset(declared_columns))
 
 

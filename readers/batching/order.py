@@ -40,7 +40,7 @@ class WorkerShare:
     index: int
     count: int
 
-    def of(self, rows: int) -> Slice:
+    def to_slice(self, rows: int) -> Slice:
         """Returns this worker's share of `rows` rows. If they do not divide evenly, the first workers get one more."""
         size, remainder = divmod(rows, self.count)
         start = self.index * size + min(self.index, remainder)
@@ -57,14 +57,14 @@ Seed = tuple[int, ...]
 class ShuffleBuffer:
     """Rows that are read together, and then reordered or selected in memory.
 
-    `spans` has the (block, start, stop) of each range of rows to read. The `picks` are then applied in order: a Seed
-    permutes the rows, a Slice keeps a range of them, and an array keeps the rows at its positions. Without picks,
-    the rows are used in the order in which they are read.
+    `spans` has the (block, start, stop) of each range of rows to read. The `selections` are then applied in order: a
+    Seed permutes the rows, a Slice keeps a range of them, and an array keeps the rows at its positions. Without
+    selections, the rows are used in the order in which they are read.
     """
 
     spans: Array
-    rows: int  # The number of rows that remain after the picks.
-    picks: tuple[Seed | Slice | Array, ...] = ()
+    rows: int  # The number of rows that remain after the selections.
+    selections: tuple[Seed | Slice | Array, ...] = ()
 
     @property
     def rows_read(self) -> int:
@@ -73,13 +73,13 @@ class ShuffleBuffer:
     def positions(self) -> Array:
         """Returns the position of each resulting row among the rows that are read."""
         positions = np.arange(self.rows_read)
-        for pick in self.picks:
-            if isinstance(pick, tuple):
-                positions = _make_rng(pick).permutation(positions)
-            elif isinstance(pick, Slice):
-                positions = positions[pick.start : pick.stop]
+        for selection in self.selections:
+            if isinstance(selection, tuple):
+                positions = _make_rng(selection).permutation(positions)
+            elif isinstance(selection, Slice):
+                positions = positions[selection.start : selection.stop]
             else:
-                positions = positions[pick]
+                positions = positions[selection]
         return positions
 
 
@@ -95,7 +95,7 @@ def count_rows(rows: int, operations: Sequence[Ordering]) -> tuple[int, int, int
     min_rows = max_rows = rows
     for operation in operations:
         if isinstance(operation, WorkerShare):
-            share = operation.of(rows)
+            share = operation.to_slice(rows)
             rows = share.stop - share.start
             min_rows = min_rows // operation.count
             max_rows = -(-max_rows // operation.count)  # Rounds up.
@@ -107,7 +107,7 @@ def count_rows(rows: int, operations: Sequence[Ordering]) -> tuple[int, int, int
 def epoch_buffers(blocks: Blocks, operations: Sequence[Ordering], epoch: int) -> list[ShuffleBuffer]:
     """Returns the order of the rows in one epoch.
 
-    The result is either shuffle buffers that all have picks, or at most one buffer that has none.
+    The result is either shuffle buffers that all have selections, or at most one buffer that has none.
     """
     spans = np.stack([np.arange(len(blocks.block_rows)), np.zeros_like(blocks.block_rows), blocks.block_rows], axis=1)
     buffers = [ShuffleBuffer(spans, int(blocks.block_rows.sum()))] if len(spans) else []
@@ -127,7 +127,7 @@ def epoch_buffers(blocks: Blocks, operations: Sequence[Ordering], epoch: int) ->
             earlier_shuffles += 1
             buffers = _shuffle_blocks(buffers, blocks, pending)
         elif isinstance(operation, WorkerShare):
-            buffers = slice_buffers(buffers, operation.of(sum(buffer.rows for buffer in buffers)))
+            buffers = slice_buffers(buffers, operation.to_slice(sum(buffer.rows for buffer in buffers)))
         else:
             buffers = slice_buffers(buffers, operation)
     if pending is not None:
@@ -145,8 +145,8 @@ def slice_buffers(buffers: list[ShuffleBuffer], selection: Slice) -> list[Shuffl
         first_row += buffer.rows
         if start >= stop:
             continue
-        if buffer.picks:
-            sliced.append(ShuffleBuffer(buffer.spans, stop - start, (*buffer.picks, Slice(start, stop))))
+        if buffer.selections:
+            sliced.append(ShuffleBuffer(buffer.spans, stop - start, (*buffer.selections, Slice(start, stop))))
         else:
             sliced += _split_spans(buffer.spans, [start, stop])
     return sliced
@@ -175,7 +175,7 @@ def _shuffle_blocks(buffers: list[ShuffleBuffer], blocks: Blocks, shuffle: _Epoc
     If an earlier shuffle has already made the buffers, this permutes those buffers instead.
     """
     rng = _make_rng(shuffle.seed)
-    if not buffers or buffers[0].picks:
+    if not buffers or buffers[0].selections:
         return [buffers[i] for i in rng.permutation(len(buffers))]
     spans = buffers[0].spans
     buffer_count = min(len(spans), _count_buffers(_span_bytes(spans, blocks), shuffle.buffer_bytes))
@@ -190,17 +190,17 @@ def _shuffle_blocks(buffers: list[ShuffleBuffer], blocks: Blocks, shuffle: _Epoc
 
 def _shuffle_rows(buffers: list[ShuffleBuffer], blocks: Blocks, shuffle: _EpochShuffle) -> list[ShuffleBuffer]:
     """Permutes the rows in each shuffle buffer. It first makes these buffers, unless an earlier shuffle did."""
-    if buffers and not buffers[0].picks:
+    if buffers and not buffers[0].selections:
         buffers = _split_by_bytes(buffers[0], blocks, shuffle.buffer_bytes)
     shuffled = []
     for buffer in buffers:
         seed = (*shuffle.seed, *buffer.spans[0].tolist())  # The first span gives each buffer its own seed.
-        shuffled.append(replace(buffer, picks=(*buffer.picks, seed)))
+        shuffled.append(replace(buffer, selections=(*buffer.selections, seed)))
     return shuffled
 
 
 def _split_by_bytes(buffer: ShuffleBuffer, blocks: Blocks, buffer_bytes: int) -> list[ShuffleBuffer]:
-    """Divides a buffer that has no picks into buffers of equal size in bytes, each up to about `buffer_bytes`."""
+    """Divides a buffer that has no selections into buffers of equal size in bytes, each up to about `buffer_bytes`."""
     span_bytes = _span_bytes(buffer.spans, blocks)
     span_rows = _span_rows(buffer.spans)
     byte_offsets = np.concatenate([[0], np.cumsum(span_bytes)])
@@ -215,7 +215,7 @@ def _split_by_bytes(buffer: ShuffleBuffer, blocks: Blocks, buffer_bytes: int) ->
 
 
 def _split_spans(spans: Array, edges: list[int]) -> Iterator[ShuffleBuffer]:
-    """Yields a buffer without picks for the rows between each pair of consecutive edges."""
+    """Yields a buffer without selections for the rows between each pair of consecutive edges."""
     row_offsets = offsets_of(_span_rows(spans))
     for start, stop in pairwise(edges):
         start_span = np.searchsorted(row_offsets, start, "right") - 1
@@ -229,7 +229,7 @@ def _split_spans(spans: Array, edges: list[int]) -> Iterator[ShuffleBuffer]:
 def _prune_spans(buffer: ShuffleBuffer) -> ShuffleBuffer:
     """If a shuffle buffer gives only a few of its rows, removes the spans that contain none of these rows."""
     if (
-        not buffer.picks
+        not buffer.selections
         or buffer.rows > _MAX_ROWS_PER_BLOCK_TO_PRUNE * len(buffer.spans)
         or buffer.rows == buffer.rows_read
     ):

@@ -41,7 +41,7 @@ def read_rows(
         return iter(())
     threads = 16 if source.remote else min(max(cpu_count() // 2, 1), 8)
     rows_read = _run(read_items, thread_group, threads=threads, ahead=threads + 2)
-    if not first_buffer.picks:  # Then no buffer has picks, and the rows are already in order.
+    if not first_buffer.selections:  # Then no buffer has selections, and the rows are already in order.
         return rows_read
     rebatcher = Rebatcher(rows_read)
     fill_items = (partial(_fill_buffer, rebatcher, buffer) for buffer in itertools.chain([first_buffer], buffers))

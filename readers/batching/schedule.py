@@ -13,7 +13,7 @@ class Schedule:
     size: int  # The batch size.
     rows: int  # The number of rows that this worker uses in an epoch.
     split_last: bool = False  # The last two steps each take half of one batch.
-    dropping: bool = False  # Rows that do not fill a batch are left out.
+    drop_remainder: bool = False  # Rows that do not fill a batch are left out.
 
     def first_row(self, step: int) -> int:
         """Returns the position of a step's first row. For `step == steps`, it returns the number of rows."""
@@ -26,7 +26,7 @@ def make_schedule(rows: int, min_rows: int, max_rows: int, size: int, remainder:
     """Returns the schedule of a worker that has `rows` rows, when all workers have from `min_rows` to `max_rows`."""
     if remainder == "drop":
         steps = min_rows // size
-        return Schedule(steps, size, steps * size, dropping=True)
+        return Schedule(steps, size, steps * size, drop_remainder=True)
     steps = -(-max_rows // size)  # Rounds up.
     if remainder == "pad":
         return Schedule(steps, size, rows)

@@ -37,7 +37,7 @@ class ParquetFiles:
     footers: list[Footer]
     schema: pa.Schema
     int96_unit: str
-    share: float = 1  # The approximate fraction of the files' data that is in the selected columns.
+    column_fraction: float = 1  # The approximate fraction of the files' data that is in the selected columns.
 
 
 class _ParsedFooter(NamedTuple):
@@ -114,8 +114,8 @@ def _unify(distinct: list[tuple[pa.Schema, Location]]) -> pa.Schema:
                 try:
                     schemas.unify(earlier_schema, schema)
                 except schemas.TypeConflictError as pair_conflict:
-                    raise pair_conflict.between(str(earlier_location), str(location)) from None
-            raise conflict.between("the files before", str(location)) from None
+                    raise pair_conflict.with_sources(str(earlier_location), str(location)) from None
+            raise conflict.with_sources("the files before", str(location)) from None
     return unified
 
 

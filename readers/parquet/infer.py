@@ -19,7 +19,7 @@ from readers.threads import parallel_map
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.plan import Node, NodeId, Plan, Type, make_plan
 from seqcodecs.profile import Profile
-from seqcodecs.wire.encoder import decoded_size
+from seqcodecs.wire.encoder import estimate_record_bytes
 
 _FULL_SCAN_BYTES = 4 << 20  # Data up to this size, according to its footers, is read completely.
 _SAMPLE_BYTES = 512 << 10  # About this much is read from each of the first, middle and last row groups.
@@ -30,7 +30,7 @@ _FILES_PER_ROUND = 64  # The footers of this many files are read before their co
 class Sample:
     """What was observed in the rows that were read."""
 
-    whole: bool  # Whether all rows are read.
+    complete: bool  # Whether all rows are read.
     profile: Profile = field(default_factory=Profile)
     empty_lists: set[NodeId] = field(default_factory=set)  # The list nodes in which an empty list was seen.
     row_bytes: float = 0  # The mean size of a row in memory.
@@ -56,9 +56,9 @@ class _Counts:
 
 def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, exhaustive: bool) -> Sample:
     """Samples row groups, each given with its size. Reads all rows if `exhaustive` is true or the data is small."""
-    observed = Sample(whole=exhaustive or sum(size for _, size in groups) <= _FULL_SCAN_BYTES)
+    observed = Sample(complete=exhaustive or sum(size for _, size in groups) <= _FULL_SCAN_BYTES)
     group_indices: Sequence[int]
-    if observed.whole:
+    if observed.complete:
         reader = RowGroupReader(plan)
         group_indices = range(len(groups))
     else:
@@ -71,11 +71,11 @@ def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, exhaustive: bool)
         for batch in reader.read(row_group):
             observed.observe(batch, plan)
             total_rows += len(batch)
-            total_bytes += decoded_size(batch)
-            if not observed.whole and total_bytes - bytes_before >= _SAMPLE_BYTES // 2:
+            total_bytes += estimate_record_bytes(batch)
+            if not observed.complete and total_bytes - bytes_before >= _SAMPLE_BYTES // 2:
                 break
     observed.row_bytes = total_bytes / max(total_rows, 1)
-    if not observed.whole:
+    if not observed.complete:
         _observe_contradicting_groups(observed, [row_group for row_group, _ in groups], plan)
     return observed
 

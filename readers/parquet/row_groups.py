@@ -14,7 +14,7 @@ from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError
 from seqcodecs.plan import Plan, Type
-from seqcodecs.wire.encoder import BATCH_BYTES, decoded_size, split_by_size
+from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes, split_by_size
 
 _INITIAL_BATCH_ROWS = 64
 _MAX_BATCH_ROWS = 1 << 16
@@ -68,7 +68,7 @@ def merge_adjacent(ranges: Iterable[RowRange]) -> list[RowRange]:
     return merged
 
 
-def whole_groups(files: ParquetFiles) -> Iterator[tuple[RowRange, int]]:
+def list_row_groups(files: ParquetFiles) -> Iterator[tuple[RowRange, int]]:
     """Yields each row group that has rows, with its size in bytes according to the footer."""
     for footer in files.footers:
         first_row = 0
@@ -127,13 +127,13 @@ class RowGroupReader:
                 batch = cast_batch(self._add_partition_columns(batch, row_range.file), self._plan)
             except RowError as error:
                 first_row = row_range.first_row + max(rows_decoded - decoded.num_rows, row_range.start)
-                raise error.at(f"{location}, row {first_row + error.row}") from None
+                raise error.with_location(f"{location}, row {first_row + error.row}") from None
             except Error as error:
                 raise Error(f"{location}: {error}") from None
             if batch.num_rows:
-                row_bytes = decoded_size(batch) / batch.num_rows
+                row_bytes = estimate_record_bytes(batch) / batch.num_rows
             else:  # All the decoded rows are before the start of the range.
-                row_bytes = decoded_size(decoded) / max(decoded.num_rows, 1)
+                row_bytes = estimate_record_bytes(decoded) / max(decoded.num_rows, 1)
             rows_that_fit = self._batch_bytes // max(row_bytes, 1)
             self._batch_rows = int(max(1, min(rows_that_fit, self._batch_rows * _GROWTH_FACTOR, max_batch_rows)))
             if row_bytes * batch.num_rows > 2 * self._batch_bytes:

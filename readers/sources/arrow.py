@@ -34,7 +34,7 @@ class ArrowDecoder(RowDecoder):
         schema = schemas.concat_safe(self.schema)
         return self.plan if schema.equals(self.schema) else make_plan(schema)
 
-    def no_rows(self) -> Rows:
+    def empty_rows(self) -> Rows:
         schema = self.concat_plan.schema
         arrays = [pa.nulls(0, type_) for type_ in schema.types]
         return Rows(pa.RecordBatch.from_arrays(arrays, schema=schema), np.zeros(0, np.int64))
@@ -56,7 +56,7 @@ class ArrowDecoder(RowDecoder):
     def remedy(self, error: MismatchError) -> str:
         if not isinstance(error, ShapeError):
             return f"declare it with load(..., nullable=[{quote_name(error.column)}])"
-        node = self.spec.plan.named(error.column or "")[-1]
+        node = self.spec.plan.nodes_named(error.column or "")[-1]
         shape = tuple(None if depth == error.depth else length for depth, length in enumerate(self.spec.shape(node)))
         return f"declare it with load(..., shapes={{{quote_name(error.column)}: {shape}}})"
 

@@ -30,7 +30,7 @@ class Rows:
             return Rows(self.data[index], self.numbers[index])
         return Rows(self.data.take(index), self.numbers[index])
 
-    def valid(self) -> Array | None:
+    def valid_mask(self) -> Array | None:
         """Returns a mask that is False for damaged records, or None if there are no damaged records.
 
         Rows contain damaged records only if the user chose to skip them.
@@ -92,7 +92,7 @@ class RowDecoder(Protocol):
     @property
     def spec(self) -> Spec: ...
 
-    def no_rows(self) -> Rows:
+    def empty_rows(self) -> Rows:
         """Returns empty Rows of the kind that this decoder accepts."""
 
     def columns(self, rows: Rows, view: Spec) -> Columns:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from readers.storage import layout, partitions
-from readers.storage.listing import File, Listing, list_files, shared_length
+from readers.storage.listing import File, Listing, common_path_length, list_files
 from readers.storage.locations import Location, MemoryFileSystem, locate
 from readers.tfrecord.decompress import sniff
 from seqcodecs import Error, Spec
@@ -47,10 +47,10 @@ def as_locations(source: Any, filesystem: Any = None) -> list[Location]:
     return locate(paths, filesystem)
 
 
-def discover(source: Any, filesystem: Any = None, *, unfinished_ok: bool = False) -> Discovered:
+def discover(source: Any, filesystem: Any = None, *, allow_missing_spec: bool = False) -> Discovered:
     """Finds the converted datasets or the data files that `source` names.
 
-    With `unfinished_ok`, the shards of a dataset that has lost its spec are returned as plain files.
+    With `allow_missing_spec`, the shards of a dataset that has lost its spec are returned as plain files.
     """
     if isinstance(source, bytes | bytearray | memoryview | pa.Buffer):
         data = pa.py_buffer(source)
@@ -61,7 +61,7 @@ def discover(source: Any, filesystem: Any = None, *, unfinished_ok: bool = False
     specs = [None if location.info().is_file else layout.read_spec(location) for location in locations]
     if all(specs):
         # A spec lists all shards of its dataset, so there is no need to list the folders.
-        prefix_length = shared_length(locations)
+        prefix_length = common_path_length(locations)
         datasets = []
         for folder, spec in zip(locations, filter(None, specs), strict=True):
             partition = partitions.parse(f"{folder.path}/"[prefix_length:])
@@ -69,7 +69,7 @@ def discover(source: Any, filesystem: Any = None, *, unfinished_ok: bool = False
         return Discovered(datasets)
 
     listing = list_files(locations)
-    datasets, other_files = _group_by_dataset(listing, locations, unfinished_ok)
+    datasets, other_files = _group_by_dataset(listing, locations, allow_missing_spec)
     if datasets:
         if unknown := _first_nonempty(other_files):
             raise Error(f"{unknown.location} cannot be loaded together with the converted dataset {datasets[0].folder}")
@@ -100,7 +100,7 @@ def _first_nonempty(files: list[File]) -> File | None:
 
 
 def _group_by_dataset(
-    listing: Listing, requested: list[Location], unfinished_ok: bool
+    listing: Listing, requested: list[Location], allow_missing_spec: bool
 ) -> tuple[list[StoredDataset], list[File]]:
     """Returns the converted datasets in a listing, and the files that belong to no dataset.
 
@@ -115,7 +115,7 @@ def _group_by_dataset(
     for file in listing.files:
         root = None
         if layout.SHARD.fullmatch(file.location.name):
-            root = _find_dataset_root(file.location.parent, specs, unfinished_ok)
+            root = _find_dataset_root(file.location.parent, specs, allow_missing_spec)
         if root is not None:
             shard_files.setdefault(root, {})[file.location.relative_to(root) or ""] = file
         elif not any(file.location.relative_to(folder) for folder in entire_datasets):
@@ -127,7 +127,7 @@ def _group_by_dataset(
         if marker.name == layout.WORK and marker.parent in split_parents:
             continue  # The folder above the splits needs no spec, because each split has its own.
         if marker.name in (layout.SPEC, layout.WORK):
-            root = _find_dataset_root(marker.parent, specs, unfinished_ok)
+            root = _find_dataset_root(marker.parent, specs, allow_missing_spec)
             if root is not None:
                 shard_files.setdefault(root, {})
 
@@ -164,28 +164,30 @@ def _select_shards(
     return StoredDataset(root, spec, shards, outer_partition)
 
 
-def _find_dataset_root(folder: Location, specs: dict[Location, Spec | None], unfinished_ok: bool) -> Location | None:
+def _find_dataset_root(
+    folder: Location, specs: dict[Location, Spec | None], allow_missing_spec: bool
+) -> Location | None:
     """Returns the nearest folder that has a spec, searching upward through key=value folders.
 
     `specs` caches the spec of each folder that has been visited.
     """
     if folder not in specs:
         specs[folder] = layout.read_spec(folder)
-        if not specs[folder] and _is_unfinished(folder, unfinished_ok):
+        if not specs[folder] and _is_unfinished(folder, allow_missing_spec):
             raise Error(f"{folder} has no {layout.SPEC}, so its conversion did not finish; run that again")
     if specs[folder]:
         return folder
-    return _find_dataset_root(folder.parent, specs, unfinished_ok) if "=" in folder.name else None
+    return _find_dataset_root(folder.parent, specs, allow_missing_spec) if "=" in folder.name else None
 
 
-def _is_unfinished(folder: Location, unfinished_ok: bool) -> bool:
+def _is_unfinished(folder: Location, allow_missing_spec: bool) -> bool:
     """Returns whether a folder that has no spec is the output of an unfinished conversion.
 
-    A spec that the user passes (`unfinished_ok`) can replace a lost spec, but not a spec that was never written.
+    A spec that the user passes (`allow_missing_spec`) can replace a lost spec, but not a spec that was never written.
     """
     if (folder / layout.WORK).exists():
         return True
     if not (folder / layout.INDEXES).exists():
         return False
     # The work folder of a conversion with splits is in the parent of the splits.
-    return not unfinished_ok or (folder.parent / layout.WORK).exists()
+    return not allow_missing_spec or (folder.parent / layout.WORK).exists()

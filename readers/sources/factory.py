@@ -54,7 +54,7 @@ def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> So
     """Opens anything that `load` accepts."""
     if isinstance(source, pa.Table | pa.RecordBatch):
         return _open_table(source, options)
-    discovered = discover(source, filesystem, unfinished_ok=options.spec is not None)
+    discovered = discover(source, filesystem, allow_missing_spec=options.spec is not None)
     return _open_parquet(discovered, options) if discovered.is_parquet else open_records(discovered, options)
 
 

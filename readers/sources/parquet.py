@@ -9,7 +9,7 @@ import numpy as np
 
 from readers.parquet.footers import ParquetFiles
 from readers.parquet.infer import Sample, sample
-from readers.parquet.row_groups import RowGroupReader, RowRange, merge_adjacent, whole_groups
+from readers.parquet.row_groups import RowGroupReader, RowRange, list_row_groups, merge_adjacent
 from readers.sources.arrow import ArrowDecoder
 from readers.sources.base import Rows
 from readers.storage.listing import File
@@ -36,7 +36,7 @@ class ParquetSource(ArrowDecoder):
     @cached_property
     def _row_groups(self) -> list[tuple[RowRange, int]]:
         """Each row group that has rows, with its size in bytes according to the footer."""
-        return list(whole_groups(self.files))
+        return list(list_row_groups(self.files))
 
     @cached_property
     def _block_offsets(self) -> Array:
@@ -60,7 +60,7 @@ class ParquetSource(ArrowDecoder):
     @cached_property
     def spec(self) -> Spec:
         profile = self._sample.profile.finalized(self.plan, self.declared)
-        inferred = "scan" if self._sample.whole else "sample"
+        inferred = "scan" if self._sample.complete else "sample"
         return Spec(self.schema, self.plan.layout, profile, self.rows, inferred=inferred)
 
     @cached_property
@@ -71,7 +71,7 @@ class ParquetSource(ArrowDecoder):
     def block_bytes(self) -> Array:
         footer_bytes = np.array([size for _, size in self._row_groups], np.int64)
         estimate_from_sample = self.block_rows * self._sample.row_bytes
-        estimate_from_footer = footer_bytes * self.files.share
+        estimate_from_footer = footer_bytes * self.files.column_fraction
         # Adding 1 ensures that no block has the size 0.
         return np.maximum(estimate_from_sample, estimate_from_footer).astype(np.int64) + 1
 

@@ -216,7 +216,7 @@ class RecordSource:
             self._decoders = {**newest, id(view): decoder}
         return decoder
 
-    def no_rows(self) -> Rows:
+    def empty_rows(self) -> Rows:
         return Rows(_placeholder_records(0), np.zeros(0, np.int64))
 
     def columns(self, rows: Rows, view: Spec) -> Columns:

@@ -17,7 +17,7 @@ from seqcodecs.arrow.rebuild import cast_batch, join
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile
-from seqcodecs.wire.encoder import decoded_size, split_by_size
+from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class TableSource(ArrowDecoder):
 
     @cached_property
     def block_bytes(self) -> Array:
-        return np.fromiter(map(decoded_size, self._blocks), np.int64)
+        return np.fromiter(map(estimate_record_bytes, self._blocks), np.int64)
 
     @cached_property
     def identity(self) -> str:

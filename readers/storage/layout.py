@@ -53,7 +53,7 @@ def read_journal(folder: Location) -> dict[str, bytes] | None:
         raise Error(f"{folder / JOURNAL} is damaged; remove it, and convert again with --mode overwrite") from None
 
 
-def write_journal(specs: dict[str, bytes]) -> bytes:
+def encode_journal(specs: dict[str, bytes]) -> bytes:
     """Returns the contents of a journal file for these specs."""
     return json.dumps({split: text.decode() for split, text in specs.items()}).encode()
 

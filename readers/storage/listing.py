@@ -37,7 +37,7 @@ class Listing:
 def list_files(sources: Sequence[Location]) -> Listing:
     """Lists each file once: in the order of `sources`, and sorted by path within a folder or glob."""
     expanded = parallel_map(_expand, sources)
-    prefix_length = shared_length([root for root, _ in expanded])
+    prefix_length = common_path_length([root for root, _ in expanded])
     files: dict[Location, File] = {}
     markers = []
     for source, (root, entries) in zip(sources, expanded, strict=True):
@@ -52,7 +52,7 @@ def list_files(sources: Sequence[Location]) -> Listing:
     return Listing(list(files.values()), markers)
 
 
-def shared_length(folders: Sequence[Location]) -> int:
+def common_path_length(folders: Sequence[Location]) -> int:
     """Returns the length of the folders' common path. Only key=value folders below that path count as partitions."""
     length = len(posixpath.commonpath([f"/{folder.path}" for folder in folders]))
     # The common path starts with one slash. The paths of an object store start with none.

@@ -112,7 +112,7 @@ def publish(spool: str, target: Location, work: Location) -> None:
         target.filesystem.move(upload_path, target.path)
 
 
-def publish_once(spool: str, target: Location, work: Location) -> None:
+def publish_content_addressed(spool: str, target: Location, work: Location) -> None:
     """Publishes a file whose name is derived from its content, so `target` may already be a committed file.
 
     If the store cannot replace files atomically, an existing file of the same size is kept.

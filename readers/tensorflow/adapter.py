@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from readers.batching.assemble import cut
+from readers.batching.assemble import cut_batches
 from readers.batching.batch_spec import BatchSpec, SupervisedKeys
 from readers.batching.iterator import BatchConfig, iterate_batch_groups
 from readers.tensorflow.bridge import (
@@ -28,7 +28,7 @@ def to_tensorflow(config: BatchConfig, supervised_keys: SupervisedKeys, device: 
     if decoder not in ("native", "graph"):
         raise UsageError(f'decoder is "native" or "graph", not {decoder!r}')
     count = _count_steps(config)
-    all_batches_full = config.batch_spec.rows or (config.schedule.dropping and not config.may_skip_steps)
+    all_batches_full = config.batch_spec.rows or (config.schedule.drop_remainder and not config.may_skip_steps)
     rows = config.schedule.size if all_batches_full else None
     dataset = (
         read_in_graph(config, supervised_keys, rows)
@@ -61,18 +61,18 @@ def _read_natively(
     specs = specs_of(batch_spec, rows)
     if not batch_spec.pad and not batch_spec.rows:
         return dataset_from_arrays(
-            lambda: iterate_batch_groups(config, cut=cut_stacks),
+            lambda: iterate_batch_groups(config, cut_batches=cut_stacks),
             count,
             stack_dtypes(batch_spec),
             lambda components: supervised_keys.split(build_stack(components, batch_spec)),
             unstacked_specs=supervised_keys.split(specs),
         )
 
-    def cut_batches(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Components]:
-        return [to_components(batch, specs) for batch in cut(columns, edges, batch_spec)]
+    def cut_to_components(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Components]:
+        return [to_components(batch, specs) for batch in cut_batches(columns, edges, batch_spec)]
 
     return dataset_from_arrays(
-        lambda: iterate_batch_groups(config, cut=cut_batches),
+        lambda: iterate_batch_groups(config, cut_batches=cut_to_components),
         count,
         component_dtypes(specs),
         lambda components: supervised_keys.split(from_components(components, specs)),

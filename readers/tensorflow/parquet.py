@@ -120,7 +120,7 @@ def _open_files(files: Any, wanted: list[Field] | None, rows: int | None) -> _Op
     origin = full_source.locate_row(0).rpartition(", ")[0] if full_source.rows else "the files"  # For error messages.
     name_only = [field.name for field in wanted if field == Field(field.name)]
     fields = [_resolve_field(field, files, plan, origin) for field in wanted if field.name not in name_only]
-    leaves = [plan.named(field.name)[-1] for field in fields if field.name in plan.by_name]
+    leaves = [plan.nodes_named(field.name)[-1] for field in fields if field.name in plan.by_name]
     # The source accepts any lengths and nulls in declared fields, so that they are checked only against their Field.
     options = LoadOptions(
         columns=[*name_only, *(leaf.name for leaf in leaves)] or full_source.schema.names[:1],
@@ -138,11 +138,11 @@ def _resolve_field(field: Field, files: Any, plan: Plan, origin: str) -> Field:
         if field.default is None or field.dtype is None:
             raise Error(f"{origin}: {no_such_column(field.name, plan.schema)}; or give its Field a dtype and a default")
         return field
-    leaf = plan.named(field.name)[-1]
+    leaf = plan.nodes_named(field.name)[-1]
     if field.dtype is None:
         if leaf.depth and not field.ragged_rank and field.shape is None:
             spec = open_source(files, LoadOptions(columns=[field.name])).spec
-            shape = spec.shape(spec.plan.named(field.name)[-1])
+            shape = spec.shape(spec.plan.nodes_named(field.name)[-1])
             # Every level down to the innermost one of varying length is ragged.
             rank = max((level + 1 for level, length in enumerate(shape) if length is None), default=0)
             field = replace(field, ragged_rank=rank, shape=[length for length in shape[rank:] if length])
@@ -205,7 +205,7 @@ def _read_batches(opened: _OpenedFiles, specs: Specs, batch_starts: range) -> Ge
                     for field, default in zip(opened.fields, defaults, strict=True)
                 }
             except RowError as error:
-                raise error.at(source.locate_row(first_row + error.row)) from None
+                raise error.with_location(source.locate_row(first_row + error.row)) from None
             yield to_components(batch | declared, specs)
 
 
@@ -213,7 +213,7 @@ def _leaf_rows(batch: Mapping[str, Any], field: Field, plan: Plan, rows: int) ->
     """Returns the field's rows in a batch. If the column is missing or has no type, every row is null."""
     dtype = field.dtype.as_numpy_dtype
     depth = field.ragged_rank + len(field.shape or ())
-    leaf = plan.named(field.name)[-1] if field.name in plan.by_name else None
+    leaf = plan.nodes_named(field.name)[-1] if field.name in plan.by_name else None
     if leaf is None or _is_untyped(leaf):
         entry_counts = [rows, *[0] * depth]  # Null rows are empty, so the inner levels have no entries.
         lengths = [np.zeros(count, np.int64) for count in entry_counts[:-1]]

@@ -101,23 +101,23 @@ def read_chunks(
             searching = _ends_in_frame_search(frames, pending_bytes) and restart_offset is None
             if searching:  # Keep the damaged frame pending, and split it again with twice as much data.
                 frames = Frames(frames.offsets[:-1], frames.lengths[:-1], int(frames.offsets[-1]), 0)
-            pending = [data[frames.consumed :]]
-            pending_bytes -= frames.consumed
-            needed_bytes = 2 * pending_bytes if searching else frames.wanted
+            pending = [data[frames.consumed_bytes :]]
+            pending_bytes -= frames.consumed_bytes
+            needed_bytes = 2 * pending_bytes if searching else frames.next_frame_bytes
             yield Chunk(data, frames, bytes_before, None if pending_bytes else restart_offset)
-            bytes_before += frames.consumed
+            bytes_before += frames.consumed_bytes
 
             # Check that a large frame fits in the data before buffering it.
             needed_end = bytes_before + needed_bytes
-            if total_bytes is None and frames.wanted > _MAX_UNVERIFIED_BYTES and needed_end > verified_bytes:
+            if total_bytes is None and frames.next_frame_bytes > _MAX_UNVERIFIED_BYTES and needed_end > verified_bytes:
                 # Counting twice as far as needed keeps the total work proportional to the file's size.
                 verified_bytes = _count_decompressed_bytes(file, compression, start, stop, 2 * needed_end)
                 if needed_end > verified_bytes:
                     total_bytes = verified_bytes
-            if total_bytes is not None and bytes_before + max(pending_bytes, frames.wanted) > total_bytes:
+            if total_bytes is not None and bytes_before + max(pending_bytes, frames.next_frame_bytes) > total_bytes:
                 pending = []
                 pending_bytes = 0
-                final_damage = TRUNCATED if frames.wanted else BAD_COMPRESSION
+                final_damage = TRUNCATED if frames.next_frame_bytes else BAD_COMPRESSION
                 break
     except _STREAM_ERRORS:  # type: ignore[misc]
         final_damage = BAD_COMPRESSION
@@ -125,7 +125,7 @@ def read_chunks(
         data = np.concatenate(pending, out=allocate(pending_bytes))
         frames = split_frames(data, last=final_damage is None)
         yield Chunk(data, frames, bytes_before)
-        bytes_before += frames.consumed
+        bytes_before += frames.consumed_bytes
     if final_damage:
         yield Chunk(allocate(0), Frames(np.zeros(1, np.int64), np.array([final_damage]), 0, 0), bytes_before)
 
@@ -137,7 +137,7 @@ def _ends_in_frame_search(frames: Frames, size: int) -> bool:
     """
     if not len(frames.lengths) or frames.lengths[-1] not in _BAD_HEADER_CODES:
         return False
-    return frames.consumed == size and size - int(frames.offsets[-1]) < _MAX_UNVERIFIED_BYTES
+    return frames.consumed_bytes == size and size - int(frames.offsets[-1]) < _MAX_UNVERIFIED_BYTES
 
 
 def _count_decompressed_bytes(file: pa.NativeFile, compression: Compression, start: int, stop: int, limit: int) -> int:

@@ -97,7 +97,7 @@ def scan_index(chunks: Iterable[Chunk], compression: Compression, size: int) -> 
     boundaries = [_Boundary(0, 0, 0)]
     for chunk in chunks:
         if len(chunk.frames.offsets):
-            cutter.add(np.append(chunk.frames.offsets[1:], chunk.frames.consumed))
+            cutter.add(np.append(chunk.frames.offsets[1:], chunk.frames.consumed_bytes))
         if chunk.restart_offset and cutter.bytes - boundaries[-1].raw_bytes >= BLOCK_BYTES:
             boundaries.append(_Boundary(chunk.restart_offset, cutter.bytes, cutter.rows))
     if compression is Compression.NONE:

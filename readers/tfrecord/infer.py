@@ -25,7 +25,7 @@ def sample(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool) -> 
                 if len(shard_records.records):
                     found_records = True
                     yield shard_records
-                bytes_read = shard_records.chunk.bytes_before + shard_records.chunk.frames.consumed
+                bytes_read = shard_records.chunk.bytes_before + shard_records.chunk.frames.consumed_bytes
                 if not scan and bytes_read >= _SAMPLE_BYTES // len(sampled_shards):
                     break
         if found_records:

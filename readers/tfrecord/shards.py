@@ -86,7 +86,7 @@ class ShardRecords:
         except RowError as error:
             if remedy and isinstance(error, MismatchError):
                 error = error.with_remedy(remedy(error))
-            raise error.at(f"{self.shard.location}, record {self.numbers[first + error.row]}") from None
+            raise error.with_location(f"{self.shard.location}, record {self.numbers[first + error.row]}") from None
         except Error as error:
             raise Error(f"{self.shard.location}: {error}{advice}") from None
 

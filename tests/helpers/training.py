@@ -90,7 +90,7 @@ def reader_threads():
     return {thread for thread in threading.enumerate() if thread.name.startswith("seqrecords")}
 
 
-def settled(measure):
+def wait_until_stable(measure):
     """Returns the value of `measure()` after background threads have stopped changing it."""
     before = None
     while (now := measure()) != before:
@@ -113,7 +113,7 @@ class _CountedFile(io.FileIO):
         return count
 
 
-class Meter(fs.FSSpecHandler):
+class CountingFileSystem(fs.FSSpecHandler):
     """The local disk as a `filesystem=` that counts the bytes read. It cannot write."""
 
     def __init__(self):

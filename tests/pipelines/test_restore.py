@@ -56,7 +56,7 @@ def test_types_that_parquet_lacks_keep_their_values(tmp_path):
 @pytest.fixture
 def large(tmp_path, monkeypatch):
     """Returns a folder of records that `restore` writes as several row groups and files."""
-    monkeypatch.setattr(to_parquet, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(to_parquet, "_ROW_GROUP_BYTES", 1)
     monkeypatch.setattr(to_parquet, "_FILE_BYTES", 100)
     convert(pa.table({"id": range(100), "blob": [bytes(250_000)] * 100}), tmp_path / "records")
     return tmp_path / "records"

@@ -17,11 +17,11 @@ from seqcodecs.profile import is_ordered
 from seqcodecs.schema import arrow_types
 
 
-def flatten(batch: pa.RecordBatch, plan: Plan, *, keep_doubles: bool = False, finite: bool = False) -> Columns:
+def flatten(batch: pa.RecordBatch, plan: Plan, *, keep_doubles: bool = False, check_overflow: bool = False) -> Columns:
     """Returns the rows of the batch as Columns. A field that is missing from the batch is null.
 
     With `keep_doubles`, doubles are not rounded for a float32 leaf, because the encoder will round them.
-    With `finite`, it is an error if a finite number would become infinite in a narrower float type.
+    With `check_overflow`, it is an error if a finite number would become infinite in a narrower float type.
     """
     columns = Columns(plan, batch.num_rows, [])
     # The arrays that are not flattened yet, by the index of their parent node and then by field name. A list's
@@ -41,7 +41,7 @@ def flatten(batch: pa.RecordBatch, plan: Plan, *, keep_doubles: bool = False, fi
                 pending[node.index] = dict(zip([field.name for field in array.type], array.flatten(), strict=True))
             else:
                 column = _flatten_leaf(array, node, keep_doubles)
-                if finite and node.type is Type.FLOAT and array.type != node.arrow:
+                if check_overflow and node.type is Type.FLOAT and array.type != node.arrow:
                     refuse_overflow(columns, node, _flatten_numbers(array, column.nulls).values, "choose a wider type")
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
             raise Error(

@@ -41,7 +41,7 @@ def cast_batch(
     if batch.schema.equals(plan.schema) and not categories:
         return batch
     arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-    ordered_columns = {plan.named(name)[0].column for name, _ in categories or ()}
+    ordered_columns = {plan.nodes_named(name)[0].column for name, _ in categories or ()}
     fields_to_cast = [
         field
         for field in plan.schema
@@ -49,7 +49,7 @@ def cast_batch(
     ]
     if fields_to_cast:
         cast_plan = plan if len(fields_to_cast) == len(plan.schema) else make_plan(pa.schema(fields_to_cast))
-        columns = flatten(batch, cast_plan, finite=True)
+        columns = flatten(batch, cast_plan, check_overflow=True)
         try:
             rebuilt = rebuild(columns, {**columns.categories, **(categories or {})})
         except _UnknownCategoryError:

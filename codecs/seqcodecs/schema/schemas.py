@@ -22,7 +22,7 @@ class TypeConflictError(Error):
         self.first = first
         self.second = second
 
-    def between(self, first_source: str, second_source: str) -> Error:
+    def with_sources(self, first_source: str, second_source: str) -> Error:
         """Returns the error to show to the user, which says where each of the two types was found."""
         width = max(len(self.first), len(self.second))
         return Error(
@@ -99,7 +99,7 @@ def _concat_safe_field(field: pa.Field, large: bool) -> pa.Field:
     return field.with_type(arrow_types.without_view(type_))
 
 
-def may_name(name: str, column: str) -> bool:
+def may_refer_to(name: str, column: str) -> bool:
     """Returns whether `name` is the name of the column, or could be the name of a field in the column."""
     return f"{name}.".startswith(f"{column}.")
 

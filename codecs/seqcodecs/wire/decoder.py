@@ -34,7 +34,7 @@ def decode(records: Iterable[bytes], spec: Spec) -> pa.Table:
         try:
             tables.append(decoder.table(copied[rows]))
         except RowError as error:
-            raise error.at(f"record {rows.start + error.row}") from None
+            raise error.with_location(f"record {rows.start + error.row}") from None
     return pa.concat_tables(tables)
 
 

@@ -39,7 +39,7 @@ def encode(table: Any, spec: Spec) -> list[bytes]:
             check(columns, spec.profile.lengths, spec.profile.nulls)
             records += encoder.encode(columns).records()
         except RowError as error:
-            raise error.at(f"row {len(records) + error.row}") from None
+            raise error.with_location(f"row {len(records) + error.row}") from None
     return records
 
 
@@ -115,7 +115,7 @@ def split_by_size(table: pa.Table | pa.RecordBatch, max_bytes: int = BATCH_BYTES
     """Yields the rows in batches of about `max_bytes` or less, without copying. No batch is empty."""
     batches = table.to_batches() if isinstance(table, pa.Table) else [table]
     for batch in batches:
-        size = decoded_size(batch)
+        size = estimate_record_bytes(batch)
         if size <= 2 * max_bytes or batch.num_rows == 1:
             if batch.num_rows:
                 yield batch
@@ -125,13 +125,13 @@ def split_by_size(table: pa.Table | pa.RecordBatch, max_bytes: int = BATCH_BYTES
             sliced = batch.slice(start, rows_per_slice)
             # Rows differ in size, so a slice may still be too large. But if the slice is hardly smaller than the
             # batch, its size may come from shared data such as a dictionary, and cutting it again would not help.
-            if decoded_size(sliced) < size * 0.9:
+            if estimate_record_bytes(sliced) < size * 0.9:
                 yield from split_by_size(sliced, max_bytes)
             else:
                 yield sliced
 
 
-def decoded_size(batch: pa.RecordBatch) -> int:
+def estimate_record_bytes(batch: pa.RecordBatch) -> int:
     """Estimates how many bytes the rows take as records."""
     try:
         size = batch.nbytes

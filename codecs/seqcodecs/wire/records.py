@@ -73,8 +73,8 @@ class Frames:
 
     offsets: Array  # Where each frame starts.
     lengths: Array  # The length of each frame's record, or a key of DAMAGE.
-    consumed: int  # The number of bytes up to the end of the last of these frames.
-    wanted: int  # The size of the incomplete frame that follows, or 0 if it is unknown.
+    consumed_bytes: int  # The number of bytes up to the end of the last of these frames.
+    next_frame_bytes: int  # The size of the incomplete frame that follows, or 0 if it is unknown.
 
 
 def split_frames(data: Array, *, last: bool) -> Frames:
@@ -82,8 +82,8 @@ def split_frames(data: Array, *, last: bool) -> Frames:
 
     `last` means that no more data follows. Otherwise, an incomplete frame at the end is not consumed.
     """
-    offsets, lengths, consumed, wanted = _native.split(data, last)
-    return Frames(np.frombuffer(offsets, np.int64), np.frombuffer(lengths, np.int64), consumed, wanted)
+    offsets, lengths, consumed_bytes, next_frame_bytes = _native.split(data, last)
+    return Frames(np.frombuffer(offsets, np.int64), np.frombuffer(lengths, np.int64), consumed_bytes, next_frame_bytes)
 
 
 def starts_with_frame(data: bytes) -> bool:

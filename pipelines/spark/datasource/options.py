@@ -11,7 +11,7 @@ from typing import Any
 
 from seqcodecs.errors import UsageError
 
-from ...job.options import Options, make_options, takes_several
+from ...job.options import Options, make_options, takes_multiple_values
 
 _RECORD_TYPES = {"sequenceexample": "sequence-example", "example": "example", "bytearray": None}
 _CODECS = {
@@ -64,7 +64,7 @@ def parse_write_options(spark_options: Mapping[str, str], overwrite: bool) -> Op
         field = fields.get(name.replace("_", ""))
         if field is None:
             options[name] = text  # `make_options` reports the unknown name.
-        elif not takes_several(field):
+        elif not takes_multiple_values(field):
             options[field.name] = text
         elif "=" in field.metadata["metavar"]:  # Shapes and splits are separated by spaces.
             options[field.name] = text.split()

@@ -115,7 +115,7 @@ def _add_partition_columns(scan: Scan, batch: pa.RecordBatch, file: InputFile) -
 
 
 def _cast_to_output(scan: Scan, batch: pa.RecordBatch) -> pa.RecordBatch:
-    columns = flatten(batch, scan.plan, finite=True)
+    columns = flatten(batch, scan.plan, check_overflow=True)
     try:
         check(columns, {}, scan.nullable_nodes)
     except NullError as error:

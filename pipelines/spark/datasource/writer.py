@@ -51,7 +51,7 @@ class _Writer(ShippedObject, DataSourceArrowWriter):
         return _Message(write_partition(self.transaction.job, receive_batches(iterator, self.names)))
 
     def commit(self, messages: list[_Message]) -> None:
-        commit(self.transaction, [message.content for message in messages], once=False)
+        commit(self.transaction, [message.content for message in messages], skip_repeated_append=False)
 
     def abort(self, messages: list[_Message | None]) -> None:
         abort(self.transaction)

@@ -37,7 +37,7 @@ def read_in_graph(config: BatchConfig, supervised_keys: SupervisedKeys, rows: in
     first_row, row_count = 0, config.chain.source.rows
     # Each operation is a slice or a worker's share, so together they select one range of rows.
     for operation in config.chain.ordering:
-        selected: Any = operation.of(row_count) if isinstance(operation, order.WorkerShare) else operation
+        selected: Any = operation.to_slice(row_count) if isinstance(operation, order.WorkerShare) else operation
         first_row, row_count = first_row + selected.start, selected.stop - selected.start
     read_epoch = partial(_read_epoch, shards, first_row, schedule)
     if config.start == config.stop:

@@ -14,7 +14,7 @@ from apache_beam.runners.runner import create_runner
 import pipelines
 import readers
 from pipelines.beam import ReadRecords, WriteRecords
-from pipelines.beam.runners import stage
+from pipelines.beam.runners import stage_package
 from pipelines.remote.errors import from_text
 from readers.storage.locations import locate
 from seqcodecs import Error, _native
@@ -143,7 +143,7 @@ def test_local_paths_stop_it_before_anything_is_staged_or_written(s3, source, se
 
 def staged(*flags):
     options = PipelineOptions(flags)
-    stage(create_runner("DataflowRunner"), options, [])
+    stage_package(create_runner("DataflowRunner"), options, [])
     return [Path(package).name for package in options.view_as(SetupOptions).extra_packages or ()]
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import pipelines
 import readers
-from pipelines.beam.runners import configure
+from pipelines.beam.runners import configure_runner
 from pipelines.convert import main
 from pipelines.tasks.inputs import TableFragment
 from pipelines.tasks.plan import Part
@@ -45,7 +45,7 @@ def test_rows_and_bytes_are_metrics(source, monkeypatch, capsys, caplog):
 
 @pytest.mark.parametrize("flags", [[], ["--runner", "DirectRunner"]], ids=str)
 def test_the_default_runner_needs_no_download_and_gets_the_worker_count(flags):
-    runner, options = configure(flags, 3)
+    runner, options = configure_runner(flags, 3)
     assert type(runner).__name__ == "FnApiRunner"
     assert options.get_all_options()["direct_num_workers"] == 3
 

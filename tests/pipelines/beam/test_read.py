@@ -51,7 +51,7 @@ def example(number, **more):
 def test_a_large_shard_is_read_in_ranges_of_blocks(tmp_path, collect, monkeypatch):
     table = pa.table({"id": range(350), "blob": [bytes([i % 256]) * 10_000 for i in range(350)]})
     spec = pipelines.to_records(table, tmp_path, shards=1, quiet=True)
-    monkeypatch.setattr(read, "PIECE_BYTES", 600_000)  # This gives more ranges than there are blocks.
+    monkeypatch.setattr(read, "RANGE_BYTES", 600_000)  # This gives more ranges than there are blocks.
     tables, counts = collect(tmp_path)
     assert len(tables) == 4
     assert_same_table(pa.concat_tables(tables).sort_by("id"), table)

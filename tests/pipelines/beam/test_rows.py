@@ -12,7 +12,7 @@ import pytest
 from apache_beam.utils.timestamp import Timestamp
 
 from pipelines.beam.rows import to_batch
-from pipelines.beam.schema import require_fit, widest
+from pipelines.beam.schema import check_batch, unify_schemas
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.plan import make_plan
@@ -30,9 +30,9 @@ def written(values, type_=None, *, each=False):
     given = pa.schema([]) if type_ is None else pa.schema([type_ if isinstance(type_, pa.Field) else ("c", type_)])
     rows = [{"c": value} for value in values]
     batches = [to_batch(some, given) for some in ([[row] for row in rows] if each else [rows])]
-    schema = given or widest(batch.schema for batch in batches)
+    schema = given or unify_schemas(batch.schema for batch in batches)
     for batch in batches:
-        require_fit(batch, schema, chosen=False)
+        check_batch(batch, schema, columns_selected=False)
     return pa.Table.from_batches([cast_batch(batch, make_plan(schema)) for batch in batches])["c"]
 
 

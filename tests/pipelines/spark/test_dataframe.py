@@ -142,6 +142,6 @@ def test_what_is_not_a_bounded_frame_is_refused(spark, tmp_path):
         write(pa.table({"id": [1]}), tmp_path / "out")
     with pytest.raises(Error, match="foreachBatch"):
         write(spark.readStream.format("rate").load(), tmp_path / "out")
-    with pytest.raises(Error, match="id"):
+    with pytest.raises(Error, match=r"'id'.* rename one"):
         write(numbers(spark).select("id", "id"), tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -109,7 +109,7 @@ def test_where_reads_only_the_matching_folders():
     ("where", "message"),
     [
         (pc.field("id") == 1, r"keys day \(string\): it names another"),
-        (pc.field("day") > 1, "day"),
+        (pc.field("day") > 1, r"keys day \(string\): .*no kernel matching"),
         ("day", "expression"),
     ],
     ids=["another column", "another type", "text"],

@@ -13,9 +13,18 @@ from pathlib import Path
 import pytest
 
 import readers
-from readers.device import AHEAD, prefetch_batches
+from readers.device import PREFETCH_BATCHES, prefetch_batches
 from seqcodecs import Error
-from tests.helpers.training import FILE_KINDS, KINDS, Meter, heavy, ids_of, reader_threads, settled, store
+from tests.helpers.training import (
+    FILE_KINDS,
+    KINDS,
+    CountingFileSystem,
+    heavy,
+    ids_of,
+    reader_threads,
+    store,
+    wait_until_stable,
+)
 
 ROWS = 4000
 BYTES = ROWS * 1024
@@ -83,7 +92,7 @@ def test_ctrl_c_reaches_a_loop_that_waits_and_ends_the_threads(data, started):
             list(data.map(interrupting).batches(64, epochs=20))
     finally:
         signal.signal(signal.SIGINT, usual)
-    assert not settled(started)
+    assert not wait_until_stable(started)
 
 
 def test_two_loops_over_the_same_batches_do_not_disturb_each_other(data):
@@ -118,10 +127,10 @@ def test_a_file_that_vanishes_is_named(kind, tmp_path, started):
 @pytest.mark.parametrize("kind", FILE_KINDS)
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_reading_waits_for_a_slow_consumer(sources, kind, shuffled):
-    data = (meter := Meter()).load(sources[kind])
+    data = (meter := CountingFileSystem()).load(sources[kind])
     batches = iter((data.shuffle(0, buffer_bytes=1_000_000) if shuffled else data).batches(64, epochs=1000))
     next(batches)
-    assert BYTES / 2 < settled(lambda: meter.bytes) < 40 * BYTES
+    assert BYTES / 2 < wait_until_stable(lambda: meter.bytes) < 40 * BYTES
     batches.close()
 
 
@@ -166,6 +175,6 @@ def test_prefetching_runs_a_few_batches_ahead_and_closes_its_source(sources, sta
     moved = []
     batches = prefetch_batches(iter(readers.load(sources["records"]).batches(64, epochs=None)), moved.append)
     next(batches)
-    assert settled(lambda: len(moved)) == 1 + AHEAD
+    assert wait_until_stable(lambda: len(moved)) == 1 + PREFETCH_BATCHES
     batches.close()
     assert not started()

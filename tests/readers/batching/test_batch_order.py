@@ -13,7 +13,7 @@ import pytest
 import pipelines
 import readers
 from seqcodecs import Error
-from tests.helpers.training import FILE_KINDS, KINDS, Meter, heavy, ids_of, joined, plain, sequences, store
+from tests.helpers.training import FILE_KINDS, KINDS, CountingFileSystem, heavy, ids_of, joined, plain, sequences, store
 
 ROWS, HEAVY_ROWS = 103, 8000
 TABLE = sequences(ROWS)
@@ -132,7 +132,7 @@ def test_too_few_rows_are_an_error_on_every_worker_unless_the_remainder_is_padde
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_worker_reads_about_its_share_of_the_bytes(heavies, kind, shuffled):
     for index in (0, 3):
-        data = (meter := Meter()).load(heavies[kind])
+        data = (meter := CountingFileSystem()).load(heavies[kind])
         list((data.shuffle(0, buffer_bytes=1_000_000) if shuffled else data).shard(index, 4).batches(256))
         assert 0.2 < meter.bytes / size_of(heavies[kind]) < 0.3
 
@@ -140,7 +140,7 @@ def test_a_worker_reads_about_its_share_of_the_bytes(heavies, kind, shuffled):
 @pytest.mark.parametrize("compression", ["none", "gzip"])
 def test_a_worker_reads_only_part_of_a_single_file(compression, tmp_path):
     pipelines.to_records(heavy(12_000), tmp_path / "one", shards=1, compression=compression, quiet=True)
-    list((meter := Meter()).load(str(tmp_path / "one")).shuffle(0).shard(2, 4).batches(256))
+    list((meter := CountingFileSystem()).load(str(tmp_path / "one")).shuffle(0).shard(2, 4).batches(256))
     assert 0.2 < meter.bytes / size_of(tmp_path / "one") < 0.42
 
 
@@ -179,7 +179,7 @@ def test_endless_batches_continue_as_more_epochs_would(data):
 
 @pytest.mark.parametrize("kind", FILE_KINDS)
 def test_resuming_rereads_at_most_one_shuffle_buffer(heavies, kind):
-    data = (meter := Meter()).load(heavies[kind])
+    data = (meter := CountingFileSystem()).load(heavies[kind])
     rest = list(data.shuffle(0, buffer_bytes=2_000_000).batches(250, epochs=2, start=32 + 30))
     assert len(rest) == 2
     assert meter.bytes < 0.4 * size_of(heavies[kind])
@@ -199,7 +199,7 @@ def test_skipped_records_move_no_other_row_and_only_padding_keeps_an_empty_step(
     assert [batch["id"][batch["row.mask"]].tolist() for batch in data.batches(2, remainder="pad")] == [[0], [], [4, 5]]
 
 
-def test_a_state_is_valid_for_every_worker_a_new_process_and_more_epochs(source):
+def test_a_state_is_valid_for_every_worker_and_more_epochs(source):
     def share(index):
         return readers.load(source).shuffle(0, buffer_bytes=9000).shard(index, 2)
 
@@ -274,7 +274,7 @@ def test_a_row_or_a_slice_reads_only_its_blocks(heavies, kind):
         (lambda data: data.shuffle(0)[5], 1),
         (lambda data: list(data.shuffle(0)[5:8].batches(2)), 3),
     ):
-        take((meter := Meter()).load(heavies[kind]))
+        take((meter := CountingFileSystem()).load(heavies[kind]))
         assert 0 < meter.bytes < (blocks + 0.75) * block  # Parquet reads its footer again.
 
 

@@ -69,7 +69,7 @@ def test_any_operations_give_as_many_distinct_rows_as_were_counted(history, numb
     blocks, steps = history
     rows = epoch(blocks, steps, number)
     assert len(rows) == len(set(rows)) == order.count_rows(blocks.rows, steps)[0]
-    assert len({bool(buffer.picks) for buffer in order.epoch_buffers(blocks, steps, number)}) <= 1
+    assert len({bool(buffer.selections) for buffer in order.epoch_buffers(blocks, steps, number)}) <= 1
 
 
 @given(histories(), st.integers(1, 5), st.integers(0, 3))

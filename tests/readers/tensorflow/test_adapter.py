@@ -15,7 +15,7 @@ import readers
 import seqcodecs
 from readers.tensorflow import bridge
 from tests.helpers.tensors import assert_same_batch, assert_same_batches
-from tests.helpers.training import as_list, heavy, joined, reader_threads, settled
+from tests.helpers.training import as_list, heavy, joined, reader_threads, wait_until_stable
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_dropping_the_iterator_ends_the_threads(data, device):
         next(iterator)
     assert reader_threads() - before
     del iterator
-    assert not settled(reader_threads) - before
+    assert not wait_until_stable(reader_threads) - before
 
 
 def test_an_error_in_the_background_reaches_the_caller_and_does_not_turn_into_an_end(data):

@@ -8,7 +8,7 @@ import pipelines
 import readers
 import seqcodecs
 from tests.helpers.tensors import assert_same_batches
-from tests.helpers.training import Meter, ids_of
+from tests.helpers.training import CountingFileSystem, ids_of
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +103,7 @@ def test_a_row_that_does_not_fit_is_named_by_its_file(tmp_path):
         (lambda ids: readers.load(ids, on_error="skip"), "skip"),
         (lambda ids: readers.load(pa.table({"id": [1]})), "Parquet or a table"),
         (lambda ids: readers.load(min(ids.glob("part-*")).read_bytes()), "outside a converted dataset"),
-        (lambda ids: Meter().load(ids), "no file system"),
+        (lambda ids: CountingFileSystem().load(ids), "no file system"),
     ],
 )
 def test_what_needs_python_is_refused(ids, make, named):
