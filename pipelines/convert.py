@@ -25,7 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parsed, beam_options = parser.parse_known_args(arguments)
     options = vars(parsed)
     if parsed.transform and os.getcwd() not in sys.path:
-        # `python -m` also finds modules there. A project's own package `pipelines` has to come before the alias.
+        # Finds a transform in the working directory, as `python -m` does. If that directory has a package `pipelines`,
+        # it must come before the `pipelines` that seqrecords installs.
         sys.path.insert(0 if os.path.exists("pipelines/__init__.py") else len(sys.path), os.getcwd())
 
     def convert() -> None:

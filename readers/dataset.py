@@ -154,7 +154,7 @@ class Dataset:
         slices = takewhile(lambda operation: isinstance(operation, Slice), self._chain.ordering)
         unshuffled = Dataset(Chain(self._chain.source, (*slices, *self._chain.maps)))
         sample = unshuffled[:_MAP_SAMPLE_ROWS].to_arrow()
-        return self._then(make_map(self.spec, sample, Function(function, format), schema, nullable))
+        return self._then(make_map(self._chain.decoder, sample, Function(function, format), schema, nullable))
 
     def to_arrow(self) -> pa.Table:
         """Returns all rows as a Table. For a converted dataset, this equals the table that was converted."""

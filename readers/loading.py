@@ -38,8 +38,8 @@ def load(
         where: A pyarrow expression on the keys of key=value folders. It selects files, and never filters the rows
             inside a file.
         spec: A `Spec`, its JSON as text or as a dict, the path of its file, or a dataset's folder. For a converted
-            dataset, only the shards that this spec lists are read. For any other source, it is used instead of an
-            inferred spec.
+            dataset, only the shards that this spec lists are read. For other tools' TFRecords, it replaces
+            inference. For Parquet and Tables, it gives the types and shapes.
         shapes: The list lengths of each column, where None means any length: `{"frames": (None, 128)}`.
         nullable: The columns that may contain nulls.
         on_error: What to do with a damaged record. "raise" raises an error. "skip" skips the record with a warning,

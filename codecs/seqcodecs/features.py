@@ -28,7 +28,7 @@ def _describe_feature(key: Key, plan: Plan, profile: Profile) -> dict[str, Any]:
     # In feature_lists, the outermost list is the FeatureList itself, so it is not part of a Feature's shape.
     first_depth = 1 if key.in_feature_lists else 0
     shape = [profile.lengths[list_id] for list_id in list_ids[first_depth:]]
-    # Where a Feature is left out for a null, a default would turn that null into a zero.
+    # A null may be stored as a missing Feature. A fixed-length feature would parse that as a zero, so it is ragged.
     may_be_absent = not shape and node.id in profile.nulls and (not key.in_feature_lists or plan.layout.foreign)
     if None in shape or may_be_absent:
         partitions = [f"{node.name}#len{level}" for level in range(first_depth + 1, node.depth)]

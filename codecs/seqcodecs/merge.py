@@ -63,7 +63,7 @@ def require_readable(stored: Plan, wider: Plan, name: str) -> list[Node]:
 def _is_wire_compatible(old: Node, new: Node) -> bool:
     """Returns whether the values that were stored for `old` can be read as values of `new`."""
     if old.arrow == pa.null() and new.is_leaf:
-        # A leaf of the null type has no keys at depth 0. Inside a list, it is stored as an Int64List.
+        # Records leave out a null at depth 0. Inside a list, a leaf of the null type is stored as an Int64List.
         return not old.depth or new.type is Type.INT
     if pa.types.is_temporal(old.arrow):
         return old.arrow == new.arrow

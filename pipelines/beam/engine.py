@@ -28,7 +28,7 @@ from .transport import Payload
 
 
 def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks | DeferredJob:
-    """Sets up the runner. Returns Deferred if the driver will not wait for the job to run."""
+    """Sets up the runner. Returns a DeferredJob if the driver will not wait for the job to run."""
     runner, options = configure_runner(arguments, job.options.workers)
     sources = package.user_sources(job.transform.call) if job.transform else {}
     payload = Payload.of(job, sources)

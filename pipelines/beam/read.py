@@ -55,7 +55,7 @@ class ReadRecords(beam.PTransform):
 
 @dataclass(frozen=True)
 class _BlockRange:
-    """Range number `index` of the `count` equal ranges into which a shard's blocks are divided."""
+    """A shard's blocks are divided into `count` equal ranges. This is the range with the number `index`."""
 
     shard: ShardFile
     index: int

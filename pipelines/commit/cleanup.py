@@ -53,7 +53,7 @@ def _parent_folders(paths: Collection[str]) -> set[str]:
 def _remove_work_files(output: Location, work: Location) -> None:
     """Removes the work folders of all jobs, the journal and the commit markers.
 
-    The commit marker is removed last. While it exists, the command that committed can run again to finish the clean-up.
+    The work folders go first. While the commit marker exists, the same command can run again to finish the clean-up.
     """
     discard_spools(work)
     work_root = work.parent

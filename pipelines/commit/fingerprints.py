@@ -62,7 +62,8 @@ def take_fingerprints(
         file_states = [(file.location.path, file.size, file.modified, file.partition) for file in files]
         version = _digest(inputs, file_states, transform_version)
 
-    # `engine`, `workers` and `quiet` do not change the output. `like` and `transform` are hashed by their content.
+    # `engine`, `workers` and `quiet` do not change the output. `like` is hashed as JSON below, and
+    # `transform` is part of `version`.
     output_options = replace(options, engine="local", workers=None, quiet=False, like=None, transform=None)
     like_json = like.to_json() if like else None
     command = _digest(inputs, version, output_options, str(schema), like_json)

@@ -23,7 +23,7 @@ class Change(NamedTuple):
     specs: Mapping[str, Spec]  # The spec of each split. It still lists the shards from before the change.
     added: Sequence[tuple[str, Shard]] = ()  # Pairs of split and shard.
     removed: Collection[Shard] = ()
-    is_empty: bool = False  # If True, the spec files stay as they are, and the commit only cleans up.
+    changes_nothing: bool = False  # If True, the spec files stay as they are, and the commit only cleans up.
 
     def new_spec(self, split: str) -> Spec:
         """Returns the spec of a split with the shards that it has after the change."""

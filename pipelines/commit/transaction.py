@@ -97,6 +97,8 @@ def execute(
 
     Returns the spec, the sum of all receipts, and the sum of the earlier receipts. If the stages of a transaction run
     in different processes, call `begin`, `commit` and `abort` instead.
+
+    If `resumable` is False, the work is removed after every kind of failure.
     """
     try:
         earlier_receipts = begin(transaction)
@@ -143,18 +145,22 @@ def commit(
     append_digests = (
         transaction.fingerprints.append_digests(total) if job.options.mode == "append" and skip_repeated_append else ()
     )
-    if not modes.is_repeated_append(stored, append_digests):
-        return commit_change(transaction, modes.plan_change(job, stored, total, append_digests))
-    spec = commit_change(transaction, modes.Change(stored, is_empty=True))
-    _warn_of_repeated_append(job)
-    return spec
+    if modes.is_repeated_append(stored, append_digests):
+        specs = commit_change(transaction, modes.Change(stored, changes_nothing=True))
+        _warn_of_repeated_append(job)
+    else:
+        specs = commit_change(transaction, modes.plan_change(job, stored, total, append_digests))
+    for split, spec in specs.items():
+        if not spec.rows:
+            warnings.warn(f"{job.folder_of(split)} is an empty dataset: there were no rows to write", stacklevel=2)
+    return _combine_splits(specs)
 
 
-def commit_change(transaction: Transaction, change: modes.Change) -> Spec:
-    """Publishes the new specs, and then removes every file of seqrecords that they do not list."""
+def commit_change(transaction: Transaction, change: modes.Change) -> dict[str, Spec]:
+    """Publishes and returns the new spec of each split. Removes every file of seqrecords that they do not list."""
     job = transaction.job
     specs = {split: change.new_spec(split) for split in change.specs}
-    if change.is_empty:
+    if change.changes_nothing:
         spec_texts = transaction.specs_before
     else:
         spec_texts = {split: spec.to_json().encode() for split, spec in specs.items()}
@@ -175,17 +181,13 @@ def commit_change(transaction: Transaction, change: modes.Change) -> Spec:
             contents = _list_contents(job)
         _write_marker_and_journal(transaction, contents, spec_texts)
         clean_up(job.output, contents, spec_texts, job.work)
-
-    for split, spec in specs.items():
-        if not spec.rows:
-            warnings.warn(f"{job.folder_of(split)} is an empty dataset: there were no rows to write", stacklevel=2)
-    return _combine_splits(specs)
+    return specs
 
 
 def abort(transaction: Transaction, error: BaseException | None = None) -> Error | None:
     """Removes the work of a failed run, unless the next run can reuse it. May return a better error to raise.
 
-    Pass no `error` if the input may give different rows next time, so that no work is worth keeping.
+    Without `error`, the work is always removed. Use that if the input may give different rows next time.
     """
     if error is not None and not isinstance(error, Error):
         return None  # After an exception such as Ctrl-C, workers may still be writing.

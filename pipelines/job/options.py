@@ -133,7 +133,9 @@ class Options:
     )
     compression: str = _option("none", ("none", "gzip", "zlib"), "how to compress the shards (default: none)")
     shards: int | None = _option(None, _parse_count, "divide the input rows evenly into this many shards", "N")
-    shard_size: int | None = _option(None, _parse_size, "the maximum size of a shard (default: 256MB)", "SIZE")
+    shard_size: int | None = _option(
+        None, _parse_size, "a shard's maximum size before compression (default: 256MB)", "SIZE"
+    )
     partition_by: tuple[str, ...] | None = _option(None, _parse_names, "write key=value folders", "COL")
     split: Mapping[str, float] = _option(
         {}, _parse_splits, "write one dataset for each share: train=0.9 eval=0.1", "NAME=SHARE"

@@ -1,6 +1,7 @@
 """Sends an error from a worker to the driver. Spark and Beam pass on only its text, inside their own tracebacks."""
 
 import json
+import re
 from contextlib import suppress
 
 from seqcodecs import Error
@@ -16,9 +17,9 @@ def as_text(error: Error) -> str:
 
 
 def from_text(text: str) -> Error | None:
-    """Finds the result of `as_text` in a longer text. A traceback may also quote the mark without an error."""
-    for rest in text.split(MARK)[1:]:
-        with suppress(ValueError, KeyError, TypeError):
-            kind, message = json.JSONDecoder().raw_decode(rest)[0]
+    """Finds the result of `as_text` in a longer text, such as a traceback."""
+    for mark in re.finditer(re.escape(MARK), text):
+        with suppress(ValueError, KeyError, TypeError):  # The same words may also occur in other text.
+            kind, message = json.JSONDecoder().raw_decode(text, mark.end())[0]
             return _KINDS[kind](message)
     return None

@@ -99,7 +99,8 @@ def user_sources(function: Callable[..., Any]) -> dict[str, bytes]:
 def module_names(paths: Collection[str]) -> set[str]:
     """Returns the top-level modules of the files that `user_sources` found.
 
-    In a folder whose name is shared with seqrecords, only the modules inside belong to the user.
+    A user's `pipelines/` or `readers/` without an `__init__.py` shares its package with seqrecords. For those folders,
+    the result has the modules inside them.
     """
     names = set()
     for path in paths:

@@ -54,7 +54,7 @@ class TableFragment:
     """A range of rows of a table in memory."""
 
     batch: pa.RecordBatch
-    read_start: int = 0  # The number of the first row in the table.
+    read_start: int = 0  # The position of these rows in the whole table.
     file = None
 
     def __len__(self) -> int:
@@ -109,9 +109,8 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     parquet = read_footers(keyed_files, key_schema, options.columns)
     row_groups = list(list_row_groups(parquet))
     fragments = [fragment for fragment, _ in row_groups]
-    sizes = [
-        int(size * parquet.column_fraction) + 1 for _, size in row_groups
-    ]  # Only the selected columns count. No size is 0.
+    # Only the selected columns count. Adding 1 keeps every size above 0.
+    sizes = [int(size * parquet.column_fraction) + 1 for _, size in row_groups]
     return Input(parquet.schema, fragments, sizes, files)
 
 

@@ -55,11 +55,7 @@ class Chain:
             return self.decoder.empty_rows()
         decoder: RowDecoder = self.source
         for operation in self.maps:
-            try:
-                table = decoder.table(rows)
-            except MismatchError as error:
-                raise error.with_remedy(decoder.remedy(error)) from None
-            rows = operation.apply(table, rows.numbers)
+            rows = operation.apply(rows, decoder)
             decoder = operation
         return rows
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from readers.sources.arrow import ArrowDecoder, quote_name
-from readers.sources.base import Rows
+from readers.sources.base import RowDecoder, Rows
 from readers.udf.function import Function
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.arrow.rebuild import cast_batch, join
-from seqcodecs.columns import Array
 from seqcodecs.errors import MismatchError, ShapeError, UsageError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import Plan, Type, make_plan
@@ -37,8 +36,13 @@ class Map(ArrowDecoder):
     def spec(self) -> Spec:
         return self.result_spec
 
-    def apply(self, table: pa.Table, numbers: Array) -> Rows:
+    def apply(self, rows: Rows, input_decoder: RowDecoder) -> Rows:
+        try:
+            table = input_decoder.table(rows)
+        except MismatchError as error:
+            raise error.with_remedy(input_decoder.remedy(error)) from None
         result = _call_and_check_rows(self.function, table)
+        del table  # Frees the input before the result is copied.
         batches = _cast_result(self.function, result, self.concat_plan)
         # An inferred type may differ from that of the first call, but only if the cast loses nothing.
         changed_fields = [
@@ -53,7 +57,7 @@ class Map(ArrowDecoder):
                     f"unlike the first time, {self.function} returned {loss}; give a type that holds all its results in"
                     " map(..., schema=...)"
                 )
-        return Rows(join(batches) if len(batches) > 1 else batches[0], numbers)
+        return Rows(join(batches) if len(batches) > 1 else batches[0], rows.numbers)
 
     def remedy(self, error: MismatchError) -> str:
         if not isinstance(error, ShapeError):
@@ -66,7 +70,7 @@ class Map(ArrowDecoder):
 
 
 def make_map(
-    input_spec: Spec, sample: pa.Table, function: Function, schema: pa.Schema | None, nullable: Iterable[str]
+    input_decoder: RowDecoder, sample: pa.Table, function: Function, schema: pa.Schema | None, nullable: Iterable[str]
 ) -> Map:
     """Returns the Map for a function. It calls the function on `sample` to infer the spec of the results."""
     if schema is not None and not isinstance(schema, pa.Schema):
@@ -77,11 +81,11 @@ def make_map(
     batches = _cast_result(function, result, plan)
 
     result_profile = _profile_batches(batches, plan)
-    sample_profile = _profile_batches(sample.to_batches(), input_spec.plan)
+    sample_profile = _profile_batches(sample.to_batches(), input_decoder.spec.plan)
     # An input column may have nulls or varying lengths that the sample does not show. Then the result for the sample
     # cannot show them either, so assume that the output column of the same name has them too.
-    result_profile.nulls |= input_spec.profile.nulls - sample_profile.nulls
-    for node_id, length in input_spec.profile.lengths.items():
+    result_profile.nulls |= input_decoder.spec.profile.nulls - sample_profile.nulls
+    for node_id, length in input_decoder.spec.profile.lengths.items():
         if length is None and result_profile.lengths.get(node_id) == sample_profile.lengths.get(node_id):
             result_profile.lengths[node_id] = None
 
@@ -92,7 +96,9 @@ def make_map(
         lists = (node for node in plan.subtree(plan.nodes_named(name)[0]) if node.type is Type.LIST)
         declared.lengths |= {node.id: getattr(node.arrow, "list_size", None) or None for node in lists}
 
-    spec = Spec(plan.schema, plan.layout, result_profile.finalized(plan, declared), input_spec.rows, inferred="sample")
+    spec = Spec(
+        plan.schema, plan.layout, result_profile.finalized(plan, declared), input_decoder.spec.rows, inferred="sample"
+    )
     row_bytes = sum(map(estimate_record_bytes, batches)) / max(sample.num_rows, 1)
     return Map(function, plan, spec, row_bytes, frozenset(declared_columns))
 

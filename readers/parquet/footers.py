@@ -231,8 +231,8 @@ def _probe_int96(file: File, leaves: list[int]) -> _Int96Needs:
             for batches in zip(*streams, strict=True):
                 micros, nanos = (_flatten_to_leaf(batch[0]).cast(pa.int64()).drop_null() for batch in batches)
                 is_whole_micros = pc.equal(pc.multiply(micros, 1000), nanos)  # Both sides overflow in the same way.
-                # Arrow cannot write a time that has nanoseconds and is outside their range. But older versions of Arrow
-                # write times before 1970 that look like that, so such values are ignored in Arrow's files.
+                # Arrow cannot write a time outside the years 1677 to 2262 with nanosecond digits. If its file seems to
+                # have one, that is a time before 1970 as older versions of Arrow wrote it, so it is ignored here.
                 trusted_micros = micros.filter(is_whole_micros) if written_by_arrow else micros
                 wide_range |= bool(pc.any(pc.greater(pc.abs(trusted_micros), 2**63 // 1000)).as_py())
                 has_nanoseconds |= bool(is_whole_micros.false_count)

@@ -125,7 +125,7 @@ def _read_counts(file: File, groups: list[RowRange], plan: Plan) -> list[tuple[R
 def _counts_match_sample(observed: Sample, plan: Plan, leaf: Node, counts: _Counts, rows: int) -> bool:
     """Returns whether the nulls and list lengths that were seen so far can explain a leaf's counts in a row group."""
     list_ids = [plan.nodes[index].id for index in leaf.lists]
-    # A null above the leaf makes the leaf null too, or makes a list empty. So only these two cases need a check.
+    # Parquet's null count includes null and empty lists. So the sample must have had a null leaf or an empty list.
     if counts.nulls and leaf.id not in observed.profile.nulls:
         explained_by_empty_list = counts.values and not observed.empty_lists.isdisjoint(list_ids)
         if not explained_by_empty_list:

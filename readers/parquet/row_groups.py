@@ -26,7 +26,10 @@ _MAX_CACHED_FOOTERS = 16
 
 @dataclass(frozen=True, slots=True)
 class RowRange:
-    """The rows [start, stop) of consecutive row groups of a file, counted from the start of the first group."""
+    """The rows [start, stop) of consecutive row groups of a file, counted from the start of the first group.
+
+    A conversion uses it as a `Fragment` of its input.
+    """
 
     file: File
     groups: range
@@ -43,10 +46,12 @@ class RowRange:
 
     @property
     def read_start(self) -> Hashable:
+        """Identifies where reading has to start. A row group can be read only from its first row."""
         return self.file, self.groups
 
     @staticmethod
     def read(ranges: Sequence["RowRange"], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
+        """Yields the rows in batches, each with the name of its file and the number of its first row there."""
         reader = RowGroupReader(plan)
         for row_range in merge_adjacent(ranges):
             first_row = row_range.first_row + row_range.start
@@ -55,17 +60,20 @@ class RowRange:
                 first_row += len(batch)
 
 
-def merge_adjacent(ranges: Iterable[RowRange]) -> list[RowRange]:
+def merge_adjacent(ranges: Iterable[RowRange]) -> Iterator[RowRange]:
     """Merges each range into the previous one if it starts where the previous one ends."""
-    merged: list[RowRange] = []
-    for current in ranges:
-        last = merged[-1] if merged else None
-        if last and last.first_row + last.stop == current.first_row + current.start and last.file == current.file:
-            groups = range(last.groups.start, current.groups.stop)
-            merged[-1] = replace(last, groups=groups, stop=last.stop + len(current))
+    remaining = iter(ranges)
+    merged = next(remaining, None)
+    if merged is None:
+        return
+    for current in remaining:
+        if merged.first_row + merged.stop == current.first_row + current.start and merged.file == current.file:
+            groups = range(merged.groups.start, current.groups.stop)
+            merged = replace(merged, groups=groups, stop=merged.stop + len(current))
         else:
-            merged.append(current)
-    return merged
+            yield merged
+            merged = current
+    yield merged
 
 
 def list_row_groups(files: ParquetFiles) -> Iterator[tuple[RowRange, int]]:

@@ -22,7 +22,7 @@ class ArrowDecoder(RowDecoder):
     """A RowDecoder for Arrow data. A subclass must provide `plan` and `spec`."""
 
     plan: Plan
-    damage = DamagePolicy()  # Only records can be skipped.
+    damage = DamagePolicy()  # Arrow data has no damaged records, so nothing is ever skipped.
 
     @property
     def schema(self) -> pa.Schema:

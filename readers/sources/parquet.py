@@ -84,10 +84,7 @@ class ParquetSource(ArrowDecoder):
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         reader = RowGroupReader(self.concat_plan, threads=cpu_count() > 2)
-        row_ranges = []
-        for block, start, stop in spans.tolist():
-            group, _ = self._row_groups[block]
-            row_ranges.append(group.slice(start, stop))
+        row_ranges = (self._row_groups[block][0].slice(start, stop) for block, start, stop in spans.tolist())
         for row_range in merge_adjacent(row_ranges):
             first_row = self._file_offsets[row_range.file] + row_range.first_row + row_range.start
             for batch in reader.read(row_range):

@@ -19,7 +19,7 @@ from seqcodecs.errors import MismatchError
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.records import TRUNCATED, Records, allocate, group_by_size, split_frames
 
-# The most data that one work item reads. With the 64 bytes of padding that `allocate` adds, this is 8 MiB.
+# One work item reads blocks up to this total size, or one larger block. With the padding of `allocate`, it is 8 MiB.
 _MAX_READ_BYTES = (8 << 20) - 64
 # A larger block is streamed in chunks, so that it is never entirely in memory.
 _MAX_UNSTREAMED_BYTES = 16 << 20

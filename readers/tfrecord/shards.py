@@ -95,16 +95,20 @@ def read_shard(
     shard: ShardFile, damage: DamagePolicy, compression: Compression | None = None
 ) -> Iterator[ShardRecords]:
     """Reads a file from its start to its end. It needs no index."""
-    compression = detect_compression(shard) if compression is None else compression
-    flushed = compression is Compression.ZLIB and shard.rows is not None
     first_record = 0
+    for chunk in _read_checked_chunks(shard, damage, detect_compression(shard) if compression is None else compression):
+        records = chunk.records()
+        valid, damaged = np.flatnonzero(records.lengths >= 0), np.flatnonzero(records.lengths < 0)
+        yield ShardRecords(shard, chunk, records[valid], first_record + valid, first_record + damaged)
+        first_record += len(records)
+
+
+def _read_checked_chunks(shard: ShardFile, damage: DamagePolicy, compression: Compression) -> Iterator[Chunk]:
+    flushed = compression is Compression.ZLIB and shard.rows is not None
     with shard.location.translate_errors(), shard.location.open() as file:
         for chunk in read_chunks(file, compression, 0, file.size(), flushed=flushed):
             damage.check_chunk(shard, compression, 0, chunk)
-            records = chunk.records()
-            valid, damaged = np.flatnonzero(records.lengths >= 0), np.flatnonzero(records.lengths < 0)
-            yield ShardRecords(shard, chunk, records[valid], first_record + valid, first_record + damaged)
-            first_record += len(records)
+            yield chunk
 
 
 def check_size(shard: ShardFile, damage: DamagePolicy) -> None:
@@ -130,8 +134,7 @@ def find_index(shard: ShardFile, damage: DamagePolicy) -> Index:
     if index := read_index(shard):
         return index
     compression = detect_compression(shard)
-    chunks = (shard_records.chunk for shard_records in read_shard(shard, damage, compression))
-    index = scan_index(chunks, compression, shard.size)
+    index = scan_index(_read_checked_chunks(shard, damage, compression), compression, shard.size)
     _, raw_bytes, row_counts = index.blocks.T
     scanned_rows = int(row_counts.sum())
     if shard.rows is None or scanned_rows == shard.rows:

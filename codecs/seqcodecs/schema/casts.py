@@ -7,15 +7,17 @@ from seqcodecs.schema.arrow_types import BINARIES, STRINGS
 
 
 def cast_loss(source: pa.DataType, target: pa.DataType) -> str | None:
-    """Returns what a cast from `source` to `target` can lose, as one of the names below, or None.
+    """Returns which of the following losses a cast from `source` to `target` has, or None if it has none of them.
 
-    meaning: a part of every value, such as the time of day in a timestamp.
+    meaning: the result is another kind of value: anything as a boolean, a timestamp as a date or a time of day,
+        or a float as a decimal.
     bits: the last bits of a float, in a narrower float.
     digits: the last digits of a decimal, in a float.
     range: large 64-bit integers, in a float or a signed integer.
     bytes: binary values that are not UTF-8, in a string.
 
-    Arrow's safe cast checks each value for `range` and `bytes`, but allows the other losses silently.
+    Arrow's safe cast checks each value for `range` and `bytes`, but allows the other three silently. It also
+    checks each value in casts that are not listed here, such as int64 to int8.
     """
     to_float = types.is_floating(target)
     if types.is_boolean(target) and source not in (target, pa.null()):
