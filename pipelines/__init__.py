@@ -1,15 +1,17 @@
-"""Converts tables to records: on one machine, on Spark (`seqrecords.spark`) or on Beam (`seqrecords.beam`).
+"""Converts nested tables to TFRecords (`to_records`), and reads them for training (`load`).
 
-This package has two names, `seqrecords` and `pipelines`. So its modules must import one another relatively.
+The modules `spark` and `beam` do the same for DataFrames and PCollections.
 """
 
+# This package has two names, `seqrecords` and `pipelines`. So its modules must import one another relatively.
+
 import importlib
-import os
 import sys
 from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seqcodecs.import_names import AliasFinder, SharedPath, is_ours, project_folders, warn_of_hidden_modules
+from seqcodecs.import_names import AliasFinder, SharedPath, is_our_folder, is_ours, project_folders, warn_of_conflicts
 
 __all__ = ["Error", "Pad", "Spec", "__version__", "load", "to_records"]
 
@@ -19,23 +21,26 @@ _IS_ALIAS = __name__ == "pipelines" and is_ours("seqrecords")
 
 if __name__ == "pipelines":
     __all__ = ["to_records"]
-    warn_of_hidden_modules(__name__, _PUBLIC_MODULES)
-    if not _IS_ALIAS:
-        # A project has taken the name `seqrecords`, so the modules load under this name. A wheel has the private ones
-        # only in the folder `seqrecords`.
-        __path__.append(os.path.join(os.path.dirname(__path__[0]), "seqrecords"))
-    __path__ = SharedPath(__name__, __path__)  # type: ignore[assignment]
+    warn_of_conflicts(__name__, [*__all__, *_PUBLIC_MODULES])
+    # If a project has its own `seqrecords`, our modules are loaded as `pipelines.*` instead. In a wheel, only the
+    # folder `seqrecords` has all of them.
+    _full_copy = Path(__file__).parents[1] / "seqrecords"
+    if not _IS_ALIAS and is_our_folder(_full_copy):
+        __path__.insert(0, str(_full_copy))
+    __path__ = SharedPath(__name__, __path__)
 
 if _IS_ALIAS and not TYPE_CHECKING:
-    # Nothing else is imported yet, so that a project's own `pipelines.daily` does not depend on it.
+    # The rest is imported only when it is used, so that importing a project's `pipelines.daily` does not depend on it.
     sys.meta_path.insert(0, AliasFinder(sys.modules[__name__], _PUBLIC_MODULES))
 else:
     import readers
 
     if not isinstance(getattr(readers, "__path__", None), SharedPath):
-        raise ImportError(f"seqrecords needs its own package readers, but the name is taken by {readers}; rename yours")
+        _theirs = getattr(readers, "__file__", None) or ", ".join(getattr(readers, "__path__", ()))
+        raise ImportError(f"seqrecords needs its own package readers, but {_theirs} has that name; rename yours")
 
-    from readers import Pad, load
+    from readers.loading import load
+    from readers.padding import Pad
     from seqcodecs import Error, Spec
 
     from .conversion import to_records

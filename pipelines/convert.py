@@ -27,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if parsed.transform and os.getcwd() not in sys.path:
         # Finds a transform in the working directory, as `python -m` does. If that directory has a package `pipelines`,
         # it must come before the `pipelines` that seqrecords installs.
-        sys.path.insert(0 if os.path.exists("pipelines/__init__.py") else len(sys.path), os.getcwd())
+        has_own_pipelines = os.path.exists("pipelines/__init__.py") or os.path.exists("pipelines.py")
+        sys.path.insert(0 if has_own_pipelines else len(sys.path), os.getcwd())
 
     def convert() -> None:
         to_records(options.pop("input"), options.pop("output"), beam_options=beam_options, **options)

@@ -9,13 +9,13 @@ from readers.dataset import Dataset
 from readers.loading import load
 from readers.padding import Pad
 from readers.ragged import Ragged
-from seqcodecs.import_names import SharedPath, warn_of_hidden_modules
+from seqcodecs.import_names import SharedPath, warn_of_conflicts
 
 __all__ = ["Batches", "Dataset", "Pad", "Ragged", "load"]
 
 # A project may have a folder `readers/` of its own.
-warn_of_hidden_modules(__name__, [module.name for module in pkgutil.iter_modules(__path__)])
-__path__ = SharedPath(__name__, __path__)  # type: ignore[assignment]
+warn_of_conflicts(__name__, [*__all__, *(module.name for module in pkgutil.iter_modules(__path__))])
+__path__ = SharedPath(__name__, __path__)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -220,29 +220,72 @@ def test_a_projects_own_package_readers_is_named_in_the_error(from_wheel, tmp_pa
     project = make_project(tmp_path, {file: "", "pipelines/daily.py": ""})
     run(from_wheel / "python", "-c", "import readers, pipelines.daily", cwd=project)
     said = run(from_wheel / "python", "-c", "import seqrecords", cwd=project, fails=True)
-    assert re.search(f"ImportError: seqrecords needs its own package readers.*{project / file}.*rename yours", said)
+    assert re.search(f"ImportError: seqrecords needs its own package readers, but {project / file} has that name", said)
 
 
-@pytest.mark.parametrize("file", ["readers/dataset.py", "pipelines/convert.py", "pipelines/spark/daily.py"])
-def test_a_module_that_ours_hides_is_named_in_a_warning(from_wheel, tmp_path, file):
+@pytest.mark.parametrize(
+    "file", ["readers/dataset.py", "readers/load.py", "pipelines/convert.py", "pipelines/spark/jobs/daily.py"]
+)
+def test_a_module_with_one_of_our_names_is_named_in_a_warning(from_wheel, tmp_path, file):
     project = make_project(tmp_path, {file: "raise SystemExit('the wrong module ran')"})
     said = run(from_wheel / "python", "-m", "pipelines.convert", "--input=table.parquet", "--output=out", cwd=project)
-    assert f"{project / file} cannot be imported" in said
+    assert f"{project / file} conflicts with" in said
     assert ids(project / "out") == list(range(20))
 
 
+EDITABLE_FINDER = """
+class Finder:
+    def find_spec(name, path, target=None):
+        return importlib.machinery.PathFinder.find_spec(name, [{src!r}]) if "." not in name else None
+sys.meta_path.append(Finder)
+"""
+
+
 @pytest.mark.parametrize("package", ["pipelines", "readers"])
-def test_a_package_that_ours_hides_is_named_when_it_is_needed(from_wheel, tmp_path, package):
-    make_project(tmp_path / "src", {f"{package}/__init__.py": "", f"{package}/daily.py": ""})
-    late = f"import sys; sys.path.append({str(tmp_path / 'src')!r}); import pipelines.convert"
-    run(from_wheel / "python", "-W", "error::UserWarning", "-c", late, cwd=tmp_path)
-    said = run(from_wheel / "python", "-c", f"{late}, {package}.daily", cwd=tmp_path, fails=True)
-    assert f"the package {tmp_path / 'src' / package} cannot be imported" in said
+@pytest.mark.parametrize("setup", ["sys.path.append({src!r})", EDITABLE_FINDER], ids=["path", "finder"])
+def test_a_package_that_ours_hides_is_named_in_a_warning(from_wheel, tmp_path, package, setup):
+    """These are the two ways in which `pip install -e` makes a project importable."""
+    src = make_project(tmp_path / "src", {f"{package}/__init__.py": ""})
+    script = f"import importlib.machinery, sys\n{setup.format(src=str(src))}\nimport {package}"
+    said = run(from_wheel / "python", "-c", script, cwd=tmp_path)
+    assert f"{src / package}/__init__.py is hidden by the package {package} of seqrecords" in said
+
+
+def test_a_projects_folders_may_be_zipped(from_wheel, tmp_path):
+    """That is how `--py-files` usually gets them."""
+    archive = shutil.make_archive(tmp_path / "zipped", "zip", make_project(tmp_path / "src", PROJECTS["folders"]))
+    script = "import pipelines.daily, pipelines.tasks; print(pipelines.daily.OFFSET, pipelines.tasks.OWNER)"
+    said = run(from_wheel / "python", "-c", script, cwd=tmp_path, env=clean_variables() | {"PYTHONPATH": archive})
+    assert said == "100 project\n"
+
+
+def test_threads_that_import_an_alias_together_all_get_the_real_module(from_wheel, tmp_path):
+    """The second thread starts while the first one is inside the import."""
+    script = """
+import sys, threading, time, pipelines
+
+def import_main():
+    from pipelines.verify import main
+    mains.append(main)
+
+def start_second_thread(event, arguments):
+    if event == "import" and arguments[0] == "seqrecords.inspection.check":
+        second.start()
+        time.sleep(0.2)
+
+mains, second = [], threading.Thread(target=import_main)
+sys.addaudithook(start_second_thread)
+import_main()
+second.join()
+assert mains == [sys.modules["seqrecords.verify"].main] * 2
+assert pipelines.verify.__spec__.name == "seqrecords.verify"
+"""
+    run(from_wheel / "python", "-c", script, cwd=tmp_path)
 
 
 def test_pipelines_works_in_a_script_called_seqrecords(from_wheel, tmp_path):
-    project = make_project(
-        tmp_path, {"seqrecords.py": "import pipelines\npipelines.to_records('table.parquet', 'out')"}
-    )
+    pytest.importorskip("pyspark")
+    script = "import pipelines.spark\npipelines.to_records('table.parquet', 'out')"
+    project = make_project(tmp_path, {"seqrecords.py": script})
     run(from_wheel / "python", "seqrecords.py", cwd=project)
     assert ids(project / "out") == list(range(20))

@@ -39,8 +39,8 @@ def _run_tasks(
     try:
         with outcomes.unwrap_errors():
             count = min(len(tasks), job.options.workers or _count_spark_tasks(tasks, _count_slots(session)))
-            shares = [pickle.dumps(tasks[i::count]) for i in range(count)]
-            receipts = outcomes.to_receipts(_run_on_cluster(session, deployment, TaskRunner(job), shares))
+            task_lists = [pickle.dumps(tasks[i::count]) for i in range(count)]
+            receipts = outcomes.to_receipts(_run_on_cluster(session, deployment, TaskRunner(job), task_lists))
     except Error:
         raise
     except Exception as error:  # For example, an executor was lost.
@@ -74,23 +74,24 @@ def _count_slots(session: Any) -> int:
     return _slots_by_session[session]
 
 
-def _run_on_cluster(session: Any, deployment: Deployment, runner: TaskRunner, shares: list[bytes]) -> list[bytes]:
-    """Runs one Spark task for each share (a pickled list of tasks), and sends it only that share. Returns outcomes."""
+def _run_on_cluster(session: Any, deployment: Deployment, runner: TaskRunner, task_lists: list[bytes]) -> list[bytes]:
+    """Runs one Spark task for each pickled list of tasks, and sends it only that list. Returns the outcomes."""
     if context := spark_context(session):  # An RDD needs no query plan and no shuffle.
-        function = for_workers(deployment, partial(_run_shares, runner))
-        return context.parallelize(shares, len(shares)).mapPartitions(function).collect()
+        function = for_workers(deployment, partial(_run_task_lists, runner))
+        return context.parallelize(task_lists, len(task_lists)).mapPartitions(function).collect()
     # `repartition` assigns rows round-robin, which is even only if they all come from one partition.
-    frame = session.createDataFrame([(share,) for share in shares], "share binary").coalesce(1).repartition(len(shares))
+    rows = [(task_list,) for task_list in task_lists]
+    frame = session.createDataFrame(rows, "tasks binary").coalesce(1).repartition(len(task_lists))
     results = frame.mapInArrow(for_workers(deployment, partial(_run_batches, runner)), outcomes.SCHEMA)
     return [row[0] for row in results.collect()]
 
 
-def _run_shares(runner: TaskRunner, shares: Iterable[bytes]) -> Iterator[bytes]:
-    for share in shares:
-        for task in pickle.loads(share):
+def _run_task_lists(runner: TaskRunner, task_lists: Iterable[bytes]) -> Iterator[bytes]:
+    for task_list in task_lists:
+        for task in pickle.loads(task_list):
             yield runner.run(partial(run_task, runner.job, task))
 
 
 def _run_batches(runner: TaskRunner, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    shares = (share for batch in batches for share in batch[0].to_pylist())
-    return map(outcomes.as_batch, _run_shares(runner, shares))
+    task_lists = (task_list for batch in batches for task_list in batch[0].to_pylist())
+    return map(outcomes.as_batch, _run_task_lists(runner, task_lists))
