@@ -1,4 +1,4 @@
-"""Time seqrecords beside its peers, check that all give the source's values, and hold the ratios to their goals."""
+"""Time seqrecords beside its peers, check that all give the source's values, and compare ratios with their goals."""
 
 import argparse
 import importlib

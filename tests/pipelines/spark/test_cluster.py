@@ -69,7 +69,8 @@ def test_spark_submit_ships_the_package_and_the_transform(cluster, tmp_path):
     submit, variables = cluster
     script = Path(pipelines.__file__).with_name("convert.py")
     flags = ["--input", "table.parquet", "--output", "out", "--engine", "spark", "--transform", "shifting:shift"]
-    assert "Wrote 6 rows" in run([*submit, script, *flags], tmp_path, variables)
+    assert "Wrote 6 rows" in run([*submit, script, *flags, "--workers", "2"], tmp_path, variables)
+    assert list(tmp_path.glob("spark/work/app-*")), "--workers has replaced the cluster by a local Spark"
     assert ids_in(tmp_path / "out") == list(range(100, 106))
 
 

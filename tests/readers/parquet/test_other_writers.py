@@ -337,6 +337,15 @@ def test_a_row_group_with_over_2_gb_of_nested_strings(tmp_path):
         assert [np.array_equal(batch["texts"], expected) for batch in data.batches(100)] == [True] * 22
 
 
+def test_rows_that_suddenly_grow_until_a_batch_is_over_2_gb(tmp_path):
+    """The footer and the first rows suggest small rows, so the reader asks pyarrow for too many and has to retry."""
+    small, large = pa.array([["s"]] * 100), pa.array([["l" * 100_000] * 10] * 100)
+    table = pa.table({"id": range(2300), "texts": pa.chunked_array([small] + [large] * 22)})
+    pq.write_table(table, source := tmp_path / "t.parquet")
+    found = [(row["id"], sum(map(len, row["texts"]))) for row in readers.load(source)]
+    assert found == list(enumerate([1] * 100 + [1_000_000] * 2200))
+
+
 def test_a_named_index_that_pandas_keeps_in_the_footer_alone(tmp_path):
     (tmp_path / "table").mkdir()
     for name, index in {"a": pd.RangeIndex(1000, 400, -3, name="id"), "b": pd.Index([9, 5, 7], name="id")}.items():
