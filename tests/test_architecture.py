@@ -12,9 +12,10 @@ from pathlib import Path
 import grimp
 import pytest
 
+from tests.test_public import MODULES
+
 ROOT = Path(__file__).parent.parent
 FOLDERS = ["codecs", "readers", "pipelines", "benchmarks", "examples", "tests"]
-PUBLIC = ["seqcodecs", "readers", "readers.tensorflow", "pipelines", "pipelines.spark", "pipelines.beam"]
 NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}  # These are public.
 
 
@@ -45,7 +46,7 @@ def test_there_is_no_import_cycle():
         pytest.fail(" <- ".join(error.args[1]))
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", MODULES)
 def test_no_module_has_the_name_of_a_public_function(name):
     """Importing that module would replace the function."""
     package = importlib.import_module(name)

@@ -120,19 +120,22 @@ def _read_parquet(records: RecordSource, parquet: Input) -> Iterator[_LocatedRow
 
 
 def _decode_records(records: RecordSource, rows: Rows) -> _LocatedRows:
-    with Chain(records).locate_errors(rows):
-        columns = records.columns(rows, records.spec)
-        if any(leaf.type is Type.DECIMAL for leaf in columns.plan.leaves):
-            # Older records may have a smaller scale. A round trip through Arrow gives all decimals the plan's scale.
-            columns = flatten(rebuild(columns, {}), columns.plan)
-        return _LocatedRows(columns, records, int(rows.numbers[0]))
+    columns = records.columns(rows, records.spec)
+    if any(leaf.type is Type.DECIMAL for leaf in columns.plan.leaves):
+        # Older records may have a smaller scale. A round trip through Arrow gives all decimals the plan's scale.
+        columns = flatten(rebuild(columns, {}), columns.plan)
+    return _LocatedRows(columns, records, int(rows.numbers[0]))
 
 
 def _compare_in_order(records: RecordSource, parquet: Input) -> str | None:
     """Returns a message about the first value that differs in any bit, or None. The row counts must be equal."""
-    rebatcher = Rebatcher(Chain(records).stream(lambda rows: rows))
+    chain = Chain(records)
+    rebatcher = Rebatcher(chain.stream(lambda rows: rows))
     for expected in _read_parquet(records, parquet):
-        actual = _decode_records(records, Rows.join(rebatcher.take(expected.columns.rows)))
+        rows = Rows.join(rebatcher.take(expected.columns.rows))
+        with chain.locate_errors(rows):
+            actual = _decode_records(records, rows)
+        del rows  # Frees the records while their values are compared.
         differences = []
         for node in records.spec.plan.nodes:
             # Below a list whose lengths differ, the entries are misaligned and can differ falsely. `min` still picks
