@@ -5,9 +5,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.services import s3_server
-
-pytest_plugins = ["tests.helpers.tensorflow_devices"]
+pytest_plugins = ["tests.helpers.tensorflow_devices", "tests.services.stores.servers"]
 
 # Cloud clients ask a metadata address for credentials and regions unless told not to.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
@@ -31,8 +29,3 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_if_skipped((yield), ())
-
-
-def pytest_sessionfinish():
-    """Not at exit, which a worker of pytest-xdist may not live to see."""
-    s3_server.running.close()
