@@ -8,11 +8,11 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.results import Section
-from benchmarks.settings import CHECKOUT, Settings
+from benchmarks.settings import CHECKOUT, STORE_CASES, STORES, Settings
 from benchmarks.workloads import WORKLOADS
 
 # Modules of benchmarks.suites, in the order in which they run.
-SUITES = ("write", "spark", "beam", "jar", "driver", "read", "wait", "scale", "extremes")
+SUITES = ("write", "spark", "beam", "jar", "driver", "read", "wait", "scale", "extremes", "stores")
 
 
 def _arguments() -> argparse.Namespace:
@@ -21,6 +21,8 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS), help="default: all")
+    add("--stores", nargs="+", choices=STORES, default=STORES, help="for the suite stores (default: all)")
+    add("--cases", nargs="+", choices=STORE_CASES, default=STORE_CASES, help="for the suite stores (default: all)")
     add("--scale", type=float, default=1.0, help="1, the default, is about 200 MB of Arrow data a table")
     add("--repeats", type=int, default=5, help="timed rounds after the warm-up (default: 5)")
     add("--no-peers", action="store_true", help="leave out whatever needs an environment of its own")
@@ -54,6 +56,8 @@ def main() -> int:
                 repeats=arguments.repeats,
                 peers=not arguments.no_peers,
                 jar=arguments.jar and arguments.jar.resolve(),
+                stores=tuple(arguments.stores),
+                cases=tuple(arguments.cases),
             )
             for section in importlib.import_module(f"benchmarks.suites.{name}").run(settings):
                 sections.append(section)

@@ -8,6 +8,7 @@ import shutil
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +21,14 @@ class Trial:
     check: Callable[[], object]  # Called once, after the last pass. Raises if the values differ from the source.
     output: str | None = None  # A folder that `run` creates. It is removed before each pass.
     reset: Callable[[], object] = int  # Called before each pass, after `output` is removed.
+    counts: Callable[[], dict[str, float]] = dict  # Called after each pass. Returns more measurements of that pass.
 
 
 def sample(trial: Trial, min_seconds: float) -> dict[str, float]:
-    """Return the CPU seconds (of all threads) and wall seconds of a pass, and this process's peak memory so far."""
+    """Return the CPU seconds (of all threads), wall seconds and counts of a pass, and this process's peak memory."""
     cpu = wall = 0.0
     passes = 0
+    counts: Counter[str] = Counter()
     while wall < min_seconds or not passes:
         if trial.output:
             shutil.rmtree(trial.output, ignore_errors=True)
@@ -35,7 +38,9 @@ def sample(trial: Trial, min_seconds: float) -> dict[str, float]:
         cpu += time.process_time() - cpu_start
         wall += time.perf_counter() - wall_start
         passes += 1
-    return {"cpu": cpu / passes, "wall": wall / passes, "peak_mb": _peak_bytes() / 1e6}
+        counts.update(trial.counts())
+    totals = {"cpu": cpu, "wall": wall, **counts}
+    return {key: total / passes for key, total in totals.items()} | {"peak_mb": _peak_bytes() / 1e6}
 
 
 def _peak_bytes() -> int:

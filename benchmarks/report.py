@@ -11,7 +11,13 @@ from statistics import median
 from benchmarks.results import Figure, Outcome, Section
 from benchmarks.settings import Settings
 
-COLUMNS = {"cpu": ("CPU s", ".3f"), "wall": ("wall s", ".3f"), "peak_mb": ("peak MB", ".0f")}
+COLUMNS = {
+    "cpu": ("CPU s", ".3f"),
+    "wall": ("wall s", ".3f"),
+    "peak_mb": ("peak MB", ".0f"),
+    "requests": ("requests", ".0f"),
+    "round_trips": ("in a row", ".0f"),
+}
 LIBRARIES = {"seqrecords", "pyarrow", "numpy", "tensorflow", "tensorflow_cpu", "tensorflow-cpu"}
 
 

@@ -7,7 +7,7 @@ from statistics import median
 
 @dataclass(frozen=True)
 class Outcome:
-    samples: list[dict[str, float]]  # One per repeat, with the keys "cpu", "wall" and "peak_mb".
+    samples: list[dict[str, float]]  # One per repeat, with the keys "cpu", "wall", "peak_mb", and the trial's counts.
     note: str = ""
     cannot: str = ""
     error: str = ""

@@ -6,6 +6,8 @@ from pathlib import Path
 from benchmarks import workloads
 
 CHECKOUT = Path(__file__).resolve().parent.parent
+STORES = ("s3", "gcs", "azure")
+STORE_CASES = ("shards", "parquet", "row", "row-10000", "large", "append", "lock", "cache")
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Settings:
     repeats: int
     peers: bool
     jar: Path | None
+    stores: tuple[str, ...]
+    cases: tuple[str, ...]  # Of the suite `stores`.
 
     def table(self, workload: str, *, times: float = 1, one_row_group: bool = False) -> Path:
         """Return the Parquet folder of a workload, with `times` as many rows as this run's scale has."""

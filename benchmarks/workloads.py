@@ -133,6 +133,12 @@ def small_files(cache: Path, count: int) -> Path:
     return _store(cache / "tables" / f"files-{count}", parts, row_groups=1)
 
 
+def small_groups(cache: Path, *, files: int, row_groups: int, rows: int) -> Path:
+    """Return a folder of clicks, whose files each have `row_groups` row groups of `rows` rows."""
+    parts = _parts(clicks, files, row_groups * rows)
+    return _store(cache / "tables" / f"groups-{files}x{row_groups}x{rows}", parts, row_groups=row_groups)
+
+
 def row_count(folder: Path) -> int:
     return sum(pq.read_metadata(path).num_rows for path in folder.glob("*.parquet"))
 
