@@ -47,16 +47,17 @@ _servers = {}
 _starting = threading.Lock()
 
 
-def _sign_sas():
-    """Returns the parameters of an account SAS, which allows everything on Azurite's blobs."""
-    sas = {"sp": "rwdlac", "ss": "b", "srt": "sco", "se": "2099-01-01T00:00:00Z", "sv": "2019-12-12"}
-    # The empty fields are the start time, the IP range and the protocol. The text ends with a newline.
-    fields = [ACCOUNT, sas["sp"], sas["ss"], sas["srt"], "", sas["se"], "", "", sas["sv"], ""]
-    signature = hmac.digest(ACCOUNT_KEY, "\n".join(fields).encode(), "sha256")
-    return sas | {"sig": base64.b64encode(signature).decode()}
+def _sign_sas(parameters, template):
+    """Returns the parameters of a SAS with their signature. The template is the text that is signed."""
+    parameters = parameters | {"se": "2099-01-01T00:00:00Z", "sv": "2019-12-12"}
+    text = template.format(account=ACCOUNT, container=BUCKET, **parameters)
+    return parameters | {"sig": base64.b64encode(hmac.digest(ACCOUNT_KEY, text.encode(), "sha256")).decode()}
 
 
-SAS = _sign_sas()
+# URLs have a SAS for the container, because with one for the account, Azurite fails every `delete_dir` with a 500.
+# This kind cannot read the container's own properties, which `create_dir` does.
+SAS = _sign_sas({"sp": "racwdl", "sr": "c"}, "{sp}\n\n{se}\n/blob/{account}/{container}\n\n\n\n{sv}\n{sr}" + "\n" * 6)
+_ACCOUNT_SAS = _sign_sas({"sp": "rwc", "ss": "b", "srt": "c"}, "{account}\n{sp}\n{ss}\n{srt}\n\n{se}\n\n\n{sv}\n")
 
 
 @dataclass(frozen=True)
@@ -290,7 +291,7 @@ def _create_gcs_bucket(port):
 
 
 def _create_azure_container(port):
-    _request(port, "PUT", f"/{ACCOUNT}/{BUCKET}?restype=container&{urlencode(SAS)}")
+    _request(port, "PUT", f"/{ACCOUNT}/{BUCKET}?restype=container&{urlencode(_ACCOUNT_SAS)}")
 
 
 def _request(port, method, target, body=None):
