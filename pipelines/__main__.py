@@ -9,6 +9,8 @@ COMMANDS = {
     "convert": "Parquet to records and their spec",
     "describe": "columns, shapes, nulls and sizes, or the spec in other forms",
     "verify": "check every checksum and count, or every value against the source",
+    "drop": "remove partitions from a dataset",
+    "compact": "join a dataset's small shards",
     "restore": "records back to Parquet",
 }
 

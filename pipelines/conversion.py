@@ -10,7 +10,7 @@ from readers.storage.locations import PathLike, locate
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, needs_extra
 
-from .commit.transaction import commit, execute, prepare
+from .commit.transaction import before_writing, commit, execute, prepare
 from .job.job import Receipt
 from .job.options import make_options
 from .reporting import print_nothing_written, print_summary, progress_bar
@@ -35,9 +35,17 @@ def to_records(
     parsed_options = make_options(options)
     if beam_options and parsed_options.engine != "beam":
         raise UsageError(f"unrecognized arguments: {' '.join(beam_options)}")
-    (output_location,) = locate([output])
-    input_ = open_input(source, output_location, parsed_options)
-    transaction = prepare(output_location, input_.schema, parsed_options, sample=input_.sample(), files=input_.files)
+    with before_writing():
+        (output_location,) = locate([output], retry_seconds=parsed_options.retry_seconds)
+        input_ = open_input(source, output_location, parsed_options)
+        transaction = prepare(
+            output_location,
+            input_.schema,
+            parsed_options,
+            sources=input_.sources,
+            sample=input_.sample(),
+            files=input_.files,
+        )
     if not transaction.needs_writing:
         return print_nothing_written(transaction, commit(transaction, []))
 

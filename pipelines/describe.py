@@ -4,11 +4,13 @@ import io
 import sys
 from collections.abc import Sequence
 
+from readers.sources.discovery import as_locations
 from readers.sources.factory import LoadOptions, open_source
 from seqcodecs.errors import UsageError
 
 from . import commands
 from .inspection.export import parser_source, tfmd_schema
+from .inspection.history import print_history
 from .inspection.stats import collect_stats, first_rows
 from .inspection.summary import compression_name, summarize
 from .inspection.text import format_row
@@ -25,7 +27,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--head", type=int, default=0, metavar="N", help="print the first rows too")
     parser.add_argument("--scan", action="store_true", help="read all rows, not a sample")
+    parser.add_argument("--history", action="store_true", help="list the dataset's commits instead, as text or json")
     args = parser.parse_args(arguments)
+    if args.history:
+        if len(args.path) > 1 or args.head or args.scan or args.format not in ("text", "json"):
+            parser.error("--history takes one dataset, and goes only with --format text or json")
+        return commands.run(lambda: print_history(args.path[0], as_json=args.format == "json"))
     return commands.run(lambda: _describe(args.path, args.format, args.head, args.scan))
 
 
@@ -36,7 +43,7 @@ def _describe(paths: list[str], output_format: str, head: int, scan: bool) -> No
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # A spec must be UTF-8 in every locale.
     if output_format == "text":
-        name = " ".join(paths[:3])
+        name = " ".join(_hide_secrets(path) for path in paths[:3])
         if len(paths) > 3:
             name += " ..."
         print(*summarize(name, source, collect_stats(source, scan=scan)), sep="\n")
@@ -53,6 +60,11 @@ def _describe(paths: list[str], output_format: str, head: int, scan: bool) -> No
         print(spec.to_json(), end="")
     else:
         print(tfmd_schema(spec), end="")
+
+
+def _hide_secrets(path: str) -> str:
+    (location,) = as_locations(path)
+    return path if location.is_local else str(location)
 
 
 if __name__ == "__main__":

@@ -34,11 +34,11 @@ def pluralize(count: int, noun: str) -> str:
 
 
 def print_nothing_written(transaction: Transaction, spec: Spec) -> Spec:
-    """Prints why there was nothing to write, and returns `spec`. A repeated append has already given a warning."""
+    """Prints why there was nothing to write, and returns `spec`."""
     job = transaction.job
     if job.options.quiet:
         return spec
-    if transaction.already_committed:
+    if transaction.committed_records is not None:
         print(f"An earlier run had committed this to {job.output}; cleaned up after it.")
     elif job.options.mode == "ignore":
         print(f"{job.output} already holds a dataset; nothing was written.")
@@ -50,17 +50,14 @@ def print_summary(job: Job, spec: Spec, total: Receipt, resumed: Receipt, start_
 
     `total` counts everything that the conversion wrote, and `resumed` counts how much of it an earlier run wrote.
     """
-    if not job.options.quiet and not _were_shards_discarded(spec, total):
+    if job.options.quiet:
+        return spec
+    committed_names = {basename(shard.path) for shard in spec.shards}
+    if not total.shards or any(basename(shard.path) in committed_names for _, shard in total.shards):
         print(_format_summary(job, total, resumed, time.perf_counter() - start_time))
+    elif job.options.mode != "append":  # A repeated append has already given a warning.
+        print(f"{job.output} already has these rows; nothing has changed.")
     return spec
-
-
-def _were_shards_discarded(spec: Spec, total: Receipt) -> bool:
-    """Returns whether shards were written but not committed, which happens in a repeated append."""
-    if not total.shards:
-        return False
-    _, first_shard = total.shards[0]
-    return basename(first_shard.path) not in {basename(shard.path) for shard in spec.shards}
 
 
 def _format_summary(job: Job, total: Receipt, resumed: Receipt, seconds: float) -> str:

@@ -30,7 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _verify(paths: list[str], against: list[str] | None) -> int:
     discovered = discover(paths)
     if discovered.is_parquet:
-        raise Error(f"{paths[0]} is Parquet; verify takes records, and their Parquet after --against")
+        raise Error(
+            f"{discovered.files[0].location} is Parquet; verify takes records, and their Parquet after --against"
+        )
     shards = list(shards_to_check(discovered))
     total_bytes = sum(shard.size for shard, _ in shards)
     checks = [partial(check_shard, shard, decoder) for shard, decoder in shards]

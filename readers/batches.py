@@ -16,7 +16,7 @@ from seqcodecs import Error
 from seqcodecs.errors import UsageError, needs_extra, require_int
 
 _REMAINDERS = ("keep", "drop", "pad")
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 
 
 class Batches:
@@ -86,14 +86,18 @@ class Batches:
             step: The number of batches that have been used. Count from the start of the first epoch, even in a
                 resumed run.
         """
+        return self._make_state(step, _STATE_VERSION)
+
+    def _make_state(self, step: int, version: int) -> dict[str, Any]:
         source = self._config.chain.source
+        identity = source.identity_v1 if version == 1 else source.identity
         operations = self._config.chain.ordering
         shuffles = [operation for operation in operations if isinstance(operation, order.Shuffle)]
-        digest = hashlib.sha256(source.identity.encode() + source.block_rows.tobytes())
+        digest = hashlib.sha256(identity.encode() + source.block_rows.tobytes())
         if shuffles:  # The sizes of the blocks in bytes affect only a shuffled order.
             digest.update(source.block_bytes.tobytes())
         return {
-            "version": _STATE_VERSION,
+            "version": version,
             "step": require_int("step", step, 0),
             "data": digest.hexdigest()[:32],
             "seed": [shuffle.seed for shuffle in shuffles],
@@ -107,9 +111,9 @@ class Batches:
 
     def _step_from_state(self, state: Mapping[str, Any]) -> int:
         """Checks that a saved state matches these batches, and returns its step."""
-        if "step" not in state or state.get("version") != _STATE_VERSION:
+        if "step" not in state or state.get("version") not in (1, _STATE_VERSION):
             raise UsageError("start is a step, or what Batches.state returned")
-        current = self.state(state["step"])
+        current = self._make_state(state["step"], state["version"])
         changes = []
         for name, value in current.items():
             saved = state.get(name)

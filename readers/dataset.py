@@ -1,6 +1,7 @@
 """Defines `Dataset`: a source, and the operations that select, order and transform its rows."""
 
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -14,6 +15,7 @@ from readers.batching.chain import Chain, Operation
 from readers.batching.map import make_map
 from readers.batching.order import Shuffle, Slice, WorkerShare
 from readers.padding import Pad
+from readers.threads import require_same_process
 from readers.udf.function import Function
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, require_int
@@ -96,8 +98,11 @@ class Dataset:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Yields each row as a dict of Python values. For training, use `batches`."""
+        pid = os.getpid()
         for table in self._chain.tables(background=True):
-            yield from table.to_pylist()
+            for row in table.to_pylist():
+                yield row
+                require_same_process(pid)
 
     def _then(self, operation: Operation) -> "Dataset":
         return replace(self, _chain=self._chain.then(operation))

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -11,10 +12,11 @@ from readers.batching.chain import Chain
 from readers.dataset import Dataset
 from readers.sources.factory import LoadOptions, open_source
 from readers.storage import layout
-from readers.storage.locations import PathLike, locate
+from readers.storage.cache import Cache
+from readers.storage.locations import PathLike, locate, parse_retry_seconds
 from readers.tfrecord.shards import DamagePolicy
 from seqcodecs import Spec
-from seqcodecs.errors import UsageError, as_names
+from seqcodecs.errors import UsageError, as_names, require_int
 
 
 def load(
@@ -27,6 +29,9 @@ def load(
     nullable: Iterable[str] = (),
     on_error: str = "raise",
     filesystem: Any = None,
+    cache: PathLike | None = None,
+    cache_bytes: int | None = None,
+    retry_seconds: float = 300,
 ) -> Dataset:
     """Opens converted datasets, other tools' TFRecord files, Parquet files or a Table as a `Dataset`.
 
@@ -45,25 +50,50 @@ def load(
         on_error: What to do with a damaged record. "raise" raises an error. "skip" skips the record with a warning,
             and counts it in `Dataset.skipped`.
         filesystem: A pyarrow or fsspec file system, for a store that a URL cannot describe.
+        cache: A local folder in which to keep the records of a converted dataset, so that they are fetched only once.
+            Processes may share it.
+        cache_bytes: The maximum size of that folder. The default is no limit.
+        retry_seconds: How long a failed or stalled request to a remote store is tried again. It counts anew for each
+            outage, and 0 switches retries off.
     """
     if on_error not in ("raise", "skip"):
         raise UsageError(f'on_error is "raise" or "skip", not {on_error!r}')
+    try:
+        retry_seconds = parse_retry_seconds(retry_seconds)
+    except ValueError as error:
+        raise UsageError(f"retry_seconds: {error}") from None
     options = LoadOptions(
         columns=as_names(columns) if columns is not None else None,
         where=where,
-        spec=_resolve_spec(spec),
+        spec=_resolve_spec(spec, retry_seconds),
         shapes=shapes or {},
         nullable=as_names(nullable),
         damage=DamagePolicy(skip=on_error == "skip"),
+        cache=_open_cache(cache, cache_bytes),
+        retry_seconds=retry_seconds,
     )
     return Dataset(Chain(open_source(source, options, filesystem)))
 
 
-def _resolve_spec(spec: Spec | PathLike | Mapping[str, Any] | None) -> Spec | None:
+def _open_cache(folder: PathLike | None, max_bytes: int | None) -> Cache | None:
+    if folder is None:
+        if max_bytes is not None:
+            raise UsageError("cache_bytes limits the folder that cache names, so it needs cache")
+        return None
+    (location,) = locate([folder])
+    if not location.is_local:
+        raise UsageError(f"cache is a folder on this machine, not {location}")
+    cache = Cache(Path(location.path), None if max_bytes is None else require_int("cache_bytes", max_bytes, 0))
+    with location.translate_errors("make the cache"):
+        cache.trim()
+    return cache
+
+
+def _resolve_spec(spec: Spec | PathLike | Mapping[str, Any] | None, retry_seconds: float) -> Spec | None:
     if isinstance(spec, Mapping):
         return Spec.from_json(json.dumps(spec))
     if isinstance(spec, str) and spec.lstrip().startswith("{"):
         return Spec.from_json(spec)
     if isinstance(spec, str | os.PathLike):
-        return layout.find_spec(locate([spec])[0])
+        return layout.find_spec(locate([spec], retry_seconds=retry_seconds)[0])
     return spec

@@ -5,33 +5,162 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent import futures
+from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar
+
+from seqcodecs import Error
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_IO_THREADS = 16
+IO_THREADS = 16
 _JOIN_TIMEOUT_SECONDS = 1.0
+_POLL_SECONDS = 0.1
 
 _thread_groups: weakref.WeakSet["ThreadGroup"] = weakref.WeakSet()
+_current_scope: ContextVar["Scope | None"] = ContextVar("seqrecords_scope", default=None)
 
 
 def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """Returns `function(item)` for each item, computed in threads. It is meant for many small requests to a store."""
-    if len(items) < 2:
-        return [function(item) for item in items]
-    pool = ThreadPoolExecutor(_IO_THREADS, "seqrecords-io")
+class Cancelled(BaseException):
+    """Unwinds a thread whose result is no longer needed."""
+
+
+@dataclass
+class Scope:
+    """Starts threads that can be cancelled together. Cancelling a scope also cancels the scopes made in its threads.
+
+    The threads are daemons, so a stalled request never keeps the process from ending.
+    """
+
+    cancelled: bool = False
+    interrupted: bool = False  # The user pressed Ctrl-C, so not even a write is waited for.
+    parent: "Scope | None" = field(default_factory=_current_scope.get)
+    pid: int = field(default_factory=os.getpid)
+
+    def thread(self, function: Callable[[], object]) -> threading.Thread:
+        """Returns a thread of this scope that is not started yet."""
+
+        def run() -> None:
+            _current_scope.set(self)
+            function()
+
+        return threading.Thread(target=run, name="seqrecords", daemon=True)
+
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        """Calls the function in a new thread of this scope."""
+        result: Future[T] = Future()
+        self.thread(partial(_call_into, result, function)).start()
+        return result
+
+
+def _call_into(result: Future[T], function: Callable[[], T]) -> None:
     try:
-        return list(pool.map(function, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
+        result.set_result(function())
+    except BaseException as error:
+        result.set_exception(error)
+
+
+def check_cancelled(*, only_if_interrupted: bool = False) -> None:
+    """Raises Cancelled if this thread's scope is cancelled."""
+    scope = _current_scope.get()
+    while scope:
+        if scope.interrupted or (scope.cancelled and not only_if_interrupted):
+            raise Cancelled
+        scope = scope.parent
+
+
+def wait_for_any(
+    pending: Collection[Future[T]], seconds: float = float("inf"), *, only_if_interrupted: bool = False
+) -> Future[T] | None:
+    """Returns a future that is done, or None after `seconds`. The wait ends early as `check_cancelled` describes."""
+    deadline = time.monotonic() + seconds
+    while (remaining := deadline - time.monotonic()) > 0:
+        done, _ = futures.wait(pending, min(remaining, _POLL_SECONDS), futures.FIRST_COMPLETED)
+        if done:
+            return done.pop()
+        check_cancelled(only_if_interrupted=only_if_interrupted)
+    return None
+
+
+def sleep(seconds: float) -> None:
+    """Sleeps, unless this thread's scope is cancelled meanwhile."""
+    check_cancelled()
+    wait_for_any([Future()], seconds)
+
+
+def require_same_process(pid: int) -> None:
+    """Raises an error in a forked child of the process `pid`, because a fork does not copy threads."""
+    if pid != os.getpid():
+        raise Error("this iterator was started before its process was forked; start a new loop in the child process")
+
+
+def parallel_map(function: Callable[[T], U], items: Sequence[T], threads: int = IO_THREADS) -> list[U]:
+    """Returns `function(item)` for each item, computed in threads.
+
+    If a call fails, the others are cancelled. Its error is raised when they have ended, so that none of them still
+    writes while the caller cleans up. If several calls fail, the error of the first item is raised.
+    """
+    if len(items) < 2 or threads < 2:
+        return [function(item) for item in items]
+    scope = Scope()
+    remaining = enumerate(items)
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, BaseException] = {}
+
+    def work() -> None:
+        for index, item in remaining:
+            try:
+                check_cancelled()
+                results[index] = function(item)
+            except BaseException as error:
+                errors[index] = error
+                scope.cancelled = True
+                return
+
+    workers = [scope.thread(work) for _ in range(min(threads, len(items)))]
+    try:
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+    except BaseException:
+        scope.interrupted = True
+        _join_briefly(workers)
+        raise
+    if errors:
+        raise errors[min(errors, key=lambda index: (isinstance(errors[index], Cancelled), index))]
+    return results
+
+
+def _join_briefly(threads: Iterable[threading.Thread]) -> None:
+    """Waits a moment for cancelled threads. One that is in a user's function ends by itself later."""
+    deadline = time.monotonic() + _JOIN_TIMEOUT_SECONDS
+    for thread in threads:
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+class lazy_property(Generic[T]):
+    """Works like `functools.cached_property`, but takes no lock.
+
+    In Python 3.11, all instances share that lock. A slow request would block them all, and in a forked child for good.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 class ThreadGroup:
@@ -39,6 +168,7 @@ class ThreadGroup:
 
     def __init__(self) -> None:
         self._stages: list[_Stage[Any]] = []
+        self._scope = Scope()
         _thread_groups.add(self)
 
     def run(self, work_items: Iterable[Callable[[], T]], *, threads: int, ahead: int) -> Iterator[T]:
@@ -47,7 +177,7 @@ class ThreadGroup:
         At most `ahead` work items are running or waiting to be consumed. `work_items` is itself iterated in the
         background, and may consume the results of an earlier `run`.
         """
-        self._stages.append(_Stage((_guard_stop_iteration(item) for item in work_items), threads, ahead))
+        self._stages.append(_Stage((_guard_stop_iteration(item) for item in work_items), self._scope, threads, ahead))
         # The threads start only after the stage is registered, so that an interrupt finds the stage and stops it.
         for thread in self._stages[-1].threads:
             thread.start()
@@ -58,30 +188,25 @@ class ThreadGroup:
 
     def __exit__(self, *_: object) -> None:
         stages, self._stages = self._stages, []
+        if self._scope.pid != os.getpid():  # The threads, and any locks that they hold, belong to the parent.
+            return
+        self._scope.cancelled = True
         for stage in stages:
             stage.stop()
-        # Wait only briefly. A thread that is in a user's function or a slow request ends by itself later.
-        deadline = time.monotonic() + _JOIN_TIMEOUT_SECONDS
-        for stage in stages:
-            for thread in stage.threads:
-                if thread.is_alive() and thread is not threading.current_thread():
-                    thread.join(max(0, deadline - time.monotonic()))
-
-
-class _Stopped(Exception):
-    """Unwinds a thread that was waiting for an earlier stage."""
+        _join_briefly(thread for stage in stages for thread in stage.threads)
 
 
 class _Stage(Generic[T]):
     """Runs work items in threads, and iterates over their results in order."""
 
-    def __init__(self, work_items: Iterable[Callable[[], T]], threads: int, ahead: int) -> None:
+    def __init__(self, work_items: Iterable[Callable[[], T]], scope: Scope, threads: int, ahead: int) -> None:
+        self._pid = scope.pid
         self._work_items: Iterator[Callable[[], T]] = iter(work_items)
         self._order_lock = threading.Lock()
         self._free_slots = threading.Semaphore(ahead)  # A work item takes a slot until its result is consumed.
         self._results: SimpleQueue[Future[T] | None] = SimpleQueue()
         self._stopped = False
-        self.threads = [threading.Thread(target=self._work, name="seqrecords", daemon=True) for _ in range(threads)]
+        self.threads = [scope.thread(self._work) for _ in range(threads)]
 
     def _work(self) -> None:
         while True:
@@ -107,9 +232,10 @@ class _Stage(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        require_same_process(self._pid)
         result = self._results.get()
         if result is None or self._stopped:
-            raise _Stopped
+            raise Cancelled
         try:
             return result.result()  # After the last work item, this raises the StopIteration of their iterator.
         finally:

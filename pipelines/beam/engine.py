@@ -12,7 +12,7 @@ from apache_beam.options.pipeline_options import StandardOptions
 from apache_beam.runners.runner import PipelineState
 
 from readers.storage.locations import Location
-from readers.threads import parallel_map
+from readers.threads import Cancelled, Scope, parallel_map, wait_for_any
 from seqcodecs import Error
 from seqcodecs.errors import TransientError, UsageError
 
@@ -25,6 +25,8 @@ from ..tasks.plan import Task
 from . import steps
 from .runners import configure_runner, is_build_only, is_dataflow, is_local, stage_package
 from .transport import Payload
+
+_STOP_WAIT_SECONDS = 1
 
 
 def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks | DeferredJob:
@@ -64,7 +66,8 @@ def _run_tasks(
         try:
             state = pipeline.run().wait_until_finish()
         except KeyboardInterrupt:
-            steps.request_stop(stop_file)
+            # The store may be stalled, and Ctrl-C must not wait for it.
+            wait_for_any([Scope().submit(partial(steps.request_stop, stop_file))], _STOP_WAIT_SECONDS)
             raise
         except Exception:
             _raise_worker_error(stop_file)
@@ -111,15 +114,17 @@ def _report_progress(work: Location, pending_rows: dict[str, int], on_rows: Call
 
     def watch() -> None:
         while not ended.wait(0.5 if work.is_local else 10):
-            with suppress(Error):
+            with suppress(Error, Cancelled):
                 on_rows(sum(pending_rows.pop(name, 0) for name in work.list(recursive=False)))
 
-    watcher = threading.Thread(target=watch, name="seqrecords-progress", daemon=True)
+    scope = Scope()
+    watcher = scope.thread(watch)
     watcher.start()
     try:
         yield
     finally:
         ended.set()
+        scope.interrupted = True  # The watcher then does not wait for a stalled request.
         watcher.join()
     on_rows(sum(pending_rows.values()))
 

@@ -13,6 +13,7 @@ import readers
 from readers.batching.chain import Chain
 from readers.batching.order import Slice
 from readers.sources.base import Rows
+from readers.sources.discovery import as_locations
 from readers.sources.records import RecordSource
 from readers.storage.locations import PathLike
 from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
@@ -44,13 +45,14 @@ class ReadRecords(beam.PTransform):
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         source = readers.load(self._path, **self._load_options)._chain.source
         if not isinstance(source, RecordSource):
-            raise Error(f"{self._path} holds no TFRecords; read Parquet with beam.io.ReadFromParquetBatched")
+            shown = ", ".join(map(str, as_locations(self._path)))
+            raise Error(f"{shown} holds no TFRecords; read Parquet with beam.io.ReadFromParquetBatched")
         stage_package(begin.pipeline.runner, begin.pipeline.options, [shard.location for shard in source.shards])
         # The specs are sent without their lists of shards, so that nothing sent to a worker grows with the dataset.
         stored, wanted = (replace(spec, shards=(), appends=()) for spec in (source.stored, source.spec))
         ranges = [block_range for shard in source.shards for block_range in _divide_shard(shard)]
-        decode = beam.FlatMap(_read_range, stored, wanted, source.damage.skip).with_output_types(pa.Table)
-        return begin | "Pieces" >> Distribute(ranges) | "Decode" >> decode
+        decode = beam.FlatMap(_read_range, stored, wanted, source.damage.skip, source.strict)
+        return begin | "Pieces" >> Distribute(ranges) | "Decode" >> decode.with_output_types(pa.Table)
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,10 @@ def _divide_shard(shard: ShardFile) -> list[_BlockRange]:
     return [_BlockRange(shard, index, count) for index in range(count)]
 
 
-def _read_range(pickled: bytes, stored: Spec, wanted: Spec, skip_damaged: bool) -> Iterator[pa.Table]:
+def _read_range(pickled: bytes, stored: Spec, wanted: Spec, skip_damaged: bool, strict: bool) -> Iterator[pa.Table]:
     block_range = pickle.loads(pickled)
     shard = block_range.shard
-    source = RecordSource([shard], stored, wanted, DamagePolicy(skip_damaged))
+    source = RecordSource([shard], stored, wanted, DamagePolicy(skip_damaged), strict=strict)
     tables = _read_blocks(source, block_range) if shard.index else _read_whole_file(source, shard)
     for table in tables:
         increment_counters(rows_read=len(table))

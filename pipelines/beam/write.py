@@ -51,9 +51,9 @@ class WriteRecords(beam.PTransform):
             raise UsageError(f"WriteRecords has no option {min(unsupported)}: the pipeline's own options decide that")
         if schema is not None and not isinstance(schema, pa.Schema):
             raise UsageError(f"schema is a pyarrow Schema, not {type(schema).__name__}")
-        (self._output,) = locate([output])
         self._schema = schema
         self._options = make_options(options)
+        (self._output,) = locate([output], retry_seconds=self._options.retry_seconds)
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         if not elements.is_bounded:
@@ -139,7 +139,8 @@ def _begin(
         schema = _existing_schema(output, options)
         options = replace(options, transform=None)  # That schema already describes the transform's result.
     plan = make_plan(schema)
-    transaction = prepare(output, schema, options, sample=(cast_batch(fragment.batch, plan) for fragment in sample))
+    batches = (cast_batch(fragment.batch, plan) for fragment in sample)
+    transaction = prepare(output, schema, options, sources=["a Beam PCollection"], sample=batches)
     begin(transaction)
     return Payload.of(transaction, request.sources)
 

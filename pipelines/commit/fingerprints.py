@@ -1,8 +1,8 @@
 """Computes the digests by which a conversion recognizes an earlier run of the same command.
 
-These digests are stored in users' datasets: in the specs, and in the names of work files. What is hashed is the repr of
-Python values, so the values, their types and their order must never change. Otherwise a newer version of seqrecords
-would append the same rows a second time, or would not resume an interrupted conversion.
+The digest of an append is stored in users' specs. What is hashed is the repr of Python values, so the values in `inputs`
+and `records`, their types and their order must never change. Otherwise a newer version of seqrecords would append the
+same rows a second time.
 """
 
 import hashlib
@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from readers.storage import layout
-from readers.storage.listing import File
+from readers.parquet.footers import ParquetFile
 from seqcodecs import Spec
 
 from ..job import transforms
@@ -34,36 +33,30 @@ class Fingerprints:
         """Returns the name of the work folder. It covers the kept specs, because finished shards fit only those."""
         return _digest(self.command, sorted(kept_specs.items()))
 
-    def commit_marker(self, specs: Mapping[str, bytes]) -> str:
-        """Returns the path of the file that says: this command committed these specs, but may not have cleaned up."""
-        return f"{layout.WORK}/{_digest(self.command, sorted(specs.items()), 'committed')}.committed"
-
-    def append_digests(self, total: Receipt) -> tuple[str, ...]:
-        """Returns the digests that an append stores in the spec, so that a repeated append can be detected.
-
-        `version` detects it before any work is done. The digest of the records detects it afterwards, even if the
-        modification times of the input files have changed.
-        """
-        records_digest = _digest(self.inputs, total.rows_kept, total.digest)
-        return (self.version, records_digest) if self.version else (records_digest,)
+    def records(self, total: Receipt) -> str:
+        """Returns the digest of the written records and their input paths. An append stores it, to detect a repeat."""
+        return _digest(self.inputs, total.rows_kept, total.digest)
 
 
 def take_fingerprints(
-    files: Sequence[File] | None, schema: pa.Schema, options: Options, like: Spec | None
+    files: Sequence[ParquetFile] | None, schema: pa.Schema, options: Options, like: Spec | None
 ) -> Fingerprints:
     """Returns the fingerprints of a conversion. `files` is None if the input does not come from files."""
-    paths = sorted((file.location.filesystem.type_name, file.location.resolved().path) for file in files or ())
+    paths = sorted((file.location.store.kind, file.location.resolved().path) for file in files or ())
     inputs = _digest(paths, options.columns, options.split_rule)
 
     transform_version = transforms.version(options)
     if files is None or transform_version is None:
         version = None
     else:
-        file_states = [(file.location.path, file.size, file.modified, file.partition) for file in files]
+        file_states = [
+            (file.location.path, file.stamp.size, file.stamp.version, file.footer_digest, file.partition)
+            for file in files
+        ]
         version = _digest(inputs, file_states, transform_version)
 
     # `engine`, `workers` and `quiet` do not change the output. `like` is hashed as JSON below, and
-    # `transform` is part of `version`.
+    # `transform` is part of `version`. Some other options are not in the repr.
     output_options = replace(options, engine="local", workers=None, quiet=False, like=None, transform=None)
     like_json = like.to_json() if like else None
     command = _digest(inputs, version, output_options, str(schema), like_json)

@@ -1,35 +1,25 @@
 """Decides what each --mode allows in an output folder, and what it keeps of the existing datasets."""
 
-from collections.abc import Collection, Mapping, Sequence
+import shlex
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from posixpath import basename, dirname
-from typing import NamedTuple
 
-from readers.storage import layout
-from readers.storage.locations import Location
+from readers.storage import layout, partitions
+from readers.storage.locations import Location, MissingFileError
+from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from seqcodecs import Error, Spec
+from seqcodecs.errors import TransientError
 from seqcodecs.spec import Shard
 
 from ..job.job import Job, Receipt
 from ..job.options import Options
 from .contents import Contents
+from .protocol import Change, with_shards
 
 APPENDING_MODES = ("append", "overwrite-partitions")
-
-
-class Change(NamedTuple):
-    """What a commit does to the datasets in a folder. A dataset that is not in `specs` is removed completely."""
-
-    specs: Mapping[str, Spec]  # The spec of each split. It still lists the shards from before the change.
-    added: Sequence[tuple[str, Shard]] = ()  # Pairs of split and shard.
-    removed: Collection[Shard] = ()
-    changes_nothing: bool = False  # If True, the spec files stay as they are, and the commit only cleans up.
-
-    def new_spec(self, split: str) -> Spec:
-        """Returns the spec of a split with the shards that it has after the change."""
-        shards = [shard for shard in self.specs[split].shards if shard not in self.removed]
-        shards += [shard for shard_split, shard in self.added if shard_split == split]
-        return replace(self.specs[split], rows=sum(shard.rows for shard in shards), shards=tuple(shards))
 
 
 def kept_specs(specs: Mapping[str, bytes], options: Options) -> Mapping[str, bytes]:
@@ -43,7 +33,7 @@ def check_writable(output: Location, contents: Contents, options: Options, *, al
     `already_committed` says that an earlier run of the same command made the last commit in the folder.
     """
     if contents.specs and options.mode == "error" and not already_committed:
-        raise Error(f"{output} already holds a dataset; choose another folder, or --mode overwrite, append or ignore")
+        raise dataset_exists_error(output)
     if contents.unknown_files and (not contents.specs or options.mode in ("error", "overwrite")):
         raise Error(
             f"{output} holds files that seqrecords did not write, such as {contents.unknown_files[0]}; choose another"
@@ -55,6 +45,10 @@ def check_writable(output: Location, contents: Contents, options: Options, *, al
             f"{output} holds shards, such as {shards[0]}, but no {layout.SPEC}; choose another folder, or --mode"
             " overwrite to remove them"
         )
+
+
+def dataset_exists_error(output: Location) -> Error:
+    return Error(f"{output} already holds a dataset; choose another folder, or --mode overwrite, append or ignore")
 
 
 def require_same_splits(output: Location, stored: Mapping[str, Spec], options: Options) -> None:
@@ -74,23 +68,92 @@ def next_shard_number(stored: Mapping[str, Spec]) -> int:
     return max((int(match["number"]) + 1 for match in matches if match), default=0)
 
 
-def is_repeated_append(stored: Mapping[str, Spec], append_digests: Collection[str | None]) -> bool:
-    """Returns whether there are stored specs, and each of them has one of the digests."""
-    return bool(stored) and all(set(append_digests) & set(spec.appends) for spec in stored.values())
+def is_repeated_append(stored: Mapping[str, Spec], records: str) -> bool:
+    """Returns whether there are stored specs, and each of them has an append with this digest."""
+    return bool(stored) and all(records in spec.appends for spec in stored.values())
 
 
-def plan_change(job: Job, stored: Mapping[str, Spec], total: Receipt, append_digests: tuple[str, ...]) -> Change:
-    """Returns the shards that the job's mode adds and removes. `stored` has only the specs that the mode keeps."""
+def plan_change(job: Job, stored: Mapping[str, Spec], total: Receipt, new_appends: tuple[str, ...]) -> Change:
+    """Returns what the job's mode does with the new shards. `stored` has only the specs that the mode keeps."""
+    added = total.shards
+    replaced: Collection[str] = ()
+    if job.options.mode == "overwrite-partitions":
+        # A partition that gets new rows in any split is replaced in all splits.
+        old = _by_partition((split, shard) for split, spec in stored.items() for shard in spec.shards)
+        new = _by_partition(added)
+        replaced = {folder for folder in new if not _has_same_shards(job, old.get(folder, []), new[folder])}
+        added = [(split, shard) for split, shard in added if dirname(shard.path) in replaced]
+
     final_spec = replace(job.contract.final_spec(total.profile), split_rule=job.options.split_rule)
     specs = {}
     for split in job.options.splits:
         old_spec = stored.get(split, final_spec)  # `final_spec` has no shards and no appends, like a new dataset.
-        appends = old_spec.appends + append_digests
-        specs[split] = replace(final_spec, shards=old_spec.shards, appends=appends, split=split or None)
+        shards = [shard for shard in old_spec.shards if dirname(shard.path) not in replaced]
+        shards += [shard for shard_split, shard in added if shard_split == split]
+        spec = replace(final_spec, appends=old_spec.appends + new_appends, split=split or None)
+        specs[split] = with_shards(spec, shards)
+    return Change(specs, added, rows_added=sum(shard.rows for _, shard in added))
 
-    removed = set()
-    if job.options.mode == "overwrite-partitions":
-        # A partition that gets new rows in any split is replaced in all splits.
-        partitions = {dirname(shard.path) for _, shard in total.shards}
-        removed = {shard for spec in specs.values() for shard in spec.shards if dirname(shard.path) in partitions}
-    return Change(specs, total.shards, removed)
+
+def _by_partition(shards: Iterable[tuple[str, Shard]]) -> dict[str, list[tuple[str, Shard]]]:
+    grouped = defaultdict(list)
+    for split, shard in sorted(shards, key=lambda split_and_shard: split_and_shard[0]):
+        grouped[dirname(shard.path)].append((split, shard))
+    return grouped
+
+
+def _has_same_shards(job: Job, old: list[tuple[str, Shard]], new: list[tuple[str, Shard]]) -> bool:
+    """Returns whether a partition already has the new shards under other numbers, and they are intact.
+
+    It then keeps them, so that running a daily job twice does not disturb pins and open readers.
+    """
+
+    def content(split: str, shard: Shard) -> tuple[object, ...]:
+        _, _, digest = shard.path.rpartition("-")
+        return split, digest, shard.rows, shard.bytes
+
+    if [content(*pair) for pair in old] != [content(*pair) for pair in new]:
+        return False
+    try:
+        for split, shard in old:
+            for _ in read_shard(ShardFile(job.folder_of(split) / shard.path, shard.bytes, shard.rows), DamagePolicy()):
+                pass
+    except Error as error:
+        if isinstance(error, TransientError) and not isinstance(error, MissingFileError):
+            raise
+        return False
+    return True
+
+
+def warn_of_empty_partitions(
+    job: Job, stored: Mapping[str, Spec], total: Receipt, input_partitions: Collection[partitions.PartitionValues]
+) -> None:
+    """Warns if overwrite-partitions leaves old rows because the input has no rows for their partition."""
+    spec = job.contract.spec
+    old = {partitions.parse(shard.path) for stored_spec in stored.values() for shard in stored_spec.shards}
+    new = {partitions.parse(shard.path) for _, shard in total.shards}
+    keys = [spec.schema.field(name) for name in spec.partition_by]
+    old_values, new_values = (partitions.typed_values(folders, keys) for folders in (old, new))
+
+    empty = {}
+    for folders in sorted(input_partitions, key=str):
+        (values,) = partitions.typed_values([folders], keys)
+        if values and not _any_includes(new_values, values) and _any_includes(old_values, values):
+            conditions = [
+                f"{key}={partitions.NULL if text is None else text}" for key, text in folders if key in values
+            ]
+            empty[shlex.join(conditions)] = None
+    command = f"seqrecords drop {shlex.quote(str(job.output))}"
+    for conditions_text in empty:
+        warnings.warn(
+            f"the input has no rows for {conditions_text}, so the old rows of that partition stay; to remove them, run"
+            f" {command} {conditions_text}",
+            stacklevel=2,
+        )
+    if old and not new and not any(partitions.typed_values(input_partitions, keys)):
+        remedy = f"to remove a partition, run {command} KEY=VALUE" if keys else "to remove them, use --mode overwrite"
+        warnings.warn(f"the input has no rows, so all old rows of {job.output} stay; {remedy}", stacklevel=2)
+
+
+def _any_includes(partition_values: list[dict[str, object]], wanted: dict[str, object]) -> bool:
+    return any(wanted.items() <= values.items() for values in partition_values)

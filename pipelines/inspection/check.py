@@ -38,11 +38,9 @@ def shards_to_check(discovered: Discovered) -> Iterator[tuple[ShardFile, Decoder
     for file in discovered.files:
         yield ShardFile(file.location, file.size), None
     for dataset in discovered.datasets:
-        folder = dataset.folder
         decoder = Decoder(dataset.spec, dataset.spec)
         for shard in dataset.shards:
-            shard_file = ShardFile(folder / shard.path, shard.bytes, shard.rows, folder / layout.index_path(shard.path))
-            yield shard_file, decoder
+            yield ShardFile.in_dataset(dataset.folder, shard), decoder
 
 
 def check_shard(shard: ShardFile, decoder: Decoder | None) -> Findings:
@@ -90,9 +88,9 @@ def check_folder(dataset: StoredDataset) -> Findings:
     folder = dataset.folder
     if dataset.shards != dataset.spec.shards:  # The user asked for only some of the shards.
         return findings
-    listed = {shard.path for shard in dataset.shards}
+    listed = {(folder / shard.path).resolved() for shard in dataset.shards}
     for file in list_files([folder]).files:
-        if file.location.relative_to(folder) not in listed:
+        if file.location.resolved() not in listed:
             findings.problems.append(Problem("stray", f"{file.location} is not among the shards that the spec lists"))
     if not (folder / layout.SUCCESS).exists():
         findings.notes.append(f"{folder / layout.SUCCESS} is missing: a conversion may be running, or was interrupted")
@@ -109,7 +107,7 @@ def _check_chunks(
     first_damage = None
     damaged_count = 0
     mismatch = None
-    for shard_records in read_shard(shard, damage, compression):
+    for shard_records in read_shard(shard, damage):
         first_damage = first_damage or damage.check_chunk(shard, compression, 0, shard_records.chunk)
         findings.rows += len(shard_records.records)
         damaged_count += len(shard_records.damaged)

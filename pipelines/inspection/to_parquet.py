@@ -1,5 +1,6 @@
 """Writes records back to Parquet."""
 
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,9 +14,9 @@ from readers.sources.discovery import discover
 from readers.sources.factory import LoadOptions, open_records
 from readers.sources.records import RecordSource
 from readers.storage import layout
-from readers.storage.delete import remove, remove_folder
+from readers.storage.delete import remove, remove_scratch_folder
 from readers.storage.locations import Location
-from readers.storage.upload import make_folder
+from readers.storage.upload import make_folder, move, publish, publish_bytes, temporary_spool
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.plan import Node, Plan, make_plan
@@ -38,7 +39,7 @@ def to_parquet(paths: list[str], output: Location, quiet: bool) -> None:
         raise Error(f"the output {output} exists and is not an empty folder; remove it, or choose another")
     discovered = discover(paths)
     if discovered.is_parquet:
-        raise Error(f"{paths[0]} is Parquet already; restore takes records")
+        raise Error(f"{discovered.files[0].location} is Parquet already; restore takes records")
     source = open_records(discovered, LoadOptions(scan=True))
     # A new local folder is published atomically, by one rename. For any other output, the files are written to a
     # subfolder that readers skip, and then moved out one by one.
@@ -46,16 +47,19 @@ def to_parquet(paths: list[str], output: Location, quiet: bool) -> None:
     staging = output.parent / f".{output.name[:50]}-{uuid.uuid4().hex}.tmp" if rename_folder else output / "_temporary"
     try:
         with output.translate_errors("write to"):
-            make_folder(staging)
+            make_folder(staging, output)
             sizes = _write_files(source, staging, quiet)
             if rename_folder:
-                (staging / layout.SUCCESS).create().close()
-                staging.move_to(output)
+                publish_bytes(b"", staging / layout.SUCCESS, staging)
+                move(staging, output, staging)
             else:
                 _publish_files(staging, output, list(sizes))
-    finally:
-        with suppress(Error):
-            remove_folder(staging)
+    except BaseException as error:
+        if output.is_local or not isinstance(error, KeyboardInterrupt):  # Ctrl-C must not wait for a store.
+            with suppress(Error):
+                remove_scratch_folder(staging.with_brief_retries())
+        raise
+    remove_scratch_folder(staging)
     if not quiet:
         files = pluralize(len(sizes), "file")
         print(f"Wrote {pluralize(source.rows, 'row')} to {output} in {files}, {format_bytes(sum(sizes.values()))}.")
@@ -69,16 +73,20 @@ def _write_files(source: RecordSource, staging: Location, quiet: bool) -> dict[s
     row_group = next(row_groups, pa.Table.from_batches([], plan.schema))
     while row_group is not None:
         name = f"part-{len(sizes):05d}.parquet"
-        with (staging / name).create() as file:
+        with temporary_spool(staging) as spool:
             try:
-                with pq.ParquetWriter(file, plan.schema, write_page_checksum=True) as writer:
+                with (
+                    pa.OSFile(spool, "wb") as file,
+                    pq.ParquetWriter(file, plan.schema, write_page_checksum=True) as writer,
+                ):
                     while row_group is not None and file.tell() < _FILE_BYTES:
                         writer.write_table(row_group)
                         row_group = None  # Releases its memory before the next row group is read.
                         row_group = next(row_groups, None)
             except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
                 raise Error(f"pyarrow cannot write this table as Parquet: {error}") from None
-            sizes[name] = file.tell()
+            sizes[name] = os.path.getsize(spool)
+            publish(spool, staging / name, staging)
     return sizes
 
 
@@ -107,12 +115,12 @@ def _publish_files(staging: Location, output: Location, names: list[str]) -> Non
     """Moves the files into the output, and adds the success marker. If that fails, it removes the files again."""
     try:
         for name in names:
-            (staging / name).move_to(output / name)
-        (output / layout.SUCCESS).create().close()
-    except BaseException:
-        for name in names:
+            move(staging / name, output / name, staging)
+        publish_bytes(b"", output / layout.SUCCESS, staging)
+    except BaseException as error:
+        if output.is_local or not isinstance(error, KeyboardInterrupt):
             with suppress(Error):
-                remove(output, [name])
+                remove(output.with_brief_retries(), names)
         raise
 
 

@@ -45,7 +45,7 @@ class Job:
         return self.output / layout.WORK / self.fingerprint
 
     def folder_of(self, split: str) -> Location:
-        return self.output / split if split else self.output
+        return self.output / split
 
 
 @dataclass

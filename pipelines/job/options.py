@@ -7,10 +7,13 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
+from readers.storage.locations import parse_retry_seconds
+from readers.storage.stores import retry
 from readers.udf.function import FORMATS
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, as_names, require_int
@@ -20,6 +23,8 @@ from seqcodecs.errors import UsageError, as_names, require_int
 MODES = ("error", "overwrite", "append", "ignore", "overwrite-partitions")
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) *([smhdw])")
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SPLIT_NAME = re.compile(r"[^\W_][\w.-]*")
 
 # Each parser accepts the text of a flag or a Python value. `make_options` puts the flag before its error message.
@@ -60,6 +65,24 @@ def _parse_size(value: Any) -> int:
     base = 1024 if binary else 1000
     exponent = "kmgt".index(prefix.lower()) + 1 if prefix else 0  # k is 1, m is 2, and so on.
     return _parse_count(int(float(number) * base**exponent))
+
+
+def _parse_duration(value: Any) -> float:
+    """Returns a number of seconds."""
+    if isinstance(value, timedelta) and value >= timedelta(0):
+        return value.total_seconds()
+    if str(value) == "0":
+        return 0
+    match = _DURATION.fullmatch(value) if isinstance(value, str) else None
+    if not match:
+        raise ValueError(f"{value!r} is not a duration such as 7d, 12h or 30m, or 0")
+    return float(match[1]) * _UNIT_SECONDS[match[2]]
+
+
+def _parse_text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"it takes a string, not {value!r}")
+    return value
 
 
 def _parse_pairs(value: Any, example: str) -> dict[str, Any]:
@@ -111,10 +134,20 @@ def _parse_function(value: Any) -> Any:
     return value
 
 
-def _option(default: Any, parse: Callable[[Any], Any] | tuple[str, ...], help: str, metavar: str | None = None) -> Any:
-    """Declares a field of Options. `parse` is one of the parsers above, or a tuple of the valid choices."""
+def _option(
+    default: Any,
+    parse: Callable[[Any], Any] | tuple[str, ...],
+    help: str,
+    metavar: str | None = None,
+    *,
+    hashed: bool = True,
+) -> Any:
+    """Declares a field of Options. `parse` is one of the parsers above, or a tuple of the valid choices.
+
+    An option that is not `hashed` may change between a stopped run and the run that resumes it.
+    """
     metadata = {"parse": parse, "help": help, "metavar": metavar}
-    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
+    return dataclasses.field(default_factory=lambda: default, metadata=metadata, repr=hashed)
 
 
 @dataclass(frozen=True)
@@ -155,6 +188,17 @@ class Options:
     transform_format: str = _option("arrow", FORMATS, "what the transform receives (default: arrow)")
     workers: int | None = _option(None, _parse_count, "how many tasks run at once (default: all cores)", "N")
     quiet: bool = _option(False, _parse_bool, "show no progress bar and no summary")
+    keep: float | None = _option(
+        None, _parse_duration, "from now on, keep replaced shards for this long, such as 7d", "DURATION", hashed=False
+    )
+    note: str | None = _option(None, _parse_text, "a text for the dataset's history", "TEXT", hashed=False)
+    retry_seconds: float = _option(
+        retry.DEFAULT_SECONDS,
+        parse_retry_seconds,
+        f"how long to keep trying when a store fails (default: {retry.DEFAULT_SECONDS})",
+        "SECONDS",
+        hashed=False,
+    )
 
     @property
     def splits(self) -> list[str]:
@@ -200,9 +244,35 @@ def _parse_option(name: str, value: Any, parse: Callable[[Any], Any] | tuple[str
         raise UsageError(f"{flag(name)}: {error}") from None
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Adds a command-line flag for each option."""
+def format_flags(options: Options) -> str:
+    """Returns the mode, and the other options that shaped the output, as flags for the history."""
+    words = ["--mode", options.mode]
     for option in dataclasses.fields(Options):
+        value = getattr(options, option.name)
+        # `like` is left out because a URL may contain secrets.
+        if not option.repr or option.name in ("mode", "like", "workers", "quiet"):
+            continue
+        if value == getattr(Options(), option.name):
+            continue
+        words.append(flag(option.name))
+        if option.name == "shape":
+            words += [f"{name}={','.join(str(length or 'N') for length in shape)}" for name, shape in value.items()]
+        elif option.name == "split":
+            words += [f"{name}={fraction}" for name, fraction in value.items()]
+        elif isinstance(value, tuple):
+            words += value
+        elif callable(value):  # Only its name is shown, because its repr could contain secrets.
+            words.append(getattr(value, "__qualname__", type(value).__qualname__))
+        elif value is not True:
+            words.append(str(value))
+    return shlex.join(words)
+
+
+def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
+    """Adds a command-line flag for each option, or only for the options in `names`."""
+    for option in dataclasses.fields(Options):
+        if names is not None and option.name not in names:
+            continue
         parse = option.metadata["parse"]
         settings: dict[str, Any] = {"help": option.metadata["help"], "default": None}
         if parse is _parse_bool:

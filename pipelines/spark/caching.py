@@ -5,7 +5,7 @@ import os
 import threading
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from readers import Dataset, load
@@ -89,10 +89,10 @@ def cache(df: Any, cache_dir: PathLike) -> Cached:
 def _file_versions(urls: list[str]) -> object:
     """Returns a value that changes when a file changes. Files that pyarrow cannot access always count as changed."""
     try:
-        infos = parallel_map(Location.info, locate(sorted(urls)))
+        files = locate(sorted(urls), retry_seconds=0)
+        return list(zip(files, parallel_map(Location.stamp, files), strict=True))
     except Error:
         return uuid.uuid4()
-    return [(info.path, info.size, info.mtime_ns) for info in infos]
 
 
 def _subfolder_url(cache_dir: str, root: Location, name: str) -> str:
@@ -128,7 +128,7 @@ def _release(lease: str) -> None:
 def _remove(entry: _Entry) -> None:
     """Removes the files that seqrecords wrote, and then the folder, unless it contains other files."""
     if entry.pid == os.getpid():
-        clean_up(entry.folder, list_contents(entry.folder), {}, entry.folder / layout.WORK)
+        clean_up(entry.folder, replace(list_contents(entry.folder), specs={}), entry.folder / layout.WORK)
         remove_if_empty(entry.folder)
 
 

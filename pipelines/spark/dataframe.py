@@ -16,7 +16,7 @@ from seqcodecs.errors import UsageError
 from seqcodecs.plan import make_plan
 from seqcodecs.wire.encoder import split_by_size
 
-from ..commit.transaction import commit, execute, prepare
+from ..commit.transaction import before_writing, commit, execute, prepare
 from ..job import transforms
 from ..job.job import Job, Receipt
 from ..job.options import make_options
@@ -28,6 +28,7 @@ from .outcomes import TaskRunner
 from .shipping import for_workers, ship
 from .types import needed_columns, receive_batches, source_schema
 
+SOURCE = "a Spark DataFrame"  # What the history calls the input.
 _MAX_SAMPLE_BATCHES = 32
 
 
@@ -41,7 +42,7 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
     parsed_options = make_options({"engine": "spark"} | options)
     if options.get("engine") not in (None, "spark"):
         raise UsageError(f"a DataFrame is written by Spark, not by the engine {parsed_options.engine}")
-    (target,) = locate([output])
+    (target,) = locate([output], retry_seconds=parsed_options.retry_seconds)
     schema = source_schema(df.schema, parsed_options)
     indices = needed_columns(df.schema, parsed_options)
     names = [df.schema[i].name for i in indices]
@@ -49,7 +50,9 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
     if len(indices) < len(df.schema) or not all(name.isidentifier() for name in names):
         df = df.toDF(*(f"c{i}" for i in range(len(df.schema)))).select(*(f"c{i}" for i in indices))
     deployment = ship(df.sparkSession, transforms.load_transform(parsed_options))
-    transaction = prepare(target, schema, parsed_options, sample=_sample_batches(df, deployment, names, schema))
+    sample = _sample_batches(df, deployment, names, schema)
+    with before_writing():
+        transaction = prepare(target, schema, parsed_options, sources=[SOURCE], sample=sample)
     if not transaction.needs_writing:
         return print_nothing_written(transaction, commit(transaction, []))
     if parsed_options.shards:

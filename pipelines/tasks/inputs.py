@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 import pyarrow as pa
 
-from readers.parquet.footers import read_footers
+from readers.parquet.footers import ParquetFile, read_footers
 from readers.parquet.row_groups import list_row_groups
 from readers.sources.discovery import as_locations
 from readers.storage import layout, partitions
@@ -31,7 +31,7 @@ class Fragment(Protocol):
     """A range of input rows that can be pickled, and read on any worker. All fragments of an input have one class."""
 
     @property
-    def file(self) -> File | None: ...
+    def file(self) -> ParquetFile | None: ...
 
     @property
     def read_start(self) -> Hashable:
@@ -86,7 +86,8 @@ class Input:
     schema: pa.Schema
     fragments: Sequence[Fragment]
     sizes: list[int]  # The approximate size of each fragment, in bytes.
-    files: list[File] | None  # The fingerprints cover their paths, sizes and times. It is None for a Table.
+    files: list[ParquetFile] | None  # The fingerprints cover their paths and their state. It is None for a Table.
+    sources: list[str]  # What the history calls the input.
 
     def sample(self) -> Iterator[pa.RecordBatch]:
         """Yields batches from evenly spaced fragments, because a transform may drop all of the first rows."""
@@ -101,7 +102,7 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     """Returns the schema and the fragments of a table in memory, or of Parquet files. No rows are read yet."""
     if isinstance(source, pa.Table | pa.RecordBatch):
         return _open_table(source, options)
-    locations = as_locations(source)
+    locations = as_locations(source, retry_seconds=options.retry_seconds)
     files = _list_input_files(locations, output)
     if not files:
         raise Error(f"there are no input files in {', '.join(map(str, locations))}")
@@ -111,7 +112,8 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     fragments = [fragment for fragment, _ in row_groups]
     # Only the selected columns count. Adding 1 keeps every size above 0.
     sizes = [int(size * parquet.column_fraction) + 1 for _, size in row_groups]
-    return Input(parquet.schema, fragments, sizes, files)
+    sources = [location.path if location.is_local else str(location) for location in locations]
+    return Input(parquet.schema, fragments, sizes, [footer.file for footer in parquet.footers], sources)
 
 
 def read_fragments(fragments: Sequence[Fragment], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
@@ -130,7 +132,8 @@ def _open_table(table: pa.Table | pa.RecordBatch, options: Options) -> Input:
     first_rows = accumulate(map(len, batches), initial=0)
     fragments = [TableFragment(batch, first_row) for batch, first_row in zip(batches, first_rows, strict=False)]
     schema = select_schema(table.schema, options)
-    return Input(schema, fragments, sizes=[estimate_record_bytes(batch) for batch in batches], files=None)
+    sizes = [estimate_record_bytes(batch) for batch in batches]
+    return Input(schema, fragments, sizes, files=None, sources=["a table in memory"])
 
 
 def _list_input_files(sources: list[Location], output: Location) -> list[File]:
@@ -164,8 +167,8 @@ def _add_partition_keys(files: list[File], output: Location, options: Options) -
     A key=value folder above all the sources normally gives no column. It does if the output needs that column.
     """
     stored = None
-    if options.mode in modes.APPENDING_MODES:
-        stored = layout.read_spec(output / options.splits[0] if options.split else output)
+    if options.mode in modes.APPENDING_MODES and any("=" in file.location.path for file in files):
+        stored = layout.read_spec(output / options.splits[0])
     stored_types = {field.name: field.type for field in stored.schema if not field.type.num_fields} if stored else {}
     needed_keys = {*stored_types, *(options.partition_by or ())}
 

@@ -24,7 +24,7 @@ from .plan import Task
 from .routing import Router, mix_bits
 from .shard_writer import ShardWriter
 
-_DEFAULT_SHARD_BYTES = 256_000_000
+DEFAULT_SHARD_BYTES = 256_000_000
 _UNLIMITED_BYTES = 2**62
 
 _Destination = tuple[str, str]
@@ -102,7 +102,7 @@ class PartWriter:
         elif job.options.shards:  # A size limit would give more shards than the user asked for.
             self._max_shard_bytes = _UNLIMITED_BYTES
         else:
-            self._max_shard_bytes = _DEFAULT_SHARD_BYTES
+            self._max_shard_bytes = DEFAULT_SHARD_BYTES
         self._open_shards: dict[_Destination, ShardWriter] = {}
         self._shard_counts: Counter[_Destination] = Counter()
         self._receipt = Receipt(number)
@@ -126,8 +126,8 @@ class PartWriter:
             except RowError as error:
                 where = f"{origin}, row {first_row + error.row}" if same_row_count else f"{description}, transformed"
                 raise error.with_location(where) from None
-            except TransientError as error:
-                raise error from None
+            except TransientError:
+                raise
             except Error as error:
                 raise Error(f"{description}: {error}") from None
             first_row += len(result)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from functools import partial
 from typing import BinaryIO
 
 from isal import isal_zlib
@@ -55,7 +56,7 @@ class ShardWriter:
         self._digest.update(records.checksums.data)
 
     def close(self) -> Shard:
-        """Publishes the index and then the shard, and removes the spool."""
+        """Publishes the index and the shard, and removes the spool."""
         blocks = self._cutter.blocks()
         with self._dataset.translate_errors("write to"), temporary_spool(self._work) as compressed_spool:
             if os.path.getsize(self._spool) != self.bytes:
@@ -66,9 +67,10 @@ class ShardWriter:
             self._digest.update(blocks.tobytes())
             path = f"{self._prefix}{self._digest.hexdigest()}.tfrecord{EXTENSIONS[self._compression]}"
             index = Index(self._compression, blocks)
-            publish_bytes(index.to_bytes(), self._dataset / layout.index_path(path), self._work)
-            publish_content_addressed(
-                compressed_spool if self._compression else self._spool, self._dataset / path, self._work
+            spool = compressed_spool if self._compression else self._spool
+            self._dataset.run_together(
+                partial(publish_bytes, index.to_bytes(), self._dataset / layout.index_path(path), self._work),
+                partial(publish_content_addressed, spool, self._dataset / path, self._work),
             )
         self.discard()
         return Shard(path, self._cutter.rows, int(blocks[:, _STORED_BYTES].sum()))

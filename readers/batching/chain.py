@@ -9,7 +9,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from readers.batching.map import Map
-from readers.batching.order import Ordering, Shuffle, ShuffleBuffer, epoch_buffers
+from readers.batching.order import Ordering, Shuffle, ShuffleBuffer, Slice, epoch_buffers
 from readers.batching.read_ahead import decoding_threads, read_rows
 from readers.sources.base import RowDecoder, Rows, Source
 from readers.threads import ThreadGroup
@@ -79,18 +79,33 @@ class Chain:
             with self.locate_errors(rows):
                 return decode(self.apply_maps(rows))
 
-        buffers = epoch_buffers(self.source, self.ordering, 0)
+        source, ordering = self._narrowed()
+        buffers = epoch_buffers(source, ordering, 0)
 
         def epochs() -> Iterator[list[ShuffleBuffer]]:
             return iter([buffers])
 
         # Threads are not worth starting for a single block.
-        if not background or sum(len(buffer.spans) for buffer in buffers) <= 1:
-            yield from (process(rows) for rows in read_rows(self.source, epochs, None))
+        if not (background or source.remote) or sum(len(buffer.spans) for buffer in buffers) <= 1:
+            yield from (process(rows) for rows in read_rows(source, epochs, None))
             return
         with ThreadGroup() as thread_group:
-            work_items = (partial(process, rows) for rows in read_rows(self.source, epochs, thread_group))
-            yield from thread_group.run(work_items, threads=decoding_threads(), ahead=decoding_threads() + 1)
+            rows_read = read_rows(source, epochs, thread_group)
+            if background:
+                work_items = (partial(process, rows) for rows in rows_read)
+                yield from thread_group.run(work_items, threads=decoding_threads(), ahead=decoding_threads() + 1)
+            else:
+                yield from map(process, rows_read)
+
+    def _narrowed(self) -> tuple[Source, list[Ordering]]:
+        """Returns a source and an ordering that give the same rows. After slices alone, the source may be smaller."""
+        slices = [operation for operation in self.ordering if isinstance(operation, Slice)]
+        if not slices or len(slices) < len(self.ordering):
+            return self.source, self.ordering
+        start = sum(operation.start for operation in slices)
+        stop = start + slices[-1].stop - slices[-1].start
+        source, first_row = self.source.narrow(start, stop)
+        return source, [Slice(start - first_row, stop - first_row)]
 
     def tables(self, *, background: bool = False) -> Iterator[pa.Table]:
         return self.stream(self.decoder.table, background=background)

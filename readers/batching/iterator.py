@@ -1,6 +1,7 @@
 """Produces batches in background threads, which decode the rows of several steps at a time."""
 
 import itertools
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from readers.batching.chain import Chain
 from readers.batching.read_ahead import decoding_threads, read_rows
 from readers.batching.schedule import Schedule
 from readers.sources.base import Rebatcher, Rows
-from readers.threads import ThreadGroup
+from readers.threads import ThreadGroup, require_same_process
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array, Columns, offsets_of
 
@@ -50,11 +51,13 @@ class BatchConfig:
 
 def iterate_batches(config: BatchConfig, worker: int = 0, workers: int = 1) -> Generator[Batch, None, None]:
     """Yields the batches `[worker::workers]`, counted from `config.start`. Closing the generator stops its threads."""
+    pid = os.getpid()
     for batches in iterate_batch_groups(config, worker, workers):
         # Each batch is removed from the list, so that it is freed as soon as the user drops it.
         batches.reverse()
         while batches:
             yield batches.pop()
+            require_same_process(pid)
 
 
 def iterate_batch_groups(

@@ -9,6 +9,7 @@ import numpy as np
 
 from readers.batching.order import ShuffleBuffer
 from readers.sources.base import Rebatcher, Rows, Source
+from readers.storage.stores.client import MAX_REQUESTS
 from readers.threads import ThreadGroup, cpu_count
 from seqcodecs.columns import Array
 
@@ -39,7 +40,7 @@ def read_rows(
     first_buffer = next(buffers, None)
     if first_buffer is None:
         return iter(())
-    threads = 16 if source.remote else min(max(cpu_count() // 2, 1), 8)
+    threads = MAX_REQUESTS if source.remote else min(max(cpu_count() // 2, 1), 8)
     rows_read = _run(read_items, thread_group, threads=threads, ahead=threads + 2)
     if not first_buffer.selections:  # Then no buffer has selections, and the rows are already in order.
         return rows_read

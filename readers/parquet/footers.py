@@ -1,7 +1,7 @@
 """Reads Parquet footers to find the row groups of each file, and one schema for all files."""
 
+import hashlib
 import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,8 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from readers.parquet.byte_ranges import ranges_of
+from readers.storage.files import ByteRange, open_file
 from readers.storage.listing import File
 from readers.storage.locations import Location
+from readers.storage.partitions import PartitionValues
+from readers.storage.stores.client import Stamp
 from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.arrow import vectors
@@ -21,13 +25,27 @@ from seqcodecs.schema import arrow_types, schemas
 
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _PROBE_BATCH_ROWS = 65536
+_TAIL_BYTES = 1 << 16  # Most footers fit in this, so that one request is enough.
+_TRAILER_BYTES = 8  # A file ends with the length of its footer, and the magic bytes.
+
+
+@dataclass(frozen=True, slots=True)
+class ParquetFile:
+    """A Parquet file as it was when its footer was read."""
+
+    location: Location
+    partition: PartitionValues
+    stamp: Stamp
+    footer_bytes: int  # The size of the footer and the trailer.
+    footer_digest: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Footer:
-    file: File
+    file: ParquetFile
     rows: tuple[int, ...]  # The number of rows in each row group. The total in the footer may be wrong.
     bytes: tuple[int, ...]  # The size of each row group, encoded but not compressed.
+    byte_ranges: tuple[tuple[ByteRange, ...], ...]  # Where each row group has the selected columns, if it is remote.
 
 
 @dataclass(frozen=True)
@@ -43,6 +61,7 @@ class ParquetFiles:
 class _ParsedFooter(NamedTuple):
     footer: Footer
     schema: pa.Schema  # Files with the same stored schema share this object.
+    stored: pa.Schema | None  # All columns as they are stored. To save memory, only the first file keeps them.
     # The indices of the selected INT96 columns, or None if there are none. The list is empty for a file written by
     # Spark: its timestamps are known to be microseconds, so they are not probed.
     int96_leaves: list[int] | None
@@ -62,14 +81,21 @@ def translate_parquet_errors(location: Location) -> Iterator[None]:
         try:
             yield
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            # Errors from the operating system or a store, and running out of memory, do not mean an invalid file.
-            if (
-                getattr(error, "errno", None)
-                or isinstance(error, MemoryError)
-                or re.search("AWS|google::|Azure", str(error))
-            ):
+            # An error of the operating system, or running out of memory, does not mean an invalid file. The failure
+            # of a remote store does not get here, because it is already an Error.
+            if getattr(error, "errno", None) or isinstance(error, MemoryError):
                 raise
             raise Error(f"{location} is not a valid Parquet file: {' '.join(str(error).split())}") from None
+
+
+def parse_footer(footer: bytes, int96_unit: str = "ns") -> pq.ParquetFile:
+    """Parses the end of a file. The result has the file's metadata, but cannot read its rows."""
+    return pq.ParquetFile(pa.BufferReader(footer), coerce_int96_timestamp_unit=int96_unit)
+
+
+def fetch_footer(file: ParquetFile) -> bytes:
+    footer, _ = file.location.read_range(file.stamp.size - file.footer_bytes, file.footer_bytes, file.stamp)
+    return footer
 
 
 def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] | None) -> ParquetFiles:
@@ -78,14 +104,15 @@ def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] 
     `keys` gives the types of the partition keys.
     """
     schema_cache: dict[bytes, pa.Schema] = {}
-    read_footer = partial(_read_footer, columns=columns, schema_cache=schema_cache)
-    parsed_footers = parallel_map(partial(read_footer, int96_unit="ns"), files)
+    read_footer = partial(_read_footer, columns=columns, schema_cache=schema_cache, first_file=files[0])
+    threads = files[0].location.max_requests
+    parsed_footers = parallel_map(partial(read_footer, int96_unit="ns"), files, threads)
     int96_files = [
         (parsed.footer.file, parsed.int96_leaves) for parsed in parsed_footers if parsed.int96_leaves is not None
     ]
     int96_unit = _choose_int96_unit(int96_files)
     if int96_unit != "ns":
-        parsed_footers = parallel_map(partial(read_footer, int96_unit=int96_unit), files)
+        parsed_footers = parallel_map(partial(read_footer, int96_unit=int96_unit), files, threads)
 
     distinct: dict[int, tuple[pa.Schema, Location]] = {}  # Each schema by its id, with the first file that has it.
     for parsed in parsed_footers:
@@ -97,8 +124,7 @@ def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] 
         return ParquetFiles(footers, schema, int96_unit)
 
     # An error about an unknown column can suggest the columns that were not selected.
-    with translate_parquet_errors(files[0].location), files[0].location.open() as handle:
-        unselected = [field for field in pq.read_schema(handle) if field.name not in schema.names]
+    unselected = [field for field in parsed_footers[0].stored or () if field.name not in schema.names]
     selected = schemas.select(pa.schema([*schema, *unselected]), columns)
     return ParquetFiles(footers, selected, int96_unit, len(selected) / (len(schema) + len(unselected)))
 
@@ -119,11 +145,24 @@ def _unify(distinct: list[tuple[pa.Schema, Location]]) -> pa.Schema:
     return unified
 
 
+def _find_footer(file: File) -> tuple[ParquetFile, bytes]:
+    """Reads the footer and the trailer of a file. If the trailer is not valid, returns the last bytes instead."""
+    tail, stamp = file.location.read_range(max(file.size - _TAIL_BYTES, 0), _TAIL_BYTES)
+    if stamp.size != file.size:
+        raise file.location.changed_error()
+    footer_bytes = int.from_bytes(tail[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
+    if len(tail) < footer_bytes <= file.size and tail.endswith((b"PAR1", b"PARE")):
+        tail, _ = file.location.read_range(file.size - footer_bytes, footer_bytes, stamp)
+    footer = tail[-footer_bytes:]
+    return ParquetFile(file.location, file.partition, stamp, len(footer), hashlib.sha256(footer).digest()), footer
+
+
 def _read_footer(
-    file: File, int96_unit: str, columns: Sequence[str] | None, schema_cache: dict[bytes, pa.Schema]
+    listed: File, int96_unit: str, columns: Sequence[str] | None, schema_cache: dict[bytes, pa.Schema], first_file: File
 ) -> _ParsedFooter:
-    with translate_parquet_errors(file.location), file.location.open() as handle:
-        parquet = pq.ParquetFile(handle, coerce_int96_timestamp_unit=int96_unit)
+    file, footer_data = _find_footer(listed)
+    with translate_parquet_errors(file.location):
+        parquet = parse_footer(footer_data, int96_unit)
         metadata = parquet.metadata
         stored = parquet.schema_arrow
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
@@ -139,10 +178,15 @@ def _read_footer(
         schema = schema_cache[cache_key]
         leaves = leaf_indices(parquet.schema_arrow, schema.names) if "timestamp" in str(stored.types) else []
         int96_leaves = [i for i in leaves if parquet.schema.column(i).physical_type == "INT96"]
-    footer = Footer(file, group_rows, group_bytes)
+        byte_ranges: tuple[tuple[ByteRange, ...], ...] = ((),) * len(groups)
+        if not file.location.is_local:
+            leaves = leaf_indices(parquet.schema_arrow, schema.names)
+            byte_ranges = tuple(ranges_of(group, leaves, file.stamp.size) for group in groups)
+    footer = Footer(file, group_rows, group_bytes, byte_ranges)
+    all_columns = parquet.schema_arrow if listed is first_file else None
     if not int96_leaves:
-        return _ParsedFooter(footer, schema, None)
-    return _ParsedFooter(footer, schema, [] if spark_schema else int96_leaves)
+        return _ParsedFooter(footer, schema, all_columns, None)
+    return _ParsedFooter(footer, schema, all_columns, [] if spark_schema else int96_leaves)
 
 
 def _normalize_schema(
@@ -196,7 +240,7 @@ def leaf_indices(stored: pa.Schema, columns: Sequence[str]) -> list[int]:
     return [index for index, name in enumerate(top_level_names) if name in selected]
 
 
-def _choose_int96_unit(files: list[tuple[File, list[int]]]) -> str:
+def _choose_int96_unit(files: list[tuple[ParquetFile, list[int]]]) -> str:
     """Returns the time unit in which the INT96 columns of all files can be read without loss.
 
     INT96 has nanosecond precision over any range of years. An Arrow timestamp has either the precision or the range,
@@ -214,11 +258,11 @@ def _choose_int96_unit(files: list[tuple[File, list[int]]]) -> str:
     return "us" if wide_range_file else "ns"
 
 
-def _probe_int96(file: File, leaves: list[int]) -> _Int96Needs:
+def _probe_int96(file: ParquetFile, leaves: list[int]) -> _Int96Needs:
     """Reads the INT96 columns `leaves` both as microseconds and as nanoseconds, and compares the values."""
     wide_range = not leaves  # A file written by Spark has no leaves to probe, and may use the whole range.
     has_nanoseconds = False
-    with translate_parquet_errors(file.location), file.location.open() as handle:
+    with translate_parquet_errors(file.location), open_file(file.location, file.stamp) as handle:
         for leaf in leaves:
             readers = [
                 pq.ParquetFile(handle, coerce_int96_timestamp_unit=unit, pre_buffer=False) for unit in ("us", "ns")

@@ -5,16 +5,14 @@ The sample also includes each row group whose counts in the footer contradict wh
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from readers.parquet.footers import leaf_names, translate_parquet_errors
+from readers.parquet.footers import ParquetFile, fetch_footer, leaf_names, parse_footer, translate_parquet_errors
 from readers.parquet.row_groups import RowGroupReader, RowRange
-from readers.storage.listing import File
 from readers.threads import parallel_map
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.plan import Node, NodeId, Plan, Type, make_plan
@@ -23,6 +21,7 @@ from seqcodecs.wire.encoder import estimate_record_bytes
 
 _FULL_SCAN_BYTES = 4 << 20  # Data up to this size, according to its footers, is read completely.
 _SAMPLE_BYTES = 512 << 10  # About this much is read from each of the first, middle and last row groups.
+_PREFETCH_BYTES = 16 << 20
 _FILES_PER_ROUND = 64  # The footers of this many files are read before their counts are checked.
 
 
@@ -65,10 +64,9 @@ def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, exhaustive: bool)
         reader = RowGroupReader(plan, batch_bytes=_SAMPLE_BYTES)
         group_indices = sorted({0, len(groups) // 2, len(groups) - 1})
     total_rows = total_bytes = 0
-    for index in group_indices:
-        row_group, _ = groups[index]
+    for _, batches in reader.read_each((groups[index][0] for index in group_indices), _PREFETCH_BYTES):
         bytes_before = total_bytes
-        for batch in reader.read(row_group):
+        for batch in batches:
             observed.observe(batch, plan)
             total_rows += len(batch)
             total_bytes += estimate_record_bytes(batch)
@@ -85,7 +83,8 @@ def _observe_contradicting_groups(observed: Sample, groups: list[RowRange], plan
     files = [(file, list(file_groups)) for file, file_groups in groupby(groups, lambda row_group: row_group.file)]
     for start in range(0, len(files), _FILES_PER_ROUND):
         round_files = files[start : start + _FILES_PER_ROUND]
-        for file_counts in parallel_map(lambda file_and_groups: _read_counts(*file_and_groups, plan), round_files):
+        threads = round_files[0][0].location.max_requests
+        for file_counts in parallel_map(lambda pair: _read_counts(*pair, plan), round_files, threads):
             for row_group, counts in file_counts:
                 columns_to_read = {
                     leaf.column
@@ -94,14 +93,15 @@ def _observe_contradicting_groups(observed: Sample, groups: list[RowRange], plan
                 }
                 if columns_to_read:
                     subplan = make_plan(pa.schema([column for column in plan.schema if column.name in columns_to_read]))
-                    for batch in RowGroupReader(subplan).read(row_group):
+                    # The byte ranges of the group are for all columns, so they are not fetched ahead.
+                    for batch, _, _ in RowRange.read([replace(row_group, byte_ranges=())], subplan):
                         observed.observe(batch, subplan)
 
 
-def _read_counts(file: File, groups: list[RowRange], plan: Plan) -> list[tuple[RowRange, dict[str, _Counts]]]:
+def _read_counts(file: ParquetFile, groups: list[RowRange], plan: Plan) -> list[tuple[RowRange, dict[str, _Counts]]]:
     """Returns each of the file's row groups with the counts of the plan's leaves, by leaf name."""
-    with translate_parquet_errors(file.location), file.location.open() as handle:
-        parquet = pq.ParquetFile(handle)
+    with translate_parquet_errors(file.location):
+        parquet = parse_footer(fetch_footer(file))
     names = [name for column in parquet.schema_arrow for name in leaf_names(column, column.name)]
     index_by_name = {name: index for index, name in enumerate(names)}
     partition_values = dict(file.partition)

@@ -1,15 +1,28 @@
 """Streams Parquet row groups as Arrow batches of bounded size."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import hashlib
+import threading
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import tee
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from readers.parquet.footers import ParquetFiles, leaf_indices, range_indexes, translate_parquet_errors
+from readers.parquet.byte_ranges import join_small_groups
+from readers.parquet.footers import (
+    ParquetFile,
+    ParquetFiles,
+    leaf_indices,
+    parse_footer,
+    range_indexes,
+    translate_parquet_errors,
+)
 from readers.storage import partitions
-from readers.storage.listing import File
+from readers.storage.files import ByteRange, Prefetcher, ReadPlan, check_local_file
+from readers.storage.stores.client import Stamp
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError
@@ -22,6 +35,7 @@ _MAX_BATCH_ROWS_IN_NEW_FILE = 512  # The limit for the first batch of each later
 _GROWTH_FACTOR = 128  # A batch has at most this many times the rows of the previous batch.
 _BUFFER_BYTES = 32 << 20  # The size of the read buffers of all columns together.
 _MAX_CACHED_FOOTERS = 16
+_PREFETCH_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +45,13 @@ class RowRange:
     A conversion uses it as a `Fragment` of its input.
     """
 
-    file: File
+    file: ParquetFile
     groups: range
     first_row: int  # The number of rows in the file before the first group.
     start: int
     stop: int
     int96_unit: str
+    byte_ranges: tuple[tuple[ByteRange, ...], ...] = field(compare=False)  # For each group, as in `Footer`.
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -52,10 +67,9 @@ class RowRange:
     @staticmethod
     def read(ranges: Sequence["RowRange"], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
         """Yields the rows in batches, each with the name of its file and the number of its first row there."""
-        reader = RowGroupReader(plan)
-        for row_range in merge_adjacent(ranges):
+        for row_range, batches in RowGroupReader(plan).read_each(merge_adjacent(ranges)):
             first_row = row_range.first_row + row_range.start
-            for batch in reader.read(row_range):
+            for batch in batches:
                 yield batch, str(row_range.file.location), first_row
                 first_row += len(batch)
 
@@ -69,7 +83,10 @@ def merge_adjacent(ranges: Iterable[RowRange]) -> Iterator[RowRange]:
     for current in remaining:
         if merged.first_row + merged.stop == current.first_row + current.start and merged.file == current.file:
             groups = range(merged.groups.start, current.groups.stop)
-            merged = replace(merged, groups=groups, stop=merged.stop + len(current))
+            new_byte_ranges = current.byte_ranges[merged.groups.stop - current.groups.start :]
+            merged = replace(
+                merged, groups=groups, stop=merged.stop + len(current), byte_ranges=merged.byte_ranges + new_byte_ranges
+            )
         else:
             yield merged
             merged = current
@@ -82,8 +99,26 @@ def list_row_groups(files: ParquetFiles) -> Iterator[tuple[RowRange, int]]:
         first_row = 0
         for group, (rows, size) in enumerate(zip(footer.rows, footer.bytes, strict=True)):
             if rows:
-                yield RowRange(footer.file, range(group, group + 1), first_row, 0, rows, files.int96_unit), size
+                groups = range(group, group + 1)
+                byte_ranges = (footer.byte_ranges[group],)
+                yield RowRange(footer.file, groups, first_row, 0, rows, files.int96_unit, byte_ranges), size
             first_row += rows
+
+
+def _plan_reads(row_ranges: Iterable[RowRange]) -> Iterator[ReadPlan]:
+    """Yields what `RowGroupReader` will read for each range: the footer, unless that is cached, and the columns."""
+    cached: list[ParquetFile] = []
+    for row_range in row_ranges:
+        file = row_range.file
+        byte_ranges = []
+        if not file.location.is_local:
+            if file in cached:
+                cached.remove(file)
+            else:
+                byte_ranges.append(ByteRange(file.stamp.size - file.footer_bytes, file.stamp.size, file.footer_bytes))
+            cached = [*cached, file][-_MAX_CACHED_FOOTERS:]
+            byte_ranges += join_small_groups(row_range.byte_ranges)
+        yield ReadPlan(file.location, file.stamp, byte_ranges)
 
 
 class RowGroupReader:
@@ -98,37 +133,77 @@ class RowGroupReader:
         # Each column has a fixed cost in Python for each batch, so wide tables get batches up to 4 times as large.
         bytes_per_node = batch_bytes // 512
         self._batch_bytes = min(max(batch_bytes, len(plan.nodes) * bytes_per_node), 4 * batch_bytes)
-        self._footers: dict[File, pq.FileMetaData] = {}  # A cache, with the most recently used footer last.
-        self._last_file: File | None = None
+        self._footers: dict[tuple[ParquetFile, Stamp], pq.FileMetaData] = {}  # The most recently used is last.
+        self._last_file: ParquetFile | None = None
         self._batch_rows = _INITIAL_BATCH_ROWS
 
-    def read(self, row_range: RowRange) -> Iterator[pa.RecordBatch]:
-        """Yields the rows in batches that have the plan's schema."""
+    def read_each(
+        self, row_ranges: Iterable[RowRange], prefetch_bytes: int = _PREFETCH_BYTES
+    ) -> Iterator[tuple[RowRange, Iterator[pa.RecordBatch]]]:
+        """Yields each range with its rows, in batches that have the plan's schema. Remote bytes are fetched ahead.
+
+        The caller may stop reading the batches of a range, and go on with the next range.
+        """
+        to_plan, to_read = tee(row_ranges)
+        with closing(Prefetcher(_plan_reads(to_plan), prefetch_bytes)) as prefetcher:
+            for row_range in to_read:
+                with closing(self._read(prefetcher, row_range)) as batches:
+                    yield row_range, batches
+
+    def _read(self, prefetcher: Prefetcher, row_range: RowRange) -> Generator[pa.RecordBatch, None, None]:
         location = row_range.file.location
+        stamp = row_range.file.stamp
+        if location.is_local:
+            # The file's own stamp may come from another machine. Then only its size and its footer can be compared.
+            _, stamp = location.read_range(0, 0, stamp)
+        try:
+            with translate_parquet_errors(location), prefetcher.open_next() as handle:
+                metadata = self._get_metadata(handle, row_range.file, stamp)
+                for batch in self._read_in_smaller_batches_if_needed(handle, metadata, row_range):
+                    check_local_file(location, stamp)
+                    yield batch
+        except Error:
+            check_local_file(location, stamp)  # A file that is being replaced only looks damaged.
+            raise
+
+    def _get_metadata(self, handle: pa.NativeFile, file: ParquetFile, stamp: Stamp) -> pq.FileMetaData:
+        metadata = self._footers.pop((file, stamp), None)
+        if metadata is None:
+            footer = handle.read_at(file.footer_bytes, stamp.size - file.footer_bytes)
+            if hashlib.sha256(footer).digest() != file.footer_digest:
+                raise file.location.changed_error()
+            metadata = parse_footer(footer).metadata
+        self._footers = dict([*self._footers.items(), ((file, stamp), metadata)][-_MAX_CACHED_FOOTERS:])
+        return metadata
+
+    def _read_in_smaller_batches_if_needed(
+        self, handle: pa.NativeFile, metadata: pq.FileMetaData, row_range: RowRange
+    ) -> Iterator[pa.RecordBatch]:
         max_batch_rows = _MAX_BATCH_ROWS
         next_row = row_range.start
-        with translate_parquet_errors(location), location.open() as handle:
-            while next_row < row_range.stop:
-                try:
-                    for batch in self._read_range(handle, replace(row_range, start=next_row), max_batch_rows):
-                        next_row += batch.num_rows
-                        yield batch
-                except pa.ArrowNotImplementedError as error:
-                    # The rows grew so suddenly that a batch overflowed Arrow's offsets. pyarrow's reader cannot
-                    # continue after that, so retry with a new reader and smaller batches.
-                    if "chunked array" not in str(error):
-                        raise
-                    if self._batch_rows == 1:
-                        row = row_range.first_row + next_row
-                        raise Error(f"{location}, row {row}: it is over the limit of 2 GB") from None
-                    self._batch_rows = max(self._batch_rows // _GROWTH_FACTOR, 1)
-                    max_batch_rows = self._batch_rows
+        while next_row < row_range.stop:
+            try:
+                for batch in self._read_range(handle, metadata, replace(row_range, start=next_row), max_batch_rows):
+                    next_row += batch.num_rows
+                    yield batch
+            except pa.ArrowNotImplementedError as error:
+                # The rows grew so suddenly that a batch overflowed Arrow's offsets. pyarrow's reader cannot continue
+                # after that, so retry with a new reader and smaller batches.
+                if "chunked array" not in str(error):
+                    raise
+                if self._batch_rows == 1:
+                    row = row_range.first_row + next_row
+                    raise Error(f"{row_range.file.location}, row {row}: it is over the limit of 2 GB") from None
+                self._batch_rows = max(self._batch_rows // _GROWTH_FACTOR, 1)
+                max_batch_rows = self._batch_rows
 
-    def _read_range(self, handle: pa.NativeFile, row_range: RowRange, max_batch_rows: int) -> Iterator[pa.RecordBatch]:
+    def _read_range(
+        self, handle: pa.NativeFile, metadata: pq.FileMetaData, row_range: RowRange, max_batch_rows: int
+    ) -> Iterator[pa.RecordBatch]:
         """Yields the rows of the range, cast to the plan's schema, and adjusts the batch size after each batch."""
         location = row_range.file.location
         rows_decoded = 0
-        for decoded in self._decode(handle, row_range):
+        for decoded in self._decode(handle, metadata, row_range):
             batch = decoded[max(row_range.start - rows_decoded, 0) : row_range.stop - rows_decoded]
             rows_decoded += decoded.num_rows
             try:
@@ -155,15 +230,12 @@ class RowGroupReader:
             " it is damaged, or has changed"
         )
 
-    def _decode(self, handle: pa.NativeFile, row_range: RowRange) -> Iterator[pa.RecordBatch]:
+    def _decode(
+        self, handle: pa.NativeFile, metadata: pq.FileMetaData, row_range: RowRange
+    ) -> Iterator[pa.RecordBatch]:
         """Yields pyarrow's batches for the range's row groups, from the start of the first group."""
         file = row_range.file
-        if handle.size() != file.size:
-            raise Error(f"{file.location} has changed since it was listed")
-        metadata = self._footers.pop(file, None) or pq.read_metadata(handle)
-        self._footers = dict([*self._footers.items(), (file, metadata)][-_MAX_CACHED_FOOTERS:])
         groups = [metadata.row_group(i) for i in row_range.groups]
-        fits_in_buffer = sum(group.total_byte_size for group in groups) < _BUFFER_BYTES
         is_local = file.location.is_local
         # Unless pre_buffer is off and buffer_size is set, pyarrow holds whole row groups in memory. But a remote store
         # is faster with few, large requests.
@@ -172,7 +244,7 @@ class RowGroupReader:
         parquet = pq.ParquetFile(
             handle,
             metadata=metadata,
-            pre_buffer=fits_in_buffer and not is_local,
+            pre_buffer=False,
             buffer_size=min(column_buffer_bytes, max_column_buffer_bytes),
             coerce_int96_timestamp_unit=row_range.int96_unit,
             page_checksum_verification=True,
@@ -192,16 +264,18 @@ class RowGroupReader:
         has_dictionary = "dictionary" in str(stored.types)
         reads: Sequence[Sequence[int]] = [[i] for i in row_range.groups] if has_dictionary else [row_range.groups]
         pandas_indexes = range_indexes(stored, metadata.num_rows)
+        # If pyarrow's own threads waited for a store, the main thread could not react to Ctrl-C.
+        use_threads = self._use_threads and (is_local or threading.current_thread() is not threading.main_thread())
         row = row_range.first_row
         for group_indices in reads:
-            for batch in parquet.reader.iter_batches(self._batch_rows, group_indices, leaves, self._use_threads):
+            for batch in parquet.reader.iter_batches(self._batch_rows, group_indices, leaves, use_threads):
                 for name, values in pandas_indexes.items():
                     batch = batch.append_column(name, pa.array(values[row] + values.step * np.arange(len(batch))))
                 row += len(batch)
                 yield batch
                 parquet.reader.set_batch_size(self._batch_rows)
 
-    def _add_partition_columns(self, batch: pa.RecordBatch, file: File) -> pa.RecordBatch:
+    def _add_partition_columns(self, batch: pa.RecordBatch, file: ParquetFile) -> pa.RecordBatch:
         """Adds the file's partition keys as columns. A column in the file takes precedence over a key of its name."""
         for key, text in file.partition:
             node = self._plan.by_name.get(key, [None])[0]

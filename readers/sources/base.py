@@ -1,5 +1,6 @@
 """Defines the interface of a source, and the undecoded rows that a source returns."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -71,6 +72,16 @@ class Rebatcher:
         return chunks
 
 
+def warn_if_not_pinned(given: Spec, rows: int) -> None:
+    """Warns if a spec that was saved from files without a spec of their own has another number of rows."""
+    if given.inferred and given.rows not in (None, rows):
+        warnings.warn(
+            f"the given spec has {given.rows:,} rows, and the files have {rows:,}; only converted records are pinned by"
+            " a spec, so here it gives only the types and shapes",
+            stacklevel=2,
+        )
+
+
 class Blocks(Protocol):
     """The sizes of a source's blocks. A block is the unit in which a source is read."""
 
@@ -115,10 +126,20 @@ class Source(Blocks, RowDecoder, Protocol):
         """A digest that changes when the data changes, but not when the data is moved."""
 
     @property
+    def identity_v1(self) -> str:
+        """The identity in resume states of version 1, which misses some changes. It must never change."""
+
+    @property
     def remote(self) -> bool: ...
 
     @property
     def damage(self) -> DamagePolicy: ...
+
+    def narrow(self, start: int, stop: int) -> tuple["Source", int]:
+        """Returns a source from which to read the rows `start:stop`, and the number of its first row.
+
+        It may have fewer blocks, so that it needs less metadata. Its rows keep their numbers.
+        """
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         """Yields work items that may run in parallel. Their results are the rows of the spans, in order.

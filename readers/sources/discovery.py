@@ -5,11 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
+from pyarrow import fs
 
 from readers.storage import layout, partitions
 from readers.storage.listing import File, Listing, common_path_length, list_files
-from readers.storage.locations import Location, MemoryFileSystem, locate
+from readers.storage.locations import Location, locate
+from readers.storage.stores import retry
+from readers.storage.stores.client import Stamp
+from readers.storage.stores.store import open_bytes
 from readers.tfrecord.decompress import sniff
+from readers.threads import parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
 from seqcodecs.spec import Shard
@@ -24,6 +29,8 @@ class StoredDataset:
     spec: Spec
     shards: tuple[Shard, ...]
     partition: partitions.PartitionValues = ()  # The values of the key=value folders above `folder`.
+    # The user asked for all shards whose paths start with one of these, including shards that an older spec lists.
+    prefixes: tuple[str, ...] = ("",)
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Discovered:
     is_parquet: bool = False
 
 
-def as_locations(source: Any, filesystem: Any = None) -> list[Location]:
+def as_locations(source: Any, filesystem: Any = None, retry_seconds: float = retry.DEFAULT_SECONDS) -> list[Location]:
     """Checks that `source` is a path or a list of paths, and returns their locations."""
     paths = [source] if isinstance(source, str | os.PathLike) else source
     if not isinstance(paths, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in paths):
@@ -44,21 +51,30 @@ def as_locations(source: Any, filesystem: Any = None) -> list[Location]:
         )
     if not paths:
         raise Error("there are no input files: the list of paths is empty")
-    return locate(paths, filesystem)
+    return locate(paths, filesystem, retry_seconds)
 
 
-def discover(source: Any, filesystem: Any = None, *, allow_missing_spec: bool = False) -> Discovered:
+def discover(
+    source: Any,
+    filesystem: Any = None,
+    *,
+    allow_missing_spec: bool = False,
+    retry_seconds: float = retry.DEFAULT_SECONDS,
+) -> Discovered:
     """Finds the converted datasets or the data files that `source` names.
 
     With `allow_missing_spec`, the shards of a dataset that has lost its spec are returned as plain files.
     """
     if isinstance(source, bytes | bytearray | memoryview | pa.Buffer):
         data = pa.py_buffer(source)
-        location = Location(MemoryFileSystem(data), "bytes", "the given bytes")
+        location = Location(open_bytes(data), "bytes", "the given bytes")
         return _detect_format([File(location, data.size, named=True)])
 
-    locations = list(dict.fromkeys(as_locations(source, filesystem)))
-    specs = [None if location.info().is_file else layout.read_spec(location) for location in locations]
+    distinct: dict[Location, Location] = {}
+    for location in as_locations(source, filesystem, retry_seconds):
+        distinct.setdefault(_resolve_folders(location), location)
+    locations = list(distinct.values())
+    infos, specs = zip(*parallel_map(_inspect, locations, locations[0].max_requests), strict=True)
     if all(specs):
         # A spec lists all shards of its dataset, so there is no need to list the folders.
         prefix_length = common_path_length(locations)
@@ -68,7 +84,7 @@ def discover(source: Any, filesystem: Any = None, *, allow_missing_spec: bool = 
             datasets.append(StoredDataset(folder, spec, spec.shards, partition))
         return Discovered(datasets)
 
-    listing = list_files(locations)
+    listing = list_files(locations, infos)
     datasets, other_files = _group_by_dataset(listing, locations, allow_missing_spec)
     if datasets:
         if unknown := _first_nonempty(other_files):
@@ -79,12 +95,24 @@ def discover(source: Any, filesystem: Any = None, *, allow_missing_spec: bool = 
     return _detect_format(other_files)
 
 
+def _resolve_folders(location: Location) -> Location:
+    """Resolves the links to folders in a path. A link to a file counts as a file of its own, as in `list_files`."""
+    if location.is_local and os.path.isfile(location.path):
+        return location.parent.resolved() / location.name
+    return location.resolved()
+
+
+def _inspect(location: Location) -> tuple[fs.FileInfo, Spec | None]:
+    info = location.info()
+    return info, layout.read_spec(location) if info.type == fs.FileType.Directory else None
+
+
 def _detect_format(files: list[File]) -> Discovered:
     """Decides between TFRecord and Parquet. The first file that starts like one of them decides for all files."""
     for file in files:
-        head = file.location.read(HEADER_BYTES) if file.size else None
-        if not head:
+        if not file.size:
             continue
+        head, _ = file.location.read_range(0, HEADER_BYTES, Stamp(file.size))
         # TFRecord is tested first, because the length of a record can look like Parquet's magic bytes.
         if sniff(head) is not None:
             return Discovered(files=files)
@@ -147,21 +175,30 @@ def _select_shards(
     `files` has the dataset's shard files that are in the listing, by their path relative to `root`.
     """
     committed = {shard.path for shard in spec.shards}
+    committed_folders = layout.parent_folders(committed)
+
+    def follow_links(path: str) -> str:
+        """Returns the real path of an alias inside the dataset, such as day=latest for day=2."""
+        if path in committed or path in committed_folders:
+            return path
+        return (root / path).resolved().relative_to(root.resolved()) or path
+
+    files = {follow_links(path): file for path, file in files.items()}
     for path, file in files.items():
         if file.named and path not in committed:
             raise Error(f"{file.location} is not among the shards that {root / layout.SPEC} lists")
 
     # A partition's folder selects every shard that the spec lists in it, so that a missing file is noticed.
-    requested_paths = [location.relative_to(root) for location in requested]
-    folders = tuple(f"{path}/" for path in requested_paths if path and path not in files)
-    shards = tuple(shard for shard in spec.shards if entire or shard.path in files or shard.path.startswith(folders))
+    requested_paths = [follow_links(path) for location in requested if (path := location.relative_to(root))]
+    prefixes = ("",) if entire else tuple(f"{path}/" for path in requested_paths if path not in files)
+    shards = tuple(shard for shard in spec.shards if shard.path in files or shard.path.startswith(prefixes))
 
     outer_partition: partitions.PartitionValues = ()
     if files:
         # A file's last partition keys are those of the dataset. The keys before them come from folders above `root`.
         partition = next(iter(files.values())).partition
         outer_partition = partition[: max(len(partition) - len(spec.partition_by), 0)]
-    return StoredDataset(root, spec, shards, outer_partition)
+    return StoredDataset(root, spec, shards, outer_partition, prefixes)
 
 
 def _find_dataset_root(

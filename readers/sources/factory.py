@@ -2,27 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from posixpath import basename
 from typing import Any
 
 import pyarrow as pa
 
 from readers.parquet.footers import read_footers
-from readers.sources.base import Source
+from readers.sources.base import Source, warn_if_not_pinned
 from readers.sources.discovery import Discovered, StoredDataset, discover
 from readers.sources.parquet import ParquetSource
+from readers.sources.pinning import find_pinned_shards
 from readers.sources.records import RecordSource
 from readers.sources.table import TableSource
 from readers.storage import layout, partitions
+from readers.storage.cache import Cache
 from readers.storage.listing import File
-from readers.storage.locations import Location
+from readers.storage.stores import retry
 from readers.tfrecord.infer import infer_spec
 from readers.tfrecord.shards import DamagePolicy, ShardFile
 from seqcodecs import Error, Spec
+from seqcodecs.errors import UsageError
 from seqcodecs.merge import merge_specs
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile, declare
 from seqcodecs.schema import schemas
-from seqcodecs.spec import Shard
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class LoadOptions:
     nullable: Sequence[str] = ()
     damage: DamagePolicy = DamagePolicy()  # noqa: RUF009
     scan: bool = False  # Infer from all rows, not from a sample.
+    cache: Cache | None = None
+    retry_seconds: float = retry.DEFAULT_SECONDS
 
     def declared_profile(self, full_schema: pa.Schema, plan: Plan) -> Profile:
         """Returns the shapes and nulls that the user declared in `spec`, `shapes` and `nullable`.
@@ -53,8 +58,14 @@ class LoadOptions:
 def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> Source:
     """Opens anything that `load` accepts."""
     if isinstance(source, pa.Table | pa.RecordBatch):
+        _refuse_cache(options, "a table in memory needs none")
         return _open_table(source, options)
-    discovered = discover(source, filesystem, allow_missing_spec=options.spec is not None)
+    allow_missing_spec = options.spec is not None
+    discovered = discover(
+        source, filesystem, allow_missing_spec=allow_missing_spec, retry_seconds=options.retry_seconds
+    )
+    if discovered.files:
+        _refuse_cache(options, f"{discovered.files[0].location} could change without getting a new name; convert it")
     return _open_parquet(discovered, options) if discovered.is_parquet else open_records(discovered, options)
 
 
@@ -63,6 +74,11 @@ def open_records(discovered: Discovered, options: LoadOptions) -> RecordSource:
     if discovered.datasets:
         return _open_datasets(discovered.datasets, options)
     return _open_foreign(discovered.files, options)
+
+
+def _refuse_cache(options: LoadOptions, reason: str) -> None:
+    if options.cache:
+        raise UsageError(f"cache is only for converted datasets: {reason}")
 
 
 def _open_table(data: pa.Table | pa.RecordBatch, options: LoadOptions) -> Source:
@@ -87,7 +103,10 @@ def _open_parquet(discovered: Discovered, options: LoadOptions) -> Source:
     plan = make_plan(schema)
     if not selected:
         parquet_files = replace(parquet_files, footers=[])
-    return ParquetSource(parquet_files, plan, options.declared_profile(schema, plan), options.scan)
+    source = ParquetSource(parquet_files, plan, options.declared_profile(schema, plan), options.scan)
+    if options.spec is not None:
+        warn_if_not_pinned(options.spec, source.rows)
+    return source
 
 
 def _open_foreign(files: list[File], options: LoadOptions) -> RecordSource:
@@ -102,32 +121,36 @@ def _open_foreign(files: list[File], options: LoadOptions) -> RecordSource:
 
 def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> RecordSource:
     """Opens one or more converted datasets as one source."""
-    stored = merge_specs({str(dataset.folder): dataset.spec for dataset in datasets})
+    current = stored = merge_specs({str(dataset.folder): dataset.spec for dataset in datasets})
     selected = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
+    has_kept_shards = False
     if options.spec is not None:
-        pinned = _pinned_shard_names(options.spec, stored, datasets[0].folder)
-        selected = [(dataset, shard) for dataset, shard in selected if _shard_name(shard) in pinned]
+        selected, has_kept_shards = find_pinned_shards(options.spec, datasets)
+        if has_kept_shards:  # The current spec may describe other columns.
+            stored = options.spec
     if options.where is not None:
-        outer_keys = partitions.infer([dataset.partition for dataset, _ in selected])
-        keys = _partition_keys(datasets, stored, outer_keys)
         values = [dataset.partition + partitions.parse(shard.path) for dataset, shard in selected]
+        keys = _partition_keys(datasets, current, partitions.infer(values))
         selected = [selected[i] for i in partitions.matching(values, keys, options.where)]
-    files = [
-        ShardFile(dataset.folder / shard.path, shard.bytes, shard.rows, dataset.folder / layout.index_path(shard.path))
-        for dataset, shard in selected
-    ]
+    for dataset, shard in selected:
+        if options.cache and not layout.SHARD.fullmatch(basename(shard.path)):
+            _refuse_cache(options, f"the name of {dataset.folder / shard.path} has no digest of its content")
+    files = [ShardFile.in_dataset(dataset.folder, shard) for dataset, shard in selected]
     shards = tuple(shard for _, shard in selected)
     full_spec = replace(options.spec or stored, shards=shards, rows=sum(shard.rows for shard in shards))
-    return _make_record_source(files, stored, full_spec, options)
+    # A spec that was saved after `columns` lacks some keys of the records.
+    return _make_record_source(files, stored, full_spec, options, strict=not has_kept_shards)
 
 
-def _make_record_source(shards: list[ShardFile], stored: Spec, full_spec: Spec, options: LoadOptions) -> RecordSource:
+def _make_record_source(
+    shards: list[ShardFile], stored: Spec, full_spec: Spec, options: LoadOptions, *, strict: bool = True
+) -> RecordSource:
     """Applies the user's `columns`, `shapes` and `nullable` to `full_spec`, and returns a source with that spec."""
     spec = full_spec.view(options.columns)
     if options.shapes or options.nullable:
         declared = options.declared_profile(full_spec.schema, spec.plan)
         spec = replace(spec, profile=spec.profile.finalized(spec.plan, declared))
-    return RecordSource(shards, stored, spec, options.damage)
+    return RecordSource(shards, stored, spec, options.damage, strict=strict, cache=options.cache)
 
 
 def _filter_files(files: list[File], keys: pa.Schema, where: Any) -> list[File]:
@@ -136,32 +159,11 @@ def _filter_files(files: list[File], keys: pa.Schema, where: Any) -> list[File]:
     return [files[i] for i in partitions.matching([file.partition for file in files], keys, where)]
 
 
-def _partition_keys(datasets: list[StoredDataset], stored: Spec, outer_keys: pa.Schema) -> pa.Schema:
+def _partition_keys(datasets: list[StoredDataset], stored: Spec, folder_keys: pa.Schema) -> pa.Schema:
     """Returns the keys that `where` can use: those inside the datasets, and then those of the folders above them."""
     inner_names = dict.fromkeys(name for dataset in datasets for name in dataset.spec.partition_by)
     for dataset in datasets:
         if set(dataset.spec.partition_by) != set(inner_names):
             raise Error(f"where needs all datasets to have the same partition keys, and {dataset.folder} has others")
     inner_keys = [stored.schema.field(name) for name in inner_names]
-    return pa.schema(inner_keys + [key for key in outer_keys if key.name not in inner_names])
-
-
-def _pinned_shard_names(user_spec: Spec, stored: Spec, folder: Location) -> set[str]:
-    """Returns the names of the shards that the user's spec lists, and checks that the dataset still has them."""
-    if not user_spec.shards and user_spec.rows != 0:
-        raise Error(f"the given spec lists no shards, so it is not one that {folder} had; leave it out")
-    pinned = set(map(_shard_name, user_spec.shards))
-    if missing := pinned - set(map(_shard_name, stored.shards)):
-        raise Error(
-            f"the given spec lists the shard {min(missing)}, which {folder} does not have: it is another dataset's"
-            " spec, or the data was overwritten"
-        )
-    return pinned
-
-
-def _shard_name(shard: Shard) -> str:
-    """Returns the shard's file name, which contains a digest of its records.
-
-    Unlike the path, the name is the same in the spec of one split and in the spec of all splits.
-    """
-    return shard.path.rpartition("/")[2]
+    return pa.schema(inner_keys + [key for key in folder_keys if key.name not in inner_names])

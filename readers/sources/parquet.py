@@ -3,23 +3,23 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
-from readers.parquet.footers import ParquetFiles
+from readers.parquet.footers import ParquetFile, ParquetFiles
 from readers.parquet.infer import Sample, sample
 from readers.parquet.row_groups import RowGroupReader, RowRange, list_row_groups, merge_adjacent
 from readers.sources.arrow import ArrowDecoder
 from readers.sources.base import Rows
-from readers.storage.listing import File
-from readers.threads import cpu_count, parallel_map
+from readers.threads import cpu_count, lazy_property, parallel_map
 from seqcodecs import Spec
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile
 
 _TAIL_BYTES = 1 << 16
+_MAX_HASHED_BYTES = 64 << 20  # Files up to this total size are identified by all their bytes.
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,18 @@ class ParquetSource(ArrowDecoder):
     def remote(self) -> bool:
         return any(not footer.file.location.is_local for footer in self.files.footers)
 
-    @cached_property
+    @lazy_property
     def _row_groups(self) -> list[tuple[RowRange, int]]:
         """Each row group that has rows, with its size in bytes according to the footer."""
         return list(list_row_groups(self.files))
 
-    @cached_property
+    @lazy_property
     def _block_offsets(self) -> Array:
         """The number of each block's first row, followed by the total number of rows."""
         return offsets_of(np.array([group.stop for group, _ in self._row_groups], np.int64))
 
-    @cached_property
-    def _file_offsets(self) -> dict[File, int]:
+    @lazy_property
+    def _file_offsets(self) -> dict[ParquetFile, int]:
         """The number of each file's first row."""
         pairs = zip(self._row_groups, self._block_offsets.tolist(), strict=False)
         return {group.file: offset - group.first_row for (group, _), offset in pairs}
@@ -53,21 +53,21 @@ class ParquetSource(ArrowDecoder):
     def rows(self) -> int:
         return int(self._block_offsets[-1])
 
-    @cached_property
+    @lazy_property
     def _sample(self) -> Sample:
         return sample(self._row_groups, self.plan, self.exhaustive)
 
-    @cached_property
+    @lazy_property
     def spec(self) -> Spec:
         profile = self._sample.profile.finalized(self.plan, self.declared)
         inferred = "scan" if self._sample.complete else "sample"
         return Spec(self.schema, self.plan.layout, profile, self.rows, inferred=inferred)
 
-    @cached_property
+    @lazy_property
     def block_rows(self) -> Array:
         return np.diff(self._block_offsets)
 
-    @cached_property
+    @lazy_property
     def block_bytes(self) -> Array:
         footer_bytes = np.array([size for _, size in self._row_groups], np.int64)
         estimate_from_sample = self.block_rows * self._sample.row_bytes
@@ -75,19 +75,39 @@ class ParquetSource(ArrowDecoder):
         # Adding 1 ensures that no block has the size 0.
         return np.maximum(estimate_from_sample, estimate_from_footer).astype(np.int64) + 1
 
-    @cached_property
-    def identity(self) -> str:
-        # The end of a file contains its footer, whose sizes and statistics change with nearly any change of the data.
+    @lazy_property
+    def identity_v1(self) -> str:
         files = [footer.file for footer in self.files.footers]
-        description = [(file.size, file.partition) for file in files] + parallel_map(_hash_tail, files)
+        description = [(file.stamp.size, file.partition) for file in files] + self._hash_tails(_TAIL_BYTES)
         return hashlib.sha256(repr(description).encode()).hexdigest()
+
+    @lazy_property
+    def identity(self) -> str:
+        # Hashing large files would take as long as an epoch. The sizes and statistics in their footers change with
+        # nearly any change of the data.
+        files = [footer.file for footer in self.files.footers]
+        is_small = sum(file.stamp.size for file in files) <= _MAX_HASHED_BYTES
+        description = [(file.stamp.size, file.partition, file.footer_digest) for file in files]
+        digests = self._hash_tails(_MAX_HASHED_BYTES if is_small else _TAIL_BYTES)
+        return hashlib.sha256(repr((description, digests)).encode()).hexdigest()
+
+    def _hash_tails(self, length: int) -> list[bytes]:
+        def hash_tail(file: ParquetFile) -> bytes:
+            size = file.stamp.size
+            tail, _ = file.location.read_range(max(size - length, 0), min(length, size), file.stamp)
+            return hashlib.sha256(tail).digest()
+
+        return parallel_map(hash_tail, [footer.file for footer in self.files.footers])
+
+    def narrow(self, start: int, stop: int) -> tuple["ParquetSource", int]:
+        return self, 0
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         reader = RowGroupReader(self.concat_plan, threads=cpu_count() > 2)
         row_ranges = (self._row_groups[block][0].slice(start, stop) for block, start, stop in spans.tolist())
-        for row_range in merge_adjacent(row_ranges):
+        for row_range, batches in reader.read_each(merge_adjacent(row_ranges)):
             first_row = self._file_offsets[row_range.file] + row_range.first_row + row_range.start
-            for batch in reader.read(row_range):
+            for batch in batches:
                 yield partial(Rows, batch, np.arange(first_row, first_row + len(batch)))
                 first_row += len(batch)
 
@@ -95,9 +115,3 @@ class ParquetSource(ArrowDecoder):
         block = int(np.searchsorted(self._block_offsets, number, "right")) - 1
         group, _ = self._row_groups[block]
         return f"{group.file.location}, row {group.first_row + number - self._block_offsets[block]}"
-
-
-def _hash_tail(file: File) -> bytes:
-    with file.location.translate_errors(), file.location.open() as handle:
-        tail = handle.read_at(min(file.size, _TAIL_BYTES), max(file.size - _TAIL_BYTES, 0))
-        return hashlib.sha256(tail).digest()

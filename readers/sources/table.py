@@ -63,6 +63,13 @@ class TableSource(ArrowDecoder):
                         digest.update(array)
         return digest.hexdigest()
 
+    @property
+    def identity_v1(self) -> str:
+        return self.identity
+
+    def narrow(self, start: int, stop: int) -> tuple["TableSource", int]:
+        return self, 0
+
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         block_offsets = offsets_of(self.block_rows)
         for block, start, stop in spans.tolist():

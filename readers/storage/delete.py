@@ -1,28 +1,37 @@
-"""Deletes files and folders."""
+"""Deletes files one by one, and folders only when they are empty. Nothing is deleted through a symbolic link."""
 
 from collections.abc import Collection
-from contextlib import suppress
+from posixpath import dirname
 
 from readers.storage.locations import Location
 from readers.threads import parallel_map
+
+
+def is_behind_link(output: Location, path: str) -> bool:
+    """Returns whether one of the folders between `output` and `output / path` is a symbolic link."""
+    folder = dirname(path)
+    return output.is_local and (output / folder).resolved() != output.resolved() / folder
 
 
 def remove(output: Location, paths: Collection[str]) -> None:
     """Deletes the files at `paths`, which are relative to `output`. Missing files are ignored."""
 
     def remove_one(path: str) -> None:
-        with (output / path).translate_errors("remove"), suppress(FileNotFoundError):
-            output.filesystem.delete_file((output / path).path)
+        file = output / path
+        if not is_behind_link(output, path):
+            file.request(lambda client: client.delete(file.path), "remove")
 
-    parallel_map(remove_one, list(paths))
-
-
-def remove_if_empty(folder: Location) -> None:
-    if not folder.list(recursive=False):
-        remove_folder(folder)
+    parallel_map(remove_one, list(paths), output.max_requests)
 
 
-def remove_folder(folder: Location) -> None:
-    if folder.exists():
-        with folder.translate_errors("remove"):
-            folder.filesystem.delete_dir(folder.path)
+def remove_if_empty(output: Location, path: str = "") -> None:
+    """Removes the folder `output / path` with its subfolders, unless they contain a file."""
+    folder = output / path
+    if not is_behind_link(output, path):
+        folder.request(lambda client: client.remove_if_empty(folder.path), "remove")
+
+
+def remove_scratch_folder(folder: Location) -> None:
+    """Removes a temporary folder that seqrecords made for itself, and the files in it."""
+    remove(folder.parent, [f"{folder.name}/{path}" for path, info in folder.list().items() if info.is_file])
+    remove_if_empty(folder)

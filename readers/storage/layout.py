@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 
 from readers.storage.locations import Location
 from seqcodecs import Error, Spec
@@ -9,16 +10,51 @@ from seqcodecs import Error, Spec
 SPEC = "_spec.json"
 SUCCESS = "_SUCCESS"
 INDEXES = "_index"
+HISTORY = "_history.json"
+KEPT = "_kept"  # The folder for shards that were replaced, but that running readers may still need.
 WORK = "_work"  # The folder for the temporary files of an unfinished conversion.
 JOURNAL = f"{WORK}/commit.json"  # Holds each split's spec during a commit that needs several file operations.
+PENDING_HISTORY = f"{WORK}/history.json"  # The history as it is once the unfinished commit has happened.
 SHARD = re.compile(r"part-(?P<number>\d{5,})-[0-9a-f]{20,}\.tfrecord(\.gz|\.zlib)?")
 
 
 def index_path(shard_path: str) -> str:
-    """Returns the path of a shard's index. It omits the prefix and extension, so no glob for shards matches it."""
-    shard_name = shard_path.rpartition("/")[2]
-    stem = shard_name.removeprefix("part-").replace(".tfrecord", "")
-    return f"{INDEXES}/{stem}.index"
+    return f"{INDEXES}/{_stem(shard_path)}.index"
+
+
+def kept_path(shard_path: str) -> str:
+    return f"{KEPT}/{_stem(shard_path)}.shard"
+
+
+def _stem(shard_path: str) -> str:
+    """Returns a shard's name without its prefix and extension, so that no glob for shards matches it."""
+    return shard_path.rpartition("/")[2].removeprefix("part-").replace(".tfrecord", "")
+
+
+def parent_folders(paths: Iterable[str]) -> set[str]:
+    """Returns every folder above the paths: "a" and "a/b" for "a/b/c"."""
+    parents = {path.rpartition("/")[0] + "/" for path in paths}
+    return {parent[:i] for parent in parents for i, character in enumerate(parent) if character == "/"} - {""}
+
+
+def read_json(file: Location) -> bytes | None:
+    """Returns the text of a JSON file that a writer may be replacing, or None if it does not exist.
+
+    pyarrow asks a store for the size first, so it can return a mixture of two versions. That is not valid JSON.
+    """
+    previous = None
+    text = file.read()
+    while text and text != previous and not file.is_local and not _is_json(text):
+        previous, text = text, file.read()
+    return text
+
+
+def _is_json(text: bytes) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def read_spec(folder: Location) -> Spec | None:
@@ -26,9 +62,11 @@ def read_spec(folder: Location) -> Spec | None:
 
     A journal takes precedence over the spec files that it replaces, so that all splits change at the same time.
     """
-    text = (folder / SPEC).read()
+    text = read_json(folder / SPEC)
     if not text:  # Some stores remove or empty a file while they replace it.
         text = (read_journal(folder) or {}).get("", text)
+    if not text and not folder.store.replaces_atomically:  # That commit may have ended meanwhile.
+        text = read_json(folder / SPEC)
     if text is None:
         return None
     spec = parse_spec(text, folder / SPEC)
@@ -44,7 +82,7 @@ def read_spec(folder: Location) -> Spec | None:
 
 def read_journal(folder: Location) -> dict[str, bytes] | None:
     """Returns the JSON text of each split's spec, or None if there is no journal. Without splits, the key is empty."""
-    text = (folder / JOURNAL).read()
+    text = read_json(folder / JOURNAL)
     if not text:
         return None
     try:

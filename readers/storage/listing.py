@@ -23,7 +23,6 @@ _WILDCARD = re.compile(r"[*?[]")
 class File:
     location: Location
     size: int
-    modified: int = 0  # The modification time in nanoseconds, or 0 if it is unknown.
     partition: partitions.PartitionValues = ()
     named: bool = False  # Whether the user gave the path of this file, rather than a folder or a glob.
 
@@ -34,21 +33,28 @@ class Listing:
     markers: list[Location]  # Hidden files and folders, such as _SUCCESS. They are not data.
 
 
-def list_files(sources: Sequence[Location]) -> Listing:
-    """Lists each file once: in the order of `sources`, and sorted by path within a folder or glob."""
-    expanded = parallel_map(_expand, sources)
+def list_files(sources: Sequence[Location], infos: Sequence[fs.FileInfo] | None = None) -> Listing:
+    """Lists each file once: in the order of `sources`, and sorted by path within a folder or glob.
+
+    `infos` are the results of `Location.info` for the sources, if the caller has them.
+    """
+    threads = sources[0].max_requests
+    infos = infos or parallel_map(Location.info, sources, threads)
+    expanded = parallel_map(lambda pair: _expand(*pair), list(zip(sources, infos, strict=True)), threads)
     prefix_length = common_path_length([root for root, _ in expanded])
     files: dict[Location, File] = {}
     markers = []
     for source, (root, entries) in zip(sources, expanded, strict=True):
+        # Two sources may be one folder. But two links to one file are two files, as in the caches of DVC and git-annex.
+        resolved_root = root.resolved()
         for relative_path, info in entries.items():
             named = info.path == source.path
             location = source if named else root / relative_path
             if not named and _is_hidden(relative_path):
                 markers.append(location)
-            elif info.type == fs.FileType.File and location not in files:
+            elif info.type == fs.FileType.File:
                 partition = partitions.parse(info.path[prefix_length:])
-                files[location] = File(location, info.size, info.mtime_ns or 0, partition, named)
+                files.setdefault(resolved_root / relative_path, File(location, info.size, partition, named))
     return Listing(list(files.values()), markers)
 
 
@@ -67,9 +73,8 @@ def _is_hidden(relative_path: str) -> bool:
     return any(folder.startswith(".") or (folder.startswith("_") and "=" not in folder) for folder in folders)
 
 
-def _expand(source: Location) -> tuple[Location, dict[str, fs.FileInfo]]:
+def _expand(source: Location, info: fs.FileInfo) -> tuple[Location, dict[str, fs.FileInfo]]:
     """Returns a root folder, and the entries under it that `source` matches, by relative path."""
-    info = source.info()
     if info.type == fs.FileType.File:
         return source.parent, {source.name: info}
     root = source
@@ -78,10 +83,10 @@ def _expand(source: Location) -> tuple[Location, dict[str, fs.FileInfo]]:
         pattern.insert(0, root.name)
         root = root.parent
         info = root.info()
-    entries = dict(_glob(root, "", pattern)) if pattern else root.list()
+    entries = dict(_glob(root, "", pattern, root.max_requests)) if pattern else root.list()
     if info.type == fs.FileType.NotFound or (pattern and not entries):
         raise Error(f"{source} matches no files" if pattern else f"{source} does not exist")
-    _refuse_table_formats(root, entries)
+    _refuse_table_formats(root, entries, is_complete=not pattern)
     if pattern:
         # A glob can match the files of a table without matching its log, so check each folder above the matches too.
         prefixes = {path[: slash.start()] for path in entries for slash in re.finditer("/", f"{path}/")}
@@ -93,28 +98,27 @@ def _expand(source: Location) -> tuple[Location, dict[str, fs.FileInfo]]:
     return root, dict(sorted(entries.items()))
 
 
-def _glob(root: Location, prefix: str, pattern: list[str]) -> Iterator[tuple[str, fs.FileInfo]]:
+def _glob(root: Location, prefix: str, pattern: list[str], threads: int) -> Iterator[tuple[str, fs.FileInfo]]:
     """Yields the entries under `root / prefix` that match `pattern`, and everything in the folders that match.
 
     Only folders that can contain a match are listed.
     """
     first, rest = pattern[0], pattern[1:]
     if first == "**" and rest:  # ** also matches zero folders.
-        yield from _glob(root, prefix, rest)
+        yield from _glob(root, prefix, rest, threads)
     folder = root / prefix.rstrip("/") if prefix else root
-    for name, info in folder.list(recursive=False).items():
-        path = prefix + name
-        if not fnmatchcase(name, first):
-            continue
-        if not rest:
-            yield path, info
-        if info.type != fs.FileType.Directory:
-            continue
+    matches = {prefix + name: info for name, info in folder.list(recursive=False).items() if fnmatchcase(name, first)}
+    if not rest:
+        yield from matches.items()
+    subfolders = [path for path, info in matches.items() if info.type == fs.FileType.Directory]
+
+    def list_subfolder(path: str) -> list[tuple[str, fs.FileInfo]]:
         if rest:
-            yield from _glob(root, f"{path}/", pattern if first == "**" else rest)
-        else:
-            for child_path, child_info in (root / path).list().items():
-                yield f"{path}/{child_path}", child_info
+            return list(_glob(root, f"{path}/", pattern if first == "**" else rest, threads // len(subfolders)))
+        return [(f"{path}/{child_path}", info) for child_path, info in (root / path).list().items()]
+
+    for entries in parallel_map(list_subfolder, subfolders, threads):
+        yield from entries
 
 
 def _refuse_broken_links(root: Location, entries: dict[str, fs.FileInfo], pattern: list[str]) -> None:
@@ -133,17 +137,26 @@ def _refuse_broken_links(root: Location, entries: dict[str, fs.FileInfo], patter
                     raise Error(f"{folder / child.name} is a link to {os.readlink(child.path)}, which does not exist")
 
 
-def _refuse_table_formats(root: Location, entries: dict[str, fs.FileInfo]) -> None:
+def _find_logs(folder: Location) -> list[str]:
+    """Returns the paths in `folder` that may be the log of a table."""
+    names = ("_delta_log", ".hoodie", "metadata")
+    infos = dict(zip(names, parallel_map(lambda name: (folder / name).info(), names), strict=True))
+    logs = [name for name, info in infos.items() if info.type != fs.FileType.NotFound]
+    if infos["metadata"].type == fs.FileType.Directory:
+        logs += [f"metadata/{name}" for name in (folder / "metadata").list(recursive=False)]
+    return logs
+
+
+def _refuse_table_formats(root: Location, entries: dict[str, fs.FileInfo], *, is_complete: bool = False) -> None:
     """Raises if `root` is in a Delta, Hudi or Iceberg table, or if `entries` include such a table.
 
     These tables keep files whose rows were deleted, and only the table's log says which files those are.
+    `is_complete` says that `entries` has everything below `root`.
     """
     table_root = root
     while "=" in table_root.name or (table_root.name == "data" and (table_root.parent / "metadata").exists()):
         table_root = table_root.parent
-    logs = [name for name in ("_delta_log", ".hoodie") if (table_root / name).exists()]
-    if (table_root / "metadata").info().type == fs.FileType.Directory:
-        logs += [f"metadata/{name}" for name in (table_root / "metadata").list(recursive=False)]
+    logs = [] if is_complete and table_root == root else _find_logs(table_root)
     for folder, paths in ((table_root, logs), (root, entries)):
         for format_name, log_pattern in _TABLE_FORMATS.items():
             log_path = re.compile(f"(?P<table>.*/)?{log_pattern}")

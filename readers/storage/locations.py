@@ -1,42 +1,39 @@
-"""Turns paths and URLs into locations on pyarrow's file systems."""
+"""Defines `Location`, a path on a store. Its methods send requests, and raise errors that name it."""
 
+import math
 import os
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
-from urllib.parse import unquote
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
+from readers.storage.stores import local, retry
+from readers.storage.stores.client import MAX_REQUESTS, Client, Stamp
+from readers.storage.stores.store import Store
+from readers.storage.stores.urls import Resolver, join
+from readers.threads import IO_THREADS, parallel_map
 from seqcodecs import Error
+from seqcodecs.columns import Array
 from seqcodecs.errors import TransientError, UsageError
+
+T = TypeVar("T")
 
 PathLike = str | os.PathLike[str]
 
-# The path is not percent-decoded, because the stores' own tools do not decode it either.
-# pyarrow's settings may follow the path as ?name=value.
-_URL = re.compile(
-    r"(?P<scheme>[a-zA-Z][\w+]+)://(?P<host>[^/?]*)(?P<path>.*?)(?P<query>\?\w+=[^/]*(?:=.*|//.*)?)?", re.S
-)
-_SCHEME_ALIASES = {"s3a": "s3", "s3n": "s3"}
-_LOCAL_FILESYSTEM = fs.LocalFileSystem()
-# Maps a pattern for S3's error codes to an explanation for the user.
-_REMEDIES = {
-    "NO_SUCH_BUCKET": "the bucket does not exist",
-    "ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH": (
-        "access was denied; check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the profile or role in use"
-    ),
-}
+_SLOW_BYTES_PER_SECOND = 500_000  # A large read is not stalled before it has had time at this speed.
 
 
-@dataclass(frozen=True, slots=True)
+class MissingFileError(TransientError):
+    """The store said that a file does not exist."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Location:
-    """A path on one of pyarrow's file systems."""
-
-    filesystem: Any
+    store: Store
     path: str
     display_path: str  # The path as the user wrote it, without secrets. Messages show this one.
 
@@ -46,8 +43,13 @@ class Location:
     def __hash__(self) -> int:
         return hash(self.path)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Location) and (self.path, self.store.address) == (other.path, other.store.address)
+
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.filesystem, _join(self.path, name), _join(self.display_path, name))
+        if not name:
+            return self
+        return Location(self.store, join(self.path, name), join(self.display_path, name))
 
     @property
     def name(self) -> str:
@@ -60,54 +62,101 @@ class Location:
             path = "/"
         display_parent, _, display_name = self.display_path.rpartition("/")
         if display_parent and display_name == self.name:
-            return Location(self.filesystem, path, display_parent)
-        return Location(self.filesystem, path, path)
+            return Location(self.store, path, display_parent)
+        return Location(self.store, path, path)
 
     @property
     def is_local(self) -> bool:
-        return self.filesystem.type_name == "local"
+        return self.store.kind == "local"
+
+    @property
+    def max_requests(self) -> int:
+        """How many small requests to this store are worth sending at the same time."""
+        return IO_THREADS if self.is_local else MAX_REQUESTS
+
+    def run_together(self, *functions: Callable[[], Any]) -> Sequence[Any]:
+        """Returns the results of functions that use this store. For a remote store, they run at the same time."""
+        return parallel_map(lambda function: function(), functions, 1 if self.is_local else MAX_REQUESTS)
 
     def relative_to(self, folder: "Location") -> str | None:
         """Returns the path relative to `folder`, or None if this location is not inside `folder`."""
-        prefix = _join(folder.path, "")
-        inside = self.path.startswith(prefix) and self.filesystem.type_name == folder.filesystem.type_name
+        prefix = join(folder.path, "")
+        inside = self.path.startswith(prefix) and self.store.kind == folder.store.kind
         return self.path[len(prefix) :] if inside else None
 
+    def resolved(self) -> "Location":
+        """Returns this location with symbolic links resolved."""
+        return replace(self, path=os.path.realpath(self.path)) if self.is_local else self
+
+    def with_brief_retries(self) -> "Location":
+        return replace(self, store=self.store.with_brief_retries())
+
     def info(self) -> fs.FileInfo:
-        with self._translate_read_errors():
-            return self.filesystem.get_file_info(self.path)
+        return self.request(lambda client: client.info(self.path), stall_seconds=retry.STALL_SECONDS)
 
     def exists(self) -> bool:
         return self.info().type != fs.FileType.NotFound
 
     def list(self, *, recursive: bool = True) -> dict[str, fs.FileInfo]:
         """Returns the entries of this folder by relative path, in sorted order."""
-        prefix_length = len(_join(self.path, ""))
-        with self._translate_read_errors():
-            infos = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True, recursive=recursive))
-            return {info.path[prefix_length:]: info for info in sorted(infos, key=lambda info: info.path)}
+        prefix_length = len(join(self.path, ""))
+        try:
+            infos = self.request(lambda client: client.list(self.path, recursive))
+        except MissingFileError:
+            return {}
+        return {info.path[prefix_length:]: info for info in sorted(infos, key=lambda info: info.path)}
 
-    def resolved(self) -> "Location":
-        """Returns this location with symbolic links resolved."""
-        return Location(self.filesystem, os.path.realpath(self.path), self.display_path) if self.is_local else self
+    def read(self) -> bytes | None:
+        """Returns the contents of a small file, or None if it does not exist."""
+        try:
+            return self.request(lambda client: client.read_all(self.path), stall_seconds=retry.STALL_SECONDS)
+        except MissingFileError:
+            return None
 
-    def open(self) -> pa.NativeFile:
-        return self.filesystem.open_input_file(self.path)
+    def read_range(self, start: int, length: int, expected: Stamp | None = None) -> tuple[bytes, Stamp]:
+        """Returns up to `length` bytes from `start`, and the file's stamp. See `check_unchanged` for `expected`."""
+        stall_seconds = retry.STALL_SECONDS + length / _SLOW_BYTES_PER_SECOND
+        data, stamp = self.request(
+            lambda client: client.read(self.path, start, length, expected), "read", stall_seconds
+        )
+        self.check_unchanged(expected, stamp)
+        return data, stamp
 
-    def create(self) -> pa.NativeFile:
-        return self.filesystem.open_output_stream(self.path)
+    def read_into(self, memory: Array, start: int, expected: Stamp) -> tuple[int, Stamp]:
+        """Works like `read_range`, but puts the bytes into `memory`, and returns their number."""
+        if not self.is_local:
+            data, stamp = self.read_range(start, len(memory), expected)
+            memory[: len(data)] = np.frombuffer(data, np.uint8)
+            return len(data), stamp
+        with self.translate_errors(), open(self.path, "rb") as file:
+            file.seek(start)
+            count = file.readinto(memory.data)
+            stamp = local.stamp_of(os.fstat(file.fileno()))
+        self.check_unchanged(expected, stamp)
+        return count, stamp
 
-    def move_to(self, target: "Location") -> None:
-        self.filesystem.move(self.path, target.path)
+    def stamp(self) -> Stamp:
+        _, stamp = self.read_range(0, 0)
+        return stamp
 
-    def read(self, max_bytes: int | None = None) -> bytes | None:
-        """Returns the contents of the file, or None if it does not exist."""
-        with self._translate_read_errors():
-            try:
-                with self.open() as file:
-                    return file.read(max_bytes)
-            except (FileNotFoundError, NotADirectoryError):
-                return None
+    def check_unchanged(self, expected: Stamp | None, now: Stamp) -> None:
+        """Raises an error if `expected` has a version, and the file is no longer that one."""
+        if expected and expected.version is not None and not expected.matches(now):
+            raise self.changed_error()
+
+    def changed_error(self) -> Error:
+        return Error(f"{self} has changed since it was opened")
+
+    def request(self, call: Callable[[Client], T], action: str = "read", stall_seconds: float | None = None) -> T:
+        """Returns `call(client)`. If that fails for good, raises an error that says "cannot `action` this"."""
+        try:
+            with self.translate_errors(action):
+                return self.store.request(call, f"cannot {action} {self}", stall_seconds)
+        except UnicodeError as error:
+            name = getattr(error, "object", self.path)
+            raise Error(f"the path {name!a} is not UTF-8, which pyarrow needs; rename it") from None
+        except pa.ArrowInvalid as error:
+            raise Error(f"{self} is not a valid path: {error}") from None
 
     @contextmanager
     def translate_errors(self, action: str = "read") -> Iterator[None]:
@@ -115,95 +164,26 @@ class Location:
         try:
             yield
         except OSError as error:
-            cause = os.strerror(error.errno) if error.errno else " ".join(str(error).split())
-            for code_pattern, remedy in _REMEDIES.items():
-                if match := re.search(code_pattern, cause):
-                    cause = f"{remedy} ({match[0]})"
-                    break
-            raise TransientError(f"cannot {action} {self}: {cause}") from None
-
-    @contextmanager
-    def _translate_read_errors(self) -> Iterator[None]:
-        """Works like `translate_errors`, and also explains paths that pyarrow rejects."""
-        try:
-            with self.translate_errors():
-                yield
-        except UnicodeError as error:
-            name = getattr(error, "object", self.path)
-            raise Error(f"the path {name!a} is not UTF-8, which pyarrow needs; rename it") from None
-        except pa.ArrowInvalid as error:
-            raise Error(f"{self} is not a valid path: {error}") from None
+            is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+            error_type = MissingFileError if is_missing else TransientError
+            raise error_type(f"cannot {action} {self}: {self.store.explain(error)}") from None
 
 
-@dataclass(frozen=True)
-class MemoryFileSystem:
-    """A minimal file system for reading bytes that are already in memory."""
+def parse_retry_seconds(value: Any) -> float:
+    """Returns a number of seconds, given as a number or as text. Raises ValueError for anything else."""
+    seconds = math.nan
+    with suppress(ValueError, TypeError):
+        seconds = float(value)
+    if isinstance(value, bool) or not seconds >= 0:
+        raise ValueError(f"it is a number of seconds, at least 0, not {value!r}")
+    return seconds
 
-    data: pa.Buffer
-    type_name = "memory"
 
-    def open_input_file(self, path: str) -> pa.NativeFile:
-        return pa.BufferReader(self.data)
-
-
-def locate(paths: Sequence[PathLike], filesystem: Any = None) -> list[Location]:
+def locate(
+    paths: Sequence[PathLike], filesystem: Any = None, retry_seconds: float = retry.DEFAULT_SECONDS
+) -> list[Location]:
     """Returns a location for each path or URL. URLs of the same store share one client."""
-    if filesystem is not None and not isinstance(filesystem, fs.FileSystem):
-        if not hasattr(filesystem, "info"):
-            raise UsageError(f"filesystem is one of pyarrow or fsspec, not {filesystem!r}")
-        filesystem = fs.PyFileSystem(fs.FSSpecHandler(filesystem))
+    resolver = Resolver(filesystem, retry_seconds)
     if wrong_types := [type(path).__name__ for path in paths if not isinstance(path, str | os.PathLike)]:
         raise UsageError(f"a path or URL is needed, not {wrong_types[0]}")
-    stores: dict[str, tuple[fs.FileSystem, str]] = {}  # The file system and the root path for each store's URL.
-    return [_locate(os.fspath(path), filesystem, stores) for path in paths]
-
-
-def _locate(text: str, filesystem: Any, stores: dict[str, tuple[fs.FileSystem, str]]) -> Location:
-    if not text:
-        raise UsageError("a path is empty")
-    if "\0" in text:
-        raise UsageError("a path holds a null character")
-    display_path = text.rstrip("/") or "/"
-    if text.startswith("file:/"):
-        file_url = re.fullmatch(r"file:(?://(?:localhost)?(?=/)|(?!//))(.*)", text, re.S)
-        if not file_url:
-            raise UsageError(f"{display_path} names another machine; a path on this one starts with file:///")
-        text = "/" + unquote(file_url[1]).lstrip("/")
-    url = _URL.fullmatch(text)
-    if url is None:
-        if filesystem is None or filesystem.type_name == "local":
-            return Location(_LOCAL_FILESYSTEM, _make_absolute(os.path.expanduser(text)), display_path)
-        return Location(filesystem, display_path, display_path)
-    user, _, host = url["host"].rpartition("@")
-    # An unescaped / or ? in a secret key ends the host early. The host then has a colon that no port follows.
-    if not user and re.search(r":(?!\d+$)[^]]*$", host) and "@" in text:
-        raise UsageError(f"in the secret key of the {url['scheme']}:// URL, write / as %2F and ? as %3F")
-    if ":" not in user:  # There is no secret key to remove.
-        host = url["host"]
-    display_path = f"{url['scheme']}://{host}{url['path']}".rstrip("/")
-    if filesystem is not None:
-        bucket = "" if "hdfs" in filesystem.type_name else host.partition("@")[0]  # Azure's host is container@account.
-        return Location(filesystem, (bucket + url["path"]).rstrip("/") or "/", display_path)
-    scheme = _SCHEME_ALIASES.get(url["scheme"], url["scheme"])
-    store = f"{scheme}://{url['host']}/{url['query'] or ''}"
-    if store not in stores:
-        try:
-            stores[store] = fs.FileSystem.from_uri(store)
-        except (OSError, pa.ArrowException) as error:
-            cause = str(error).replace(store, display_path).partition(" at character")[0]
-            secret_key = user.partition(":")[2]
-            for secret in (secret_key, url["query"]):
-                if secret:
-                    cause = cause.replace(secret, "...")
-            raise Error(f"cannot open {display_path}: {cause}") from None
-    filesystem, root = stores[store]
-    return Location(filesystem, _join(root, url["path"].strip("/")).rstrip("/") or "/", display_path)
-
-
-def _join(folder: str, name: str) -> str:
-    return folder + name if folder.endswith("/") or not folder else f"{folder}/{name}"
-
-
-def _make_absolute(path: str) -> str:
-    """Returns an absolute path. A path with ".." is resolved, because "link/.." is the parent of the link's target."""
-    return os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
+    return [Location(*resolver.resolve(os.fspath(path))) for path in paths]

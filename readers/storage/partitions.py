@@ -1,7 +1,8 @@
 """Formats, parses and filters the key=value folder names of partitions."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -51,6 +52,18 @@ def infer(partitions: Sequence[PartitionValues]) -> pa.Schema:
 def cast_values(texts: Sequence[str | None], type_: pa.DataType) -> pa.Array:
     type_ = arrow_types.plain(type_)
     return pa.nulls(len(texts)) if type_ == pa.null() else pa.array(texts, pa.string()).cast(type_)
+
+
+def typed_values(partitions: Iterable[PartitionValues], keys: Sequence[pa.Field]) -> list[dict[str, object]]:
+    """Returns the values of `keys` in each partition. Leaves out a key that is missing, or that has another type."""
+    types = {key.name: key.type for key in keys}
+    typed: list[dict[str, object]] = []
+    for partition in partitions:
+        typed.append({})
+        for key, text in partition:
+            with suppress(KeyError, pa.ArrowException):
+                typed[-1][key] = cast_values([text], types[key])[0]
+    return typed
 
 
 def matching(partitions: Sequence[PartitionValues], keys: pa.Schema, where: pc.Expression) -> Array:

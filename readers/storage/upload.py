@@ -1,29 +1,35 @@
 """Publishes files so that each appears in the output completely or not at all, on any store.
 
-A file is first written to a spool, which is a temporary file on this machine. `work` is the output's _work folder.
+A file is first written to a spool, which is a temporary file on this machine. `work` is a scratch folder in the output.
 """
 
 import fcntl
+import functools
 import glob
 import hashlib
 import os
+import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from posixpath import dirname
 
-from pyarrow import fs
-
+from readers.storage.delete import remove
+from readers.storage.files import open_file
 from readers.storage.locations import Location
+from readers.storage.stores import local
+from readers.storage.stores.client import Stamp
+from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 
-_OBJECT_STORES = ("s3", "gcs", "abfs")  # On these stores, a move is a copy or is not supported.
+_COPY_BYTES = 2 << 20
 
 
 def new_spool(work: Location) -> str:
-    """Returns the path for a new spool. It is in `work` if that is local, so that publishing is only a rename."""
-    if work.is_local:
+    """Returns the path for a new spool. It is in `work` if possible, so that publishing is only a rename."""
+    if work.is_local and _accepts_appends(work.path):
         return f"{work.path}/{uuid.uuid4().hex}.tmp"
     with work.translate_errors(f"write to {tempfile.gettempdir()} for"):
         descriptor, spool = tempfile.mkstemp(".tmp", _spool_prefix(work))
@@ -31,9 +37,23 @@ def new_spool(work: Location) -> str:
     return spool
 
 
+@functools.lru_cache
+def _accepts_appends(folder: str) -> bool:
+    """Returns whether a file in the folder can be appended to. Mounted stores such as Databricks Volumes refuse it."""
+    path = f"{folder}/{uuid.uuid4().hex}.tmp"
+    writes = 0
+    with suppress(OSError):
+        for mode in ("wb", "ab"):
+            with open(path, mode) as file:
+                file.write(b"\0")
+            writes += 1
+    discard(path)
+    return writes != 1  # If not even the first write works, the spool will report the cause.
+
+
 def _spool_prefix(work: Location) -> str:
     """Returns a file name prefix that is the same for all conversions into one output."""
-    return f"seqrecords-{hashlib.sha256(str(work.parent).encode()).hexdigest()[:16]}-"
+    return f"seqrecords-{hashlib.sha256(os.fsencode(str(work.parent))).hexdigest()[:16]}-"
 
 
 def discard_spools(work: Location) -> None:
@@ -57,14 +77,6 @@ def temporary_spool(work: Location) -> Iterator[str]:
         discard(spool)
 
 
-def has_atomic_replace(location: Location) -> bool:
-    """Returns whether a file can be replaced without being missing or empty for a moment.
-
-    On HDFS, pyarrow removes the target before a move. On Azure, it empties the target before an upload.
-    """
-    return location.filesystem.type_name in ("local", "s3", "gcs")
-
-
 @contextmanager
 def commit_lock(output: Location) -> Iterator[None]:
     """Prevents two commits to a local folder from running at the same time.
@@ -81,35 +93,21 @@ def commit_lock(output: Location) -> Iterator[None]:
 
 
 def require_bucket(output: Location) -> None:
-    if output.filesystem.type_name in _OBJECT_STORES:
+    if output.store.is_object_store:
         bucket = output.path.partition("/")[0]
         with suppress(TransientError):  # The credentials may give access to one prefix only, not to the bucket.
-            if not Location(output.filesystem, bucket, bucket).exists():
+            if not Location(output.store, bucket, bucket).with_brief_retries().exists():
                 raise Error(f"the bucket of {output} does not exist; create it first")
 
 
-def make_folder(folder: Location) -> None:
-    if folder.filesystem.type_name not in _OBJECT_STORES:
-        folder.filesystem.create_dir(folder.path)
+def make_folder(folder: Location, owner: Location) -> None:
+    """Creates a folder, if the store has real folders. An error names `owner`, the folder that the user knows."""
+    if not folder.store.is_object_store:
+        owner.request(lambda client: client.make_folder(folder.path), "write to")
 
 
 def publish(spool: str, target: Location, work: Location) -> None:
-    make_folder(target.parent)
-    if target.is_local:
-        os.replace(spool, target.path)
-        return
-    upload_directly = target.filesystem.type_name in _OBJECT_STORES
-    upload_path = target.path if upload_directly else (work / os.path.basename(spool)).path
-    # Copy in one call. If Python code wrote to a stream and failed halfway, pyarrow would publish the partial file.
-    fs.copy_files(
-        spool,
-        upload_path,
-        source_filesystem=fs.LocalFileSystem(),
-        destination_filesystem=target.filesystem,
-        use_threads=False,
-    )
-    if not upload_directly:
-        target.filesystem.move(upload_path, target.path)
+    target.request(lambda client: client.put(spool, target.path, work.path), "write")
 
 
 def publish_content_addressed(spool: str, target: Location, work: Location) -> None:
@@ -117,15 +115,48 @@ def publish_content_addressed(spool: str, target: Location, work: Location) -> N
 
     If the store cannot replace files atomically, an existing file of the same size is kept.
     """
-    if has_atomic_replace(target) or target.info().size != os.path.getsize(spool):
+    if target.store.replaces_atomically or target.info().size != os.path.getsize(spool):
         publish(spool, target, work)
 
 
 def publish_bytes(data: bytes, target: Location, work: Location, *, durable: bool = False) -> None:
+    """Publishes a small file. With `durable`, a local file is on the disk when this returns."""
     with target.translate_errors("write"), temporary_spool(work) as spool:
         with open(spool, "wb") as file:
             file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+        if durable and target.is_local:
+            local.sync([spool])
         publish(spool, target, work)
+        if durable and target.is_local:
+            local.sync([target.parent.path])
+
+
+def sync(output: Location, paths: Iterable[str]) -> None:
+    """Waits until local files, and the folders from `output` down to them, are on the disk. Skips missing files."""
+    if not output.is_local:
+        return
+    files = {path for path in paths if os.path.exists((output / path).path)}
+    folders = set()
+    for path in files:
+        while path:
+            path = dirname(path)
+            folders.add(path)
+    with output.translate_errors("write to"):
+        parallel_map(lambda path: local.sync([(output / path).path]), [*files, *folders])
+
+
+def copy(source: Location, target: Location, size: int, work: Location) -> None:
+    """Copies a file inside its store, through this machine if the store cannot do it alone."""
+    if target.request(lambda client: client.copy(source.path, target.path, size), "write"):
+        return
+    with temporary_spool(work) as spool, open_file(source, Stamp(size), range(size)) as file:
+        with target.translate_errors("write"), open(spool, "wb") as spool_file:
+            shutil.copyfileobj(file, spool_file, _COPY_BYTES)
+        publish(spool, target, work)
+
+
+def move(source: Location, target: Location, work: Location) -> None:
+    """Moves a file. An object store cannot rename, so there the file is copied and then deleted."""
+    if not target.request(lambda client: client.move(source.path, target.path), "write"):
+        copy(source, target, source.stamp().size, work)
+        remove(source.parent, [source.name])

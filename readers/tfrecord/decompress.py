@@ -62,6 +62,28 @@ class Chunk:
     def records(self) -> Records:
         return Records((self.data,), self.frames.offsets + (address_of(self.data) + HEADER_BYTES), self.frames.lengths)
 
+    def checksums(self) -> Array:
+        """Returns the masked CRC-32C that each valid frame has for its record."""
+        valid = self.frames.lengths >= 0
+        positions = self.frames.offsets[valid] + HEADER_BYTES + self.frames.lengths[valid]
+        word_at_each_byte: Array = np.ndarray(max(len(self.data) - 3, 0), "<u4", self.data.data, strides=(1,))
+        return word_at_each_byte[positions]
+
+
+@dataclass(frozen=True)
+class FileSlice:
+    """The bytes of a file from `start`, in memory. `read_chunks` can read it in place of the file."""
+
+    data: bytes | memoryview
+    start: int
+    file_size: int
+
+    def size(self) -> int:
+        return self.file_size
+
+    def read_at(self, length: int, offset: int) -> bytes | memoryview:
+        return memoryview(self.data)[offset - self.start :][:length]
+
 
 def read_chunks(
     file: pa.NativeFile,

@@ -1,5 +1,6 @@
 """Finds the blocks of a shard: from its index file, or by scanning its frames."""
 
+import hashlib
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from readers.storage.stores.client import Stamp
 from readers.tfrecord.decompress import Chunk, Compression
 from seqcodecs.columns import Array
 from seqcodecs.wire.records import FRAME_BYTES, masked_crc
@@ -24,6 +26,9 @@ _ENTRY_BYTES = 24  # Three int64 values for each block.
 class Index:
     compression: Compression
     blocks: Array  # One row for each block: its size in the file, its uncompressed size, and its number of records.
+    # These two are known only for a file that was scanned.
+    stamp: Stamp | None = None
+    digest: bytes = b""  # Covers the checksums of all records.
 
     def to_bytes(self) -> bytes:
         body = _HEADER.pack(_MAGIC, _VERSION, self.compression) + self.blocks.astype("<i8").tobytes()
@@ -95,7 +100,9 @@ def scan_index(chunks: Iterable[Chunk], compression: Compression, size: int) -> 
     """
     cutter = BlockCutter()
     boundaries = [_Boundary(0, 0, 0)]
+    digest = hashlib.sha256()
     for chunk in chunks:
+        digest.update(chunk.checksums().data)
         if len(chunk.frames.offsets):
             cutter.add(np.append(chunk.frames.offsets[1:], chunk.frames.consumed_bytes))
         if chunk.restart_offset and cutter.bytes - boundaries[-1].raw_bytes >= BLOCK_BYTES:
@@ -104,7 +111,7 @@ def scan_index(chunks: Iterable[Chunk], compression: Compression, size: int) -> 
         blocks = cutter.blocks()
         # The bytes after the header of a truncated frame were not read. Add them to both sizes of the last block.
         blocks[-1:, :2] += size - cutter.bytes
-        return Index(compression, blocks)
+        return Index(compression, blocks, digest=digest.digest())
     if cutter.rows > boundaries[-1].rows:
         boundaries.append(_Boundary(size, cutter.bytes, cutter.rows))
-    return Index(compression, np.diff(np.array(boundaries, np.int64), axis=0))
+    return Index(compression, np.diff(np.array(boundaries, np.int64), axis=0), digest=digest.digest())

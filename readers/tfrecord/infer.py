@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from readers.tfrecord.shards import DamagePolicy, ShardFile, ShardRecords, check_size, read_shard
+from readers.tfrecord.shards import DamagePolicy, ShardFile, ShardRecords, read_shard
 from seqcodecs import Error, Spec
 from seqcodecs.wire.infer import Survey
 
@@ -20,7 +20,6 @@ def sample(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool) -> 
     for first in range(stride):  # The loop repeats only while the sampled files have no records.
         sampled_shards = shards[first::stride]
         for shard in sampled_shards:
-            check_size(shard, damage)
             for shard_records in read_shard(shard, damage):
                 if len(shard_records.records):
                     found_records = True

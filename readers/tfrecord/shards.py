@@ -2,18 +2,27 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
 
+from readers.storage import layout
+from readers.storage.cache import Cache
+from readers.storage.files import check_local_file, open_file, with_fallback
 from readers.storage.locations import Location
+from readers.storage.stores.client import Stamp
 from readers.tfrecord.decompress import Chunk, Compression, read_chunks, sniff
 from readers.tfrecord.index import Index, scan_index
 from seqcodecs import Error
 from seqcodecs.columns import Array
 from seqcodecs.errors import MismatchError, RowError
+from seqcodecs.spec import Shard
 from seqcodecs.wire.records import BAD_COMPRESSION, DAMAGE, HEADER_BYTES, Records, starts_with_frame
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +31,22 @@ class ShardFile:
     size: int
     rows: int | None = None  # `rows` and `index` are known only for shards written by seqrecords.
     index: Location | None = None
+
+    @classmethod
+    def in_dataset(cls, folder: Location, shard: Shard) -> "ShardFile":
+        return cls(folder / shard.path, shard.bytes, shard.rows, folder / layout.index_path(shard.path))
+
+    @property
+    def kept(self) -> Location | None:
+        """Where the shard is after a write with --keep has replaced it."""
+        return self.index.parent.parent / layout.kept_path(self.location.name) if self.index else None
+
+    def read(self, read: Callable[[Location], T]) -> T:
+        """Calls `read` with the shard's location, and with `kept` if the shard is no longer there."""
+        return with_fallback(read, self.location, self.kept)
+
+    def open(self, stamp: Stamp, sequential: range) -> AbstractContextManager[pa.NativeFile]:
+        return open_file(self.location, stamp, sequential, self.kept)
 
 
 @dataclass(frozen=True)
@@ -59,7 +84,18 @@ class DamagePolicy:
 
 
 def detect_compression(shard: ShardFile) -> Compression:
-    return sniff(shard.location.read(HEADER_BYTES) or b"") or Compression.NONE
+    compression, _ = _read_head(shard)
+    return compression
+
+
+def _read_head(shard: ShardFile) -> tuple[Compression, Stamp]:
+    """Returns the file's compression, and the stamp with which to read the rest of it."""
+    head, stamp = shard.read(lambda location: location.read_range(0, HEADER_BYTES))
+    if shard.rows is not None:
+        stamp = Stamp(stamp.size)
+    elif stamp.size != shard.size:
+        raise shard.location.changed_error()
+    return sniff(head) or Compression.NONE, stamp
 
 
 @dataclass(frozen=True)
@@ -91,50 +127,59 @@ class ShardRecords:
             raise Error(f"{self.shard.location}: {error}{advice}") from None
 
 
-def read_shard(
-    shard: ShardFile, damage: DamagePolicy, compression: Compression | None = None
-) -> Iterator[ShardRecords]:
+def read_shard(shard: ShardFile, damage: DamagePolicy) -> Iterator[ShardRecords]:
     """Reads a file from its start to its end. It needs no index."""
     first_record = 0
-    for chunk in _read_checked_chunks(shard, damage, detect_compression(shard) if compression is None else compression):
+    for chunk in _read_checked_chunks(shard, damage, *_read_head(shard)):
         records = chunk.records()
         valid, damaged = np.flatnonzero(records.lengths >= 0), np.flatnonzero(records.lengths < 0)
         yield ShardRecords(shard, chunk, records[valid], first_record + valid, first_record + damaged)
         first_record += len(records)
 
 
-def _read_checked_chunks(shard: ShardFile, damage: DamagePolicy, compression: Compression) -> Iterator[Chunk]:
+def _read_checked_chunks(
+    shard: ShardFile, damage: DamagePolicy, compression: Compression, stamp: Stamp
+) -> Iterator[Chunk]:
+    check_size(shard, damage, stamp)
     flushed = compression is Compression.ZLIB and shard.rows is not None
-    with shard.location.translate_errors(), shard.location.open() as file:
-        for chunk in read_chunks(file, compression, 0, file.size(), flushed=flushed):
+    with shard.open(stamp, range(stamp.size)) as file:
+        for chunk in read_chunks(file, compression, 0, stamp.size, flushed=flushed):
+            check_local_file(shard.location, stamp)
             damage.check_chunk(shard, compression, 0, chunk)
             yield chunk
 
 
-def check_size(shard: ShardFile, damage: DamagePolicy) -> None:
+def check_size(shard: ShardFile, damage: DamagePolicy, stamp: Stamp) -> None:
     """Checks a shard written by seqrecords against the size in its spec."""
-    if shard.rows is None:
-        return
-    info = shard.location.info()
-    if not info.is_file:
-        raise Error(f"{shard.location} is missing, though the spec lists it")
-    if info.size != shard.size and not damage.skip:
-        problem = "is cut short" if info.size < shard.size else "has grown"
-        raise Error(f"{shard.location} {problem}: it ends at byte {info.size}, and the spec says {shard.size}")
+    if shard.rows is not None and stamp.size != shard.size and not damage.skip:
+        problem = "is cut short" if stamp.size < shard.size else "has grown"
+        raise Error(f"{shard.location} {problem}: it ends at byte {stamp.size}, and the spec says {shard.size}")
 
 
-def read_index(shard: ShardFile) -> Index | None:
-    data = shard.index.read() if shard.index else None
-    return Index.from_bytes(data, shard.size, shard.rows or 0) if data else None
+def read_index(shard: ShardFile, cache: Cache | None = None) -> Index | None:
+    file = shard.index
+    if file is None:
+        return None
+
+    def fetch() -> bytes:
+        return file.read() or b""
+
+    def parse(data: bytes | memoryview) -> Index | None:
+        return Index.from_bytes(bytes(data), shard.size, shard.rows or 0)
+
+    return parse(cache.get(file.path, fetch, lambda data: parse(data) is not None) if cache else fetch())
 
 
-def find_index(shard: ShardFile, damage: DamagePolicy) -> Index:
+def find_index(shard: ShardFile, damage: DamagePolicy, cache: Cache | None = None) -> Index:
     """Returns the shard's index: from its index file if that is valid, and otherwise by scanning the shard."""
-    check_size(shard, damage)
-    if index := read_index(shard):
+    # A remote shard is checked when it is read, because that needs no request of its own.
+    if shard.rows is not None and shard.location.is_local and not cache:
+        check_size(shard, damage, shard.read(Location.stamp))
+    if index := read_index(shard, cache):
         return index
-    compression = detect_compression(shard)
-    index = scan_index(_read_checked_chunks(shard, damage, compression), compression, shard.size)
+    compression, stamp = _read_head(shard)
+    index = scan_index(_read_checked_chunks(shard, damage, compression, stamp), compression, shard.size)
+    index = replace(index, stamp=stamp)
     _, raw_bytes, row_counts = index.blocks.T
     scanned_rows = int(row_counts.sum())
     if shard.rows is None or scanned_rows == shard.rows:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from readers.storage import layout
-from readers.storage.delete import remove, remove_folder
+from readers.storage.delete import remove, remove_scratch_folder
 from readers.storage.locations import Location
-from readers.storage.upload import make_folder, publish, publish_bytes, temporary_spool
+from readers.storage.upload import make_folder, move, publish, publish_bytes, sync, temporary_spool
 from readers.tfrecord.compress import Compressor
 from readers.tfrecord.decompress import Compression
+from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.schema import arrow_types
 from seqcodecs.wire.records import masked_crc
@@ -49,8 +50,7 @@ def prepare(output: Location, schema: pa.Schema, options: Options) -> PendingWri
             f"{output} holds files that seqrecords did not write, such as {unknown_files[0]}; choose another folder"
         )
     staging = output / f"{_STAGING_PREFIX}{uuid.uuid4().hex}"
-    with output.translate_errors("write to"):
-        make_folder(staging)
+    make_folder(staging, output)
     return PendingWrite(output, staging, options)
 
 
@@ -92,12 +92,12 @@ def commit(pending: PendingWrite, names: list[str]) -> None:
     overwrite = pending.options.mode == "overwrite"
     old_names = output.list(recursive=False)
     remove(output, [layout.SUCCESS])
-    with output.translate_errors("write to"):
-        for name in names:
-            (pending.staging / name).move_to(output / name)
-    remove(output, [name for name in old_names if overwrite and _FILE_NAME.fullmatch(name)])
+    parallel_map(lambda name: move(pending.staging / name, output / name, pending.staging), names)
+    if replaced := [name for name in old_names if overwrite and _FILE_NAME.fullmatch(name)]:
+        sync(output, names)
+        remove(output, replaced)
     publish_bytes(b"", output / layout.SUCCESS, pending.staging)
     for name in old_names:
         # An overwrite also removes the staging folders that other writes left.
         if name == pending.staging.name or (overwrite and re.fullmatch(f"{_STAGING_PREFIX}[0-9a-f]{{32}}", name)):
-            remove_folder(output / name)
+            remove_scratch_folder(output / name)

@@ -106,7 +106,7 @@ def _find_files(spark_options: Mapping[str, str]) -> tuple[list[InputFile], Spec
     if not found.datasets:
         return [InputFile(ShardFile(file.location, file.size), file.partition) for file in found.files], None
     files = [
-        InputFile(ShardFile(dataset.folder / shard.path, shard.bytes, shard.rows), dataset.partition)
+        InputFile(ShardFile.in_dataset(dataset.folder, shard), dataset.partition)
         for dataset in found.datasets
         for shard in dataset.shards
     ]

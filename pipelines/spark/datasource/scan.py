@@ -8,7 +8,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from readers.storage import partitions
-from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, read_shard
+from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from seqcodecs import Error, Spec
 from seqcodecs.arrow import vectors
 from seqcodecs.arrow.flatten import flatten
@@ -78,7 +78,6 @@ class Scan:
 def read_file(scan: Scan, file: InputFile) -> Iterator[pa.RecordBatch]:
     shard = file.shard
     rows_read = 0
-    check_size(shard, DamagePolicy())
     for read in read_shard(shard, DamagePolicy()):
         with read.locate_errors(scan.remedy, _ADVICE):
             batches = _decode(scan, read.records).to_batches() if len(read.records) else []

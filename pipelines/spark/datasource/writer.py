@@ -9,13 +9,13 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql.datasource import DataSourceArrowWriter, WriterCommitMessage
 
-from readers.storage.delete import remove_folder
+from readers.storage.delete import remove_scratch_folder
 from readers.storage.locations import locate
 from seqcodecs import Error
 
 from ...commit.transaction import Transaction, abort, begin, commit, prepare
 from ..bootstrap import Deployment
-from ..dataframe import write_partition
+from ..dataframe import SOURCE, write_partition
 from ..outcomes import check_shared_output
 from ..shipping import ShippedObject
 from ..types import receive_batches, source_schema
@@ -24,12 +24,12 @@ from .options import check_option_names, is_byte_array, parse_paths, parse_write
 
 
 def make_writer(deployment: Deployment, spark_options: Mapping[str, str], schema: Any, overwrite: bool) -> Any:
-    (target,) = locate(parse_paths(spark_options))
     options = parse_write_options(spark_options, overwrite)
+    (target,) = locate(parse_paths(spark_options), retry_seconds=options.retry_seconds)
     if is_byte_array(spark_options):
         check_option_names(spark_options, "ByteArray records", "compression", "writelocality")
         return _BytesWriter(deployment, byte_arrays.prepare(target, source_schema(schema, options), options))
-    transaction = prepare(target, source_schema(schema, options), options)
+    transaction = prepare(target, source_schema(schema, options), options, sources=[SOURCE], always_appends=True)
     begin(transaction)
     return _Writer(deployment, transaction, schema.names)
 
@@ -51,7 +51,7 @@ class _Writer(ShippedObject, DataSourceArrowWriter):
         return _Message(write_partition(self.transaction.job, receive_batches(iterator, self.names)))
 
     def commit(self, messages: list[_Message]) -> None:
-        commit(self.transaction, [message.content for message in messages], skip_repeated_append=False)
+        commit(self.transaction, [message.content for message in messages])
 
     def abort(self, messages: list[_Message | None]) -> None:
         abort(self.transaction)
@@ -69,4 +69,4 @@ class _BytesWriter(ShippedObject, DataSourceArrowWriter):
 
     def abort(self, messages: list[_Message | None]) -> None:
         with suppress(Error):
-            remove_folder(self.pending.staging)
+            remove_scratch_folder(self.pending.staging)

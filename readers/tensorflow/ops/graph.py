@@ -14,10 +14,12 @@ from readers.batching.iterator import BatchConfig
 from readers.batching.schedule import Schedule
 from readers.sources.records import RecordSource
 from readers.storage.locations import Location
+from readers.storage.stores.client import Stamp
 from readers.tensorflow.ops.parsing import parse_batch
 from readers.tfrecord.decompress import Compression
 from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, detect_compression
 from readers.threads import parallel_map
+from seqcodecs import Error
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.errors import UsageError
 
@@ -80,6 +82,8 @@ def _require_plain_records(config: BatchConfig) -> RecordSource:
         unsupported, remedy = "bucket_by", "leave it out"
     elif source.damage.skip:
         unsupported, remedy = 'on_error="skip"', "leave it out"
+    elif source.cache:
+        unsupported, remedy = "cache", "leave it out"
     else:
         return source
     raise UsageError(f'decoder="graph" runs no Python, which {unsupported} needs; {remedy}, or use decoder="native"')
@@ -89,7 +93,10 @@ def _inspect_shards(shards: Sequence[ShardFile]) -> _Shards:
     """Checks the size of each shard, and detects its compression."""
 
     def compression_name(shard: ShardFile) -> str:
-        check_size(shard, DamagePolicy())
+        info = shard.location.info()
+        if not info.is_file:
+            raise Error(f'{shard.location} is missing, though the spec lists it; decoder="graph" reads no kept shards')
+        check_size(shard, DamagePolicy(), Stamp(info.size))
         return _COMPRESSION_NAMES[detect_compression(shard)]
 
     return _Shards(

@@ -1,0 +1,24 @@
+"""Joins the small shards of each partition and split of a dataset."""
+
+import sys
+from collections.abc import Sequence
+
+from . import commands
+from .job.options import add_flags, make_options
+from .maintenance.compaction import compact
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = commands.make_parser("compact", __doc__)
+    parser.add_argument("path", metavar="PATH", help="the dataset's folder or URL")
+    add_flags(parser, ("shard_size", "keep", "note", "retry_seconds", "quiet"))
+    options = vars(parser.parse_args(arguments))
+
+    def run() -> None:
+        compact(options.pop("path"), make_options(options))
+
+    return commands.run(run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Changes a dataset without converting rows: drops its partitions, or joins its small shards."""

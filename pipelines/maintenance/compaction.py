@@ -1,0 +1,153 @@
+"""Joins the small shards of each partition by copying their records."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from posixpath import basename, dirname, join
+
+import numpy as np
+
+from readers.storage import layout
+from readers.storage.locations import Location, PathLike
+from readers.tfrecord.decompress import Compression
+from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index, read_shard
+from readers.threads import check_cancelled, cpu_count, parallel_map
+from seqcodecs import Error, Spec
+from seqcodecs.spec import Shard
+from seqcodecs.wire.encoder import Encoded
+
+from ..commit.protocol import Change, combine_splits, with_shards
+from ..commit.transaction import before_writing
+from ..job.options import Options, make_options
+from ..reporting import pluralize
+from ..tasks.run import DEFAULT_SHARD_BYTES
+from ..tasks.shard_writer import EXTENSIONS, ShardWriter
+from .rewrite import Rewrite, open_rewrite
+
+_MAX_WORKERS = 8  # Each one has a whole shard in a temporary file.
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Shards that become one shard."""
+
+    split: str
+    shards: tuple[Shard, ...]
+
+
+def compact_shards(
+    path: PathLike,
+    *,
+    shard_size: int | str | None = None,
+    keep: timedelta | str | int | None = None,
+    note: str | None = None,
+) -> Spec:
+    """Joins the small shards of each partition and split, in one commit. Returns the new spec.
+
+    Args:
+        path: The dataset's folder or URL.
+        shard_size: The maximum size of a joined shard before compression. The default is 256 MB. A shard of at least
+            half that size stays as it is.
+        keep: From now on, replaced shards stay readable for this long, such as "7d". 0 removes those that are kept.
+        note: A text for the dataset's history.
+    """
+    return compact(path, make_options({"shard_size": shard_size, "keep": keep, "note": note, "quiet": True}))
+
+
+def compact(path: PathLike, options: Options) -> Spec:
+    rewrite = open_rewrite(path, options)
+    output = rewrite.write.output
+    max_bytes = options.shard_size or DEFAULT_SHARD_BYTES
+    with before_writing():
+        groups = [
+            _Group(split, shards)
+            for split, spec in rewrite.specs.items()
+            for shards in _group_shards(output / split, spec, max_bytes)
+            if len(shards) > 1
+        ]
+    command = f"compact --shard-size {max_bytes}"
+    specs = rewrite.commit(command, partial(_join_groups, rewrite, groups) if groups else None)
+    if not options.quiet:
+        joined = pluralize(sum(len(group.shards) for group in groups), "shard")
+        print(f"Joined {joined} of {output} into {len(groups):,}." if groups else f"{output} has no shards to join.")
+    return combine_splits(specs)
+
+
+def _group_shards(folder: Location, spec: Spec, max_bytes: int) -> Iterator[tuple[Shard, ...]]:
+    """Yields runs of small shards that are neighbours in their partition, and have one compression.
+
+    A run that is cut because it is full has more than half of `max_bytes`, so a second compaction changes nothing.
+    """
+
+    def size_if_small(shard: Shard) -> int | None:
+        size = shard.bytes
+        if not layout.SHARD.fullmatch(basename(shard.path)):  # Someone else listed this file, so it is not removed.
+            return None
+        if _compression_of(shard) and 2 * size < max_bytes:
+            _, raw_bytes, _ = find_index(ShardFile.in_dataset(folder, shard), DamagePolicy()).blocks.T
+            size = int(raw_bytes.sum())
+        return size if 2 * size < max_bytes else None
+
+    by_partition = defaultdict(list)
+    for shard, size in zip(spec.shards, parallel_map(size_if_small, spec.shards, folder.max_requests), strict=True):
+        by_partition[dirname(shard.path)].append((shard, size))
+    for shards_and_sizes in by_partition.values():
+        run: list[Shard] = []
+        run_bytes = 0
+        for shard, size in shards_and_sizes:
+            if run and (
+                size is None or run_bytes + size > max_bytes or _compression_of(shard) != _compression_of(run[0])
+            ):
+                yield tuple(run)
+                run = []
+                run_bytes = 0
+            if size is not None:
+                run.append(shard)
+                run_bytes += size
+        yield tuple(run)
+
+
+def _compression_of(shard: Shard) -> Compression:
+    _, _, extension = shard.path.rpartition(".tfrecord")
+    return next(compression for compression, text in EXTENSIONS.items() if text == extension)
+
+
+def _join_groups(rewrite: Rewrite, groups: list[_Group]) -> Change:
+    """Writes a shard for each group. It takes the place of the group's first shard."""
+    workers = min(cpu_count(), _MAX_WORKERS) if rewrite.write.output.is_local else _MAX_WORKERS
+    joined = parallel_map(partial(_join, rewrite), groups, workers)
+    replacements: dict[tuple[str, Shard], list[Shard]] = {}
+    for group, new_shard in zip(groups, joined, strict=True):
+        replacements |= {(group.split, shard): [] for shard in group.shards}
+        replacements[group.split, group.shards[0]] = [new_shard]
+    specs = {
+        split: with_shards(spec, [new for old in spec.shards for new in replacements.get((split, old), [old])])
+        for split, spec in rewrite.specs.items()
+    }
+    return Change(specs, [(group.split, shard) for group, shard in zip(groups, joined, strict=True)])
+
+
+def _join(rewrite: Rewrite, group: _Group) -> Shard:
+    folder = rewrite.write.output / group.split
+    first = group.shards[0]
+    number, _, _ = basename(first.path).rpartition("-")
+    # Two groups may have equal records and equal numbers, so the names of their shards go into the digest.
+    salt = " ".join(shard.path for shard in group.shards).encode()
+    prefix = join(dirname(first.path), f"{number}-0000")
+    writer = ShardWriter(folder, prefix, _compression_of(first), rewrite.write.work, salt)
+    try:
+        for shard in group.shards:
+            rows = 0
+            for shard_records in read_shard(ShardFile.in_dataset(folder, shard), DamagePolicy()):
+                check_cancelled()
+                chunk = shard_records.chunk
+                offsets = np.append(chunk.frames.offsets, chunk.frames.consumed_bytes)
+                writer.add(Encoded(chunk.data, offsets, chunk.checksums()))
+                rows += len(shard_records.records)
+            if rows != shard.rows:
+                raise Error(f"{folder / shard.path} holds {rows} records, and the spec says {shard.rows}")
+        return writer.close()
+    finally:
+        writer.discard()

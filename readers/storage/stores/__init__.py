@@ -1,0 +1,1 @@
+"""Sends requests to file systems and object stores, and tries them again when they fail."""

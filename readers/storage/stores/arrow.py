@@ -1,0 +1,258 @@
+"""The clients that use pyarrow's file systems: for S3, Azure and HDFS, and for a file system that the user passes."""
+
+import posixpath
+import re
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from readers.storage.stores.client import MAX_REQUESTS, Stamp
+from readers.storage.stores.process import native_request
+
+_MAX_CACHED_HANDLES = 4096
+_MAX_S3_COPY_BYTES = 5_000_000_000
+_S3_TIMEOUT_SECONDS = 10
+_pool_lock = threading.Lock()
+
+# These clients give no error numbers, so their messages are matched. Each pattern leads to advice for the user.
+_DENIALS = {
+    r"AWS Error (ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH)": (
+        "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the profile or role in use"
+    ),
+    r"Azure Error: \[\w*\] (40[13])": "check the SAS token, or the credentials in use",
+}
+
+
+@contextmanager
+def _request() -> Iterator[None]:
+    """Wraps calls of pyarrow, and turns a refusal into a PermissionError."""
+    try:
+        with native_request():
+            yield
+    except OSError as error:
+        for pattern, advice in _DENIALS.items():
+            if match := re.search(pattern, str(error)):
+                raise PermissionError(f"access was denied; {advice} ({match[1]})") from None
+        if "AWS Error NO_SUCH_BUCKET" in str(error):
+            raise FileNotFoundError("the bucket does not exist") from None
+        raise
+    except (pa.ArrowCancelled, pa.ArrowCapacityError) as error:  # Google's client reports some outages with these.
+        raise OSError(str(error)) from None
+
+
+class FileSystemClient:
+    """A client for a file system that has real folders, and can rename files."""
+
+    def __init__(self, filesystem: fs.FileSystem) -> None:
+        self._filesystem = filesystem
+
+    @_request()
+    def info(self, path: str) -> fs.FileInfo:
+        return self._filesystem.get_file_info(path)
+
+    @_request()
+    def list(self, path: str, recursive: bool) -> list[fs.FileInfo]:
+        return self._filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive))
+
+    @_request()
+    def read_all(self, path: str) -> bytes:
+        with self._filesystem.open_input_file(path) as file:
+            return file.read()
+
+    @_request()
+    def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
+        with self._filesystem.open_input_file(path) as file:
+            size = file.size()
+            data = _read_range(file, start, length)
+        if expected and expected.version is None:
+            return data, Stamp(size)
+        return data, Stamp(size, str(self.info(path).mtime_ns))
+
+    @_request()
+    def put(self, spool: str, path: str, scratch: str) -> None:
+        temporary = f"{scratch}/{uuid.uuid4().hex}.tmp"
+        self.make_folder(posixpath.dirname(path))
+        _upload(self._filesystem, spool, temporary)
+        self._filesystem.move(temporary, path)
+
+    def copy(self, source: str, target: str, size: int) -> bool:
+        return False
+
+    @_request()
+    def move(self, source: str, target: str) -> bool:
+        try:
+            self._filesystem.move(source, target)
+        except OSError:
+            # An earlier attempt may have moved the file, and then lost the reply.
+            if self._exists(source) or not self._exists(target):
+                raise
+        return True
+
+    @_request()
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._filesystem.delete_file(path)
+
+    @_request()
+    def make_folder(self, path: str) -> None:
+        self._filesystem.create_dir(path)
+
+    @_request()
+    def remove_if_empty(self, path: str) -> None:
+        # `delete_dir` is pyarrow's only way to remove a folder or a marker, and it would remove files too.
+        try:
+            entries = self._filesystem.get_file_info(fs.FileSelector(path, recursive=True))
+        except FileNotFoundError:
+            return
+        if not any(entry.is_file for entry in entries):
+            with suppress(FileNotFoundError):
+                self._filesystem.delete_dir(path)
+
+    def _exists(self, path: str) -> bool:
+        return self.info(path).type != fs.FileType.NotFound
+
+
+class HdfsClient(FileSystemClient):
+    """A client for HDFS. When the cluster is down, pyarrow says "not found", except from a strict listing."""
+
+    @_request()
+    def info(self, path: str) -> fs.FileInfo:
+        info = super().info(path)
+        if info.type == fs.FileType.NotFound:
+            with suppress(FileNotFoundError):
+                self._filesystem.get_file_info(fs.FileSelector(path))
+                return fs.FileInfo(path, fs.FileType.Directory)
+        return info
+
+    @_request()
+    def list(self, path: str, recursive: bool) -> list[fs.FileInfo]:
+        try:
+            return self._filesystem.get_file_info(fs.FileSelector(path, recursive=recursive))
+        except OSError:
+            if self.info(path).type == fs.FileType.Directory:
+                raise
+            return []
+
+    def delete(self, path: str) -> None:
+        try:
+            super().delete(path)
+        except OSError:  # A missing file gives EIO.
+            if self._exists(path):
+                raise
+
+
+class ObjectClient(FileSystemClient):
+    """A client for S3 or Azure. Opening a file costs a request, but holds no connection, so handles are reused."""
+
+    def __init__(self, filesystem: fs.FileSystem) -> None:
+        super().__init__(filesystem)
+        self._handles: dict[str, tuple[pa.NativeFile, Stamp]] = {}
+
+    @_request()
+    def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
+        file, stamp = self._handles.get(path, (None, None))
+        if not (stamp and expected and length and expected.matches(stamp)):
+            file, stamp = self._open(path)
+        try:
+            data = _read_range(file, start, length)
+        except OSError:
+            # Only opening tells a file that was removed or cut from a failure of the store.
+            _, current = self._open(path)
+            if current == stamp:
+                raise
+            return self.read(path, start, length, expected)
+        if expected and expected.version and length:  # pyarrow cannot ask for the bytes of one version only.
+            _, stamp = self._open(path)
+        return data, stamp
+
+    def _open(self, path: str) -> tuple[pa.NativeFile, Stamp]:
+        self._handles.pop(path, None)
+        file = self._filesystem.open_input_file(path)
+        stamp = Stamp(file.size(), file.metadata().get("ETag", b"").decode())
+        if len(self._handles) >= _MAX_CACHED_HANDLES:
+            self._handles = {}
+        self._handles[path] = (file, stamp)
+        return file, stamp
+
+    @_request()
+    def put(self, spool: str, path: str, scratch: str) -> None:
+        _upload(self._filesystem, spool, path)
+
+    @_request()
+    def copy(self, source: str, target: str, size: int) -> bool:
+        # Whether Azure can copy depends on the kind of credentials and on the version of pyarrow.
+        if self._filesystem.type_name != "s3" or size > _MAX_S3_COPY_BYTES:
+            return False
+        self._filesystem.copy_file(source, target)
+        return True
+
+    def move(self, source: str, target: str) -> bool:
+        return False
+
+    def make_folder(self, path: str) -> None:
+        """Does nothing, because a key needs no folder."""
+
+
+def _read_range(file: pa.NativeFile, start: int, length: int) -> bytes:
+    length = min(length, file.size() - start)
+    return file.read_at(length, start) if length > 0 else b""
+
+
+def _upload(filesystem: fs.FileSystem, spool: str, path: str) -> None:
+    """Uploads a file with one call of `write`, because pyarrow completes an upload that Python leaves half done.
+
+    `pyarrow.fs.copy_files` cannot be used: it ignores a failure of `close`, which is where a small file is sent.
+    """
+    with pa.memory_map(spool) as source:
+        data = source.read_buffer()
+        with filesystem.open_output_stream(path, compression=None) as stream:
+            stream.write(data)
+
+
+def wrap(filesystem: fs.FileSystem) -> FileSystemClient:
+    """Returns the client for one of pyarrow's file systems."""
+    if filesystem.type_name in ("s3", "abfs"):
+        return ObjectClient(filesystem)
+    return HdfsClient(filesystem) if filesystem.type_name == "hdfs" else FileSystemClient(filesystem)
+
+
+def settings_of(filesystem: fs.FileSystem) -> dict[str, Any]:
+    """Returns the arguments with which pyarrow's client for S3 or GCS was made."""
+    _, (settings,) = filesystem.__reduce__()
+    return settings
+
+
+def connect_to_s3(settings: dict[str, Any]) -> ObjectClient:
+    """Returns a client that leaves retries to seqrecords, and sends a small file in one request."""
+    settings = settings | {"retry_strategy": fs.AwsStandardS3RetryStrategy(max_attempts=1), "background_writes": True}
+    if "allow_delayed_open" in settings:  # Older versions of pyarrow do not have it.
+        settings["allow_delayed_open"] = True
+    for name in ("connect_timeout", "request_timeout"):
+        if settings[name] <= 0:
+            settings[name] = _S3_TIMEOUT_SECONDS
+    # The client gets as many connections as pyarrow has threads for I/O, but at least 25. There is no other setting.
+    with native_request(), _pool_lock:
+        threads = pa.io_thread_count()
+        pa.set_io_thread_count(max(threads, MAX_REQUESTS))
+        try:
+            return ObjectClient(fs.S3FileSystem(**settings))
+        finally:
+            pa.set_io_thread_count(threads)
+
+
+@_request()
+def parse_url(url: str) -> tuple[fs.FileSystem, str]:
+    """Returns pyarrow's file system for a URL, and the path that the URL names there."""
+    if url.startswith("hdfs:///"):  # `from_uri` cannot use the cluster that Hadoop's configuration names.
+        return fs.HadoopFileSystem("default"), "/"
+    return fs.FileSystem.from_uri(url)
+
+
+def connect_to_url(url: str) -> FileSystemClient:
+    filesystem, _ = parse_url(url)
+    return wrap(filesystem)

@@ -1,0 +1,63 @@
+"""Defines the operations that seqrecords needs from a store, in the terms of an object store."""
+
+from typing import NamedTuple, Protocol
+
+from pyarrow import fs
+
+MAX_REQUESTS = 64
+"""How many requests a reader sends to a remote store at the same time."""
+
+
+class Stamp(NamedTuple):
+    """Identifies the content that a file had at one moment."""
+
+    size: int
+    # Changes whenever the file is written. It is None for a shard, whose name already identifies its content.
+    version: str | None = None
+    host: str = ""  # The machine that saw a local file. Another machine may have its own copy under the same path.
+
+    def matches(self, now: "Stamp") -> bool:
+        """Returns whether the file is unchanged, as far as the stamps can show."""
+        comparable = self.version is not None and self.host == now.host
+        return self.size == now.size and (not comparable or self.version == now.version)
+
+
+class Client(Protocol):
+    """One process's connection to a store. A method makes one attempt, and raises OSError if that fails.
+
+    FileNotFoundError means that the store itself said "not found". PermissionError means that it refused access.
+    """
+
+    def info(self, path: str) -> fs.FileInfo: ...
+
+    def list(self, path: str, recursive: bool) -> list[fs.FileInfo]:
+        """Returns the files and folders below `path`, including folders without a marker. A missing folder is empty."""
+
+    def read_all(self, path: str) -> bytes: ...
+
+    def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
+        """Returns up to `length` bytes, and the stamp of the file. Only if that matches `expected` are they its bytes.
+
+        With a `length` of 0, it only gets the stamp.
+        """
+
+    def put(self, spool: str, path: str, scratch: str) -> None:
+        """Stores a local file under `path`, and returns when the store has confirmed it.
+
+        `scratch` is a folder in which a file system can keep the file until it is complete.
+        """
+
+    def copy(self, source: str, target: str, size: int) -> bool:
+        """Copies a file inside the store. Returns False if the store cannot do that without sending the bytes."""
+
+    def move(self, source: str, target: str) -> bool:
+        """Renames a file or folder. Returns False if the store cannot rename."""
+
+    def delete(self, path: str) -> None:
+        """Deletes a file, if it exists."""
+
+    def make_folder(self, path: str) -> None:
+        """Creates a folder and its parents, if the store has real folders."""
+
+    def remove_if_empty(self, path: str) -> None:
+        """Removes a folder or its marker, unless there is a file below it."""

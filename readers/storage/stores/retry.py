@@ -1,0 +1,91 @@
+"""Runs a request to a remote store so that it survives an outage, and so that Ctrl-C does not have to wait for it."""
+
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from readers import threads
+
+T = TypeVar("T")
+
+DEFAULT_SECONDS = 300
+BRIEF_SECONDS = 3  # The limit until a store has answered once, and while a failed command finds out what happened.
+STALL_SECONDS = 15  # A small read that takes longer than this is sent again.
+_QUIET_SECONDS = 1  # A shorter outage gives no warning.
+_MAX_WAIT_SECONDS = 5  # The longest pause between two attempts.
+
+_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError)
+
+
+class _Outage:
+    """The requests of this process that are being tried again. Together they give one warning."""
+
+    def __init__(self) -> None:
+        self._requests: set[object] = set()
+        self._warned = threading.Lock()  # It is held from the warning until the outage ends.
+
+    def warn(self, request: object, message: str) -> None:
+        self._requests.add(request)
+        if self._warned.acquire(blocking=False):
+            warnings.warn(message, stacklevel=2)
+
+    def leave(self, request: object) -> None:
+        if request in self._requests:
+            self._requests.remove(request)
+            if not self._requests:
+                self._warned = threading.Lock()
+
+
+_outage = _Outage()
+
+
+def run(request: Callable[[], T], seconds: float, stall_seconds: float | None, explain: Callable[[OSError], str]) -> T:
+    """Calls `request` until it succeeds, or until it has been failing for `seconds`. `explain` describes a failure.
+
+    With `stall_seconds`, a slow attempt also counts as a failure. It goes on beside the next attempt, because it may
+    only be on a slow network. So that is for reads only. Without it, the request is never given up before it ends.
+    """
+    import tenacity  # A program that uses only local files does not need it.
+
+    running: list[Future[T]] = []
+    first_failure: float | None = None
+
+    def attempt() -> T:
+        running.append(threads.Scope().submit(request))
+        limit = stall_seconds * len(running) if stall_seconds and seconds else float("inf")
+        finished = threads.wait_for_any(running, limit, only_if_interrupted=stall_seconds is None)
+        if finished is None:
+            raise TimeoutError(f"the store did not answer within {limit:.0f} s")
+        running.remove(finished)
+        return finished.result()
+
+    def should_stop(state: tenacity.RetryCallState) -> bool:
+        nonlocal first_failure
+        first_failure = first_failure or time.monotonic()
+        if time.monotonic() - first_failure >= seconds:
+            return True
+        assert state.outcome
+        error = state.outcome.exception()
+        if time.monotonic() - state.start_time >= _QUIET_SECONDS and seconds > BRIEF_SECONDS:
+            assert isinstance(error, OSError)
+            _outage.warn(attempt, f"{explain(error)}; trying again for up to {seconds:g} s")
+        return False
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=should_stop,
+        wait=tenacity.wait_random_exponential(0.1, max=min(_MAX_WAIT_SECONDS, seconds / 4)),
+        sleep=threads.sleep,
+        reraise=True,
+    )
+    try:
+        return retrying(attempt)
+    finally:
+        _outage.leave(attempt)
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, OSError) and not isinstance(error, _PERMANENT_ERRORS)

@@ -1,0 +1,180 @@
+"""Defines `Store`, which describes a store, and gives each process its own client for it."""
+
+import copy
+import os
+import pickle
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from readers.storage.stores import arrow, retry
+from readers.storage.stores.client import Client
+from readers.storage.stores.local import LocalClient
+from seqcodecs import Error
+
+T = TypeVar("T")
+
+_OBJECT_STORES = ("s3", "gcs", "abfs")
+_URL_QUERY = re.compile(r"\?\w+=[^\s'\"]*")
+
+# Closing a client that a parent process made would also end the parent's connections, so such clients stay here.
+_inherited_clients: list[Client] = []
+
+
+@dataclass(eq=False, repr=False)
+class Store:
+    """A file system or object store. It can be pickled, and used after a fork."""
+
+    kind: str  # pyarrow's name for the store, such as "local", "s3" or "gcs". Fingerprints contain it.
+    address: str  # Stores with the same address have the same files. It may contain secrets.
+    connect: Callable[[], Client]
+    retry_seconds: float = retry.DEFAULT_SECONDS
+    secrets: tuple[str, ...] = ()
+    _has_answered: bool = False
+    _clients: dict[int, Client] = field(default_factory=dict)  # By process id.
+    _connect_locks: dict[int, threading.Lock] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_clients": {}, "_connect_locks": {}}
+
+    @property
+    def is_object_store(self) -> bool:
+        return self.kind in _OBJECT_STORES
+
+    @property
+    def replaces_atomically(self) -> bool:
+        """Whether a file can be replaced without being missing or empty for a moment.
+
+        On HDFS, pyarrow removes the target before a move. On Azure, it empties the target before an upload.
+        """
+        return self.kind in ("local", "s3", "gcs")
+
+    def with_brief_retries(self) -> "Store":
+        store = copy.copy(self)
+        store.retry_seconds = min(self.retry_seconds, retry.BRIEF_SECONDS)
+        store._clients = self._clients
+        return store
+
+    def request(self, call: Callable[[Client], T], subject: str, stall_seconds: float | None = None) -> T:
+        """Returns `call(client)`. A remote store is tried again, as `retry.run` describes.
+
+        `subject` starts the warning about an outage, as in "cannot read s3://bucket/path".
+        """
+        if self.kind in ("local", "memory"):
+            return call(self._client())
+        # Until the store has answered, a failure is more likely a wrong address than an outage.
+        seconds = self.retry_seconds if self._has_answered else min(self.retry_seconds, retry.BRIEF_SECONDS)
+        stall_seconds = stall_seconds if self._has_answered else None  # Finding the credentials may take long.
+        try:
+            result = retry.run(
+                lambda: call(self._client()), seconds, stall_seconds, lambda error: f"{subject}: {self.explain(error)}"
+            )
+        except FileNotFoundError:
+            self._has_answered = True
+            raise
+        self._has_answered = True
+        return result
+
+    def explain(self, error: OSError) -> str:
+        """Returns the cause of an error, in one line and without secrets."""
+        if error.errno and self.kind == "local":
+            return os.strerror(error.errno)
+        return hide_secrets(" ".join(str(error).split()), self.secrets)
+
+    def _client(self) -> Client:
+        pid = os.getpid()
+        if pid not in self._clients:
+            with self._connect_locks.setdefault(pid, threading.Lock()):
+                if pid not in self._clients:
+                    self._clients[pid] = self._connect_here()
+        return self._clients[pid]
+
+    def _connect_here(self) -> Client:
+        if self._clients and self.kind == "hdfs":
+            raise Error(
+                "HDFS needs a Java VM, which does not work in a forked process; start the workers with 'spawn', as in"
+                " DataLoader(..., multiprocessing_context='spawn')"
+            )
+        _inherited_clients.extend(self._clients.values())
+        return self.connect()
+
+
+LOCAL = Store("local", "", LocalClient)
+
+
+def hide_secrets(text: str, secrets: tuple[str, ...]) -> str:
+    for secret in filter(None, secrets):
+        text = text.replace(secret, "...")
+    return _URL_QUERY.sub("?...", text)  # Azure's errors have the URL of the request, with its signature.
+
+
+def open_url(url: str, retry_seconds: float, secrets: tuple[str, ...]) -> tuple[Store, str]:
+    """Returns the store that a URL names, and the path that it names there."""
+    # For S3, this may ask the store for the region of the bucket.
+    seconds = min(retry_seconds, retry.BRIEF_SECONDS) if url.startswith("s3:") else 0
+    filesystem, root = retry.run(partial(arrow.parse_url, url), seconds, None, str)
+    connect: Callable[[], Client]
+    if filesystem.type_name == "s3":
+        connect = partial(arrow.connect_to_s3, arrow.settings_of(filesystem))
+    elif filesystem.type_name == "gcs":
+        connect = partial(_connect_to_gcs, arrow.settings_of(filesystem))
+    else:
+        connect = partial(arrow.connect_to_url, url)
+    return Store(filesystem.type_name, url, connect, retry_seconds, secrets), root
+
+
+def open_filesystem(filesystem: fs.FileSystem, retry_seconds: float) -> Store:
+    """Returns the store for a file system that the user passed."""
+    if filesystem.type_name == "local":
+        return LOCAL
+    connect: Callable[[], Client]
+    if filesystem.type_name == "gcs":
+        connect = partial(_connect_to_gcs, arrow.settings_of(filesystem))
+    else:
+        connect = _GivenFileSystem(filesystem)
+    return Store(filesystem.type_name, filesystem.type_name, connect, retry_seconds)
+
+
+def open_bytes(data: pa.Buffer) -> Store:
+    """Returns a store in which every path has these bytes."""
+    return Store("memory", "memory", partial(arrow.FileSystemClient, _BytesFileSystem(data)))
+
+
+def _connect_to_gcs(settings: dict[str, Any]) -> Client:
+    from readers.storage.stores.gcs import GcsClient  # Importing Google's libraries takes time.
+
+    return GcsClient(settings)
+
+
+@dataclass(frozen=True)
+class _GivenFileSystem:
+    """Connects with the user's own file system, or in a forked process with a copy that has its own connections."""
+
+    filesystem: fs.FileSystem
+    pid: int = field(default_factory=os.getpid)
+
+    def __call__(self) -> Client:
+        if self.pid == os.getpid():
+            return arrow.wrap(self.filesystem)
+        try:
+            pickled = pickle.dumps(self.filesystem)
+        except (pickle.PicklingError, TypeError, AttributeError):  # Then it must itself be able to survive a fork.
+            return arrow.wrap(self.filesystem)
+        return arrow.wrap(pickle.loads(pickled))
+
+
+@dataclass(frozen=True)
+class _BytesFileSystem:
+    data: pa.Buffer
+
+    def open_input_file(self, path: str) -> pa.NativeFile:
+        return pa.BufferReader(self.data)
+
+    def get_file_info(self, path: str) -> fs.FileInfo:
+        return fs.FileInfo(path, fs.FileType.File, size=self.data.size)
