@@ -71,11 +71,7 @@ def compare_with_source(records: RecordSource, against: list[str], discovered: D
 
     # The Parquet is flattened by the records' plan, so a difference would be hidden if that drops or rounds values.
     doubles_rounded = any(dataset.spec.doubles == "float32" for dataset in datasets) or records.spec.layout.foreign
-    common_leaves = [leaf.name for leaf in make_plan(parquet.schema).leaves if leaf.name in records.spec.plan.by_name]
-    if common_leaves:
-        loss = first_loss(make_plan(schemas.select(parquet.schema, common_leaves)), records.spec.plan)
-        if loss and not doubles_rounded:
-            raise Error(f"unlike the records, the source has {loss}")
+    _refuse_losses(parquet.schema, records.spec.plan, doubles_rounded)
 
     ordered_difference = _compare_in_order(records, parquet)
     if ordered_difference:
@@ -94,6 +90,19 @@ def compare_with_source(records: RecordSource, against: list[str], discovered: D
         omitted = list(_omitted_names(open_input(against, output, Options()).schema, records.spec.plan))
         if omitted:
             print(f"Only the source has: {', '.join(map(printable, omitted))}.")
+
+
+def _refuse_losses(source: pa.Schema, plan: Plan, doubles_rounded: bool) -> None:
+    """Refuses a source whose values `plan` would change. `doubles_rounded` allows doubles and decimals as float32."""
+    exact_leaves = []
+    for leaf in make_plan(source).leaves:
+        if leaf.name not in plan.by_name:
+            continue
+        is_wide = leaf.arrow == pa.float64() or pa.types.is_decimal(leaf.arrow)
+        if not (doubles_rounded and is_wide and plan.by_name[leaf.name][-1].arrow == pa.float32()):
+            exact_leaves.append(leaf.name)
+    if exact_leaves and (loss := first_loss(make_plan(schemas.select(source, exact_leaves)), plan)):
+        raise Error(f"unlike the records, the source has {loss}")
 
 
 def _omitted_names(schema: pa.Schema, plan: Plan) -> Iterator[str]:

@@ -4,6 +4,7 @@ import shutil
 import struct
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -173,3 +174,21 @@ def test_columns_that_were_left_out_for_conflicting_names_are_listed(tmp_path, c
     convert(source, tmp_path / "out", columns=["id"])
     assert verify.main([str(tmp_path / "out"), "--against", source]) == 0
     assert "Only the source has: s, s.a." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "message"),
+    [
+        (pa.array(np.ones(1, np.float16)), pa.array([1.0001], pa.float32()), "the source has x as float,"),
+        (pa.array(np.ones(1, np.float16)), pa.array([1.0001]), "the source has x as double,"),
+        (pa.array([1.0001], pa.float32()), pa.array(np.ones(1, np.float16)), "stands where"),
+        (pa.array([True]), pa.array([2]), "the source has x as int64,"),
+        (pa.array([0], pa.date32()), pa.array([5], pa.timestamp("ms")), "the source has x as timestamp[ms],"),
+    ],
+)
+def test_rounded_doubles_excuse_no_other_loss(tmp_path, run, stored, given, message):
+    rounded = {"double": [0.1], "decimal": [Decimal("0.1")]}
+    convert(pa.table(rounded | {"x": stored}), tmp_path / "out", doubles="float32")
+    assert run(tmp_path / "out", "--against", parquet(tmp_path / "same", pa.table(rounded | {"x": stored})))[0] == 0
+    code, text = run(tmp_path / "out", "--against", parquet(tmp_path / "other", pa.table(rounded | {"x": given})))
+    assert (code, message in text) == (1, True), text
