@@ -49,8 +49,9 @@ def is_byte_array(spark_options: Mapping[str, str]) -> bool:
 def check_option_names(spark_options: Mapping[str, str], purpose: str, *also_allowed: str) -> None:
     """Refuses unknown options. Ignoring one, such as a filter on file names, would silently change the result."""
     allowed = (*_CONNECTOR_OPTIONS, *also_allowed)
-    if unknown := next((name for name in spark_options if name not in allowed), None):
-        raise UsageError(f"there is no option {unknown} for {purpose}; there are recordType and codec")
+    for name in spark_options:
+        if name not in allowed:
+            raise UsageError(f"there is no option {name or repr(name)} for {purpose}; there are recordType and codec")
 
 
 def parse_write_options(spark_options: Mapping[str, str], overwrite: bool) -> Options:

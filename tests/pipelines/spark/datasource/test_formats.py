@@ -257,3 +257,8 @@ def test_a_write_that_cannot_be_done_as_asked_is_refused(session, tmp_path, opti
 def test_an_option_that_would_choose_other_files_is_refused(session, tmp_path):
     with pytest.raises(Error, match="no option pathglobfilter"):
         read_here(tmp_path, pathglobfilter="*.gz")
+
+
+def test_an_option_with_an_empty_name_is_refused_like_any_other(session, tmp_path):
+    with pytest.raises(Error, match="no option '' for reading"):
+        read_here(tmp_path, **{"": "x", "pathglobfilter": "*.gz"})
