@@ -188,7 +188,8 @@ class Batches:
                 this key. With a list of keys, the label is a dict.
             weight: A key of the batches. Each element is then `(features, label, weight)`. This requires `label`.
             device: A `jax.Device`, a name such as "gpu:1", or a `Sharding`. The default is JAX's default device. The
-                next batches are copied to the device while the model computes.
+                next batches are copied to the device while the model computes. A `Sharding` that spans processes
+                needs batches of fixed shapes.
         """
         with needs_extra("jax"):
             from readers.jax import to_jax

@@ -14,6 +14,7 @@ import numpy as np
 from readers.batching.assemble import Batch
 from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig, iterate_batches
+from readers.batching.order import count_rows
 from readers.batching.schedule import steps_between
 from readers.device import convert_arrays, prefetch_batches
 from readers.ragged import Ragged
@@ -80,11 +81,38 @@ class JaxBatches:
 
 
 def to_jax(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any) -> JaxBatches:
+    if isinstance(device, jax.sharding.Sharding) and not device.is_fully_addressable:
+        _require_fixed_shapes(config)
     if isinstance(device, jax.sharding.Sharding) and not device.is_fully_replicated:
         for key, (dtype, _, ragged_rank) in config.batch_spec.signature().items():
             if ragged_rank and dtype.kind != "O":
                 raise UsageError(f"{key} is ragged, so a sharding cannot divide its rows; use batches(..., pad=...)")
     return JaxBatches(config, supervised_keys, _find_device(device))
+
+
+def _require_fixed_shapes(config: BatchConfig) -> None:
+    """Checks that every batch has the same shapes, as each process derives the global shapes from its own batch.
+
+    The result is the same in all processes, so that none of them goes on and waits for the others.
+    """
+    needs = "a sharding that spans processes needs fixed shapes"
+    for field in config.batch_spec.fields:
+        key = field.mask if field.dtype.kind == "O" else field.key  # Strings stay on the host, but their masks do not.
+        if key and None in field.shape:
+            sizes = ", ".join(str(size or "N") for size in field.shape)
+            raise UsageError(
+                f"the shape of {key} varies, and {needs}; leave the column out, or choose each size N in"
+                f' batches(..., pad=readers.Pad(sizes={{"{field.node.name}": [{sizes}]}}))'
+            )
+    if config.may_skip_steps:
+        raise UsageError(f'on_error="skip" can make a batch shorter, and {needs}; use batches(..., remainder="pad")')
+    _, min_rows, max_rows = count_rows(config.chain.source.rows, config.chain.ordering)
+    fills_every_batch = min_rows == max_rows and max_rows % config.schedule.size == 0
+    if not (fills_every_batch or config.schedule.drop_remainder or config.batch_spec.rows):
+        raise UsageError(
+            f"the last batch of a process has fewer than {config.schedule.size} rows, and {needs}; use"
+            ' batches(..., remainder="drop") or remainder="pad"'
+        )
 
 
 def _find_device(name: Any) -> Any:

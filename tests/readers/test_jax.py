@@ -1,6 +1,7 @@
 """Batches for JAX: pytrees, devices, and 64-bit values without x64."""
 
 import os
+import socket
 import subprocess
 import sys
 import warnings
@@ -13,6 +14,7 @@ import pytest
 import readers
 from readers.jax import enable_x64
 from seqcodecs import Error
+from tests.helpers.converting import convert
 from tests.helpers.training import plain, sequences
 
 
@@ -104,6 +106,70 @@ with pytest.raises(seqcodecs.Error, match="does not fit the sharding"):
 def test_values_and_row_splits_arrive_on_the_device_or_sharding():
     variables = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", PLACEMENT], env=variables, check=True, timeout=120)
+
+
+TWO_PROCESSES = """
+import sys
+import jax, pyarrow, pytest, readers, seqcodecs
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+address, rank, records = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+# By default, JAX looks for a cluster and listens on every interface, and Gloo uses the address of the host's name.
+jax.config.update("jax_cpu_collectives_implementation", None)
+jax.distributed.initialize(
+    address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address, initialization_timeout=90
+)
+mesh = Mesh(jax.devices(), ["rows"])
+rows, copies = NamedSharding(mesh, PartitionSpec("rows")), NamedSharding(mesh, PartitionSpec())
+fixed = readers.Pad(sizes={"ids": 8})
+
+def share(*columns, stop=9, **options):
+    return readers.load(records, columns=columns, **options)[:stop].shard(rank, 2)
+
+def local(array):
+    return [row for part in array.addressable_shards for row in part.data.tolist()]
+
+for batches, message in [
+    (share("ids").batches(2, remainder="drop"), r'shape of ids varies.*sizes={"ids": .N.}'),
+    (share("ids").batches(2, remainder="drop", pad=True), "shape of ids varies"),
+    (share("ids", "tags").batches(2, remainder="drop", pad=fixed), r'shape of tags.mask varies.*"tags": .N.'),
+    (share("id").batches(2), 'fewer than 2 rows.*remainder="drop"'),  # Only one process has a short batch.
+    (share("id", on_error="skip").batches(2, remainder="drop"), 'skip.*remainder="pad"'),
+]:
+    for sharding in (rows, copies):
+        with pytest.raises(seqcodecs.Error, match=message):
+            batches.to_jax(device=sharding)
+
+for batches in [
+    share("id", "ids").batches(2, pad=fixed, remainder="drop"),
+    share("id", "ids", on_error="skip").batches(2, pad=fixed, remainder="pad"),
+    share("id", "pair", "tags", stop=8).batches(2),
+]:
+    for expected, found in zip(batches, batches.to_jax(device=rows), strict=True):
+        for key in expected.keys() - {"tags"}:
+            assert found[key].shape == (4, *expected[key].shape[1:])
+            assert local(found[key]) == expected[key].tolist()
+
+own_rows = NamedSharding(Mesh(jax.local_devices(), ["rows"]), PartitionSpec("rows"))
+varying = share("ids", stop=8).batches(2, pad=True)
+assert [batch["ids"].tolist() for batch in varying.to_jax(device=own_rows)] == [b["ids"].tolist() for b in varying]
+"""
+
+
+def test_a_sharding_that_spans_processes_takes_only_fixed_shapes(tmp_path):
+    table = [{"id": n, "ids": list(range(n)), "pair": [n, n], "tags": ["a"] * n} for n in range(9)]
+    convert(pa.Table.from_pylist(table), tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    variables = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    variables |= {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-c", TWO_PROCESSES, address]
+    processes = [subprocess.Popen([*command, rank, tmp_path], env=variables) for rank in "01"]
+    try:
+        assert [process.wait(120) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
 
 
 @pytest.mark.gpu
