@@ -4,6 +4,11 @@ import importlib
 import pkgutil
 from types import ModuleType
 
+from seqcodecs.libraries import check_libraries as _check_libraries
+
+_check_libraries()
+
+# ruff: noqa: E402 (a library that is too old could break these imports)
 from readers.batches import Batches
 from readers.dataset import Dataset
 from readers.loading import load

@@ -22,6 +22,10 @@ class MissingExtraError(Error, ImportError):
     """An optional framework is not installed."""
 
 
+class LibraryError(Error, ImportError):
+    """A library that seqrecords needs is missing or too old."""
+
+
 class RowError(Error):
     """One row of a batch is wrong. Code that knows where the batch came from calls `with_location`."""
 

@@ -19,7 +19,7 @@ from seqcodecs.errors import TransientError, UsageError
 from ..commit.transaction import Transaction
 from ..job.job import Job, Receipt
 from ..remote import package
-from ..remote.errors import MARK, from_text
+from ..remote.errors import from_text
 from ..tasks.engine import DeferredJob, RunTasks
 from ..tasks.plan import Task
 from . import steps
@@ -129,7 +129,7 @@ def _hide_tracebacks() -> Iterator[None]:
     """Stops Beam from logging the tracebacks of seqrecords errors, because the driver raises those errors itself."""
 
     def should_log(record: logging.LogRecord) -> bool:
-        return MARK not in record.getMessage()
+        return from_text(record.getMessage()) is None
 
     handlers = list(logging.getLogger().handlers)
     for handler in handlers:

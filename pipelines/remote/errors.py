@@ -5,10 +5,12 @@ import re
 from contextlib import suppress
 
 from seqcodecs import Error
-from seqcodecs.errors import TransientError, UsageError
+from seqcodecs.errors import LibraryError, TransientError, UsageError
 
 MARK = "seqrecords failed: "
 _KINDS = {"transient": TransientError, "usage": UsageError, "error": Error}
+# A worker raises this error while it imports seqrecords, so no code of ours can catch it there.
+_LIBRARY_ERROR = re.compile(rf"{LibraryError.__module__}\.{LibraryError.__name__}: (.*)")
 
 
 def as_text(error: Error) -> str:
@@ -17,9 +19,11 @@ def as_text(error: Error) -> str:
 
 
 def from_text(text: str) -> Error | None:
-    """Finds the result of `as_text` in a longer text, such as a traceback."""
+    """Finds the result of `as_text`, or a LibraryError, in a longer text, such as a traceback."""
     for mark in re.finditer(re.escape(MARK), text):
         with suppress(ValueError, KeyError, TypeError):  # The same words may also occur in other text.
             kind, message = json.JSONDecoder().raw_decode(text, mark.end())[0]
             return _KINDS[kind](message)
+    if match := _LIBRARY_ERROR.search(text):
+        return TransientError(f"a worker cannot import seqrecords: {match[1]}")
     return None

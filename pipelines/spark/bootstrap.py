@@ -107,5 +107,5 @@ def _require_installed(deployment: Deployment, cause: ImportError) -> None:
 def _missing_module_error(error: ModuleNotFoundError) -> RuntimeError:
     return _worker_error(
         f"Spark's workers lack the module {(error.name or '').partition('.')[0]}; install it in their {sys.executable}."
-        " seqrecords ships itself, but not pyarrow, numpy, isal, tqdm or the libraries that a transform uses"
+        " seqrecords ships itself, but not pyarrow, numpy, isal, tenacity, tqdm or the libraries that a transform uses"
     )

@@ -78,6 +78,15 @@ def test_every_leaf_type_works_at_every_depth(leaf):
     assert_same_table(decode(records, Spec.from_json(spec.to_json())), table)
 
 
+@pytest.mark.parametrize("leaf", [pa.string_view(), pa.binary_view()], ids=str)
+def test_views_of_short_strings_can_be_exported_to_another_library(leaf):
+    values = pa.array(["a", "b"], leaf)
+    plain, ordered = (pa.DictionaryArray.from_arrays([1, 0], values, ordered=flag) for flag in (False, True))
+    table = pa.table({"values": values, "plain": plain, "ordered": ordered})
+    decoded = decode(encode(table, spec_of(table)), spec_of(table))
+    assert_same_table(pa.RecordBatchReader.from_stream(decoded).read_all(), table)
+
+
 @pytest.mark.parametrize("leaf", [pa.int64(), pa.uint8(), pa.float64(), pa.float32(), pa.string()], ids=str)
 def test_lists_of_every_length_round_trip_through_the_vector_loops(kernels, leaf):
     lengths = [*range(70), 127, 128, 129, 131, 255, 256, 260, 5000]

@@ -223,7 +223,19 @@ def _build_strings(columns: Columns, node: Node, validity: pa.Buffer | None) -> 
     built_type = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(type_, type_)
     offsets = _build_offsets(column.offsets, built_type in (pa.large_string(), pa.large_binary()), node)
     array = pa.Array.from_buffers(built_type, count, [validity, offsets, text])
-    return array if built_type == type_ else array.cast(type_)
+    return array if built_type == type_ else _without_missing_buffers(array.cast(type_))
+
+
+def _without_missing_buffers(array: pa.Array) -> pa.Array:
+    """Fills in the missing data buffer that pyarrow 19 leaves when it casts only short strings to views.
+
+    Exporting such an array, as `pyarrow.table` or polars does, would crash the process.
+    """
+    if array.type not in (pa.string_view(), pa.binary_view()):
+        return array
+    validity, views, *data = array.buffers()
+    buffers = [validity, views, *(pa.py_buffer(b"") if buffer is None else buffer for buffer in data)]
+    return pa.Array.from_buffers(array.type, len(array), buffers, offset=array.offset)
 
 
 def _wrap(array: pa.Array, type_: pa.DataType, columns: Columns, node: Node, categories: pa.Array | None) -> pa.Array:
@@ -252,4 +264,5 @@ def _wrap(array: pa.Array, type_: pa.DataType, columns: Columns, node: Node, cat
     except pa.ArrowInvalid:
         index_type = arrow_types.format_type(type_.index_type)
         raise TooManyRowsError(f"column {node.name} has more categories than {index_type} can number") from None
+    categories = _without_missing_buffers(categories)
     return pa.DictionaryArray.from_arrays(indices, categories, ordered=type_.ordered, safe=False)

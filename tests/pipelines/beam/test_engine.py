@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 
 import apache_beam as beam
 import pyarrow as pa
@@ -14,6 +15,7 @@ from pipelines.beam.runners import configure_runner
 from pipelines.convert import main
 from pipelines.tasks.inputs import TableFragment
 from pipelines.tasks.plan import Part
+from tests.helpers.libraries import old_worker
 from tests.services.beam_pipelines import (
     counters,
     own_transform,  # noqa: F401
@@ -86,6 +88,13 @@ def test_worker_processes_get_the_transform_and_share_the_tasks(source, own_tran
     shares = {each["values"]: each["counts"] for each in table["process"].value_counts().to_pylist()}
     assert list(shares.values()) == [30, 30]
     assert os.getpid() not in shares
+
+
+def test_worker_processes_with_old_libraries_name_them(source, tmp_path, monkeypatch, capsys):
+    folder, message = old_worker(tmp_path / "old")
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    assert convert(source, "--workers", "1", "--direct_running_mode=multi_processing") == 1
+    assert f"a worker cannot import seqrecords: the Python {sys.executable} {message}" in capsys.readouterr().err
 
 
 def test_a_table_in_memory_with_a_lambda(tmp_path):

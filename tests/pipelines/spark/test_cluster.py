@@ -16,6 +16,7 @@ import pytest
 
 import pipelines
 from pipelines.remote.package import build_wheel
+from tests.helpers.libraries import old_worker
 from tests.services.spark_cluster import clean_variables, python_without, spark_submit
 from tests.services.spark_frames import ids_in
 from tests.services.spark_sessions import require_spark
@@ -72,6 +73,31 @@ def test_spark_submit_ships_the_package_and_the_transform(cluster, tmp_path):
     assert "Wrote 6 rows" in run([*submit, script, *flags, "--workers", "2"], tmp_path, variables)
     assert list(tmp_path.glob("spark/work/app-*")), "--workers has replaced the cluster by a local Spark"
     assert ids_in(tmp_path / "out") == list(range(100, 106))
+
+
+OLD_WORKERS_CLIENT = """
+from pyspark.sql import SparkSession
+
+import pipelines.spark
+
+spark = SparkSession.builder.getOrCreate()
+for write in (
+    lambda: pipelines.to_records("table.parquet", "engine", engine="spark"),
+    lambda: pipelines.spark.write(spark.range(6), "written"),
+):
+    try:
+        write()
+    except pipelines.Error as error:
+        print(error)
+"""
+
+
+def test_executors_with_old_libraries_name_them(cluster, tmp_path):
+    submit, variables = cluster
+    folder, message = old_worker(tmp_path / "old")
+    (tmp_path / "client.py").write_text(OLD_WORKERS_CLIENT)
+    said = run([*submit, "--conf", f"spark.executorEnv.PYTHONPATH={folder}", "client.py"], tmp_path, variables)
+    assert said.count(f"a worker cannot import seqrecords: the Python {variables['PYSPARK_PYTHON']} {message}\n") == 2
 
 
 def test_all_of_it_works_through_spark_connect(cluster, tmp_path):
@@ -131,7 +157,7 @@ def as_worker(tmp_path):
 
 def test_a_worker_that_lacks_a_dependency_says_which(as_worker, tmp_path):
     python = python_without(tmp_path / "workers", "isal")
-    assert f"Spark's workers lack the module isal; install it in their {python}" in as_worker(python)
+    assert f"the Python {python} lacks isal (seqrecords needs " in as_worker(python)
 
 
 def test_a_worker_of_another_platform_uses_its_own_installation_or_asks_for_one(as_worker, tmp_path):
