@@ -4,6 +4,7 @@ tests/golden/appends has the input, and one dataset for each key of HISTORIES. I
 last append was stopped: `before_commit` before it wrote its journal, and `after_journal` just after that.
 """
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -48,6 +49,17 @@ def append(source, options, output):
     convert(source or pq.read_table("input/memory.parquet"), output, mode="append", **options)
 
 
+def assert_same_dataset(written, golden):
+    """The golden specs also have a digest of the sizes and times of each append's files, which is no longer written."""
+    files, golden_files = tree(written), tree(golden)
+    for path in [path for path in golden_files if path.endswith("_spec.json")]:
+        spec, golden_spec = json.loads(files.pop(path)), json.loads(golden_files.pop(path))
+        appends, golden_appends = spec.pop("appends"), golden_spec.pop("appends")
+        assert (spec, appends[-1]) == (golden_spec, golden_appends[-1])
+        assert [digest for digest in golden_appends if digest in appends] == appends
+    assert files == golden_files
+
+
 @histories
 def test_the_dataset_has_the_golden_rows_in_the_golden_order(name):
     assert readers.load(GOLDEN / name).to_arrow().equals(pq.read_table(GOLDEN / f"{name}.parquet"))
@@ -58,7 +70,7 @@ def test_the_dataset_has_the_golden_rows_in_the_golden_order(name):
 def test_the_same_appends_give_the_golden_bytes(name):
     for source, options in HISTORIES[name]:
         append(source, options, "output")
-    assert tree("output") == tree(GOLDEN / name)
+    assert_same_dataset("output", GOLDEN / name)
 
 
 @histories
@@ -79,4 +91,4 @@ def test_a_stopped_append_opens_and_can_be_finished(name, rows):
     assert sorted(ids(GOLDEN / name)) == list(range(rows))
     shutil.copytree(GOLDEN / name, "output")
     append(*HISTORIES["splits"][-1], "output")
-    assert tree("output") == tree(GOLDEN / "splits")
+    assert_same_dataset("output", GOLDEN / "splits")

@@ -6,11 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
 
-from readers.storage.locations import locate
-from tests.helpers.converting import ids, parquet, rows
+from tests.helpers.converting import ids, parquet, rows, upload
 from tests.services import dataflow
 from tests.services.s3_server import s3  # noqa: F401
 from tests.services.spark_cluster import clean_variables, python_without, spark_submit
@@ -197,8 +195,7 @@ def test_beam_workers_on_this_machine_run_a_projects_transform(from_wheel, proje
 
 def test_dataflow_workers_run_a_projects_transform(from_wheel, project, tmp_path, s3):  # noqa: F811
     """The worker has neither seqrecords nor the project, except for what the job brings."""
-    (source,) = locate([f"{s3}/table.parquet"])
-    pq.write_table(rows(0, 20), source.path, filesystem=source.filesystem)
+    upload(source := f"{s3}/table.parquet", rows(0, 20))
     shutil.copy(dataflow.__file__, tmp_path)
     (staging := tmp_path / "staging").mkdir()
     worker = dataflow.Worker(tmp_path / "worker")

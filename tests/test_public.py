@@ -48,7 +48,24 @@ def surface(capsys):
 
 
 def test_the_public_names_are_the_promised_ones(surface):
-    assert sorted(surface) == sorted((ROOT / "tests/public.txt").read_text().splitlines())
+    promised = (ROOT / "tests/public.txt").read_text().splitlines()
+    assert set(surface) - set(promised) == set()
+    assert [line for line in promised if not any(keeps_promise(line, current) for current in surface)] == []
+
+
+def keeps_promise(promised, current):
+    """A function may have gained optional keyword arguments after those that were promised."""
+    start = re.escape(promised.removesuffix(")"))
+    star = "" if "*" in promised else r", \*"
+    return promised == current or bool(re.fullmatch(rf"{start}{star}(, \w+=[^,]+)+\)", current))
+
+
+@pytest.mark.parametrize(
+    ("current", "expected"),
+    [("f(a, *, b=1, c=None)", True), ("f(a, *, b=1, c)", False), ("f(a, *, b=12)", False), ("f(a)", False)],
+)
+def test_only_a_new_optional_argument_keeps_a_promise(current, expected):
+    assert keeps_promise("f(a, *, b=1)", current) == expected
 
 
 def code_in(text):

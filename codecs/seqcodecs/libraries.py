@@ -7,16 +7,26 @@ it while they unpickle a task, so the import itself has to check.
 import importlib.util
 import re
 import sys
+from collections.abc import Collection
 from importlib import metadata
 
 from seqcodecs.errors import LibraryError
 
+# These are checked when they are first needed, so that a cluster that does not use them does not need them.
+FOR_REMOTE_STORES = ("tenacity",)
+FOR_GCS = ("google-auth", "requests", "urllib3")
 
-def check_libraries() -> None:
-    """Raises a LibraryError that names every library that is missing or too old."""
+
+def check_libraries(names: Collection[str] | None = None) -> None:
+    """Raises a LibraryError that names every library that is missing or too old.
+
+    By default, it checks the libraries that are always needed.
+    """
     problems = []
     to_install = []
-    for name, needed in oldest_versions().items():
+    bounds = oldest_versions()
+    for name in names or [name for name in bounds if name not in (*FOR_REMOTE_STORES, *FOR_GCS)]:
+        needed = bounds.get(name, "0")
         try:
             installed = metadata.version(name)
         except metadata.PackageNotFoundError:

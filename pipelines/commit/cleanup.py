@@ -1,7 +1,6 @@
 """Makes an output folder match its committed specs. It is safe to interrupt this at any point, and to repeat it."""
 
 import warnings
-from collections.abc import Mapping
 from functools import partial
 from posixpath import basename, dirname
 

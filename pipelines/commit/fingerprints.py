@@ -1,8 +1,8 @@
 """Computes the digests by which a conversion recognizes an earlier run of the same command.
 
-The digest of an append is stored in users' specs. What is hashed is the repr of Python values, so the values in `inputs`
-and `records`, their types and their order must never change. Otherwise a newer version of seqrecords would append the
-same rows a second time.
+The digest of an append is stored in users' specs. What is hashed is the repr of Python values, so the values in
+`inputs` and `records`, their types and their order must never change. Otherwise a newer version of seqrecords would
+append the same rows a second time.
 """
 
 import hashlib

@@ -57,9 +57,9 @@ class History:
         try:
             document = json.loads(text)
             commits = tuple(Entry(*(entry[name] for name in Entry.__annotations__)) for entry in document["commits"])
-            history = cls(**{name: document[name] for name in cls.__annotations__} | {"commits": commits})
+            history = cls(*(document[name] for name in cls.__annotations__))
             kept = {path: float(replaced) for path, replaced in history.kept.items()}
-            return replace(history, keep_seconds=float(history.keep_seconds), kept=kept)
+            return replace(history, commits=commits, keep_seconds=float(history.keep_seconds), kept=kept)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return None
 

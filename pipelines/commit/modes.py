@@ -135,16 +135,16 @@ def warn_of_empty_partitions(
     keys = [spec.schema.field(name) for name in spec.partition_by]
     old_values, new_values = (partitions.typed_values(folders, keys) for folders in (old, new))
 
-    empty = {}
-    for folders in sorted(input_partitions, key=str):
+    empty = set()
+    for folders in input_partitions:
         (values,) = partitions.typed_values([folders], keys)
         if values and not _any_includes(new_values, values) and _any_includes(old_values, values):
             conditions = [
                 f"{key}={partitions.NULL if text is None else text}" for key, text in folders if key in values
             ]
-            empty[shlex.join(conditions)] = None
+            empty.add(shlex.join(conditions))
     command = f"seqrecords drop {shlex.quote(str(job.output))}"
-    for conditions_text in empty:
+    for conditions_text in sorted(empty):
         warnings.warn(
             f"the input has no rows for {conditions_text}, so the old rows of that partition stay; to remove them, run"
             f" {command} {conditions_text}",

@@ -46,7 +46,7 @@ def _format_headline(name: str, source: Source, spec: Spec, stats: Stats) -> str
             kind += " of another tool"
     else:
         assert isinstance(source, ParquetSource)
-        file_sizes = [footer.file.size for footer in source.files.footers]
+        file_sizes = [footer.file.stamp.size for footer in source.files.footers]
         kind = "Parquet"
     facts = [kind]
     rows = stats.rows if stats.complete else spec.rows

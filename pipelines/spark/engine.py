@@ -58,7 +58,7 @@ def _summarize_failure(text: str) -> str:
 def _count_spark_tasks(tasks: Sequence[Task], slots: int) -> int:
     """Returns a multiple of the cluster's slots. The number is small, because each Spark task has a fixed cost."""
     files = {fragment.file for task in tasks for part in task for fragment in part.fragments if fragment.file}
-    total_bytes = sum(file.size for file in files)
+    total_bytes = sum(file.stamp.size for file in files)
     rounds = -(-total_bytes // (slots * _BYTES_PER_SPARK_TASK))  # The division rounds up.
     return slots * max(1, rounds)
 

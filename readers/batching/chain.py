@@ -86,7 +86,7 @@ class Chain:
             return iter([buffers])
 
         # Threads are not worth starting for a single block.
-        if not (background or source.remote) or sum(len(buffer.spans) for buffer in buffers) <= 1:
+        if not (background or source.sends_requests) or sum(len(buffer.spans) for buffer in buffers) <= 1:
             yield from (process(rows) for rows in read_rows(source, epochs, None))
             return
         with ThreadGroup() as thread_group:

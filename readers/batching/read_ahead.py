@@ -40,7 +40,7 @@ def read_rows(
     first_buffer = next(buffers, None)
     if first_buffer is None:
         return iter(())
-    threads = MAX_REQUESTS if source.remote else min(max(cpu_count() // 2, 1), 8)
+    threads = MAX_REQUESTS if source.sends_requests else min(max(cpu_count() // 2, 1), 8)
     rows_read = _run(read_items, thread_group, threads=threads, ahead=threads + 2)
     if not first_buffer.selections:  # Then no buffer has selections, and the rows are already in order.
         return rows_read

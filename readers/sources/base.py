@@ -130,7 +130,8 @@ class Source(Blocks, RowDecoder, Protocol):
         """The identity in resume states of version 1, which misses some changes. It must never change."""
 
     @property
-    def remote(self) -> bool: ...
+    def sends_requests(self) -> bool:
+        """Whether each work item of `scan` waits for a remote store, so that many should run at the same time."""
 
     @property
     def damage(self) -> DamagePolicy: ...

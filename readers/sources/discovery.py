@@ -189,7 +189,7 @@ def _select_shards(
             raise Error(f"{file.location} is not among the shards that {root / layout.SPEC} lists")
 
     # A partition's folder selects every shard that the spec lists in it, so that a missing file is noticed.
-    requested_paths = [follow_links(path) for location in requested if (path := location.relative_to(root))]
+    requested_paths = [follow_links(inside) for location in requested if (inside := location.relative_to(root))]
     prefixes = ("",) if entire else tuple(f"{path}/" for path in requested_paths if path not in files)
     shards = tuple(shard for shard in spec.shards if shard.path in files or shard.path.startswith(prefixes))
 

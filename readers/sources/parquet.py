@@ -28,10 +28,7 @@ class ParquetSource(ArrowDecoder):
     plan: Plan
     declared: Profile  # The shapes and nulls that the user declared.
     exhaustive: bool = False  # Infer shapes and nulls from all rows, not from a sample.
-
-    @property
-    def remote(self) -> bool:
-        return any(not footer.file.location.is_local for footer in self.files.footers)
+    sends_requests = False  # `scan` itself fetches ahead.
 
     @lazy_property
     def _row_groups(self) -> list[tuple[RowRange, int]]:

@@ -57,7 +57,7 @@ class RecordSource:
         self.strict = strict
         self.cache = cache
         self.schema = spec.schema
-        self.remote = any(not shard.location.is_local for shard in shards)
+        self.sends_requests = any(not shard.location.is_local for shard in shards)
         self._decoders: dict[int, Decoder] = {}
         self._indexes: dict[int, Index] = {}  # The indexes that were read so far, by the position of their shard.
         self._visible = range(len(shards))  # The shards that have blocks in this source. See `narrow`.
@@ -86,7 +86,7 @@ class RecordSource:
     def _find_indexes(self, positions: range) -> list[Index]:
         unread = [position for position in positions if position not in self._indexes]
         # Scanning a file needs much more memory than reading its index.
-        threads = MAX_REQUESTS if self.remote and self._has_row_counts else IO_THREADS
+        threads = MAX_REQUESTS if self.sends_requests and self._has_row_counts else IO_THREADS
         found = parallel_map(
             lambda position: find_index(self.shards[position], self.damage, self.cache), unread, threads
         )
@@ -142,7 +142,7 @@ class RecordSource:
         # A compressed block can be read only from its start, so consecutive spans of one block are read as one.
         spans = _merge_adjacent_spans(spans)
         table = self._block_table[spans[:, 0]]
-        for group in group_by_size(table["raw_bytes"], _MAX_REQUEST_BYTES if self.remote else _MAX_READ_BYTES):
+        for group in group_by_size(table["raw_bytes"], _MAX_REQUEST_BYTES if self.sends_requests else _MAX_READ_BYTES):
             blocks = map(Block._make, table[group].tolist())
             group_spans = [Span(block, *rows) for block, rows in zip(blocks, spans[group, 1:].tolist(), strict=True)]
             # A block that is large enough to be streamed is always alone in its group.
@@ -150,7 +150,7 @@ class RecordSource:
             if first_block.raw_bytes > _MAX_UNSTREAMED_BYTES and not self.cache:
                 for numbered in self._make_reader(first_block.shard).stream(group_spans[0]):
                     yield partial(_to_rows, numbered)  # The records are already read.
-            elif self.remote:
+            elif self.sends_requests:
                 yield from (partial(self._read_spans, adjacent) for adjacent in _group_adjacent(group_spans))
             else:
                 yield partial(self._read_spans, group_spans)

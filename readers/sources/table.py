@@ -25,7 +25,7 @@ class TableSource(ArrowDecoder):
     data: pa.Table
     plan: Plan
     declared: Profile  # The shapes and nulls that the user declared.
-    remote = False
+    sends_requests = False
 
     @property
     def rows(self) -> int:

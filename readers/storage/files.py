@@ -95,7 +95,7 @@ class Prefetcher:
         planned = self._unopened.popleft()
         location = planned.plan.location
         if location.is_local:
-            with location.translate_errors(), with_fallback(_open_local, location, planned.plan.fallback) as file:
+            with with_fallback(_open_local, location, planned.plan.fallback) as file:
                 yield file
             return
         self._start_fetches()
@@ -187,7 +187,7 @@ class _RemoteFile(io.RawIOBase):
         self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
         return self._position
 
-    def read(self, size: int = -1) -> bytes | memoryview:  # type: ignore[override]
+    def read(self, size: int = -1) -> bytes | memoryview:
         stop = self._size if size < 0 else min(self._position + size, self._size)
         try:
             data = self._prefetcher.read(self._planned, self._position, stop)

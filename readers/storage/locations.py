@@ -100,11 +100,14 @@ class Location:
     def list(self, *, recursive: bool = True) -> dict[str, fs.FileInfo]:
         """Returns the entries of this folder by relative path, in sorted order."""
         prefix_length = len(join(self.path, ""))
+
+        def list_by_path(client: Client) -> dict[str, fs.FileInfo]:
+            return {info.path[prefix_length:]: info for info in client.list(self.path, recursive)}
+
         try:
-            infos = self.request(lambda client: client.list(self.path, recursive))
+            return dict(sorted(self.request(list_by_path).items()))
         except MissingFileError:
             return {}
-        return {info.path[prefix_length:]: info for info in sorted(infos, key=lambda info: info.path)}
 
     def read(self) -> bytes | None:
         """Returns the contents of a small file, or None if it does not exist."""

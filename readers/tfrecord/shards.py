@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -45,8 +45,10 @@ class ShardFile:
         """Calls `read` with the shard's location, and with `kept` if the shard is no longer there."""
         return with_fallback(read, self.location, self.kept)
 
-    def open(self, stamp: Stamp, sequential: range) -> AbstractContextManager[pa.NativeFile]:
-        return open_file(self.location, stamp, sequential, self.kept)
+    @contextmanager
+    def open(self, stamp: Stamp, sequential: range) -> Iterator[pa.NativeFile]:
+        with self.location.translate_errors(), open_file(self.location, stamp, sequential, self.kept) as file:
+            yield file
 
 
 @dataclass(frozen=True)

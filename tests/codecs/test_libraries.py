@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import readers
 from seqcodecs.errors import LibraryError
 from seqcodecs.libraries import check_libraries, oldest_versions
 from tests.helpers.libraries import old_libraries
@@ -24,8 +25,15 @@ def test_every_requirement_has_a_bound_and_no_extra_counts():
 def test_an_old_library_is_named_with_both_versions_and_the_python(tmp_path, monkeypatch, name):
     monkeypatch.syspath_prepend(old_libraries(tmp_path, **{name: "0.9"}))
     with pytest.raises(LibraryError) as raised:
-        check_libraries()
+        check_libraries([name])
     assert f"{sys.executable} has {name} 0.9 (seqrecords needs {oldest_versions()[name]} or later)" in str(raised.value)
+
+
+def test_the_libraries_for_remote_stores_are_needed_only_there(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(old_libraries(tmp_path, requests="0.9"))
+    check_libraries()
+    with pytest.raises(LibraryError, match=r"has requests 0\.9"):
+        readers.load("gs://anonymous@bucket/data?scheme=http&endpoint_override=127.0.0.1:1")
 
 
 @pytest.mark.parametrize("version", ["{}", "{}.0", "{}.dev3", "{}+local", "100", "UNKNOWN"])

@@ -1,6 +1,8 @@
 """Small tables to convert, and helpers that inspect the result of a conversion."""
 
-from contextlib import contextmanager
+import io
+import json
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -9,8 +11,10 @@ import pyarrow.parquet as pq
 
 import pipelines
 import readers
+from pipelines import describe
 from pipelines.tasks import run
 from readers.storage.locations import locate
+from readers.storage.upload import make_folder, publish_bytes
 from seqcodecs import Error
 
 
@@ -48,9 +52,29 @@ def ids_or_none(source):
 
 
 def tree(folder):
-    """Returns a dict from each path under `folder` to the file's bytes, or to None for a folder. Works on any store."""
+    """Returns a dict from each path under `folder` to the file's bytes, or to None for a folder. Works on any store.
+
+    The history is left out, because it has the time of each commit.
+    """
     (top,) = locate([folder])
-    return {path: (top / path).read() if info.is_file else None for path, info in top.list().items()}
+    entries = {path: info for path, info in top.list().items() if path != "_history.json"}
+    return {path: (top / path).read() if info.is_file else None for path, info in entries.items()}
+
+
+def history(folder):
+    """Returns the commits that `describe --history` lists."""
+    with redirect_stdout(io.StringIO()) as printed:
+        assert describe.main([str(folder), "--history", "--format", "json"]) == 0
+    return json.loads(printed.getvalue())
+
+
+def upload(place, table, **options):
+    """Writes a Parquet file to a path or URL on any store."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, **options)
+    (file,) = locate([place])
+    make_folder(file.parent, file)
+    publish_bytes(sink.getvalue().to_pybytes(), file, file.parent)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from seqcodecs.libraries import oldest_versions
 def old_libraries(folder, **versions):
     """Returns a folder for PYTHONPATH, whose metadata says that the libraries have these versions."""
     for name, version in versions.items():
-        (info := folder / f"{name}-{version}.dist-info").mkdir(parents=True)
+        (info := folder / f"{name.replace('-', '_')}-{version}.dist-info").mkdir(parents=True)
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     return folder
 

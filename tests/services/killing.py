@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import traceback
+import warnings
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,10 +19,15 @@ from unittest import mock
 import pytest
 from pyarrow import fs
 
+import pipelines
 from pipelines import conversion
 from pipelines.tasks import run
 from readers.storage import upload
-from readers.storage.locations import Location, locate
+from readers.storage.locations import locate
+from readers.storage.stores import arrow
+from readers.storage.stores import store as stores
+from readers.storage.stores.gcs import GcsClient
+from readers.storage.stores.local import LocalClient
 from tests.helpers.converting import convert
 
 
@@ -56,7 +62,9 @@ def emulate_store(store, step=int):
         if store:
             wrapped = fs.PyFileSystem(type("Handler", (fs.FileSystemHandler,), methods)())
             stack.enter_context(mock.patch.object(conversion, "locate", partial(locate, filesystem=wrapped)))
-            stack.enter_context(mock.patch.object(upload, "_OBJECT_STORES", ["py::abfs"]))
+            stack.enter_context(mock.patch.object(stores, "_OBJECT_STORES", ["py::abfs"]))
+            client = arrow.ObjectClient if store == "abfs" else arrow.FileSystemClient
+            stack.enter_context(mock.patch.object(arrow, "wrap", client))
         yield
 
 
@@ -68,18 +76,29 @@ def _convert(request):
         if next(steps) == request["step"]:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def stepping(function, when=lambda *_: True):
-        return lambda *arguments, **more: (when(*arguments) and step(), function(*arguments, **more))[1]
+    def stepping(function):
+        return lambda *arguments: (step(), function(*arguments))[1]
 
     def publish_receipt(text, *places):
         upload.publish_bytes(text, *places)
         print(json.loads(text)["number"], flush=True)
 
     os.environ |= request["variables"]
-    os.replace, fs.copy_files, run.publish_bytes = stepping(os.replace), stepping(fs.copy_files), publish_receipt
-    Location.translate_errors = stepping(Location.translate_errors, lambda _, action="": action == "remove")
-    with emulate_store(request["store"], step):
-        convert(request["source"], request["output"], workers=1, **request["options"])
+    run.publish_bytes = publish_receipt
+    for client in (LocalClient, arrow.FileSystemClient, arrow.ObjectClient, GcsClient):
+        for name in {"put", "copy", "delete", "remove_if_empty"} & set(vars(client)):
+            setattr(client, name, stepping(getattr(client, name)))
+    with emulate_store(request["store"], step), warnings.catch_warnings(action="ignore"):
+        run_command(request["source"], request["output"], request["options"])
+
+
+def run_command(source, output, options):
+    """Converts `source`. If that is "drop" or "compact", runs this command instead."""
+    if source == "drop":
+        return pipelines.drop_partitions(output, **options)
+    if source == "compact":
+        return pipelines.compact_shards(output, **options)
+    return convert(source, output, workers=1, **options)
 
 
 def _serve():

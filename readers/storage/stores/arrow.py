@@ -1,5 +1,6 @@
 """The clients that use pyarrow's file systems: for S3, Azure and HDFS, and for a file system that the user passes."""
 
+import ctypes
 import posixpath
 import re
 import threading
@@ -204,14 +205,17 @@ def _read_range(file: pa.NativeFile, start: int, length: int) -> bytes:
 
 
 def _upload(filesystem: fs.FileSystem, spool: str, path: str) -> None:
-    """Uploads a file with one call of `write`, because pyarrow completes an upload that Python leaves half done.
-
-    `pyarrow.fs.copy_files` cannot be used: it ignores a failure of `close`, which is where a small file is sent.
-    """
+    """Uploads a file. `pyarrow.fs.copy_files` would ignore a failure of `close`, which sends a small file."""
     with pa.memory_map(spool) as source:
         data = source.read_buffer()
-        with filesystem.open_output_stream(path, compression=None) as stream:
+        stream = filesystem.open_output_stream(path, compression=None)
+        try:
             stream.write(data)
+            stream.close()
+        except BaseException:
+            # pyarrow cannot abort an upload. Freeing the stream would close it, and publish what it has by then.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(stream))
+            raise
 
 
 def wrap(filesystem: fs.FileSystem) -> FileSystemClient:

@@ -1,5 +1,6 @@
 """Runs a request to a remote store so that it survives an outage, and so that Ctrl-C does not have to wait for it."""
 
+import functools
 import threading
 import time
 import warnings
@@ -8,6 +9,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from readers import threads
+from seqcodecs import libraries
 
 T = TypeVar("T")
 
@@ -48,7 +50,8 @@ def run(request: Callable[[], T], seconds: float, stall_seconds: float | None, e
     With `stall_seconds`, a slow attempt also counts as a failure. It goes on beside the next attempt, because it may
     only be on a slow network. So that is for reads only. Without it, the request is never given up before it ends.
     """
-    import tenacity  # A program that uses only local files does not need it.
+    _check_libraries()
+    import tenacity
 
     running: list[Future[T]] = []
     first_failure: float | None = None
@@ -85,6 +88,11 @@ def run(request: Callable[[], T], seconds: float, stall_seconds: float | None, e
         return retrying(attempt)
     finally:
         _outage.leave(attempt)
+
+
+@functools.cache
+def _check_libraries() -> None:
+    libraries.check_libraries(libraries.FOR_REMOTE_STORES)
 
 
 def _may_pass(error: BaseException) -> bool:

@@ -16,7 +16,7 @@ from pyarrow import fs
 from readers.storage.stores import arrow, retry
 from readers.storage.stores.client import Client
 from readers.storage.stores.local import LocalClient
-from seqcodecs import Error
+from seqcodecs import Error, libraries
 
 T = TypeVar("T")
 
@@ -147,6 +147,7 @@ def open_bytes(data: pa.Buffer) -> Store:
 
 
 def _connect_to_gcs(settings: dict[str, Any]) -> Client:
+    libraries.check_libraries(libraries.FOR_GCS)
     from readers.storage.stores.gcs import GcsClient  # Importing Google's libraries takes time.
 
     return GcsClient(settings)

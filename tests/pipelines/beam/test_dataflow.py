@@ -18,6 +18,7 @@ from pipelines.beam.runners import stage_package
 from pipelines.remote.errors import from_text
 from readers.storage.locations import locate
 from seqcodecs import Error, _native
+from tests.helpers.converting import upload
 from tests.services import dataflow
 from tests.services.beam_pipelines import own_transform  # noqa: F401
 from tests.services.s3_server import s3  # noqa: F401
@@ -46,9 +47,8 @@ def worker(tmp_path_factory):
 
 @pytest.fixture
 def source(s3):
-    (file,) = locate([f"{s3}/in.parquet"])
-    pq.write_table(TABLE, file.path, filesystem=file.filesystem, row_group_size=10)
-    return str(file)
+    upload(f"{s3}/in.parquet", TABLE, row_group_size=10)
+    return f"{s3}/in.parquet"
 
 
 def test_a_conversion_is_submitted_and_runs_on_what_it_staged(s3, source, service, worker, own_transform):

@@ -10,7 +10,7 @@ import pytest
 
 import readers
 from seqcodecs import Error
-from tests.helpers.converting import convert, ids, parquet, parts_written, rows, tree
+from tests.helpers.converting import convert, ids, parquet, rows, tree
 
 SPLIT = {"split": {"train": 0.5, "eval": 0.5}, "split_by": "id"}
 
@@ -202,9 +202,8 @@ def test_a_repeated_append_adds_nothing_and_says_so(how, options, capsys):
     before = tree("out")
     if how == "touched":
         os.utime(source, (1, 1))
-    with pytest.warns(UserWarning, match="already appended to out; nothing was added"), parts_written() as written:
+    with pytest.warns(UserWarning, match="already appended to out; nothing was added"):
         assert convert(source, "out", mode="append", shards=3, quiet=False, **options).rows == 40
-    assert bool(written) == (how != "as it was")
     assert tree("out") == before
     assert capsys.readouterr().out == ""
 

@@ -168,13 +168,14 @@ def test_no_room_for_a_shard_leaves_the_folder_as_it_was(old, monkeypatch):
 
     real = shard_writer.new_spool
     monkeypatch.setattr(shard_writer, "new_spool", on_a_full_disk)
-    with pytest.raises(Error, match=r"^cannot write to out: No space left on device$"):
+    with pytest.raises(Error, match=r"^cannot write to out: No space left on device. Nothing is committed$"):
         convert("in.parquet", "out", mode="overwrite")
     assert tree("out") == old
 
 
 def test_no_room_for_the_spec_keeps_the_old_data_and_the_new_shards():
-    with pytest.raises(Error, match=r"cannot write out/_spec.json: File too large. Run this"), files_of_at_most(1000):
+    message = r"cannot write out/_spec.json: File too large. Nothing is committed; run this again to go on"
+    with pytest.raises(Error, match=message), files_of_at_most(1200):
         convert("in.parquet", "out", mode="append", shards=10)
     assert ids("out") == list(range(10))
     with parts_written() as written:

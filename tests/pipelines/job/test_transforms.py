@@ -134,7 +134,7 @@ def test_a_run_resumes_after_the_function_failed_unless_its_module_changed(modul
     module(FAILING)
     Path("outage").touch()
     assert run("--shards 4 --workers 1") == 1
-    assert "steps.py, line 5: the service is down. Run this again" in capsys.readouterr().err
+    assert "steps.py, line 5: the service is down. Nothing is committed; run this again" in capsys.readouterr().err
     os.remove("outage")
     module(FAILING + edit)
     with parts_written() as written:

@@ -5,7 +5,6 @@ import pickle
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
 
@@ -13,7 +12,7 @@ import readers
 from pipelines.convert import main
 from readers.storage.locations import locate
 from seqcodecs import Error
-from tests.helpers.converting import convert, ids, parquet, rows, tree
+from tests.helpers.converting import convert, ids, parquet, rows, tree, upload
 from tests.services.s3_server import (
     KEY,
     SECRET,
@@ -23,14 +22,9 @@ from tests.services.s3_server import (
 # ruff: noqa: F811 (fixtures)
 
 
-def upload(url, table):
-    (place,) = locate([url])
-    pq.write_table(table, place.path, filesystem=place.filesystem, row_group_size=10)
-
-
 def test_s3_serves_as_input_and_output_with_the_same_bytes(s3, tmp_path, capsys):
     for name, table in {"a": rows(0, 30), "b c%20": rows(30, 40)}.items():
-        upload(f"{s3}/table/{name}.parquet", table)
+        upload(f"{s3}/table/{name}.parquet", table, row_group_size=10)
         parquet(tmp_path / f"table/{name}.parquet", table, row_group_size=10)
     s3a = s3.replace("s3:", "s3a:")
     assert main(["--input", f"{s3a}/table/", "--output", f"{s3}/out", "--shards", "3", "--compression", "gzip"]) == 0
@@ -113,7 +107,7 @@ def test_a_url_may_carry_its_keys_and_settings(s3, monkeypatch, capsys):
 )
 def test_urls_of_other_stores_give_their_clients_and_paths(url, kind, shown):
     (place,) = locate([url])
-    assert (place.filesystem.type_name, place.path, str(place)) == (kind, "data/a b", shown)
+    assert (place.store.kind, place.path, str(place)) == (kind, "data/a b", shown)
     assert str(place / "_spec.json") == f"{shown}/_spec.json"
 
 

@@ -13,7 +13,7 @@ from google.protobuf import descriptor_pb2
 
 import readers
 from pipelines import describe
-from readers.sources import records as record_source
+from readers.tfrecord import blocks
 from seqcodecs import Error
 from tests.helpers.tfrecords import example, framed, sequence_example
 
@@ -192,8 +192,8 @@ def test_one_large_gzip_member_is_streamed_once_in_bounded_memory(tmp_path, monk
     with tf.io.TFRecordWriter(str(tmp_path / "large"), tf.io.TFRecordOptions("GZIP", compression_level=1)) as writer:
         for n in range(1000):
             writer.write(example(id=n, blob=blob))
-    starts, read_chunks = [], record_source.read_chunks
-    monkeypatch.setattr(record_source, "read_chunks", lambda *a, **k: starts.append(a[2]) or read_chunks(*a, **k))
+    starts, read_chunks = [], blocks.read_chunks
+    monkeypatch.setattr(blocks, "read_chunks", lambda *a, **k: starts.append(a[2]) or read_chunks(*a, **k))
     # Allocate with NumPy, because tracemalloc can see those allocations.
     monkeypatch.setattr("readers.tfrecord.decompress.allocate", lambda size: np.empty(size + 64, np.uint8)[:size])
     tracemalloc.start()
