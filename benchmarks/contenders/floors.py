@@ -1,6 +1,7 @@
 """The work that no implementation can avoid: decoding the Parquet, writing the output, reading the records."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pyarrow as pa
@@ -40,6 +41,43 @@ def convert(source: str, output: str, like: list[str]) -> Trial:
         _same_size(sum(path.stat().st_size for path in Path(output).iterdir()), like)
 
     return Trial(run, check, output)
+
+
+def copy_shards(folder: str, output: str) -> Trial:
+    shards = sorted(Path(folder).glob("part-*"))
+
+    def run() -> None:
+        os.mkdir(output)
+        for shard in shards:
+            shutil.copyfile(shard, Path(output, shard.name))
+
+    def check() -> None:
+        _same_size(sum(path.stat().st_size for path in Path(output).iterdir()), list(map(str, shards)))
+
+    return Trial(run, check, output, os.sync)
+
+
+def replace_shards(folder: str, output: str) -> Trial:
+    """Copy each shard in a copy of `folder`, wait for the disk, and remove the old shards, as a compaction must."""
+    names = sorted(path.name for path in Path(folder).glob("part-*"))
+
+    def reset() -> None:
+        shutil.copytree(folder, output)
+        os.sync()
+
+    def run() -> None:
+        for name in names:
+            shutil.copyfile(Path(output, name), Path(output, f"new-{name}"))
+        for name in names:
+            with open(Path(output, f"new-{name}"), "rb") as file:
+                os.fsync(file.fileno())
+        for name in names:
+            Path(output, name).unlink()
+
+    def check() -> None:
+        _same_size(sum(path.stat().st_size for path in Path(output).glob("*part-*")), [f"{folder}/{n}" for n in names])
+
+    return Trial(run, check, output, reset)
 
 
 def read_bytes(files: list[str]) -> Trial:

@@ -1,5 +1,7 @@
 """Converts and reads with seqrecords, using only its public interface."""
 
+import os
+import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,18 @@ def convert(source: str, output: str, doubles: str, workers: int) -> Trial:
         lambda: pipelines.to_records(source, output, workers=workers, doubles=doubles, quiet=True),
         lambda: check_records(output, source, float32=doubles == "float32"),
         output,
+    )
+
+
+def compact(source: str, folder: str, output: str) -> Trial:
+    """Compact a copy of `folder`, which is on the disk as the shards of earlier days would be."""
+
+    def reset() -> None:
+        shutil.copytree(folder, output)
+        os.sync()
+
+    return Trial(
+        lambda: pipelines.compact_shards(output), lambda: check_records(output, source, float32=False), output, reset
     )
 
 

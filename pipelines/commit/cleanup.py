@@ -89,7 +89,8 @@ def _find_removable(output: Location, unlisted: set[str], shards: set[str]) -> s
             )
             break
     needed = {(output / path).resolved() for path in shards}
-    return {path for path in unlisted - linked if output.resolved() / path not in needed}
+    root = output.resolved()
+    return {path for path in unlisted - linked if root / path not in needed}
 
 
 def _remove_work_files(output: Location, work: Location) -> None:

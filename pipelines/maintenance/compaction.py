@@ -11,12 +11,14 @@ import numpy as np
 
 from readers.storage import layout
 from readers.storage.locations import Location, PathLike
-from readers.tfrecord.decompress import Compression
-from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index, read_shard
+from readers.storage.stores.client import Stamp
+from readers.tfrecord.decompress import Chunk, Compression
+from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, find_index, read_shard
 from readers.threads import check_cancelled, cpu_count, parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.spec import Shard
 from seqcodecs.wire.encoder import Encoded
+from seqcodecs.wire.records import allocate, split_frames
 
 from ..commit.protocol import Change, combine_splits, with_shards
 from ..commit.transaction import before_writing
@@ -26,6 +28,7 @@ from ..tasks.run import DEFAULT_SHARD_BYTES
 from ..tasks.shard_writer import EXTENSIONS, ShardWriter
 from .rewrite import Rewrite, open_rewrite
 
+_READ_BYTES = (2 << 20) - 64  # With the padding of `allocate`, it is 2 MiB.
 _MAX_WORKERS = 8  # Each one has a whole shard in a temporary file.
 
 
@@ -91,7 +94,8 @@ def _group_shards(folder: Location, spec: Spec, max_bytes: int) -> Iterator[tupl
         return size if 2 * size < max_bytes else None
 
     by_partition = defaultdict(list)
-    for shard, size in zip(spec.shards, parallel_map(size_if_small, spec.shards, folder.max_requests), strict=True):
+    threads = 1 if folder.is_local else folder.max_requests
+    for shard, size in zip(spec.shards, parallel_map(size_if_small, spec.shards, threads), strict=True):
         by_partition[dirname(shard.path)].append((shard, size))
     for shards_and_sizes in by_partition.values():
         run: list[Shard] = []
@@ -140,14 +144,32 @@ def _join(rewrite: Rewrite, group: _Group) -> Shard:
     try:
         for shard in group.shards:
             rows = 0
-            for shard_records in read_shard(ShardFile.in_dataset(folder, shard), DamagePolicy()):
+            for chunk in _read_chunks(ShardFile.in_dataset(folder, shard), _compression_of(shard)):
                 check_cancelled()
-                chunk = shard_records.chunk
                 offsets = np.append(chunk.frames.offsets, chunk.frames.consumed_bytes)
                 writer.add(Encoded(chunk.data, offsets, chunk.checksums()))
-                rows += len(shard_records.records)
+                rows += len(chunk.frames.offsets)
             if rows != shard.rows:
                 raise Error(f"{folder / shard.path} holds {rows} records, and the spec says {shard.rows}")
         return writer.close()
     finally:
         writer.discard()
+
+
+def _read_chunks(shard: ShardFile, compression: Compression) -> Iterator[Chunk]:
+    """Yields the checked frames of a shard. A plain local shard is read directly, which saves a copy of its bytes."""
+    damage = DamagePolicy()
+    if compression or not shard.location.is_local:
+        yield from (shard_records.chunk for shard_records in read_shard(shard, damage))
+        return
+    position = 0
+    next_frame_bytes = 0
+    while position < shard.size:
+        memory = allocate(min(max(_READ_BYTES, next_frame_bytes), shard.size - position))
+        _, stamp = shard.location.read_into(memory, position, Stamp(shard.size))
+        check_size(shard, damage, stamp)
+        chunk = Chunk(memory, split_frames(memory, last=position + len(memory) == shard.size), 0)
+        damage.check_chunk(shard, compression, position, chunk)
+        yield chunk
+        position += chunk.frames.consumed_bytes
+        next_frame_bytes = chunk.frames.next_frame_bytes

@@ -1,16 +1,16 @@
 """Deletes files one by one, and folders only when they are empty. Nothing is deleted through a symbolic link."""
 
+import os
 from collections.abc import Collection
-from posixpath import dirname
 
+from readers.storage.layout import parent_folders
 from readers.storage.locations import Location
 from readers.threads import parallel_map
 
 
 def is_behind_link(output: Location, path: str) -> bool:
     """Returns whether one of the folders between `output` and `output / path` is a symbolic link."""
-    folder = dirname(path)
-    return output.is_local and (output / folder).resolved() != output.resolved() / folder
+    return output.is_local and any(os.path.islink((output / folder).path) for folder in parent_folders([path]))
 
 
 def remove(output: Location, paths: Collection[str]) -> None:
