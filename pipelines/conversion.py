@@ -2,22 +2,27 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from readers.storage.locations import PathLike, locate
 from seqcodecs import Spec
-from seqcodecs.errors import UsageError, needs_extra
+from seqcodecs.errors import RowError, UsageError, needs_extra
+from seqcodecs.plan import Plan
+from seqcodecs.wire.encoder import Encoder, split_by_size
 
-from .commit.transaction import before_writing, commit, execute, prepare
-from .job.job import Receipt
+from .commit.transaction import before_writing, check_former_appends, commit, execute, prepare
+from .job import transforms
+from .job.job import Job, Receipt
 from .job.options import make_options
 from .reporting import print_nothing_written, print_summary, progress_bar
 from .tasks import local
 from .tasks.engine import DeferredJob, Engine
-from .tasks.inputs import open_input
+from .tasks.inputs import Input, open_input, read_fragments
 from .tasks.plan import group_into_tasks, plan_parts
+from .tasks.routing import mix_bits
 
 
 def to_records(
@@ -46,6 +51,7 @@ def to_records(
             sample=input_.sample(),
             files=input_.files,
         )
+        transaction = check_former_appends(transaction, partial(_encode_input, transaction.job, input_))
     if not transaction.needs_writing:
         return print_nothing_written(transaction, commit(transaction, []))
 
@@ -67,6 +73,22 @@ def to_records(
 
     spec, total, resumed = execute(transaction, write_unfinished_parts, rows=total_rows)
     return print_summary(job, spec, total, resumed, start_time)
+
+
+def _encode_input(job: Job, input_: Input, plan: Plan) -> Receipt:
+    """Returns the number and the digest of the records that the input gives with `plan`, as tasks compute them."""
+    encoder = Encoder(plan)
+    total = Receipt()
+    for batch, origin, _ in read_fragments(input_.fragments, job.source_plan):
+        table = pa.Table.from_batches([batch])
+        for result in split_by_size(transforms.apply(job.transform, table, origin) if job.transform else table):
+            try:
+                checksums = encoder.encode(encoder.flatten(result)).checksums
+            except RowError:  # No append can have written this row with that plan.
+                return Receipt(rows_kept=-1)
+            total.rows_kept += len(result)
+            total.digest = (total.digest + int(mix_bits(checksums).sum())) % 2**64
+    return total
 
 
 def _import_engine(name: str) -> Engine:

@@ -38,7 +38,8 @@ def print_nothing_written(transaction: Transaction, spec: Spec) -> Spec:
     job = transaction.job
     if job.options.quiet:
         return spec
-    if transaction.committed_records is not None:
+    # Without a version, the earlier run may have had other rows.
+    if transaction.committed_records is not None and transaction.fingerprints.version:
         print(f"An earlier run had committed this to {job.output}; cleaned up after it.")
     elif job.options.mode == "ignore":
         print(f"{job.output} already holds a dataset; nothing was written.")

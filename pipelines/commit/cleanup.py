@@ -28,12 +28,9 @@ def clean_up(output: Location, contents: Contents, work: Location) -> None:
         needed.add(layout.HISTORY)
 
     if unneeded := _find_removable(output, contents.own_files.keys() - needed, shards):
-        sync(output, spec_paths)  # A run that was killed may have written them.
-
-        def keep(path: str) -> None:
-            copy(output / path, output / _kept_path(path), contents.own_files[path], work)
-
-        parallel_map(keep, sorted(unneeded & history.kept.keys()))
+        replaced = sorted(unneeded & history.kept.keys())
+        parallel_map(partial(_keep, output, contents, work), replaced)
+        sync(output, [*spec_paths, *map(_kept_path, replaced)])  # A run that was killed may have written them.
         # Specs are removed before their shards, so that no spec ever lists a missing file.
         remove(output, [path for path in unneeded if path.endswith(layout.SPEC)])
         remove(output, [path for path in unneeded if not path.endswith(layout.SPEC)])
@@ -72,6 +69,13 @@ def index_path(shard_path: str) -> str:
 
 def _kept_path(shard_path: str) -> str:
     return path_in_split(split_of(shard_path), layout.kept_path(shard_path))
+
+
+def _keep(output: Location, contents: Contents, work: Location, path: str) -> None:
+    """Copies a shard to the folder of kept shards. A stopped upload of the same shard never replaces a whole copy."""
+    size = contents.own_files[path]
+    if contents.own_files.get(_kept_path(path), -1) < size:
+        copy(output / path, output / _kept_path(path), size, work)
 
 
 def _find_removable(output: Location, unlisted: set[str], shards: set[str]) -> set[str]:

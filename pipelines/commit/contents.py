@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from posixpath import basename
 
@@ -88,7 +88,7 @@ def list_contents(output: Location, splits_being_written: Collection[str] = ()) 
     if layout.PENDING_HISTORY in sizes:
         pending = History.from_json(layout.read_json(output / layout.PENDING_HISTORY) or b"")
     is_pending_committed = pending is not None and pending.specs == digest_specs(specs)
-    published_history = History.from_json(history_text) if history_text else History()
+    published_history = History() if history_text is None else History.from_json(history_text)
     history = pending if is_pending_committed else published_history
     if history is None and specs:
         raise Error(
@@ -147,6 +147,14 @@ def split_of(shard_path: str) -> str:
     """Returns the split of a shard, given its path in the output folder."""
     top_folder, slash, _ = shard_path.partition("/")
     return top_folder if slash and "=" not in top_folder else ""
+
+
+def find_split_parent(folder: Location, spec: Spec) -> Location | None:
+    """Returns the output folder that has `folder` as one of its splits, if there is one. `folder` may be a link."""
+    if spec.split == folder.name:
+        return folder.parent
+    resolved = folder.resolved()
+    return replace(resolved, display_path=resolved.path).parent if spec.split == resolved.name else None
 
 
 def shard_paths(specs: Mapping[str, Spec]) -> set[str]:

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from importlib import metadata
 
 
@@ -34,6 +34,12 @@ class Entry:
     version: str
     note: str | None
 
+    @property
+    def is_valid(self) -> bool:
+        texts = [self.time, self.command, self.version, self.note or "", *self.sources, *self.specs.values()]
+        counts = [self.rows_added, self.rows_removed, self.rows]
+        return all(isinstance(text, str) for text in texts) and all(isinstance(count, int) for count in counts)
+
 
 @dataclass(frozen=True)
 class History:
@@ -42,11 +48,18 @@ class History:
     commits: tuple[Entry, ...] = ()
     keep_seconds: float = 0
     kept: Mapping[str, float] = field(default_factory=dict)  # When each kept shard was replaced, by its former path.
+    former_specs: tuple[str, ...] = ()  # The JSON text of earlier specs, without shards. See widening.py.
     # These describe the write that stored this history, so that a later run can finish it.
     specs: Mapping[str, str] = field(default_factory=dict)
     fingerprint: str = ""
     work: str = ""  # The name of its work folder.
+    write_id: str = ""
     records: str = ""  # A digest of the records that it wrote.
+
+    @property
+    def starts_with_first_commit(self) -> bool:
+        """False if the dataset had rows before it had this history."""
+        return bool(self.commits) and self.commits[0].rows == self.commits[0].rows_added
 
     def to_json(self) -> bytes:
         return (json.dumps(asdict(self), indent=1) + "\n").encode()
@@ -59,8 +72,12 @@ class History:
             commits = tuple(Entry(*(entry[name] for name in Entry.__annotations__)) for entry in document["commits"])
             history = cls(*(document[name] for name in cls.__annotations__))
             kept = {path: float(replaced) for path, replaced in history.kept.items()}
-            return replace(history, commits=commits, keep_seconds=float(history.keep_seconds), kept=kept)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            keep_seconds = timedelta(seconds=history.keep_seconds).total_seconds()
+            if not all(entry.is_valid for entry in commits):
+                return None
+            former_specs = tuple(history.former_specs)
+            return replace(history, commits=commits, keep_seconds=keep_seconds, kept=kept, former_specs=former_specs)
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             return None
 
     def with_entry(self, origin: Origin, specs: Mapping[str, bytes], added: int, removed: int, rows: int) -> "History":

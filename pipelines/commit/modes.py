@@ -112,10 +112,13 @@ def _has_same_shards(job: Job, old: list[tuple[str, Shard]], new: list[tuple[str
         _, _, digest = shard.path.rpartition("-")
         return split, digest, shard.rows, shard.bytes
 
-    if [content(*pair) for pair in old] != [content(*pair) for pair in new]:
-        return False
+    return [content(*pair) for pair in old] == [content(*pair) for pair in new] and are_intact(job, old)
+
+
+def are_intact(job: Job, shards: Iterable[tuple[str, Shard]]) -> bool:
+    """Reads the shards, which are given with their splits. Returns False if one is missing or damaged."""
     try:
-        for split, shard in old:
+        for split, shard in shards:
             for _ in read_shard(ShardFile(job.folder_of(split) / shard.path, shard.bytes, shard.rows), DamagePolicy()):
                 pass
     except Error as error:
@@ -139,10 +142,7 @@ def warn_of_empty_partitions(
     for folders in input_partitions:
         (values,) = partitions.typed_values([folders], keys)
         if values and not _any_includes(new_values, values) and _any_includes(old_values, values):
-            conditions = [
-                f"{key}={partitions.NULL if text is None else text}" for key, text in folders if key in values
-            ]
-            empty.add(shlex.join(conditions))
+            empty.add(shlex.join(_format_condition(key, text) for key, text in folders if key in values))
     command = f"seqrecords drop {shlex.quote(str(job.output))}"
     for conditions_text in sorted(empty):
         warnings.warn(
@@ -153,6 +153,13 @@ def warn_of_empty_partitions(
     if old and not new and not any(partitions.typed_values(input_partitions, keys)):
         remedy = f"to remove a partition, run {command} KEY=VALUE" if keys else "to remove them, use --mode overwrite"
         warnings.warn(f"the input has no rows, so all old rows of {job.output} stay; {remedy}", stacklevel=2)
+
+
+def _format_condition(key: str, text: str | None) -> str:
+    """Returns the condition with which `drop` selects one value. After ==, it takes any text as it is."""
+    if text is None:
+        return f"{key}={partitions.NULL}"
+    return f"{key}={text}" if text[:1].isalnum() else f"{key}=={text}"
 
 
 def _any_includes(partition_values: list[dict[str, object]], wanted: dict[str, object]) -> bool:

@@ -4,9 +4,10 @@ A commit is the writing of one file: the spec, or the journal if that cannot be 
 specs. Nothing is deleted until that file has been read back, and every message about the commit says what was read.
 """
 
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from readers.storage import layout
@@ -20,6 +21,7 @@ from seqcodecs.spec import Shard
 from .cleanup import clean_up, index_path, publish_history, publish_specs
 from .contents import CLAIM_SUFFIX, Contents, list_contents, parse_specs, path_in_split, shard_paths
 from .history import History, Origin, digest_specs
+from .widening import remember_widening
 
 NOTHING_COMMITTED = "Nothing is committed"
 
@@ -39,6 +41,8 @@ class Write:
     origin: Origin
     creates_output: bool = False  # The output folder did not exist.
     may_be_repeated: bool = True  # Running the command again after its commit changes nothing.
+    # Two runs of one command have the same work folder, so only this tells whose commit the history describes.
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 @dataclass(frozen=True)
@@ -86,15 +90,23 @@ def commit_change(write: Write, change: Change) -> dict[str, Spec]:
         contents = _publish_previous_commit(write, contents)
         if history != contents.history:
             publish_bytes(history.to_json(), output / layout.PENDING_HISTORY, write.work, durable=True)
+        # Readers ignore a journal if the output itself has a spec file, and find splits only by their spec files.
+        old_splits = contents.published_specs.keys()
+        needs_spec_files = "" in old_splits or old_splits != spec_texts.keys()
+        needs_removals = bool(old_splits - spec_texts.keys())
         if contents.specs != spec_texts:
             if contents.specs:  # Otherwise a power cut could take the new shards after the old ones were removed.
                 added_paths = [path_in_split(split, shard.path) for split, shard in change.added]
-                sync(output, [*added_paths, *map(index_path, added_paths)])
+                sync(output, [*added_paths, *map(index_path, added_paths), layout.PENDING_HISTORY])
             contents = _commit(write, contents, spec_texts)
+        try:
+            contents = _publish_specs(write, contents)
+        except TransientError as error:
+            raise committed_error(write, error, is_visible=not needs_spec_files) from None
         try:
             clean_up(output, replace(contents, history=history), write.work)
         except TransientError as error:
-            raise _committed_error(write, error) from None
+            raise committed_error(write, error, is_visible=not needs_removals) from None
     return specs
 
 
@@ -112,10 +124,10 @@ def roll_back(write: Write, error: BaseException | None, *, resumable: bool) -> 
         contents = list_contents(output, write.splits)
         if is_transient and contents.specs != write.specs_before:
             # Our own commit may have arrived late. Otherwise another writer's clean-up removed the files of this run.
-            is_ours = contents.history.work == write.work.name and contents.history.specs == digest_specs(
-                contents.specs
-            )
-            better_error = _committed_error(write, error) if is_ours else _other_writer_error(output)
+            if contents.history.write_id == write.id:
+                better_error = committed_error(write, error, is_visible=contents.specs == contents.published_specs)
+            else:
+                better_error = _other_writer_error(output)
         elif is_transient and resumable and contents.receipt_names(write.work):
             return not_committed(error, "; run this again to go on from the finished shards")
         if output.is_local or not contents.has_unconfirmed_commit:  # That commit may still arrive, and need its shards.
@@ -150,27 +162,37 @@ def _next_history(
     old_specs = {}
     with suppress(Error):  # An overwrite may replace a damaged spec.
         old_specs = parse_specs(write.output, contents.specs)
-    history = contents.history.with_kept(write.origin, shard_paths(old_specs), shard_paths(specs))
+    old_paths = shard_paths(old_specs) & contents.own_files.keys()
+    history = contents.history.with_kept(write.origin, old_paths, shard_paths(specs))
     if contents.specs != spec_texts:
         rows_before, rows = (sum(spec.rows or 0 for spec in by_split.values()) for by_split in (old_specs, specs))
         rows_removed = rows_before + change.rows_added - rows
         history = history.with_entry(write.origin, spec_texts, change.rows_added, rows_removed, rows)
-        history = replace(history, fingerprint=write.origin.fingerprint, work=write.work.name, records=change.records)
+        history = replace(
+            remember_widening(history, old_specs, specs),
+            fingerprint=write.origin.fingerprint,
+            work=write.work.name,
+            write_id=write.id,
+            records=change.records,
+        )
+    elif history != contents.history and history.specs != digest_specs(spec_texts):
+        history = replace(history, fingerprint="")  # Its last commit is not the one that wrote these specs.
     return history if history == contents.history else replace(history, specs=digest_specs(spec_texts))
 
 
 def _publish_previous_commit(write: Write, contents: Contents) -> Contents:
     """Publishes what a stopped run left in its journal and its pending history, because this commit replaces both."""
     make_folder(write.work, write.output)
-    publish_specs(write.output, contents, write.work)
+    contents = _publish_specs(write, contents)
     publish_history(write.output, contents, write.work)
+    return replace(contents, published_history=contents.history)
+
+
+def _publish_specs(write: Write, contents: Contents) -> Contents:
+    publish_specs(write.output, contents, write.work)
     new_spec_files = {path_in_split(split, layout.SPEC): len(text) for split, text in contents.specs.items()}
-    return replace(
-        contents,
-        published_specs=contents.published_specs | contents.specs,
-        published_history=contents.history,
-        own_files=contents.own_files | new_spec_files,
-    )
+    published_specs = contents.published_specs | contents.specs
+    return replace(contents, published_specs=published_specs, own_files=contents.own_files | new_spec_files)
 
 
 def _commit(write: Write, contents: Contents, spec_texts: dict[str, bytes]) -> Contents:
@@ -198,14 +220,16 @@ def _commit(write: Write, contents: Contents, spec_texts: dict[str, bytes]) -> C
         ) from None
     if stored == text:
         if failure and output.is_local:  # It is written, but may not be on the disk.
-            raise _committed_error(write, failure)
+            raise committed_error(write, failure, is_visible=file.name == layout.SPEC)
         return committed
     raise failure or TransientError(f"{file} was written, but the store returns other content for it")
 
 
-def _committed_error(write: Write, error: BaseException | None) -> CommitError:
+def committed_error(write: Write, error: BaseException | None, *, is_visible: bool) -> CommitError:
+    """Returns the error for a failure of the store after a commit. `is_visible` says that readers get the new data."""
     advice = "run this again to clean up" if write.may_be_repeated else "the next write cleans up"
-    return CommitError(f"{_as_sentence(error)} The new data is committed; {advice}")
+    caveat = "" if is_visible else ", but readers may not see it before the clean-up"
+    return CommitError(f"{_as_sentence(error)} The new data is committed{caveat}; {advice}")
 
 
 def _other_writer_error(output: Location) -> Error:

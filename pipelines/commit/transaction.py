@@ -16,6 +16,7 @@ from readers.storage.upload import require_bucket
 from readers.threads import parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
+from seqcodecs.plan import Plan, make_plan
 
 from ..job import transforms
 from ..job.contract import make_contract
@@ -25,7 +26,18 @@ from . import modes
 from .contents import list_contents, parse_specs
 from .fingerprints import Fingerprints, take_fingerprints
 from .history import Origin
-from .protocol import Change, Write, combine_splits, commit_change, mark_unfinished, not_committed, roll_back
+from .protocol import (
+    Change,
+    CommitError,
+    Write,
+    combine_splits,
+    commit_change,
+    committed_error,
+    mark_unfinished,
+    not_committed,
+    roll_back,
+)
+from .widening import find_former_schemas
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,9 @@ class Transaction:
     committed_records: str | None
     needs_writing: bool  # False if there is nothing to write. Then `commit` only cleans up and reports.
     input_partitions: frozenset[PartitionValues]  # The key=value folders of the input files.
+    # The schemas with which an append before a --widen would have encoded this input differently.
+    former_schemas: tuple[pa.Schema, ...] = ()
+    is_known_repeat: bool = False  # `check_former_appends` found that this input was appended before.
 
 
 def prepare(
@@ -88,6 +103,9 @@ def prepare(
     nothing_to_write = (already_committed and fingerprints.version is not None) or (
         options.mode == "ignore" and bool(contents.specs)
     )
+    former_schemas = []
+    if options.mode == "append" and any(spec.appends for spec in stored.values()) and not nothing_to_write:
+        former_schemas = find_former_schemas(contents.history, job.contract.spec, written_schema)
     return Transaction(
         job,
         Write(output, job.work, contents.specs, options.splits, origin, not contents.exists, may_be_repeated),
@@ -95,7 +113,22 @@ def prepare(
         committed_records=contents.history.records if already_committed else None,
         needs_writing=not nothing_to_write,
         input_partitions=frozenset(file.partition for file in files or ()),
+        former_schemas=tuple(former_schemas),
     )
+
+
+def check_former_appends(transaction: Transaction, encode_input: Callable[[Plan], Receipt]) -> Transaction:
+    """Returns a transaction that writes nothing, if this input was appended before the dataset's numbers were widened.
+
+    `encode_input` returns the number and the digest of the records that the input gives with a plan.
+    """
+    job = transaction.job
+    for schema in transaction.former_schemas:
+        total = encode_input(make_plan(schema, job.contract.spec.layout))
+        stored = parse_specs(job.output, transaction.write.specs_before)
+        if modes.is_repeated_append(stored, transaction.fingerprints.records(total)):
+            return replace(transaction, needs_writing=False, is_known_repeat=True)
+    return transaction
 
 
 @contextmanager
@@ -149,9 +182,7 @@ def commit(transaction: Transaction, receipts: Iterable[Receipt], *, rows: int |
     """Commits the shards of a conversion. `rows` is the number of input rows, if it is known."""
     job, write = transaction.job, transaction.write
     if not transaction.needs_writing:
-        if transaction.committed_records is None:
-            return combine_splits(parse_specs(job.output, write.specs_before))
-        return combine_splits(commit_change(write, Change()))
+        return combine_splits(_finish_without_writing(transaction))
     total = sum_receipts(receipts)
     _check_counts(total, rows)
     records = transaction.fingerprints.records(total)
@@ -165,7 +196,7 @@ def commit(transaction: Transaction, receipts: Iterable[Receipt], *, rows: int |
         specs = commit_change(write, Change())
     elif detects_repeats and modes.is_repeated_append(stored, records):
         specs = commit_change(write, Change())
-        warnings.warn(f"this input was already appended to {job.output}; nothing was added", stacklevel=2)
+        _warn_of_repeat(job)
     else:
         change = modes.plan_change(job, stored, total, (records,) if detects_repeats else ())
         specs = commit_change(write, replace(change, records=records))
@@ -189,6 +220,25 @@ def abort(transaction: Transaction, error: BaseException | None = None, *, resum
     return roll_back(transaction.write, error, resumable=resumable and transaction.fingerprints.version is not None)
 
 
+def _finish_without_writing(transaction: Transaction) -> dict[str, Spec]:
+    """Cleans up after an earlier run of the command, if there was one. Returns the spec of each split."""
+    write = transaction.write
+    if transaction.is_known_repeat:
+        _warn_of_repeat(transaction.job)
+    elif transaction.committed_records is None:
+        return parse_specs(write.output, write.specs_before)
+    try:
+        return commit_change(write, Change())
+    except CommitError:
+        raise
+    except TransientError as error:
+        raise committed_error(write, error, is_visible=False) from None
+
+
+def _warn_of_repeat(job: Job) -> None:
+    warnings.warn(f"this input was already appended to {job.output}; nothing was added", stacklevel=3)
+
+
 def _find_like(options: Options) -> tuple[str, Spec | None]:
     """Returns what error messages call the dataset of --like, and its spec."""
     if options.like is None or isinstance(options.like, Spec):
@@ -198,7 +248,7 @@ def _find_like(options: Options) -> tuple[str, Spec | None]:
 
 
 def _read_receipts(job: Job) -> list[Receipt]:
-    """Returns the receipts in the work folder whose shards all still exist."""
+    """Returns the receipts in the work folder whose shards are all still there."""
     if not any(name.endswith(".json") for name in job.work.list()):
         return []
     contents = list_contents(job.output, job.options.split)
@@ -206,7 +256,10 @@ def _read_receipts(job: Job) -> list[Receipt]:
     def read_receipt(name: str) -> Receipt | None:
         with suppress(ValueError, KeyError, TypeError):  # If a receipt is unreadable, its part is converted again.
             receipt = Receipt.from_json((job.work / name).read() or b"", job.contract.spec.plan)
-            return None if contents.first_missing_shard(receipt.shards) else receipt
+            if contents.first_missing_shard(receipt.shards):
+                return None
+            # A local shard was not synced, so after a power cut it may have its size but not its bytes.
+            return receipt if not job.output.is_local or modes.are_intact(job, receipt.shards) else None
         return None
 
     return [receipt for receipt in parallel_map(read_receipt, contents.receipt_names(job.work)) if receipt]

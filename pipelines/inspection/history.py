@@ -8,7 +8,7 @@ from readers.storage import layout
 from readers.storage.locations import locate
 from seqcodecs import Error
 
-from ..commit.contents import list_contents, parse_specs
+from ..commit.contents import find_split_parent, list_contents, parse_specs
 from ..commit.history import Entry, digest_specs
 from ..reporting import pluralize
 from .text import printable
@@ -22,8 +22,8 @@ def print_history(path: str, *, as_json: bool) -> None:
     contents = None if folder.info().is_file else list_contents(folder)
     if not contents or not contents.specs:
         raise Error(f"{folder} is not the folder of a converted dataset: it has no {layout.SPEC}, and no splits")
-    if any(spec.split == folder.name for spec in parse_specs(folder, contents.specs).values() if "" in contents.specs):
-        folder = folder.parent
+    if "" in contents.specs and (parent := find_split_parent(folder, parse_specs(folder, contents.specs)[""])):
+        folder = parent
         contents = list_contents(folder)
     history = contents.history
     if as_json:
@@ -34,7 +34,7 @@ def print_history(path: str, *, as_json: bool) -> None:
         duration = str(timedelta(seconds=round(history.keep_seconds))).removesuffix(", 0:00:00")
         print(f"Replaced shards are kept for {duration}; now kept: {pluralize(len(history.kept), 'shard')}.")
     for entry in history.commits:
-        print("", *map(printable, _format_entry(entry)), sep="\n")
+        print("", *_format_entry(entry), sep="\n")
     if not history.commits or history.commits[-1].specs != digest_specs(contents.specs):
         print("\nThe current spec was written by hand, or by a version of seqrecords that kept no history.")
 
@@ -42,10 +42,10 @@ def print_history(path: str, *, as_json: bool) -> None:
 def _format_entry(entry: Entry) -> list[str]:
     digests = [f"{split} {digest[:_DIGEST_CHARACTERS]}".strip() for split, digest in entry.specs.items()]
     lines = [
-        f"{entry.time}  {entry.command}",
+        f"{entry.time}  {printable(entry.command)}",
         f"  rows:     {entry.rows_added:,} added, {entry.rows_removed:,} removed, {entry.rows:,} in all",
-        *(f"  source:   {source}" for source in entry.sources),
+        *(f"  source:   {printable(source)}" for source in entry.sources),
         f"  spec:     {', '.join(digests)}",
         f"  version:  {entry.version}",
     ]
-    return [*lines, f"  note:     {entry.note}"] if entry.note else lines
+    return [*lines, f"  note:     {printable(entry.note)}"] if entry.note else lines

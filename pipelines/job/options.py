@@ -70,13 +70,16 @@ def _parse_size(value: Any) -> int:
 def _parse_duration(value: Any) -> float:
     """Returns a number of seconds."""
     if isinstance(value, timedelta) and value >= timedelta(0):
-        return value.total_seconds()
+        return min(value, timedelta(timedelta.max.days)).total_seconds()  # A float would round the maximum up.
     if str(value) == "0":
         return 0
     match = _DURATION.fullmatch(value) if isinstance(value, str) else None
     if not match:
         raise ValueError(f"{value!r} is not a duration such as 7d, 12h or 30m, or 0")
-    return float(match[1]) * _UNIT_SECONDS[match[2]]
+    seconds = float(match[1]) * _UNIT_SECONDS[match[2]]
+    if seconds >= timedelta.max.total_seconds():
+        raise ValueError(f"{value} is too long")
+    return seconds
 
 
 def _parse_text(value: Any) -> str:

@@ -96,9 +96,11 @@ def _parse_condition(condition: str, keys: pa.Schema) -> pc.Expression:
     compare = _OPERATORS[symbol]
     if text == partitions.NULL and compare in (operator.eq, operator.ne):
         return pc.field(name).is_null() if compare is operator.eq else pc.field(name).is_valid()
-    # An empty shell variable, or a typo such as =<, would otherwise be compared as text, and could match everything.
-    if (not text and compare is not operator.eq) or text.startswith(("<", ">", " ")) or text == partitions.NULL:
-        raise UsageError(f"{condition!r} has no valid value after {symbol}")
+    if text == partitions.NULL or _looks_like_a_mistake(symbol, text):
+        raise UsageError(
+            f"{condition!r} has no valid value after {symbol}. Write each condition as an argument of its own, with no"
+            f" quotes around the value. {name}==VALUE takes any value as it is"
+        )
     type_ = arrow_types.plain(keys.field(name).type)
     try:
         (value,) = partitions.cast_values([text], pa.string() if type_ == pa.string_view() else type_)
@@ -107,3 +109,15 @@ def _parse_condition(condition: str, keys: pa.Schema) -> pc.Expression:
             f"in {condition!r}, {text!r} is not a value of type {arrow_types.format_type(type_)}"
         ) from None
     return compare(pc.field(name), value)
+
+
+def _looks_like_a_mistake(symbol: str, text: str) -> bool:
+    """Detects an empty shell variable, a typo such as =< or !==, quotes, and two conditions in one argument.
+
+    Each would otherwise be compared as text, and could match every partition.
+    """
+    if symbol == "==":
+        return False
+    if text.startswith(("<", ">", " ", "'", '"')):
+        return True
+    return symbol != "=" and (not text or text.endswith(" ") or any(character in text for character in "<>="))

@@ -8,7 +8,7 @@ from readers.storage import layout
 from readers.storage.locations import PathLike, locate
 from seqcodecs import Error, Spec
 
-from ..commit.contents import list_contents, parse_specs
+from ..commit.contents import find_split_parent, list_contents, parse_specs
 from ..commit.history import Origin
 from ..commit.protocol import Change, Write, commit_change, mark_unfinished, roll_back
 from ..commit.transaction import before_writing
@@ -44,8 +44,8 @@ def open_rewrite(path: PathLike, options: Options) -> Rewrite:
     specs = parse_specs(output, contents.specs)
     if not specs:
         raise Error(f"{output} is not the folder of a converted dataset: it has no {layout.SPEC}, and no splits")
-    if "" in specs and specs[""].split == output.name:
-        raise Error(f"{output} is one split, and all splits change together; name {output.parent} instead")
+    if "" in specs and (parent := find_split_parent(output, specs[""])):
+        raise Error(f"{output} is one split, and all splits change together; name {parent} instead")
     origin = Origin("", note=options.note, keep_seconds=options.keep)
     work = output / layout.WORK / uuid.uuid4().hex[:24]
     is_clean = (

@@ -112,7 +112,7 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     fragments = [fragment for fragment, _ in row_groups]
     # Only the selected columns count. Adding 1 keeps every size above 0.
     sizes = [int(size * parquet.column_fraction) + 1 for _, size in row_groups]
-    sources = [location.path if location.is_local else str(location) for location in locations]
+    sources = list(dict.fromkeys(location.path if location.is_local else str(location) for location in locations))
     return Input(parquet.schema, fragments, sizes, [footer.file for footer in parquet.footers], sources)
 
 

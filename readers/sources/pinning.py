@@ -5,6 +5,7 @@ from posixpath import basename
 
 from readers.sources.discovery import StoredDataset
 from readers.storage import layout
+from readers.storage.locations import Location
 from readers.threads import parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.spec import Shard
@@ -24,19 +25,25 @@ def find_pinned_shards(pinned: Spec, datasets: list[StoredDataset]) -> tuple[lis
     replaced = [_without_split(shard) for shard in pinned.shards if basename(shard.path) not in current_names]
 
     selected = []
-    missing = {basename(shard.path) for shard in replaced}
+    missing = replaced
     for dataset in datasets:
-        kept = _find_kept(dataset, replaced) if replaced else []
-        missing -= {basename(shard.path) for shard in kept}
+        kept = _find_kept(dataset.folder, missing)
+        missing = _without(missing, kept)
         if kept and not dataset.prefixes:
             raise Error(f"a later write replaced shards of the given spec; to read them, load {dataset.folder} itself")
         shards = [shard for shard in dataset.shards if basename(shard.path) in positions]
         shards += [shard for shard in kept if shard.path.startswith(dataset.prefixes)]
         selected += [(dataset, shard) for shard in sorted(shards, key=lambda shard: positions[basename(shard.path)])]
+    for former_folder in _find_former_folders(datasets) if missing else ():
+        kept = _find_kept(former_folder, missing)
+        missing = _without(missing, kept)
+        selected += [(replace(datasets[0], folder=former_folder), shard) for shard in kept]
+        selected.sort(key=lambda dataset_and_shard: positions[basename(dataset_and_shard[1].path)])
     if missing:
         raise Error(
-            f"the given spec lists the shard {min(missing)}, which {folder} does not have: it is another dataset's"
-            " spec, or the data was overwritten. Writes with --keep leave replaced shards readable for a while"
+            f"the given spec lists the shard {basename(missing[0].path)}, which {folder} does not have: it is another"
+            " dataset's spec, or the data was overwritten. Writes with --keep leave replaced shards readable for a"
+            " while"
         )
     return selected, bool(replaced)
 
@@ -47,18 +54,43 @@ def _without_split(shard: Shard) -> Shard:
     return replace(shard, path="/".join([*(folder for folder in folders if "=" in folder), name]))
 
 
-def _find_kept(dataset: StoredDataset, replaced: list[Shard]) -> list[Shard]:
-    """Returns the replaced shards that the dataset's folder still has."""
+def _without(shards: list[Shard], others: list[Shard]) -> list[Shard]:
+    excluded = set(others)
+    return [shard for shard in shards if shard not in excluded]
+
+
+def _find_former_folders(datasets: list[StoredDataset]) -> list[Location]:
+    """Returns the folders that may have held a dataset before an overwrite changed the splits.
+
+    Those belong to no current split, so they count only if the user asked for all splits of the output folder.
+    """
+    if any(dataset.prefixes != ("",) for dataset in datasets):
+        return []
+    requested = {dataset.folder for dataset in datasets}
+    outputs = (
+        dataset.folder.parent if dataset.spec.split == dataset.folder.name else dataset.folder for dataset in datasets
+    )
+    former_folders = []
+    for output in dict.fromkeys(outputs):
+        names = [name for name, info in output.list(recursive=False).items() if not info.is_file]
+        folders = [output, *(output / name for name in names if "=" not in name and name[0] not in "._")]
+        others = [folder for folder in folders if folder not in requested]
+        if not any(layout.read_spec(folder) for folder in others):
+            former_folders += others
+    return former_folders
+
+
+def _find_kept(folder: Location, replaced: list[Shard]) -> list[Shard]:
+    """Returns the replaced shards that a dataset's folder still has."""
 
     def not_in_kept_folder(shards: list[Shard]) -> list[Shard]:
-        sizes = {f"{layout.KEPT}/{name}": info.size for name, info in (dataset.folder / layout.KEPT).list().items()}
+        if not shards:
+            return []
+        sizes = {f"{layout.KEPT}/{name}": info.size for name, info in (folder / layout.KEPT).list().items()}
         return [shard for shard in shards if sizes.get(layout.kept_path(shard.path)) != shard.bytes]
 
     # A write that is running, or was stopped, may not have moved them yet. It may also do so between these checks.
     elsewhere = not_in_kept_folder(replaced)
-    in_place = parallel_map(
-        lambda shard: (dataset.folder / shard.path).exists(), elsewhere, dataset.folder.max_requests
-    )
+    in_place = parallel_map(lambda shard: (folder / shard.path).exists(), elsewhere, folder.max_requests)
     absent = [shard for shard, exists in zip(elsewhere, in_place, strict=True) if not exists]
-    missing = set(not_in_kept_folder(absent)) if absent else set()
-    return [shard for shard in replaced if shard not in missing]
+    return _without(replaced, not_in_kept_folder(absent))

@@ -4,6 +4,7 @@ import io
 import json
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from posixpath import basename, dirname
 from unittest import mock
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ import pipelines
 import readers
 from pipelines import describe
 from pipelines.tasks import run
+from readers.storage import layout
 from readers.storage.locations import locate
 from readers.storage.upload import make_folder, publish_bytes
 from seqcodecs import Error
@@ -59,6 +61,22 @@ def tree(folder):
     (top,) = locate([folder])
     entries = {path: info for path, info in top.list().items() if path != "_history.json"}
     return {path: (top / path).read() if info.is_file else None for path, info in entries.items()}
+
+
+def files(folder):
+    """Works like `tree`, but leaves out folders, which an object store shows only if they have a marker or a file."""
+    return {path: data for path, data in tree(folder).items() if data is not None}
+
+
+def assert_globs_are_right(folder):
+    """Checks that wherever there is a _SUCCESS, the globs for shards below it find exactly the committed shards."""
+    (top,) = locate([folder])
+    paths = [path for path, info in top.list().items() if info.is_file]
+    for dataset in (dirname(path) for path in paths if basename(path) == "_SUCCESS"):
+        names = [basename(path) for path in paths if path.startswith(f"{dataset}/" if dataset else "")]
+        specs = [dirname(path) for path in paths if basename(path) == "_spec.json" and dataset in ("", dirname(path))]
+        committed = [basename(shard.path) for split in specs for shard in layout.read_spec(top / split).shards]
+        assert sorted(name for name in names if name.startswith("part-") or ".tfrecord" in name) == sorted(committed)
 
 
 def history(folder):

@@ -19,8 +19,10 @@ from unittest import mock
 import pytest
 from pyarrow import fs
 
-import pipelines
 from pipelines import conversion
+from pipelines.job.options import make_options
+from pipelines.maintenance.compaction import compact
+from pipelines.maintenance.partitions import drop
 from pipelines.tasks import run
 from readers.storage import upload
 from readers.storage.locations import locate
@@ -94,11 +96,12 @@ def _convert(request):
 
 def run_command(source, output, options):
     """Converts `source`. If that is "drop" or "compact", runs this command instead."""
+    if source not in ("drop", "compact"):
+        return convert(source, output, workers=1, **options)
+    options = options | {"quiet": True}
     if source == "drop":
-        return pipelines.drop_partitions(output, **options)
-    if source == "compact":
-        return pipelines.compact_shards(output, **options)
-    return convert(source, output, workers=1, **options)
+        return drop(output, options.pop("where"), make_options(options))
+    return compact(output, make_options(options))
 
 
 def _serve():
