@@ -46,7 +46,7 @@ class Contents:
     history: History
     published_history: History  # The content of the history file. It can be older than `history`.
     has_unconfirmed_commit: bool  # A run began to commit specs that are not the current ones.
-    work_folders: set[str] | None  # The names of the jobs' work folders, or None if there is no folder for them.
+    work_folders: set[str] | None  # The names of the jobs' work folders, or None if no run has left any work.
     exists: bool
 
     def receipt_names(self, work: Location) -> list[str]:
@@ -116,6 +116,8 @@ def list_contents(output: Location, splits_being_written: Collection[str] = ()) 
     unknown_files = sorted(path for path in other_files if basename(path)[0] != ".")
     own_folders = [path for path in listing if path not in sizes and is_own(f"{path}/", _OWN_FOLDER)]
     work_folders = {match[1] for path in listing if (match := _JOB_FOLDER.fullmatch(path))}
+    # A file such as .DS_Store keeps the folder for work files from being removed, though every clean-up has ended.
+    has_only_other_files = not work_files and any(path.startswith(f"{layout.WORK}/") for path in other_files)
     return Contents(
         specs=specs,
         published_specs=published_specs,
@@ -126,7 +128,7 @@ def list_contents(output: Location, splits_being_written: Collection[str] = ()) 
         history=history,
         published_history=published_history,
         has_unconfirmed_commit=pending is not None and not is_pending_committed,
-        work_folders=work_folders if layout.WORK in listing else None,
+        work_folders=work_folders if layout.WORK in listing and not has_only_other_files else None,
         exists=exists,
     )
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from posixpath import basename, dirname
 
 from readers.storage import layout, partitions
+from readers.storage.delete import is_behind_link
 from readers.storage.locations import Location, MissingFileError
 from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from seqcodecs import Error, Spec
@@ -39,6 +40,11 @@ def check_writable(output: Location, contents: Contents, options: Options, *, al
             f"{output} holds files that seqrecords did not write, such as {contents.unknown_files[0]}; choose another"
             " folder"
         )
+    for split in sorted(contents.specs.keys() - set(options.splits)) if options.mode == "overwrite" else ():
+        if split and is_behind_link(output, f"{split}/{layout.SPEC}"):  # Its old rows would load with the new ones.
+            raise Error(
+                f"the split {output / split} is a link, so an overwrite cannot remove it; remove the link first"
+            )
     shards = [path for path in contents.own_files if layout.SHARD.fullmatch(basename(path))]
     if shards and not contents.specs and not contents.work_files and options.mode != "overwrite":
         raise Error(

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pipelines import compact_shards, drop_partitions, verify
+from seqcodecs import Error
 from tests.helpers.converting import convert, ids, rows
 from tests.services.killing import run_command
 
@@ -72,6 +73,14 @@ def test_a_link_to_another_datasets_partition_leaves_that_dataset_whole():
     with pytest.warns(UserWarning, match="is behind a link"):
         convert(rows(8, 12), "out", mode="overwrite")
     assert ids("theirs") == [4, 5, 6, 7]
+
+
+def test_an_overwrite_that_would_have_to_remove_a_linked_split_is_refused(other_disk):
+    convert(rows(0, 20), "out", **SPLIT)
+    os.symlink(shutil.move("out/eval", other_disk), "out/eval")
+    with pytest.raises(Error, match="the split out/eval is a link"):
+        convert(rows(20, 40), "out", mode="overwrite", split={"train": 0.5, "test": 0.5}, split_by="id")
+    assert sorted(ids("out")) == list(range(20))
 
 
 @pytest.mark.parametrize("layout", [{}, SPLIT], ids=["whole", "split"])

@@ -164,6 +164,15 @@ def test_the_daily_command_mends_a_damaged_or_missing_shard(damage, compression)
     assert intact.exists()
 
 
+def test_a_hidden_file_among_the_work_files_is_not_taken_for_an_unfinished_run():
+    convert(source := parquet("in.parquet", rows(0, 8)), "out", **DAILY)
+    os.mkdir("out/_work")
+    Path("out/_work/.DS_Store").touch()
+    shutil.rmtree("out/day=a")
+    convert(source, "out", **DAILY)
+    assert sorted(ids("out")) == list(range(8))
+
+
 NARROW = {
     "id": pa.array([1, 2], pa.int32()),
     "weight": pa.array([0.1, 0.2], pa.float32()),

@@ -1,0 +1,103 @@
+"""A history, kept shards, pins and resume states of version 2 that a release saved still work.
+
+tests/golden/history/records is the result of `write_dataset`. Its pin.json is the spec after the two appends, and
+pinned_state.json is a state of `pinned_batches`. tests/golden/states/states_v2.json has a state of version 2 for each
+source and run of states.json.
+"""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+import pipelines
+import readers
+from pipelines import verify
+from seqcodecs import Error
+from tests import test_golden_states as states
+from tests.helpers.converting import convert, history, ids, rows, tree
+from tests.helpers.training import ids_of
+
+GOLDEN = Path(__file__).parent / "golden/history"
+WRITTEN_SECONDS = 1_790_000_000
+DAY_SECONDS = 86400
+PINNED_IDS = [0, 2, 1, 3, 4, 6, 5, 7]
+
+
+def table(start, weight_type, days="ab"):
+    return rows(start, start + 4, days).append_column("weight", pa.array([0.1] * 4, weight_type))
+
+
+def write_dataset(output):
+    """Returns the pin."""
+    convert(table(0, pa.float32()), output, mode="append", partition_by="day", keep="7d", note="the first day")
+    pin = convert(table(4, pa.float32()), output, mode="append")
+    pipelines.compact_shards(output)
+    convert(table(8, pa.float64(), "c"), output, mode="overwrite-partitions", widen=True)
+    pipelines.drop_partitions(output, where="day<b")
+    return pin
+
+
+def pinned_batches(**options):
+    return readers.load(GOLDEN / "records", spec=GOLDEN / "pin.json").shuffle(7).batches(2, **options)
+
+
+@pytest.fixture(autouse=True)
+def at_the_time_of_writing(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: WRITTEN_SECONDS)
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(GOLDEN / "records", tmp_path / "records")
+
+
+def test_the_dataset_its_pin_and_its_history_open():
+    assert ids(GOLDEN / "records") == [1, 3, 5, 7, 8, 9, 10, 11]
+    assert ids(GOLDEN / "records", spec=GOLDEN / "pin.json") == PINNED_IDS
+    assert verify.main([str(GOLDEN / "records")]) == 0
+    assert history(GOLDEN / "records") == json.loads((GOLDEN / "records/_history.json").read_text())["commits"]
+
+
+def test_a_pinned_state_resumes_on_kept_shards():
+    saved = json.loads((GOLDEN / "pinned_state.json").read_text())
+    assert ids_of(pinned_batches(start=saved["state"])) == saved["ids"][1:]
+
+
+def test_the_same_commands_give_the_golden_bytes(tmp_path):
+    def commits(folder):
+        return [entry | {"version": None} for entry in history(folder)]
+
+    assert write_dataset(tmp_path).to_json() == (GOLDEN / "pin.json").read_text()
+    assert tree(tmp_path) == tree(GOLDEN / "records")
+    assert commits(tmp_path) == commits(GOLDEN / "records")
+
+
+def test_an_append_from_before_the_widening_is_a_repeat(copy):
+    with pytest.warns(UserWarning, match="already appended"):
+        convert(table(0, pa.float32()), copy, mode="append")
+    assert tree(copy) == tree(GOLDEN / "records")
+
+
+def test_a_later_write_continues_the_history_and_keeps_shards_until_they_expire(copy, monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: WRITTEN_SECONDS + 6 * DAY_SECONDS)
+    convert(table(12, pa.float64()), copy, mode="overwrite")
+    assert ids(copy, spec=GOLDEN / "pin.json") == PINNED_IDS
+    assert history(copy)[:-1] == history(GOLDEN / "records")
+    monkeypatch.setattr(time, "time", lambda: WRITTEN_SECONDS + 8 * DAY_SECONDS)
+    pipelines.compact_shards(copy)
+    assert len(list(copy.glob("_kept/*"))) == 2
+
+
+@pytest.mark.parametrize("source", states.SOURCES)
+def test_a_state_of_version_2_resumes_in_the_saved_order_and_only_on_its_data(source):
+    orders = json.loads((states.GOLDEN / "states.json").read_text())[source]
+    saved = json.loads((states.GOLDEN / "states_v2.json").read_text())[source]
+    for run, state in saved.items():
+        assert ids_of(states.batches_of(source, run, start=state)) == orders[run]["ids"][states.STEP :]
+    for other in states.SOURCES.keys() - {source}:
+        with pytest.raises(Error, match="the data has changed"):
+            states.batches_of(other, "shuffled", start=saved["shuffled"])
