@@ -187,13 +187,17 @@ class ThreadGroup:
         return self
 
     def __exit__(self, *_: object) -> None:
+        _join_briefly(self.cancel())
+
+    def cancel(self) -> list[threading.Thread]:
+        """Tells the threads to stop, and returns them."""
         stages, self._stages = self._stages, []
         if self._scope.pid != os.getpid():  # The threads, and any locks that they hold, belong to the parent.
-            return
+            return []
         self._scope.cancelled = True
         for stage in stages:
             stage.stop()
-        _join_briefly(thread for stage in stages for thread in stage.threads)
+        return [thread for stage in stages for thread in stage.threads]
 
 
 class _Stage(Generic[T]):
@@ -259,7 +263,6 @@ def _guard_stop_iteration(work_item: Callable[[], T]) -> Callable[[], T]:
 
 
 @atexit.register
-def _stop_all() -> None:
+def stop_all() -> None:
     """Stops all threads at exit. Otherwise Python kills them, which crashes those that are in native code."""
-    for thread_group in list(_thread_groups):
-        thread_group.__exit__()
+    _join_briefly([thread for thread_group in list(_thread_groups) for thread in thread_group.cancel()])

@@ -1,7 +1,7 @@
 """Finds the files of a source, and detects whether they are converted datasets, other TFRecords or Parquet."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -164,7 +164,20 @@ def _group_by_dataset(
         spec = specs[root]
         assert spec is not None
         datasets.append(_select_shards(root, spec, files, requested, entire=root in entire_datasets))
-    return datasets, other_files
+    return _merge_aliases(datasets), other_files
+
+
+def _merge_aliases(datasets: list[StoredDataset]) -> list[StoredDataset]:
+    """Merges the datasets that are one folder, reached through different links, so that no shard is read twice."""
+    merged: dict[tuple[Location, partitions.PartitionValues], StoredDataset] = {}
+    for dataset in datasets:
+        key = (dataset.folder.resolved(), dataset.partition)
+        if first := merged.get(key):
+            selected = {*first.shards, *dataset.shards}
+            shards = tuple(shard for shard in first.spec.shards if shard in selected)
+            dataset = replace(first, shards=shards, prefixes=first.prefixes + dataset.prefixes)
+        merged[key] = dataset
+    return list(merged.values())
 
 
 def _select_shards(

@@ -70,19 +70,32 @@ class Cache:
     def _store(self, data: bytes, descriptor: int, path: Path) -> None:
         """Writes the locked partial file, and renames it to `path`. Raises OSError if there is no room."""
         size = len(data) + _CHECKSUM_BYTES
+        partial_path = path.with_suffix(".partial")
         with self._usage() as usage:
+            with suppress(FileNotFoundError):
+                path.unlink()
+                self._evictable = None  # That entry was damaged. Only a new scan can tell how much room it had.
             growth = _disk_bytes(size) - _disk_bytes(os.fstat(descriptor).st_size)
-            has_room = self._make_room(usage, growth)
-            if has_room:
-                usage.bytes += growth
-                usage.save()  # If this process is killed now, the usage is too high, but never too low.
+            if not self._make_room(usage, growth):
+                raise OSError("the cache is full")
+            usage.add(growth)  # If this process is killed now, the usage is too high, but never too low.
+            try:
                 os.ftruncate(descriptor, size)
-        if not has_room:
-            raise OSError("the cache is full")
-        with open(descriptor, "wb", closefd=False) as file:
-            file.write(data)
-            file.write(_checksum(path, data))
-        os.replace(path.with_suffix(".partial"), path)
+            except OSError:
+                usage.add(-growth)
+                raise
+        try:
+            with open(descriptor, "wb", closefd=False) as file:
+                file.write(data)
+                file.write(_checksum(path, data))
+            os.replace(partial_path, path)
+        except OSError:
+            # Otherwise each failure on a full disk would use up some of `max_bytes`.
+            with self._usage() as usage:
+                reserved = _disk_bytes(os.fstat(descriptor).st_size)
+                os.truncate(descriptor, 0)
+                usage.add(-reserved)
+            raise
         _mark_used(path)
 
     def _make_room(self, usage: "_Usage", needed: int) -> bool:
@@ -143,6 +156,10 @@ class _Usage:
     path: Path
     descriptor: int
     bytes: int
+
+    def add(self, growth: int) -> None:
+        self.bytes += growth
+        self.save()
 
     def save(self) -> None:
         data = max(self.bytes, 0).to_bytes(_USAGE_BYTES, "little")

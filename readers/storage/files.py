@@ -148,11 +148,11 @@ class Prefetcher:
             fetch = planned.fetches[index] if index >= 0 and start < planned.fetches[index].range.stop else None
             end = min(stop, fetch.range.stop) if fetch else stop
             if fetch and fetch.result:
-                threads.wait_for_any([fetch.result])
-                data = fetch.result.result()
-                chunks.append(memoryview(data)[start - fetch.range.start : end - fetch.range.start])
-            else:
-                chunks.append(planned.plan.fetch(start, end))
+                result, offset = fetch.result, fetch.range.start
+            else:  # This may be a thread of pyarrow's, which has no scope and so would never be cancelled.
+                result, offset = self._scope.submit(partial(planned.plan.fetch, start, end)), start
+            threads.wait_for_any([result])
+            chunks.append(memoryview(result.result())[start - offset : end - offset])
             if fetch:
                 self._count_read(fetch, end - start)
                 self._start_fetches()

@@ -53,12 +53,14 @@ def _accepts_appends(folder: str) -> bool:
 
 def _spool_prefix(work: Location) -> str:
     """Returns a file name prefix that is the same for all conversions into one output."""
-    return f"seqrecords-{hashlib.sha256(os.fsencode(str(work.parent))).hexdigest()[:16]}-"
+    # Two different local folders may have been named by the same relative path.
+    output = work.parent.path if work.is_local else str(work.parent)
+    return f"seqrecords-{hashlib.sha256(os.fsencode(output)).hexdigest()[:16]}-"
 
 
 def discard_spools(work: Location) -> None:
     """Deletes the spools that killed conversions left in this machine's temporary folder."""
-    if not work.is_local:
+    with suppress(OSError):  # A conversion to a local folder may need no temporary folder, and so may have none.
         for spool in glob.glob(f"{_spool_prefix(work)}*.tmp", root_dir=tempfile.gettempdir()):
             discard(os.path.join(tempfile.gettempdir(), spool))
 

@@ -1,19 +1,20 @@
 """The clients that use pyarrow's file systems: for S3, Azure and HDFS, and for a file system that the user passes."""
 
-import ctypes
 import posixpath
 import re
 import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
 
+from readers.storage.stores import azure_pool
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
-from readers.storage.stores.process import native_request
+from readers.storage.stores.process import keep_forever, native_request, prepare_java, require_free_lock
 
 _MAX_CACHED_HANDLES = 4096
 _MAX_S3_COPY_BYTES = 5_000_000_000
@@ -42,8 +43,6 @@ def _request() -> Iterator[None]:
         if "AWS Error NO_SUCH_BUCKET" in str(error):
             raise FileNotFoundError("the bucket does not exist") from None
         raise
-    except (pa.ArrowCancelled, pa.ArrowCapacityError) as error:  # Google's client reports some outages with these.
-        raise OSError(str(error)) from None
 
 
 class FileSystemClient:
@@ -139,6 +138,11 @@ class HdfsClient(FileSystemClient):
                 raise
             return []
 
+    def read_all(self, path: str) -> bytes:
+        if not self._exists(path):  # Opening a missing file would print a Java stack trace.
+            raise FileNotFoundError(path)
+        return super().read_all(path)
+
     def delete(self, path: str) -> None:
         try:
             super().delete(path)
@@ -199,6 +203,25 @@ class ObjectClient(FileSystemClient):
         """Does nothing, because a key needs no folder."""
 
 
+class AzureClient(ObjectClient):
+    """A client for Azure. It tells `azure_pool` of its replies."""
+
+    def __init__(self, filesystem: fs.FileSystem) -> None:
+        settings = settings_of(filesystem)
+        azure_pool.prepare([settings["blob_storage_authority"], settings["dfs_storage_authority"]])
+        super().__init__(filesystem)
+
+    def info(self, path: str) -> fs.FileInfo:
+        info = super().info(path)
+        azure_pool.note_reply(partial(self.info, path))
+        return info
+
+    def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
+        result = super().read(path, start, length, expected)
+        azure_pool.note_reply(partial(self.info, path))
+        return result
+
+
 def _read_range(file: pa.NativeFile, start: int, length: int) -> bytes:
     length = min(length, file.size() - start)
     return file.read_at(length, start) if length > 0 else b""
@@ -214,25 +237,28 @@ def _upload(filesystem: fs.FileSystem, spool: str, path: str) -> None:
             stream.close()
         except BaseException:
             # pyarrow cannot abort an upload. Freeing the stream would close it, and publish what it has by then.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(stream))
+            keep_forever(stream)
             raise
 
 
 def wrap(filesystem: fs.FileSystem) -> FileSystemClient:
     """Returns the client for one of pyarrow's file systems."""
-    if filesystem.type_name in ("s3", "abfs"):
+    if filesystem.type_name == "abfs":
+        return AzureClient(filesystem)
+    if filesystem.type_name == "s3":
         return ObjectClient(filesystem)
     return HdfsClient(filesystem) if filesystem.type_name == "hdfs" else FileSystemClient(filesystem)
 
 
 def settings_of(filesystem: fs.FileSystem) -> dict[str, Any]:
-    """Returns the arguments with which pyarrow's client for S3 or GCS was made."""
+    """Returns the arguments with which pyarrow's client for an object store was made."""
     _, (settings,) = filesystem.__reduce__()
     return settings
 
 
 def connect_to_s3(settings: dict[str, Any]) -> ObjectClient:
     """Returns a client that leaves retries to seqrecords, and sends a small file in one request."""
+    require_free_lock()
     settings = settings | {"retry_strategy": fs.AwsStandardS3RetryStrategy(max_attempts=1), "background_writes": True}
     if "allow_delayed_open" in settings:  # Older versions of pyarrow do not have it.
         settings["allow_delayed_open"] = True
@@ -252,8 +278,12 @@ def connect_to_s3(settings: dict[str, Any]) -> ObjectClient:
 @_request()
 def parse_url(url: str) -> tuple[fs.FileSystem, str]:
     """Returns pyarrow's file system for a URL, and the path that the URL names there."""
+    if url.startswith(("hdfs:", "viewfs:")):
+        prepare_java()
     if url.startswith("hdfs:///"):  # `from_uri` cannot use the cluster that Hadoop's configuration names.
         return fs.HadoopFileSystem("default"), "/"
+    if url.startswith("s3:"):
+        require_free_lock()
     return fs.FileSystem.from_uri(url)
 
 

@@ -8,6 +8,10 @@ MAX_REQUESTS = 64
 """How many requests a reader sends to a remote store at the same time."""
 
 
+class BadRequestError(OSError):
+    """The store said that a request is not valid, so sending it again cannot help."""
+
+
 class Stamp(NamedTuple):
     """Identifies the content that a file had at one moment."""
 

@@ -22,11 +22,12 @@ from google.auth.transport.requests import AuthorizedSession
 from google.oauth2.credentials import Credentials
 from pyarrow import fs
 
-from readers.storage.stores.client import MAX_REQUESTS, Stamp
+from readers.storage.stores.client import MAX_REQUESTS, BadRequestError, Stamp
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _TIMEOUT_SECONDS = 30  # A request fails when nothing is sent or received for this long.
 _ADVICE = "check GOOGLE_APPLICATION_CREDENTIALS, or the account of this machine"
+_ANONYMOUS_ADVICE = "check that the bucket is public, because no credentials were sent"
 _RANGE_NOT_SATISFIABLE = 416
 
 
@@ -35,9 +36,12 @@ class GcsClient:
 
     def __init__(self, settings: dict[str, Any]) -> None:
         emulator = os.environ.get("CLOUD_STORAGE_EMULATOR_ENDPOINT")  # Google's C++ client reads it too.
-        host = settings["endpoint_override"] or "storage.googleapis.com"
-        self._endpoint = emulator or f"{settings['scheme'] or 'https'}://{host}"
-        self._session = AuthorizedSession(credentials.AnonymousCredentials() if emulator else _credentials(settings))
+        self._endpoint = emulator or _endpoint(settings)
+        found = credentials.AnonymousCredentials() if emulator else _credentials(settings)
+        is_anonymous = isinstance(found, credentials.AnonymousCredentials)
+        self._advice = _ANONYMOUS_ADVICE if is_anonymous else _ADVICE
+        # After a 401, the session renews its token. Without credentials, that would only hide the store's answer.
+        self._session = AuthorizedSession(found, refresh_status_codes=() if is_anonymous else (401,))
         self._session.mount(self._endpoint, requests.adapters.HTTPAdapter(pool_maxsize=2 * MAX_REQUESTS))
 
     def info(self, path: str) -> fs.FileInfo:
@@ -131,7 +135,7 @@ class GcsClient:
         except exceptions.GoogleAuthError as error:
             if error.retryable or isinstance(error.__cause__ or error, exceptions.TransportError):
                 raise OSError(str(error)) from None
-            raise PermissionError(f"access was denied; {_ADVICE} ({error})") from None
+            raise PermissionError(f"access was denied; {self._advice} ({error})") from None
         if response.ok or response.status_code == _RANGE_NOT_SATISFIABLE:
             return response
         cause = f"HTTP {response.status_code} {response.reason}"
@@ -140,12 +144,21 @@ class GcsClient:
         if response.status_code == 404:
             raise FileNotFoundError(cause)
         if response.status_code in (401, 403):
-            raise PermissionError(f"access was denied; {_ADVICE} ({cause})")
-        raise OSError(cause)
+            raise PermissionError(f"access was denied; {self._advice} ({cause})")
+        raise BadRequestError(cause) if response.status_code == 400 else OSError(cause)
+
+
+def _endpoint(settings: dict[str, Any]) -> str:
+    # pyarrow sets the scheme "http" for every anonymous client, but uses it only with another endpoint.
+    if not settings["endpoint_override"]:
+        return "https://storage.googleapis.com"
+    return f"{settings['scheme'] or 'https'}://{settings['endpoint_override']}"
 
 
 def _credentials(settings: dict[str, Any]) -> credentials.Credentials:
-    if settings["anonymous"]:
+    # Like pyarrow, it never sends the machine's own credentials over a connection that is not encrypted.
+    has_named_credentials = settings["access_token"] or settings["target_service_account"]
+    if settings["anonymous"] or (_endpoint(settings).startswith("http:") and not has_named_credentials):
         return credentials.AnonymousCredentials()
     if settings["access_token"]:
         found = Credentials(settings["access_token"])

@@ -7,20 +7,28 @@ import atexit
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from pyarrow import fs
 
-_FORK_WAIT_SECONDS = 15  # This is longer than the timeout of a request to S3.
+from readers import threads
+from seqcodecs import Error
+
+SPAWN_ADVICE = "start the workers with 'spawn', as in DataLoader(..., multiprocessing_context='spawn')"
+
+_FORK_WAIT_SECONDS = 60  # A stalled request to S3 ends sooner, but a transfer on a slow network may not.
 _EXIT_WAIT_SECONDS = 0.2
 
 
 @dataclass
 class _State:
     inherited_clients: bool = False  # A parent process made native clients before it forked this one.
+    inherited_request: bool = False  # A parent process forked this one during a request, so its lock stays held.
+    inherited_java: bool = False  # A parent process started a Java VM for HDFS.
     made_clients: bool = False
+    started_java: bool = False
     paused: bool = False  # No new request may start.
     busy_threads: set[int] = field(default_factory=set)
     changed: threading.Condition = field(default_factory=threading.Condition)
@@ -49,6 +57,27 @@ def native_request() -> Iterator[None]:
             state.changed.notify_all()
 
 
+def prepare_java() -> None:
+    """Call this before a process uses HDFS. It raises an error if that would hang."""
+    if _state.inherited_java:
+        raise Error(f"HDFS needs a Java VM, which does not work in a forked process; {SPAWN_ADVICE}")
+    _state.started_java = True
+
+
+def require_free_lock() -> None:
+    """Raises an error if making a client for S3 would wait forever."""
+    if _state.inherited_request:
+        raise Error(
+            f"this process was forked during a request that had not ended after {_FORK_WAIT_SECONDS} s, so it cannot"
+            f" use S3; {SPAWN_ADVICE}"
+        )
+
+
+def keep_forever(value: object) -> None:
+    """Keeps an object from being freed, even when Python ends, because its native destructor would do harm."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
 def _pause(seconds: float) -> bool:
     """Stops new requests, and waits for the running ones. Returns whether they have all ended."""
     with _state.changed:
@@ -64,15 +93,25 @@ def _resume() -> None:
 
 def _reset_in_child() -> None:
     global _state
-    _state = _State(inherited_clients=_state.inherited_clients or _state.made_clients)
+    _state = _State(
+        inherited_clients=_state.inherited_clients or _state.made_clients,
+        inherited_java=_state.inherited_java or _state.started_java,
+        inherited_request=_state.inherited_request or bool(_state.busy_threads - {threading.get_ident()}),
+    )
 
 
 os.register_at_fork(before=lambda: _pause(_FORK_WAIT_SECONDS), after_in_parent=_resume, after_in_child=_reset_in_child)
 
 
+def call_before_pause(function: Callable[[], None]) -> None:
+    """Calls the function before each fork, while requests may still be sent."""
+    os.register_at_fork(before=function)  # Functions that are registered later run earlier.
+
+
 @atexit.register  # It runs before pyarrow's own function, because that was registered earlier.
 def _skip_shutdown_that_would_hang() -> None:
     """Skips the shutdown of the native clients if it would wait for a stalled request, or for a parent's threads."""
+    threads.stop_all()  # Otherwise a loop that is still open could start a request after this check.
     idle = _pause(_EXIT_WAIT_SECONDS)
     _resume()  # Other functions that run at exit may still use a store.
     if idle and not _state.inherited_clients:

@@ -1,6 +1,7 @@
 """Runs a request to a remote store so that it survives an outage, and so that Ctrl-C does not have to wait for it."""
 
 import functools
+import os
 import threading
 import time
 import warnings
@@ -9,6 +10,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from readers import threads
+from readers.storage.stores.client import BadRequestError
 from seqcodecs import libraries
 
 T = TypeVar("T")
@@ -19,13 +21,16 @@ STALL_SECONDS = 15  # A small read that takes longer than this is sent again.
 _QUIET_SECONDS = 1  # A shorter outage gives no warning.
 _MAX_WAIT_SECONDS = 5  # The longest pause between two attempts.
 
-_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError)
+_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, BadRequestError)
 
 
 class _Outage:
     """The requests of this process that are being tried again. Together they give one warning."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._requests: set[object] = set()
         self._warned = threading.Lock()  # It is held from the warning until the outage ends.
 
@@ -42,6 +47,7 @@ class _Outage:
 
 
 _outage = _Outage()
+os.register_at_fork(after_in_child=_outage.reset)  # The parent's requests would never leave.
 
 
 def run(request: Callable[[], T], seconds: float, stall_seconds: float | None, explain: Callable[[OSError], str]) -> T:

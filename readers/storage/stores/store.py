@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,18 +14,26 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from readers.storage.stores import arrow, retry
+from readers.storage.stores import arrow, process, retry
 from readers.storage.stores.client import Client
 from readers.storage.stores.local import LocalClient
-from seqcodecs import Error, libraries
+from seqcodecs import libraries
 
 T = TypeVar("T")
 
 _OBJECT_STORES = ("s3", "gcs", "abfs")
 _URL_QUERY = re.compile(r"\?\w+=[^\s'\"]*")
 
-# Closing a client that a parent process made would also end the parent's connections, so such clients stay here.
-_inherited_clients: list[Client] = []
+_live_clients: weakref.WeakSet[Client] = weakref.WeakSet()
+
+
+def _keep_inherited_clients() -> None:
+    """Closing a client that a parent process made would also end the parent's TLS sessions."""
+    for client in list(_live_clients):
+        process.keep_forever(client)
+
+
+os.register_at_fork(after_in_child=_keep_inherited_clients)
 
 
 @dataclass(eq=False, repr=False)
@@ -96,13 +105,11 @@ class Store:
         return self._clients[pid]
 
     def _connect_here(self) -> Client:
-        if self._clients and self.kind == "hdfs":
-            raise Error(
-                "HDFS needs a Java VM, which does not work in a forked process; start the workers with 'spawn', as in"
-                " DataLoader(..., multiprocessing_context='spawn')"
-            )
-        _inherited_clients.extend(self._clients.values())
-        return self.connect()
+        if self.kind == "hdfs":
+            process.prepare_java()
+        client = self.connect()
+        _live_clients.add(client)
+        return client
 
 
 LOCAL = Store("local", "", LocalClient)
@@ -161,8 +168,11 @@ class _GivenFileSystem:
     pid: int = field(default_factory=os.getpid)
 
     def __call__(self) -> Client:
-        if self.pid == os.getpid():
+        # A copy of an Azure client would share its connections anyway, and might lack its credentials.
+        if self.pid == os.getpid() or self.filesystem.type_name == "abfs":
             return arrow.wrap(self.filesystem)
+        if self.filesystem.type_name == "s3":
+            process.require_free_lock()
         try:
             pickled = pickle.dumps(self.filesystem)
         except (pickle.PicklingError, TypeError, AttributeError):  # Then it must itself be able to survive a fork.

@@ -40,7 +40,7 @@ class Resolver:
             return
         if not isinstance(filesystem, fs.FileSystem):
             if not hasattr(filesystem, "info"):
-                raise UsageError(f"filesystem is one of pyarrow or fsspec, not {filesystem!r}")
+                raise UsageError(f"filesystem is one of pyarrow or fsspec, not {type(filesystem).__name__}")
             filesystem = fs.PyFileSystem(fs.FSSpecHandler(filesystem))
         while isinstance(filesystem, fs.SubTreeFileSystem):
             self._given_root = join(filesystem.base_path, self._given_root.lstrip("/"))

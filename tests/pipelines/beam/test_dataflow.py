@@ -18,10 +18,10 @@ from pipelines.beam.runners import stage_package
 from pipelines.remote.errors import from_text
 from readers.storage.locations import locate
 from seqcodecs import Error, _native
-from tests.helpers.converting import upload
 from tests.services import dataflow
 from tests.services.beam_pipelines import own_transform  # noqa: F401
-from tests.services.s3_server import s3  # noqa: F401
+from tests.services.stores.samples import parquet_bytes
+from tests.services.stores.servers import new_place
 
 # ruff: noqa: F811 (fixtures are imported by name)
 
@@ -46,16 +46,29 @@ def worker(tmp_path_factory):
 
 
 @pytest.fixture
-def source(s3):
-    upload(f"{s3}/in.parquet", TABLE, row_group_size=10)
-    return f"{s3}/in.parquet"
+def gs():
+    return new_place("gcs")
 
 
-def test_a_conversion_is_submitted_and_runs_on_what_it_staged(s3, source, service, worker, own_transform):
+@pytest.fixture
+def source(gs):
+    (gs / "in.parquet").write(parquet_bytes(TABLE, row_group_size=10))
+    return gs / "in.parquet"
+
+
+def test_the_local_runner_writes_to_dataflows_store(gs, source):
+    pipelines.to_records(source, gs / "first", engine="beam", shards=2)
+    assert readers.load(gs / "first").to_arrow() == TABLE
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        pipeline | ReadRecords(gs / "first") | WriteRecords(gs / "second", shards=3)
+    assert readers.load(gs / "second").to_arrow().sort_by("id") == TABLE
+
+
+def test_a_conversion_is_submitted_and_runs_on_what_it_staged(gs, source, service, worker, own_transform):
     service.run = lambda: worker.run(service.staging) or "JOB_STATE_DONE"
     options = {"shards": 4, "workers": 7, "transform": own_transform}
-    pipelines.to_records(source, f"{s3}/out", engine="beam", beam_options=service.flags, **options)
-    table = readers.load(f"{s3}/out").to_arrow()
+    pipelines.to_records(source, gs / "out", engine="beam", beam_options=service.flags, **options)
+    table = readers.load(gs / "out").to_arrow()
     assert table.select(["id", "x"]) == TABLE
     assert table["twice"].to_pylist() == list(range(0, 80, 2))
     assert os.getpid() not in table["process"].to_pylist()
@@ -66,14 +79,14 @@ def test_a_conversion_is_submitted_and_runs_on_what_it_staged(s3, source, servic
     assert wheel.name in [package["name"] for package in pool["packages"]]
 
 
-def test_a_users_pipeline_stages_the_same_wheel_from_a_checkout_or_an_installed_wheel(s3, service, worker, tmp_path):
-    pipelines.to_records(TABLE, f"{s3}/in", shards=2)
+def test_a_users_pipeline_stages_the_same_wheel_from_a_checkout_or_an_installed_wheel(gs, service, worker, tmp_path):
+    pipelines.to_records(TABLE, gs / "in", shards=2)
     template = [*service.flags, f"--template_location={tmp_path / 'template'}"]
     with beam.Pipeline(argv=template) as pipeline:
-        pipeline | ReadRecords(f"{s3}/in") | WriteRecords(f"{s3}/out", shards=3)
+        pipeline | ReadRecords(gs / "in") | WriteRecords(gs / "out", shards=3)
     assert json.loads((tmp_path / "template").read_text())["type"] == "JOB_TYPE_BATCH"
     assert not service.jobs
-    assert not locate([f"{s3}/out"])[0].exists()
+    assert not locate([gs / "out"])[0].exists()
 
     again = tmp_path / "again"
     again.mkdir()
@@ -83,52 +96,52 @@ def test_a_users_pipeline_stages_the_same_wheel_from_a_checkout_or_an_installed_
         then=f"""
 import apache_beam as beam, pipelines.beam
 with beam.Pipeline(argv={flags!r}) as pipeline:
-    pipeline | pipelines.beam.ReadRecords({s3 + "/in"!r})
+    pipeline | pipelines.beam.ReadRecords({str(gs / "in")!r})
 """,
     )
-    assert readers.load(f"{s3}/out").to_arrow().sort_by("id") == TABLE
+    assert readers.load(gs / "out").to_arrow().sort_by("id") == TABLE
     (first,), (second,) = service.staging.glob("*.whl"), again.glob("*.whl")
     assert (first.name, first.read_bytes()) == (second.name, second.read_bytes())
 
 
-def test_a_template_writes_nothing_until_it_runs_and_then_commits(s3, source, service, tmp_path):
+def test_a_template_writes_nothing_until_it_runs_and_then_commits(gs, source, service, tmp_path):
     flags = [*service.flags, f"--template_location={tmp_path / 'template'}"]
-    pipelines.to_records(source, f"{s3}/out", engine="beam", beam_options=flags, shards=4)
+    pipelines.to_records(source, gs / "out", engine="beam", beam_options=flags, shards=4)
     assert not service.jobs
-    assert not locate([f"{s3}/out"])[0].exists()
+    assert not locate([gs / "out"])[0].exists()
     dataflow.run_here(service.staging)
-    assert readers.load(f"{s3}/out").to_arrow() == TABLE
+    assert readers.load(gs / "out").to_arrow() == TABLE
 
 
-def test_a_dry_run_submits_and_writes_nothing(s3, source, service, capsys):
-    pipelines.to_records(source, f"{s3}/out", engine="beam", beam_options=[*service.flags, "--dry_run=true"])
-    assert capsys.readouterr().out == f"Built a job, which writes {s3}/out when it runs.\n"
+def test_a_dry_run_submits_and_writes_nothing(gs, source, service, capsys):
+    pipelines.to_records(source, gs / "out", engine="beam", beam_options=[*service.flags, "--dry_run=true"])
+    assert capsys.readouterr().out == f"Built a job, which writes {gs.shown}/out when it runs.\n"
     assert not service.jobs
-    assert not locate([f"{s3}/out"])[0].exists()
+    assert not locate([gs / "out"])[0].exists()
 
 
-def test_an_error_in_a_worker_fails_the_job_and_reaches_the_user(s3, source, service):
+def test_an_error_in_a_worker_fails_the_job_and_reaches_the_user(gs, source, service):
     service.run = lambda: dataflow.run_here(service.staging)
-    with pytest.raises(Error, match=rf"^{source}, row 0, column x: [^\n]*$") as raised:
-        pipelines.to_records(source, f"{s3}/out", engine="beam", beam_options=service.flags, shape={"x": (3, None)})
+    with pytest.raises(Error, match=rf"^{source.shown}, row 0, column x: [^\n]*$") as raised:
+        pipelines.to_records(source, gs / "out", engine="beam", beam_options=service.flags, shape={"x": (3, None)})
     (reported,) = service.failures
     assert str(from_text(f"Traceback: {reported}")) == str(raised.value)
-    assert not locate([f"{s3}/out"])[0].list()
+    assert not locate([gs / "out"])[0].list()
 
 
 @pytest.mark.parametrize(
     ("state", "message"), [("JOB_STATE_DONE", "do all workers see"), ("JOB_STATE_CANCELLED", "ended as CANCELLED")]
 )
-def test_a_job_that_did_not_do_its_tasks_commits_nothing(s3, source, service, state, message):
+def test_a_job_that_did_not_do_its_tasks_commits_nothing(gs, source, service, state, message):
     service.run = lambda: state
     with pytest.raises(Error, match=message):
-        pipelines.to_records(source, f"{s3}/out", engine="beam", beam_options=service.flags)
-    assert not locate([f"{s3}/out/_spec.json"])[0].exists()
+        pipelines.to_records(source, gs / "out", engine="beam", beam_options=service.flags)
+    assert not locate([gs / "out/_spec.json"])[0].exists()
 
 
-def test_local_paths_stop_it_before_anything_is_staged_or_written(s3, source, service, tmp_path):
+def test_local_paths_stop_it_before_anything_is_staged_or_written(gs, source, service, tmp_path):
     pq.write_table(TABLE, tmp_path / "in.parquet")
-    for given, output in [(tmp_path / "in.parquet", f"{s3}/out"), (source, tmp_path / "out")]:
+    for given, output in [(tmp_path / "in.parquet", gs / "out"), (source, tmp_path / "out")]:
         with pytest.raises(Error, match=f"{tmp_path}.* is on this machine"):
             pipelines.to_records(given, output, engine="beam", beam_options=service.flags)
         assert not locate([output])[0].exists()

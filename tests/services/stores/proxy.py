@@ -14,7 +14,7 @@ FAULTS = ("refuse", "deny", "cut", "lose", "stall")
 _STATUS_LINES = {"refuse": b"HTTP/1.1 503 Service Unavailable", "deny": b"HTTP/1.1 403 Forbidden"}
 _PIECE_BYTES = 1 << 18
 _MISSING_BODY_SECONDS = 0.5
-_MAX_IDLE_SECONDS = 2  # Azurite closes a connection that has been idle for 5 s.
+_MAX_IDLE_SECONDS = 2  # A server may close a connection that has been idle for longer.
 
 
 @dataclass
@@ -144,7 +144,8 @@ class Proxy:
             fault = choose_fault(request) if choose_fault else None
             if fault is not None and fault not in FAULTS:
                 raise ValueError(f"{fault!r} is not one of {FAULTS}")
-            if head.get(b"expect").lower() == b"100-continue":
+            # Without a body, the reply could arrive together with this line, which makes Azure's client hang.
+            if head.get(b"expect").lower() == b"100-continue" and (head.length or head.chunked):
                 client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
             if fault in ("cut", "lose"):
                 self._dropped_targets.add(target)

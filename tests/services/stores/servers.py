@@ -39,6 +39,22 @@ _PROGRAMS = {
 }
 _START_SECONDS = 120
 
+# Azure's client waits for many seconds if "100 Continue" and the reply arrive together, as they can for a request
+# without a body. It also waits if the server has closed an idle connection, and Azurite's flag for that has no effect.
+_AZURITE_SETUP = """
+const http = require("http");
+const createServer = http.createServer;
+http.createServer = (...options) => {
+  const server = createServer(...options);
+  server.on("listening", () => (server.keepAliveTimeout = 0));
+  server.on("checkContinue", (request, response) => {
+    if (request.headers["content-length"] !== "0") response.writeContinue();
+    server.emit("request", request, response);
+  });
+  return server;
+};
+"""
+
 # Cloud clients ask a metadata address for credentials and regions unless told not to.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 
@@ -268,7 +284,9 @@ def _configure_azurite(home):
     (port,) = _free_ports(1)
     switches = ["--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
     accounts = f"{ACCOUNT}:{base64.b64encode(ACCOUNT_KEY).decode()}"
-    return port, ["--blobHost", HOST, "--blobPort", str(port), *switches], {"AZURITE_ACCOUNTS": accounts}
+    (home / "setup.js").write_text(_AZURITE_SETUP)
+    variables = {"AZURITE_ACCOUNTS": accounts, "NODE_OPTIONS": "--require ./setup.js"}
+    return port, ["--blobHost", HOST, "--blobPort", str(port), *switches], variables
 
 
 def _create_s3_bucket(port):

@@ -1,0 +1,200 @@
+"""Forked processes read from every store, and never use the connections or the threads of their parent."""
+
+import os
+import signal
+from contextlib import suppress
+
+import pytest
+
+from tests.helpers.converting import convert
+from tests.services.stores.proxy import Proxy
+from tests.services.stores.samples import finish, noise, parquet_bytes, start_python, wait_until
+from tests.services.stores.servers import REMOTE_KINDS, new_place
+
+# The scripts run in their own processes, because that of pytest has the threads of TensorFlow, Java and gRPC.
+PLAIN_FORKS = """
+import gc, os, sys, threading, warnings
+import readers
+from tests.services.stores.samples import noise
+
+warnings.simplefilter("error", UserWarning)
+records, parquet = sys.argv[1:]
+table = noise(96, 5000)
+# Without retries, a reply that goes to the wrong process cannot be hidden by a second attempt.
+sources = [readers.load(url, retry_seconds=0, on_error="skip") for url in (records, parquet)]
+
+def check(data):
+    assert data.shuffle(os.getpid()).to_arrow().sort_by("id") == table
+
+def fork_children():
+    children = []
+    for number in range(3):
+        if child := os.fork():
+            children.append(child)
+            continue
+        if number == 0:
+            sources.clear()
+            gc.collect()
+            check(readers.load(records, retry_seconds=0))
+        for data in sources:
+            check(data)
+        sys.exit(7)
+    check(sources[0])
+    return [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
+
+for data in sources:
+    check(data)
+print(fork_children(), flush=True)
+
+def keep_reading():
+    while not done.is_set():
+        check(readers.load(records, retry_seconds=0))
+
+done = threading.Event()
+reader = threading.Thread(target=keep_reading)
+reader.start()
+print(fork_children(), flush=True)
+done.set()
+reader.join()
+"""
+
+DATA_LOADER = """
+import sys, warnings
+import readers, torch
+
+warnings.filterwarnings("ignore", "This DataLoader will create")
+for url in sys.argv[1:]:
+    data = readers.load(url, retry_seconds=0).shuffle(1)
+    expected = [batch["id"].tolist() for batch in data.batches(8)]
+    other_loop = iter(data.batches(8, epochs=None))
+    next(other_loop)
+    loader = torch.utils.data.DataLoader(data.batches(8).to_torch(), batch_size=None, num_workers=2)
+    assert [batch["id"].tolist() for batch in loader] == expected, url
+    assert next(other_loop)["id"].tolist() == expected[1]
+    other_loop.close()
+print("done")
+"""
+
+INHERITED_ITERATORS = """
+import os, sys, warnings
+import readers, seqcodecs
+
+warnings.filterwarnings("ignore", "os.fork")
+data = readers.load(sys.argv[1], columns=["id"])
+batches = data.batches(8)
+loops = [data, batches, batches.to_torch(), batches.to_torch(device="cpu"), batches.to_jax()]
+iterators = [iter(loop) for loop in loops]
+for iterator in iterators:
+    next(iterator)
+if not os.fork():
+    for iterator in iterators:
+        try:
+            next(iterator)
+        except seqcodecs.Error as error:
+            print(error, flush=True)
+    os._exit(0)
+os.wait()
+print([1 + sum(1 for _ in iterator) for iterator in iterators])
+"""
+
+IDLE_PARENT = """
+import os, sys, time
+import readers, seqcodecs
+from readers.storage.stores import azure_pool
+
+def read_in_child():
+    print("forking", flush=True)
+    sys.stdin.readline()
+    time.sleep(1.1)
+    if not os.fork():
+        try:
+            print(len(data.to_arrow()), flush=True)
+        except seqcodecs.Error as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+
+azure_pool._IDLE_SECONDS = 1
+data = readers.load(sys.argv[1])
+read_in_child()
+read_in_child()
+"""
+
+FORK_DURING_A_REQUEST = """
+import os, sys, threading
+import readers, seqcodecs
+from readers.storage.stores import process
+
+process._FORK_WAIT_SECONDS = 0.1
+data = readers.load(sys.argv[1])
+threading.Thread(target=data.to_arrow, daemon=True).start()
+sys.stdin.readline()
+process.prepare_java()
+if not os.fork():
+    for read in (data.to_arrow, lambda: readers.load(sys.argv[1]), lambda: readers.load("hdfs://127.0.0.1:1/x")):
+        try:
+            read()
+        except seqcodecs.Error as error:
+            print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def run(script, *arguments):
+    process = start_python(script, *arguments, start_new_session=True)
+    try:
+        return finish(process, seconds=120)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # Ends children that hang.
+
+
+def make_records(place):
+    convert(noise(96, 5000), place / "records", shards=8)
+    return place / "records"
+
+
+def test_forked_children_and_their_parent_all_read_the_right_rows(remote_store):
+    make_records(remote_store)
+    (remote_store / "a.parquet").write(parquet_bytes(noise(96, 5000), row_group_size=24))
+    with Proxy(remote_store.server.port, latency=0.005) as proxy:
+        place = remote_store.through(proxy)
+        assert run(PLAIN_FORKS, place / "records", place / "a.parquet") == "[7, 7, 7]\n" * 2
+
+
+def test_the_workers_of_a_data_loader_read_every_store_beside_another_loop():
+    pytest.importorskip("torch")
+    assert run(DATA_LOADER, *(make_records(new_place(kind)) for kind in REMOTE_KINDS)) == "done\n"
+
+
+def test_a_parent_that_has_not_used_azure_for_a_while_sends_a_request_before_it_forks():
+    """Without it the child would abort, but only after minutes, which is too long for a test."""
+    place = make_records(new_place("azure"))
+    with Proxy(place.server.port) as proxy, start_python(IDLE_PARENT, place.through(proxy)) as process:
+        for fault, expected in [(None, "96"), ("deny", "Azure did not answer when this process was forked")]:
+            assert process.stdout.readline() == "forking\n"
+            proxy.fault = lambda request, fault=fault: fault
+            print(file=process.stdin, flush=True)
+            assert process.stdout.readline().startswith(expected)
+
+
+def test_a_child_that_would_hang_in_a_native_library_raises():
+    place = make_records(new_place("s3"))
+    with Proxy(place.server.port, fault=lambda request: "stall" if ".index" in request.target else None) as proxy:
+        process = start_python(FORK_DURING_A_REQUEST, place.through(proxy))
+        wait_until(lambda: any(".index" in request.target for request in proxy.requests))
+        inherited, loaded, hdfs = finish(process).splitlines()
+    assert "was forked during a request" in inherited
+    assert loaded == inherited
+    assert hdfs.startswith("HDFS needs a Java VM")
+    assert process.returncode == 0
+
+
+def test_an_inherited_iterator_raises_and_the_parent_goes_on():
+    pytest.importorskip("torch")
+    *errors, counts = run(INHERITED_ITERATORS, make_records(new_place("gcs"))).splitlines()
+    assert [error.partition(";")[0] for error in errors] == [
+        "this iterator was started before its process was forked"
+    ] * 5
+    assert counts == "[96, 12, 12, 12, 12]"

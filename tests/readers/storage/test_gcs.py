@@ -1,0 +1,233 @@
+"""What the client for Google Cloud Storage does by itself: endpoints, credentials, pages and encodings."""
+
+import gzip
+import http.server
+import ipaddress
+import json
+import pickle
+import ssl
+import threading
+import warnings
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+from urllib.parse import quote
+
+import pytest
+import requests
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+from pyarrow import fs
+
+import readers
+from readers.storage.locations import locate
+from readers.storage.stores import gcs
+from readers.storage.upload import publish_bytes
+from seqcodecs import Error
+from tests.helpers.converting import convert, ids, rows
+from tests.services.dataflow import loopback_only
+from tests.services.stores.proxy import Proxy
+from tests.services.stores.samples import parquet_bytes, tfrecord_bytes
+from tests.services.stores.servers import BUCKET, HOST, new_place
+
+
+@pytest.fixture(autouse=True)
+def _no_credentials_of_this_machine(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
+    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
+    monkeypatch.delenv("CLOUD_STORAGE_EMULATOR_ENDPOINT", raising=False)
+    with loopback_only():
+        yield
+
+
+@pytest.fixture
+def place():
+    return new_place("gcs")
+
+
+@pytest.fixture(scope="module")
+def key_and_certificate():
+    key = rsa.generate_private_key(65537, 2048)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, HOST)])
+    now, day = datetime.now(UTC), timedelta(days=1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    builder = builder.add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(HOST))]), False)
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return private.decode(), builder.sign(key, hashes.SHA256()).public_bytes(pem).decode()
+
+
+class GateHandler(http.server.BaseHTTPRequestHandler):
+    """Gives out tokens, and passes on to the store the requests that have a valid one."""
+
+    def handle_request(self):
+        gate = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path == "/token":
+            if gate.token_failures:
+                return self.reply(*gate.token_failures.pop(0))
+            gate.tokens.append(f"token-{len(gate.tokens)}")
+            return self.reply(200, {"access_token": gate.tokens[-1], "expires_in": 3600})
+        if self.headers.get("Authorization", "").removeprefix("Bearer ") not in gate.tokens[gate.expired_tokens :]:
+            return self.reply(401, {"error": {"message": "Invalid Credentials"}})
+        if gate.rejects:
+            return self.reply(400, {"error": {"message": "Invalid argument"}})
+        headers = {name: self.headers[name] for name in ("Range", "Content-Type") if name in self.headers}
+        answer = requests.request(self.command, gate.store + self.path, data=body, headers=headers)
+        kept = {name: answer.headers[name] for name in ("Content-Range", "X-Goog-Generation") if name in answer.headers}
+        return self.reply(answer.status_code, answer.content, kept)
+
+    do_GET = do_POST = do_DELETE = handle_request
+
+    def reply(self, status, body, headers=None):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Gate(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+@pytest.fixture
+def gate(place, key_and_certificate, tmp_path, monkeypatch):
+    """A server with TLS in front of the store, and a service account whose tokens come from it."""
+    key, certificate = key_and_certificate
+    (tmp_path / "server.pem").write_text(key + certificate)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "server.pem")
+    with Gate((HOST, 0), GateHandler) as gate:
+        gate.socket = context.wrap_socket(gate.socket, server_side=True)
+        gate.tokens, gate.expired_tokens, gate.token_failures, gate.rejects = [], 0, [], False
+        gate.store, gate.endpoint = f"http://{HOST}:{place.server.port}", f"{HOST}:{gate.server_port}"
+        gate.url = f"gs://{BUCKET}/{place.path}?endpoint_override={gate.endpoint}"
+        account = {
+            "type": "service_account",
+            "project_id": "some-project",
+            "client_email": "tests@some-project.invalid",
+            "private_key": key,
+            "token_uri": f"https://{gate.endpoint}/token",
+        }
+        (tmp_path / "account.json").write_text(json.dumps(account))
+        monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "server.pem"))
+        threading.Thread(target=gate.serve_forever, args=(0.01,)).start()
+        try:
+            yield gate
+        finally:
+            gate.shutdown()
+
+
+def test_a_service_account_writes_and_reads_and_renews_its_token(gate, place):
+    convert(rows(0, 4), gate.url)
+    data = readers.load(gate.url)
+    (file,) = locate([gate.url])
+    file.exists()
+    gate.expired_tokens = len(gate.tokens)
+    assert data.to_arrow() == rows(0, 4)
+    publish_bytes(b"sent twice", file / "_note", file)
+    assert (place / "_note").read() == b"sent twice"
+
+
+def test_an_outage_of_the_token_server_is_tried_again_and_a_refusal_is_not(gate, place, monkeypatch):
+    monkeypatch.setattr("google.auth._exponential_backoff.time", SimpleNamespace(sleep=lambda seconds: None))
+    convert(rows(0, 4), place)
+    data = readers.load(gate.url)
+    gate.expired_tokens, gate.token_failures = len(gate.tokens), [(503, {})] * 4
+    with warnings.catch_warnings(action="ignore"):
+        assert data.to_arrow() == rows(0, 4)
+    gate.token_failures = [(400, {"error": "invalid_grant"})]
+    with pytest.raises(Error, match=r"access was denied; check GOOGLE_APPLICATION_CREDENTIALS.*invalid_grant"):
+        readers.load(gate.url)
+
+
+def test_missing_or_wrong_credentials_are_explained(gate, monkeypatch, tmp_path):
+    with pytest.raises(Error, match=r"check that the bucket is public.*401"):
+        readers.load(gate.url.replace("//", "//anonymous@") + "&scheme=https")
+    (tmp_path / "account.json").write_text("{}")
+    with pytest.raises(Error, match=r"account\.json"):
+        readers.load(gate.url)
+    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS")
+    with pytest.raises(Error, match="write gs://anonymous@bucket/path"):
+        readers.load(gate.url)
+
+
+def test_a_request_that_the_store_calls_invalid_is_not_tried_again(gate, place):
+    convert(rows(0, 4), place)
+    data = readers.load(gate.url)
+    gate.rejects = True
+    with warnings.catch_warnings(action="error", category=UserWarning), pytest.raises(Error, match="Invalid argument"):
+        data.to_arrow()
+
+
+def test_a_given_file_system_is_used_for_its_endpoint_and_its_token(gate, place):
+    convert(rows(0, 4), place)
+    gate.tokens.append("my-token")
+    expiry = datetime.now(UTC) + timedelta(hours=1)
+    given = fs.GcsFileSystem(
+        access_token="my-token", credential_token_expiration=expiry, endpoint_override=gate.endpoint
+    )
+    data = readers.load(place.path, filesystem=fs.SubTreeFileSystem(BUCKET, given))
+    assert pickle.loads(pickle.dumps(data)).to_arrow() == rows(0, 4)
+    assert ids(f"gs://{BUCKET}/{place.path}", filesystem=given) == [0, 1, 2, 3]
+    assert gate.tokens == ["my-token"]
+    gate.expired_tokens = 1
+    with pytest.raises(Error, match="access was denied") as caught:
+        data.to_arrow()
+    assert "my-token" not in str(caught.value)
+
+
+def test_the_credentials_of_the_machine_are_not_sent_without_tls(gate, place):
+    convert(rows(0, 4), place)
+    assert ids(str(place).replace("anonymous@", "")) == [0, 1, 2, 3]
+    assert not gate.tokens
+
+
+def test_a_public_bucket_is_read_with_tls(monkeypatch):
+    urls = []
+
+    def record(session, method, url, **options):
+        urls.append(url)
+        raise PermissionError("nothing is sent")
+
+    monkeypatch.setattr(gcs.AuthorizedSession, "request", record)
+    with pytest.raises(Error, match="nothing is sent"):
+        readers.load("gs://anonymous@bucket/path")
+    assert urls == ["https://storage.googleapis.com/storage/v1/b/bucket/o/path"]
+
+
+def test_a_listing_has_all_its_pages(place, monkeypatch):
+    for number in range(7):
+        (place / f"day={number // 2}/{number}.parquet").write(parquet_bytes(rows(number, number + 1)))
+    request = gcs.AuthorizedSession.request
+
+    def request_small_pages(session, method, url, **options):
+        if url.endswith("/o"):
+            options["params"] = {"maxResults": 2} | options["params"]
+        return request(session, method, url, **options)
+
+    monkeypatch.setattr(gcs.AuthorizedSession, "request", request_small_pages)
+    with Proxy(place.server.port) as proxy:
+        assert ids(place.through(proxy)) == ids(place.through(proxy) / "day=*/*") == list(range(7))
+        assert any("pageToken=" in request.target for request in proxy.requests)
+        # A failure on a later page must not look like the end of the listing.
+        proxy.fault = lambda request: "cut" if "pageToken=" in request.target else None
+        with pytest.raises(Error, match="cannot read"):
+            readers.load(place.through(proxy), retry_seconds=0)
+
+
+def test_an_object_with_the_content_encoding_gzip_is_read_as_it_is_stored(place):
+    stored = gzip.compress(tfrecord_bytes(range(50)))
+    name = quote(f"{place.path}/data.gz", safe="")
+    url = f"http://{HOST}:{place.server.port}/upload/storage/v1/b/{BUCKET}/o?uploadType=media&name={name}"
+    requests.post(f"{url}&contentEncoding=gzip", data=stored).raise_for_status()
+    (file,) = locate([place / "data.gz"])
+    assert file.read() == stored
+    assert file.read_range(5, 10)[0] == stored[5:15]
+    assert ids(place) == list(range(50))

@@ -1,0 +1,72 @@
+"""Ctrl-C ends a process whose request is stalled."""
+
+import signal
+from contextlib import ExitStack
+
+from tests.helpers.converting import convert
+from tests.services.stores.proxy import Proxy
+from tests.services.stores.samples import finish, noise, parquet_bytes, start_python, wait_until
+
+# Each client waits longer than this for a stalled request, so a process that waited for one would fail the test.
+LIMIT_SECONDS = 8
+
+PRELUDE = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits a handler that ignores it.
+import readers
+from pipelines.__main__ import main
+"""
+TRAINING = """
+for batch in readers.load(sys.argv[1]).shuffle(0).batches(4):
+    pass
+"""
+CATCHING = """
+try:
+    loop = iter(readers.load(sys.argv[1]).batches(4))
+    next(loop)
+except KeyboardInterrupt:
+    sys.exit(5)
+"""
+COMMAND = "sys.exit(main(sys.argv[1:]))"
+
+
+def is_any(request):
+    return True
+
+
+def is_range(request):
+    return bool(request.range) and request.range != "bytes=0-11"
+
+
+def is_shard(request):
+    return ".tfrecord" in request.target
+
+
+def is_upload(request):
+    return request.method in ("PUT", "POST") and is_shard(request)
+
+
+def test_ctrl_c_ends_the_process_whatever_is_stalled(remote_store):
+    convert(noise(20, 10_000), remote_store / "records", shards=2)
+    (remote_store / "a.parquet").write(parquet_bytes(noise(20, 10_000), row_group_size=5))
+    cases = [
+        (TRAINING, ["/records"], is_shard, -signal.SIGINT),
+        (CATCHING, ["/records"], is_any, 5),
+        (CATCHING, ["/a.parquet"], is_range, 5),
+        (COMMAND, ["convert", "--input", "/a.parquet", "--output", "/out", "--shards", "2"], is_upload, 1),
+        (COMMAND, ["restore", "--input", "/records", "--output", "/restored"], is_shard, 1),
+    ]
+    with ExitStack() as stack:
+        runs = []
+        for script, words, is_stalled, exit_code in cases:
+            proxy = stack.enter_context(Proxy(remote_store.server.port))
+            proxy.fault = lambda request, is_stalled=is_stalled: "stall" if is_stalled(request) else None
+            arguments = [remote_store.through(proxy) / word[1:] if word[0] == "/" else word for word in words]
+            process = start_python(PRELUDE + script, *arguments)
+            stack.callback(process.kill)
+            runs.append((process, proxy, is_stalled, exit_code))
+        for process, proxy, is_stalled, exit_code in runs:
+            wait_until(lambda: any(map(is_stalled, proxy.requests)) or process.poll() is not None)  # noqa: B023
+            process.send_signal(signal.SIGINT)
+            output = finish(process, LIMIT_SECONDS)
+            assert process.returncode == exit_code, output

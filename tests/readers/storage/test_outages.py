@@ -1,0 +1,205 @@
+"""A run survives an outage of its store, and a request that cannot succeed fails at once."""
+
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+import readers
+from readers.sources import parquet as parquet_source
+from readers.storage.stores import retry
+from seqcodecs import Error
+from seqcodecs.errors import TransientError
+from tests.helpers.converting import convert, ids, rows
+from tests.services.stores.proxy import Proxy
+from tests.services.stores.samples import batch_ids, noise, parquet_bytes, tfrecord_bytes, wait_until
+from tests.services.stores.servers import new_place
+
+TABLE = noise(48, 20_000)
+
+
+@pytest.fixture(autouse=True)
+def _short_waits(monkeypatch):
+    monkeypatch.setattr(retry, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(retry, "_MAX_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(retry, "BRIEF_SECONDS", 0.2)
+
+
+@contextmanager
+def sources_behind_proxy(kind):
+    """Yields a proxy, and the places of records, Parquet and another tool's file behind it."""
+    place = new_place(kind)
+    convert(TABLE, place / "records", shards=3)
+    (place / "a.parquet").write(parquet_bytes(TABLE, row_group_size=12))
+    (place / "other").write(tfrecord_bytes(range(48)))
+    with Proxy(place.server.port) as proxy:
+        yield proxy, [place.through(proxy) / name for name in ("records", "a.parquet", "other")]
+
+
+@contextmanager
+def recorded_warnings():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", UserWarning)
+        yield caught
+
+
+def fail_until_warned(proxy, fault, caught, functions, matches=lambda request: True):
+    """Returns the results of the functions. They run together, in an outage that outlasts its warning."""
+    proxy.fault = lambda request: fault if matches(request) else None
+    warnings_before = len(caught)
+    with ThreadPoolExecutor() as pool:
+        results = [pool.submit(function) for function in functions]
+        try:
+            wait_until(lambda: len(caught) > warnings_before or any(result.done() for result in results))
+            time.sleep(0.4)
+        finally:
+            proxy.fault = None
+        return [result.result() for result in results]
+
+
+# Azure's client tries again by itself for several seconds, so it gets fewer cases.
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [*((kind, fault) for kind in ("s3", "gcs") for fault in ("refuse", "cut", "stall")), ("azure", "refuse")],
+)
+def test_an_outage_gives_one_warning_and_the_same_batches(kind, fault, monkeypatch):
+    with sources_behind_proxy(kind) as (proxy, places), recorded_warnings() as caught:
+        loops = [readers.load(place, on_error="skip").shuffle(1).batches(5) for place in places]
+        expected = [batch_ids(loop) for loop in loops]
+        if fault == "stall":
+            monkeypatch.setattr(retry, "STALL_SECONDS", 1)
+        functions = [lambda loop=loop: batch_ids(loop) for loop in loops]
+        methods = ("GET",) if kind == "azure" else ("GET", "HEAD")
+        assert fail_until_warned(proxy, fault, caught, functions, lambda request: request.method in methods) == expected
+    (warning,) = caught
+    assert str(warning.message).startswith(f"cannot read {places[0].shown.removesuffix('records')}")
+    assert str(warning.message).endswith("; trying again for up to 300 s")
+    assert "sig=" not in str(warning.message)
+
+
+@pytest.mark.parametrize("kind", ["s3", "gcs"])
+@pytest.mark.parametrize("methods", [("GET",), ("PUT", "POST")], ids=["reading", "writing"])
+def test_the_tasks_of_a_conversion_try_again(kind, methods, tmp_path):
+    def is_of_a_task(request):
+        if methods == ("GET",):
+            return request.range and "_work" in "".join(earlier.target for earlier in proxy.requests)
+        return request.method in methods and ".tfrecord" in request.target
+
+    with sources_behind_proxy(kind) as (proxy, (records, parquet, _)), recorded_warnings() as caught:
+        output = replace(records, path=f"{records.path}2")
+        (spec,) = fail_until_warned(proxy, "cut", caught, [lambda: convert(parquet, output, shards=2)], is_of_a_task)
+        assert spec.shards == convert(parquet, tmp_path, shards=2).shards
+        assert readers.load(output).to_arrow() == TABLE
+    assert len(caught) == 1
+
+
+def test_the_limit_counts_anew_for_each_outage(monkeypatch):
+    """Each outage takes two thirds of the limit, by a clock that the proxy moves."""
+
+    class Clock:
+        skipped = 0
+
+        def monotonic(self):
+            return time.monotonic() + self.skipped
+
+    def fail_three_times(request):
+        if request.number % 4 == 3:
+            return None
+        clock.skipped += 100
+        return "refuse"
+
+    clock = Clock()
+    monkeypatch.setattr(retry, "time", clock)
+    with sources_behind_proxy("gcs") as (proxy, places), recorded_warnings() as caught:
+        data = readers.load(places[0])
+        data[0]
+        proxy.clear()
+        proxy.fault = fail_three_times
+        assert [data[number]["id"] for number in range(3)] == [0, 1, 2]
+    assert len(caught) == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault", "seconds"),
+    [("s3", "refuse", 0), ("s3", "cut", 0.3), ("gcs", "cut", 0), ("gcs", "refuse", 0.3), ("gcs", "stall", 0.3)],
+)
+def test_giving_up_is_never_taken_for_damage(kind, fault, seconds, monkeypatch):
+    with sources_behind_proxy(kind) as (proxy, places), recorded_warnings() as caught:
+        sources = [readers.load(place, on_error="skip", retry_seconds=seconds) for place in places]
+        for data in sources:
+            data.to_arrow()
+        proxy.fault = lambda request: fault
+        monkeypatch.setattr(retry, "STALL_SECONDS", 0.1)
+        for data in sources:
+            proxy.clear()
+            with pytest.raises(TransientError, match=r"^cannot read ") as error:
+                data[0]
+            assert not any(word in str(error.value) for word in ("damage", "valid Parquet", "missing"))
+            assert data.skipped == 0
+            if not seconds and kind == "gcs" and data is sources[0]:
+                assert len(proxy.requests) == 1
+    assert not [warning for warning in caught if "trying again" not in str(warning.message)]
+
+
+def test_denied_access_and_wrong_paths_fail_at_once(remote_store):
+    """With these limits, a request that was tried again would warn, and then outlast the test."""
+    convert(rows(0, 3), remote_store)
+    with Proxy(remote_store.server.port) as proxy, warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        place = remote_store.through(proxy)
+        data = readers.load(place)
+        with pytest.raises(Error, match="nothing does not exist"):
+            readers.load(place / "nothing")
+        proxy.fault = lambda request: "deny"
+        for call in (data.to_arrow, lambda: ids(place), lambda: convert(rows(0, 3), place / "out")):
+            proxy.clear()
+            with pytest.raises(Error, match="access was denied; check"):
+                call()
+            assert len(proxy.requests) < 10
+
+
+@pytest.mark.parametrize("kind", ["s3", "gcs"])
+def test_an_address_that_never_answered_is_tried_only_briefly(kind):
+    place = new_place(kind)
+    with (
+        Proxy(place.server.port, fault=lambda request: "cut") as proxy,
+        recorded_warnings() as caught,
+        pytest.raises(TransientError, match=f"cannot read {place.shown}"),
+    ):
+        readers.load(place.through(proxy))
+    assert not caught
+
+
+def test_the_threads_stop_trying_when_a_loop_is_closed(monkeypatch):
+    monkeypatch.setattr(parquet_source, "cpu_count", lambda: 8)  # Then pyarrow's own threads read Parquet.
+    threads_before = set(threading.enumerate())
+
+    def our_threads():
+        return [thread for thread in set(threading.enumerate()) - threads_before if thread.name == "seqrecords"]
+
+    with sources_behind_proxy("gcs") as (proxy, places), recorded_warnings() as caught:
+        for place in places:
+            proxy.fault = None
+            batches = readers.load(place).batches(48, epochs=None)
+            caught.clear()
+            # The threads run ahead of the loop, so they meet the outage while the loop has its first batch.
+            loop = iter(batches)
+            first_batch = threading.Event()
+            proxy.fault = lambda request, started=first_batch: "refuse" if started.is_set() else None
+            proxy.latency = 0.05
+            next(loop)
+            first_batch.set()
+            wait_until(lambda: caught)
+            loop.close()
+            wait_until(lambda: not our_threads())
+
+
+@pytest.mark.parametrize("value", [-1, "soon", None, True, float("nan")])
+def test_a_wrong_limit_is_refused(value):
+    with pytest.raises(ValueError, match="retry_seconds: it is a number of seconds"):
+        readers.load(rows(0, 3), retry_seconds=value)

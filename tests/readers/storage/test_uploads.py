@@ -1,0 +1,117 @@
+"""An upload counts only when the store has confirmed it, and works where files cannot be appended to."""
+
+import builtins
+import errno
+import os
+import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
+
+import pytest
+
+from pipelines import restore
+from readers.storage.locations import locate
+from readers.storage.upload import new_spool, publish_bytes
+from seqcodecs import Error
+from tests.helpers.converting import convert, ids, rows
+from tests.services.stores.proxy import Proxy
+from tests.services.stores.servers import REMOTE_KINDS, SAS, new_place
+
+
+def upload_with_fault(place, data, fault, failing_number):
+    """Fails every request that writes, from the one with this number on. Returns None if there is no such request."""
+    writes = []
+
+    def choose_fault(request):
+        if request.method not in ("PUT", "POST"):
+            return None
+        writes.append(request)
+        return fault if len(writes) > failing_number else None
+
+    with Proxy(place.server.port, fault=choose_fault) as proxy:
+        (file,) = locate([place.through(proxy) / "file"], retry_seconds=0)
+        try:
+            publish_bytes(data, file, file.parent)
+        except Error as error:
+            return str(error)
+    assert len(writes) <= failing_number
+    return None
+
+
+def test_a_failed_upload_is_never_a_success_and_leaves_no_partial_object():
+    small, large = os.urandom(1000), os.urandom(21 << 20)
+    cases = [
+        (kind, data, fault, failing_number)
+        for kind in REMOTE_KINDS
+        for data, fault, numbers in [(small, "refuse", 3), (small, "cut", 3), (large, "deny", 5)]
+        for failing_number in range(numbers if kind != "gcs" else 1)
+    ]
+
+    def check(case):
+        kind, data, fault, failing_number = case
+        place = new_place(kind)
+        error = upload_with_fault(place, data, fault, failing_number)
+        stored = place.files()
+        if error is None:
+            assert failing_number > 0
+            assert stored == {"file": data}
+            return
+        assert re.match(rf"cannot write \S+/{place.path}/file: ", error)
+        assert SAS["sig"][:8] not in unquote(error)
+        allowed = [{}]
+        if kind == "azure":  # pyarrow's client creates an empty blob first.
+            allowed.append({"file": b""})
+        if fault == "cut":  # A request without a body reaches the store.
+            allowed.append({"file": data})
+        assert stored in allowed, (kind, fault, failing_number)
+
+    with ThreadPoolExecutor(len(cases)) as pool:  # Azure's client tries again by itself for several seconds.
+        list(pool.map(check, cases))
+
+
+def test_a_restore_that_fails_leaves_nothing(remote_store, tmp_path, capsys):
+    convert(rows(0, 3), tmp_path)
+    with Proxy(remote_store.server.port) as proxy:
+        proxy.fault = lambda request: "deny" if request.method != "GET" and "_SUCCESS" in request.target else None
+        arguments = ["--input", str(tmp_path), "--output", str(remote_store.through(proxy))]
+        assert restore.main(arguments) == 1
+        assert "_SUCCESS" in capsys.readouterr().err
+        assert not remote_store.files()
+        proxy.fault = None
+        assert restore.main(arguments) == 0
+
+
+@pytest.fixture
+def volume(tmp_path, monkeypatch):
+    """A folder like a Databricks Volume, where a file can only be written from start to end, and has no hard links."""
+    folder = tmp_path / "Volumes"
+    real_open = builtins.open
+
+    def refuse(*_):
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+
+    def open_without_appends(file, mode="r", *arguments, **options):
+        if str(file).startswith(str(folder)) and ("a" in mode or "+" in mode):
+            refuse()
+        return real_open(file, mode, *arguments, **options)
+
+    monkeypatch.setattr(builtins, "open", open_without_appends)
+    monkeypatch.setattr(os, "link", refuse)
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    return folder
+
+
+def test_a_folder_that_refuses_appends_is_written_through_the_temporary_folder(volume):
+    convert(rows(0, 4), volume, partition_by="day", compression="gzip")
+    convert(rows(4, 6), volume, mode="append")
+    assert sorted(ids(volume)) == list(range(6))
+    (work,) = locate([volume / "_work/job"])
+    os.makedirs(work.path)
+    new_spool(work)  # A killed conversion leaves this behind.
+    assert os.listdir(tempfile.gettempdir())
+    convert(rows(6, 8), volume, mode="overwrite", keep="1d")
+    assert ids(volume) == [6, 7]
+    assert not os.listdir(tempfile.gettempdir())
+    assert not list(volume.rglob("*.tmp"))
