@@ -127,12 +127,13 @@ def parallel_map(function: Callable[[T], U], items: Sequence[T], threads: int = 
                 scope.cancelled = True
                 return
 
-    workers = [scope.thread(work) for _ in range(min(threads, len(items)))]
+    # If Ctrl-C interrupts `Thread.join`, Python before 3.13 takes that thread for ended. So this waits for futures.
+    ends: list[Future[None]] = [Future() for _ in range(min(threads, len(items)))]
+    workers = [scope.thread(partial(_call_into, end, work)) for end in ends]
     try:
         for worker in workers:
             worker.start()
-        for worker in workers:
-            worker.join()
+        futures.wait(ends)
     except BaseException:
         scope.interrupted = True
         _join_briefly(workers)

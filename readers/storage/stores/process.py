@@ -118,7 +118,7 @@ def _skip_shutdown_that_would_hang() -> None:
         return
     if finalize_s3 := getattr(fs, "ensure_s3_finalized", None):
         atexit.unregister(finalize_s3)
-    # After Python has finished, glibc calls `_exit` with the exit code, instead of the destructors of C++.
+    # After Python has finished, glibc calls `_Exit` with the exit code, instead of the destructors of C++.
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):
-        libc.on_exit(libc._exit, None)
+        libc.on_exit(libc._Exit, None)

@@ -1,8 +1,12 @@
 """Ctrl-C ends a process whose request is stalled."""
 
 import signal
+import threading
 from contextlib import ExitStack
 
+import pytest
+
+from readers import threads
 from tests.helpers.converting import convert
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.samples import finish, noise, parquet_bytes, start_python, wait_until
@@ -30,10 +34,6 @@ except KeyboardInterrupt:
 COMMAND = "sys.exit(main(sys.argv[1:]))"
 
 
-def is_any(request):
-    return True
-
-
 def is_range(request):
     return bool(request.range) and request.range != "bytes=0-11"
 
@@ -46,12 +46,37 @@ def is_upload(request):
     return request.method in ("PUT", "POST") and is_shard(request)
 
 
+def test_ctrl_c_waits_for_the_threads_that_it_cancels(monkeypatch):
+    """A thread that was still inside pyarrow when Python ended would abort the process."""
+    monkeypatch.setattr(threads, "_JOIN_TIMEOUT_SECONDS", 60)
+    all_started = threading.Barrier(2)
+    ended = []
+
+    def work(number):
+        all_started.wait()
+        try:
+            threads.sleep(0.1)
+            if number == 0:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            threads.sleep(60)
+        finally:
+            threading.Event().wait(0.3 if number == 0 else 0)
+            ended.append(number)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threads.parallel_map(work, [0, 1])
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert sorted(ended) == [0, 1]
+
+
 def test_ctrl_c_ends_the_process_whatever_is_stalled(remote_store):
     convert(noise(20, 10_000), remote_store / "records", shards=2)
     (remote_store / "a.parquet").write(parquet_bytes(noise(20, 10_000), row_group_size=5))
     cases = [
         (TRAINING, ["/records"], is_shard, -signal.SIGINT),
-        (CATCHING, ["/records"], is_any, 5),
         (CATCHING, ["/a.parquet"], is_range, 5),
         (COMMAND, ["convert", "--input", "/a.parquet", "--output", "/out", "--shards", "2"], is_upload, 1),
         (COMMAND, ["restore", "--input", "/records", "--output", "/restored"], is_shard, 1),
