@@ -38,6 +38,7 @@ def find_pinned_shards(pinned: Spec, datasets: list[StoredDataset]) -> tuple[lis
         kept = _find_kept(former_folder, missing)
         missing = _without(missing, kept)
         selected += [(replace(datasets[0], folder=former_folder), shard) for shard in kept]
+    if replaced:  # The order of the datasets may have changed too: a split that is now empty is found last.
         selected.sort(key=lambda dataset_and_shard: positions[basename(dataset_and_shard[1].path)])
     if missing:
         raise Error(

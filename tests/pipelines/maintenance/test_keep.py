@@ -77,6 +77,14 @@ def test_a_training_goes_on_after_the_splits_have_changed(before, after):
     assert tree("out") == tree("fresh")
 
 
+def test_a_training_goes_on_after_its_first_split_has_become_empty():
+    check = start_training("out", convert(rows(0, 24), "out", **SPLIT))
+    train_id = ids("out/train")[0]
+    with pytest.warns(UserWarning, match="eval is an empty dataset"):
+        convert(rows(train_id, train_id + 1), "out", mode="overwrite", keep="1d", **SPLIT)
+    check()
+
+
 def test_the_pin_of_one_split_never_gives_the_rows_of_another():
     convert(rows(0, 24), "out", **SPLIT)
     pins = {split: readers.load(f"out/{split}").spec for split in SPLIT["split"]}

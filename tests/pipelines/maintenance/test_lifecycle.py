@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -186,4 +186,6 @@ class Lifecycle(RuleBasedStateMachine):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_any_sequence_of_commands_agrees_with_the_model(kill):
     count = int(os.environ.get("SEQRECORDS_LIFECYCLES", "12"))
-    run_state_machine_as_test(lambda: Lifecycle(kill), settings=settings(max_examples=count, stateful_step_count=15))
+    # Shrinking would replay the sequence for many minutes.
+    limits = settings(max_examples=count, stateful_step_count=15, phases=[Phase.generate])
+    run_state_machine_as_test(lambda: Lifecycle(kill), settings=limits)
