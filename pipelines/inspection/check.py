@@ -13,6 +13,7 @@ from readers.tfrecord.decompress import Chunk, Compression
 from readers.tfrecord.index import scan_index
 from readers.tfrecord.shards import DamagePolicy, ShardFile, detect_compression, read_index, read_shard
 from seqcodecs import Error
+from seqcodecs.errors import TransientError
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.infer import Survey
 
@@ -75,6 +76,8 @@ def check_shard(shard: ShardFile, decoder: Decoder | None) -> Findings:
         message = f"{shard.index} is damaged, or does not fit {location.name}; remove it"
         findings.problems.append(Problem("index", message))
     except Error as error:
+        if isinstance(error, TransientError) and not location.is_local:  # Every other file would wait for it too.
+            raise
         findings.problems.append(Problem("unreadable", str(error)))
     return findings
 

@@ -121,7 +121,7 @@ def _open_foreign(files: list[File], options: LoadOptions) -> RecordSource:
 
 def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> RecordSource:
     """Opens one or more converted datasets as one source."""
-    current = stored = merge_specs({str(dataset.folder): dataset.spec for dataset in datasets})
+    stored = merge_specs({str(dataset.folder): dataset.spec for dataset in datasets})
     selected = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
     has_kept_shards = False
     if options.spec is not None:
@@ -130,7 +130,13 @@ def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> Recor
             stored = options.spec
     if options.where is not None:
         values = [dataset.partition + partitions.parse(shard.path) for dataset, shard in selected]
-        keys = _partition_keys(datasets, current, partitions.infer(values))
+        keys = partitions.infer(values)
+        if has_kept_shards:  # The pin may have other keys than the datasets have now.
+            keys = pa.schema(
+                [stored.schema.field(key.name) if key.name in stored.schema.names else key for key in keys]
+            )
+        else:
+            keys = _partition_keys(datasets, stored, keys)
         selected = [selected[i] for i in partitions.matching(values, keys, options.where)]
     for dataset, shard in selected:
         if options.cache and not layout.SHARD.fullmatch(basename(shard.path)):

@@ -34,6 +34,12 @@ def sync(paths: Iterable[str]) -> None:
             os.close(descriptor)
 
 
+def _replace(source: str, target: str) -> None:
+    if os.path.exists(target):  # Otherwise a power cut could leave neither the old content nor the new.
+        sync([source])
+    os.replace(source, target)
+
+
 class LocalClient:
     _filesystem = fs.LocalFileSystem()
 
@@ -56,9 +62,17 @@ class LocalClient:
         self.make_folder(os.path.dirname(path))
         if os.path.dirname(spool) != scratch:
             spool = shutil.copyfile(spool, f"{scratch}/{uuid.uuid4().hex}.tmp")
-        if os.path.exists(path):  # Otherwise a power cut could leave neither the old content nor the new.
-            sync([spool])
-        os.replace(spool, path)
+        try:
+            _replace(spool, path)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            # The folder is a link to another disk. Readers skip a hidden name.
+            temporary = os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.{uuid.uuid4().hex}.tmp")
+            try:
+                _replace(shutil.copyfile(spool, temporary), path)
+            finally:
+                self.delete(temporary)
 
     def copy(self, source: str, target: str, size: int) -> bool:
         self.make_folder(os.path.dirname(target))
