@@ -12,7 +12,7 @@ from benchmarks.settings import CHECKOUT, STORE_CASES, STORES, Settings
 from benchmarks.workloads import WORKLOADS
 
 # Modules of benchmarks.suites, in the order in which they run.
-SUITES = ("write", "spark", "beam", "jar", "driver", "read", "wait", "scale", "extremes", "stores")
+SUITES = ("write", "spark", "beam", "jar", "driver", "read", "loop", "wait", "scale", "extremes", "stores")
 
 
 def _arguments() -> argparse.Namespace:

@@ -5,6 +5,7 @@ a null list is empty and a null value is zero. Each node that holds nulls adds a
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,40 @@ def compare(actual: pa.Table, wanted: pa.Table, *, ordered: bool = True) -> None
     for name in wanted.column_names:
         if not actual[name].equals(wanted[name]):
             raise Mismatch(f"column {name} differs from the source")
+
+
+def compare_padded(batches: Iterable[Mapping[str, Any]], wanted: pa.Table, batch_size: int, *, masks: bool) -> None:
+    """Raise unless the batches are the rows of `wanted`, with each list padded to the longest in its batch."""
+    for start, batch in zip_longest(range(0, len(wanted), batch_size), batches):
+        if start is None or batch is None:
+            raise Mismatch("the number of batches is wrong")
+        for name in wanted.column_names:
+            dense, mask = _pad(wanted[name].slice(start, batch_size).combine_chunks())
+            arrays = {name: dense}
+            if masks and mask.ndim > 1 and ".null" not in name:
+                arrays[f"{name}.mask"] = mask
+            for key, array in arrays.items():
+                if key not in batch:
+                    raise Mismatch(f"no column {key}")
+                actual = np.asarray(batch[key])
+                if array.ndim == 1 and actual.shape[1:] == (1,):  # Stock gives a nullable scalar as a list.
+                    actual = actual[:, 0]
+                if not np.array_equal(actual, array):
+                    raise Mismatch(f"column {key} differs from the source")
+
+
+def _pad(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return nested lists as a dense array, and its mask."""
+    splits, flat = _unnest(array)
+    mask = np.ones(len(array), bool)
+    for level in splits:
+        lengths = np.zeros(mask.shape, np.int64)
+        lengths[mask] = np.diff(level)
+        mask = np.arange(lengths.max(initial=0)) < lengths[..., None]
+    items = flat.to_numpy(zero_copy_only=False)
+    dense = np.full(mask.shape, b"" if items.dtype == object else 0, items.dtype)
+    dense[mask] = items
+    return dense, mask
 
 
 def leaves(table: pa.Table, *, float32: bool = False, nulls: bool = False) -> pa.Table:

@@ -1,5 +1,7 @@
 """Stock tf.data and `Batches.to_tensorflow`, consumed in the same way."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 import readers
@@ -10,6 +12,10 @@ from benchmarks.contenders.peers import stock_records
 
 
 def stock(source: str, folder: str, files: list[str], batch_size: int) -> Trial:
+    return _trial(stock_records.batches(files, batch_size).map(stock_parser(folder)), source, nulls=False)
+
+
+def stock_parser(folder: str) -> Callable[[tf.Tensor], dict[str, object]]:
     context, sequences = readers.tensorflow.features(readers.load(folder).spec)
     # The feature of each leaf already parses the leaf's #len keys.
     sequences = {key: feature for key, feature in sequences.items() if "#len" not in key}
@@ -18,7 +24,7 @@ def stock(source: str, folder: str, files: list[str], batch_size: int) -> Trial:
         scalars, lists, _ = tf.io.parse_sequence_example(records, context, sequences)
         return {**scalars, **lists}
 
-    return _trial(stock_records.batches(files, batch_size).map(parse), source, nulls=False)
+    return parse
 
 
 def ours(source: str, folder: str, batch_size: int) -> Trial:

@@ -11,6 +11,7 @@
 #include "encoder.h"
 #include "framing.h"
 #include "kernels.h"
+#include "padding.h"
 #include "survey.h"
 
 namespace seqrecords {
@@ -311,6 +312,46 @@ PyObject* py_cut_offsets(PyObject* args) {
   return Py_BuildValue("NO", wrap(out), edge_offsets.get());
 }
 
+Group parse_group(PyObject* tuple, BufferBorrower& borrow) {
+  PyObject *dimensions, *arrays;
+  checked(PyArg_ParseTuple(tuple, "OO", &dimensions, &arrays));
+  Group group;
+  for_each(dimensions, [&](PyObject* item) {
+    PyObject* offsets;
+    long long size;
+    checked(PyArg_ParseTuple(item, "OL", &offsets, &size));
+    group.dimensions.push_back({borrow(offsets), size});
+  });
+  for_each(arrays, [&](PyObject* item) {
+    PyObject* values;
+    long long item_bytes;
+    const char* fill;
+    Py_ssize_t fill_bytes;
+    checked(PyArg_ParseTuple(item, "OLy#", &values, &item_bytes, &fill, &fill_bytes));
+    if (fill_bytes != 8) throw Fault{"a fill must have 8 bytes"};
+    group.arrays.push_back({values == Py_None, borrow(values), item_bytes, load<uint64_t>(fill)});
+  });
+  return group;
+}
+
+PyObject* py_pad(PyObject* args) {
+  PyObject *list, *array;
+  long long rows, max_bytes;
+  int truncate;
+  checked(PyArg_ParseTuple(args, "OOLiL", &list, &array, &rows, &truncate, &max_bytes));
+  BufferBorrower borrow;
+  const View edges = borrow(array);
+  std::vector<Group> groups;
+  for_each(list, [&](PyObject* item) { groups.push_back(parse_group(item, borrow)); });
+  OwnedRef results(checked(PyList_New(0)));
+  for (auto& padded : without_gil([&] { return pad(groups, edges, {rows, Truncate(truncate), max_bytes}); })) {
+    OwnedRef arrays(checked(PyList_New(0)));
+    for (Buffer& buffer : padded.arrays) append(arrays, wrap(buffer));
+    append(results, Py_BuildValue("NO", wrap(padded.shapes), arrays.get()));
+  }
+  return results.release();
+}
+
 PyObject* py_fill_strings(PyObject* args) {
   PyObject *array, *ends, *bytes;
   checked(PyArg_ParseTuple(args, "OOO", &array, &ends, &bytes));
@@ -356,6 +397,7 @@ PyMethodDef methods[] = {
     METHOD(parse_decimals, METH_VARARGS),
     METHOD(fill_strings, METH_VARARGS),
     METHOD(cut_offsets, METH_VARARGS),
+    METHOD(pad, METH_VARARGS),
     METHOD(widen_offsets, METH_VARARGS),
     METHOD(zero_nulls, METH_VARARGS),
     METHOD(masked_crc, METH_O),

@@ -52,6 +52,13 @@ def cut_offsets(offsets: Any, edges: list[int], /) -> tuple[Any, list[int]]:
     Returns the concatenated pieces, and the original offset at each edge.
     """
 
+def pad(groups: list[Any], edges: Any, rows: int, truncate: int, max_bytes: int, /) -> list[tuple[Any, list[Any]]]:
+    """Pads the first batches that fit in `max_bytes`, as padding.h describes. Returns (shapes, arrays) for each group.
+
+    A group is (dimensions, arrays). A dimension is (offsets, size or 0). An array is (values or None for a mask, bytes
+    of an item, 8 bytes of fill).
+    """
+
 def spell_decimals(unscaled: Any, width: int, scale: int, nulls: Any, /) -> tuple[Any, Any, Any, Any]: ...
 def parse_decimals(values: Any, offsets: Any, text: Any, width: int, precision: int, scale: int, /) -> Any: ...
 def fill_strings(objects: Any, offsets: Any, text: Any, /) -> None: ...

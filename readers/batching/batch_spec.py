@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,6 +26,16 @@ class BatchField:
     ragged_rank: int  # How many outer dimensions of a row have row splits, before any padding.
     fill: Any  # The value that is used for padding.
     mask: str | None  # The key of the field's padding mask.
+
+    @property
+    def ragged_lists(self) -> tuple[int, ...]:
+        """The indices of the list nodes that have row splits before any padding, outermost first."""
+        return self.node.lists[: self.ragged_rank]
+
+    @property
+    def item_shape(self) -> tuple[int, ...]:
+        """The dimensions inside the ragged lists. They all have a fixed length."""
+        return cast(tuple[int, ...], self.shape[self.ragged_rank :])
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,22 @@
 """Builds the tf.data.Dataset that `Batches.to_tensorflow` returns."""
 
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from readers.batching.assemble import cut_batches
-from readers.batching.batch_spec import BatchSpec, SupervisedKeys
+from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig, iterate_batch_groups
 from readers.tensorflow.bridge import (
     ENDLESS,
-    Components,
-    component_dtypes,
     dataset_from_arrays,
-    from_components,
-    to_components,
     with_count,
 )
 from readers.tensorflow.devices import prefetch
+from readers.tensorflow.eager import EagerDataset
 from readers.tensorflow.ops.graph import read_in_graph
-from readers.tensorflow.stacks import build_stack, cut_stacks, stack_dtypes
+from readers.tensorflow.stacks import StackFormat
 from readers.tensorflow.tensors import specs_of
-from seqcodecs.columns import Columns
 from seqcodecs.errors import UsageError
 
 
@@ -41,7 +37,7 @@ def to_tensorflow(config: BatchConfig, supervised_keys: SupervisedKeys, device: 
     # Workers select their rows with `Dataset.shard`. With auto-sharding, a distribution strategy would shard again, and
     # drop most of each share.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    return prefetch(dataset.with_options(options), device)
+    return prefetch(EagerDataset(dataset.with_options(options)), device)
 
 
 def _count_steps(config: BatchConfig) -> int | None:
@@ -56,24 +52,22 @@ def _count_steps(config: BatchConfig) -> int | None:
 def _read_natively(
     config: BatchConfig, supervised_keys: SupervisedKeys, rows: int | None, count: int | None
 ) -> tf.data.Dataset:
-    """Uses the native decoder. Batches without padding are passed to TensorFlow in stacks, others one by one."""
-    batch_spec = config.batch_spec
-    specs = specs_of(batch_spec, rows)
-    if not batch_spec.pad and not batch_spec.rows:
+    """Uses the native decoder, and passes its batches to TensorFlow in stacks."""
+    stacks = StackFormat(config.batch_spec, specs_of(config.batch_spec, rows))
+    open_pass = partial(iterate_batch_groups, config, cut_batches=stacks.cut)
+    if stacks.needs_slicing:
         return dataset_from_arrays(
-            lambda: iterate_batch_groups(config, cut_batches=cut_stacks),
+            open_pass,
             count,
-            stack_dtypes(batch_spec),
-            lambda components: supervised_keys.split(build_stack(components, batch_spec)),
-            unstacked_specs=supervised_keys.split(specs),
+            stacks.dtypes(),
+            stacks.build,
+            unstacked_specs=stacks.row_specs(),
+            finish=lambda *row: supervised_keys.split(stacks.slice_batch(*row)),
         )
-
-    def cut_to_components(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Components]:
-        return [to_components(batch, specs) for batch in cut_batches(columns, edges, batch_spec)]
-
     return dataset_from_arrays(
-        lambda: iterate_batch_groups(config, cut_batches=cut_to_components),
+        open_pass,
         count,
-        component_dtypes(specs),
-        lambda components: supervised_keys.split(from_components(components, specs)),
+        stacks.dtypes(),
+        lambda components: supervised_keys.split(stacks.build(components)),
+        unstacked_specs=supervised_keys.split(stacks.row_specs()),
     )

@@ -112,6 +112,7 @@ def dataset_from_arrays(
     arguments: Sequence[tf.Tensor] = (),
     *,
     unstacked_specs: Any = None,
+    finish: Callable[..., Any] | None = None,
 ) -> tf.data.Dataset:
     """Returns a dataset whose elements are built from the arrays that a Python generator yields.
 
@@ -119,6 +120,7 @@ def dataset_from_arrays(
     count: the number of elements, or ENDLESS, or None if the number is not known.
     build: makes an element from the tensors of its components.
     unstacked_specs: if given, `build` makes a stack of elements, and these are the specs of one element.
+    finish: if given, it is mapped over the elements. It should be quick, because it runs on the consumer's thread.
     """
 
     @tf.autograph.experimental.do_not_convert
@@ -133,6 +135,8 @@ def dataset_from_arrays(
     tokens = tf.data.Dataset.from_tensors((0, *arguments)).flat_map(start)
     fetched = (tokens.take_while(_has_more_op) if count is None else tokens).map(fetch)
     dataset = fetched if unstacked_specs is None else _Unstacked(fetched, unstacked_specs)
+    if finish:
+        dataset = _InlineMap(dataset, finish)
     return dataset if count is None else with_count(dataset.take(count), count)
 
 
@@ -169,6 +173,13 @@ class _Unstacked(tf.data.Dataset):
     @property
     def element_spec(self) -> Any:
         return self._specs
+
+
+def _InlineMap(dataset, finish):
+    import os
+
+    from tensorflow.python.data.ops.map_op import _MapDataset
+    return _MapDataset(dataset, tf.autograph.experimental.do_not_convert(finish), force_synchronous=True, use_inter_op_parallelism=bool(os.environ.get("INTER")))
 
 
 @atexit.register

@@ -1,91 +1,230 @@
 """Passes a stack (many batches of one size) to TensorFlow as a few arrays, which tf.data splits without Python.
 
-The graph has as few ops as possible, because TensorFlow optimizes it again for each iterator.
+Each tensor of a stack has one row for each batch. Padded lists cannot be such rows, because their shape differs between
+batches. They are sent as flat arrays instead, and each batch then takes a slice of them.
+
+The graphs have as few ops as possible, because TensorFlow optimizes them again for each iterator.
 """
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from readers.batching.assemble import flat_numbers
-from readers.batching.batch_spec import BatchSpec
+from readers.batching.batch_spec import ROW_MASK, BatchSpec
+from readers.batching.padded import Lists, Padded, flat_numbers, pad_fields
 from readers.tensorflow.bridge import Components
-from readers.tensorflow.tensors import dtype_of
-from seqcodecs.columns import Array, Columns
+from readers.tensorflow.tensors import Specs, dtype_of
+from seqcodecs.columns import Array, Column, Columns, offsets_of
 from seqcodecs.plan import Type
 
+_ROWS = -1  # Used in place of a list node's index, for the outermost dimension.
 
-def stack_dtypes(batch_spec: BatchSpec) -> list[tf.DType]:
-    """Returns the dtypes of a stack's components.
 
-    The components are, in order: the splits that divide the rows into batches, the row splits of each ragged list, and
-    the values of each field. The values of a string field are four components: text, starts, lengths and shape.
+class _Slicing(NamedTuple):
+    """What decides the slice and the shape that a batch takes of a flat array. Many arrays have the same."""
+
+    lists: Lists
+    item_shape: tuple[int, ...]
+
+
+class _FlatArray(NamedTuple):
+    keys: list[str]  # The fields of one list have equal masks. Tensors are immutable, so they can share one.
+    dtype: tf.DType
+    slicing: _Slicing
+
+
+class StackFormat:
+    """Makes the components of stacks in Python, and makes batches of them in a graph.
+
+    The components are, in order:
+
+    1. If there are ragged fields: the splits that divide the rows into batches, and the row splits of each list.
+    2. The values of each field that is dense or ragged, and the row mask.
+    3. Each flat array.
+    4. For each slicing: the start, the size and the shape of each batch.
+
+    Strings are four components: text, starts, lengths and shape. This avoids a Python object for each string.
     """
-    dtypes = [tf.int64] * (1 + len(_ragged_lists(batch_spec)))
-    for field in batch_spec.fields:
-        dtypes += [tf.string, tf.int64, tf.int64, tf.int64] if field.dtype.kind == "O" else [dtype_of(field.dtype)]
-    return dtypes
 
+    def __init__(self, batch_spec: BatchSpec, specs: Specs) -> None:
+        self._batch_spec, self._specs = batch_spec, specs
+        self._fields = {field.key: field for field in batch_spec.fields}
+        self._row_fields = [field for field in batch_spec.fields if not (batch_spec.pad and field.ragged_rank)]
+        self._ragged_lists = sorted({index for field in self._row_fields for index in field.ragged_lists})
+        self._flat_arrays = _flat_arrays(batch_spec)
+        self._slicings = list(dict.fromkeys(array.slicing for array in self._flat_arrays))
+        self._row_keys = [field.key for field in self._row_fields] + ([ROW_MASK] if batch_spec.rows else [])
 
-def _ragged_lists(batch_spec: BatchSpec) -> list[int]:
-    """Returns the indices of the list nodes that have row splits in a batch."""
-    return sorted({index for field in batch_spec.fields for index in field.node.lists[: field.ragged_rank]})
+    @property
+    def needs_slicing(self) -> bool:
+        """Whether the rows of a stack must go through `slice_batch`. If not, they are the batches."""
+        return bool(self._flat_arrays)
 
+    def dtypes(self) -> list[tf.DType]:
+        dtypes = [tf.int64] * (1 + len(self._ragged_lists)) if self._ragged_lists else []
+        for key in self._row_keys + [array.keys[0] for array in self._flat_arrays]:
+            dtype = self._specs[key].dtype
+            dtypes += [tf.string, tf.int64, tf.int64, tf.int64] if dtype == tf.string else [dtype]
+        return dtypes + [tf.int64] * (3 * len(self._slicings))
 
-def cut_stacks(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Components]:
-    """Returns one stack for each sequence of consecutive batches of equal size."""
-    stacks: list[Components] = []
-    start = edges[0]
-    for size, group in groupby(np.diff(edges).tolist()):
-        steps = len(list(group))
-        stacks.append(list(_stack_components(columns, start, steps, size, batch_spec)))
-        start += steps * size
-    return stacks
+    def cut(self, columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Components]:
+        """Returns stacks of the batches that lie between consecutive edges."""
+        stacks: list[Components] = []
+        for padded in pad_fields(columns, edges, batch_spec, share_masks=True):
+            first = 0
+            for size, group in groupby(batch_spec.rows or rows for rows in np.diff(padded.edges).tolist()):
+                steps = range(first, first + len(list(group)))
+                rows = self._row_components(columns, padded, steps, size)
+                stacks.append([*rows, *self._flat_components(columns, padded, steps)])
+                first = steps.stop
+        return stacks
 
+    def _row_components(self, columns: Columns, padded: Padded, steps: range, size: int) -> Iterator[Array]:
+        """Yields the components 1 and 2 for some of the batches of `padded`, which all have `size` rows."""
+        edges = padded.edges[steps.start : steps.stop + 1]
+        # For each list node, the range of its elements that belongs to this stack.
+        ranges = {_ROWS: (edges[0], edges[-1])}
+        splits = {}
+        for node in self._batch_spec.spec.plan.nodes:
+            if node.type is Type.LIST:
+                low, high = ranges[node.lists[-1] if node.lists else _ROWS]
+                splits[node.index] = columns.nodes[node.index].offsets[low : high + 1]
+                ranges[node.index] = int(splits[node.index][0]), int(splits[node.index][-1])
+        if self._ragged_lists:
+            yield np.arange(0, len(steps) * size + 1, size)
+        for index in self._ragged_lists:
+            offsets = splits[index]
+            if not columns.plan.nodes[index].lists and len(offsets) <= len(steps) * size:
+                offsets = _with_empty_rows(columns.nodes[index].offsets, edges, size)
+            yield offsets - offsets[0] if offsets[0] else offsets
+        for field in self._row_fields:
+            shape = (-1, *field.item_shape) if field.ragged_rank else (len(steps), size, *field.item_shape)
+            if field.key in padded.arrays:  # Some batches were short, so this dense field got more rows.
+                values = padded.arrays[field.key].reshape(-1, *shape[1:])[steps.start : steps.stop]
+                yield from self._padded_components(columns, field.key, values)
+                continue
+            low, high = ranges[field.node.lists[-1] if field.node.lists else _ROWS]
+            if field.dtype.kind == "O":
+                yield from _string_components(columns.nodes[field.node.index], low, high, shape)
+            else:
+                yield flat_numbers(columns, field)[low:high].reshape(shape)
+        if self._batch_spec.rows:
+            yield padded.arrays[ROW_MASK].reshape(-1, size)[steps.start : steps.stop]
 
-def _stack_components(columns: Columns, start: int, steps: int, size: int, batch_spec: BatchSpec) -> Iterator[Array]:
-    """Yields the components of `steps` batches of `size` rows from row `start`, in the order of `stack_dtypes`."""
-    yield np.arange(0, steps * size + 1, size)
-    # For each list node, the range of its elements that belongs to this stack. The key -1 has the range of rows.
-    ranges = {-1: (start, start + steps * size)}
-    ragged_lists = set(_ragged_lists(batch_spec))
-    for node in batch_spec.spec.plan.nodes:
-        if node.type is Type.LIST:
-            low, high = ranges[node.lists[-1] if node.lists else -1]
-            offsets = columns.nodes[node.index].offsets[low : high + 1]
-            ranges[node.index] = int(offsets[0]), int(offsets[-1])
-            if node.index in ragged_lists:
-                yield offsets - offsets[0] if offsets[0] else offsets
-    for field in batch_spec.fields:
-        low, high = ranges[field.node.lists[-1] if field.node.lists else -1]
-        shape: Any = (-1, *field.shape[field.ragged_rank :]) if field.ragged_rank else (steps, size, *field.shape)
-        if field.dtype.kind != "O":
-            yield flat_numbers(columns, field)[low:high].reshape(shape)
-            continue
-        # The strings are sent as one text with their starts and lengths, which avoids a Python object for each string.
+    def _flat_components(self, columns: Columns, padded: Padded, steps: range) -> Iterator[Array]:
+        """Yields the components 3 and 4 for some of the batches of `padded`."""
+        ranges = {}
+        slice_components = []
+        for slicing in self._slicings:
+            shapes = padded.shapes[slicing.lists]
+            if slicing.item_shape:
+                shapes = np.column_stack([shapes, np.tile(slicing.item_shape, (len(shapes), 1))])
+            sizes = shapes.prod(axis=1)
+            offsets = offsets_of(sizes)[steps.start : steps.stop + 1]
+            ranges[slicing] = slice(offsets[0], offsets[-1])
+            starts = offsets[:-1] - offsets[0]
+            slice_components += starts[:, None], sizes[steps.start : steps.stop, None], shapes[steps.start : steps.stop]
+        for array in self._flat_arrays:
+            key = array.keys[0]
+            yield from self._padded_components(columns, key, padded.arrays[key][ranges[array.slicing]])
+        yield from slice_components
+
+    def _padded_components(self, columns: Columns, key: str, values: Array) -> list[Array]:
+        """Returns the components for part of an array of `Padded`, which has positions in place of strings."""
+        field = self._fields.get(key)
+        if field is None or field.dtype.kind != "O":
+            return [values]
         column = columns.nodes[field.node.index]
+        positions = values.ravel()
+        is_real = positions < len(column.offsets) - 1
+        low, high = int(positions.min(initial=len(column.offsets) - 1)), int(positions.max(initial=-1, where=is_real)) + 1
+        low = min(low, high)
         offsets = column.offsets[low : high + 1]
-        text = np.array(column.text[offsets[0] : offsets[-1]].tobytes(), object)
-        yield from (text, offsets[:-1] - offsets[0], np.diff(offsets), np.array(shape))
+        text = column.text[offsets[0] : offsets[-1]].tobytes() + field.fill
+        offsets = np.append(offsets - offsets[0], len(text))
+        positions = positions - low
+        starts, lengths = offsets[:-1].take(positions, mode="clip"), np.diff(offsets).take(positions, mode="clip")
+        return [np.array(text, object), starts, lengths, np.array(values.shape)]
+
+    def build(self, tensors: Iterable[tf.Tensor]) -> dict[str, tf.Tensor] | tuple[Any, ...]:
+        """Returns tensors that have one row for each batch. A ragged batch is a variant, as tf.data stores it."""
+        components = iter(tensors)
+        batch_splits = next(components) if self._ragged_lists else None
+        splits = {index: next(components) for index in self._ragged_lists}
+        stack = {}
+        for field in self._row_fields:
+            values = _next_values(components, dtype_of(field.dtype))
+            if field.ragged_rank:
+                nested_splits = [batch_splits, *(splits[index] for index in field.ragged_lists)]
+                values = tf.raw_ops.RaggedTensorToVariant(
+                    rt_nested_splits=nested_splits, rt_dense_values=values, batched_input=True
+                )
+            values.set_shape([None] if field.ragged_rank else [None, None, *field.shape])
+            stack[field.key] = values
+        if self._batch_spec.rows:
+            stack[ROW_MASK] = next(components)
+            stack[ROW_MASK].set_shape([None, None])
+        if not self.needs_slicing:
+            return stack
+        # An Optional holds references to tensors. So every row gets all flat arrays, and none of them is copied.
+        flat = tf.raw_ops.OptionalFromValue(components=[_next_values(components, a.dtype) for a in self._flat_arrays])
+        slices = tuple(components)
+        for tensor in slices:
+            tensor.set_shape([None, None])
+        return stack, tf.fill(tf.shape(slices[0])[:1], flat), slices
+
+    def row_specs(self) -> Any:
+        """Returns the specs of one row of what `build` returns."""
+        specs = {key: self._specs[key] for key in self._row_keys}
+        if not self.needs_slicing:
+            return specs
+        return specs, tf.TensorSpec([], tf.variant), (tf.TensorSpec([None], tf.int64),) * (3 * len(self._slicings))
+
+    def slice_batch(self, dense: dict[str, tf.Tensor], flat: tf.Tensor, slices: tuple[tf.Tensor, ...]) -> dict[str, Any]:
+        """Returns the batch for one row of a stack."""
+        dtypes = [array.dtype for array in self._flat_arrays]
+        tensors = tf.raw_ops.OptionalGetValue(optional=flat, output_types=dtypes, output_shapes=[[None]] * len(dtypes))
+        arguments = {slicing: slices[3 * i : 3 * i + 3] for i, slicing in enumerate(self._slicings)}
+        batch = dict(dense)
+        for array, tensor in zip(self._flat_arrays, tensors, strict=True):
+            start, size, shape = arguments[array.slicing]
+            values = tf.reshape(tf.slice(tensor, start, size), shape)
+            values.set_shape(self._specs[array.keys[0]].shape)
+            batch |= dict.fromkeys(array.keys, values)
+        return {key: batch[key] for key in self._specs}
 
 
-def build_stack(tensors: Iterable[tf.Tensor], batch_spec: BatchSpec) -> dict[str, tf.Tensor]:
-    """Returns a tensor for each key, with one batch in each row. A ragged batch is a variant, as tf.data stores it."""
-    components = iter(tensors)
-    batch_splits, splits = next(components), {index: next(components) for index in _ragged_lists(batch_spec)}
-    stack = {}
+def _flat_arrays(batch_spec: BatchSpec) -> list[_FlatArray]:
+    """Returns the values and the masks of the padded lists."""
+    arrays = []
+    mask_keys: dict[Lists, list[str]] = {}
     for field in batch_spec.fields:
-        values = next(components)
-        if field.dtype.kind == "O":  # The next components are the starts, the lengths and the shape.
-            values = tf.reshape(tf.strings.substr(values, next(components), next(components)), next(components))
-        if field.ragged_rank:
-            nested_splits = [batch_splits, *(splits[index] for index in field.node.lists[: field.ragged_rank])]
-            values = tf.raw_ops.RaggedTensorToVariant(
-                rt_nested_splits=nested_splits, rt_dense_values=values, batched_input=True
-            )
-        values.set_shape([None] if field.ragged_rank else [None, None, *field.shape])
-        stack[field.key] = values
-    return stack
+        if batch_spec.pad and field.ragged_rank:
+            slicing = _Slicing(field.ragged_lists, field.item_shape)
+            arrays.append(_FlatArray([field.key], dtype_of(field.dtype), slicing))
+        if field.mask:
+            mask_keys.setdefault(field.ragged_lists, []).append(field.mask)
+    return arrays + [_FlatArray(keys, tf.bool, _Slicing(lists, ())) for lists, keys in mask_keys.items()]
+
+
+def _with_empty_rows(offsets: Array, edges: list[int], size: int) -> Array:
+    """Returns the offsets of the batches between the edges, with empty rows added so that each batch has `size` rows."""
+    edge_column = np.array(edges)[:, None]
+    rows = np.minimum(edge_column[:-1] + np.arange(size), edge_column[1:])
+    return offsets[np.append(rows, edges[-1])]
+
+
+def _string_components(column: Column, low: int, high: int, shape: tuple[int, ...]) -> list[Array]:
+    offsets = column.offsets[low : high + 1]
+    text = np.array(column.text[offsets[0] : offsets[-1]].tobytes(), object)
+    return [text, offsets[:-1] - offsets[0], np.diff(offsets), np.array(shape)]
+
+
+def _next_values(components: Iterator[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+    values = next(components)
+    if dtype == tf.string:  # The next components are the starts, the lengths and the shape.
+        return tf.reshape(tf.strings.substr(values, next(components), next(components)), next(components))
+    return values

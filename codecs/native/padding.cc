@@ -1,0 +1,217 @@
+// Padding has two stages. `Layout` finds where each list goes, once for all arrays of a group. `write` then moves bytes.
+#include "padding.h"
+
+#include <algorithm>
+#include <new>
+
+namespace seqrecords {
+namespace {
+
+// The `count` consecutive entries from `source` go to the consecutive cells from `target`. A cell is a place in the
+// output, which holds either an entry or padding.
+struct Run {
+  int64_t source, count, target;
+};
+
+struct Runs {
+  const Run *first, *last;
+  const Run* begin() const { return first; }
+  const Run* end() const { return last; }
+};
+
+Runs runs_in(const Buffer& buffer) { return {buffer.as<Run>(), buffer.as<Run>() + buffer.count<Run>()}; }
+
+// Multiplies sizes. The limit is more than any machine has, and is low enough that sums of sizes cannot overflow.
+int64_t multiply(int64_t a, int64_t b) {
+  int64_t product;
+  if (__builtin_mul_overflow(a, b, &product) || product >> 46) throw std::bad_alloc();
+  return product;
+}
+
+// Checks the offsets of the lists in `runs`, and returns the length of the longest list.
+int64_t longest_list(Runs runs, View offset_view) {
+  const int64_t* const offsets = offset_view.as<int64_t>();
+  int64_t longest = 0, sign_bits = 0;
+  for (const Run& run : runs) {
+    if (run.source + run.count >= offset_view.size) throw Fault{"a list lies outside its offsets"};
+    for (int64_t list = run.source; list < run.source + run.count; ++list) {
+      const int64_t length = uint64_t(offsets[list + 1]) - uint64_t(offsets[list]);
+      longest = std::max(longest, length);
+      sign_bits |= length | offsets[list] | offsets[list + 1];
+    }
+  }
+  if (sign_bits < 0) throw Fault{"the offsets must rise from 0"};
+  return longest;
+}
+
+// Appends one run to `out` for the elements of each list in `runs`. Each list gets `size` cells, from `first_cell` on.
+// This is the only code that chooses which elements of a list are kept, and where among its cells they go.
+void place_elements(Runs runs, const int64_t* offsets, int64_t size, Truncate truncate, int64_t first_cell,
+                    Buffer& out) {
+  int64_t lists = 0;
+  for (const Run& run : runs) lists += run.count;
+  Run* next = reinterpret_cast<Run*>(out.extend(lists * sizeof(Run)));
+  for (const Run run : runs) {
+    for (int64_t i = 0; i < run.count; ++i) {
+      const int64_t start = offsets[run.source + i], length = offsets[run.source + i + 1] - start;
+      const int64_t kept = std::min(length, size);
+      const int64_t skipped = truncate == Truncate::KeepLast ? length - kept : 0;
+      *next = {start + skipped, kept, first_cell + (run.target + i) * size};
+      next += kept > 0;  // An empty list needs no run. A branch here would often be mispredicted.
+    }
+  }
+  out.resize(reinterpret_cast<uint8_t*>(next) - out.data());
+}
+
+// The places of a group's items in consecutive batches.
+class Layout {
+ public:
+  explicit Layout(const Group& group) : group_(group) {}
+
+  // Adds the batch of the rows [start, stop), and returns how many bytes it takes in all arrays of the group.
+  int64_t add_batch(int64_t start, int64_t stop, const PadOptions& options) {
+    previous_ = {cells_, runs_.size(), shapes_.size()};
+    int64_t cells = std::max(stop - start, options.rows);
+    shapes_.push(cells);
+    const Run rows{start, stop - start, 0};
+    if (group_.dimensions.empty() && rows.count) runs_.push(Run{start, rows.count, cells_});
+    Runs lists{&rows, &rows + 1};
+    for (size_t level = 0; level < group_.dimensions.size(); ++level) {
+      const Dimension& dimension = group_.dimensions[level];
+      const int64_t longest = longest_list(lists, dimension.offsets);
+      const int64_t size = dimension.size ? dimension.size : longest;
+      if (longest > size && options.truncate == Truncate::Never) throw mismatch("a list is too long", "");
+      shapes_.push(size);
+      cells = multiply(cells, size);
+      const int64_t* const offsets = dimension.offsets.as<int64_t>();
+      if (level + 1 == group_.dimensions.size()) {
+        place_elements(lists, offsets, size, options.truncate, cells_, runs_);
+      } else {
+        Buffer& inner_lists = scratch_[level % 2];
+        inner_lists.resize(0);
+        place_elements(lists, offsets, size, options.truncate, 0, inner_lists);
+        lists = runs_in(inner_lists);
+      }
+    }
+    cells_ += cells;
+    int64_t cell_bytes = 0;
+    for (const Items& items : group_.arrays) cell_bytes += items.item_bytes;
+    return multiply(cells, cell_bytes);
+  }
+
+  void remove_last_batch() {
+    cells_ = previous_.cells;
+    runs_.resize(previous_.run_bytes);
+    shapes_.resize(previous_.shape_bytes);
+  }
+
+  int64_t cells() const { return cells_; }
+  Runs runs() const { return runs_in(runs_); }  // Their sources rise, and so do their targets.
+  Buffer take_shapes() { return std::move(shapes_); }
+
+ private:
+  const Group& group_;
+  int64_t cells_ = 0;
+  Buffer runs_, shapes_, scratch_[2];
+  struct {
+    int64_t cells;
+    size_t run_bytes, shape_bytes;
+  } previous_ = {};
+};
+
+// Lists are mostly short, and a memcpy of varying size mispredicts its branches. So bytes move in whole chunks.
+struct Chunk {
+  uint64_t words[kPadding / 8];
+};
+constexpr int64_t kChunkBytes = sizeof(Chunk);
+// The output is filled this far ahead of the items, which then overwrite the fill while it is still in the CPU cache.
+constexpr int64_t kFillBytes = 16 << 10;
+
+Chunk repeat(uint64_t word) {
+  Chunk chunk;
+  std::fill(std::begin(chunk.words), std::end(chunk.words), word);
+  return chunk;
+}
+
+void fill_bytes(uint8_t* out, int64_t size, uint64_t fill) {
+  if (!fill) {
+    std::memset(out, 0, size);
+    return;
+  }
+  const Chunk chunk = repeat(fill);
+  for (int64_t i = 0; i < size; i += kChunkBytes) store(out + i, chunk);
+}
+
+template <bool kIsMask>
+Buffer write(const Layout& layout, const Items& items) {
+  const int64_t item_bytes = items.item_bytes, total = multiply(layout.cells(), item_bytes);
+  const uint64_t fill_word = items.fill;
+  const uint8_t* const values = items.values.as<uint8_t>();
+  const int64_t value_bytes = items.values.size * items.values.width, item_count = value_bytes / item_bytes;
+  const Chunk fill = repeat(fill_word), ones = repeat(0x0101010101010101);
+  Buffer buffer(total);
+  uint8_t* const out = buffer.data();
+  int64_t filled = 0;
+  for (const Run run : layout.runs()) {
+    if (!kIsMask && run.source + run.count > item_count) throw Fault{"a list lies outside its values"};
+    const int64_t target = run.target * item_bytes, size = run.count * item_bytes;
+    if (target + size > filled) {
+      const int64_t stop = std::min(total, (target + size + kFillBytes) / kChunkBytes * kChunkBytes);
+      fill_bytes(out + filled, stop - filled, fill_word);
+      filled = stop;
+    }
+    if (kIsMask) {
+      for (int64_t i = 0; i < size; i += kChunkBytes) store(out + target + i, ones);
+    } else if (const int64_t source = run.source * item_bytes; source + size + kChunkBytes <= value_bytes) {
+      for (int64_t i = 0; i < size; i += kChunkBytes) store(out + target + i, load<Chunk>(values + source + i));
+    } else {  // The values may be in Arrow's memory, which has no extra room at its end.
+      std::memcpy(out + target, values + source, size);
+    }
+    store(out + target + size, fill);  // Repairs what the last chunk wrote after the run.
+  }
+  fill_bytes(out + filled, total - filled, fill_word);
+  return buffer;
+}
+
+void check_arguments(const std::vector<Group>& groups, View edge_view) {
+  const int64_t* const edges = edge_view.as<int64_t>();
+  if (edge_view.width != 8 || edge_view.size < 2 || edges[0] < 0 || !std::is_sorted(edges, edges + edge_view.size)) {
+    throw Fault{"there must be two or more rising edges"};
+  }
+  for (const Group& group : groups) {
+    for (const Dimension& dimension : group.dimensions) {
+      if (dimension.offsets.width != 8 || dimension.size < 0) throw Fault{"each dimension needs offsets and a size"};
+    }
+    for (const Items& items : group.arrays) {
+      if (items.item_bytes < 1) throw Fault{"each item needs a size"};
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<PaddedGroup> pad(const std::vector<Group>& groups, View edge_view, const PadOptions& options) {
+  check_arguments(groups, edge_view);
+  const int64_t* const edges = edge_view.as<int64_t>();
+  std::vector<Layout> layouts(groups.begin(), groups.end());
+  int64_t bytes = 0;
+  for (int64_t batch = 0; batch + 1 < edge_view.size; ++batch) {
+    // The next batch is likely to be as large as the earlier ones. If so, its layout would be made for nothing.
+    if (batch && bytes + bytes / batch > options.max_bytes) break;
+    for (Layout& layout : layouts) bytes += layout.add_batch(edges[batch], edges[batch + 1], options);
+    if (batch && bytes > options.max_bytes) {
+      for (Layout& layout : layouts) layout.remove_last_batch();
+      break;
+    }
+  }
+  std::vector<PaddedGroup> padded(groups.size());
+  for (size_t i = 0; i < groups.size(); ++i) {
+    padded[i].shapes = layouts[i].take_shapes();
+    for (const Items& items : groups[i].arrays) {
+      padded[i].arrays.push_back(items.is_mask ? write<true>(layouts[i], items) : write<false>(layouts[i], items));
+    }
+  }
+  return padded;
+}
+
+}  // namespace seqrecords
