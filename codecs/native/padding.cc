@@ -74,7 +74,10 @@ class Layout {
     int64_t cells = std::max(stop - start, options.rows);
     shapes_.push(cells);
     const Run rows{start, stop - start, 0};
-    if (group_.dimensions.empty() && rows.count) runs_.push(Run{start, rows.count, cells_});
+    if (group_.dimensions.empty() && rows.count) {
+      runs_.push(Run{start, rows.count, cells_});
+      longest_run_ = std::max(longest_run_, rows.count);
+    }
     Runs lists{&rows, &rows + 1};
     for (size_t level = 0; level < group_.dimensions.size(); ++level) {
       const Dimension& dimension = group_.dimensions[level];
@@ -86,6 +89,7 @@ class Layout {
       const int64_t* const offsets = dimension.offsets.as<int64_t>();
       if (level + 1 == group_.dimensions.size()) {
         place_elements(lists, offsets, size, options.truncate, cells_, runs_);
+        longest_run_ = std::max(longest_run_, std::min(longest, size));
       } else {
         Buffer& inner_lists = scratch_[level % 2];
         inner_lists.resize(0);
@@ -106,12 +110,13 @@ class Layout {
   }
 
   int64_t cells() const { return cells_; }
+  int64_t longest_run() const { return longest_run_; }
   Runs runs() const { return runs_in(runs_); }  // Their sources rise, and so do their targets.
   Buffer take_shapes() { return std::move(shapes_); }
 
  private:
   const Group& group_;
-  int64_t cells_ = 0;
+  int64_t cells_ = 0, longest_run_ = 0;
   Buffer runs_, shapes_, scratch_[2];
   struct {
     int64_t cells;
@@ -119,18 +124,14 @@ class Layout {
   } previous_ = {};
 };
 
-// Lists are mostly short, and a memcpy of varying size mispredicts its branches. So bytes move in whole chunks.
-struct Chunk {
-  uint64_t words[kPadding / 8];
-};
-constexpr int64_t kChunkBytes = sizeof(Chunk);
+using Vector = uint64_t __attribute__((vector_size(16)));
+
 // The output is filled this far ahead of the items, which then overwrite the fill while it is still in the CPU cache.
 constexpr int64_t kFillBytes = 16 << 10;
 
-Chunk repeat(uint64_t word) {
-  Chunk chunk;
-  std::fill(std::begin(chunk.words), std::end(chunk.words), word);
-  return chunk;
+template <int64_t kBytes>
+void store_repeated(uint8_t* out, Vector vector) {
+  for (int64_t i = 0; i < kBytes; i += sizeof vector) store(out + i, vector);
 }
 
 void fill_bytes(uint8_t* out, int64_t size, uint64_t fill) {
@@ -138,39 +139,45 @@ void fill_bytes(uint8_t* out, int64_t size, uint64_t fill) {
     std::memset(out, 0, size);
     return;
   }
-  const Chunk chunk = repeat(fill);
-  for (int64_t i = 0; i < size; i += kChunkBytes) store(out + i, chunk);
+  for (int64_t i = 0; i < size; i += kPadding) store_repeated<kPadding>(out + i, Vector{fill, fill});
 }
 
-template <bool kIsMask>
-Buffer write(const Layout& layout, const Items& items) {
-  const int64_t item_bytes = items.item_bytes, total = multiply(layout.cells(), item_bytes);
-  const uint64_t fill_word = items.fill;
+// Lists are mostly short, and a memcpy of varying size mispredicts its branches. So bytes move in whole chunks.
+template <bool kIsMask, int64_t kChunkBytes>
+Buffer write_in_chunks(const Layout& layout, const Items items) {
+  static_assert(kChunkBytes <= kPadding);
+  const int64_t total = multiply(layout.cells(), items.item_bytes);
   const uint8_t* const values = items.values.as<uint8_t>();
-  const int64_t value_bytes = items.values.size * items.values.width, item_count = value_bytes / item_bytes;
-  const Chunk fill = repeat(fill_word), ones = repeat(0x0101010101010101);
+  const int64_t value_bytes = items.values.size * items.values.width, item_count = value_bytes / items.item_bytes;
+  const Vector fill{items.fill, items.fill}, ones{0x0101010101010101, 0x0101010101010101};
   Buffer buffer(total);
   uint8_t* const out = buffer.data();
   int64_t filled = 0;
   for (const Run run : layout.runs()) {
     if (!kIsMask && run.source + run.count > item_count) throw Fault{"a list lies outside its values"};
-    const int64_t target = run.target * item_bytes, size = run.count * item_bytes;
+    const int64_t target = run.target * items.item_bytes, size = run.count * items.item_bytes;
     if (target + size > filled) {
-      const int64_t stop = std::min(total, (target + size + kFillBytes) / kChunkBytes * kChunkBytes);
-      fill_bytes(out + filled, stop - filled, fill_word);
+      const int64_t stop = std::min(total, target + size + kFillBytes);
+      fill_bytes(out + filled, stop - filled, items.fill);
       filled = stop;
     }
     if (kIsMask) {
-      for (int64_t i = 0; i < size; i += kChunkBytes) store(out + target + i, ones);
-    } else if (const int64_t source = run.source * item_bytes; source + size + kChunkBytes <= value_bytes) {
-      for (int64_t i = 0; i < size; i += kChunkBytes) store(out + target + i, load<Chunk>(values + source + i));
+      for (int64_t i = 0; i < size; i += kChunkBytes) store_repeated<kChunkBytes>(out + target + i, ones);
+    } else if (const int64_t source = run.source * items.item_bytes; source + size + kChunkBytes <= value_bytes) {
+      for (int64_t i = 0; i < size; i += kChunkBytes) std::memcpy(out + target + i, values + source + i, kChunkBytes);
     } else {  // The values may be in Arrow's memory, which has no extra room at its end.
       std::memcpy(out + target, values + source, size);
     }
-    store(out + target + size, fill);  // Repairs what the last chunk wrote after the run.
+    store_repeated<kChunkBytes>(out + target + size, fill);  // Repairs what the last chunk wrote after the run.
   }
-  fill_bytes(out + filled, total - filled, fill_word);
+  fill_bytes(out + filled, total - filled, items.fill);
   return buffer;
+}
+
+template <bool kIsMask>
+Buffer write(const Layout& layout, const Items& items) {
+  const bool is_narrow = multiply(layout.longest_run(), items.item_bytes) <= 16;
+  return is_narrow ? write_in_chunks<kIsMask, 16>(layout, items) : write_in_chunks<kIsMask, 64>(layout, items);
 }
 
 void check_arguments(const std::vector<Group>& groups, View edge_view) {

@@ -12,7 +12,7 @@ from seqcodecs.dense import Dimension, Group, Items, ListTooLongError, pad_group
 from seqcodecs.errors import RowError
 
 # Batches that are padded together share their memory. This limit keeps a batch from holding much more than its own.
-_MAX_PADDED_BYTES = 8 << 20
+_MAX_PADDED_BYTES = 16 << 20
 
 Lists = tuple[int, ...]
 """The indices of the list nodes that have row splits in a field, outermost first."""

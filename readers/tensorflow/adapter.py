@@ -37,7 +37,7 @@ def to_tensorflow(config: BatchConfig, supervised_keys: SupervisedKeys, device: 
     # Workers select their rows with `Dataset.shard`. With auto-sharding, a distribution strategy would shard again, and
     # drop most of each share.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    return prefetch(EagerDataset(dataset.with_options(options)), device)
+    return prefetch(EagerDataset(dataset.with_options(options), config.batch_spec, supervised_keys), device)
 
 
 def _count_steps(config: BatchConfig) -> int | None:

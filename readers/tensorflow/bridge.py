@@ -120,7 +120,7 @@ def dataset_from_arrays(
     count: the number of elements, or ENDLESS, or None if the number is not known.
     build: makes an element from the tensors of its components.
     unstacked_specs: if given, `build` makes a stack of elements, and these are the specs of one element.
-    finish: if given, it is mapped over the elements. It should be quick, because it runs on the consumer's thread.
+    finish: if given, it is mapped over the elements, which must be tuples. It takes and returns dense tensors.
     """
 
     @tf.autograph.experimental.do_not_convert
@@ -136,7 +136,7 @@ def dataset_from_arrays(
     fetched = (tokens.take_while(_has_more_op) if count is None else tokens).map(fetch)
     dataset = fetched if unstacked_specs is None else _Unstacked(fetched, unstacked_specs)
     if finish:
-        dataset = _InlineMap(dataset, finish)
+        dataset = _MappedInline(dataset, finish)
     return dataset if count is None else with_count(dataset.take(count), count)
 
 
@@ -175,11 +175,40 @@ class _Unstacked(tf.data.Dataset):
         return self._specs
 
 
-def _InlineMap(dataset, finish):
-    import os
+class _MappedInline(tf.data.Dataset):
+    """Like `map` for dense tensors, but runs all ops in the calling thread.
 
-    from tensorflow.python.data.ops.map_op import _MapDataset
-    return _MapDataset(dataset, tf.autograph.experimental.do_not_convert(finish), force_synchronous=True, use_inter_op_parallelism=bool(os.environ.get("INTER")))
+    `map` passes each op to a thread pool, which takes longer than a small op itself.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset, function: Callable[..., Any]) -> None:
+        self._dataset = dataset
+
+        def flat_function(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            element = function(*tf.nest.pack_sequence_as(dataset.element_spec, tensors))
+            self._specs = tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), element)
+            return tf.nest.flatten(element)
+
+        input_specs = tf.nest.flatten(dataset.element_spec)
+        self._function = tf.function(flat_function, input_specs, autograph=False).get_concrete_function()
+        self._function.add_to_graph()
+        variant = tf.raw_ops.MapDataset(
+            input_dataset=tf.data.experimental.to_variant(dataset),
+            other_arguments=[],
+            f=self._function,
+            use_inter_op_parallelism=False,
+            preserve_cardinality=True,
+            force_synchronous=True,
+            **self._flat_structure,
+        )
+        super().__init__(variant)
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [self._dataset]
+
+    @property
+    def element_spec(self) -> Any:
+        return self._specs
 
 
 @atexit.register

@@ -1,27 +1,23 @@
-"""Speeds up a Python loop over a dataset.
+"""Speeds up a Python loop over the dataset that `Batches.to_tensorflow` returns.
 
 For each element, TensorFlow's iterator walks the element's specs again in Python. With dozens of keys, that takes
 longer than reading and decoding the batch. The iterator here walks them only once.
 """
 
-from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 
+from readers.batching.batch_spec import BatchSpec, SupervisedKeys
 from readers.tensorflow.tensors import assemble
-
-_Builder = Callable[[Sequence[tf.Tensor]], Any]
-"""Makes an element, or a part of one, from the flat list of tensors that tf.data has for the element."""
 
 
 class EagerDataset(tf.data.Dataset):
-    """The same dataset with a faster iterator. Its elements are dicts and tuples of dense and ragged tensors."""
+    """The same dataset of batches, with a faster iterator."""
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: tf.data.Dataset, batch_spec: BatchSpec, supervised_keys: SupervisedKeys) -> None:
+        self._dataset, self._batch_spec, self._supervised_keys = dataset, batch_spec, supervised_keys
         super().__init__(tf.data.experimental.to_variant(dataset))
 
     def _inputs(self) -> list[tf.data.Dataset]:
@@ -32,19 +28,30 @@ class EagerDataset(tf.data.Dataset):
         return self._dataset.element_spec
 
     def __iter__(self) -> tf.data.Iterator:
-        return _EagerIterator(self) if tf.executing_eagerly() else super().__iter__()
+        if not tf.executing_eagerly():
+            return super().__iter__()
+        return _EagerIterator(self, self._batch_spec, self._supervised_keys)
 
 
 class _EagerIterator(OwnedIterator):
     """Differs from TensorFlow's iterator only in how an eager `next` builds the element."""
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
+    def __init__(self, dataset: tf.data.Dataset, batch_spec: BatchSpec, supervised_keys: SupervisedKeys) -> None:
         super().__init__(dataset)
+        self._supervised_keys = supervised_keys
+        # tf.data has one tensor for each key, in the order of `flatten`. For a ragged key, it is a variant.
         specs = tf.nest.flatten(dataset.element_spec)
+        keys = {key: key for key in batch_spec.signature()}
+        positions = {key: position for position, key in enumerate(tf.nest.flatten(supervised_keys.split(keys)))}
+        self._positions = {key: positions[key] for key in keys}
         self._dtypes = [tf.variant if isinstance(spec, tf.RaggedTensorSpec) else spec.dtype for spec in specs]
         self._shapes = [None] * len(specs)
-        builders = [_tensor_builder(spec, index) for index, spec in enumerate(specs)]
-        self._build = _structure_builder(tf.nest.pack_sequence_as(dataset.element_spec, builders))
+        self._ragged_keys = []
+        for field in batch_spec.fields:
+            spec = specs[positions[field.key]]
+            if isinstance(spec, tf.RaggedTensorSpec):
+                has_fixed_lists = any(spec.shape[1 : spec.ragged_rank + 1])
+                self._ragged_keys.append((field.key, spec, field.ragged_lists, has_fixed_lists))
 
     def __next__(self) -> Any:
         # With asynchronous execution, the op would not raise the error that marks the end.
@@ -56,34 +63,22 @@ class _EagerIterator(OwnedIterator):
             )
         except tf.errors.OutOfRangeError:
             raise StopIteration from None
-        return self._build(tensors)
+        batch = {key: tensors[position] for key, position in self._positions.items()}
+        self._decode_ragged(batch)
+        return self._supervised_keys.split(batch)
 
-
-def _structure_builder(builders: Any) -> _Builder:
-    """Returns one builder for nested dicts and tuples of builders."""
-    if isinstance(builders, dict):
-        by_key = {key: _structure_builder(each) for key, each in builders.items()}
-        return lambda tensors: {key: build(tensors) for key, build in by_key.items()}
-    if isinstance(builders, tuple):
-        parts = [_structure_builder(each) for each in builders]
-        return lambda tensors: tuple(build(tensors) for build in parts)
-    return builders
-
-
-def _tensor_builder(spec: Any, index: int) -> _Builder:
-    if not isinstance(spec, tf.RaggedTensorSpec):
-        return itemgetter(index)
-    rank, dtype = spec.ragged_rank, spec.dtype
-    has_fixed_lists = any(spec.shape[1 : rank + 1])
-
-    def build(tensors: Sequence[tf.Tensor]) -> tf.RaggedTensor:
-        nested_splits, values = tf.raw_ops.RaggedTensorFromVariant(
-            encoded_ragged=tensors[index], input_ragged_rank=rank, output_ragged_rank=rank, Tvalues=dtype
-        )
-        if has_fixed_lists:
-            return assemble(spec, values, nested_splits)
-        for splits in reversed(nested_splits):
-            values = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
-        return values
-
-    return build
+    def _decode_ragged(self, batch: dict[str, Any]) -> None:
+        """Replaces each variant with its RaggedTensor."""
+        partitions = {}  # By list node, because all fields of one list have the same row splits.
+        for key, spec, lists, has_fixed_lists in self._ragged_keys:
+            nested_splits, values = tf.raw_ops.RaggedTensorFromVariant(
+                encoded_ragged=batch[key], input_ragged_rank=len(lists), output_ragged_rank=len(lists), Tvalues=spec.dtype
+            )
+            if has_fixed_lists:
+                batch[key] = assemble(spec, values, nested_splits)
+                continue
+            for index, splits in zip(reversed(lists), reversed(nested_splits), strict=True):
+                if index not in partitions:
+                    partitions[index] = tf.experimental.RowPartition.from_row_splits(splits, validate=False)
+                values = tf.RaggedTensor(values, partitions[index], internal=True)
+            batch[key] = values
