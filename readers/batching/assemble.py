@@ -21,6 +21,8 @@ def cut_batches(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> li
 
     Arrays that need no padding are views of the columns. No two arrays overlap, except the row splits of one list.
     """
+    if len(edges) < 2:
+        return []
     values_by_key = _cut_padded(columns, edges, batch_spec)
     values_by_key |= _cut_views(
         columns, edges, [field for field in batch_spec.fields if field.key not in values_by_key], batch_spec.rows

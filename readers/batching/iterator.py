@@ -1,11 +1,12 @@
 """Produces batches in background threads, which decode the rows of several steps at a time."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,20 +14,22 @@ from readers.batching import order
 from readers.batching.assemble import Batch, cut_batches
 from readers.batching.batch_spec import BatchSpec
 from readers.batching.chain import Chain
-from readers.batching.read_ahead import decoding_threads, read_rows
+from readers.batching.read_ahead import SizedRebatcher, decoding_threads, read_rows, size_in_bytes
 from readers.batching.schedule import Schedule
-from readers.sources.base import Rebatcher, Rows
+from readers.sources.base import Rows
 from readers.threads import ThreadGroup, require_same_process
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array, Columns, offsets_of
 
 # A work item decodes the rows of several consecutive steps in one call. These constants determine its size.
 _WORK_ITEM_BYTES = 8 << 20
+_PADDED_WORK_ITEM_BYTES = 4 << 20  # Padded batches are often several times as large as their rows.
 _MAX_WORK_ITEM_BYTES = 16 << 20
 _BYTES_PER_FIELD = 16 << 10
 _MAX_STEPS = 64
 _MAX_MAPPED_ROWS = 2048  # A work item cannot be interrupted, and a user's function may be slow.
 _BUCKET_STEPS = 32
+_MAX_BUCKET_ITEM_BYTES = 64 << 20
 
 Cutter = Callable[[Columns, list[int], BatchSpec], list[Any]]
 _WorkItem = Callable[[], tuple[int, list[Any]]]  # Returns the result of `_make_batches`.
@@ -47,6 +50,22 @@ class BatchConfig:
     def may_skip_steps(self) -> bool:
         """Whether a step is left out when all its records are damaged."""
         return self.chain.source.damage.skip and not self.batch_spec.rows
+
+
+class _Steps(NamedTuple):
+    """Consecutive steps, and their rows."""
+
+    chunks: list[Rows]
+    batch_sizes: Array  # One for each step.
+    is_wanted: Array  # One for each step. It is False for the steps of other workers, and for those before the start.
+
+
+class _Bucket(NamedTuple):
+    """Identifies steps whose rows are sorted together, for `bucket_by`."""
+
+    view: Spec  # The spec of only the `bucket_by` column.
+    epoch: int
+    first_step: int
 
 
 def iterate_batches(config: BatchConfig, worker: int = 0, workers: int = 1) -> Generator[Batch, None, None]:
@@ -86,11 +105,11 @@ def _make_work_items(
 ) -> Iterator[_WorkItem]:
     """Starts reading rows in the background, and returns the work items that make batches of these rows."""
     schedule = config.schedule
-    steps_per_item = _steps_per_work_item(config)
+    max_steps = _max_steps(config)
     first_epoch, first_step = divmod(config.start, schedule.steps)
     if config.bucket_by is not None:
-        # Rows are sorted within a work item, so a resumed run must have the same work items as a complete run.
-        first_step -= first_step % steps_per_item
+        # A resumed run must sort the same rows together as a complete run.
+        first_step -= first_step % _BUCKET_STEPS
 
     def epoch_starts() -> Iterator[tuple[int, int]]:
         """Returns the number of each epoch, with the step at which reading starts in that epoch."""
@@ -107,70 +126,77 @@ def _make_work_items(
             buffers = order.epoch_buffers(config.chain.source, config.chain.ordering, epoch)
             yield order.slice_buffers(buffers, order.Slice(schedule.first_row(start_step), schedule.rows))
 
-    rebatcher = Rebatcher(read_rows(config.chain.source, buffers_by_epoch, thread_group))
+    rebatcher = SizedRebatcher(read_rows(config.chain.source, buffers_by_epoch, thread_group))
+    max_bytes = _max_bytes(config)
     bucket_view = None
     if config.bucket_by is not None:
         bucket_view = config.batch_spec.spec.view([config.bucket_by], narrow=True)
 
     def work_items() -> Iterator[_WorkItem]:
-        for epoch, start_step in epoch_starts():
-            for item_start in range(start_step, schedule.steps, steps_per_item):
-                item_stop = min(item_start + steps_per_item, schedule.steps)
-                step_edges = np.arange(item_start, item_stop + 1)
-                row_edges = np.array([schedule.first_row(step) for step in step_edges.tolist()])
-                steps_since_start = epoch * schedule.steps + step_edges[:-1] - config.start
+        for epoch, step in epoch_starts():
+            while step < schedule.steps:
+                last_step = min(step + max_steps, schedule.steps)
+                row_edges = np.array([schedule.first_row(edge) for edge in range(step, last_step + 1)])
+                chunks, batch_sizes = _take_steps(rebatcher, np.diff(row_edges), max_bytes)
+                steps_since_start = epoch * schedule.steps + step - config.start + np.arange(len(batch_sizes))
                 is_wanted = (steps_since_start >= 0) & (steps_since_start % workers == worker)
-                chunks = rebatcher.take(int(row_edges[-1] - row_edges[0]))
-                item_id = (epoch, item_start)
-                yield partial(
-                    _make_batches, config, cut_batches, chunks, np.diff(row_edges), is_wanted, bucket_view, item_id
-                )
+                steps = _Steps(chunks, batch_sizes, is_wanted)
+                if bucket_view is None:
+                    yield partial(_make_batches, config, cut_batches, steps, None)
+                else:
+                    yield from _bucket_work_items(config, cut_batches, steps, _Bucket(bucket_view, epoch, step))
+                step += len(batch_sizes)
+                del chunks, steps  # Free these rows before the next ones are read.
 
     return work_items()
 
 
-def _steps_per_work_item(config: BatchConfig) -> int:
+def _max_steps(config: BatchConfig) -> int:
+    """Returns how many steps a work item may have if its rows are small."""
     if config.bucket_by is not None:
         return _BUCKET_STEPS
-    source = config.chain.source
     maps = config.chain.maps
-    source_row_bytes = source.block_bytes.sum() / max(source.rows, 1)
-    row_bytes = max(source_row_bytes, maps[-1].row_bytes if maps else 1)
-    # Each field adds Python overhead to each work item, so wide tables use larger work items.
-    item_bytes = max(_WORK_ITEM_BYTES, len(config.batch_spec.fields) * _BYTES_PER_FIELD)
-    rows = min(item_bytes, _MAX_WORK_ITEM_BYTES) / row_bytes
-    if maps:
-        rows = min(rows, _MAX_MAPPED_ROWS)
+    if not maps:
+        return _MAX_STEPS
+    # The size of a function's results is known only from a sample.
+    rows = min(_max_bytes(config) / max(maps[-1].row_bytes, 1), _MAX_MAPPED_ROWS)
     return int(np.clip(rows // config.schedule.size, 1, _MAX_STEPS))
 
 
-def _make_batches(
-    config: BatchConfig,
-    cut_batches: Cutter,
-    chunks: list[Rows],
-    batch_sizes: Array,
-    is_wanted: Array,
-    bucket_view: Spec | None,
-    item_id: tuple[int, int],
-) -> tuple[int, list[Any]]:
-    """Runs one work item. Returns its number of steps, and the batches of the steps that are wanted.
+def _max_bytes(config: BatchConfig) -> float:
+    """Returns the size of the rows at which a work item takes no further step."""
+    if config.bucket_by is not None:
+        return math.inf
+    # Each field adds Python overhead to each work item, so wide tables use larger work items.
+    usual_bytes = _PADDED_WORK_ITEM_BYTES if config.batch_spec.pad else _WORK_ITEM_BYTES
+    return min(max(usual_bytes, len(config.batch_spec.fields) * _BYTES_PER_FIELD), _MAX_WORK_ITEM_BYTES)
 
-    `batch_sizes` and `is_wanted` have one element for each step. `bucket_view` is the spec of only the `bucket_by`
-    column. `item_id` is the epoch and the first step of the work item.
-    """
-    if not is_wanted.any():
-        return len(batch_sizes), []
+
+def _take_steps(rebatcher: SizedRebatcher, batch_sizes: Array, max_bytes: float) -> tuple[list[Rows], Array]:
+    """Takes the rows of the first steps, until they have about `max_bytes`. Returns them, and those steps' sizes."""
+    step_ends = np.cumsum(batch_sizes)
+    chunks = rebatcher.take(int(step_ends[-1]), max_bytes)
+    taken = sum(map(len, chunks))
+    if taken == step_ends[-1]:
+        return chunks, batch_sizes
+    last_step = int(np.searchsorted(step_ends, taken))
+    return chunks + rebatcher.take(int(step_ends[last_step]) - taken), batch_sizes[: last_step + 1]
+
+
+def _make_batches(
+    config: BatchConfig, cut_batches: Cutter, steps: _Steps, bucket: _Bucket | None
+) -> tuple[int, list[Any]]:
+    """Runs one work item. Returns its number of steps, and the batches of the steps that are wanted."""
+    if not steps.is_wanted.any():
+        return len(steps.batch_sizes), []
     chain = config.chain
+    chunks, batch_sizes, is_wanted = _without_damaged(steps)
     rows = Rows.join(chunks) if chunks else chain.source.empty_rows()
-    valid = rows.valid_mask()
-    if valid is not None:
-        # A damaged record makes its own batch shorter. Every other row stays in the same step.
-        rows = rows[valid.nonzero()[0]]
-        batch_sizes = np.diff(offsets_of(valid)[offsets_of(batch_sizes)])
-    with chain.locate_errors(rows):
-        rows = chain.apply_maps(rows)
-        if bucket_view is not None:
-            rows = rows[_bucket_order(config, rows, batch_sizes, bucket_view, item_id)]
+    if bucket is not None:
+        # The maps may change the lengths by which rows are sorted, so they must run on the rows of all steps.
+        with chain.locate_errors(rows):
+            rows = chain.apply_maps(rows)
+            rows = rows[_bucket_order(config, bucket, _bucket_lengths(config, bucket, rows), batch_sizes)]
     if not is_wanted.all():
         rows = rows[np.repeat(is_wanted, batch_sizes).nonzero()[0]]
         batch_sizes = batch_sizes[is_wanted]
@@ -178,26 +204,78 @@ def _make_batches(
         batch_sizes = batch_sizes[batch_sizes > 0]
     edges = offsets_of(batch_sizes).tolist()
     with chain.locate_errors(rows):
+        if bucket is None:
+            rows = chain.apply_maps(rows)
         return len(is_wanted), cut_batches(
             chain.decoder.columns(rows, config.batch_spec.spec), edges, config.batch_spec
         )
 
 
-def _bucket_order(config: BatchConfig, rows: Rows, batch_sizes: Array, view: Spec, item_id: tuple[int, int]) -> Array:
-    """Returns an order of `rows` in which each batch has rows of similar length.
+def _without_damaged(steps: _Steps) -> _Steps:
+    """A damaged record makes its own batch shorter. Every other row stays in the same step."""
+    masks = [chunk.valid_mask() for chunk in steps.chunks]
+    if all(mask is None for mask in masks):
+        return steps
+    chunks, valid = [], []
+    for chunk, mask in zip(steps.chunks, masks, strict=True):
+        chunks.append(chunk if mask is None else chunk[mask.nonzero()[0]])
+        valid.append(np.ones(len(chunk), np.bool_) if mask is None else mask)
+    batch_sizes = np.diff(offsets_of(np.concatenate(valid))[offsets_of(steps.batch_sizes)])
+    return _Steps(chunks, batch_sizes, steps.is_wanted)
+
+
+def _bucket_work_items(config: BatchConfig, cut_batches: Cutter, steps: _Steps, bucket: _Bucket) -> Iterator[_WorkItem]:
+    """Yields the work items for the steps whose rows are sorted together.
+
+    Several work items run or wait at the same time. So large rows are sorted here, and each step gets its own work
+    item. That is not done with a map, which would then run in only one thread.
+    """
+    if config.chain.maps or sum(map(size_in_bytes, steps.chunks)) <= _MAX_BUCKET_ITEM_BYTES:
+        yield partial(_make_batches, config, cut_batches, steps, bucket)
+        return
+    chunks, batch_sizes, is_wanted = _without_damaged(steps)
+    lengths = []
+    for chunk in chunks:
+        with config.chain.locate_errors(chunk):
+            lengths.append(_bucket_lengths(config, bucket, chunk))
+    positions = _bucket_order(config, bucket, np.concatenate(lengths), batch_sizes)
+    for step, (start, stop) in enumerate(itertools.pairwise(offsets_of(batch_sizes))):
+        selected = [_select_rows(chunks, positions[start:stop])] if is_wanted[step] and start < stop else []
+        one_step = _Steps(selected, batch_sizes[step : step + 1], is_wanted[step : step + 1])
+        yield partial(_make_batches, config, cut_batches, one_step, None)
+
+
+def _select_rows(chunks: list[Rows], positions: Array) -> Rows:
+    """Returns `Rows.join(chunks)[positions]`, but neither copies nor keeps the chunks that have none of these rows."""
+    ascending = np.sort(positions)
+    chunk_starts = offsets_of(np.array([len(chunk) for chunk in chunks]))
+    by_chunk = np.split(ascending, np.searchsorted(ascending, chunk_starts[1:-1]))
+    selected = [
+        chunk[wanted - start]
+        for chunk, start, wanted in zip(chunks, chunk_starts[:-1], by_chunk, strict=True)
+        if len(wanted)
+    ]
+    return Rows.join(selected)[np.searchsorted(ascending, positions)]
+
+
+def _bucket_lengths(config: BatchConfig, bucket: _Bucket, rows: Rows) -> Array:
+    """Returns the length of each row: that of its outermost list or, without a list, that of its string."""
+    node = bucket.view.plan.nodes_named(config.bucket_by or "")[-1]
+    measured_node = node.lists[0] if node.lists else node.index
+    return np.diff(config.chain.decoder.columns(rows, bucket.view).nodes[measured_node].offsets)
+
+
+def _bucket_order(config: BatchConfig, bucket: _Bucket, lengths: Array, batch_sizes: Array) -> Array:
+    """Returns an order of the rows in which each batch has rows of similar length.
 
     The batches go from short rows to long rows. If the dataset is shuffled, they come in random order instead.
     """
-    node = view.plan.nodes_named(config.bucket_by or "")[-1]
-    # The length of a row is that of its outermost list or, without a list, that of its string.
-    measured_node = node.lists[0] if node.lists else node.index
-    lengths = np.diff(config.chain.decoder.columns(rows, view).nodes[measured_node].offsets)
     by_length = np.argsort(lengths, kind="stable")
     seeds = [operation.seed for operation in config.chain.ordering if isinstance(operation, order.Shuffle)]
     if not seeds:
         return by_length
     # The step with rank 0 gets the shortest rows. The seed does not depend on the worker, so all workers get their
     # long batches in the same steps.
-    ranks = order.permutation((*seeds, *item_id), len(batch_sizes))
+    ranks = order.permutation((*seeds, bucket.epoch, bucket.first_step), len(batch_sizes))
     starts = offsets_of(batch_sizes[np.argsort(ranks)])[ranks]
     return np.concatenate([by_length[start : start + size] for start, size in zip(starts, batch_sizes, strict=True)])

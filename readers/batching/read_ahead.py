@@ -1,6 +1,7 @@
 """Streams a source's rows in a given order, reading ahead in the background."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
@@ -12,6 +13,8 @@ from readers.sources.base import Rebatcher, Rows, Source
 from readers.storage.stores.client import MAX_REQUESTS
 from readers.threads import ThreadGroup, cpu_count
 from seqcodecs.columns import Array
+from seqcodecs.wire.encoder import estimate_record_bytes
+from seqcodecs.wire.records import FRAME_BYTES, Records
 
 T = TypeVar("T")
 
@@ -47,8 +50,41 @@ def read_rows(
     rebatcher = Rebatcher(rows_read)
     fill_items = (partial(_fill_buffer, rebatcher, buffer) for buffer in itertools.chain([first_buffer], buffers))
     filled_buffers = _run(fill_items, thread_group, threads=1, ahead=1)
-    chunk_rows = max(1, int(_CHUNK_BYTES * source.rows / source.block_bytes.sum()))
-    return _permute_in_chunks(filled_buffers, chunk_rows)
+    return _permute_in_chunks(filled_buffers)
+
+
+def size_in_bytes(rows: Rows) -> int:
+    """Returns about how many bytes the rows take. It is at least 1 for each row."""
+    if isinstance(rows.data, Records):
+        return int(rows.data.lengths.sum()) + FRAME_BYTES * len(rows)
+    return estimate_record_bytes(rows.data)
+
+
+class SizedRebatcher:
+    """Like `Rebatcher`, but it can also stop at a number of bytes."""
+
+    def __init__(self, stream: Iterable[Rows]) -> None:
+        self._stream = iter(stream)
+        self._leftover: Rows | None = None
+        self._row_bytes = 1.0  # The mean size of a row in the current chunk.
+
+    def take(self, count: int, max_bytes: float = math.inf) -> list[Rows]:
+        """Returns the next `count` rows as chunks. Returns fewer rows if one more would exceed `max_bytes`."""
+        chunks = []
+        while count:
+            if not self._leftover:
+                self._leftover = next(self._stream)
+                self._row_bytes = size_in_bytes(self._leftover) / max(len(self._leftover), 1)
+                continue
+            rows = self._leftover
+            taken = int(min(count, len(rows), max_bytes / self._row_bytes))
+            if not taken:
+                break
+            chunks.append(rows[:taken] if taken < len(rows) else rows)
+            self._leftover = rows[taken:] if taken < len(rows) else None
+            count -= taken
+            max_bytes = max(max_bytes - taken * self._row_bytes, 0)
+        return chunks
 
 
 def _run(
@@ -65,8 +101,9 @@ def _fill_buffer(rebatcher: Rebatcher, buffer: ShuffleBuffer) -> tuple[Rows, Arr
     return Rows.join(rebatcher.take(buffer.rows_read)), buffer.positions()
 
 
-def _permute_in_chunks(filled_buffers: Iterable[tuple[Rows, Array]], chunk_rows: int) -> Iterator[Rows]:
+def _permute_in_chunks(filled_buffers: Iterable[tuple[Rows, Array]]) -> Iterator[Rows]:
     for rows, positions in filled_buffers:
+        chunk_rows = max(1, _CHUNK_BYTES * len(rows) // max(size_in_bytes(rows), 1))
         for start in range(0, len(positions), chunk_rows):
             yield rows[positions[start : start + chunk_rows]]
         del rows  # Free this shuffle buffer before the next one arrives.

@@ -72,7 +72,10 @@ class _EagerIterator(OwnedIterator):
         partitions = {}  # By list node, because all fields of one list have the same row splits.
         for key, spec, lists, has_fixed_lists in self._ragged_keys:
             nested_splits, values = tf.raw_ops.RaggedTensorFromVariant(
-                encoded_ragged=batch[key], input_ragged_rank=len(lists), output_ragged_rank=len(lists), Tvalues=spec.dtype
+                encoded_ragged=batch[key],
+                input_ragged_rank=len(lists),
+                output_ragged_rank=len(lists),
+                Tvalues=spec.dtype,
             )
             if has_fixed_lists:
                 batch[key] = assemble(spec, values, nested_splits)

@@ -18,7 +18,7 @@ from readers.batching.padded import Lists, Padded, flat_numbers, pad_fields
 from readers.tensorflow.bridge import Components
 from readers.tensorflow.tensors import Specs, dtype_of
 from seqcodecs.columns import Array, Column, Columns, offsets_of
-from seqcodecs.plan import Type
+from seqcodecs.plan import Node, Type
 
 _ROWS = -1  # Used in place of a list node's index, for the outermost dimension.
 
@@ -34,6 +34,20 @@ class _FlatArray(NamedTuple):
     keys: list[str]  # The fields of one list have equal masks. Tensors are immutable, so they can share one.
     dtype: tf.DType
     slicing: _Slicing
+
+
+class _Stack(NamedTuple):
+    """Consecutive batches of one size, and where their values are."""
+
+    columns: Columns
+    padded: Padded
+    steps: range  # Which of the batches of `padded` these are.
+    size: int
+    ranges: dict[int, tuple[int, int]]  # For each list node, the range of its elements that these batches have.
+
+    def entries(self, node: Node) -> tuple[int, int]:
+        """Returns the range of a node's entries that these batches have."""
+        return self.ranges[node.lists[-1] if node.lists else _ROWS]
 
 
 class StackFormat:
@@ -77,36 +91,32 @@ class StackFormat:
             first = 0
             for size, group in groupby(batch_spec.rows or rows for rows in np.diff(padded.edges).tolist()):
                 steps = range(first, first + len(list(group)))
-                rows = self._row_components(columns, padded, steps, size)
-                stacks.append([*rows, *self._flat_components(columns, padded, steps)])
+                ranges = _element_ranges(columns, padded.edges[steps.start], padded.edges[steps.stop])
+                stack = _Stack(columns, padded, steps, size, ranges)
+                stacks.append([*self._row_components(stack), *self._flat_components(stack)])
                 first = steps.stop
         return stacks
 
-    def _row_components(self, columns: Columns, padded: Padded, steps: range, size: int) -> Iterator[Array]:
-        """Yields the components 1 and 2 for some of the batches of `padded`, which all have `size` rows."""
-        edges = padded.edges[steps.start : steps.stop + 1]
-        # For each list node, the range of its elements that belongs to this stack.
-        ranges = {_ROWS: (edges[0], edges[-1])}
-        splits = {}
-        for node in self._batch_spec.spec.plan.nodes:
-            if node.type is Type.LIST:
-                low, high = ranges[node.lists[-1] if node.lists else _ROWS]
-                splits[node.index] = columns.nodes[node.index].offsets[low : high + 1]
-                ranges[node.index] = int(splits[node.index][0]), int(splits[node.index][-1])
+    def _row_components(self, stack: _Stack) -> Iterator[Array]:
+        """Yields the components 1 and 2."""
+        columns, padded, steps, size, _ = stack
         if self._ragged_lists:
             yield np.arange(0, len(steps) * size + 1, size)
         for index in self._ragged_lists:
-            offsets = splits[index]
-            if not columns.plan.nodes[index].lists and len(offsets) <= len(steps) * size:
-                offsets = _with_empty_rows(columns.nodes[index].offsets, edges, size)
+            node, all_offsets = columns.plan.nodes[index], columns.nodes[index].offsets
+            low, high = stack.entries(node)
+            if not node.lists and high - low < len(steps) * size:
+                offsets = _with_empty_rows(all_offsets, padded.edges[steps.start : steps.stop + 1], size)
+            else:
+                offsets = all_offsets[low : high + 1]
             yield offsets - offsets[0] if offsets[0] else offsets
         for field in self._row_fields:
             shape = (-1, *field.item_shape) if field.ragged_rank else (len(steps), size, *field.item_shape)
             if field.key in padded.arrays:  # Some batches were short, so this dense field got more rows.
                 values = padded.arrays[field.key].reshape(-1, *shape[1:])[steps.start : steps.stop]
-                yield from self._padded_components(columns, field.key, values)
+                yield from self._padded_components(stack, field.key, values)
                 continue
-            low, high = ranges[field.node.lists[-1] if field.node.lists else _ROWS]
+            low, high = stack.entries(field.node)
             if field.dtype.kind == "O":
                 yield from _string_components(columns.nodes[field.node.index], low, high, shape)
             else:
@@ -114,8 +124,9 @@ class StackFormat:
         if self._batch_spec.rows:
             yield padded.arrays[ROW_MASK].reshape(-1, size)[steps.start : steps.stop]
 
-    def _flat_components(self, columns: Columns, padded: Padded, steps: range) -> Iterator[Array]:
-        """Yields the components 3 and 4 for some of the batches of `padded`."""
+    def _flat_components(self, stack: _Stack) -> Iterator[Array]:
+        """Yields the components 3 and 4."""
+        padded, steps = stack.padded, stack.steps
         ranges = {}
         slice_components = []
         for slicing in self._slicings:
@@ -129,25 +140,16 @@ class StackFormat:
             slice_components += starts[:, None], sizes[steps.start : steps.stop, None], shapes[steps.start : steps.stop]
         for array in self._flat_arrays:
             key = array.keys[0]
-            yield from self._padded_components(columns, key, padded.arrays[key][ranges[array.slicing]])
+            yield from self._padded_components(stack, key, padded.arrays[key][ranges[array.slicing]])
         yield from slice_components
 
-    def _padded_components(self, columns: Columns, key: str, values: Array) -> list[Array]:
+    def _padded_components(self, stack: _Stack, key: str, values: Array) -> list[Array]:
         """Returns the components for part of an array of `Padded`, which has positions in place of strings."""
         field = self._fields.get(key)
         if field is None or field.dtype.kind != "O":
             return [values]
-        column = columns.nodes[field.node.index]
-        positions = values.ravel()
-        is_real = positions < len(column.offsets) - 1
-        low, high = int(positions.min(initial=len(column.offsets) - 1)), int(positions.max(initial=-1, where=is_real)) + 1
-        low = min(low, high)
-        offsets = column.offsets[low : high + 1]
-        text = column.text[offsets[0] : offsets[-1]].tobytes() + field.fill
-        offsets = np.append(offsets - offsets[0], len(text))
-        positions = positions - low
-        starts, lengths = offsets[:-1].take(positions, mode="clip"), np.diff(offsets).take(positions, mode="clip")
-        return [np.array(text, object), starts, lengths, np.array(values.shape)]
+        low, high = stack.entries(field.node)
+        return _padded_string_components(stack.columns.nodes[field.node.index], low, high, values, field.fill)
 
     def build(self, tensors: Iterable[tf.Tensor]) -> dict[str, tf.Tensor] | tuple[Any, ...]:
         """Returns tensors that have one row for each batch. A ragged batch is a variant, as tf.data stores it."""
@@ -183,7 +185,9 @@ class StackFormat:
             return specs
         return specs, tf.TensorSpec([], tf.variant), (tf.TensorSpec([None], tf.int64),) * (3 * len(self._slicings))
 
-    def slice_batch(self, dense: dict[str, tf.Tensor], flat: tf.Tensor, slices: tuple[tf.Tensor, ...]) -> dict[str, Any]:
+    def slice_batch(
+        self, dense: dict[str, tf.Tensor], flat: tf.Tensor, slices: tuple[tf.Tensor, ...]
+    ) -> dict[str, Any]:
         """Returns the batch for one row of a stack."""
         dtypes = [array.dtype for array in self._flat_arrays]
         tensors = tf.raw_ops.OptionalGetValue(optional=flat, output_types=dtypes, output_shapes=[[None]] * len(dtypes))
@@ -210,8 +214,19 @@ def _flat_arrays(batch_spec: BatchSpec) -> list[_FlatArray]:
     return arrays + [_FlatArray(keys, tf.bool, _Slicing(lists, ())) for lists, keys in mask_keys.items()]
 
 
+def _element_ranges(columns: Columns, start: int, stop: int) -> dict[int, tuple[int, int]]:
+    """Returns, for each list node, the range of its elements that the rows `start:stop` have."""
+    ranges = {_ROWS: (start, stop)}
+    for node in columns.plan.nodes:
+        if node.type is Type.LIST:
+            low, high = ranges[node.lists[-1] if node.lists else _ROWS]
+            offsets = columns.nodes[node.index].offsets
+            ranges[node.index] = int(offsets[low]), int(offsets[high])
+    return ranges
+
+
 def _with_empty_rows(offsets: Array, edges: list[int], size: int) -> Array:
-    """Returns the offsets of the batches between the edges, with empty rows added so that each batch has `size` rows."""
+    """Returns the offsets of the batches between the edges, with empty rows added until each has `size` rows."""
     edge_column = np.array(edges)[:, None]
     rows = np.minimum(edge_column[:-1] + np.arange(size), edge_column[1:])
     return offsets[np.append(rows, edges[-1])]
@@ -221,6 +236,16 @@ def _string_components(column: Column, low: int, high: int, shape: tuple[int, ..
     offsets = column.offsets[low : high + 1]
     text = np.array(column.text[offsets[0] : offsets[-1]].tobytes(), object)
     return [text, offsets[:-1] - offsets[0], np.diff(offsets), np.array(shape)]
+
+
+def _padded_string_components(column: Column, low: int, high: int, positions: Array, fill: bytes) -> list[Array]:
+    """Returns the strings at `positions`, which are from `low` to `high`. Any later position stands for the fill."""
+    offsets = column.offsets[low : high + 1]
+    text = column.text[offsets[0] : offsets[-1]].tobytes() + fill
+    offsets = np.append(offsets - offsets[0], len(text))
+    indices = positions.ravel() - low
+    starts, lengths = offsets[:-1].take(indices, mode="clip"), np.diff(offsets).take(indices, mode="clip")
+    return [np.array(text, object), starts, lengths, np.array(positions.shape)]
 
 
 def _next_values(components: Iterator[tf.Tensor], dtype: tf.DType) -> tf.Tensor:

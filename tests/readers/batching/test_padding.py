@@ -1,0 +1,93 @@
+"""Native padding, against a plain reference, and the memory that padded batches have."""
+
+import random
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import readers
+from readers.batching import padded
+from seqcodecs import Error
+from tests.helpers.padding import random_options, reference_batches
+from tests.helpers.strategies import tables
+from tests.helpers.training import plain, sequences
+
+
+def assert_identical(batches, expected):
+    assert len(batches) == len(expected)
+    for batch, wanted in zip(batches, expected, strict=True):
+        assert list(batch) == list(wanted)
+        for key, value in batch.items():
+            for array, wanted_array in zip(arrays_of(value), arrays_of(wanted[key]), strict=True):
+                assert (array.dtype, array.shape) == (wanted_array.dtype, wanted_array.shape), key
+                assert contents(array) == contents(wanted_array), key
+                assert array.flags.writeable
+
+
+def arrays_of(value):
+    return [value.flat_values, *value.nested_row_splits] if isinstance(value, readers.Ragged) else [value]
+
+
+def contents(array):
+    """Numbers are compared by their bits, which tells NaNs and zeros apart."""
+    return array.tolist() if array.dtype == object else array.tobytes()
+
+
+@settings(derandomize=True, max_examples=120, deadline=None)
+@given(tables(min_rows=1, max_rows=12), st.integers(0, 2**32))
+def test_any_table_is_padded_as_the_reference_pads_it(table, seed):
+    rng = random.Random(seed)
+    data = readers.load(table)
+    size, options = random_options(data, rng)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(padded, "_MAX_PADDED_BYTES", rng.choice([1, 300, 1 << 20]))
+        assert_identical(list(data.batches(size, **options)), reference_batches(data, size, **options))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32", "int64"])
+@pytest.mark.parametrize("longest", [2, 17, 700])
+def test_lists_of_any_length_leave_the_padding_around_them_intact(dtype, longest):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, longest + 1, 150)
+    values = rng.integers(0, 100, lengths.sum()).astype(dtype)
+    data = readers.load(pa.table({"x": pa.LargeListArray.from_arrays(np.r_[0, lengths.cumsum()], values)}))
+    for pad in (readers.Pad(), readers.Pad(fill={"x": 1})):
+        assert_identical(list(data.batches(64, pad=pad)), reference_batches(data, 64, pad=pad))
+
+
+def test_the_first_batch_with_a_long_list_is_named_then_its_first_field_then_its_outer_list():
+    short, long = [[1]], [[1], [2], [3]]
+    table = pa.table({"a": [short, short, short, short, long], "b": [short, short, [[1, 2, 3]], long, short]})
+    with pytest.raises(Error, match=r"^row 3, column b: a list has 3 elements, and its padded size is 2; raise that"):
+        list(readers.load(table).batches(2, pad=readers.Pad(sizes={"a": (2, 2), "b": (2, 2)})))
+
+
+def test_a_size_that_no_memory_holds_is_a_memory_error():
+    data = readers.load(pa.table({"x": [[[1]], []]}))
+    with pytest.raises(MemoryError):
+        list(data.batches(2, pad=readers.Pad(sizes={"x": (2**40, 2**40)})))
+
+
+def test_padded_batches_that_are_kept_or_overwritten_disturb_no_other():
+    # These sizes make the arrays large enough for their memory to be recycled.
+    pad = readers.Pad(sizes={"frames": (16, 16)})
+    batches = readers.load(sequences(45)).batches(10, epochs=6, pad=pad, remainder="pad")
+    expected = plain(batches)
+    kept = {}
+    for step, batch in enumerate(batches):
+        if step % 7 == 0:
+            kept[step] = batch
+            continue
+        for key, array in batch.items():
+            assert array.tolist() == expected[step][key]
+            array[...] = 1
+    assert plain(kept.values()) == [expected[step] for step in kept]
+
+
+def test_a_kept_batch_holds_little_memory_of_other_batches():
+    data = readers.load(pa.table({"x": [[1], []] * 8}))
+    batch = next(iter(data.batches(2, pad=readers.Pad(sizes={"x": 1 << 19}))))
+    assert batch["x"].base.nbytes == batch["x"].nbytes == 8 << 20

@@ -1,0 +1,56 @@
+"""Padded batches in stacks, and the iterator that an eager loop gets."""
+
+import random
+
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import readers
+from readers.batching import padded
+from tests.helpers.padding import random_options
+from tests.helpers.strategies import tables
+from tests.helpers.tensors import assert_same_batch, assert_same_batches
+
+
+@settings(derandomize=True, max_examples=20, deadline=None)
+@given(tables(min_rows=1, max_rows=12), st.integers(0, 2**32))
+def test_any_table_gives_numpys_padded_batches(table, seed):
+    rng = random.Random(seed)
+    data = readers.load(table)
+    size, options = random_options(data, rng)
+    batches = data.batches(size, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(padded, "_MAX_PADDED_BYTES", rng.choice([1, 300, 1 << 20]))
+        assert_same_batches(batches.to_tensorflow(), batches)
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_the_eager_iterator_gives_what_tensorflows_own_gives(data, pad):
+    dataset = data.batches(5, pad=pad, remainder="pad").to_tensorflow(label=["weight", "ids"], weight="row.mask")
+    assert iter(dataset).element_spec == dataset.element_spec
+    for ours, theirs in zip(dataset, dataset.skip(0), strict=True):
+        assert [list(ours[0]), list(ours[1])] == [list(theirs[0]), list(theirs[1])]
+        for one, other in zip(tf.nest.flatten(ours), tf.nest.flatten(theirs), strict=True):
+            assert tf.type_spec_from_value(one) == tf.type_spec_from_value(other)
+        flat = [tf.nest.flatten(each, expand_composites=True) for each in (ours, theirs)]
+        assert [tensor.numpy().tolist() for tensor in flat[0]] == [tensor.numpy().tolist() for tensor in flat[1]]
+
+
+def test_an_eager_iterator_goes_on_inside_a_function(data):
+    batches = data.batches(5, pad=True)
+    dataset = batches.to_tensorflow()
+    iterator = iter(dataset)
+    step = tf.function(lambda it: next(it), input_signature=[tf.data.IteratorSpec(dataset.element_spec)])
+    found = [next(iterator), step(iterator), iterator.get_next_as_optional().get_value(), next(iterator)]
+    for batch, expected in zip(found, batches, strict=False):
+        assert_same_batch(batch, expected)
+
+
+def test_padded_batches_work_in_a_session(data):
+    batches = data.batches(5, pad=True)
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        iterator = tf.compat.v1.data.make_initializable_iterator(batches.to_tensorflow())
+        session.run(iterator.initializer)
+        assert session.run(iterator.get_next())["frames"].tolist() == next(iter(batches))["frames"].tolist()
