@@ -1,4 +1,5 @@
-// Padding has two stages. `Layout` finds where each list goes, once for all arrays of a group. `write` then moves bytes.
+// Padding has two stages. `Layout` finds where each list goes, once for all arrays of a group. `write` then moves
+// bytes.
 #include "padding.h"
 
 #include <algorithm>
