@@ -212,7 +212,7 @@ def _make_batches(
 
 
 def _without_damaged(steps: _Steps) -> _Steps:
-    """A damaged record makes its own batch shorter. Every other row stays in the same step."""
+    """Removes damaged records. Each makes its own batch shorter. Every other row stays in the same step."""
     masks = [chunk.valid_mask() for chunk in steps.chunks]
     if all(mask is None for mask in masks):
         return steps

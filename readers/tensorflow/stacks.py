@@ -128,7 +128,7 @@ class StackFormat:
         """Yields the components 3 and 4."""
         padded, steps = stack.padded, stack.steps
         ranges = {}
-        slice_components = []
+        slice_components: list[Array] = []
         for slicing in self._slicings:
             shapes = padded.shapes[slicing.lists]
             if slicing.item_shape:
@@ -151,8 +151,11 @@ class StackFormat:
         low, high = stack.entries(field.node)
         return _padded_string_components(stack.columns.nodes[field.node.index], low, high, values, field.fill)
 
-    def build(self, tensors: Iterable[tf.Tensor]) -> dict[str, tf.Tensor] | tuple[Any, ...]:
-        """Returns tensors that have one row for each batch. A ragged batch is a variant, as tf.data stores it."""
+    def build(self, tensors: Iterable[tf.Tensor]) -> Any:
+        """Returns tensors that have one row for each batch. A ragged batch is a variant, as tf.data stores it.
+
+        They are a dict by key or, with `needs_slicing`, a tuple of the arguments of `slice_batch`.
+        """
         components = iter(tensors)
         batch_splits = next(components) if self._ragged_lists else None
         splits = {index: next(components) for index in self._ragged_lists}
@@ -172,7 +175,8 @@ class StackFormat:
         if not self.needs_slicing:
             return stack
         # An Optional holds references to tensors. So every row gets all flat arrays, and none of them is copied.
-        flat = tf.raw_ops.OptionalFromValue(components=[_next_values(components, a.dtype) for a in self._flat_arrays])
+        flat_tensors = [_next_values(components, array.dtype) for array in self._flat_arrays]
+        flat = tf.raw_ops.OptionalFromValue(components=flat_tensors)
         slices = tuple(components)
         for tensor in slices:
             tensor.set_shape([None, None])
