@@ -12,6 +12,7 @@ from pyarrow import fs
 
 import pipelines
 import readers
+from seqcodecs.plan import Type
 
 FILE_KINDS = ("records", "gzip", "parquet")
 KINDS = (*FILE_KINDS, "table")
@@ -51,6 +52,23 @@ def heavy(rows):
     noise = np.random.default_rng(0).random(rows * 256, np.float32)
     ids = np.arange(rows)
     return pa.table({"id": ids, "label": ids * 10 // rows, "noise": pa.FixedSizeListArray.from_arrays(noise, 256)})
+
+
+def random_pad_options(data, rng):
+    """Returns a batch size and options for `data.batches`. With them, no list is too long."""
+    floats = rng.choice([None, "float32"])
+    plan = data.spec.view(narrow=floats is not None).plan
+    list_sizes = {node.index: rng.choice([None, None, 1, 2, 3, 6]) for node in plan.nodes if node.type is Type.LIST}
+    sizes = {leaf.name: [list_sizes[index] for index in leaf.lists] for leaf in plan.leaves}
+    fills = {"O": [b"", b"<pad>"], "b": [True], "u": [1, 200], "i": [-1, 7], "f": [-0.0, 0.5, -np.inf, np.nan]}
+    fill = {leaf.name: rng.choice(fills[leaf.dtype.kind]) for leaf in plan.leaves if rng.random() < 0.5}
+    pad = readers.Pad(sizes=sizes, fill=fill, truncate=rng.choice(["keep_first", "keep_last"]))
+    options = {
+        "pad": rng.choice([False, True, readers.Pad(fill=fill), pad, pad, pad]),
+        "remainder": rng.choice(["keep", "pad"]),
+        "floats": floats,
+    }
+    return rng.choice([1, 2, 3, 5, 16]), options
 
 
 def store(table, kind, folder, blocks):

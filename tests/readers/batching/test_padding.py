@@ -10,10 +10,63 @@ from hypothesis import strategies as st
 
 import readers
 from readers.batching import padded
+from readers.batching.batch_spec import make_batch_spec
 from seqcodecs import Error
-from tests.helpers.padding import random_options, reference_batches
 from tests.helpers.strategies import tables
-from tests.helpers.training import plain, sequences
+from tests.helpers.training import plain, random_pad_options, sequences
+
+
+def reference_batches(data, size, *, pad, remainder="keep", floats=None):
+    """Returns what `data.batches` must give, computed from its batches without any padding."""
+    rows = size if remainder == "pad" else None
+    fields = make_batch_spec(data.spec, pad, floats, rows).fields
+    return [_pad_batch(batch, fields, pad, rows) for batch in data.batches(size, floats=floats)]
+
+
+def _pad_batch(batch, fields, pad, rows):
+    result = {}
+    for field in fields:
+        value = batch[field.key]
+        real_rows = len(value)
+        if isinstance(value, readers.Ragged) and not pad:
+            outer, *inner = value.nested_row_splits
+            outer = np.array([*outer, *[outer[-1]] * ((rows or real_rows) - real_rows)])
+            result[field.key] = readers.Ragged(value.flat_values, (outer, *inner))
+            continue
+        keep_last = getattr(pad, "truncate", None) == "keep_last"
+        result[field.key], mask = _pad_value(value, rows or real_rows, field, keep_last)
+        if field.mask:
+            result[field.mask] = mask
+    if rows:
+        result["row.mask"] = np.arange(rows) < real_rows
+    return result
+
+
+def _pad_value(value, rows, field, keep_last):
+    """Returns a Ragged or an array as a dense array, and its mask."""
+    flat, nested_splits = value, []
+    if isinstance(value, readers.Ragged):
+        flat, nested_splits = value.flat_values, list(value.nested_row_splits)
+    while len(nested_splits) < field.ragged_rank:  # A list of fixed length is padded to another size.
+        count, length, *inner_shape = flat.shape
+        nested_splits.append(np.arange(count + 1) * length)
+        flat = flat.reshape(count * length, *inner_shape)
+    shape = [rows]
+    entries = {(row,): row for row in range(len(value))}  # Maps a place in the result to an entry of the current level.
+    for splits, size in zip(nested_splits, field.shape, strict=False):
+        lists = {place: range(splits[entry], splits[entry + 1]) for place, entry in entries.items()}
+        size = size or max(map(len, lists.values()), default=0)
+        shape.append(size)
+        entries = {}
+        for place, elements in lists.items():
+            for index, element in enumerate(elements[-size:] if keep_last else elements[:size]):
+                entries[*place, index] = element
+    dense = np.full((*shape, *flat.shape[1:]), np.array(field.fill, flat.dtype))
+    mask = np.zeros(shape, bool)
+    for place, entry in entries.items():
+        dense[place] = flat[entry]
+        mask[place] = True
+    return dense, mask
 
 
 def assert_identical(batches, expected):
@@ -41,7 +94,7 @@ def contents(array):
 def test_any_table_is_padded_as_the_reference_pads_it(table, seed):
     rng = random.Random(seed)
     data = readers.load(table)
-    size, options = random_options(data, rng)
+    size, options = random_pad_options(data, rng)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(padded, "_MAX_PADDED_BYTES", rng.choice([1, 300, 1 << 20]))
         assert_identical(list(data.batches(size, **options)), reference_batches(data, size, **options))

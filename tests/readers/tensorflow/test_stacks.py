@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import readers
 from readers.batching import padded
-from tests.helpers.padding import random_options
 from tests.helpers.strategies import tables
 from tests.helpers.tensors import assert_same_batch, assert_same_batches
+from tests.helpers.training import random_pad_options
 
 
 @settings(derandomize=True, max_examples=20, deadline=None)
@@ -19,7 +19,7 @@ from tests.helpers.tensors import assert_same_batch, assert_same_batches
 def test_any_table_gives_numpys_padded_batches(table, seed):
     rng = random.Random(seed)
     data = readers.load(table)
-    size, options = random_options(data, rng)
+    size, options = random_pad_options(data, rng)
     batches = data.batches(size, **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(padded, "_MAX_PADDED_BYTES", rng.choice([1, 300, 1 << 20]))
