@@ -127,12 +127,13 @@ def parallel_map(function: Callable[[T], U], items: Sequence[T], threads: int = 
                 scope.cancelled = True
                 return
 
-    workers = [scope.thread(work) for _ in range(min(threads, len(items)))]
+    # If Ctrl-C interrupts `Thread.join`, Python before 3.13 takes that thread for ended. So this waits for futures.
+    ends: list[Future[None]] = [Future() for _ in range(min(threads, len(items)))]
+    workers = [scope.thread(partial(_call_into, end, work)) for end in ends]
     try:
         for worker in workers:
             worker.start()
-        for worker in workers:
-            worker.join()
+        futures.wait(ends)
     except BaseException:
         scope.interrupted = True
         _join_briefly(workers)
@@ -187,13 +188,17 @@ class ThreadGroup:
         return self
 
     def __exit__(self, *_: object) -> None:
+        _join_briefly(self.cancel())
+
+    def cancel(self) -> list[threading.Thread]:
+        """Tells the threads to stop, and returns them."""
         stages, self._stages = self._stages, []
         if self._scope.pid != os.getpid():  # The threads, and any locks that they hold, belong to the parent.
-            return
+            return []
         self._scope.cancelled = True
         for stage in stages:
             stage.stop()
-        _join_briefly(thread for stage in stages for thread in stage.threads)
+        return [thread for stage in stages for thread in stage.threads]
 
 
 class _Stage(Generic[T]):
@@ -259,7 +264,6 @@ def _guard_stop_iteration(work_item: Callable[[], T]) -> Callable[[], T]:
 
 
 @atexit.register
-def _stop_all() -> None:
+def stop_all() -> None:
     """Stops all threads at exit. Otherwise Python kills them, which crashes those that are in native code."""
-    for thread_group in list(_thread_groups):
-        thread_group.__exit__()
+    _join_briefly([thread for thread_group in list(_thread_groups) for thread in thread_group.cancel()])

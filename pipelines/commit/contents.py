@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from posixpath import basename
 
@@ -46,7 +46,7 @@ class Contents:
     history: History
     published_history: History  # The content of the history file. It can be older than `history`.
     has_unconfirmed_commit: bool  # A run began to commit specs that are not the current ones.
-    work_folders: set[str] | None  # The names of the jobs' work folders, or None if there is no folder for them.
+    work_folders: set[str] | None  # The names of the jobs' work folders, or None if no run has left any work.
     exists: bool
 
     def receipt_names(self, work: Location) -> list[str]:
@@ -88,7 +88,7 @@ def list_contents(output: Location, splits_being_written: Collection[str] = ()) 
     if layout.PENDING_HISTORY in sizes:
         pending = History.from_json(layout.read_json(output / layout.PENDING_HISTORY) or b"")
     is_pending_committed = pending is not None and pending.specs == digest_specs(specs)
-    published_history = History.from_json(history_text) if history_text else History()
+    published_history = History() if history_text is None else History.from_json(history_text)
     history = pending if is_pending_committed else published_history
     if history is None and specs:
         raise Error(
@@ -116,6 +116,8 @@ def list_contents(output: Location, splits_being_written: Collection[str] = ()) 
     unknown_files = sorted(path for path in other_files if basename(path)[0] != ".")
     own_folders = [path for path in listing if path not in sizes and is_own(f"{path}/", _OWN_FOLDER)]
     work_folders = {match[1] for path in listing if (match := _JOB_FOLDER.fullmatch(path))}
+    # A file such as .DS_Store keeps the folder for work files from being removed, though every clean-up has ended.
+    has_only_other_files = not work_files and any(path.startswith(f"{layout.WORK}/") for path in other_files)
     return Contents(
         specs=specs,
         published_specs=published_specs,
@@ -126,7 +128,7 @@ def list_contents(output: Location, splits_being_written: Collection[str] = ()) 
         history=history,
         published_history=published_history,
         has_unconfirmed_commit=pending is not None and not is_pending_committed,
-        work_folders=work_folders if layout.WORK in listing else None,
+        work_folders=work_folders if layout.WORK in listing and not has_only_other_files else None,
         exists=exists,
     )
 
@@ -147,6 +149,14 @@ def split_of(shard_path: str) -> str:
     """Returns the split of a shard, given its path in the output folder."""
     top_folder, slash, _ = shard_path.partition("/")
     return top_folder if slash and "=" not in top_folder else ""
+
+
+def find_split_parent(folder: Location, spec: Spec) -> Location | None:
+    """Returns the output folder that has `folder` as one of its splits, if there is one. `folder` may be a link."""
+    if spec.split == folder.name:
+        return folder.parent
+    resolved = folder.resolved()
+    return replace(resolved, display_path=resolved.path).parent if spec.split == resolved.name else None
 
 
 def shard_paths(specs: Mapping[str, Spec]) -> set[str]:

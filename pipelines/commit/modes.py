@@ -8,6 +8,7 @@ from dataclasses import replace
 from posixpath import basename, dirname
 
 from readers.storage import layout, partitions
+from readers.storage.delete import is_behind_link
 from readers.storage.locations import Location, MissingFileError
 from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from seqcodecs import Error, Spec
@@ -39,6 +40,11 @@ def check_writable(output: Location, contents: Contents, options: Options, *, al
             f"{output} holds files that seqrecords did not write, such as {contents.unknown_files[0]}; choose another"
             " folder"
         )
+    for split in sorted(contents.specs.keys() - set(options.splits)) if options.mode == "overwrite" else ():
+        if split and is_behind_link(output, f"{split}/{layout.SPEC}"):  # Its old rows would load with the new ones.
+            raise Error(
+                f"the split {output / split} is a link, so an overwrite cannot remove it; remove the link first"
+            )
     shards = [path for path in contents.own_files if layout.SHARD.fullmatch(basename(path))]
     if shards and not contents.specs and not contents.work_files and options.mode != "overwrite":
         raise Error(
@@ -112,10 +118,13 @@ def _has_same_shards(job: Job, old: list[tuple[str, Shard]], new: list[tuple[str
         _, _, digest = shard.path.rpartition("-")
         return split, digest, shard.rows, shard.bytes
 
-    if [content(*pair) for pair in old] != [content(*pair) for pair in new]:
-        return False
+    return [content(*pair) for pair in old] == [content(*pair) for pair in new] and are_intact(job, old)
+
+
+def are_intact(job: Job, shards: Iterable[tuple[str, Shard]]) -> bool:
+    """Reads the shards, which are given with their splits. Returns False if one is missing or damaged."""
     try:
-        for split, shard in old:
+        for split, shard in shards:
             for _ in read_shard(ShardFile(job.folder_of(split) / shard.path, shard.bytes, shard.rows), DamagePolicy()):
                 pass
     except Error as error:
@@ -139,10 +148,7 @@ def warn_of_empty_partitions(
     for folders in input_partitions:
         (values,) = partitions.typed_values([folders], keys)
         if values and not _any_includes(new_values, values) and _any_includes(old_values, values):
-            conditions = [
-                f"{key}={partitions.NULL if text is None else text}" for key, text in folders if key in values
-            ]
-            empty.add(shlex.join(conditions))
+            empty.add(shlex.join(_format_condition(key, text) for key, text in folders if key in values))
     command = f"seqrecords drop {shlex.quote(str(job.output))}"
     for conditions_text in sorted(empty):
         warnings.warn(
@@ -153,6 +159,13 @@ def warn_of_empty_partitions(
     if old and not new and not any(partitions.typed_values(input_partitions, keys)):
         remedy = f"to remove a partition, run {command} KEY=VALUE" if keys else "to remove them, use --mode overwrite"
         warnings.warn(f"the input has no rows, so all old rows of {job.output} stay; {remedy}", stacklevel=2)
+
+
+def _format_condition(key: str, text: str | None) -> str:
+    """Returns the condition with which `drop` selects one value. After ==, it takes any text as it is."""
+    if text is None:
+        return f"{key}={partitions.NULL}"
+    return f"{key}={text}" if text[:1].isalnum() else f"{key}=={text}"
 
 
 def _any_includes(partition_values: list[dict[str, object]], wanted: dict[str, object]) -> bool:
