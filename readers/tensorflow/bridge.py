@@ -112,6 +112,7 @@ def dataset_from_arrays(
     arguments: Sequence[tf.Tensor] = (),
     *,
     unstacked_specs: Any = None,
+    finish: Callable[..., Any] | None = None,
 ) -> tf.data.Dataset:
     """Returns a dataset whose elements are built from the arrays that a Python generator yields.
 
@@ -119,6 +120,7 @@ def dataset_from_arrays(
     count: the number of elements, or ENDLESS, or None if the number is not known.
     build: makes an element from the tensors of its components.
     unstacked_specs: if given, `build` makes a stack of elements, and these are the specs of one element.
+    finish: if given, it is mapped over the elements, which must be tuples. It takes and returns dense tensors.
     """
 
     @tf.autograph.experimental.do_not_convert
@@ -133,6 +135,8 @@ def dataset_from_arrays(
     tokens = tf.data.Dataset.from_tensors((0, *arguments)).flat_map(start)
     fetched = (tokens.take_while(_has_more_op) if count is None else tokens).map(fetch)
     dataset = fetched if unstacked_specs is None else _Unstacked(fetched, unstacked_specs)
+    if finish:
+        dataset = _MappedInline(dataset, finish)
     return dataset if count is None else with_count(dataset.take(count), count)
 
 
@@ -165,6 +169,42 @@ class _Unstacked(tf.data.Dataset):
 
     def _inputs(self) -> list[tf.data.Dataset]:
         return [self._stacks]
+
+    @property
+    def element_spec(self) -> Any:
+        return self._specs
+
+
+class _MappedInline(tf.data.Dataset):
+    """Like `map` for dense tensors, but runs all ops in the calling thread.
+
+    `map` passes each op to a thread pool, which takes longer than a small op itself.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset, function: Callable[..., Any]) -> None:
+        self._dataset = dataset
+
+        def flat_function(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            element = function(*tf.nest.pack_sequence_as(dataset.element_spec, tensors))
+            self._specs = tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), element)
+            return tf.nest.flatten(element)
+
+        input_specs = tf.nest.flatten(dataset.element_spec)
+        self._function = tf.function(flat_function, input_specs, autograph=False).get_concrete_function()
+        self._function.add_to_graph()
+        variant = tf.raw_ops.MapDataset(
+            input_dataset=tf.data.experimental.to_variant(dataset),
+            other_arguments=[],
+            f=self._function,
+            use_inter_op_parallelism=False,
+            preserve_cardinality=True,
+            force_synchronous=True,
+            **self._flat_structure,
+        )
+        super().__init__(variant)
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [self._dataset]
 
     @property
     def element_spec(self) -> Any:
