@@ -11,8 +11,12 @@ from benchmarks.results import Section
 from benchmarks.settings import CHECKOUT, STORE_CASES, STORES, Settings
 from benchmarks.workloads import WORKLOADS
 
-# Modules of benchmarks.suites, in the order in which they run.
-SUITES = ("write", "spark", "beam", "jar", "driver", "read", "loop", "wait", "scale", "extremes", "compact", "stores")
+# The module of each suite in benchmarks.suites, in the order in which they run.
+SUITES = {
+    "write": "write",
+    **{name: f"engines.{name}" for name in ("spark", "beam", "jar", "driver")},
+    **{name: name for name in ("read", "loop", "rows", "wait", "scale", "extremes", "compact", "stores")},
+}
 
 
 def _arguments() -> argparse.Namespace:
@@ -59,7 +63,7 @@ def main() -> int:
                 stores=tuple(arguments.stores),
                 cases=tuple(arguments.cases),
             )
-            for section in importlib.import_module(f"benchmarks.suites.{name}").run(settings):
+            for section in importlib.import_module(f"benchmarks.suites.{SUITES[name]}").run(settings):
                 sections.append(section)
                 print(report.text(section), flush=True)
                 report.save(results, sections, settings)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from seqcodecs.import_names import AliasFinder, SharedPath, is_our_folder, is_ours, project_folders, warn_of_conflicts
 
-__all__ = ["Error", "Pad", "Spec", "__version__", "compact_shards", "drop_partitions", "load", "to_records"]
+__all__ = ["Error", "Pad", "Spec", "__version__", "compact_shards", "drop_partitions", "load", "mix", "to_records"]
 
 _PUBLIC_NAMES = tuple(__all__)
 _PUBLIC_MODULES = ("__main__", "beam", "compact", "convert", "describe", "drop", "restore", "spark", "verify")
@@ -39,6 +39,7 @@ else:
         _theirs = getattr(readers, "__file__", None) or ", ".join(getattr(readers, "__path__", ()))
         raise ImportError(f"seqrecords needs its own package readers, but {_theirs} has that name; rename yours")
 
+    from readers.dataset import mix
     from readers.loading import load
     from readers.padding import Pad
     from seqcodecs import Error, Spec

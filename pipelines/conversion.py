@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from readers.storage.locations import PathLike, locate
 from seqcodecs import Spec
+from seqcodecs.columns import mix_bits
 from seqcodecs.errors import RowError, UsageError, needs_extra
 from seqcodecs.plan import Plan
 from seqcodecs.wire.encoder import Encoder, split_by_size
@@ -22,7 +23,6 @@ from .tasks import local
 from .tasks.engine import DeferredJob, Engine
 from .tasks.inputs import Input, open_input, read_fragments
 from .tasks.plan import group_into_tasks, plan_parts
-from .tasks.routing import mix_bits
 
 
 def to_records(

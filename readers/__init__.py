@@ -10,13 +10,13 @@ _check_libraries()
 
 # ruff: noqa: E402 (a library that is too old could break these imports)
 from readers.batches import Batches
-from readers.dataset import Dataset
+from readers.dataset import Dataset, mix
 from readers.loading import load
 from readers.padding import Pad
 from readers.ragged import Ragged
 from seqcodecs.import_names import SharedPath, warn_of_conflicts
 
-__all__ = ["Batches", "Dataset", "Pad", "Ragged", "load"]
+__all__ = ["Batches", "Dataset", "Pad", "Ragged", "load", "mix"]
 
 # A project may have a folder `readers/` of its own.
 warn_of_conflicts(__name__, [*__all__, *(module.name for module in pkgutil.iter_modules(__path__))])

@@ -1,22 +1,19 @@
 """Defines `Batches`, which iterates over a dataset's batches, resumes a run, and converts for each framework."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from readers.batching import order
+from readers.batching import order, states
 from readers.batching.assemble import Batch
 from readers.batching.batch_spec import SupervisedKeys, make_batch_spec
 from readers.batching.chain import Chain
 from readers.batching.iterator import BatchConfig, iterate_batches
-from readers.batching.schedule import make_schedule, steps_between
+from readers.batching.schedule import REMAINDERS, make_schedule, steps_between
+from readers.batching.timeline import Timeline
+from readers.loops import Loops
 from readers.padding import Pad
-from seqcodecs import Error
 from seqcodecs.errors import UsageError, needs_extra, require_int
-
-_REMAINDERS = ("keep", "drop", "pad")
-_STATE_VERSION = 2
 
 
 class Batches:
@@ -27,7 +24,7 @@ class Batches:
     the same batches as tensors.
 
     Every loop over this object yields the same batches. To get a new order in each epoch, pass `epochs` to
-    `Dataset.batches` instead of looping again.
+    `Dataset.batches` instead of looping again, or pass `reshuffle=True` to a framework's method.
     """
 
     def __init__(
@@ -42,7 +39,7 @@ class Batches:
         floats: str | None,
     ) -> None:
         size = require_int("the batch size", size, 1)
-        if remainder not in _REMAINDERS:
+        if remainder not in REMAINDERS:
             raise UsageError(f'remainder is "keep", "drop" or "pad", not {remainder!r}')
         batch_spec = make_batch_spec(chain.decoder.spec, pad, floats, size if remainder == "pad" else None)
         if bucket_by is not None:
@@ -53,18 +50,14 @@ class Batches:
                 raise UsageError(f"bucket_by needs a list or a string, and {bucket_by} is neither")
         rows, min_rows, max_rows = order.count_rows(chain.source.rows, chain.ordering)
         schedule = make_schedule(rows, min_rows, max_rows, size, remainder)
-        stop = None if epochs is None else require_int("epochs", epochs, 0) * schedule.steps
-        if not schedule.steps:
-            stop = 0  # Repeating an empty epoch forever would hang.
-        self._remainder = remainder
-        # Checking a resume state needs the config, so the config gets its real start afterwards.
-        self._config = BatchConfig(chain, schedule, batch_spec, bucket_by, start=0, stop=stop)
+        epochs = None if epochs is None else require_int("epochs", epochs, 0)
+        config = BatchConfig(chain, Timeline(schedule), batch_spec, bucket_by, remainder, epochs)
         if isinstance(start, Mapping):
-            start = self._step_from_state(start)
-        first_step = require_int("start", start, 0)
-        if stop is not None and first_step > stop:
-            raise UsageError(f"start is step {first_step}, and {epochs} epoch(s) have only {stop} steps")
-        self._config = replace(self._config, start=first_step)
+            start, timeline = states.resume(config, start)
+            config = replace(config, timeline=timeline)
+        self._config = config = replace(config, start=require_int("start", start, 0))
+        if config.stop is not None and config.start > config.stop:
+            raise UsageError(f"start is step {config.start}, and {epochs} epoch(s) have only {config.stop} steps")
 
     def __iter__(self) -> Iterator[Batch]:
         return iterate_batches(self._config)
@@ -80,52 +73,14 @@ class Batches:
         """Returns a small dict to save in a checkpoint. To resume, pass it as `start` to `Dataset.batches`.
 
         The state can be stored as JSON, and is the same on all workers. Resuming raises an error if there has been
-        a change in the data, or in a setting that determines which rows each batch has.
+        a change in the data, or in a setting that determines the order of the rows. The number of workers and the
+        batch size may change: the rest of the epoch is then divided anew.
 
         Args:
             step: The number of batches that have been used. Count from the start of the first epoch, even in a
                 resumed run.
         """
-        return self._make_state(step, _STATE_VERSION)
-
-    def _make_state(self, step: int, version: int) -> dict[str, Any]:
-        source = self._config.chain.source
-        identity = source.identity_v1 if version == 1 else source.identity
-        operations = self._config.chain.ordering
-        shuffles = [operation for operation in operations if isinstance(operation, order.Shuffle)]
-        digest = hashlib.sha256(identity.encode() + source.block_rows.tobytes())
-        if shuffles:  # The sizes of the blocks in bytes affect only a shuffled order.
-            digest.update(source.block_bytes.tobytes())
-        return {
-            "version": version,
-            "step": require_int("step", step, 0),
-            "data": digest.hexdigest()[:32],
-            "seed": [shuffle.seed for shuffle in shuffles],
-            "buffer_bytes": [shuffle.buffer_bytes for shuffle in shuffles],
-            "batch size": self._config.schedule.size,
-            "worker count": [operation.count for operation in operations if isinstance(operation, order.WorkerShare)],
-            "order of slice, shuffle and shard": " ".join(map(_describe_operation, operations)),
-            "remainder": self._remainder,
-            "bucket_by": self._config.bucket_by,
-        }
-
-    def _step_from_state(self, state: Mapping[str, Any]) -> int:
-        """Checks that a saved state matches these batches, and returns its step."""
-        if "step" not in state or state.get("version") not in (1, _STATE_VERSION):
-            raise UsageError("start is a step, or what Batches.state returned")
-        current = self._make_state(state["step"], state["version"])
-        changes = []
-        for name, value in current.items():
-            saved = state.get(name)
-            if saved != value:
-                if name != "data":
-                    changes.append(f"the {name} has changed from {saved} to {value}")
-                elif state.get("seed") == current["seed"]:
-                    # Adding or removing a shuffle changes the digest too, even if the data is the same.
-                    changes.append("the data has changed")
-        if changes:
-            raise Error(f"cannot resume from this state: {'; '.join(changes)}. To go on anyway, pass its step as start")
-        return current["step"]
+        return states.make_state(self._config, require_int("step", step, 0))
 
     def _supervised_keys(self, label: str | Sequence[str] | None, weight: str | None) -> SupervisedKeys:
         """Checks the user's `label` and `weight` against the keys of the batches."""
@@ -147,6 +102,7 @@ class Batches:
         weight: str | None = None,
         device: Any = None,
         decoder: str = "native",
+        reshuffle: bool = False,
     ) -> Any:
         """Returns the batches as a `tf.data.Dataset`.
 
@@ -158,13 +114,19 @@ class Batches:
                 device while the model computes.
             decoder: "native" decodes with the seqrecords decoder. "graph" builds the dataset from standard
                 TensorFlow ops only, and does not support every source and operation.
+            reshuffle: Gives each new loop the next epoch, once a loop has taken its last batch. It needs `epochs=1`.
         """
         with needs_extra("tensorflow"):
             from readers.tensorflow.adapter import to_tensorflow
-        return to_tensorflow(self._config, self._supervised_keys(label, weight), device, decoder)
+        return to_tensorflow(Loops(self._config, reshuffle), self._supervised_keys(label, weight), device, decoder)
 
     def to_torch(
-        self, *, label: str | Sequence[str] | None = None, weight: str | None = None, device: Any = None
+        self,
+        *,
+        label: str | Sequence[str] | None = None,
+        weight: str | None = None,
+        device: Any = None,
+        reshuffle: bool = False,
     ) -> Any:
         """Returns the batches as a `torch.utils.data.IterableDataset`.
 
@@ -176,12 +138,21 @@ class Batches:
             weight: A key of the batches. Each element is then `(features, label, weight)`. This requires `label`.
             device: A Torch device, or "auto" for the process's current GPU if there is one. The next batches are
                 copied to a GPU while the model computes. Omit it if a `DataLoader` has workers or pins memory.
+            reshuffle: Gives each new loop the next epoch, once a loop has taken its last batch. It needs `epochs=1`.
+                The result's `set_epoch` chooses the epoch of the next loop.
         """
         with needs_extra("torch"):
             from readers.torch import to_torch
-        return to_torch(self._config, self._supervised_keys(label, weight), device)
+        return to_torch(Loops(self._config, reshuffle), self._supervised_keys(label, weight), device)
 
-    def to_jax(self, *, label: str | Sequence[str] | None = None, weight: str | None = None, device: Any = None) -> Any:
+    def to_jax(
+        self,
+        *,
+        label: str | Sequence[str] | None = None,
+        weight: str | None = None,
+        device: Any = None,
+        reshuffle: bool = False,
+    ) -> Any:
         """Returns an iterable of the batches, with JAX arrays as their values.
 
         Strings stay NumPy arrays. Unless JAX's x64 mode is on, 64-bit types are converted to 32 bits, and an integer
@@ -194,14 +165,9 @@ class Batches:
             device: A `jax.Device`, a name such as "gpu:1", or a `Sharding`. The default is JAX's default device. The
                 next batches are copied to the device while the model computes. A `Sharding` that spans processes
                 needs batches of fixed shapes.
+            reshuffle: Gives each new loop the next epoch, once a loop has taken its last batch. It needs `epochs=1`.
+                The result's `set_epoch` chooses the epoch of the next loop.
         """
         with needs_extra("jax"):
             from readers.jax import to_jax
-        return to_jax(self._config, self._supervised_keys(label, weight), device)
-
-
-def _describe_operation(operation: order.Ordering) -> str:
-    """Returns the text that represents an operation in a resume state."""
-    if isinstance(operation, order.Slice):
-        return f"[{operation.start}:{operation.stop}]"
-    return "shuffle" if isinstance(operation, order.Shuffle) else "shard"
+        return to_jax(Loops(self._config, reshuffle), self._supervised_keys(label, weight), device)

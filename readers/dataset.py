@@ -2,23 +2,28 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, overload
 
+import numpy as np
 import pyarrow as pa
 
 from readers.batches import Batches
-from readers.batching import order
 from readers.batching.chain import Chain, Operation
 from readers.batching.map import make_map
 from readers.batching.order import Shuffle, Slice, WorkerShare
+from readers.derived.filtering import filter_rows
+from readers.derived.mixing import mix_chains
+from readers.derived.selection import prepare_for_shuffle, take_rows
+from readers.derived.windows import cut_windows
 from readers.padding import Pad
 from readers.threads import require_same_process
 from readers.udf.function import Function
 from seqcodecs import Spec
-from seqcodecs.errors import UsageError, require_int
+from seqcodecs.columns import Array
+from seqcodecs.errors import UsageError, as_names, require_int
 
 _MAP_SAMPLE_ROWS = 256
 _MAX_COLUMNS_IN_REPR = 10
@@ -28,8 +33,9 @@ _MAX_COLUMNS_IN_REPR = 10
 class Dataset:
     """A sequence of rows to train on, as `readers.load` returns it.
 
-    A dataset is immutable, and reads rows only when you ask for them. `shuffle`, `shard`, `map` and slicing each
-    return a new dataset. Use `batches` to train, and indexing, iteration or `to_arrow` to look at the rows.
+    A dataset is immutable, and reads rows only when you ask for them. `filter`, `windows`, `shuffle`, `shard`, `map`
+    and slicing each return a new dataset. Use `batches` to train, and indexing, iteration or `to_arrow` to look at the
+    rows.
 
     Example:
         data = readers.load("records/")
@@ -62,29 +68,31 @@ class Dataset:
 
     def __len__(self) -> int:
         """Returns the number of rows, including any damaged records."""
-        rows, _, _ = order.count_rows(self._chain.source.rows, self._chain.ordering)
-        return rows
+        return self._chain.rows
 
     @overload
     def __getitem__(self, which: int) -> dict[str, Any]: ...
 
     @overload
-    def __getitem__(self, which: slice) -> "Dataset": ...
+    def __getitem__(self, which: slice | Sequence[int] | Array) -> "Dataset": ...
 
-    def __getitem__(self, which: int | slice) -> "dict[str, Any] | Dataset":
-        """Returns one row as a dict of Python values or, for a slice, a dataset of those rows.
+    def __getitem__(self, which: Any) -> "dict[str, Any] | Dataset":
+        """Returns one row as a dict of Python values or, for a slice or a list of positions, a dataset of those rows.
 
         A slice cannot have a stride. In a shuffled dataset, positions refer to the order of the first epoch, so a
-        slice contains the same rows in every epoch.
+        slice or a list selects the same rows in every epoch.
         """
         if isinstance(which, slice):
             start, stop, stride = which.indices(len(self))
             if stride != 1:
                 raise UsageError("a slice of a dataset takes no step; to divide its rows, use shard")
             return self._then(Slice(start, max(start, stop)))
+        if isinstance(which, list | range | pa.Array | pa.ChunkedArray) or getattr(which, "ndim", 0) > 0:
+            return replace(self, _chain=take_rows(self._chain, _as_positions(which, len(self))))
         if not hasattr(which, "__index__"):
             raise TypeError(
-                f"a dataset takes a row's number or a slice, not {which!r}; load(..., columns=...) chooses columns"
+                f"a dataset takes a row's number, a list of them or a slice, not {which!r}; load(..., columns=...)"
+                " chooses columns"
             )
         row_count = len(self)
         position = operator.index(which)
@@ -107,6 +115,38 @@ class Dataset:
     def _then(self, operation: Operation) -> "Dataset":
         return replace(self, _chain=self._chain.then(operation))
 
+    def filter(self, expression: Any) -> "Dataset":
+        """Returns a dataset of the rows for which a pyarrow expression is true. Null counts as false.
+
+        It reads the columns that the expression needs, once and immediately. So the result has an exact length. Call
+        it before `shard`, `shuffle`, `mix` and a `map` that has a seed.
+
+        Example:
+            data.filter(pc.list_value_length(pc.field("items")) >= 8)
+        """
+        return replace(self, _chain=filter_rows(self._chain, expression))
+
+    def windows(
+        self, columns: str | Sequence[str], size: int, *, stride: int | None = None, short: str = "keep"
+    ) -> "Dataset":
+        """Returns a dataset that has a row for each window of some list columns. The other columns are repeated.
+
+        Windows start at 0, `stride`, and so on, and stop with the first one that reaches the end of the list. This
+        reads the lists once and immediately, to count the windows. Call it where you could call `filter`.
+
+        Args:
+            columns: The columns whose outermost list is cut. In each row, these lists must have the same length.
+            size: The maximum length of a window.
+            stride: The distance between the starts of two windows. The default is `size`.
+            short: What to do with a window that is shorter than `size`: "keep" or "drop". With "keep", an empty or
+                null list gives one row. With "drop", the windows are dense in batches.
+        """
+        size = require_int("size", size, 1)
+        stride = size if stride is None else require_int("stride", stride, 1)
+        if short not in ("keep", "drop"):
+            raise UsageError(f'short is "keep" or "drop", not {short!r}')
+        return replace(self, _chain=cut_windows(self._chain, as_names(columns), size, stride, short == "keep"))
+
     def shuffle(self, seed: int, *, buffer_bytes: int = 256 << 20) -> "Dataset":
         """Returns a dataset that has a new random order in each epoch.
 
@@ -119,7 +159,10 @@ class Dataset:
             buffer_bytes: The approximate size of a shuffle buffer. A larger buffer mixes the rows better. About two
                 buffers are in memory at a time.
         """
-        return self._then(Shuffle(require_int("seed", seed, None), require_int("buffer_bytes", buffer_bytes, 1)))
+        shuffle = Shuffle(require_int("seed", seed, None), require_int("buffer_bytes", buffer_bytes, 1))
+        if "mix" in self._chain.origins:
+            raise UsageError("a mix cannot be shuffled; shuffle its sources: readers.mix([a.shuffle(0), b.shuffle(1)])")
+        return replace(self, _chain=prepare_for_shuffle(self._chain).then(shuffle))
 
     def shard(self, index: int, count: int) -> "Dataset":
         """Returns one worker's share of the rows.
@@ -137,11 +180,12 @@ class Dataset:
 
     def map(
         self,
-        function: Callable[[Any], Any],
+        function: Callable[..., Any],
         *,
         format: str = "arrow",
         schema: pa.Schema | None = None,
         nullable: Iterable[str] = (),
+        seed: int | None = None,
     ) -> "Dataset":
         """Returns a dataset that applies `function` to batches of rows.
 
@@ -154,12 +198,18 @@ class Dataset:
             format: "arrow" passes a pyarrow Table to the function, and "pandas" passes a DataFrame.
             schema: The types of some or all result columns, to use instead of the inferred types.
             nullable: The result columns that may contain nulls, even if the first rows have none.
+            seed: With a seed, the function is called as `function(rows, seeds)`. `seeds` has one uint64 for each row,
+                which depends only on this seed, the epoch and the row's position.
         """
         # Every worker must infer the same spec, so the sample uses only the slices before the first shuffle or shard.
         slices = takewhile(lambda operation: isinstance(operation, Slice), self._chain.ordering)
-        unshuffled = Dataset(Chain(self._chain.source, (*slices, *self._chain.maps)))
+        unshuffled = Dataset(replace(self._chain, operations=(*slices, *self._chain.maps)))
         sample = unshuffled[:_MAP_SAMPLE_ROWS].to_arrow()
-        return self._then(make_map(self._chain.decoder, sample, Function(function, format), schema, nullable))
+        draws = None
+        if seed is not None:
+            use = 1 + sum(operation.draws is not None for operation in self._chain.maps)  # Crops have the use 0.
+            draws = self._chain.make_draws(require_int("seed", seed, None), use)
+        return self._then(make_map(self._chain.decoder, sample, Function(function, format), schema, nullable, draws))
 
     def to_arrow(self) -> pa.Table:
         """Returns all rows as a Table. For a converted dataset, this equals the table that was converted."""
@@ -193,3 +243,34 @@ class Dataset:
             floats: "float32" gives doubles and decimals as float32. With None, they are float64.
         """
         return Batches(self._chain, size, epochs, start, remainder, pad, bucket_by, floats)
+
+
+def mix(datasets: Sequence[Dataset], *, weights: Sequence[float] | None = None, rows: int | None = None) -> Dataset:
+    """Returns a dataset in which several datasets take turns, with no random draw.
+
+    Each dataset goes on where it stopped, also across epochs, and starts its own next epoch when it runs out. Shuffle
+    the datasets, and shard the mix. Their schemas are merged in the same way as in `load`.
+
+    Args:
+        datasets: The sources of the rows.
+        weights: Each dataset's share of the rows, on any scale. The default is their lengths.
+        rows: The number of rows in an epoch. The default is the sum of their lengths.
+    """
+    if not isinstance(datasets, Sequence) or not datasets or not all(isinstance(data, Dataset) for data in datasets):
+        raise UsageError("mix takes a list of datasets, as readers.load returns them")
+    rows = None if rows is None else require_int("rows", rows, 1)
+    return Dataset(mix_chains([data._chain for data in datasets], weights, rows))
+
+
+def _as_positions(which: Any, rows: int) -> Array:
+    """Checks a list of row positions, and returns it without negative positions."""
+    positions = np.asarray(which)
+    # NumPy would take True for 1 in a list that also has numbers.
+    if positions.dtype == np.bool_ or (isinstance(which, list) and {bool, np.bool_} & set(map(type, which))):
+        raise UsageError("a dataset takes no booleans; use filter, or pass np.flatnonzero(mask)")
+    if positions.ndim != 1 or (len(positions) and positions.dtype.kind not in "iu"):
+        raise TypeError("a list of rows has whole numbers; load(..., columns=...) chooses columns")
+    if len(positions) and not -rows <= int(positions.min()) <= int(positions.max()) < rows:
+        outside = positions.max() if int(positions.max()) >= rows else positions.min()
+        raise IndexError(f"there is no row {outside} among {rows}")
+    return positions.astype(np.int64) % max(rows, 1)

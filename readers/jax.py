@@ -15,8 +15,9 @@ from readers.batching.assemble import Batch
 from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.batching.order import count_rows
-from readers.batching.schedule import steps_between
 from readers.device import convert_arrays, prefetch_batches
+from readers.keras import for_keras_too
+from readers.loops import Loops
 from readers.ragged import Ragged
 from seqcodecs import Error
 from seqcodecs.columns import Array
@@ -34,21 +35,27 @@ _KEEP_64_BITS = 'jax.config.update("jax_enable_x64", True)'
 class JaxBatches:
     """The iterable that `Batches.to_jax` returns."""
 
-    _config: BatchConfig
+    _loops: Loops
     _supervised_keys: SupervisedKeys
     _device: Any
 
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next loop. It needs `epochs=1`."""
+        self._loops.set_epoch(epoch)
+
     def __len__(self) -> int:
-        return steps_between(self._config.start, self._config.stop)
+        return self._loops.steps()
 
     def __bool__(self) -> bool:
-        return self._config.stop != self._config.start
+        return self._loops.has_steps()
 
     def __iter__(self) -> Iterator[Any]:
         # Both settings may be thread-local, so they are read here and passed to the thread that copies.
         x64 = jax.config.jax_enable_x64
         default_device = jax.config.jax_default_device
-        doubles = [key for key, (dtype, _, _) in self._config.batch_spec.signature().items() if dtype == np.float64]
+        doubles = [
+            key for key, (dtype, _, _) in self._loops.config.batch_spec.signature().items() if dtype == np.float64
+        ]
         if doubles and not x64:
             warnings.warn(
                 f"JAX's x64 mode is off, so the float64 values of {', '.join(doubles[:10])} are rounded to float32. Ask"
@@ -56,7 +63,7 @@ class JaxBatches:
                 stacklevel=2,
             )
         copy = partial(self._copy_batch, x64, default_device)
-        with closing(prefetch_batches(iterate_batches(self._config), copy)) as batches:
+        with closing(self._loops.run(lambda config: prefetch_batches(iterate_batches(config), copy))) as batches:
             yield from map(self._supervised_keys.split, batches)
 
     def _copy_batch(self, x64: bool, default_device: Any, batch: Batch) -> Batch:
@@ -80,14 +87,15 @@ class JaxBatches:
         return jax.block_until_ready(device_arrays)
 
 
-def to_jax(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any) -> JaxBatches:
+def to_jax(loops: Loops, supervised_keys: SupervisedKeys, device: Any) -> JaxBatches:
+    config = loops.config
     if isinstance(device, jax.sharding.Sharding) and not device.is_fully_addressable:
         _require_fixed_shapes(config)
     if isinstance(device, jax.sharding.Sharding) and not device.is_fully_replicated:
         for key, (dtype, _, ragged_rank) in config.batch_spec.signature().items():
             if ragged_rank and dtype.kind != "O":
                 raise UsageError(f"{key} is ragged, so a sharding cannot divide its rows; use batches(..., pad=...)")
-    return JaxBatches(config, supervised_keys, _find_device(device))
+    return for_keras_too(JaxBatches)(loops, supervised_keys, _find_device(device))
 
 
 def _require_fixed_shapes(config: BatchConfig) -> None:
@@ -107,7 +115,7 @@ def _require_fixed_shapes(config: BatchConfig) -> None:
     if config.may_skip_steps:
         raise UsageError(f'on_error="skip" can make a batch shorter, and {needs}; use batches(..., remainder="pad")')
     _, min_rows, max_rows = count_rows(config.chain.source.rows, config.chain.ordering)
-    fills_every_batch = min_rows == max_rows and max_rows % config.schedule.size == 0
+    fills_every_batch = min_rows == max_rows and max_rows % config.schedule.size == 0 and not config.timeline.phases
     if not (fills_every_batch or config.schedule.drop_remainder or config.batch_spec.rows):
         raise UsageError(
             f"the last batch of a process has fewer than {config.schedule.size} rows, and {needs}; use"

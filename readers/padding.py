@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Literal
 
 from seqcodecs.errors import UsageError
@@ -18,8 +19,10 @@ class Pad:
         sizes: The padded size of each list dimension, outermost first. A dimension whose size is None or omitted is
             padded to the longest list in the batch. In a list of structs, all fields get the same size.
         fill: The value to pad with. The default is 0, or empty bytes for strings. It does not replace nulls.
-        truncate: What to keep of a list that is longer than its size: "keep_first" or "keep_last". With None, such a
-            list causes an error.
+        truncate: What to keep of a list that is longer than its size: "keep_first", "keep_last", or "random" for a
+            crop at a random place. With None, such a list causes an error.
+        seed: The seed of random crops. A crop also depends on the epoch and on the row's position.
+        side: "right" pads after the elements of a list, and "left" pads in front of them.
 
     Example:
         Pad(sizes={"frames": (64, 32)}, fill={"frames": -1}, truncate="keep_last")
@@ -27,13 +30,19 @@ class Pad:
 
     sizes: Mapping[str, Sequence[int | None] | int] = field(default_factory=dict)
     fill: Mapping[str, Any] = field(default_factory=dict)
-    truncate: Literal["keep_first", "keep_last"] | None = None
+    truncate: Literal["keep_first", "keep_last", "random"] | None = None
+    seed: int = 0
+    side: Literal["right", "left"] = "right"
 
     def __post_init__(self) -> None:
         _check_column_mapping("sizes", self.sizes, example='{"frames": (64, 32)}')
         _check_column_mapping("fill", self.fill, example='{"ids": -1}')
-        if self.truncate not in (None, "keep_first", "keep_last"):
-            raise UsageError(f'truncate is "keep_first", "keep_last" or None, not {self.truncate!r}')
+        if self.truncate not in (None, "keep_first", "keep_last", "random"):
+            raise UsageError(f'truncate is "keep_first", "keep_last", "random" or None, not {self.truncate!r}')
+        if not isinstance(self.seed, Integral) or isinstance(self.seed, bool):
+            raise UsageError(f"seed is a whole number, not {self.seed!r}")
+        if self.side not in ("right", "left"):
+            raise UsageError(f'side is "right" or "left", not {self.side!r}')
 
 
 def _check_column_mapping(option: str, value: Any, example: str) -> None:

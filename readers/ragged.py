@@ -1,8 +1,11 @@
 """Defines `Ragged`, which represents nested lists of varying length without TensorFlow."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
+
+from seqcodecs.errors import UsageError
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -25,6 +28,32 @@ class Ragged:
     def __len__(self) -> int:
         """Returns the number of rows."""
         return len(self.nested_row_splits[0]) - 1
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """Returns a row, or for a slice without a stride, a Ragged of those rows. The values are not copied.
+
+        A row is an array or, if there are several ragged dimensions, a Ragged.
+        """
+        if isinstance(index, slice):
+            start, stop, stride = index.indices(len(self))
+            if stride != 1:
+                raise UsageError("a slice of a Ragged takes no step")
+            return self._cut(self.nested_row_splits, start, max(start, stop))
+        row = range(len(self))[index]
+        outer_splits, *inner_splits = self.nested_row_splits
+        return self._cut(inner_splits, int(outer_splits[row]), int(outer_splits[row + 1]))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))
+
+    def _cut(self, nested_splits: Sequence[Any], start: int, stop: int) -> Any:
+        """Returns the items `start:stop` of the dimension that `nested_splits` begins with."""
+        cut_splits = []
+        for splits in nested_splits:
+            cut_splits.append(splits[start : stop + 1] - splits[start])
+            start, stop = int(splits[start]), int(splits[stop])
+        values = self.flat_values[start:stop]
+        return type(self)(values, tuple(cut_splits)) if cut_splits else values
 
     @property
     def dtype(self) -> Any:

@@ -178,11 +178,14 @@ class ThreadGroup:
         At most `ahead` work items are running or waiting to be consumed. `work_items` is itself iterated in the
         background, and may consume the results of an earlier `run`.
         """
-        self._stages.append(_Stage((_guard_stop_iteration(item) for item in work_items), self._scope, threads, ahead))
+        stage = _Stage((_guard_stop_iteration(item) for item in work_items), self._scope, threads, ahead)
         # The threads start only after the stage is registered, so that an interrupt finds the stage and stops it.
-        for thread in self._stages[-1].threads:
+        self._stages.append(stage)
+        if self._scope.cancelled:  # A background thread is adding the stage, and the group has ended meanwhile.
+            raise Cancelled
+        for thread in stage.threads:
             thread.start()
-        return self._stages[-1]
+        return stage
 
     def __enter__(self) -> Self:
         return self
@@ -192,10 +195,10 @@ class ThreadGroup:
 
     def cancel(self) -> list[threading.Thread]:
         """Tells the threads to stop, and returns them."""
+        self._scope.cancelled = True
         stages, self._stages = self._stages, []
         if self._scope.pid != os.getpid():  # The threads, and any locks that they hold, belong to the parent.
             return []
-        self._scope.cancelled = True
         for stage in stages:
             stage.stop()
         return [thread for stage in stages for thread in stage.threads]

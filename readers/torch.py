@@ -11,8 +11,9 @@ import torch
 from readers.batching.assemble import Batch
 from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig, iterate_batches
-from readers.batching.schedule import steps_between
 from readers.device import Packing, convert_arrays, pack, plan_packing, prefetch_batches
+from readers.keras import for_keras_too
+from readers.loops import MAX_WORKERS, Loops
 from readers.ragged import Ragged
 from seqcodecs import Error
 from seqcodecs.columns import Array
@@ -54,20 +55,35 @@ class TorchBatches(torch.utils.data.IterableDataset):
     The workers of a DataLoader produce the steps in round-robin order, so the batches keep their order.
     """
 
-    def __init__(self, config: BatchConfig, supervised_keys: SupervisedKeys, device: torch.device | None) -> None:
-        self._config, self._supervised_keys, self._device = config, supervised_keys, device
+    def __init__(self, loops: Loops, supervised_keys: SupervisedKeys, device: torch.device | None) -> None:
+        self._loops, self._supervised_keys, self._device = loops, supervised_keys, device
+        if loops.reshuffle:
+            self._share_counters()
+
+    def _share_counters(self) -> None:
+        """Moves the epoch to shared memory, where the workers of a DataLoader see it."""
+        self._loops.counters = torch.as_tensor(self._loops.counters, device="cpu").share_memory_()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next loop. It needs `epochs=1`."""
+        self._share_counters()
+        self._loops.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return steps_between(self._config.start, self._config.stop)
+        return self._loops.steps()
 
     def __bool__(self) -> bool:
-        return self._config.stop != self._config.start
+        return self._loops.has_steps()
 
     def __iter__(self) -> Iterator[Any]:
-        with closing(self._batches()) as batches:
+        worker = torch.utils.data.get_worker_info()
+        if worker and worker.num_workers > MAX_WORKERS:
+            raise UsageError(f"a DataLoader may have at most {MAX_WORKERS} workers")
+        place = (worker.id, worker.num_workers) if worker else (0, 1)
+        with closing(self._loops.run(self._batches, *place)) as batches:
             yield from map(self._supervised_keys.split, batches)
 
-    def _batches(self) -> BatchStream:
+    def _batches(self, config: BatchConfig) -> BatchStream:
         device, worker = self._device, torch.utils.data.get_worker_info()
         if worker is not None:
             if device is not None and device.type != "cpu":
@@ -77,17 +93,17 @@ class TorchBatches(torch.utils.data.IterableDataset):
                 )
             # The arrays are packed because each buffer needs a shared-memory file to be sent to the main process.
             return _convert_batches(
-                iterate_batches(self._config, worker.id, worker.num_workers), partial(_copy_packed, device="cpu")
+                iterate_batches(config, worker.id, worker.num_workers), partial(_copy_packed, device="cpu")
             )
         if device is None:
-            return _convert_batches(iterate_batches(self._config), partial(map, torch.from_numpy))
+            return _convert_batches(iterate_batches(config), partial(map, torch.from_numpy))
         if device.type in ("cuda", "cpu"):
-            return _prefetch_to_device(self._config, device)
-        return _convert_batches(iterate_batches(self._config), partial(_copy_packed, device=device))
+            return _prefetch_to_device(config, device)
+        return _convert_batches(iterate_batches(config), partial(_copy_packed, device=device))
 
 
-def to_torch(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any) -> TorchBatches:
-    return TorchBatches(config, supervised_keys, _find_device(device))
+def to_torch(loops: Loops, supervised_keys: SupervisedKeys, device: Any) -> TorchBatches:
+    return for_keras_too(TorchBatches)(loops, supervised_keys, _find_device(device))
 
 
 def _find_device(name: Any) -> torch.device | None:

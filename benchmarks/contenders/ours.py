@@ -1,9 +1,15 @@
 """Converts and reads with seqrecords, using only its public interface."""
 
+import gc
 import os
 import shutil
+import tracemalloc
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 import pipelines
 import readers
@@ -49,3 +55,51 @@ def numpy_batches(source: str, folder: str, batch_size: int, float32: bool, shuf
         values.compare(values.from_batches(batches()), wanted, ordered=not shuffle)
 
     return Trial(lambda: drain(batches()), check)
+
+
+_WINDOW = 8
+_STRIDES = {"windows": _WINDOW, "overlapping": 2}
+
+
+def _shaped(data: readers.Dataset, operation: str, column: str) -> readers.Dataset:
+    """Return the shuffled result of an operation of the suite rows."""
+    if operation == "mix":
+        return readers.mix([data[: len(data) // 2].shuffle(0), data[len(data) // 2 :].shuffle(1)])
+    if operation == "filter":
+        data = data.filter(pc.bit_wise_and(pc.field("id"), 1) == 0)
+    elif operation in _STRIDES:
+        data = data.windows(column, _WINDOW, stride=_STRIDES[operation])
+    return data.shuffle(0)
+
+
+def _check_ids(data: readers.Dataset, source: str, operation: str, column: str) -> None:
+    table = pq.read_table(source, columns=["id", column])
+    expected = table["id"].to_numpy()
+    if operation == "filter":
+        expected = expected[expected % 2 == 0]
+    elif operation in _STRIDES:
+        lengths = pc.list_value_length(table[column]).fill_null(0).to_numpy()
+        expected = np.repeat(expected, np.ceil(np.maximum(lengths - _WINDOW, 0) / _STRIDES[operation]).astype(int) + 1)
+    if not np.array_equal(np.sort(np.concatenate([batch["id"] for batch in data.batches(256)])), expected):
+        raise values.Mismatch("the epoch has other rows")
+
+
+def shaped_epoch(source: str, folder: str, operation: str, column: str) -> Trial:
+    data = _shaped(readers.load(folder), operation, column)
+    return Trial(lambda: drain(iter(data.batches(256))), lambda: _check_ids(data, source, operation, column))
+
+
+def scan(source: str, folder: str, operation: str, column: str) -> Trial:
+    data = readers.load(folder)
+    _shaped(data, operation, column)  # This imports modules, and reads the indexes.
+    tracemalloc.start()
+    result = _shaped(data, operation, column)
+    gc.collect()
+    arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+    tracemalloc.stop()
+    kept = {"bytes_per_row": sum(trace.size for trace in arrays.traces) / len(data)}
+    return Trial(
+        lambda: _shaped(data, operation, column),
+        lambda: _check_ids(result, source, operation, column),
+        counts=kept.copy,
+    )

@@ -1,6 +1,8 @@
 // The portable kernels, and the run-time choice between them and the SIMD kernels.
 #include "kernels.h"
 
+#include <algorithm>
+#include <numeric>
 #include <type_traits>
 
 #include "cpu.h"
@@ -122,6 +124,40 @@ Buffer cut_offsets(const int64_t* offsets, const std::vector<int64_t>& edges) {
     for (int64_t i = edges[piece]; i <= last; ++i) to[i] = offsets[i] - first;
   }
   return out;
+}
+
+Buffer copy_records(const uint64_t* addresses, const int64_t* lengths, size_t count) {
+  size_t total = 0;
+  for (size_t i = 0; i < count; ++i) total += std::max<int64_t>(lengths[i], 0);
+  Buffer out(total);
+  uint8_t* pos = out.data();
+  for (size_t i = 0; i < count; ++i) {
+    if (lengths[i] <= 0) continue;
+    std::memcpy(pos, reinterpret_cast<const void*>(addresses[i]), lengths[i]);
+    pos += lengths[i];
+  }
+  return out;
+}
+
+void take_turns(const int64_t* weights, int64_t* credits, size_t sources, uint16_t* turns, size_t count) {
+  const int64_t total = std::accumulate(weights, weights + sources, int64_t{0});
+  const int64_t margin = total / std::max<int64_t>(2 * sources - 2, 1);
+  for (size_t row = 0; row < count; ++row) {
+    // Among the sources with enough credit, choose the one whose credit would reach its limit first.
+    size_t chosen = 0;
+    int64_t chosen_room = 1, chosen_weight = 0;  // Any source is sooner than this.
+    for (size_t i = 0; i < sources; ++i) {
+      credits[i] += weights[i];
+      const int64_t room = total - margin - credits[i];
+      if (credits[i] >= margin && __int128{room} * chosen_weight < __int128{chosen_room} * weights[i]) {
+        chosen = i;
+        chosen_room = room;
+        chosen_weight = weights[i];
+      }
+    }
+    credits[chosen] -= total;
+    turns[row] = uint16_t(chosen);
+  }
 }
 
 const Kernels& kernels() {

@@ -270,6 +270,32 @@ void make_strings(PyObject** out, const int64_t* offsets, int64_t count, const c
   }
 }
 
+PyObject* py_copy_records(PyObject* args) {
+  PyObject *addresses, *lengths;
+  checked(PyArg_ParseTuple(args, "OO", &addresses, &lengths));
+  BufferBorrower borrow;
+  const Records records = borrow.records(addresses, lengths);
+  Buffer out = without_gil([&] { return copy_records(records.addresses, records.lengths, records.count); });
+  return wrap(out);
+}
+
+PyObject* py_take_turns(PyObject* args) {
+  PyObject *weight_array, *credit_array;
+  Py_ssize_t count;
+  checked(PyArg_ParseTuple(args, "OOn", &weight_array, &credit_array, &count));
+  BufferBorrower borrow;
+  const View weights = borrow(weight_array), credits = borrow(credit_array, PyBUF_ND | PyBUF_WRITABLE);
+  if (weights.width != 8 || credits.width != 8 || weights.size != credits.size || weights.size < 1 || count < 0) {
+    throw Fault{"each source needs a weight and a credit"};
+  }
+  Buffer turns(count * sizeof(uint16_t));
+  without_gil([&] {
+    take_turns(weights.as<int64_t>(), const_cast<int64_t*>(credits.as<int64_t>()), weights.size, turns.as<uint16_t>(),
+               count);
+  });
+  return wrap(turns);
+}
+
 PyObject* py_zero_nulls(PyObject* args) {
   PyObject *numbers, *flags;
   checked(PyArg_ParseTuple(args, "OO", &numbers, &flags));
@@ -335,16 +361,17 @@ Group parse_group(PyObject* tuple, BufferBorrower& borrow) {
 }
 
 PyObject* py_pad(PyObject* args) {
-  PyObject *list, *array;
+  PyObject *list, *array, *draws;
   long long rows, max_bytes;
-  int truncate;
-  checked(PyArg_ParseTuple(args, "OOLiL", &list, &array, &rows, &truncate, &max_bytes));
+  int truncate, pad_in_front;
+  checked(PyArg_ParseTuple(args, "OOLiOpL", &list, &array, &rows, &truncate, &draws, &pad_in_front, &max_bytes));
   BufferBorrower borrow;
   const View edges = borrow(array);
+  const PadOptions options{rows, Truncate(truncate), borrow(draws), bool(pad_in_front), max_bytes};
   std::vector<Group> groups;
   for_each(list, [&](PyObject* item) { groups.push_back(parse_group(item, borrow)); });
   OwnedRef results(checked(PyList_New(0)));
-  for (auto& padded : without_gil([&] { return pad(groups, edges, {rows, Truncate(truncate), max_bytes}); })) {
+  for (auto& padded : without_gil([&] { return pad(groups, edges, options); })) {
     OwnedRef arrays(checked(PyList_New(0)));
     for (Buffer& buffer : padded.arrays) append(arrays, wrap(buffer));
     append(results, Py_BuildValue("NO", wrap(padded.shapes), arrays.get()));
@@ -388,14 +415,24 @@ PyObject* translate_exceptions(PyObject*, PyObject* args) {
 
 #define METHOD(name, flags) {#name, translate_exceptions<py_##name>, flags, nullptr}
 PyMethodDef methods[] = {
-    METHOD(compile, METH_VARARGS),        METHOD(encode, METH_VARARGS),
-    METHOD(decode, METH_VARARGS),         METHOD(survey, METH_VARARGS),
-    METHOD(split, METH_VARARGS),          METHOD(spell_decimals, METH_VARARGS),
-    METHOD(parse_decimals, METH_VARARGS), METHOD(fill_strings, METH_VARARGS),
-    METHOD(cut_offsets, METH_VARARGS),    METHOD(pad, METH_VARARGS),
-    METHOD(widen_offsets, METH_VARARGS),  METHOD(zero_nulls, METH_VARARGS),
-    METHOD(masked_crc, METH_O),           METHOD(allocate, METH_O),
-    METHOD(use_portable, METH_O),         {},
+    METHOD(compile, METH_VARARGS),
+    METHOD(encode, METH_VARARGS),
+    METHOD(decode, METH_VARARGS),
+    METHOD(survey, METH_VARARGS),
+    METHOD(split, METH_VARARGS),
+    METHOD(spell_decimals, METH_VARARGS),
+    METHOD(parse_decimals, METH_VARARGS),
+    METHOD(fill_strings, METH_VARARGS),
+    METHOD(cut_offsets, METH_VARARGS),
+    METHOD(pad, METH_VARARGS),
+    METHOD(widen_offsets, METH_VARARGS),
+    METHOD(copy_records, METH_VARARGS),
+    METHOD(take_turns, METH_VARARGS),
+    METHOD(zero_nulls, METH_VARARGS),
+    METHOD(masked_crc, METH_O),
+    METHOD(allocate, METH_O),
+    METHOD(use_portable, METH_O),
+    {},
 };
 
 }  // namespace

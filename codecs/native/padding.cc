@@ -45,19 +45,32 @@ int64_t longest_list(Runs runs, View offset_view) {
   return longest;
 }
 
-// Appends one run to `out` for the elements of each list in `runs`. Each list gets `size` cells, from `first_cell` on.
+// Where the lists of one level of one batch go.
+struct Level {
+  const int64_t* offsets;
+  int64_t size;           // The number of cells that each list gets.
+  int64_t first_cell;     // The first cell of the first list.
+  int64_t first_row;      // The first row of the batch.
+  int64_t lists_per_row;  // How many lists a padded row has at this level.
+};
+
+// Appends one run to `out` for the elements of each list in `runs`.
 // This is the only code that chooses which elements of a list are kept, and where among its cells they go.
-void place_elements(Runs runs, const int64_t* offsets, int64_t size, Truncate truncate, int64_t first_cell,
-                    Buffer& out) {
+void place_elements(Runs runs, const Level level, const PadOptions options, Buffer& out) {
   int64_t lists = 0;
   for (const Run& run : runs) lists += run.count;
   Run* next = reinterpret_cast<Run*>(out.extend(lists * sizeof(Run)));
   for (const Run run : runs) {
     for (int64_t i = 0; i < run.count; ++i) {
-      const int64_t start = offsets[run.source + i], length = offsets[run.source + i + 1] - start;
-      const int64_t kept = std::min(length, size);
-      const int64_t skipped = truncate == Truncate::KeepLast ? length - kept : 0;
-      *next = {start + skipped, kept, first_cell + (run.target + i) * size};
+      const int64_t start = level.offsets[run.source + i], length = level.offsets[run.source + i + 1] - start;
+      const int64_t kept = std::min(length, level.size);
+      int64_t skipped = options.truncate == Truncate::KeepLast ? length - kept : 0;
+      if (options.truncate == Truncate::Random && length > kept) {
+        const int64_t row = level.first_row + (run.target + i) / level.lists_per_row;
+        skipped = options.draws.as<uint64_t>()[row] % uint64_t(length - kept + 1);
+      }
+      const int64_t cells_in_front = options.pad_in_front ? level.size - kept : 0;
+      *next = {start + skipped, kept, level.first_cell + (run.target + i) * level.size + cells_in_front};
       next += kept > 0;  // An empty list needs no run. A branch here would often be mispredicted.
     }
   }
@@ -80,6 +93,7 @@ class Layout {
       longest_run_ = std::max(longest_run_, rows.count);
     }
     Runs lists{&rows, &rows + 1};
+    int64_t lists_per_row = 1;
     for (size_t level = 0; level < group_.dimensions.size(); ++level) {
       const Dimension& dimension = group_.dimensions[level];
       const int64_t longest = longest_list(lists, dimension.offsets);
@@ -89,13 +103,14 @@ class Layout {
       cells = multiply(cells, size);
       const int64_t* const offsets = dimension.offsets.as<int64_t>();
       if (level + 1 == group_.dimensions.size()) {
-        place_elements(lists, offsets, size, options.truncate, cells_, runs_);
+        place_elements(lists, {offsets, size, cells_, start, lists_per_row}, options, runs_);
         longest_run_ = std::max(longest_run_, std::min(longest, size));
       } else {
         Buffer& inner_lists = scratch_[level % 2];
         inner_lists.resize(0);
-        place_elements(lists, offsets, size, options.truncate, 0, inner_lists);
+        place_elements(lists, {offsets, size, 0, start, lists_per_row}, options, inner_lists);
         lists = runs_in(inner_lists);
+        lists_per_row = multiply(lists_per_row, size);
       }
     }
     cells_ += cells;
@@ -181,10 +196,14 @@ Buffer write(const Layout& layout, const Items& items) {
   return is_narrow ? write_in_chunks<kIsMask, 16>(layout, items) : write_in_chunks<kIsMask, 64>(layout, items);
 }
 
-void check_arguments(const std::vector<Group>& groups, View edge_view) {
+void check_arguments(const std::vector<Group>& groups, View edge_view, const PadOptions& options) {
   const int64_t* const edges = edge_view.as<int64_t>();
   if (edge_view.width != 8 || edge_view.size < 2 || edges[0] < 0 || !std::is_sorted(edges, edges + edge_view.size)) {
     throw Fault{"there must be two or more rising edges"};
+  }
+  if (options.truncate == Truncate::Random &&
+      (options.draws.width != 8 || options.draws.size < edges[edge_view.size - 1])) {
+    throw Fault{"each row needs a draw"};
   }
   for (const Group& group : groups) {
     for (const Dimension& dimension : group.dimensions) {
@@ -199,7 +218,7 @@ void check_arguments(const std::vector<Group>& groups, View edge_view) {
 }  // namespace
 
 std::vector<PaddedGroup> pad(const std::vector<Group>& groups, View edge_view, const PadOptions& options) {
-  check_arguments(groups, edge_view);
+  check_arguments(groups, edge_view, options);
   const int64_t* const edges = edge_view.as<int64_t>();
   std::vector<Layout> layouts(groups.begin(), groups.end());
   int64_t bytes = 0;

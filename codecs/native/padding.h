@@ -8,7 +8,7 @@
 namespace seqrecords {
 
 // These must have the same numbers as in dense.py.
-enum class Truncate { Never, KeepFirst, KeepLast };
+enum class Truncate { Never, KeepFirst, KeepLast, Random };
 
 // One level of lists.
 struct Dimension {
@@ -33,6 +33,8 @@ struct Group {
 struct PadOptions {
   int64_t rows;  // If this is not 0, empty rows are added to a batch that has fewer rows.
   Truncate truncate;
+  View draws;         // uint64. For Truncate::Random: a random number for each row.
+  bool pad_in_front;  // Whether the padding of a list comes before its elements.
   int64_t max_bytes;  // Padding stops before the batch that would make the output larger, unless that is the first.
 };
 

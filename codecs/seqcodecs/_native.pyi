@@ -52,7 +52,15 @@ def cut_offsets(offsets: Any, edges: list[int], /) -> tuple[Any, list[int]]:
     Returns the concatenated pieces, and the original offset at each edge.
     """
 
-def pad(groups: list[Any], edges: Any, rows: int, truncate: int, max_bytes: int, /) -> list[tuple[Any, list[Any]]]:
+def copy_records(addresses: Any, lengths: Any, /) -> Any:
+    """Returns the bytes of the records, one after the other, in memory like that of `allocate`."""
+
+def take_turns(weights: Any, credits: Any, count: int, /) -> Any:
+    """Returns the sources of the next `count` rows of a mix as uint16, and updates `credits`. See kernels.h."""
+
+def pad(
+    groups: list[Any], edges: Any, rows: int, truncate: int, draws: Any, in_front: bool, max_bytes: int, /
+) -> list[tuple[Any, list[Any]]]:
     """Pads the first batches that fit in `max_bytes`, as padding.h describes. Returns (shapes, arrays) for each group.
 
     A group is (dimensions, arrays). A dimension is (offsets, size or 0). An array is (values or None for a mask, bytes

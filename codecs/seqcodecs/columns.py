@@ -72,6 +72,20 @@ def offsets_of(lengths: Array) -> Array:
     return offsets
 
 
+def mix_bits(values: Array) -> Array:
+    """Applies the finalizer of SplitMix64, which spreads the bits of each value evenly over 64 bits."""
+    values = values.astype(np.uint64)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def concatenate_ranges(starts: Array, lengths: Array) -> Array:
+    """Returns the numbers of each range `start:start + length`, one range after the other."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
 def cut_offsets(offsets: Array, edges: list[int]) -> tuple[list[Array], list[int]]:
     """Cuts lists into ranges at the indexes in `edges`.
 

@@ -9,7 +9,7 @@ import numpy as np
 from seqcodecs import _native
 from seqcodecs.columns import Array
 
-_TRUNCATE = {None: 0, "keep_first": 1, "keep_last": 2}  # The same numbers as in padding.h.
+_TRUNCATE = {None: 0, "keep_first": 1, "keep_last": 2, "random": 3}  # The same numbers as in padding.h.
 
 
 class ListTooLongError(Exception):
@@ -45,12 +45,20 @@ class PaddedGroup(NamedTuple):
 
 
 def pad_groups(
-    groups: Sequence[Group], edges: Sequence[int], *, rows: int | None, truncate: str | None, max_bytes: int
+    groups: Sequence[Group],
+    edges: Sequence[int],
+    *,
+    rows: int | None,
+    truncate: str | None,
+    max_bytes: int,
+    draws: Array | None = None,
+    in_front: bool = False,
 ) -> Iterator[list[PaddedGroup]]:
     """Pads the batches that lie between consecutive edges. There must be at least one group.
 
     Each result has as many batches as fit in `max_bytes`, or one larger batch, and has its own memory. If `rows` is
-    given, empty rows are added to a batch that has fewer rows.
+    given, empty rows are added to a batch that has fewer rows. For `truncate="random"`, `draws` has a uint64 for each
+    row. With `in_front`, the padding of a list comes before its elements.
     """
     native_groups = [
         ([(offsets, size or 0) for offsets, size in group.dimensions], list(map(_native_items, group.arrays)))
@@ -59,7 +67,9 @@ def pad_groups(
     remaining_edges = np.array(edges, np.int64)
     while len(remaining_edges) > 1:
         try:
-            results = _native.pad(native_groups, remaining_edges, rows or 0, _TRUNCATE[truncate], max_bytes)
+            results = _native.pad(
+                native_groups, remaining_edges, rows or 0, _TRUNCATE[truncate], draws, in_front, max_bytes
+            )
         except _native.Fault as fault:
             _, _, _, is_mismatch = fault.args
             if is_mismatch:

@@ -64,6 +64,17 @@ class NullError(MismatchError):
     """A value is null, but the spec does not allow nulls there."""
 
 
+@contextmanager
+def rows_start_at(first_row: int) -> Iterator[None]:
+    """Corrects the row of an error that comes from a slice of a batch."""
+    try:
+        yield
+    except RowError as error:
+        error.row += first_row
+        error.args = (error.row, *error.args[1:])
+        raise
+
+
 def require_int(name: str, value: Any, minimum: int | None) -> int:
     """Returns the argument `name` as an int. NumPy integers are accepted, but bools are not."""
     is_integer = hasattr(value, "__index__") and not isinstance(value, bool)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from readers.storage import partitions
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
-from seqcodecs.columns import Array
+from seqcodecs.columns import Array, mix_bits
 from seqcodecs.errors import RowError
 from seqcodecs.plan import make_plan
 from seqcodecs.schema import arrow_types
@@ -90,14 +90,6 @@ class Router:
                 raise RowError(row, key.name, str(error)) from None
             path += f"{name}/"
         return path
-
-
-def mix_bits(values: Array) -> Array:
-    """Applies the finalizer of SplitMix64, which spreads the bits of a checksum evenly over 64 bits."""
-    values = values.astype(np.uint64)
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
 
 
 @lru_cache(4096)

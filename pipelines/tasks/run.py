@@ -11,6 +11,7 @@ from readers.tfrecord.decompress import Compression
 from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
+from seqcodecs.columns import mix_bits
 from seqcodecs.errors import RowError, TransientError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import make_plan
@@ -21,7 +22,7 @@ from ..job import transforms
 from ..job.job import Job, Receipt
 from .inputs import read_fragments
 from .plan import Task
-from .routing import Router, mix_bits
+from .routing import Router
 from .shard_writer import ShardWriter
 
 DEFAULT_SHARD_BYTES = 256_000_000

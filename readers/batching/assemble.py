@@ -16,14 +16,14 @@ Batch = dict[str, Any]
 _ROWS = -1  # Used in place of a list node's index, for the outermost dimension.
 
 
-def cut_batches(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Batch]:
+def cut_batches(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws: Array | None = None) -> list[Batch]:
     """Returns one batch for the rows between each pair of consecutive edges.
 
     Arrays that need no padding are views of the columns. No two arrays overlap, except the row splits of one list.
     """
     if len(edges) < 2:
         return []
-    values_by_key = _cut_padded(columns, edges, batch_spec)
+    values_by_key = _cut_padded(columns, edges, batch_spec, draws)
     values_by_key |= _cut_views(
         columns, edges, [field for field in batch_spec.fields if field.key not in values_by_key], batch_spec.rows
     )
@@ -69,7 +69,7 @@ def _append_empty_rows(splits: Array, rows: int) -> Array:
     return np.pad(splits, (0, missing_rows), "edge") if missing_rows else splits
 
 
-def _cut_padded(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> dict[str, list[Any]]:
+def _cut_padded(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws: Array | None) -> dict[str, list[Any]]:
     """Returns the array in each batch for each key that needs padding, and for each mask."""
     arrays_by_key: dict[str, list[Any]] = {}
     strings_by_key: dict[str, Array] = {}
@@ -83,7 +83,7 @@ def _cut_padded(columns: Columns, edges: list[int], batch_spec: BatchSpec) -> di
             arrays.append(flat[start:stop].reshape(shape))
             start = stop
 
-    for padded in pad_fields(columns, edges, batch_spec, share_masks=False):
+    for padded in pad_fields(columns, edges, batch_spec, draws, share_masks=False):
         shapes = {lists: array.tolist() for lists, array in padded.shapes.items()}
         for field in batch_spec.fields:
             if field.key not in padded.arrays:

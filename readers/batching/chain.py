@@ -1,23 +1,53 @@
 """Combines a source with the operations that have been applied to it."""
 
+import hashlib
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import NamedTuple, Self, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
+from readers.batching.draws import Draws
 from readers.batching.map import Map
-from readers.batching.order import Ordering, Shuffle, ShuffleBuffer, Slice, epoch_buffers
+from readers.batching.order import (
+    Ordering,
+    Shuffle,
+    ShuffleBuffer,
+    Slice,
+    WorkerShare,
+    count_rows,
+    epoch_buffers,
+    row_numbers,
+    select_ranges,
+)
 from readers.batching.read_ahead import decoding_threads, read_rows
 from readers.sources.base import RowDecoder, Rows, Source
 from readers.threads import ThreadGroup
+from seqcodecs.columns import Array
 from seqcodecs.errors import MismatchError, RowError
 
 T = TypeVar("T")
 
 Operation = Ordering | Map
+
+_STREAM_BYTES = 8 << 20
+
+
+class Segment(NamedTuple):
+    """The rows at the positions `start:stop` of an epoch."""
+
+    epoch: int
+    start: int
+    stop: int
+    share: WorkerShare | None = None  # If given, the positions are in this share, instead of the chain's own.
+
+
+Segments = Callable[[], Iterator[Segment]]
+"""Gives a new iterator over the same segments each time. Those of one epoch and share are in ascending order."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +56,58 @@ class Chain:
 
     source: Source
     operations: tuple[Operation, ...] = ()
+    # "mix" or "shard", if the source is made from a chain that had one. Some operations may not follow these.
+    origins: frozenset[str] = frozenset()
+    # If a list of rows was sorted for a shuffle: the position that each row of the source had in that list.
+    list_positions: Array | None = None
 
-    def then(self, operation: Operation) -> "Chain":
-        return Chain(self.source, (*self.operations, operation))
+    def then(self, operation: Operation) -> Self:
+        return replace(self, operations=(*self.operations, operation))
+
+    @cached_property
+    def rows(self) -> int:
+        rows, _, _ = count_rows(self.source.rows, self.ordering)
+        return rows
+
+    @property
+    def shuffle_seeds(self) -> list[int]:
+        return [operation.seed for operation in self.ordering if isinstance(operation, Shuffle)]
+
+    def data_digest(self, state_version: int = 2) -> str:
+        """Returns the digest by which a resume state recognizes the source and its blocks."""
+        identity = self.source.identity_v1 if state_version == 1 else self.source.identity
+        digest = hashlib.sha256(identity.encode() + self.source.block_rows.tobytes())
+        if any(isinstance(operation, Shuffle) for operation in self.ordering):  # Only a shuffle uses the sizes.
+            digest.update(self.source.block_bytes.tobytes())
+        return digest.hexdigest()[:32]
+
+    def row_number(self, epoch: int, position: int) -> int:
+        """Returns the number in the source of the row at a position of an epoch."""
+        return int(row_numbers(self.source, self.ordering, epoch, np.array([position]))[0])
+
+    def make_draws(self, seed: int, use: int) -> Draws:
+        """Returns random numbers for the rows that depend on their positions before any share or unfixed shuffle."""
+        unsharded = list(itertools.takewhile(lambda operation: not isinstance(operation, WorkerShare), self.ordering))
+        while unsharded and isinstance(unsharded[-1], Shuffle):
+            unsharded.pop()
+        lookups = () if unsharded or self.list_positions is None else (self.list_positions,)
+        return Draws(seed, use, self.source, tuple(unsharded), lookups)
+
+    def ordering_for(self, share: WorkerShare | None) -> list[Ordering]:
+        """Returns the ordering, with `share` in place of the share that it ends with, if any."""
+        if share is None:
+            return self.ordering
+        return [*(operation for operation in self.ordering if not isinstance(operation, WorkerShare)), share]
+
+    def read(self, segments: Segments, thread_group: ThreadGroup | None) -> Iterator[Rows]:
+        """Returns the rows of the segments, before any map. Without a thread group, they are read only on demand."""
+
+        def buffers_by_epoch() -> Iterator[list[ShuffleBuffer]]:
+            for (epoch, share), group in itertools.groupby(segments(), lambda segment: (segment.epoch, segment.share)):
+                buffers = epoch_buffers(self.source, self.ordering_for(share), epoch)
+                yield select_ranges(buffers, [Slice(segment.start, segment.stop) for segment in group])
+
+        return read_rows(self.source, buffers_by_epoch, thread_group)
 
     @cached_property
     def ordering(self) -> list[Ordering]:
@@ -50,12 +129,13 @@ class Chain:
         """The decoder for the result of `apply_maps`."""
         return self.maps[-1] if self.maps else self.source
 
-    def apply_maps(self, rows: Rows) -> Rows:
+    def apply_maps(self, rows: Rows, epoch: int | Array = 0) -> Rows:
+        """Returns the result of the maps. `epoch` is that of all rows, or of each row."""
         if self.maps and not len(rows):
             return self.decoder.empty_rows()
         decoder: RowDecoder = self.source
         for operation in self.maps:
-            rows = operation.apply(rows, decoder)
+            rows = operation.apply(rows, decoder, epoch)
             decoder = operation
         return rows
 
@@ -87,15 +167,22 @@ class Chain:
 
         # Threads are not worth starting for a single block.
         if not (background or source.sends_requests) or sum(len(buffer.spans) for buffer in buffers) <= 1:
-            yield from (process(rows) for rows in read_rows(source, epochs, None))
+            yield from map(process, self._limit_size(read_rows(source, epochs, None)))
             return
         with ThreadGroup() as thread_group:
-            rows_read = read_rows(source, epochs, thread_group)
+            rows_read = self._limit_size(read_rows(source, epochs, thread_group))
             if background:
                 work_items = (partial(process, rows) for rows in rows_read)
                 yield from thread_group.run(work_items, threads=decoding_threads(), ahead=decoding_threads() + 1)
             else:
                 yield from map(process, rows_read)
+
+    def _limit_size(self, stream: Iterator[Rows]) -> Iterator[Rows]:
+        """Cuts rows that grow when they are decoded, as overlapping windows do. Leaves out empty results."""
+        row_bytes = self.source.expanded_row_bytes
+        for rows in filter(len, stream):
+            step = max(int(_STREAM_BYTES // row_bytes), 1) if row_bytes else len(rows)
+            yield from (rows[start : start + step] for start in range(0, len(rows), step))
 
     def _narrowed(self) -> tuple[Source, list[Ordering]]:
         """Returns a source and an ordering that give the same rows. After slices alone, the source may be smaller."""

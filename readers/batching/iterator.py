@@ -4,8 +4,8 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,12 @@ import numpy as np
 from readers.batching import order
 from readers.batching.assemble import Batch, cut_batches
 from readers.batching.batch_spec import BatchSpec
-from readers.batching.chain import Chain
-from readers.batching.read_ahead import SizedRebatcher, decoding_threads, read_rows, size_in_bytes
+from readers.batching.chain import Chain, Segment
+from readers.batching.draws import Draws
+from readers.batching.read_ahead import SizedRebatcher, decoding_threads
 from readers.batching.schedule import Schedule
-from readers.sources.base import Rows
+from readers.batching.timeline import BUCKET_STEPS, Timeline
+from readers.sources.base import Rebatcher, Rows
 from readers.threads import ThreadGroup, require_same_process
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array, Columns, offsets_of
@@ -28,10 +30,9 @@ _MAX_WORK_ITEM_BYTES = 16 << 20
 _BYTES_PER_FIELD = 16 << 10
 _MAX_STEPS = 64
 _MAX_MAPPED_ROWS = 2048  # A work item cannot be interrupted, and a user's function may be slow.
-_BUCKET_STEPS = 32
 _MAX_BUCKET_ITEM_BYTES = 64 << 20
 
-Cutter = Callable[[Columns, list[int], BatchSpec], list[Any]]
+Cutter = Callable[[Columns, list[int], BatchSpec, Array | None], list[Any]]
 _WorkItem = Callable[[], tuple[int, list[Any]]]  # Returns the result of `_make_batches`.
 
 
@@ -40,11 +41,37 @@ class BatchConfig:
     """Everything that determines the batches. `start` and `stop` count steps from the start of the first epoch."""
 
     chain: Chain
-    schedule: Schedule
+    timeline: Timeline
     batch_spec: BatchSpec
-    bucket_by: str | None
-    start: int
-    stop: int | None  # None if the batches repeat forever.
+    bucket_by: str | None = None
+    remainder: str = "keep"
+    epochs: int | None = 1  # The number of the epoch before which the batches stop, or None if they repeat forever.
+    start: int = 0
+
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule of a complete epoch."""
+        return self.timeline.schedule
+
+    @property
+    def stop(self) -> int | None:
+        if self.epochs is not None:
+            return self.timeline.start_of(self.epochs) if self.epochs >= self.timeline.first_epoch else 0
+        # Repeating an empty epoch forever would hang.
+        return None if self.schedule.steps else self.timeline.start_of(self.timeline.first_epoch + 1)
+
+    def for_epoch(self, epoch: int, *, from_start: bool) -> "BatchConfig":
+        """Returns the config of one epoch, as if that were the first. With `from_start`, it has all its steps."""
+        if from_start:
+            return replace(self, timeline=Timeline(self.schedule, first_epoch=epoch), epochs=epoch + 1, start=0)
+        timeline = replace(self.timeline, first_epoch=self.timeline.first_epoch + epoch)
+        return replace(self, timeline=timeline, epochs=epoch + 1)
+
+    @cached_property
+    def crop_draws(self) -> Draws | None:
+        """The random numbers that decide where lists are cropped, if they are cropped at random."""
+        pad = self.batch_spec.pad
+        return self.chain.make_draws(int(pad.seed), use=0) if pad and pad.truncate == "random" else None
 
     @property
     def may_skip_steps(self) -> bool:
@@ -55,6 +82,7 @@ class BatchConfig:
 class _Steps(NamedTuple):
     """Consecutive steps, and their rows."""
 
+    epoch: int
     chunks: list[Rows]
     batch_sizes: Array  # One for each step.
     is_wanted: Array  # One for each step. It is False for the steps of other workers, and for those before the start.
@@ -91,11 +119,15 @@ def iterate_batch_groups(
     with ThreadGroup() as thread_group:
         threads = decoding_threads()
         steps_without_batch = 0
+        first_epoch_steps = config.timeline.schedule_of(config.timeline.first_epoch).steps
         for steps, batches in thread_group.run(
             _make_work_items(config, cut_batches, thread_group, worker, workers), threads=threads, ahead=threads + 1
         ):
             steps_without_batch = 0 if batches else steps_without_batch + steps
-            if config.stop is None and steps_without_batch > 2 * workers * config.schedule.steps:
+            if (
+                config.stop is None
+                and steps_without_batch > 2 * workers * max(config.schedule.steps, 1) + first_epoch_steps
+            ):
                 raise Error("all records of an epoch are damaged, so endless batches would never give one")
             yield batches
 
@@ -104,43 +136,50 @@ def _make_work_items(
     config: BatchConfig, cut_batches: Cutter, thread_group: ThreadGroup, worker: int, workers: int
 ) -> Iterator[_WorkItem]:
     """Starts reading rows in the background, and returns the work items that make batches of these rows."""
-    schedule = config.schedule
-    max_steps = _max_steps(config)
-    first_epoch, first_step = divmod(config.start, schedule.steps)
+    timeline = config.timeline
+    max_steps, max_bytes = _max_steps(config), _max_bytes(config)
+    first_epoch, first_step = timeline.locate(config.start)
     if config.bucket_by is not None:
         # A resumed run must sort the same rows together as a complete run.
-        first_step -= first_step % _BUCKET_STEPS
+        first_step -= first_step % BUCKET_STEPS
 
     def epoch_starts() -> Iterator[tuple[int, int]]:
         """Returns the number of each epoch, with the step at which reading starts in that epoch."""
         if config.stop is None:
             epochs: Iterable[int] = itertools.count(first_epoch)
         else:
-            epochs = range(first_epoch, config.stop // schedule.steps)
+            epochs = range(first_epoch, config.epochs or first_epoch + 1)
         return ((epoch, first_step if epoch == first_epoch else 0) for epoch in epochs)
 
-    def buffers_by_epoch() -> Iterator[list[order.ShuffleBuffer]]:
-        if not schedule.rows:
-            return
-        for epoch, start_step in epoch_starts():
-            buffers = order.epoch_buffers(config.chain.source, config.chain.ordering, epoch)
-            yield order.slice_buffers(buffers, order.Slice(schedule.first_row(start_step), schedule.rows))
-
-    rebatcher = SizedRebatcher(read_rows(config.chain.source, buffers_by_epoch, thread_group))
-    max_bytes = _max_bytes(config)
     bucket_view = None
     if config.bucket_by is not None:
         bucket_view = config.batch_spec.spec.view([config.bucket_by], narrow=True)
 
+    def segments_of(epoch: int, start_step: int) -> list[Segment]:
+        schedule = timeline.schedule_of(epoch)
+        steps_of_rows = partial(_steps_of_rows, config, bucket_view, epoch) if bucket_view else None
+        return timeline.segments(epoch, schedule.first_row(start_step), schedule.rows, steps_of_rows)
+
+    first_segments = cache(partial(segments_of, first_epoch, first_step))  # Finding these may read rows.
+
+    def segments() -> Iterator[Segment]:
+        yield from first_segments()
+        if config.schedule.rows:
+            for epoch, start_step in itertools.islice(epoch_starts(), 1, None):
+                yield from segments_of(epoch, start_step)
+
+    rebatcher = SizedRebatcher(config.chain.read(segments, thread_group))
+
     def work_items() -> Iterator[_WorkItem]:
         for epoch, step in epoch_starts():
+            schedule = timeline.schedule_of(epoch)
             while step < schedule.steps:
                 last_step = min(step + max_steps, schedule.steps)
                 row_edges = np.array([schedule.first_row(edge) for edge in range(step, last_step + 1)])
                 chunks, batch_sizes = _take_steps(rebatcher, np.diff(row_edges), max_bytes)
-                steps_since_start = epoch * schedule.steps + step - config.start + np.arange(len(batch_sizes))
+                steps_since_start = timeline.start_of(epoch) + step - config.start + np.arange(len(batch_sizes))
                 is_wanted = (steps_since_start >= 0) & (steps_since_start % workers == worker)
-                steps = _Steps(chunks, batch_sizes, is_wanted)
+                steps = _Steps(epoch, chunks, batch_sizes, is_wanted)
                 if bucket_view is None:
                     yield partial(_make_batches, config, cut_batches, steps, None)
                 else:
@@ -154,12 +193,12 @@ def _make_work_items(
 def _max_steps(config: BatchConfig) -> int:
     """Returns how many steps a work item may have if its rows are small."""
     if config.bucket_by is not None:
-        return _BUCKET_STEPS
+        return BUCKET_STEPS
+    # The size of windows, and that of a function's results, is known only as an estimate.
     maps = config.chain.maps
-    if not maps:
-        return _MAX_STEPS
-    # The size of a function's results is known only from a sample.
-    rows = min(_max_bytes(config) / max(maps[-1].row_bytes, 1), _MAX_MAPPED_ROWS)
+    rows = _max_bytes(config) / max(config.chain.source.expanded_row_bytes, maps[-1].row_bytes if maps else 0, 1)
+    if maps:
+        rows = min(rows, _MAX_MAPPED_ROWS)
     return int(np.clip(rows // config.schedule.size, 1, _MAX_STEPS))
 
 
@@ -190,12 +229,12 @@ def _make_batches(
     if not steps.is_wanted.any():
         return len(steps.batch_sizes), []
     chain = config.chain
-    chunks, batch_sizes, is_wanted = _without_damaged(steps)
+    epoch, chunks, batch_sizes, is_wanted = _without_damaged(steps)
     rows = Rows.join(chunks) if chunks else chain.source.empty_rows()
     if bucket is not None:
         # The maps may change the lengths by which rows are sorted, so they must run on the rows of all steps.
         with chain.locate_errors(rows):
-            rows = chain.apply_maps(rows)
+            rows = chain.apply_maps(rows, epoch)
             rows = rows[_bucket_order(config, bucket, _bucket_lengths(config, bucket, rows), batch_sizes)]
     if not is_wanted.all():
         rows = rows[np.repeat(is_wanted, batch_sizes).nonzero()[0]]
@@ -205,10 +244,30 @@ def _make_batches(
     edges = offsets_of(batch_sizes).tolist()
     with chain.locate_errors(rows):
         if bucket is None:
-            rows = chain.apply_maps(rows)
-        return len(is_wanted), cut_batches(
-            chain.decoder.columns(rows, config.batch_spec.spec), edges, config.batch_spec
-        )
+            rows = chain.apply_maps(rows, epoch)
+        columns = chain.decoder.columns(rows, config.batch_spec.spec)
+        draws = config.crop_draws and config.crop_draws.of(rows.numbers, epoch)
+        return len(is_wanted), cut_batches(columns, edges, config.batch_spec, draws)
+
+
+def _steps_of_rows(
+    config: BatchConfig, view: Spec, epoch: int, segments: list[Segment], batch_sizes: Array, first_step: int
+) -> Array:
+    """Reads the rows of a group of buckets, and returns which of its steps uses each row."""
+    chain = config.chain
+    with ThreadGroup() as thread_group:
+        rows = Rows.join(Rebatcher(chain.read(partial(iter, segments), thread_group)).take(int(batch_sizes.sum())))
+    steps = np.repeat(np.arange(len(batch_sizes)), batch_sizes)
+    valid = rows.valid_mask()
+    used = np.arange(len(rows)) if valid is None else valid.nonzero()[0]  # A damaged record stays in its step.
+    rows = rows[used]
+    with chain.locate_errors(rows):
+        valid_sizes = np.bincount(steps[used], minlength=len(batch_sizes))
+        bucket = _Bucket(view, epoch, first_step)
+        lengths = _bucket_lengths(config, bucket, chain.apply_maps(rows, epoch))
+    by_step = _bucket_order(config, bucket, lengths, valid_sizes)
+    steps[used[by_step]] = steps[used]
+    return steps
 
 
 def _without_damaged(steps: _Steps) -> _Steps:
@@ -221,7 +280,7 @@ def _without_damaged(steps: _Steps) -> _Steps:
         chunks.append(chunk if mask is None else chunk[mask.nonzero()[0]])
         valid.append(np.ones(len(chunk), np.bool_) if mask is None else mask)
     batch_sizes = np.diff(offsets_of(np.concatenate(valid))[offsets_of(steps.batch_sizes)])
-    return _Steps(chunks, batch_sizes, steps.is_wanted)
+    return _Steps(steps.epoch, chunks, batch_sizes, steps.is_wanted)
 
 
 def _bucket_work_items(config: BatchConfig, cut_batches: Cutter, steps: _Steps, bucket: _Bucket) -> Iterator[_WorkItem]:
@@ -230,10 +289,10 @@ def _bucket_work_items(config: BatchConfig, cut_batches: Cutter, steps: _Steps, 
     Several work items run or wait at the same time. So large rows are sorted here, and each step gets its own work
     item. That is not done with a map, which would then run in only one thread.
     """
-    if config.chain.maps or sum(map(size_in_bytes, steps.chunks)) <= _MAX_BUCKET_ITEM_BYTES:
+    if config.chain.maps or sum(chunk.size_in_bytes() for chunk in steps.chunks) <= _MAX_BUCKET_ITEM_BYTES:
         yield partial(_make_batches, config, cut_batches, steps, bucket)
         return
-    chunks, batch_sizes, is_wanted = _without_damaged(steps)
+    epoch, chunks, batch_sizes, is_wanted = _without_damaged(steps)
     lengths = []
     for chunk in chunks:
         with config.chain.locate_errors(chunk):
@@ -241,7 +300,7 @@ def _bucket_work_items(config: BatchConfig, cut_batches: Cutter, steps: _Steps, 
     positions = _bucket_order(config, bucket, np.concatenate(lengths), batch_sizes)
     for step, (start, stop) in enumerate(itertools.pairwise(offsets_of(batch_sizes))):
         selected = [_select_rows(chunks, positions[start:stop])] if is_wanted[step] and start < stop else []
-        one_step = _Steps(selected, batch_sizes[step : step + 1], is_wanted[step : step + 1])
+        one_step = _Steps(epoch, selected, batch_sizes[step : step + 1], is_wanted[step : step + 1])
         yield partial(_make_batches, config, cut_batches, one_step, None)
 
 
@@ -271,7 +330,7 @@ def _bucket_order(config: BatchConfig, bucket: _Bucket, lengths: Array, batch_si
     The batches go from short rows to long rows. If the dataset is shuffled, they come in random order instead.
     """
     by_length = np.argsort(lengths, kind="stable")
-    seeds = [operation.seed for operation in config.chain.ordering if isinstance(operation, order.Shuffle)]
+    seeds = config.chain.shuffle_seeds
     if not seeds:
         return by_length
     # The step with rank 0 gets the shortest rows. The seed does not depend on the worker, so all workers get their

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from readers.sources.base import Blocks
-from seqcodecs.columns import Array, offsets_of
+from seqcodecs.columns import Array, concatenate_ranges, offsets_of
 
 # A span is a range of rows in one block. An array of spans has these three columns.
 _BLOCK = 0
@@ -49,6 +49,14 @@ class WorkerShare:
         return Slice(start, start + size)
 
 
+@dataclass(frozen=True)
+class Ranges:
+    """Several ranges of rows, in ascending order."""
+
+    starts: Array
+    stops: Array
+
+
 Ordering = Slice | Shuffle | WorkerShare
 Seed = tuple[int, ...]
 
@@ -58,13 +66,13 @@ class ShuffleBuffer:
     """Rows that are read together, and then reordered or selected in memory.
 
     `spans` has the (block, start, stop) of each range of rows to read. The `selections` are then applied in order: a
-    Seed permutes the rows, a Slice keeps a range of them, and an array keeps the rows at its positions. Without
-    selections, the rows are used in the order in which they are read.
+    Seed permutes the rows, a Slice or Ranges keeps ranges of them, and an array keeps the rows at its positions.
+    Without selections, the rows are used in the order in which they are read.
     """
 
     spans: Array
     rows: int  # The number of rows that remain after the selections.
-    selections: tuple[Seed | Slice | Array, ...] = ()
+    selections: tuple[Seed | Slice | Ranges | Array, ...] = ()
 
     @property
     def rows_read(self) -> int:
@@ -78,9 +86,17 @@ class ShuffleBuffer:
                 positions = _make_rng(selection).permutation(positions)
             elif isinstance(selection, Slice):
                 positions = positions[selection.start : selection.stop]
+            elif isinstance(selection, Ranges):
+                positions = positions[concatenate_ranges(selection.starts, selection.stops - selection.starts)]
             else:
                 positions = positions[selection]
         return positions
+
+    def row_numbers(self, block_offsets: Array) -> Array:
+        """Returns the number of each resulting row in the source, given that of each block's first row."""
+        starts = block_offsets[self.spans[:, _BLOCK]] + self.spans[:, _START]
+        numbers = concatenate_ranges(starts, _span_rows(self.spans))
+        return numbers[self.positions()] if self.selections else numbers
 
 
 class _EpochShuffle(NamedTuple):
@@ -102,6 +118,15 @@ def count_rows(rows: int, operations: Sequence[Ordering]) -> tuple[int, int, int
         elif isinstance(operation, Slice):
             rows = min_rows = max_rows = operation.stop - operation.start
     return rows, min_rows, max_rows
+
+
+def describe(operations: Sequence[Ordering]) -> str:
+    """Returns the text that represents the operations in a resume state."""
+    names = {Shuffle: "shuffle", WorkerShare: "shard"}
+    return " ".join(
+        f"[{operation.start}:{operation.stop}]" if isinstance(operation, Slice) else names[type(operation)]
+        for operation in operations
+    )
 
 
 def epoch_buffers(blocks: Blocks, operations: Sequence[Ordering], epoch: int) -> list[ShuffleBuffer]:
@@ -150,6 +175,53 @@ def slice_buffers(buffers: list[ShuffleBuffer], selection: Slice) -> list[Shuffl
         else:
             sliced += _split_spans(buffer.spans, [start, stop])
     return sliced
+
+
+def select_ranges(buffers: list[ShuffleBuffer], ranges: Sequence[Slice]) -> list[ShuffleBuffer]:
+    """Works like `slice_buffers` for several ascending ranges. A buffer that has rows of many is read only once."""
+    if len(ranges) == 1 or not buffers or not buffers[0].selections:
+        return [buffer for selection in ranges for buffer in slice_buffers(buffers, selection)]
+    starts, stops = np.array([(selection.start, selection.stop) for selection in ranges]).T
+    selected = []
+    first_row = 0
+    for buffer in buffers:
+        overlapping = slice(
+            np.searchsorted(stops, first_row, "right"), np.searchsorted(starts, first_row + buffer.rows)
+        )
+        inside = Ranges(*(np.clip(edges[overlapping] - first_row, 0, buffer.rows) for edges in (starts, stops)))
+        first_row += buffer.rows
+        if rows := int((inside.stops - inside.starts).sum()):
+            selected.append(ShuffleBuffer(buffer.spans, rows, (*buffer.selections, inside)))
+    return selected
+
+
+def contiguous_range(rows: int, operations: Sequence[Ordering]) -> Slice | None:
+    """Returns the range of `rows` rows that slices and shares select, or None if there is a shuffle."""
+    start = 0
+    for operation in operations:
+        if isinstance(operation, Shuffle):
+            return None
+        selected = operation.to_slice(rows) if isinstance(operation, WorkerShare) else operation
+        start += selected.start
+        rows = selected.stop - selected.start
+    return Slice(start, start + rows)
+
+
+def row_numbers(blocks: Blocks, operations: Sequence[Ordering], epoch: int, positions: Array) -> Array:
+    """Returns the numbers in the source of the rows at some positions of an epoch."""
+    block_offsets = offsets_of(blocks.block_rows)
+    if selected := contiguous_range(int(block_offsets[-1]), operations):
+        return positions + selected.start
+    buffers = epoch_buffers(blocks, operations, epoch)
+    buffer_offsets = offsets_of(np.array([buffer.rows for buffer in buffers], np.int64))
+    by_position = np.argsort(positions, kind="stable")
+    edges = np.searchsorted(positions[by_position], buffer_offsets)
+    numbers = np.empty(len(positions), np.int64)
+    for buffer, first_row, (start, stop) in zip(buffers, buffer_offsets, pairwise(edges), strict=False):
+        if start < stop:
+            wanted = by_position[start:stop]
+            numbers[wanted] = buffer.row_numbers(block_offsets)[positions[wanted] - first_row]
+    return numbers
 
 
 def permutation(seed: Seed, count: int) -> Array:
@@ -210,7 +282,13 @@ def _split_by_bytes(buffer: ShuffleBuffer, blocks: Blocks, buffer_bytes: int) ->
     start_bytes = np.arange(buffer_count) * (byte_offsets[-1] / buffer_count)
     start_spans = np.searchsorted(byte_offsets, start_bytes, "right") - 1
     rows_into_span = (start_bytes - byte_offsets[start_spans]) / span_bytes[start_spans] * span_rows[start_spans]
-    start_rows = offsets_of(span_rows)[start_spans] + rows_into_span.round().astype(np.int64)
+    rows_into_span = rows_into_span.round().astype(np.int64)
+    if (group_offsets := blocks.group_offsets) is not None:  # A buffer then starts with the first row of a group.
+        spans = buffer.spans[start_spans]
+        span_starts = offsets_of(blocks.block_rows)[spans[:, _BLOCK]] + spans[:, _START]
+        groups = np.searchsorted(group_offsets, span_starts + rows_into_span, "right") - 1
+        rows_into_span = np.maximum(group_offsets[groups] - span_starts, 0)
+    start_rows = offsets_of(span_rows)[start_spans] + rows_into_span
     return list(_split_spans(buffer.spans, np.unique(np.append(start_rows, buffer.rows)).tolist()))
 
 

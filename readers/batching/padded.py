@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from readers.batching.batch_spec import ROW_MASK, BatchField, BatchSpec
+from readers.padding import Pad
 from seqcodecs.columns import Array, Columns
 from seqcodecs.dense import Dimension, Group, Items, ListTooLongError, pad_groups
 from seqcodecs.errors import RowError
@@ -28,18 +29,27 @@ class Padded(NamedTuple):
     shapes: dict[Lists, Array]  # One row for each batch: its number of rows, and then the size of each list.
 
 
-def pad_fields(columns: Columns, edges: list[int], batch_spec: BatchSpec, *, share_masks: bool) -> Iterator[Padded]:
+def pad_fields(
+    columns: Columns, edges: list[int], batch_spec: BatchSpec, draws: Array | None, *, share_masks: bool
+) -> Iterator[Padded]:
     """Pads the batches that lie between consecutive edges. The results have no arrays for fields that need no padding.
 
+    `draws` has a number for each row, if lists are cropped at random.
     With `share_masks`, all fields of the same lists get the same array as their mask.
     """
     groups, positions = _make_groups(columns, edges, batch_spec, share_masks)
     if not groups:
         yield Padded(edges, {}, {})
         return
-    truncate = batch_spec.pad.truncate if batch_spec.pad else None
+    pad = batch_spec.pad or Pad()
     results = pad_groups(
-        list(groups.values()), edges, rows=batch_spec.rows, truncate=truncate, max_bytes=_MAX_PADDED_BYTES
+        list(groups.values()),
+        edges,
+        rows=batch_spec.rows,
+        truncate=pad.truncate,
+        max_bytes=_MAX_PADDED_BYTES,
+        draws=draws,
+        in_front=pad.side == "left",
     )
     start = 0
     try:

@@ -13,8 +13,6 @@ from readers.sources.base import Rebatcher, Rows, Source
 from readers.storage.stores.client import MAX_REQUESTS
 from readers.threads import ThreadGroup, cpu_count
 from seqcodecs.columns import Array
-from seqcodecs.wire.encoder import estimate_record_bytes
-from seqcodecs.wire.records import FRAME_BYTES, Records
 
 T = TypeVar("T")
 
@@ -53,13 +51,6 @@ def read_rows(
     return _permute_in_chunks(filled_buffers)
 
 
-def size_in_bytes(rows: Rows) -> int:
-    """Returns about how many bytes the rows take. It is at least 1 for each row."""
-    if isinstance(rows.data, Records):
-        return int(rows.data.lengths.sum()) + FRAME_BYTES * len(rows)
-    return estimate_record_bytes(rows.data)
-
-
 class SizedRebatcher:
     """Like `Rebatcher`, but it can also stop at a number of bytes."""
 
@@ -74,7 +65,7 @@ class SizedRebatcher:
         while count:
             if not self._leftover:
                 self._leftover = next(self._stream)
-                self._row_bytes = size_in_bytes(self._leftover) / max(len(self._leftover), 1)
+                self._row_bytes = self._leftover.size_in_bytes() / max(len(self._leftover), 1)
                 continue
             rows = self._leftover
             taken = int(min(count, len(rows), max_bytes / self._row_bytes))
@@ -103,7 +94,7 @@ def _fill_buffer(rebatcher: Rebatcher, buffer: ShuffleBuffer) -> tuple[Rows, Arr
 
 def _permute_in_chunks(filled_buffers: Iterable[tuple[Rows, Array]]) -> Iterator[Rows]:
     for rows, positions in filled_buffers:
-        chunk_rows = max(1, _CHUNK_BYTES * len(rows) // max(size_in_bytes(rows), 1))
+        chunk_rows = max(1, _CHUNK_BYTES * len(rows) // max(rows.size_in_bytes(), 1))
         for start in range(0, len(positions), chunk_rows):
             yield rows[positions[start : start + chunk_rows]]
         del rows  # Free this shuffle buffer before the next one arrives.

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from seqcodecs import Error
 
+REMAINDERS = ("keep", "drop", "pad")
+
 
 @dataclass(frozen=True)
 class Schedule:

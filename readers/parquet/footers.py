@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -55,6 +55,7 @@ class ParquetFiles:
     footers: list[Footer]
     schema: pa.Schema
     int96_unit: str
+    folder_columns: frozenset[str]  # The columns that no file stores, because key=value folders give them.
     column_fraction: float = 1  # The approximate fraction of the files' data that is in the selected columns.
 
 
@@ -118,15 +119,32 @@ def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] 
     for parsed in parsed_footers:
         distinct.setdefault(id(parsed.schema), (parsed.schema, parsed.footer.file.location))
     schema = _unify(list(distinct.values()))
-    schema = pa.schema([*schema, *(key for key in keys if key.name not in schema.names)])
+    folder_columns = frozenset(keys.names) - set(schema.names)
+    schema = pa.schema([*schema, *(key for key in keys if key.name in folder_columns)])
     footers = [parsed.footer for parsed in parsed_footers]
     if columns is None:
-        return ParquetFiles(footers, schema, int96_unit)
+        return ParquetFiles(footers, schema, int96_unit, folder_columns)
 
     # An error about an unknown column can suggest the columns that were not selected.
     unselected = [field for field in parsed_footers[0].stored or () if field.name not in schema.names]
     selected = schemas.select(pa.schema([*schema, *unselected]), columns)
-    return ParquetFiles(footers, selected, int96_unit, len(selected) / (len(schema) + len(unselected)))
+    return ParquetFiles(footers, selected, int96_unit, folder_columns, len(selected) / (len(schema) + len(unselected)))
+
+
+def narrow_byte_ranges(files: ParquetFiles, columns: Sequence[str]) -> ParquetFiles:
+    """Returns the same files, from which only these top-level columns are fetched ahead."""
+
+    def narrow(footer: Footer) -> Footer:
+        file = footer.file
+        with translate_parquet_errors(file.location):
+            parquet = parse_footer(fetch_footer(file))
+            leaves = leaf_indices(parquet.schema_arrow, columns)
+            groups = map(parquet.metadata.row_group, range(len(footer.rows)))
+            return replace(footer, byte_ranges=tuple(ranges_of(group, leaves, file.stamp.size) for group in groups))
+
+    if all(footer.file.location.is_local for footer in files.footers):
+        return files
+    return replace(files, footers=parallel_map(narrow, files.footers, files.footers[0].file.location.max_requests))
 
 
 def _unify(distinct: list[tuple[pa.Schema, Location]]) -> pa.Schema:

@@ -3,41 +3,66 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
 
+from readers.storage.partitions import PartitionValues
 from readers.tfrecord.shards import DamagePolicy
 from seqcodecs import Spec
 from seqcodecs.arrow import rebuild
 from seqcodecs.columns import Array, Columns
 from seqcodecs.errors import MismatchError
-from seqcodecs.wire.records import Records
+from seqcodecs.wire.encoder import estimate_record_bytes
+from seqcodecs.wire.records import FRAME_BYTES, Records
+
+
+class CompositeRows(Protocol):
+    """The rows of a source that is made from other sources. Selecting and joining them is cheap."""
+
+    def __getitem__(self, index: slice | Array) -> Self: ...
+
+    def size_in_bytes(self) -> int: ...
+
+    def valid_mask(self) -> Array | None: ...
+
+    @classmethod
+    def join(cls, chunks: Sequence[Self]) -> Self: ...
 
 
 @dataclass(frozen=True)
 class Rows:
     """Rows that have been read from a source, but not yet decoded."""
 
-    data: Records | pa.RecordBatch
+    data: Records | pa.RecordBatch | CompositeRows
     numbers: Array  # The position of each row in the source. Errors use it to find the row's file.
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, index: slice | Array) -> "Rows":
-        if isinstance(self.data, Records) or isinstance(index, slice):
+        if isinstance(index, slice) or not isinstance(self.data, pa.RecordBatch):
             return Rows(self.data[index], self.numbers[index])
         return Rows(self.data.take(index), self.numbers[index])
+
+    def size_in_bytes(self) -> int:
+        """Returns about how many bytes the rows take. It is at least 1 for each row."""
+        if isinstance(self.data, Records):
+            return int(self.data.lengths.sum()) + FRAME_BYTES * len(self)
+        if isinstance(self.data, pa.RecordBatch):
+            return estimate_record_bytes(self.data)
+        return self.data.size_in_bytes()
 
     def valid_mask(self) -> Array | None:
         """Returns a mask that is False for damaged records, or None if there are no damaged records.
 
         Rows contain damaged records only if the user chose to skip them.
         """
-        if not isinstance(self.data, Records):
+        if isinstance(self.data, pa.RecordBatch):
             return None
+        if not isinstance(self.data, Records):
+            return self.data.valid_mask()
         valid = self.data.lengths >= 0
         return None if valid.all() else valid
 
@@ -45,8 +70,8 @@ class Rows:
     def join(cls, chunks: Sequence["Rows"]) -> "Rows":
         if len(chunks) == 1:
             return chunks[0]
-        data = [chunk.data for chunk in chunks]
-        joined = Records.join(data) if isinstance(data[0], Records) else rebuild.join(data)
+        data: list[Any] = [chunk.data for chunk in chunks]
+        joined = rebuild.join(data) if isinstance(data[0], pa.RecordBatch) else data[0].join(data)
         return cls(joined, np.concatenate([chunk.numbers for chunk in chunks]))
 
 
@@ -54,7 +79,7 @@ class Rebatcher:
     """Regroups a stream of Rows into groups of the sizes that the caller asks for."""
 
     def __init__(self, stream: Iterable[Rows]) -> None:
-        self._stream = iter(stream)
+        self._stream = filter(len, stream)
         self._leftover: Rows | None = None
 
     def take(self, count: int) -> list[Rows]:
@@ -92,6 +117,21 @@ class Blocks(Protocol):
     @property
     def block_bytes(self) -> Array:
         """The size of each block in memory."""
+
+    @property
+    def group_offsets(self) -> Array | None:
+        """Where each group of rows starts that must stay in one shuffle buffer, or None if there are no such groups."""
+
+
+def merge_adjacent_spans(spans: Array) -> Array:
+    """Merges each span with the next one if that continues in the same block, at the next row."""
+    blocks, starts, stops = spans.T
+    has_gap = (blocks[1:] != blocks[:-1]) | (starts[1:] != stops[:-1])
+    if has_gap.all():
+        return spans
+    is_first = np.append(True, has_gap)
+    is_last = np.append(has_gap, True)
+    return np.column_stack([blocks[is_first], starts[is_first], stops[is_last]])
 
 
 class RowDecoder(Protocol):
@@ -134,12 +174,25 @@ class Source(Blocks, RowDecoder, Protocol):
         """Whether each work item of `scan` waits for a remote store, so that many should run at the same time."""
 
     @property
+    def expanded_row_bytes(self) -> float:
+        """The mean size of a decoded row, if that can be far more than its part of `block_bytes`. Otherwise 0."""
+
+    @property
     def damage(self) -> DamagePolicy: ...
 
     def narrow(self, start: int, stop: int) -> tuple["Source", int]:
         """Returns a source from which to read the rows `start:stop`, and the number of its first row.
 
         It may have fewer blocks, so that it needs less metadata. Its rows keep their numbers.
+        """
+
+    def project(self, columns: Sequence[str]) -> "Source":
+        """Returns a source with the same rows, which has at least these top-level columns, and may be cheaper."""
+
+    def select_files(self, choose: Callable[[Sequence[PartitionValues], pa.Schema], Array]) -> "Source":
+        """Returns a source with only some files, if partition keys give columns. Otherwise returns this source.
+
+        `choose` gets the partition of each file and the schema of those columns, and returns the files' positions.
         """
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:

@@ -1,21 +1,23 @@
 """Reads Parquet files as a source. A block is a row group, which can be read only from its start."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
-from readers.parquet.footers import ParquetFile, ParquetFiles
+from readers.parquet.footers import ParquetFile, ParquetFiles, narrow_byte_ranges
 from readers.parquet.infer import Sample, sample
 from readers.parquet.row_groups import RowGroupReader, RowRange, list_row_groups, merge_adjacent
 from readers.sources.arrow import ArrowDecoder
 from readers.sources.base import Rows
+from readers.storage.partitions import PartitionValues
 from readers.threads import cpu_count, lazy_property, parallel_map
 from seqcodecs import Spec
 from seqcodecs.columns import Array, offsets_of
-from seqcodecs.plan import Plan
+from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile
 
 _TAIL_BYTES = 1 << 16
@@ -29,6 +31,8 @@ class ParquetSource(ArrowDecoder):
     declared: Profile  # The shapes and nulls that the user declared.
     exhaustive: bool = False  # Infer shapes and nulls from all rows, not from a sample.
     sends_requests = False  # `scan` itself fetches ahead.
+    group_offsets = None
+    expanded_row_bytes = 0
 
     @lazy_property
     def _row_groups(self) -> list[tuple[RowRange, int]]:
@@ -98,6 +102,18 @@ class ParquetSource(ArrowDecoder):
 
     def narrow(self, start: int, stop: int) -> tuple["ParquetSource", int]:
         return self, 0
+
+    def project(self, columns: Sequence[str]) -> "ParquetSource":
+        plan = make_plan(pa.schema([self.schema.field(name) for name in columns]))
+        return replace(self, files=narrow_byte_ranges(self.files, columns), plan=plan)
+
+    def select_files(self, choose: Callable[[Sequence[PartitionValues], pa.Schema], Array]) -> "ParquetSource":
+        footers = self.files.footers
+        keys = pa.schema([field for field in self.schema if field.name in self.files.folder_columns])
+        chosen = choose([footer.file.partition for footer in footers], keys)
+        if len(chosen) == len(footers):
+            return self
+        return replace(self, files=replace(self.files, footers=[footers[i] for i in chosen]))
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         reader = RowGroupReader(self.concat_plan, threads=cpu_count() > 2)

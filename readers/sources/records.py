@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from readers.sources.base import Rows, warn_if_not_pinned
+from readers.sources.base import Rows, merge_adjacent_spans, warn_if_not_pinned
+from readers.storage import partitions
 from readers.storage.cache import Cache
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
 from readers.tfrecord.blocks import Block, BlockReader, NumberedRecords, Span, placeholder_records
@@ -21,7 +23,7 @@ from seqcodecs import Spec
 from seqcodecs.columns import Array, Columns, offsets_of
 from seqcodecs.errors import MismatchError
 from seqcodecs.wire.decoder import Decoder
-from seqcodecs.wire.records import allocate, group_by_size
+from seqcodecs.wire.records import Records, allocate, group_by_size
 
 # One work item reads blocks up to this total size, or one larger block. With the padding of `allocate`, it is 8 MiB.
 _MAX_READ_BYTES = (8 << 20) - 64
@@ -39,6 +41,9 @@ class RecordSource:
     `stored` describes everything that the records contain, and `spec` describes the columns to decode. Without
     `strict`, the records may also contain keys that `stored` lacks.
     """
+
+    group_offsets = None
+    expanded_row_bytes = 0
 
     def __init__(
         self,
@@ -138,9 +143,31 @@ class RecordSource:
         narrowed._visible = range(first_shard, int(np.searchsorted(self._shard_offsets, stop)))
         return narrowed, int(self._shard_offsets[first_shard])
 
+    def project(self, columns: Sequence[str]) -> "RecordSource":
+        projected = copy.copy(self)  # It shares `_indexes`, so no index is read twice.
+        projected.spec = self.spec.view(columns)
+        projected.schema = projected.spec.schema
+        return projected
+
+    def select_files(
+        self, choose: Callable[[Sequence[partitions.PartitionValues], pa.Schema], Array]
+    ) -> "RecordSource":
+        if not self._has_row_counts or not self.shards:  # The folders of other tools' files give no columns.
+            return self
+        values = [partitions.parse(shard.path) for shard in self.spec.shards]
+        names = {key for partition in values for key, _ in partition}
+        chosen = choose(values, pa.schema([field for field in self.schema if field.name in names]))
+        if len(chosen) == len(self.shards):
+            return self
+        shards = tuple(self.spec.shards[i] for i in chosen)
+        spec = replace(self.spec, shards=shards, rows=sum(shard.rows for shard in shards))
+        damage = DamagePolicy(self.damage.skip)  # The rows get other numbers.
+        files = [self.shards[i] for i in chosen]
+        return RecordSource(files, self.stored, spec, damage, strict=self.strict, cache=self.cache)
+
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         # A compressed block can be read only from its start, so consecutive spans of one block are read as one.
-        spans = _merge_adjacent_spans(spans)
+        spans = merge_adjacent_spans(spans)
         table = self._block_table[spans[:, 0]]
         for group in group_by_size(table["raw_bytes"], _MAX_REQUEST_BYTES if self.sends_requests else _MAX_READ_BYTES):
             blocks = map(Block._make, table[group].tolist())
@@ -188,9 +215,11 @@ class RecordSource:
         return Rows(placeholder_records(0), np.zeros(0, np.int64))
 
     def columns(self, rows: Rows, view: Spec) -> Columns:
+        assert isinstance(rows.data, Records)
         return self._get_decoder(view).columns(rows.data)
 
     def table(self, rows: Rows) -> pa.Table:
+        assert isinstance(rows.data, Records)
         return self._get_decoder(self.spec).table(rows.data)
 
     def locate_row(self, number: int) -> str:
@@ -204,17 +233,6 @@ class RecordSource:
                 " all records, and load(..., spec=...) takes the result"
             )
         return "the spec or the shapes that were given do not describe this record"
-
-
-def _merge_adjacent_spans(spans: Array) -> Array:
-    """Merges each span with the next one if that continues in the same block, at the next row."""
-    blocks, starts, stops = spans.T
-    has_gap = (blocks[1:] != blocks[:-1]) | (starts[1:] != stops[:-1])
-    if has_gap.all():
-        return spans
-    is_first = np.append(True, has_gap)
-    is_last = np.append(has_gap, True)
-    return np.column_stack([blocks[is_first], starts[is_first], stops[is_last]])
 
 
 def _group_adjacent(spans: list[Span]) -> list[list[Span]]:

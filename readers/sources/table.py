@@ -1,9 +1,11 @@
 """Reads a pyarrow Table as a source."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +17,7 @@ from seqcodecs import Spec
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.arrow.rebuild import cast_batch, join
 from seqcodecs.columns import Array, offsets_of
-from seqcodecs.plan import Plan
+from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
 
@@ -26,6 +28,8 @@ class TableSource(ArrowDecoder):
     plan: Plan
     declared: Profile  # The shapes and nulls that the user declared.
     sends_requests = False
+    group_offsets = None
+    expanded_row_bytes = 0
 
     @property
     def rows(self) -> int:
@@ -33,7 +37,15 @@ class TableSource(ArrowDecoder):
 
     @cached_property
     def _blocks(self) -> list[pa.RecordBatch]:
-        return list(split_by_size(self.data, BLOCK_BYTES))
+        if "block_rows" not in vars(self):
+            return list(split_by_size(self.data, BLOCK_BYTES))
+        edges = offsets_of(self.block_rows).tolist()  # This source was unpickled.
+        return [block for start, stop in pairwise(edges) for block in self.data[start:stop].to_batches() if len(block)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Keeps the sizes of the blocks. They decide the order of a shuffle, and pickling a table can change them."""
+        state = vars(self) | {"block_rows": self.block_rows, "block_bytes": self.block_bytes}
+        return {name: value for name, value in state.items() if name != "_blocks"}
 
     @cached_property
     def spec(self) -> Spec:
@@ -69,6 +81,12 @@ class TableSource(ArrowDecoder):
 
     def narrow(self, start: int, stop: int) -> tuple["TableSource", int]:
         return self, 0
+
+    def project(self, columns: Sequence[str]) -> "TableSource":
+        return replace(self, plan=make_plan(pa.schema([self.schema.field(name) for name in columns])))
+
+    def select_files(self, choose: object) -> "TableSource":
+        return self
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         block_offsets = offsets_of(self.block_rows)

@@ -1,5 +1,6 @@
 """Builds the tf.data.Dataset that `Batches.to_tensorflow` returns."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -7,36 +8,45 @@ import tensorflow as tf
 
 from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig, iterate_batch_groups
+from readers.loops import Loops
 from readers.tensorflow.bridge import (
     ENDLESS,
+    ComponentGroups,
     dataset_from_arrays,
     with_count,
 )
 from readers.tensorflow.devices import prefetch
 from readers.tensorflow.eager import EagerDataset
 from readers.tensorflow.ops.graph import read_in_graph
+from readers.tensorflow.reshuffling import with_new_epochs
 from readers.tensorflow.stacks import StackFormat
 from readers.tensorflow.tensors import specs_of
 from seqcodecs.errors import UsageError
 
 
-def to_tensorflow(config: BatchConfig, supervised_keys: SupervisedKeys, device: Any, decoder: str) -> tf.data.Dataset:
+def to_tensorflow(loops: Loops, supervised_keys: SupervisedKeys, device: Any, decoder: str) -> tf.data.Dataset:
     if decoder not in ("native", "graph"):
         raise UsageError(f'decoder is "native" or "graph", not {decoder!r}')
+    config = loops.config
     count = _count_steps(config)
     all_batches_full = config.batch_spec.rows or (config.schedule.drop_remainder and not config.may_skip_steps)
     rows = config.schedule.size if all_batches_full else None
-    dataset = (
-        read_in_graph(config, supervised_keys, rows)
-        if decoder == "graph"
-        else _read_natively(config, supervised_keys, rows, count)
-    )
-    if decoder == "graph" and count is not None:
-        dataset = with_count(dataset, count)
+    if decoder == "graph":
+        if loops.reshuffle:
+            raise UsageError('decoder="graph" runs no Python, which reshuffle needs; leave one of them out')
+        dataset = read_in_graph(config, supervised_keys, rows)
+        dataset = dataset if count is None else with_count(dataset, count)
+    elif loops.reshuffle:
+        count = None if config.start else count  # Then the first loop is shorter than the others.
+        dataset = with_new_epochs(loops, count, partial(_read_natively, config, supervised_keys, rows, count))
+    else:
+        dataset = _read_natively(config, supervised_keys, rows, count, partial(iterate_batch_groups, config))
     options = tf.data.Options()
     # Workers select their rows with `Dataset.shard`. With auto-sharding, a distribution strategy would shard again, and
     # drop most of each share.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    if loops.reshuffle:  # A prefetch that tf.data adds by itself would take the last batch of a short epoch too soon.
+        options.experimental_optimization.inject_prefetch = False
     return prefetch(EagerDataset(dataset.with_options(options), config.batch_spec, supervised_keys), device)
 
 
@@ -50,17 +60,23 @@ def _count_steps(config: BatchConfig) -> int | None:
 
 
 def _read_natively(
-    config: BatchConfig, supervised_keys: SupervisedKeys, rows: int | None, count: int | None
+    config: BatchConfig,
+    supervised_keys: SupervisedKeys,
+    rows: int | None,
+    count: int | None,
+    iterate: Callable[..., ComponentGroups],
+    arguments: Sequence[tf.Tensor] = (),
 ) -> tf.data.Dataset:
     """Uses the native decoder, and passes its batches to TensorFlow in stacks."""
     stacks = StackFormat(config.batch_spec, specs_of(config.batch_spec, rows))
-    open_pass = partial(iterate_batch_groups, config, cut_batches=stacks.cut)
+    open_pass = partial(iterate, cut_batches=stacks.cut)
     if stacks.needs_slicing:
         return dataset_from_arrays(
             open_pass,
             count,
             stacks.dtypes(),
             stacks.build,
+            arguments,
             unstacked_specs=stacks.row_specs(),
             finish=lambda *row: supervised_keys.split(stacks.slice_batch(*row)),
         )
@@ -69,5 +85,6 @@ def _read_natively(
         count,
         stacks.dtypes(),
         lambda components: supervised_keys.split(stacks.build(components)),
+        arguments,
         unstacked_specs=supervised_keys.split(stacks.row_specs()),
     )

@@ -17,6 +17,7 @@ from readers.batching.chain import Chain
 from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.batching.order import Slice
 from readers.batching.schedule import make_schedule
+from readers.batching.timeline import Timeline
 from readers.ragged import Ragged
 from readers.sources.base import Source
 from readers.sources.factory import LoadOptions, open_source
@@ -195,7 +196,7 @@ def _read_batches(opened: _OpenedFiles, specs: Specs, batch_starts: range) -> Ge
     chain = Chain(source, (Slice(batch_starts.start, batch_starts.start + row_count),))
     schedule = make_schedule(row_count, row_count, row_count, batch_starts.step, "keep")
     batch_spec = make_batch_spec(source.spec, False, None)
-    batches = iterate_batches(BatchConfig(chain, schedule, batch_spec, bucket_by=None, start=0, stop=schedule.steps))
+    batches = iterate_batches(BatchConfig(chain, Timeline(schedule), batch_spec))
     with closing(batches):
         for first_row, batch in zip(batch_starts, batches, strict=True):
             rows = min(batch_starts.step, source.rows - first_row)

@@ -84,10 +84,10 @@ class StackFormat:
             dtypes += [tf.string, tf.int64, tf.int64, tf.int64] if dtype == tf.string else [dtype]
         return dtypes + [tf.int64] * (3 * len(self._slicings))
 
-    def cut(self, columns: Columns, edges: list[int], batch_spec: BatchSpec) -> list[Components]:
+    def cut(self, columns: Columns, edges: list[int], batch_spec: BatchSpec, draws: Array | None) -> list[Components]:
         """Returns stacks of the batches that lie between consecutive edges."""
         stacks: list[Components] = []
-        for padded in pad_fields(columns, edges, batch_spec, share_masks=True):
+        for padded in pad_fields(columns, edges, batch_spec, draws, share_masks=True):
             first = 0
             for size, group in groupby(batch_spec.rows or rows for rows in np.diff(padded.edges).tolist()):
                 steps = range(first, first + len(list(group)))

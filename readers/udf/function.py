@@ -16,7 +16,7 @@ FORMATS = ("arrow", "pandas")
 
 @dataclass(frozen=True)
 class Function:
-    call: Callable[[Any], Any]
+    call: Callable[..., Any]
     format: str
 
     def __post_init__(self) -> None:
@@ -28,9 +28,9 @@ class Function:
     def __str__(self) -> str:
         return getattr(self.call, "__name__", "the function")
 
-    def __call__(self, table: pa.Table) -> pa.Table:
+    def __call__(self, table: pa.Table, *arguments: Any) -> pa.Table:
         round_trip = PandasRoundTrip(table) if self.format == "pandas" else None
-        result = self.call(round_trip.to_dataframe() if round_trip else table)
+        result = self.call(round_trip.to_dataframe() if round_trip else table, *arguments)
         if isinstance(result, pa.Table):
             return result
         if isinstance(result, pa.RecordBatch):

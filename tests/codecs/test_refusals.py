@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from decimal import Decimal
 from functools import reduce
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 from seqcodecs import Error, Spec, decode, encode
+from seqcodecs.arrow.rebuild import cast_table
 from seqcodecs.plan import MAX_LEAVES, make_plan
 from seqcodecs.schema.arrow_types import MAX_LEVELS
 from tests.helpers import reference
@@ -177,3 +179,15 @@ def test_keys_may_come_in_any_order():
 def test_an_invalid_spec_is_refused(change, message):
     with pytest.raises(Error, match=message):
         Spec.from_json(json.dumps(json.loads(spec_of(TABLE).to_json()) | change))
+
+
+def test_an_error_in_the_second_half_of_a_halved_batch_names_its_own_row():
+    """There are too many categories for one batch, so it is halved before the null is found."""
+    required = pa.list_(pa.field("item", pa.int64(), nullable=False))
+    plan = make_plan(pa.schema({"name": pa.dictionary(pa.int8(), pa.string()), "x": required}))
+    table = pa.table({"name": [str(i) for i in range(200)], "x": [[None if i == 150 else i] for i in range(200)]})
+    with pytest.raises(Error, match="row 150, column x"):
+        cast_table(*table.to_batches(), plan)
+    loose = spec_of(table)
+    with pytest.raises(Error, match="record 150, column x"):
+        decode(encode(table, loose), replace(loose, schema=plan.schema))

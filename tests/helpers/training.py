@@ -62,13 +62,25 @@ def random_pad_options(data, rng):
     sizes = {leaf.name: [list_sizes[index] for index in leaf.lists] for leaf in plan.leaves}
     fills = {"O": [b"", b"<pad>"], "b": [True], "u": [1, 200], "i": [-1, 7], "f": [-0.0, 0.5, -np.inf, np.nan]}
     fill = {leaf.name: rng.choice(fills[leaf.dtype.kind]) for leaf in plan.leaves if rng.random() < 0.5}
-    pad = readers.Pad(sizes=sizes, fill=fill, truncate=rng.choice(["keep_first", "keep_last"]))
+    side = rng.choice(["right", "left"])
+    pad = readers.Pad(sizes=sizes, fill=fill, truncate=rng.choice(["keep_first", "keep_last", "random"]), side=side)
     options = {
-        "pad": rng.choice([False, True, readers.Pad(fill=fill), pad, pad, pad]),
+        "pad": rng.choice([False, True, readers.Pad(fill=fill, side=side), pad, pad, pad]),
         "remainder": rng.choice(["keep", "pad"]),
         "floats": floats,
     }
     return rng.choice([1, 2, 3, 5, 16]), options
+
+
+def draw(*numbers):
+    """Computes a draw by the words of the manual."""
+    state = 0
+    for number in numbers:
+        state = (state + 0x9E3779B97F4A7C15 + number) % 2**64
+        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+        state ^= state >> 31
+    return state
 
 
 def store(table, kind, folder, blocks):
@@ -97,7 +109,7 @@ def as_list(value):
 
 
 def ids_of(batches):
-    return [batch["id"].tolist() for batch in batches]
+    return [as_list(batch["id"]) for batch in batches]
 
 
 def joined(lists):

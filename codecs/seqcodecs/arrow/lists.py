@@ -20,7 +20,7 @@ def elements_of(lists: pa.Array, nulls: Array | None) -> tuple[Array, pa.Array]:
 
     The elements keep their values, but their Arrow type may change.
     """
-    starts, sizes = _starts_and_sizes(lists)
+    starts, sizes = starts_and_sizes(lists)
     if nulls is not None:
         sizes = sizes * ~nulls  # A null list gets the size 0.
     offsets = offsets_of(sizes)
@@ -33,7 +33,7 @@ def elements_of(lists: pa.Array, nulls: Array | None) -> tuple[Array, pa.Array]:
     return offsets, _take(values_of(lists), positions)
 
 
-def _starts_and_sizes(lists: pa.Array) -> tuple[Array, Array]:
+def starts_and_sizes(lists: pa.Array) -> tuple[Array, Array]:
     """Returns where each list starts in the values, and its length."""
     count = len(lists)
     type_ = lists.type
@@ -65,6 +65,6 @@ def _take(array: pa.Array, positions: Array) -> pa.Array:
         type_ = pa.struct([(field.name, child.type) for field, child in zip(array.type, children, strict=True)])
         return pa.Array.from_buffers(type_, len(positions), [validity], children=children)
     values = values_of(array)
-    starts, sizes = _starts_and_sizes(array)
+    starts, sizes = starts_and_sizes(array)
     buffers = [validity, pa.py_buffer(starts[positions]), pa.py_buffer(sizes[positions])]
     return pa.Array.from_buffers(pa.large_list_view(values.type), len(positions), buffers, children=[values])

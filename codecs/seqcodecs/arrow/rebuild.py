@@ -11,7 +11,7 @@ from seqcodecs import _native
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.categories import dictionary_encode, positions
 from seqcodecs.columns import Array, Columns
-from seqcodecs.errors import Error, MismatchError, NullError, RowError
+from seqcodecs.errors import Error, MismatchError, NullError, RowError, rows_start_at
 from seqcodecs.plan import Node, NodeId, Plan, Type, make_plan
 from seqcodecs.schema import arrow_types, schemas
 
@@ -66,7 +66,9 @@ def cast_table(batch: pa.RecordBatch, plan: Plan, categories: Mapping[NodeId, pa
         middle = len(batch) // 2
         if middle == 0:
             raise
-        return pa.concat_tables([cast_table(half, plan, categories) for half in (batch[:middle], batch[middle:])])
+        first_half = cast_table(batch[:middle], plan, categories)
+        with rows_start_at(middle):
+            return pa.concat_tables([first_half, cast_table(batch[middle:], plan, categories)])
 
 
 def join(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:

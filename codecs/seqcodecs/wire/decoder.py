@@ -8,7 +8,7 @@ import pyarrow as pa
 from seqcodecs import _native
 from seqcodecs.arrow.rebuild import TooManyRowsError, rebuild
 from seqcodecs.columns import Column, Columns
-from seqcodecs.errors import Error, MismatchError, RowError
+from seqcodecs.errors import Error, MismatchError, RowError, rows_start_at
 from seqcodecs.plan import Node, Type
 from seqcodecs.profile import check
 from seqcodecs.schema import arrow_types
@@ -76,7 +76,9 @@ class Decoder:
             middle = len(records) // 2
             if middle == 0:
                 raise
-            return pa.concat_tables([self.table(records[:middle]), self.table(records[middle:])])
+            first_half = self.table(records[:middle])
+            with rows_start_at(middle):
+                return pa.concat_tables([first_half, self.table(records[middle:])])
 
     def _find_first_error(self, records: Records) -> RowError:
         """Finds the first bad record by binary search, so that the native loops do not have to count rows."""

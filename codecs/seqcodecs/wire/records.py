@@ -49,6 +49,12 @@ class Records:
     def __getitem__(self, index: slice | Array) -> "Records":
         return Records(self.memory, self.addresses[index], self.lengths[index])
 
+    def copy(self) -> "Records":
+        """Returns the records in memory of their own, so that the buffers that they came from can be freed."""
+        lengths = np.ascontiguousarray(self.lengths)
+        memory = np.frombuffer(_native.copy_records(np.ascontiguousarray(self.addresses), lengths), np.uint8)
+        return Records((memory,), offsets_of(np.maximum(lengths, 0))[:-1] + address_of(memory), lengths)
+
     @classmethod
     def copy_of(cls, records: Sequence[bytes]) -> "Records":
         lengths = np.fromiter(map(len, records), np.int64, len(records))

@@ -12,10 +12,13 @@ from readers.batching import order
 from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig
 from readers.batching.schedule import Schedule
+from readers.derived.mixing import Mix
+from readers.derived.selection import Selection
+from readers.derived.windows import Windows
 from readers.sources.records import RecordSource
 from readers.storage.locations import Location
 from readers.storage.stores.client import Stamp
-from readers.tensorflow.ops.parsing import parse_batch
+from readers.tensorflow.ops.parsing import parse_batch, refuse_random_crops
 from readers.tfrecord.decompress import Compression
 from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, detect_compression
 from readers.threads import parallel_map
@@ -35,13 +38,11 @@ class _Shards:
 
 def read_in_graph(config: BatchConfig, supervised_keys: SupervisedKeys, rows: int | None) -> tf.data.Dataset:
     """Returns the batches as a dataset of stock ops. `rows` is the static size of a batch, or None if it varies."""
+    refuse_random_crops(config.batch_spec, 'decoder="graph"')
     shards, schedule = _inspect_shards(_require_plain_records(config).shards), config.schedule
-    first_row, row_count = 0, config.chain.source.rows
-    # Each operation is a slice or a worker's share, so together they select one range of rows.
-    for operation in config.chain.ordering:
-        selected: Any = operation.to_slice(row_count) if isinstance(operation, order.WorkerShare) else operation
-        first_row, row_count = first_row + selected.start, selected.stop - selected.start
-    read_epoch = partial(_read_epoch, shards, first_row, schedule)
+    selected = order.contiguous_range(config.chain.source.rows, config.chain.ordering)
+    assert selected
+    read_epoch = partial(_read_epoch, shards, selected.start, schedule)
     if config.start == config.stop:
         batches = read_epoch(schedule.steps)  # An empty dataset.
     else:
@@ -72,6 +73,10 @@ def _require_plain_records(config: BatchConfig) -> RecordSource:
     source = config.chain.source
     if config.chain.maps:
         unsupported, remedy = "map", "map the tf.data.Dataset instead"
+    elif isinstance(source, Selection | Windows | Mix):
+        unsupported, remedy = "filter, a list of rows, windows or mix", "use the operations of tf.data instead"
+    elif config.timeline.first_step:
+        unsupported, remedy = "a state from other workers or another batch size", "pass a step as start"
     elif not isinstance(source, RecordSource):
         unsupported, remedy = "Parquet or a table", "convert it first"
     elif source.spec.inferred or any(shard.rows is None for shard in source.shards):

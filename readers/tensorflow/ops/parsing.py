@@ -55,6 +55,7 @@ def parse(
     """
     _require_spec(spec)
     batch_spec = make_batch_spec(spec.view(None if columns is None else as_names(columns)), pad, floats)
+    refuse_random_crops(batch_spec, "parse")
     serialized = tf.convert_to_tensor(serialized, tf.string)
     if not serialized.shape.is_compatible_with([None]):
         raise UsageError(f"parse takes a vector of records, not the shape {serialized.shape}; batch or reshape them")
@@ -73,6 +74,14 @@ def parse_batch(
     with Checks(locate_row) as checks:
         decoded = decode(serialized, batch_spec.spec, checks)
         return shape_batch(decoded, tf.size(serialized, tf.int64), batch_spec, specs_of(batch_spec, rows), checks)
+
+
+def refuse_random_crops(batch_spec: BatchSpec, decoder: str) -> None:
+    if batch_spec.pad and batch_spec.pad.truncate == "random":
+        raise UsageError(
+            f'{decoder} cannot crop at random, which needs the epoch and the position of each row; use "keep_first" or'
+            ' "keep_last" with it'
+        )
 
 
 def _require_spec(spec: Any) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from readers.batching.batch_spec import ROW_MASK, BatchField, BatchSpec
+from readers.padding import Pad
 from readers.tensorflow.ops.checks import Checks
 from readers.tensorflow.ops.decoding import Decoded, lengths_of
 from readers.tensorflow.tensors import Specs, assemble
@@ -27,7 +28,7 @@ def shape_batch(
         elif batch_spec.rows:
             values = _append_fill(values, _fill_value(field), batch_spec.rows - rows)
         if batch_spec.pad and splits:
-            values, mask = _pad_lists(values, splits, field, batch_spec.pad.truncate, checks)
+            values, mask = _pad_lists(values, splits, field, batch_spec.pad, checks)
             splits = []
             if field.mask:
                 components[field.mask] = mask, []
@@ -48,7 +49,7 @@ def _append_fill(values: tf.Tensor, fill: tf.Tensor, count: Any) -> tf.Tensor:
 
 
 def _pad_lists(
-    values: tf.Tensor, nested_splits: Sequence[tf.Tensor], field: BatchField, truncate: str | None, checks: Checks
+    values: tf.Tensor, nested_splits: Sequence[tf.Tensor], field: BatchField, pad: Pad, checks: Checks
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns ragged values as a padded dense tensor, and the mask of its real values.
 
@@ -61,12 +62,16 @@ def _pad_lists(
         starts, lengths = tf.gather(splits, positions), tf.gather(tf.pad(all_lengths, [[0, 1]]), positions)
         if size is None:
             size = tf.maximum(tf.reduce_max(lengths), 0)
-        elif truncate is None:
+        elif pad.truncate is None:
             cause = f"a list is longer than its padded size of {size}; raise that, or pass truncate=keep_last"
             checks.fail_if(all_lengths > size, nested_splits[:level], field.node.name, cause)
-        elif truncate == "keep_last":
+        elif pad.truncate == "keep_last":
             starts += tf.maximum(lengths - size, 0)
         indices = tf.range(size, dtype=tf.int64)
-        mask = indices < lengths[..., None]
+        if pad.side == "left":
+            indices -= tf.maximum(size - lengths, 0)[..., None]
+            mask = indices >= 0
+        else:
+            mask = indices < lengths[..., None]
         positions = tf.where(mask, starts[..., None] + indices, splits[-1])
     return tf.gather(_append_fill(values, _fill_value(field), 1), positions), mask

@@ -212,8 +212,6 @@ def test_a_state_is_valid_for_every_worker_and_more_epochs(source):
     ("change", "complaint"),
     [
         ({"seed": 1}, r"seed has changed from \[0\] to \[1\]"),
-        ({"size": 5}, "batch size has changed from 10 to 5"),
-        ({"count": 3}, r"worker count has changed from \[2\] to \[3\]"),
         ({"buffer_bytes": 5}, "buffer_bytes has changed"),
         ({"remainder": "drop"}, "remainder has changed"),
         ({"bucket_by": "ids"}, "bucket_by has changed"),

@@ -18,6 +18,7 @@ from seqcodecs import Error
 class Blocks:
     block_rows: np.ndarray
     block_bytes: np.ndarray
+    group_offsets = None
 
     @property
     def rows(self):

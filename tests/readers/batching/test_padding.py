@@ -13,17 +13,20 @@ from readers.batching import padded
 from readers.batching.batch_spec import make_batch_spec
 from seqcodecs import Error
 from tests.helpers.strategies import tables
-from tests.helpers.training import plain, random_pad_options, sequences
+from tests.helpers.training import draw, plain, random_pad_options, sequences
 
 
 def reference_batches(data, size, *, pad, remainder="keep", floats=None):
     """Returns what `data.batches` must give, computed from its batches without any padding."""
     rows = size if remainder == "pad" else None
     fields = make_batch_spec(data.spec, pad, floats, rows).fields
-    return [_pad_batch(batch, fields, pad, rows) for batch in data.batches(size, floats=floats)]
+    return [
+        _pad_batch(batch, fields, pad, rows, step * size)
+        for step, batch in enumerate(data.batches(size, floats=floats))
+    ]
 
 
-def _pad_batch(batch, fields, pad, rows):
+def _pad_batch(batch, fields, pad, rows, first_row):
     result = {}
     for field in fields:
         value = batch[field.key]
@@ -33,8 +36,8 @@ def _pad_batch(batch, fields, pad, rows):
             outer = np.array([*outer, *[outer[-1]] * ((rows or real_rows) - real_rows)])
             result[field.key] = readers.Ragged(value.flat_values, (outer, *inner))
             continue
-        keep_last = getattr(pad, "truncate", None) == "keep_last"
-        result[field.key], mask = _pad_value(value, rows or real_rows, field, keep_last)
+        options = pad if isinstance(pad, readers.Pad) else readers.Pad()
+        result[field.key], mask = _pad_value(value, rows or real_rows, field, options, first_row)
         if field.mask:
             result[field.mask] = mask
     if rows:
@@ -42,7 +45,7 @@ def _pad_batch(batch, fields, pad, rows):
     return result
 
 
-def _pad_value(value, rows, field, keep_last):
+def _pad_value(value, rows, field, pad, first_row):
     """Returns a Ragged or an array as a dense array, and its mask."""
     flat, nested_splits = value, []
     if isinstance(value, readers.Ragged):
@@ -59,7 +62,11 @@ def _pad_value(value, rows, field, keep_last):
         shape.append(size)
         entries = {}
         for place, elements in lists.items():
-            for index, element in enumerate(elements[-size:] if keep_last else elements[:size]):
+            excess = max(len(elements) - size, 0)
+            random_start = draw(pad.seed, 0, 0, first_row + place[0]) % (excess + 1)
+            start = {"keep_last": excess, "random": random_start}.get(pad.truncate, 0)
+            kept = elements[start : start + size]
+            for index, element in enumerate(kept, size - len(kept) if pad.side == "left" else 0):
                 entries[*place, index] = element
     dense = np.full((*shape, *flat.shape[1:]), np.array(field.fill, flat.dtype))
     mask = np.zeros(shape, bool)

@@ -1,6 +1,8 @@
 """Dataset.map: what a function may return, what is inferred from it, and what pandas must not change."""
 
+import datetime
 import datetime as dt
+import re
 import threading
 from decimal import Decimal
 
@@ -122,7 +124,7 @@ def test_a_schema_overrides_the_columns_that_it_names(data):
 @pytest.mark.parametrize(
     ("early", "late", "message", "remedy"),
     [
-        ([1], [1, 2], r"b.parquet, row 1900, column x: .* the type list<int64> in map\(\.\.\., schema=", "schema"),
+        ([1], [1, 2], r"b.parquet, row 1900, column x: .*schema=pa.schema\(.\"x\": pa.list_\(pa.int64\(\)\)", "schema"),
         (1, None, r'b.parquet, row 1900, column x: .*map\(\.\.\., nullable=\["x"\]\)', "nullable"),
         (1, 0.5, r"column x cannot be read as int64.*map\(\.\.\., schema=", "schema"),
         (None, "a", r"column x cannot be read as null.*map\(\.\.\., schema=", "schema"),
@@ -244,3 +246,22 @@ def test_integers_with_nulls_are_not_rounded_on_the_way_to_the_function():
 def test_a_column_that_pandas_cannot_hold_is_named():
     with pytest.raises(Error, match=r'pandas cannot hold the column t .*"arrow"'):
         through_pandas(lambda frame: frame, pa.table({"t": pa.array([1], pa.time64("ns"))}))
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda lengths: [[[0.5] * length] * 2 for length in lengths],
+        lambda lengths: np.zeros((len(lengths), 2, max(lengths)), np.float32),
+        lambda lengths: [{"at": datetime.date(2026, 1, 1), "tags": ["a"] * length} for length in lengths],
+    ],
+)
+def test_the_error_for_a_later_length_gives_the_schema_to_paste(result):
+    def function(table):
+        return {"x": result([1 + (row >= 300) for row in table["id"].to_pylist()])}
+
+    data = readers.load(pa.table({"id": range(400)}))
+    with pytest.raises(Error, match="for any length, pass") as raised:
+        list(data.map(function).batches(100))
+    schema = eval(re.search(r"schema=(.*)\)$", str(raised.value))[1])
+    assert len(list(data.map(function, schema=schema).batches(100))) == 4

@@ -8,7 +8,7 @@ from benchmarks import environments
 from benchmarks.harness import Contender, measure
 from benchmarks.results import Figure, Outcome, Section, ratios
 from benchmarks.settings import Settings
-from benchmarks.suites.spark import CORES, WARMUPS
+from benchmarks.suites.engines.spark import CORES, WARMUPS
 
 AS_FAST_AS_THE_JAR = 4
 JAR = "spark-tfrecord jar"

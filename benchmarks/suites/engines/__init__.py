@@ -1,0 +1,1 @@
+"""The suites for Spark, Beam and the driver of a large job."""

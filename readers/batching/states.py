@@ -1,0 +1,107 @@
+"""Makes the state that resumes a run, and finds where a saved state goes on."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from readers.batching import order
+from readers.batching.iterator import BatchConfig
+from readers.batching.schedule import REMAINDERS
+from readers.batching.timeline import Phase, Timeline
+from seqcodecs import Error
+from seqcodecs.errors import UsageError, require_int
+
+_VERSION = 2
+_ORDER = "order of slice, shuffle and shard"
+_NOT_A_STATE = "start is a step, or what Batches.state returned"
+
+
+def make_state(config: BatchConfig, step: int, version: int = _VERSION) -> dict[str, Any]:
+    operations = config.chain.ordering
+    shuffles = [operation for operation in operations if isinstance(operation, order.Shuffle)]
+    state = {
+        "version": version,
+        "step": step,
+        "data": config.chain.data_digest(version),
+        "seed": [shuffle.seed for shuffle in shuffles],
+        "buffer_bytes": [shuffle.buffer_bytes for shuffle in shuffles],
+        "batch size": config.schedule.size,
+        "worker count": [operation.count for operation in operations if isinstance(operation, order.WorkerShare)],
+        _ORDER: order.describe(operations),
+        "remainder": config.remainder,
+        "bucket_by": config.bucket_by,
+    }
+    timeline = config.timeline
+    if timeline.first_step:
+        if step < timeline.first_step:
+            raise UsageError(f"this run took over at step {timeline.first_step}, so it has no state for step {step}")
+        earlier_phases = [list(phase) for phase in timeline.phases[:-1]]
+        state["changed"] = {"step": timeline.first_step, "epoch": timeline.first_epoch, "before": earlier_phases}
+    return state
+
+
+def resume(config: BatchConfig, state: Mapping[str, Any]) -> tuple[int, Timeline]:
+    """Checks that a saved state matches the batches of a fresh run. Returns its step, and the timeline from there."""
+    if "step" not in state or state.get("version") not in (1, _VERSION):
+        raise UsageError(_NOT_A_STATE)
+    step = require_int("step", state["step"], 0)
+    current = make_state(config, step, state["version"])
+    changed = [name for name, value in current.items() if state.get(name) != value]
+    unsharded, share = _split_off_share(config.chain.ordering)
+    is_divided_anew = "batch size" in changed or "worker count" in changed
+    advice = "To go on anyway, pass its step as start"
+    if is_divided_anew:
+        has_one_last_share = not any(isinstance(operation, order.WorkerShare) for operation in unsharded)
+        if has_one_last_share and str(state.get(_ORDER)).removesuffix("shard").strip() == order.describe(unsharded):
+            changed = [name for name in changed if name not in ("batch size", "worker count", "remainder", _ORDER)]
+        else:
+            advice = (
+                f"The workers and the batch size may change only if there is one shard, and it comes last. {advice}"
+            )
+    if changes := [change for name in changed if (change := _describe_change(name, state, current))]:
+        raise Error(f"cannot resume from this state: {'; '.join(changes)}. {advice}")
+    if not is_divided_anew and "changed" not in state:
+        return step, config.timeline
+
+    total_rows, _, _ = order.count_rows(config.chain.source.rows, unsharded)
+    new = Phase(share.count, config.schedule.size, config.remainder, 0)
+    old, timeline = _parse_timeline(state, total_rows)
+    if is_divided_anew:
+        timeline = timeline.changed_at(step, old, new, config.schedule, share.index)
+    else:
+        timeline = replace(timeline, schedule=config.schedule, worker=share.index)
+    timeline.schedule_of(timeline.first_epoch)  # It raises now if too few rows are left for the new workers.
+    return step, timeline
+
+
+def _split_off_share(operations: list[order.Ordering]) -> tuple[list[order.Ordering], order.WorkerShare]:
+    if operations and isinstance(last := operations[-1], order.WorkerShare):
+        return operations[:-1], last
+    return operations, order.WorkerShare(0, 1)
+
+
+def _describe_change(name: str, state: Mapping[str, Any], current: Mapping[str, Any]) -> str | None:
+    if name != "data":
+        return f"the {name} has changed from {state.get(name)} to {current[name]}"
+    if state.get("seed") != current["seed"]:  # Adding or removing a shuffle changes the digest too.
+        return None
+    return "the data has changed, or its filter, list of rows, windows or mix"
+
+
+def _parse_timeline(state: Mapping[str, Any], total_rows: int) -> tuple[Phase, Timeline]:
+    """Returns the settings of the run that saved the state, and the timeline of its first worker."""
+    try:
+        (workers,) = state["worker count"] or [1]
+        saved = Phase(workers, state["batch size"], state["remainder"], 0)
+        changed = state.get("changed", {"step": 0, "epoch": 0, "before": []})
+        phases = [Phase(*fields) for fields in changed["before"]]
+        for phase in (*phases, saved):
+            require_int("", phase.workers, 1), require_int("", phase.size, 1), require_int("", phase.steps, 0)
+            REMAINDERS.index(phase.remainder)
+        first_step, first_epoch = require_int("", changed["step"], 0), require_int("", changed["epoch"], 0)
+    except (KeyError, TypeError, ValueError):
+        raise UsageError(_NOT_A_STATE) from None
+    if state["step"] < first_step:
+        raise UsageError(_NOT_A_STATE)
+    all_phases = (*phases, saved) if phases else ()
+    return saved, Timeline(saved.schedule(total_rows, 0), first_step, first_epoch, all_phases, total_rows)

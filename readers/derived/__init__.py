@@ -1,0 +1,1 @@
+"""Makes sources from other sources: selected rows, windows and mixes."""

@@ -1,0 +1,126 @@
+"""Finds the rows of a chain for which a pyarrow expression is true."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from readers.batching.chain import Chain
+from readers.derived.scanning import require_fixed_rows, scan_columns, without_shuffles
+from readers.derived.selection import select_numbers
+from readers.sources.base import RowDecoder, Rows
+from readers.storage import partitions
+from seqcodecs import Error
+from seqcodecs.columns import Array
+from seqcodecs.errors import UsageError
+from seqcodecs.schema import arrow_types
+
+_EXPRESSION_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError, pa.ArrowIndexError)
+
+
+def filter_rows(chain: Chain, expression: pc.Expression) -> Chain:
+    if not isinstance(expression, pc.Expression):
+        raise UsageError('filter takes a pyarrow expression, such as pyarrow.compute.field("label") == 1')
+    require_fixed_rows(chain, "filter")
+    columns = _find_columns(expression, chain.decoder.schema)
+    if not chain.operations:
+        choose_files = partial(_possible_files, expression, chain.source.schema)
+        chain = replace(chain, source=chain.source.select_files(choose_files))
+    chain = without_shuffles(chain)
+
+    def choose(decoder: RowDecoder, rows: Rows) -> Array:
+        table = decoder.table(rows)
+        try:
+            return rows.numbers[_evaluate(expression, table).fill_null(False).to_numpy(zero_copy_only=False)]
+        except _EXPRESSION_ERRORS as error:
+            raise _expression_error(expression, error) from None
+
+    numbers = np.concatenate([np.zeros(0, np.int64), *scan_columns(chain, columns, "filter", choose)])
+    numbers.sort(kind="stable")  # It takes one pass if they are already sorted.
+    return select_numbers(chain, numbers)
+
+
+def _evaluate(expression: pc.Expression, table: pa.Table) -> pa.ChunkedArray:
+    from pyarrow import acero  # Importing it takes time.
+
+    steps = [
+        acero.Declaration("table_source", acero.TableSourceNodeOptions(table)),
+        acero.Declaration("project", acero.ProjectNodeOptions([expression])),
+    ]
+    return acero.Declaration.from_sequence(steps).to_table(use_threads=False)[0]  # One thread keeps the order.
+
+
+def _expression_error(expression: pc.Expression, error: Exception) -> Error:
+    return Error(f"filter cannot use {expression}: {str(error).splitlines()[0]}")
+
+
+def _find_columns(expression: pc.Expression, schema: pa.Schema) -> list[str]:
+    """Checks the expression, and returns the columns that it uses. pyarrow can only tell whether some are enough."""
+
+    def evaluate_with(fields: list[pa.Field]) -> pa.ChunkedArray:
+        return _evaluate(expression, pa.Table.from_batches([], pa.schema(fields)))
+
+    def needed(candidates: list[pa.Field], others: list[pa.Field]) -> list[str]:
+        try:
+            evaluate_with(others)
+            return []
+        except _EXPRESSION_ERRORS:
+            if len(candidates) == 1:
+                return [candidates[0].name]
+        first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
+        return needed(first, second + others) + needed(second, first + others)
+
+    try:
+        result_type = evaluate_with(list(schema)).type
+    except _EXPRESSION_ERRORS as error:
+        if "No match for" in str(error):
+            columns = ", ".join(schema.names[:30])
+            raise Error(f"filter cannot use {expression}: it names a missing column; there are {columns}") from None
+        raise _expression_error(expression, error) from None
+    if result_type != pa.bool_():
+        raise UsageError(f"filter needs a condition, and {expression} gives {result_type}")
+    if "FieldPath(" in str(expression):  # It refers to a column by its position.
+        return schema.names
+    return needed(list(schema), [])
+
+
+def _possible_files(
+    expression: pc.Expression, schema: pa.Schema, values: Sequence[partitions.PartitionValues], keys: pa.Schema
+) -> Array:
+    """Returns the positions of the files whose key=value folders do not already make the expression false."""
+    from pyarrow import dataset, fs  # Importing it takes time.
+
+    # The text of a float or a decimal in a folder's name may not be exactly the value in the records.
+    exact_keys = [
+        key.with_type(type_)
+        for key in keys
+        if not pa.types.is_floating(type_ := arrow_types.plain(key.type)) and not pa.types.is_decimal(type_)
+    ]
+    if not exact_keys:
+        return np.arange(len(values))
+    distinct = list(dict.fromkeys(values))
+    guarantees = [
+        reduce(operator.and_, map(_equals, typed.items()), pc.scalar(True))
+        for typed in partitions.typed_values(distinct, exact_keys)
+    ]
+    # pyarrow simplifies the expression for each of these made-up files, and opens none of them.
+    names = [str(i) for i in range(len(distinct))]
+    schema = pa.schema([field.with_type(arrow_types.plain(field.type)) for field in schema])
+    files = dataset.FileSystemDataset.from_paths(
+        names, schema, dataset.IpcFileFormat(), fs.LocalFileSystem(), partitions=guarantees
+    )
+    try:
+        possible = {distinct[int(fragment.path)] for fragment in files.get_fragments(expression)}
+    except _EXPRESSION_ERRORS:  # Then the scan decides.
+        return np.arange(len(values))
+    return np.flatnonzero([partition in possible for partition in values])
+
+
+def _equals(key_and_value: tuple[str, Any]) -> pc.Expression:
+    key, value = key_and_value
+    return pc.field(key) == value if value.is_valid else pc.field(key).is_null()

@@ -1,0 +1,203 @@
+"""A source in which the rows of several chains take turns."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass
+from functools import cache, partial
+from numbers import Real
+from typing import Self
+
+import numpy as np
+
+from readers.batching import order
+from readers.batching.chain import Chain, Segment, Segments
+from readers.derived.mixed_rows import MixDecoder, MixedRows
+from readers.derived.turns import MAX_SOURCES, Turns
+from readers.sources.base import Rebatcher, Rows, merge_adjacent_spans
+from readers.tfrecord.shards import DamagePolicy
+from readers.threads import ThreadGroup, lazy_property
+from seqcodecs.columns import Array
+from seqcodecs.errors import UsageError
+
+_CHUNK_BYTES = 8 << 20
+_MAX_SEGMENTS_AHEAD = 256
+_MAX_RANGES_AHEAD = 4096
+
+
+def mix_chains(chains: Sequence[Chain], weights: Sequence[float] | None, rows: int | None) -> Chain:
+    if len(chains) > MAX_SOURCES:
+        raise UsageError(f"a mix has at most {MAX_SOURCES} sources, not {len(chains)}")
+    for i, chain in enumerate(chains):
+        if "shard" in chain.origins or any(isinstance(operation, order.WorkerShare) for operation in chain.ordering):
+            raise UsageError(f"source {i} of the mix is a share; shard the mix instead: readers.mix([...]).shard(...)")
+        if not chain.rows:
+            raise UsageError(f"source {i} of the mix has no rows; leave it out")
+    lengths = [chain.rows for chain in chains]
+    turns = Turns(lengths if weights is None else _check_weights(weights, len(chains)))
+    source = Mix(tuple(chains), turns, rows or sum(lengths))
+    _ = source.spec  # Schemas that cannot be merged are refused now.
+    return MixChain(source, origins=frozenset({"mix"}))
+
+
+def _check_weights(weights: Sequence[float], count: int) -> list[float]:
+    numbers = list(weights) if isinstance(weights, Sequence | np.ndarray) else []
+    are_valid = all(isinstance(number, Real) and 0 <= number < math.inf for number in numbers)
+    if len(numbers) != count or not are_valid or not any(numbers):
+        raise UsageError(f"weights has {count} numbers of at least 0, which are not all 0, and is not {weights!r}")
+    return [float(number) for number in numbers]
+
+
+@dataclass(frozen=True, eq=False)
+class Mix(MixDecoder):
+    """The turns are the same in each epoch. A row's number is its position, plus `rows` for each earlier epoch.
+
+    `scan` gives the first epoch, as one block.
+    """
+
+    chains: tuple[Chain, ...]
+    turns: Turns
+    rows: int
+    group_offsets = None
+    sends_requests = False  # The chains read in their own threads.
+
+    @lazy_property
+    def _shares(self) -> Array:
+        return np.array(self.turns.weights) / sum(self.turns.weights)
+
+    @lazy_property
+    def _row_bytes(self) -> float:
+        return float(self._shares @ [chain.source.block_bytes.sum() / chain.source.rows for chain in self.chains])
+
+    @lazy_property
+    def expanded_row_bytes(self) -> float:
+        sizes = [
+            max([chain.source.expanded_row_bytes, *(operation.row_bytes for operation in chain.maps)])
+            for chain in self.chains
+        ]
+        return float(self._shares @ sizes) + self._row_bytes if any(sizes) else 0
+
+    @property
+    def block_rows(self) -> Array:
+        return np.array([self.rows], np.int64)
+
+    @property
+    def block_bytes(self) -> Array:
+        return np.array([min(math.ceil(self.rows * self._row_bytes), 2**62)], np.int64)
+
+    @lazy_property
+    def identity(self) -> str:
+        sources = [
+            (chain.data_digest(), [astuple(operation) for operation in chain.ordering], order.describe(chain.ordering))
+            for chain in self.chains
+        ]
+        return hashlib.sha256(repr((sources, self.turns.weights, self.rows)).encode()).hexdigest()
+
+    @property
+    def identity_v1(self) -> str:
+        return self.identity
+
+    @property
+    def damage(self) -> DamagePolicy:  # type: ignore[override]
+        """A copy that combines the policies of the chains."""
+        policies = list({id(policy := chain.source.damage): policy for chain in self.chains}.values())
+        skipped = {number * len(policies) + i for i, policy in enumerate(policies) for number in list(policy.skipped)}
+        return DamagePolicy(any(policy.skip for policy in policies), skipped)
+
+    def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
+        # The segments of one `read` must be in ascending order.
+        for _, start, stop in merge_adjacent_spans(spans).tolist():
+            with ThreadGroup() as thread_group:
+                for rows in self.read(partial(iter, [Segment(0, start, stop)]), thread_group):
+                    yield partial(Rows.join, [rows])  # The rows are already read, so this only returns them.
+
+    def read(self, segments: Segments, thread_group: ThreadGroup | None) -> Iterator[Rows]:
+        counts_before = cache(self.turns.counts_before)
+
+        def consumed(epoch: int, position: int) -> list[int]:
+            """Returns how many rows each chain has given before a position of an epoch."""
+            per_epoch = counts_before(self.rows) if epoch else [0] * len(self.chains)
+            return [epoch * total + count for total, count in zip(per_epoch, counts_before(position), strict=True)]
+
+        def read_chain(i: int) -> Iterator[Rows]:
+            ranges = (
+                range(consumed(epoch, start)[i], consumed(epoch, stop)[i]) for epoch, start, stop, _ in segments()
+            )
+            for own_segments in _own_segments(ranges, self.chains[i].rows):
+                yield from self.chains[i].read(partial(iter, own_segments), thread_group)
+
+        rebatchers = [Rebatcher(read_chain(i)) for i in range(len(self.chains))]
+        chunk_rows = max(int(_CHUNK_BYTES // self._row_bytes), 1)
+        for epoch, start, stop, _ in segments():
+            given = consumed(epoch, start)
+            credits = self.turns.credits_at(start)
+            for chunk_start in range(start, stop, chunk_rows):
+                sources = self.turns.take(credits, min(chunk_rows, stop - chunk_start))
+                parts, epochs = [], []
+                for i, count in enumerate(np.bincount(sources, minlength=len(self.chains)).tolist()):
+                    parts.append(Rows.join(rebatchers[i].take(count) or [self.chains[i].source.empty_rows()]))
+                    epochs.append(np.arange(given[i], given[i] + count) // self.chains[i].rows)
+                    given[i] += count
+                yield Rows(MixedRows(sources, parts, epochs), epoch * self.rows + chunk_start + np.arange(len(sources)))
+
+    def locate_row(self, number: int) -> str:
+        epoch, position = divmod(number, self.rows)
+        (i,) = self.turns.take(self.turns.credits_at(position), 1).tolist()
+        given = epoch * self.turns.counts_before(self.rows)[i] + self.turns.counts_before(position)[i]
+        chain = self.chains[i]
+        return chain.source.locate_row(chain.row_number(*divmod(given, chain.rows)))
+
+    def narrow(self, start: int, stop: int) -> tuple[Self, int]:
+        return self, 0
+
+    def project(self, columns: Sequence[str]) -> Self:
+        return self
+
+    def select_files(self, choose: object) -> Self:
+        return self
+
+
+def _own_segments(ranges: Iterator[range], rows: int) -> Iterator[list[Segment]]:
+    """Turns ranges of a chain's endless rows into lists of its segments.
+
+    A list ends at an empty range, because there may be only empty ones from there on.
+    """
+    segments: list[Segment] = []
+    for count, numbers in enumerate(ranges, 1):
+        for epoch in range(numbers.start // rows, -(-numbers.stop // rows)) if numbers else ():
+            start, stop = max(numbers.start - epoch * rows, 0), min(numbers.stop - epoch * rows, rows)
+            if segments and (segments[-1].epoch, segments[-1].stop) == (epoch, start):
+                start = segments.pop().start
+            segments.append(Segment(epoch, start, stop))
+            if len(segments) > _MAX_SEGMENTS_AHEAD:
+                yield segments
+                segments = []
+        if segments and (not numbers or count % _MAX_RANGES_AHEAD == 0):
+            yield segments
+            segments = []
+    if segments:
+        yield segments
+
+
+class MixChain(Chain):
+    """The chain of a Mix. It has no shuffles, and its source has other rows in each epoch."""
+
+    source: Mix
+
+    @property
+    def shuffle_seeds(self) -> list[int]:
+        return [seed for chain in self.source.chains for seed in chain.shuffle_seeds]
+
+    def read(self, segments: Segments, thread_group: ThreadGroup | None) -> Iterator[Rows]:
+        return self.source.read(lambda: map(self._in_source, segments()), thread_group)
+
+    def row_number(self, epoch: int, position: int) -> int:
+        epoch, start, _, _ = self._in_source(Segment(epoch, position, position + 1))
+        return epoch * self.source.rows + start
+
+    def _in_source(self, segment: Segment) -> Segment:
+        ordering = self.ordering_for(segment.share)
+        selected = order.contiguous_range(self.source.rows, ordering)
+        assert selected
+        is_fixed = any(isinstance(operation, order.Slice) for operation in ordering)  # A slice keeps its rows.
+        return Segment(0 if is_fixed else segment.epoch, selected.start + segment.start, selected.start + segment.stop)

@@ -1,0 +1,217 @@
+"""A source that has chosen rows of another source, for `filter` and for a list of positions."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from readers.batching import order
+from readers.batching.chain import Chain
+from readers.sources.base import Rows, Source, merge_adjacent_spans
+from readers.tfrecord.shards import DamagePolicy
+from readers.threads import lazy_property
+from seqcodecs import Spec
+from seqcodecs.columns import Array, Columns, offsets_of
+from seqcodecs.errors import MismatchError
+from seqcodecs.wire.records import Records
+
+# The blocks below are part of the order of a shuffle, so these two values must never change.
+_UNSORTED_BLOCK_BYTES = 128 << 20
+_MIN_UNCOPIED_FRACTION = 0.25  # Chosen records that take less of their block are copied, so that it can be freed.
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The rows of `base` that have these `numbers`. They may be in any order, and may repeat.
+
+    If they are in the order of `base`, a block has the chosen rows of one block of `base`. Otherwise it has
+    about 128 MB of rows, which are collected in one pass over `base`.
+    """
+
+    base: Source
+    numbers: Array
+    group_offsets = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.numbers)
+
+    @lazy_property
+    def is_sorted(self) -> bool:
+        return bool((self.numbers[1:] >= self.numbers[:-1]).all())
+
+    @lazy_property
+    def _is_sorted_without_repeats(self) -> bool:
+        return bool((self.numbers[1:] > self.numbers[:-1]).all())
+
+    @lazy_property
+    def _base_offsets(self) -> Array:
+        return offsets_of(self.base.block_rows)
+
+    @lazy_property
+    def _block_sizes(self) -> tuple[Array, Array]:
+        """The rows and the bytes of each block."""
+        base_rows, base_bytes = self.base.block_rows, self.base.block_bytes
+        if self.is_sorted:
+            counts = np.diff(np.searchsorted(self.numbers, self._base_offsets))
+            fractions = counts / base_rows
+            held_fractions = np.where(fractions < _MIN_UNCOPIED_FRACTION, fractions, np.maximum(fractions, 1))
+            return counts[counts > 0], (base_bytes * held_fractions).astype(np.int64)[counts > 0] + 1
+        row_bytes = -(-int(base_bytes.sum()) // self.base.rows)  # Rounds up.
+        counts = np.diff([*range(0, self.rows, max(_UNSORTED_BLOCK_BYTES // row_bytes, 1)), self.rows])
+        return counts, counts * row_bytes
+
+    @property
+    def block_rows(self) -> Array:
+        return self._block_sizes[0]
+
+    @property
+    def block_bytes(self) -> Array:
+        return self._block_sizes[1]
+
+    @lazy_property
+    def identity(self) -> str:
+        digest = hashlib.sha256(f"selection {self.base.identity}".encode())
+        digest.update(np.ascontiguousarray(self.numbers, "<i8").data)
+        return digest.hexdigest()
+
+    def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
+        blocks, starts, stops = merge_adjacent_spans(spans).T
+        block_starts = offsets_of(self.block_rows)[blocks]
+        starts, stops = block_starts + starts, block_starts + stops
+        if self._is_sorted_without_repeats:
+            for read in self._scan_base(self.numbers, starts, stops):
+                yield partial(self._read_sorted, read)
+        else:
+            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+                yield from self._collect(start, stop)
+
+    def _scan_base(self, numbers: Array, starts: Array, stops: Array) -> Iterator[Callable[[], Rows]]:
+        """Scans from `numbers[start]` to `numbers[stop - 1]` for each pair, which must be in one block of the base."""
+        blocks = np.searchsorted(self._base_offsets, numbers[starts], "right") - 1
+        block_starts = self._base_offsets[blocks]
+        return self.base.scan(
+            np.column_stack([blocks, numbers[starts] - block_starts, numbers[stops - 1] + 1 - block_starts])
+        )
+
+    def _read_sorted(self, read: Callable[[], Rows]) -> Rows:
+        return _choose(read(), self.numbers)
+
+    def _collect(self, start: int, stop: int) -> Iterator[Callable[[], Rows]]:
+        """Yields work items that read the rows `start:stop`. The last one returns them all, and the others none."""
+        distinct, positions = np.unique(self.numbers[start:stop], return_inverse=True)
+        edges = np.unique(np.searchsorted(distinct, self._base_offsets))
+        results: list[Future[Rows]] = []
+
+        def read_into(result: Future[Rows], read: Callable[[], Rows]) -> Rows:
+            try:
+                result.set_result(_choose(read(), distinct))
+            except BaseException as error:
+                result.set_exception(error)
+                raise
+            return self.empty_rows()
+
+        def finish() -> Rows:
+            # Work items start in order, so all others are already running or finished.
+            collected = Rows.join([rows for result in results if len(rows := result.result())])
+            results.clear()
+            return Rows(collected[positions].data, np.arange(start, stop))
+
+        for read in self._scan_base(distinct, edges[:-1], edges[1:]):
+            results.append(Future())
+            yield partial(read_into, results[-1], read)
+        yield finish
+
+    def narrow(self, start: int, stop: int) -> tuple["Selection", int]:
+        return self, 0
+
+    def project(self, columns: Sequence[str]) -> "Selection":
+        return replace(self, base=self.base.project(columns))
+
+    def select_files(self, choose: object) -> "Selection":
+        return self
+
+    def locate_row(self, number: int) -> str:
+        return self.base.locate_row(int(self.numbers[number]))
+
+    # The rest is as in the base.
+
+    @property
+    def identity_v1(self) -> str:
+        return self.identity
+
+    @property
+    def sends_requests(self) -> bool:
+        return self.base.sends_requests and self.is_sorted  # Many unsorted blocks at a time would fill the memory.
+
+    @property
+    def expanded_row_bytes(self) -> float:
+        return self.base.expanded_row_bytes
+
+    @property
+    def damage(self) -> DamagePolicy:
+        return self.base.damage
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.base.schema
+
+    @property
+    def spec(self) -> Spec:
+        return self.base.spec
+
+    def empty_rows(self) -> Rows:
+        return self.base.empty_rows()
+
+    def columns(self, rows: Rows, view: Spec) -> Columns:
+        return self.base.columns(rows, view)
+
+    def table(self, rows: Rows) -> pa.Table:
+        return self.base.table(rows)
+
+    def remedy(self, error: MismatchError) -> str:
+        return self.base.remedy(error)
+
+
+def _choose(rows: Rows, numbers: Array) -> Rows:
+    """Returns the rows whose numbers are among the ascending `numbers`. Their positions there become their numbers."""
+    positions = np.searchsorted(numbers, rows.numbers)
+    is_chosen = numbers.take(positions, mode="clip") == rows.numbers
+    data = rows.data if is_chosen.all() else rows[is_chosen.nonzero()[0]].data
+    if isinstance(data, Records):
+        held_bytes = sum(buffer.nbytes for buffer in data.memory)
+        if data.lengths.sum() < _MIN_UNCOPIED_FRACTION * held_bytes:
+            data = data.copy()
+    return Rows(data, positions[is_chosen])
+
+
+def take_rows(chain: Chain, positions: Array) -> Chain:
+    """Returns a chain with the rows at these positions of the first epoch."""
+    return select_numbers(chain, order.row_numbers(chain.source, chain.ordering, 0, positions))
+
+
+def select_numbers(chain: Chain, numbers: Array) -> Chain:
+    """Returns a chain with the rows of the source that have these numbers, and with the same maps."""
+    maps = tuple(
+        replace(operation, draws=operation.draws.after_selection(numbers)) if operation.draws else operation
+        for operation in chain.maps
+    )
+    source = chain.source
+    if isinstance(source, Selection):
+        numbers = source.numbers[numbers]
+        source = source.base
+    has_share = any(isinstance(operation, order.WorkerShare) for operation in chain.ordering)
+    return Chain(Selection(source, numbers), maps, chain.origins | {"shard"} if has_share else chain.origins)
+
+
+def prepare_for_shuffle(chain: Chain) -> Chain:
+    """Sorts an unsorted selection whose order a shuffle is about to replace, so that each block is read only once."""
+    source = chain.source
+    if chain.ordering or not isinstance(source, Selection) or source.is_sorted:
+        return chain
+    list_positions = np.argsort(source.numbers, kind="stable")
+    return replace(select_numbers(chain, list_positions), list_positions=list_positions)

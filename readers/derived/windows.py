@@ -1,0 +1,233 @@
+"""A source that has a row for each window of the lists in another source's rows."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from readers.batching import order
+from readers.batching.chain import Chain
+from readers.derived.scanning import require_fixed_rows, scan_columns, without_shuffles
+from readers.derived.window_rows import Windowing, WindowRows, find_lists, windowed_spec
+from readers.sources.arrow import ArrowDecoder
+from readers.sources.base import RowDecoder, Rows, merge_adjacent_spans
+from readers.tfrecord.shards import DamagePolicy
+from readers.threads import lazy_property
+from seqcodecs import Error, Spec
+from seqcodecs.arrow.rebuild import cast_batch, join
+from seqcodecs.columns import Array, Columns, concatenate_ranges, offsets_of
+from seqcodecs.errors import MismatchError
+from seqcodecs.plan import Plan, make_plan
+from seqcodecs.schema import schemas
+
+_BYTES_PER_WINDOW = 24  # A window is three numbers until it is decoded.
+
+
+def cut_windows(chain: Chain, columns: list[str], size: int, stride: int, keep_short: bool) -> Chain:
+    require_fixed_rows(chain, "windows")
+    plan = make_plan(chain.decoder.schema)
+    lists = find_lists(plan, columns)
+    windowing = Windowing(tuple(node.name for node in lists), size, stride, keep_short)
+    chain = without_shuffles(chain)
+    selected = order.contiguous_range(chain.source.rows, chain.ordering)
+    assert selected
+
+    def measure(decoder: RowDecoder, rows: Rows) -> tuple[Array, Array]:
+        return rows.numbers, windowing.measure(decoder.table(rows))
+
+    offsets = np.zeros(chain.rows + 1, np.int64)  # A damaged record keeps its count of 0.
+    total_length = 0
+    for numbers, lengths in scan_columns(chain, list(dict.fromkeys(n.column for n in lists)), "windows", measure):
+        offsets[numbers - selected.start + 1] = windowing.count(lengths)
+        total_length += int(lengths.sum())
+    np.cumsum(offsets, out=offsets)
+    mean_length = total_length / max(chain.rows, 1)
+    source = Windows(Chain(chain.source, tuple(chain.maps)), windowing, selected.start, offsets, mean_length)
+    return Chain(source, origins=chain.origins)
+
+
+@dataclass(frozen=True, eq=False)
+class Windows(ArrowDecoder):
+    """The windows of a range of rows. A block has the windows of one block of the base.
+
+    A row is decoded once, when it is read. Its windows refer to it, and are copied only when they are decoded.
+    """
+
+    base: Chain  # It has maps, but no ordering.
+    windowing: Windowing
+    first_row: int  # The number of the first row of the range in the base.
+    group_offsets: Array  # The number of each row's first window, followed by the total number of windows.
+    mean_length: float  # The mean length of the lists.
+
+    @lazy_property
+    def spec(self) -> Spec:
+        return replace(windowed_spec(self.base.decoder.spec, self.windowing), rows=self.rows)
+
+    @lazy_property
+    def plan(self) -> Plan:
+        return make_plan(self.spec.schema)
+
+    @lazy_property
+    def _base_plan(self) -> Plan:
+        return make_plan(schemas.concat_safe(self.base.decoder.schema))
+
+    @property
+    def rows(self) -> int:
+        return int(self.group_offsets[-1])
+
+    @lazy_property
+    def _base_offsets(self) -> Array:
+        return offsets_of(self.base.source.block_rows)
+
+    @lazy_property
+    def _windows_by_base_block(self) -> Array:
+        return np.diff(self.group_offsets.take(self._base_offsets - self.first_row, mode="clip"))
+
+    @lazy_property
+    def block_rows(self) -> Array:
+        return self._windows_by_base_block[self._windows_by_base_block > 0]
+
+    @lazy_property
+    def block_bytes(self) -> Array:
+        return self.base.source.block_bytes[self._windows_by_base_block > 0] + _BYTES_PER_WINDOW * self.block_rows
+
+    @lazy_property
+    def expanded_row_bytes(self) -> float:
+        source = self.base.source
+        row_bytes = source.expanded_row_bytes or source.block_bytes.sum() / max(source.rows, 1)
+        row_bytes = max(row_bytes, self.base.maps[-1].row_bytes if self.base.maps else 1)
+        if self.windowing.repeats_lists(self._base_plan):
+            return row_bytes
+        return max(row_bytes * min(self.windowing.size / max(self.mean_length, 1), 1), 8 * len(self.plan.leaves))
+
+    @lazy_property
+    def identity(self) -> str:
+        digest = hashlib.sha256(f"{self.windowing} {self.base.source.identity} {self.first_row}".encode())
+        digest.update(np.ascontiguousarray(self.group_offsets, "<i8").data)
+        return digest.hexdigest()
+
+    @property
+    def identity_v1(self) -> str:
+        return self.identity
+
+    @property
+    def sends_requests(self) -> bool:
+        return self.base.source.sends_requests
+
+    @property
+    def damage(self) -> DamagePolicy:  # type: ignore[override]
+        return self.base.source.damage
+
+    def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
+        blocks, starts, stops = merge_adjacent_spans(spans).T
+        block_starts = offsets_of(self.block_rows)[blocks]
+        starts, stops = block_starts + starts, block_starts + stops
+        first_rows, last_rows = (self._row_of(numbers) for numbers in (starts, stops - 1))
+        base_blocks = np.flatnonzero(self._windows_by_base_block)[blocks]
+        shifts = self.first_row - self._base_offsets[base_blocks]
+        base_spans = np.column_stack([base_blocks, first_rows + shifts, last_rows + 1 + shifts])
+        for group in _without_shared_rows(first_rows, last_rows):
+            by_start = group.start + np.argsort(starts[group])
+            wanted = _Wanted(first_rows[by_start], starts[by_start], stops[by_start])
+            for read in self.base.source.scan(base_spans[group]):
+                yield partial(self._read, read, wanted)
+
+    def _row_of(self, numbers: Array) -> Array:
+        """Returns the row of each window, counted from `first_row`."""
+        return np.searchsorted(self.group_offsets, numbers, "right") - 1
+
+    def _read(self, read: Callable[[], Rows], wanted: "_Wanted") -> Rows:
+        base_rows = read()
+        rows = base_rows.numbers - self.first_row
+        span = np.searchsorted(wanted.first_rows, rows, "right") - 1
+        starts = np.maximum(self.group_offsets[rows], wanted.starts[span])
+        counts = np.minimum(self.group_offsets[rows + 1], wanted.stops[span]) - starts
+        if not counts.any():
+            return self.empty_rows()
+        if not counts.all():
+            used = counts.nonzero()[0]
+            base_rows, rows, starts, counts = base_rows[used], rows[used], starts[used], counts[used]
+        batch = self._decode(base_rows)
+        if not np.array_equal(
+            self._count_windows(batch, base_rows), self.group_offsets[rows + 1] - self.group_offsets[rows]
+        ):
+            raise Error("a map before windows gave lists of other lengths than before; it must be deterministic")
+        numbers = concatenate_ranges(starts, counts)
+        list_starts = (numbers - np.repeat(self.group_offsets[rows], counts)) * self.windowing.stride
+        return Rows(WindowRows(batch, np.repeat(np.arange(len(batch)), counts), list_starts), numbers)
+
+    def _decode(self, rows: Rows) -> pa.RecordBatch:
+        if (valid := rows.valid_mask()) is not None:
+            location = self.base.source.locate_row(int(rows.numbers[valid.argmin()]))
+            raise Error(f"{location} was damaged after its windows were counted; load the data again")
+        with self.base.locate_errors(rows):
+            rows = self.base.apply_maps(rows)
+            if isinstance(rows.data, pa.RecordBatch):
+                return rows.data
+            batches = [cast_batch(batch, self._base_plan) for batch in self.base.decoder.table(rows).to_batches()]
+        return join(batches) if len(batches) > 1 else batches[0]
+
+    def _count_windows(self, batch: pa.RecordBatch, rows: Rows) -> Array:
+        with self.base.locate_errors(rows):
+            return self.windowing.count(self.windowing.measure(pa.Table.from_batches([batch])))
+
+    def empty_rows(self) -> Rows:
+        schema = self._base_plan.schema
+        batch = pa.RecordBatch.from_arrays([pa.nulls(0, type_) for type_ in schema.types], schema=schema)
+        nothing = np.zeros(0, np.int64)
+        return Rows(WindowRows(batch, nothing, nothing), nothing)
+
+    def columns(self, rows: Rows, view: Spec) -> Columns:
+        return super().columns(self._cut(rows, view.schema.names), view)
+
+    def table(self, rows: Rows) -> pa.Table:
+        return super().table(self._cut(rows, self.schema.names))
+
+    def _cut(self, rows: Rows, columns: Sequence[str]) -> Rows:
+        assert isinstance(rows.data, WindowRows)
+        return Rows(rows.data.cut(self.windowing, columns), rows.numbers)
+
+    def remedy(self, error: MismatchError) -> str:
+        return self.base.decoder.remedy(error)
+
+    def narrow(self, start: int, stop: int) -> tuple[Self, int]:
+        return self, 0
+
+    def project(self, columns: Sequence[str]) -> Self:
+        if self.base.maps:
+            return self
+        list_columns = [self._base_plan.nodes_named(name)[0].column for name in self.windowing.lists]
+        return replace(self, base=Chain(self.base.source.project(list(dict.fromkeys([*columns, *list_columns])))))
+
+    def select_files(self, choose: object) -> Self:
+        return self
+
+    def locate_row(self, number: int) -> str:
+        (row,) = self._row_of(np.array([number]))
+        return f"{self.base.source.locate_row(self.first_row + int(row))}, window {number - self.group_offsets[row]}"
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    """The windows `start:stop` of each span that a scan reads, in ascending order, and the first row of each span."""
+
+    first_rows: Array
+    starts: Array
+    stops: Array
+
+
+def _without_shared_rows(first_rows: Array, last_rows: Array) -> Iterator[slice]:
+    """Divides spans into groups in which no two spans have windows of the same row."""
+    start = 0
+    seen: set[int] = set()
+    for i, edge_rows in enumerate(zip(first_rows.tolist(), last_rows.tolist(), strict=True)):
+        if not seen.isdisjoint(edge_rows):
+            yield slice(start, i)
+            start = i
+            seen = set()
+        seen.update(edge_rows)
+    yield slice(start, len(first_rows))
