@@ -415,24 +415,15 @@ PyObject* translate_exceptions(PyObject*, PyObject* args) {
 
 #define METHOD(name, flags) {#name, translate_exceptions<py_##name>, flags, nullptr}
 PyMethodDef methods[] = {
-    METHOD(compile, METH_VARARGS),
-    METHOD(encode, METH_VARARGS),
-    METHOD(decode, METH_VARARGS),
-    METHOD(survey, METH_VARARGS),
-    METHOD(split, METH_VARARGS),
-    METHOD(spell_decimals, METH_VARARGS),
-    METHOD(parse_decimals, METH_VARARGS),
-    METHOD(fill_strings, METH_VARARGS),
-    METHOD(cut_offsets, METH_VARARGS),
-    METHOD(pad, METH_VARARGS),
-    METHOD(widen_offsets, METH_VARARGS),
-    METHOD(copy_records, METH_VARARGS),
-    METHOD(take_turns, METH_VARARGS),
-    METHOD(zero_nulls, METH_VARARGS),
-    METHOD(masked_crc, METH_O),
-    METHOD(allocate, METH_O),
-    METHOD(use_portable, METH_O),
-    {},
+    METHOD(compile, METH_VARARGS),        METHOD(encode, METH_VARARGS),
+    METHOD(decode, METH_VARARGS),         METHOD(survey, METH_VARARGS),
+    METHOD(split, METH_VARARGS),          METHOD(spell_decimals, METH_VARARGS),
+    METHOD(parse_decimals, METH_VARARGS), METHOD(fill_strings, METH_VARARGS),
+    METHOD(cut_offsets, METH_VARARGS),    METHOD(pad, METH_VARARGS),
+    METHOD(widen_offsets, METH_VARARGS),  METHOD(copy_records, METH_VARARGS),
+    METHOD(take_turns, METH_VARARGS),     METHOD(zero_nulls, METH_VARARGS),
+    METHOD(masked_crc, METH_O),           METHOD(allocate, METH_O),
+    METHOD(use_portable, METH_O),         {},
 };
 
 }  // namespace

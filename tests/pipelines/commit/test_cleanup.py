@@ -58,6 +58,8 @@ def test_a_partition_on_another_disk_is_read_but_never_emptied(other_disk):
     convert(rows(4, 6, days="b"), "out", mode="append")
     assert sorted(ids("out")) == list(range(6))
     assert verify.main(["out"]) == 0
+    convert(rows(6, 7, days="a"), "out", mode="append")
+    assert sorted(ids("out")) == list(range(7))
     there = sorted(other_disk.rglob("part-*"))
     with pytest.warns(UserWarning, match="is behind a link, so seqrecords does not remove it"):
         drop_partitions("out", where="day=a", keep="1d")

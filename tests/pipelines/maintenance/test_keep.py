@@ -2,7 +2,7 @@
 
 import json
 import time
-from datetime import timedelta
+from datetime import date, timedelta
 from pathlib import Path
 
 import pyarrow as pa
@@ -112,6 +112,13 @@ def test_a_pin_reads_some_columns_and_partitions_of_kept_shards():
     convert(rows(8, 12), "out", mode="overwrite-partitions", keep="1d")
     assert ids("out/day=b", spec=pin) == ids("out", spec=pin, where=pc.field("day") == "b") == [1, 3, 5, 7]
     assert readers.load("out", spec=narrow_pin).to_arrow().to_pydict() == {"id": [0, 2, 4, 6, 1, 3, 5, 7]}
+
+
+def test_where_on_a_pin_uses_the_keys_that_the_pin_has():
+    days = [date(2026, 1, 1), date(2026, 1, 2)] * 2
+    pin = convert(pa.table({"id": range(4), "day": days}), "out", partition_by="day")
+    convert(rows(4, 8), "out", mode="overwrite", partition_by="id", keep="1d")
+    assert ids("out", spec=pin, where=pc.field("day") > date(2026, 1, 1)) == [1, 3]
 
 
 def test_the_setting_persists_and_each_shard_expires_at_its_own_time(monkeypatch):

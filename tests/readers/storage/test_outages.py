@@ -6,10 +6,12 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 import readers
+from pipelines import verify
 from readers.sources import parquet as parquet_source
 from readers.storage.stores import retry
 from seqcodecs import Error
@@ -203,3 +205,13 @@ def test_the_threads_stop_trying_when_a_loop_is_closed(monkeypatch):
 def test_a_wrong_limit_is_refused(value):
     with pytest.raises(ValueError, match="retry_seconds: it is a number of seconds"):
         readers.load(rows(0, 3), retry_seconds=value)
+
+
+def test_verify_stops_in_an_outage_and_blames_no_shard(monkeypatch, capsys):
+    with sources_behind_proxy("gcs") as (proxy, (records, *_)):
+        monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: 1000 * time.monotonic()))
+        proxy.fault = lambda request: "refuse" if "part-" in request.target else None
+        assert verify.main([str(records)]) != 0
+    output = capsys.readouterr()
+    assert "503" in output.err
+    assert "unreadable" not in output.out

@@ -1,6 +1,7 @@
 """Reading with stock ops alone."""
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 import tensorflow as tf
 
@@ -100,6 +101,9 @@ def test_a_row_that_does_not_fit_is_named_by_its_file(tmp_path):
     [
         (lambda ids: readers.load(ids).map(lambda rows: rows), "map"),
         (lambda ids: readers.load(ids).shuffle(0), "shuffle"),
+        (lambda ids: readers.load(ids).filter(pc.field("id") > 1), "filter"),
+        (lambda ids: readers.load(ids)[[2, 0]], "a list of rows"),
+        (lambda ids: readers.mix([readers.load(ids)] * 2), "mix"),
         (lambda ids: readers.load(ids, on_error="skip"), "skip"),
         (lambda ids: readers.load(pa.table({"id": [1]})), "Parquet or a table"),
         (lambda ids: readers.load(min(ids.glob("part-*")).read_bytes()), "outside a converted dataset"),
@@ -109,6 +113,22 @@ def test_a_row_that_does_not_fit_is_named_by_its_file(tmp_path):
 def test_what_needs_python_is_refused(ids, make, named):
     with pytest.raises(seqcodecs.Error, match=f'{named}.*use decoder="native"'):
         make(ids).batches(4).to_tensorflow(decoder="graph")
+
+
+def test_windows_and_random_crops_are_refused(data):
+    with pytest.raises(seqcodecs.Error, match="windows"):
+        data.windows(["ids"], 2).batches(4).to_tensorflow(decoder="graph")
+    pad = readers.Pad(sizes={"ids": 2}, truncate="random")
+    with pytest.raises(seqcodecs.Error, match='decoder="graph" cannot crop at random'):
+        data.batches(4, pad=pad).to_tensorflow(decoder="graph")
+    with pytest.raises(seqcodecs.Error, match="parse cannot crop at random"):
+        readers.tensorflow.parse([b""], data.spec, pad=pad)
+
+
+@pytest.mark.parametrize("truncate", ["keep_first", "keep_last"])
+def test_left_padding_gives_the_native_batches(data, truncate):
+    batches = data.batches(5, pad=readers.Pad(sizes={"ids": 2, "frames": (3,)}, truncate=truncate, side="left"))
+    assert_same_batches(batches.to_tensorflow(decoder="graph"), batches)
 
 
 def test_bucketing_is_refused(data):
