@@ -246,7 +246,7 @@ def _make_batches(
         if bucket is None:
             rows = chain.apply_maps(rows, epoch)
         columns = chain.decoder.columns(rows, config.batch_spec.spec)
-        draws = config.crop_draws and config.crop_draws.of(rows.numbers, epoch)
+        draws = config.crop_draws.of(rows.numbers, epoch) if config.crop_draws else None
         return len(is_wanted), cut_batches(columns, edges, config.batch_spec, draws)
 
 
