@@ -17,9 +17,10 @@ from readers.batching.order import Shuffle, Slice, WorkerShare
 from readers.derived.filtering import filter_rows
 from readers.derived.mixing import mix_chains
 from readers.derived.selection import prepare_for_shuffle, take_rows
+from readers.derived.single_rows import RowReader
 from readers.derived.windows import cut_windows
 from readers.padding import Pad
-from readers.threads import require_same_process
+from readers.threads import lazy_property, require_same_process
 from readers.udf.function import Function
 from seqcodecs import Spec
 from seqcodecs.columns import Array
@@ -99,10 +100,19 @@ class Dataset:
         if not -row_count <= position < row_count:
             raise IndexError(f"there is no row {position} among {row_count}")
         position %= row_count
+        if row := self._row_reader.read(position):
+            return row
         rows = self._then(Slice(position, position + 1)).to_arrow().to_pylist()
         if not rows:
             raise UsageError(f"row {position} is a damaged record")
         return rows[0]
+
+    @lazy_property
+    def _row_reader(self) -> RowReader:
+        return RowReader(self._chain)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_row_reader"}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Yields each row as a dict of Python values. For training, use `batches`."""

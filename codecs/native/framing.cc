@@ -24,7 +24,7 @@ void write_header_and_footer(uint8_t* record, size_t size) {
   store(record + size, masked_crc(record, size));
 }
 
-Frames find_frames(const uint8_t* data, size_t size, bool at_eof) {
+Frames find_frames(const uint8_t* data, size_t size, bool at_eof, bool check_records) {
   Frames frames;
   size_t& pos = frames.consumed;
   const auto add = [&](int64_t length, size_t next) {
@@ -45,8 +45,8 @@ Frames find_frames(const uint8_t* data, size_t size, bool at_eof) {
       break;
     }
     const uint8_t* record = data + pos + kHeaderBytes;
-    add(masked_crc(record, length) == load<uint32_t>(record + length) ? int64_t(length) : kBadRecordCrc,
-        pos + frame_size);
+    const bool is_damaged = check_records && masked_crc(record, length) != load<uint32_t>(record + length);
+    add(is_damaged ? kBadRecordCrc : int64_t(length), pos + frame_size);
   }
   if (at_eof && pos < size) add(kTruncated, size);
   return frames;

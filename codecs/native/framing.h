@@ -24,6 +24,7 @@ struct Frames {
 // Finds and checks the frames in `data`. Unless `at_eof`, an incomplete frame at the end is left for the next call.
 // After a damaged length, the start of the next frame is unknown, so everything up to the next valid header counts as
 // one damaged frame.
-Frames find_frames(const uint8_t* data, size_t size, bool at_eof);
+// Without `check_records`, only the checksums of the lengths are checked.
+Frames find_frames(const uint8_t* data, size_t size, bool at_eof, bool check_records = true);
 
 }  // namespace seqrecords

@@ -181,11 +181,12 @@ PyObject* py_survey(PyObject* args) {
 
 PyObject* py_split(PyObject* args) {
   PyObject* object;
-  int at_eof;
-  checked(PyArg_ParseTuple(args, "Op", &object, &at_eof));
+  int at_eof, check_records = true;
+  checked(PyArg_ParseTuple(args, "Op|p", &object, &at_eof, &check_records));
   BufferBorrower borrow;
   const View data = borrow(object);
-  Frames frames = without_gil([&] { return find_frames(data.as<uint8_t>(), data.size * data.width, at_eof); });
+  Frames frames =
+      without_gil([&] { return find_frames(data.as<uint8_t>(), data.size * data.width, at_eof, check_records); });
   return Py_BuildValue("NNnn", wrap(frames.offsets), wrap(frames.lengths), Py_ssize_t(frames.consumed),
                        Py_ssize_t(frames.next_frame_size));
 }

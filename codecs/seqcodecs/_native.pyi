@@ -36,7 +36,7 @@ def survey(
     (min, max) values in a Feature).
     """
 
-def split(data: Any, last: bool, /) -> tuple[Any, Any, int, int]:
+def split(data: Any, last: bool, check_records: bool = True, /) -> tuple[Any, Any, int, int]:
     """Finds the TFRecord frames in `data`. `last` means that no more data follows.
 
     Returns (frame offsets, record lengths, bytes consumed, size of the next frame or 0 if unknown). The length of a

@@ -59,6 +59,7 @@ class Mix(MixDecoder):
     turns: Turns
     rows: int
     group_offsets = None
+    picker = None
     sends_requests = False  # The chains read in their own threads.
 
     @lazy_property

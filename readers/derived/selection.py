@@ -15,13 +15,16 @@ from readers.sources.base import Rows, Source, merge_adjacent_spans
 from readers.tfrecord.shards import DamagePolicy
 from readers.threads import lazy_property
 from seqcodecs import Spec
-from seqcodecs.columns import Array, Columns, offsets_of
+from seqcodecs.columns import Array, Columns, concatenate_ranges, offsets_of
 from seqcodecs.errors import MismatchError
-from seqcodecs.wire.records import Records
+from seqcodecs.wire.records import Records, group_by_size
 
 # The blocks below are part of the order of a shuffle, so these two values must never change.
 _UNSORTED_BLOCK_BYTES = 128 << 20
 _MIN_UNCOPIED_FRACTION = 0.25  # Chosen records that take less of their block are copied, so that it can be freed.
+
+_PICK_COST_BYTES = 16 << 10  # Picking a record takes about as long as scanning this many more bytes.
+_MAX_PICKED_BYTES = 8 << 20  # By one work item.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,7 @@ class Selection:
     base: Source
     numbers: Array
     group_offsets = None
+    picker = None
 
     @property
     def rows(self) -> int:
@@ -84,22 +88,42 @@ class Selection:
         block_starts = offsets_of(self.block_rows)[blocks]
         starts, stops = block_starts + starts, block_starts + stops
         if self._is_sorted_without_repeats:
-            for read in self._scan_base(self.numbers, starts, stops):
-                yield partial(self._read_sorted, read)
+            yield from self._read_chosen(self.numbers, starts, stops)
         else:
             for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
                 yield from self._collect(start, stop)
 
+    def _read_chosen(self, numbers: Array, starts: Array, stops: Array) -> Iterator[Callable[[], Rows]]:
+        """Yields work items for `numbers[start:stop]` of each pair, which must be in one block of the base.
+
+        The numbers must ascend. Their positions become the numbers of the rows.
+        """
+        blocks = np.searchsorted(self._base_offsets, numbers[starts], "right") - 1
+        counts, block_bytes = stops - starts, self.base.block_bytes[blocks]
+        chosen_bytes = block_bytes * (counts / self.base.block_rows[blocks])
+        picker = self.base.picker
+        is_sparse = (chosen_bytes + _PICK_COST_BYTES * counts).sum() < block_bytes.sum()
+        if not (is_sparse and picker and picker.can_pick_all()):
+            yield from (partial(_read_and_choose, read, numbers) for read in self._scan_base(numbers, starts, stops))
+            return
+
+        def pick(starts: Array, stops: Array) -> Rows:
+            positions = concatenate_ranges(starts, stops - starts)
+            if records := picker.pick(numbers[positions].tolist()):
+                return Rows(records, positions)
+            return Rows.join([_read_and_choose(read, numbers) for read in self._scan_base(numbers, starts, stops)])
+
+        # A block may have to be read to find its records, so it counts a little too.
+        for group in group_by_size((chosen_bytes + block_bytes / 32).astype(np.int64), _MAX_PICKED_BYTES):
+            yield partial(pick, starts[group], stops[group])
+
     def _scan_base(self, numbers: Array, starts: Array, stops: Array) -> Iterator[Callable[[], Rows]]:
-        """Scans from `numbers[start]` to `numbers[stop - 1]` for each pair, which must be in one block of the base."""
+        """Scans from `numbers[start]` to `numbers[stop - 1]` for each pair."""
         blocks = np.searchsorted(self._base_offsets, numbers[starts], "right") - 1
         block_starts = self._base_offsets[blocks]
         return self.base.scan(
             np.column_stack([blocks, numbers[starts] - block_starts, numbers[stops - 1] + 1 - block_starts])
         )
-
-    def _read_sorted(self, read: Callable[[], Rows]) -> Rows:
-        return _choose(read(), self.numbers)
 
     def _collect(self, start: int, stop: int) -> Iterator[Callable[[], Rows]]:
         """Yields work items that read the rows `start:stop`. The last one returns them all, and the others none."""
@@ -109,7 +133,7 @@ class Selection:
 
         def read_into(result: Future[Rows], read: Callable[[], Rows]) -> Rows:
             try:
-                result.set_result(_choose(read(), distinct))
+                result.set_result(read())
             except BaseException as error:
                 result.set_exception(error)
                 raise
@@ -121,7 +145,7 @@ class Selection:
             results.clear()
             return Rows(collected[positions].data, np.arange(start, stop))
 
-        for read in self._scan_base(distinct, edges[:-1], edges[1:]):
+        for read in self._read_chosen(distinct, edges[:-1], edges[1:]):
             results.append(Future())
             yield partial(read_into, results[-1], read)
         yield finish
@@ -177,8 +201,9 @@ class Selection:
         return self.base.remedy(error)
 
 
-def _choose(rows: Rows, numbers: Array) -> Rows:
+def _read_and_choose(read: Callable[[], Rows], numbers: Array) -> Rows:
     """Returns the rows whose numbers are among the ascending `numbers`. Their positions there become their numbers."""
+    rows = read()
     positions = np.searchsorted(numbers, rows.numbers)
     is_chosen = numbers.take(positions, mode="clip") == rows.numbers
     data = rows.data if is_chosen.all() else rows[is_chosen.nonzero()[0]].data

@@ -61,6 +61,7 @@ class Windows(ArrowDecoder):
     windowing: Windowing
     first_row: int  # The number of the first row of the range in the base.
     group_offsets: Array  # The number of each row's first window, followed by the total number of windows.
+    picker = None
     mean_length: float  # The mean length of the lists.
 
     @lazy_property

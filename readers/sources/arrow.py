@@ -23,6 +23,7 @@ class ArrowDecoder(RowDecoder):
 
     plan: Plan
     damage = DamagePolicy()  # Arrow data has no damaged records, so nothing is ever skipped.
+    picker = None
 
     @property
     def schema(self) -> pa.Schema:

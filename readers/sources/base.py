@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from readers.storage.partitions import PartitionValues
+from readers.tfrecord.picking import RecordPicker
 from readers.tfrecord.shards import DamagePolicy
 from seqcodecs import Spec
 from seqcodecs.arrow import rebuild
@@ -179,6 +180,10 @@ class Source(Blocks, RowDecoder, Protocol):
 
     @property
     def damage(self) -> DamagePolicy: ...
+
+    @property
+    def picker(self) -> RecordPicker | None:
+        """Reads single rows faster than `scan` does, if they are records in local files."""
 
     def narrow(self, start: int, stop: int) -> tuple["Source", int]:
         """Returns a source from which to read the rows `start:stop`, and the number of its first row.

@@ -17,6 +17,7 @@ from readers.storage.cache import Cache
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
 from readers.tfrecord.blocks import Block, BlockReader, NumberedRecords, Span, placeholder_records
 from readers.tfrecord.index import Index
+from readers.tfrecord.picking import RecordPicker
 from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index
 from readers.threads import IO_THREADS, lazy_property, parallel_map
 from seqcodecs import Spec
@@ -68,7 +69,14 @@ class RecordSource:
         self._visible = range(len(shards))  # The shards that have blocks in this source. See `narrow`.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_decoders": {}}
+        return {name: value for name, value in vars(self).items() if name != "picker"} | {"_decoders": {}}
+
+    @lazy_property
+    def picker(self) -> RecordPicker | None:
+        if self.sends_requests or self.cache:
+            return None
+        # The picker must not refer to this source, or only the garbage collector could free them.
+        return RecordPicker(self.shards, self._shard_offsets, copy.copy(self)._find_indexes)
 
     @lazy_property
     def _has_row_counts(self) -> bool:

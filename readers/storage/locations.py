@@ -131,10 +131,14 @@ class Location:
             data, stamp = self.read_range(start, len(memory), expected)
             memory[: len(data)] = np.frombuffer(data, np.uint8)
             return len(data), stamp
-        with self.translate_errors(), open(self.path, "rb") as file:
-            file.seek(start)
-            count = file.readinto(memory.data)
-            stamp = local.stamp_of(os.fstat(file.fileno()))
+        return self.read_local_ranges(memory, [start], [len(memory)], expected)
+
+    def read_local_ranges(
+        self, memory: Array, starts: Sequence[int], sizes: Sequence[int], expected: Stamp
+    ) -> tuple[int, Stamp]:
+        """Works like `read_into` for several ranges of a local file, which fill `memory` one after the other."""
+        with self.translate_errors():
+            count, stamp = local.read_ranges(self.path, memory.data, starts, sizes)
         self.check_unchanged(expected, stamp)
         return count, stamp
 

@@ -26,7 +26,7 @@ class _UnknownCategoryError(MismatchError):
 
 def rebuild(columns: Columns, categories: Mapping[NodeId, pa.Array]) -> pa.RecordBatch:
     """Returns the rows as a batch with the plan's schema. Ordered dictionaries use the given `categories`."""
-    arrays = [_build_array(columns, node, categories) for node in columns.plan.children[-1]]
+    arrays = [build_array(columns, node, categories) for node in columns.plan.children[-1]]
     return pa.RecordBatch.from_arrays(arrays, schema=columns.plan.schema)
 
 
@@ -83,8 +83,8 @@ def join(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
         return pa.concat_batches([cast_batch(batch, plan) for batch in batches])
 
 
-def _build_array(columns: Columns, node: Node, categories: Mapping[NodeId, pa.Array]) -> pa.Array:
-    children = [_build_array(columns, child, categories) for child in columns.plan.children.get(node.index, ())]
+def build_array(columns: Columns, node: Node, categories: Mapping[NodeId, pa.Array]) -> pa.Array:
+    children = [build_array(columns, child, categories) for child in columns.plan.children.get(node.index, ())]
     validity = _build_validity(columns, node)
     if node.type is Type.STRUCT:
         array = pa.Array.from_buffers(node.arrow, columns.entries(node), [validity], children=children)

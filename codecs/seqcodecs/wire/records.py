@@ -83,12 +83,13 @@ class Frames:
     next_frame_bytes: int  # The size of the incomplete frame that follows, or 0 if it is unknown.
 
 
-def split_frames(data: Array, *, last: bool) -> Frames:
+def split_frames(data: Array, *, last: bool, check_records: bool = True) -> Frames:
     """Finds and checks the frames in `data`.
 
     `last` means that no more data follows. Otherwise, an incomplete frame at the end is not consumed.
+    Without `check_records`, only the checksums of the lengths are checked.
     """
-    offsets, lengths, consumed_bytes, next_frame_bytes = _native.split(data, last)
+    offsets, lengths, consumed_bytes, next_frame_bytes = _native.split(data, last, check_records)
     return Frames(np.frombuffer(offsets, np.int64), np.frombuffer(lengths, np.int64), consumed_bytes, next_frame_bytes)
 
 

@@ -21,6 +21,22 @@ def stamp_of(status: os.stat_result) -> Stamp:
     return Stamp(status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}", _HOST)
 
 
+def read_ranges(path: str, memory: memoryview, starts: Iterable[int], sizes: Iterable[int]) -> tuple[int, Stamp]:
+    """Reads the ranges into `memory`. Returns how many bytes the file had for them, and its stamp afterwards."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        filled = 0
+        for start, size in zip(starts, sizes, strict=True):
+            stop = filled + size
+            # A read may return fewer bytes than the file has.
+            while filled < stop and (count := os.preadv(descriptor, [memory[filled:stop]], start)):
+                filled += count
+                start += count
+        return filled, stamp_of(os.fstat(descriptor))
+    finally:
+        os.close(descriptor)
+
+
 def sync(paths: Iterable[str]) -> None:
     """Waits until the files or folders are on the disk, where the file system can promise that."""
     for path in paths:
