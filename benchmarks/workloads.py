@@ -127,6 +127,17 @@ def grid(cache: Path, *, rows: int, columns: int, length: int) -> Path:
     return _store(cache / "tables" / f"grid-{rows}x{columns}x{length}", parts, row_groups=2)
 
 
+def uneven(cache: Path, *, tiny: int, large: int, row_groups: int) -> Path:
+    """Return the folder of one file with a list of doubles: `tiny` rows have one, and then `large` rows have 1 MB."""
+
+    def parts() -> Iterator[pa.Table]:
+        lengths = np.repeat([1, 125_000], [tiny, large])
+        values = pa.ListArray.from_arrays(_offsets(lengths), _normal(default_rng(SEED), lengths.sum()))
+        yield pa.table({"id": np.arange(len(lengths)), "values": values})
+
+    return _store(cache / "tables" / f"uneven-{tiny}-{large}-{row_groups}", parts(), row_groups=row_groups)
+
+
 def small_files(cache: Path, count: int) -> Path:
     """Return a folder of files that hold one row of clicks each."""
     parts = (whole.slice(row, 1) for whole in _parts(clicks, 1, count) for row in range(count))

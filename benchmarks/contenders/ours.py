@@ -57,6 +57,16 @@ def numpy_batches(source: str, folder: str, batch_size: int, float32: bool, shuf
     return Trial(lambda: drain(batches()), check)
 
 
+def bucketed(source: str, folder: str, batch_size: int, column: str) -> Trial:
+    batches = readers.load(folder).batches(batch_size, bucket_by=column)
+
+    def check() -> None:
+        wanted = values.expected(source, float32=False, nulls=True)
+        values.compare(values.from_batches(batches), wanted, ordered=False)
+
+    return Trial(lambda: drain(iter(batches)), check)
+
+
 _WINDOW = 8
 _STRIDES = {"windows": _WINDOW, "overlapping": 2}
 

@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 import readers
 from benchmarks.child import Trial
 
+CACHED_BATCHES = 8
+
 
 @dataclass(frozen=True)
 class Framework:
@@ -54,32 +56,52 @@ def steps_of(
     # JAX compiles again for each new shape, so it gets fixed shapes.
     pad = readers.Pad(sizes={"frames": (64, 64)}) if framework == "jax" else False
 
-    def inputs(epochs: int | None) -> Iterator[list[Any]]:
+    def inputs(epochs: int | None) -> Iterator[dict[str, Any]]:
         data = readers.load(folder, columns=["label", "frames"]).shuffle(0)
         batches = data.batches(batch_size, epochs=epochs, pad=pad, remainder="pad" if pad else "keep")
-        if feed == "host":
-            return ([using.copy(array) for array in _arrays(batch)] for batch in using.from_host(batches))
-        return map(_arrays, getattr(batches, f"to_{framework}")(device=using.device))
+        if feed == "cached":
+            return iter(batches.to_tensorflow().take(-1 if epochs else CACHED_BATCHES).cache().repeat(epochs))
+        if feed == "prefetched":
+            return iter(getattr(batches, f"to_{framework}")(device=using.device))
+        if gpu or framework == "jax":
+            return ({"arrays": list(map(using.copy, _arrays(batch)))} for batch in using.from_host(batches))
+        return iter(using.from_host(batches))
 
     # All samples share this iterator, so their times do not include filling the first shuffle buffer.
     endless = itertools.repeat(next(inputs(1))) if feed == "resident" else inputs(None)
+    totals = {"waiting": 0.0, "next_cpu": 0.0}
 
     def run() -> None:
-        for arrays in itertools.islice(endless, steps):
-            end = time.perf_counter() + seconds
-            using.squares(arrays[0])
+        totals.update(waiting=0, next_cpu=0)
+        for _ in range(steps):
+            cpu_start, start = time.thread_time(), time.perf_counter()
+            batch = next(endless)  # This also frees the previous batch.
+            totals["waiting"] += time.perf_counter() - start
+            totals["next_cpu"] += time.thread_time() - cpu_start
+            _hold_the_lock(seconds / 2)
+            end = time.perf_counter() + seconds / 2
+            using.squares(_arrays(batch)[0])
             time.sleep(max(0.0, end - time.perf_counter()))
 
     def check() -> None:
         values = pc.list_flatten(pc.list_flatten(pq.read_table(source, columns=["frames"])["frames"])).to_numpy()
-        found, wanted = sum(using.squares(arrays[0]) for arrays in inputs(1)), values @ values
+        found, wanted = sum(using.squares(_arrays(batch)[0]) for batch in inputs(1)), values @ values
         if not math.isclose(found, wanted, rel_tol=1e-3):
             raise ValueError(f"the squares of an epoch's frames add up to {found}, and those of the source to {wanted}")
 
-    return Trial(run, check)
+    return Trial(run, check, counts=totals.copy)
+
+
+def _hold_the_lock(seconds: float) -> None:
+    """Run Python for this much CPU time, as the forward pass of a model does."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        sum(range(500))
 
 
 def _arrays(batch: dict[str, Any]) -> list[Any]:
     """Return all arrays of a batch, starting with the values of `frames`."""
+    if "arrays" in batch:
+        return batch["arrays"]
     parts = [batch["frames"], *(value for key, value in batch.items() if key != "frames")]
     return [a for v in parts for a in ((v.flat_values, *v.nested_row_splits) if hasattr(v, "flat_values") else (v,))]

@@ -22,7 +22,8 @@ SEES_A_GPU = {
     "jax": "jax.default_backend() == 'gpu'",
 }
 ALONE = "one batch, again and again"
-FEEDS = {ALONE: "resident", "without prefetch": "host", "with prefetch": "prefetched"}
+HOST, PREFETCHED, CACHED = "without prefetch", "with prefetch", "Dataset.cache()"
+FEEDS = {ALONE: "resident", HOST: "host", PREFETCHED: "prefetched"}
 
 
 def run(settings: Settings) -> Iterator[Section]:
@@ -46,26 +47,29 @@ def _section(framework: str, gpu: bool, folder: Path, settings: Settings) -> Sec
     source, steps = settings.table("frames"), max(10, round(STEPS * min(settings.scale, 1)))
     options = {"source": source, "folder": folder, "framework": framework}
     options |= {"gpu": gpu, "batch_size": BATCH_SIZE, "steps": steps, "seconds": STEP_SECONDS}
+    feeds = FEEDS | ({CACHED: "cached"} if framework == "tensorflow" else {})
     contenders = [
         Contender(name, "training:steps_of", options | {"feed": feed}, process=framework)
-        for name, feed in FEEDS.items()
+        for name, feed in feeds.items()
     ]
     outcomes = measure(f"wait {framework}", contenders, settings)
-    figures = [
-        Figure(
-            f"waiting {name}, on {'a GPU' if gpu else 'the CPU'}",
-            [100 * (1 - ratio) for ratio in ratios(outcomes, ALONE, name, "wall")],
-            unit="%",
-            at_most=MAX_PERCENT if gpu and feed == "prefetched" else None,
-        )
-        for name, feed in FEEDS.items()
-        if name != ALONE
-    ]
+
+    def percent(name: str) -> list[float]:
+        return [100 * waiting / (steps * STEP_SECONDS + waiting) for waiting in outcomes[name].values("waiting")]
+
+    figures = []
+    for name in (HOST, PREFETCHED):
+        # Without prefetching, the loop itself copies a batch to a GPU, or to JAX. That has no goal.
+        goal = MAX_PERCENT if name == PREFETCHED or not (gpu or framework == "jax") else None
+        figures.append(Figure(f"waiting {name}", percent(name), "%", at_most=None if CACHED in feeds else goal))
+        if CACHED in feeds:
+            points = [ours - cached for ours, cached in zip(percent(name), percent(CACHED), strict=False)]
+            figures.append(Figure(f"waiting {name}, less that over {CACHED}", points, "%", at_most=goal))
+        figures.append(Figure(f"time of the loop {name}, relative to one batch", ratios(outcomes, name, ALONE, "wall")))
     method = (
-        f"{steps} steps of {framework} on shuffled float32 batches of {BATCH_SIZE}. A step reduces its batch on the"
-        f" device, and sleeps out the rest of {STEP_SECONDS * 1000:g} ms."
-        " Waiting is the wall time that fresh batches add."
+        f"{steps} steps of {framework} on shuffled float32 batches of {BATCH_SIZE}, on {'a GPU' if gpu else 'the CPU'}."
+        f" A step of {STEP_SECONDS * 1000:g} ms holds Python's lock for its first half. Then it reduces its batch on"
+        " the device, and sleeps. Waiting is the wall time in next(), and next_cpu is the loop's own CPU time there."
     )
-    if not gpu:
-        method += f" NO GPU WAS FOUND: this ran on the CPU, and says nothing of the goal of {MAX_PERCENT}% on a GPU."
-    return Section("wait", f"frames in {framework}", method, outcomes, figures)
+    columns = ("cpu", "wall", "waiting", "next_cpu")
+    return Section("wait", f"frames in {framework}", method, outcomes, figures, columns)

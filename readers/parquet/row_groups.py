@@ -20,6 +20,7 @@ from readers.parquet.footers import (
     range_indexes,
     translate_parquet_errors,
 )
+from readers.parquet.large_rows import min_decoded_bytes, read_carefully
 from readers.storage import partitions
 from readers.storage.files import ByteRange, Prefetcher, ReadPlan, check_local_file
 from readers.storage.stores.client import Stamp
@@ -235,7 +236,6 @@ class RowGroupReader:
     ) -> Iterator[pa.RecordBatch]:
         """Yields pyarrow's batches for the range's row groups, from the start of the first group."""
         file = row_range.file
-        groups = [metadata.row_group(i) for i in row_range.groups]
         is_local = file.location.is_local
         # Unless pre_buffer is off and buffer_size is set, pyarrow holds whole row groups in memory. But a remote store
         # is faster with few, large requests.
@@ -252,13 +252,9 @@ class RowGroupReader:
         stored = parquet.schema_arrow
         leaves = leaf_indices(stored, self._plan.schema.names)
 
-        # Decoded rows are at least as large as the footer says, which gives a limit for the first batch.
-        column_fraction = len(leaves) / max(metadata.num_columns, 1)
-        row_bytes = max(group.total_byte_size * column_fraction / max(group.num_rows, 1) for group in groups)
         if file != self._last_file:
             self._batch_rows = min(self._batch_rows, _MAX_BATCH_ROWS_IN_NEW_FILE)
             self._last_file = file
-        self._batch_rows = int(max(1, min(self._batch_rows, 2 * self._batch_bytes // max(row_bytes, 1))))
 
         # pyarrow cannot put the dictionaries of two row groups into one nested array, so read one group at a time.
         has_dictionary = "dictionary" in str(stored.types)
@@ -268,12 +264,22 @@ class RowGroupReader:
         use_threads = self._use_threads and (is_local or threading.current_thread() is not threading.main_thread())
         row = row_range.first_row
         for group_indices in reads:
-            for batch in parquet.reader.iter_batches(self._batch_rows, group_indices, leaves, use_threads):
+            groups = [metadata.row_group(i) for i in group_indices]
+            group_rows = [group.num_rows for group in groups]
+            group_bytes = [min_decoded_bytes(group, leaves) for group in groups]
+            # The sizes in the footer give a limit for the first batch.
+            row_bytes = max(size / max(rows, 1) for size, rows in zip(group_bytes, group_rows, strict=True))
+            self._batch_rows = int(max(1, min(self._batch_rows, 2 * self._batch_bytes // max(row_bytes, 1))))
+            if has_dictionary:  # Each small piece would have a copy of the whole dictionary, so there are no pieces.
+                group_bytes = [0]
+            batches = parquet.reader.iter_batches(self._batch_rows, group_indices, leaves, use_threads)
+            for batch in read_carefully(
+                parquet.reader, batches, group_rows, group_bytes, lambda: self._batch_rows, self._batch_bytes
+            ):
                 for name, values in pandas_indexes.items():
                     batch = batch.append_column(name, pa.array(values[row] + values.step * np.arange(len(batch))))
                 row += len(batch)
                 yield batch
-                parquet.reader.set_batch_size(self._batch_rows)
 
     def _add_partition_columns(self, batch: pa.RecordBatch, file: ParquetFile) -> pa.RecordBatch:
         """Adds the file's partition keys as columns. A column in the file takes precedence over a key of its name."""
