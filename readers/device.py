@@ -1,5 +1,6 @@
 """Copies batches to a device for the Torch and JAX adapters: packs arrays into a few buffers, and prefetches."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -91,10 +92,21 @@ def prefetch_batches(batches: Generator[Batch, None, None], move: Callable[[Batc
 
     `move` is called for one batch at a time, in order, and always on the same thread.
     """
+    # JAX and Torch release the GIL to free an array. The user's loop would then wait for the thread that it has just
+    # woken. So that thread keeps each batch until the user has taken the next one, and frees it.
+    in_use: deque[T] = deque(maxlen=PREFETCH_BATCHES + 1)
+
+    def move_and_keep(batch: Batch) -> T:
+        moved = move(batch)
+        in_use.append(moved)
+        return moved
+
     try:
         with ThreadGroup() as thread_group:
-            yield from thread_group.run((partial(move, batch) for batch in batches), threads=1, ahead=PREFETCH_BATCHES)
+            work_items = (partial(move_and_keep, batch) for batch in batches)
+            yield from thread_group.run(work_items, threads=1, ahead=PREFETCH_BATCHES)
     finally:
+        in_use.clear()
         # `close` raises ValueError if the thread is still inside the generator, waiting for a slow read. In that case
         # the thread drops the generator when it ends.
         with suppress(ValueError):

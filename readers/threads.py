@@ -211,17 +211,20 @@ class _Stage(Generic[T]):
         self._pid = scope.pid
         self._work_items: Iterator[Callable[[], T]] = iter(work_items)
         self._order_lock = threading.Lock()
-        self._free_slots = threading.Semaphore(ahead)  # A work item takes a slot until its result is consumed.
+        # A work item takes a slot until its result is consumed. A queue costs the consumer less than a Semaphore.
+        self._free_slots: SimpleQueue[None] = SimpleQueue()
+        for _ in range(ahead):
+            self._free_slots.put(None)
         self._results: SimpleQueue[Future[T] | None] = SimpleQueue()
         self._stopped = False
         self.threads = [scope.thread(self._work) for _ in range(threads)]
 
     def _work(self) -> None:
         while True:
-            self._free_slots.acquire()
+            self._free_slots.get()
             if self._stopped or not self._run_next():
                 break
-        self._free_slots.release()  # Wakes the next thread, so that it also finds that the work has ended.
+        self._free_slots.put(None)  # Wakes the next thread, so that it also finds that the work has ended.
 
     def _run_next(self) -> bool:
         """Runs the next work item. Returns False if it failed, or if there are no more."""
@@ -248,11 +251,11 @@ class _Stage(Generic[T]):
             return result.result()  # After the last work item, this raises the StopIteration of their iterator.
         finally:
             del result  # Otherwise an exception's traceback would keep the future in a reference cycle.
-            self._free_slots.release()
+            self._free_slots.put(None)
 
     def stop(self) -> None:
         self._stopped = True
-        self._free_slots.release()
+        self._free_slots.put(None)
         self._results.put(None)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from readers.batching.assemble import Batch
+from readers.batching.assemble import Batch, cut_batches
 from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.device import Packing, convert_arrays, pack, plan_packing, prefetch_batches
@@ -96,7 +96,7 @@ class TorchBatches(torch.utils.data.IterableDataset):
                 iterate_batches(config, worker.id, worker.num_workers), partial(_copy_packed, device="cpu")
             )
         if device is None:
-            return _convert_batches(iterate_batches(config), partial(map, torch.from_numpy))
+            return iterate_batches(config, cut_batches=_cut_tensors)
         if device.type in ("cuda", "cpu"):
             return _prefetch_to_device(config, device)
         return _convert_batches(iterate_batches(config), partial(_copy_packed, device=device))
@@ -117,6 +117,11 @@ def _find_device(name: Any) -> torch.device | None:
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise Error(f'there is no device {device}: Torch sees {count} GPU(s). device="auto" takes one if there is one')
     return device
+
+
+def _cut_tensors(*arguments: Any) -> list[Batch]:
+    """Works like `cut_batches`, and wraps the arrays as tensors. So the user's loop does not have to wait for that."""
+    return [convert_arrays(batch, partial(map, torch.from_numpy), TorchRagged) for batch in cut_batches(*arguments)]
 
 
 def _convert_batches(batches: BatchStream, convert: Callable[[list[Array]], Iterable[torch.Tensor]]) -> BatchStream:

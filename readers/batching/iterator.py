@@ -96,10 +96,12 @@ class _Bucket(NamedTuple):
     first_step: int
 
 
-def iterate_batches(config: BatchConfig, worker: int = 0, workers: int = 1) -> Generator[Batch, None, None]:
+def iterate_batches(
+    config: BatchConfig, worker: int = 0, workers: int = 1, *, cut_batches: Cutter = cut_batches
+) -> Generator[Batch, None, None]:
     """Yields the batches `[worker::workers]`, counted from `config.start`. Closing the generator stops its threads."""
     pid = os.getpid()
-    for batches in iterate_batch_groups(config, worker, workers):
+    for batches in iterate_batch_groups(config, worker, workers, cut_batches=cut_batches):
         # Each batch is removed from the list, so that it is freed as soon as the user drops it.
         batches.reverse()
         while batches:
