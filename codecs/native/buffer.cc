@@ -24,6 +24,8 @@ constexpr size_t kMinPooledBytes = size_t{16} << 10;
 struct {
   std::mutex lock;
   void* free[64] = {};
+  uint64_t last_used[64] = {};  // The value of `clock` when an allocation of each size was last released.
+  uint64_t clock = 0;
   size_t bytes = 0;
 } pool;
 
@@ -49,20 +51,38 @@ uint8_t* allocate(size_t capacity) {
   return static_cast<uint8_t*>(memory);
 }
 
-void release(uint8_t* memory, size_t capacity) {
-  if (capacity >= kMinPooledBytes) {
-    std::unique_lock<std::mutex> locked(pool.lock, std::try_to_lock);
-    if (locked && pool.bytes + capacity <= kMaxPoolBytes) {
-      pool.bytes += capacity;
-      store(memory, std::exchange(pool.free[__builtin_ctzll(capacity)], memory));
-      return;
-    }
-  }
+void return_to_system(void* memory, size_t capacity) {
   if (capacity >= kMinPooledBytes && capacity >= kHugePageBytes) {
     munmap(memory, capacity);
   } else {
     std::free(memory);
   }
+}
+
+// If the pool is full, the sizes that were used longest ago make room. Otherwise the buffers of an earlier job, which
+// nothing asks for again, could fill the pool for good.
+void release(uint8_t* memory, size_t capacity) {
+  while (capacity >= kMinPooledBytes && capacity <= kMaxPoolBytes) {
+    std::unique_lock<std::mutex> locked(pool.lock, std::try_to_lock);
+    if (!locked) break;
+    const int size = __builtin_ctzll(capacity);
+    pool.last_used[size] = ++pool.clock;
+    if (pool.bytes + capacity <= kMaxPoolBytes) {
+      pool.bytes += capacity;
+      store(memory, std::exchange(pool.free[size], memory));
+      return;
+    }
+    int oldest = size;
+    for (int other = 0; other < 64; ++other) {
+      if (pool.free[other] && pool.last_used[other] < pool.last_used[oldest]) oldest = other;
+    }
+    if (oldest == size) break;
+    void* evicted = std::exchange(pool.free[oldest], load<void*>(pool.free[oldest]));
+    pool.bytes -= size_t{1} << oldest;
+    locked.unlock();
+    return_to_system(evicted, size_t{1} << oldest);
+  }
+  return_to_system(memory, capacity);
 }
 
 }  // namespace
