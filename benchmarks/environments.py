@@ -6,6 +6,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.settings import CHECKOUT
+
 JAR = "com.linkedin.sparktfrecord:spark-tfrecord_2.12:0.7.0"
 
 
@@ -22,8 +24,8 @@ class Environment:
 # tfx-bsl brings its own TensorFlow, protobuf and Beam. Beam's checksums are only fast with google-crc32c.
 TFX = Environment("tfx-bsl", ("tfx-bsl==1.21.0", "google-crc32c"))
 TFRECORD = Environment("tfrecord", ("tfrecord==1.14.6", "pyarrow"))
-# seqrecords also runs in this environment, from the checkout, so its dependencies are included.
-SPARK_3_5 = Environment("spark-3.5", ("pyspark==3.5.*", "pandas", "pyarrow", "numpy", "isal", "tqdm"))
+# seqrecords also runs in this environment, from the checkout.
+SPARK_3_5 = Environment("spark-3.5", ("pyspark==3.5.*", "pandas", f"--editable={CHECKOUT}"))
 
 
 def interpreter(environment: Environment, cache: Path) -> Path:

@@ -23,6 +23,7 @@ from ..job.options import make_options
 from ..reporting import print_nothing_written, print_summary
 from ..tasks.run import write_tables
 from . import outcomes
+from .batch_size import join_small_batches, small_arrow_batches
 from .bootstrap import Deployment
 from .outcomes import TaskRunner
 from .shipping import for_workers, ship
@@ -63,7 +64,7 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
     results = df.mapInArrow(write_task, outcomes.SCHEMA)
 
     def collect(_: list[Receipt]) -> list[Receipt]:
-        with outcomes.unwrap_errors():
+        with outcomes.unwrap_errors(), small_arrow_batches(df.sparkSession, transaction.job.source_plan):
             return outcomes.to_receipts([row[0] for row in results.collect()])
 
     # A DataFrame may produce different rows next time, so a later run cannot resume this one.
@@ -86,7 +87,8 @@ def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Receipt:
 
 
 def _write_task(runner: TaskRunner, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    yield outcomes.as_batch(runner.run(lambda: [write_partition(runner.job, receive_batches(batches, names))]))
+    received = receive_batches(join_small_batches(batches), names)
+    yield outcomes.as_batch(runner.run(lambda: [write_partition(runner.job, received)]))
 
 
 def _sample_batches(df: Any, deployment: Deployment, names: list[str], schema: pa.Schema) -> Iterator[pa.RecordBatch]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.ops.ragged.row_partition import RowPartition, _row_partition_factory_key
 
 from readers.batching.batch_spec import BatchSpec, SupervisedKeys
 from readers.tensorflow.tensors import assemble
@@ -82,6 +83,6 @@ class _EagerIterator(OwnedIterator):
                 continue
             for index, splits in zip(reversed(lists), reversed(nested_splits), strict=True):
                 if index not in partitions:
-                    partitions[index] = tf.experimental.RowPartition.from_row_splits(splits, validate=False)
+                    partitions[index] = RowPartition(splits, internal=_row_partition_factory_key)
                 values = tf.RaggedTensor(values, partitions[index], internal=True)
             batch[key] = values

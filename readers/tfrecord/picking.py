@@ -83,7 +83,7 @@ class RecordPicker:
         if memory is None:
             return None
         found = split_frames(memory, last=True)
-        if found.lengths.tolist() != [size - FRAME_BYTES for size in sizes]:
+        if found.lengths.tolist() != [size - FRAME_BYTES for size in sizes] or min(sizes) < FRAME_BYTES:
             return None
         return Chunk(memory, found, 0).records()
 
@@ -99,11 +99,16 @@ class RecordPicker:
     def _find_frames(self, position: int, blocks: _ShardBlocks, block: int) -> memoryview | None:
         """Returns where each frame of a block starts in it, followed by the block's size."""
         size = blocks.bytes[block + 1] - blocks.bytes[block]
-        memory = self._read(position, blocks.stamp, [blocks.bytes[block]], [size]) if size <= _MAX_BLOCK_BYTES else None
+        rows = blocks.rows[block + 1] - blocks.rows[block]
+        if size > _MAX_BLOCK_BYTES:
+            return None
+        if rows == 1:
+            return np.array([0, size]).data
+        memory = self._read(position, blocks.stamp, [blocks.bytes[block]], [size])
         if memory is None:
             return None
         found = split_frames(memory, last=True, check_records=False)
-        if len(found.lengths) != blocks.rows[block + 1] - blocks.rows[block] or found.lengths.min() < 0:
+        if len(found.lengths) != rows or found.lengths.min() < 0:
             return None
         frames = np.empty(len(found.offsets) + 1, np.int32)
         frames[:-1], frames[-1] = found.offsets, size

@@ -11,6 +11,7 @@ from benchmarks.settings import Settings
 from benchmarks.suites.engines.spark import CORES, WARMUPS
 
 AS_FAST_AS_THE_JAR = 4
+WRITE_AS_FAST_AS_THE_JAR = 1.2
 JAR = "spark-tfrecord jar"
 METHOD = (
     f"Parquet to float32 records in one Spark, local[{CORES}]. "
@@ -31,7 +32,7 @@ def run(settings: Settings) -> Iterator[Section]:
         engine, write = (ratios(outcomes, JAR, name, "wall") for name in ("ours, --engine spark", "ours, spark.write"))
         figures = [
             Figure("--engine spark, as fast as the jar", engine, at_least=AS_FAST_AS_THE_JAR, headline=True),
-            Figure("spark.write, as fast as the jar", write, headline=True),
+            Figure("spark.write, as fast as the jar", write, at_least=WRITE_AS_FAST_AS_THE_JAR, headline=True),
         ]
         yield Section("jar", workload, METHOD, outcomes, figures, ("wall",))
 

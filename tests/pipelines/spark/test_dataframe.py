@@ -49,6 +49,33 @@ def test_each_row_is_computed_once_and_keeps_its_order(spark, tmp_path):
     assert [row["id"] for row in readers.load(tmp_path / "out")] == list(range(20))
 
 
+@pytest.mark.parametrize(("chosen", "largest"), [(None, 256), ("700", 700)])
+def test_nested_lists_come_in_small_batches_and_the_session_keeps_its_setting(spark, tmp_path, chosen, largest):
+    setting = "spark.sql.execution.arrow.maxRecordsPerBatch"
+
+    def add_sizes(batches):
+        return (batch.append_column("size", pa.array([len(batch)] * len(batch))) for batch in batches)
+
+    frame = numbers(spark, stop=1000, partitions=1).mapInArrow(add_sizes, "id long, size long")
+    if chosen:
+        spark.conf.set(setting, chosen)
+    try:
+        write(frame.selectExpr("*", "array(array(id)) AS x"), tmp_path / "out")
+        assert spark.conf.get(setting, None) == chosen
+        with pytest.raises(Error, match="partition 0, row 900"):
+            write(
+                frame.selectExpr("array(IF(id = 900, array(id), array(id, id))) AS x"),
+                tmp_path / "no",
+                shape={"x": (1, 2)},
+            )
+        assert spark.conf.get(setting, None) == chosen
+    finally:
+        spark.conf.unset(setting)
+    rows = rows_in(tmp_path / "out")
+    assert [row["x"] for row in rows] == [[[i]] for i in range(1000)]
+    assert max(row["size"] for row in rows) == largest
+
+
 def test_columns_shards_and_compression(spark, tmp_path):
     frame = numbers(spark).selectExpr("id", "struct(id AS a, 1 AS b) AS s", "make_ym_interval(1) AS unwanted")
     spec = write(frame, tmp_path / "out", columns=["s.a", "id"], shards=5, compression="gzip")

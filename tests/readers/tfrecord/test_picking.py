@@ -90,6 +90,12 @@ def test_a_block_is_read_once_and_then_only_its_records(folder, sizes_read):
     assert pickle.loads(pickle.dumps(data))[8] == ROWS[8]
 
 
+def test_a_record_that_fills_its_block_is_read_once(tmp_path, sizes_read):
+    pipelines.to_records(pa.table({"x": [b"a" * 1_000_000, b"b" * 1_000_000]}), tmp_path, quiet=True)
+    assert readers.load(tmp_path)[1] == {"x": b"b" * 1_000_000}
+    assert len(sizes_read) == 1
+
+
 def test_the_oldest_frames_are_forgotten(folder, sizes_read, monkeypatch):
     monkeypatch.setattr(picking, "_MAX_REMEMBERED_BYTES", 4000)  # Enough for one block.
     data = readers.load(folder)
