@@ -15,6 +15,8 @@ COLUMNS = {
     "cpu": ("CPU s", ".3f"),
     "wall": ("wall s", ".3f"),
     "peak_mb": ("peak MB", ".0f"),
+    "waiting": ("next s", ".4f"),
+    "next_cpu": ("its CPU", ".4f"),
     "requests": ("requests", ".0f"),
     "round_trips": ("in a row", ".0f"),
 }

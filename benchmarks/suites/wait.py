@@ -69,7 +69,7 @@ def _section(framework: str, gpu: bool, folder: Path, settings: Settings) -> Sec
     method = (
         f"{steps} steps of {framework} on shuffled float32 batches of {BATCH_SIZE}, on {'a GPU' if gpu else 'the CPU'}."
         f" A step of {STEP_SECONDS * 1000:g} ms holds Python's lock for its first half. Then it reduces its batch on"
-        " the device, and sleeps. Waiting is the wall time in next(), and next_cpu is the loop's own CPU time there."
+        " the device, and sleeps. Waiting is the wall time in next(). The CPU time there is that of the loop alone."
     )
     columns = ("cpu", "wall", "waiting", "next_cpu")
     return Section("wait", f"frames in {framework}", method, outcomes, figures, columns)

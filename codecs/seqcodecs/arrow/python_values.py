@@ -1,6 +1,7 @@
 """Converts Columns to the Python values that pyarrow's `to_pylist` gives. For a few rows, this is much faster."""
 
 from collections.abc import Callable, Mapping
+from datetime import datetime, timedelta
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -14,6 +15,7 @@ from seqcodecs.plan import Node, NodeId, Plan
 _Converter = Callable[[Columns], list[Any]]  # Returns all entries of one node.
 
 _NUMBERS = (pa.bool_(), pa.float32(), pa.float64())
+_TIME_UNITS = {"s": timedelta(seconds=1), "ms": timedelta(milliseconds=1), "us": timedelta(microseconds=1)}
 
 
 def make_row_converter(plan: Plan, categories: Mapping[NodeId, pa.Array]) -> Callable[[Columns], dict[str, Any]]:
@@ -34,6 +36,8 @@ def _make_converter(plan: Plan, node: Node, categories: Mapping[NodeId, pa.Array
         convert = partial(_numbers, index)
     elif type_ in (pa.string(), pa.large_string()):
         convert = partial(_strings, index)
+    elif isinstance(type_, pa.TimestampType) and type_.tz in (None, "UTC") and type_.unit in _TIME_UNITS:
+        convert = partial(_timestamps, index, pa.scalar(0, type_).as_py(), _TIME_UNITS[type_.unit])
     elif isinstance(type_, pa.MapType):
         keys, items = (_make_converter(plan, child, categories) for child in plan.children[children[0].index])
         convert = partial(_lists, index, lambda columns: list(zip(keys(columns), items(columns), strict=True)))
@@ -51,7 +55,7 @@ def _make_converter(plan: Plan, node: Node, categories: Mapping[NodeId, pa.Array
             return convert(columns)
         if not node.field.nullable:
             return through_arrow(columns)
-        entries = convert(columns)
+        entries: list[Any] = convert(columns)
         for position in nulls.nonzero()[0].tolist():
             entries[position] = None
         return entries
@@ -61,6 +65,10 @@ def _make_converter(plan: Plan, node: Node, categories: Mapping[NodeId, pa.Array
 
 def _numbers(index: int, columns: Columns) -> list[Any]:
     return columns.nodes[index].values.tolist()
+
+
+def _timestamps(index: int, epoch: datetime, unit: timedelta, columns: Columns) -> list[datetime]:
+    return [epoch + value * unit for value in columns.nodes[index].values.tolist()]
 
 
 def _strings(index: int, columns: Columns) -> list[str]:

@@ -60,6 +60,17 @@ def test_a_row_of_any_table_has_the_values_that_pyarrow_gives(table):
             assert outcome(lambda i=i: data[i]) == outcome(lambda i=i: data[i : i + 1].to_arrow().to_pylist()[0])
 
 
+@pytest.mark.parametrize("zone", [None, "UTC", "Europe/Berlin"])
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+def test_timestamps_are_those_of_pyarrow(tmp_path, unit, zone):
+    table = pa.table({"at": pa.array([[-1, None, 1_720_000_000], [2**62]], pa.list_(pa.timestamp(unit, zone)))})
+    pipelines.to_records(table, tmp_path, quiet=True)
+    data = readers.load(tmp_path)
+    assert data[0] == table[:1].to_pylist()[0]
+    for i in range(2):
+        assert outcome(lambda i=i: data[i]) == outcome(lambda i=i: table[i : i + 1].to_pylist()[0])
+
+
 @pytest.mark.parametrize(
     "shape",
     [
