@@ -18,7 +18,9 @@ MAX_WORKERS = 1024
 # The positions in `Loops.counters`. Each worker has its own counter after these: 1 + the last epoch that it finished.
 _EPOCH = 0
 _FIRST_EPOCH_DONE = 1  # 1 + the epoch of the first loop that was finished, or 0.
-_WORKERS = 2
+_WAS_CHOSEN = 2  # Whether `set_epoch` has been called.
+_CHOSEN_HAS_BEGUN = 3  # Whether a loop has begun since then.
+_WORKERS = 4
 
 
 @dataclass(eq=False)
@@ -40,7 +42,11 @@ class Loops:
 
     def set_epoch(self, epoch: int) -> None:
         self._require_one_epoch("set_epoch")
-        self.counters[_EPOCH] = require_int("the epoch", epoch, 0)
+        epoch, last_epoch = require_int("the epoch", epoch, 0), int(self.counters[_EPOCH])
+        if self.counters[_CHOSEN_HAS_BEGUN] and epoch != last_epoch:  # `start` was for that loop, even if it broke off.
+            self.counters[_FIRST_EPOCH_DONE] = self.counters[_FIRST_EPOCH_DONE] or last_epoch + 1
+        self.counters[_EPOCH] = epoch
+        self.counters[_WAS_CHOSEN] = True
         self.counters[_WORKERS:] = 0
 
     def next_loop(self) -> tuple[int, bool]:
@@ -76,6 +82,7 @@ class Loops:
         epoch, is_first = self.next_loop()
         config = self.config_for(epoch, is_first)
         self.counters[_WORKERS + worker] = 0
+        self.counters[_CHOSEN_HAS_BEGUN] = self.counters[_WAS_CHOSEN]
         steps = None if config.stop is None else len(range(config.start + worker, config.stop, workers))
         taken = 0
         with closing(open_loop(config)) as batches:

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 Operation = Ordering | Map
 
-_STREAM_BYTES = 8 << 20
+_STREAM_BYTES = 16 << 20
 
 
 class Segment(NamedTuple):
@@ -177,12 +177,14 @@ class Chain:
             else:
                 yield from map(process, rows_read)
 
-    def _limit_size(self, stream: Iterator[Rows]) -> Iterator[Rows]:
-        """Cuts rows that grow when they are decoded, as overlapping windows do. Leaves out empty results."""
-        row_bytes = self.source.expanded_row_bytes
+    def _limit_size(self, stream: Iterable[Rows]) -> Iterator[Rows]:
+        """Halves rows that grow when they are decoded, as overlapping windows do. Leaves out empty results."""
         for rows in filter(len, stream):
-            step = max(int(_STREAM_BYTES // row_bytes), 1) if row_bytes else len(rows)
-            yield from (rows[start : start + step] for start in range(0, len(rows), step))
+            size = max(rows.size_in_bytes(), len(rows) * self.source.expanded_row_bytes) if rows.is_composite else 0
+            if size > _STREAM_BYTES and (half := len(rows) // 2):
+                yield from self._limit_size([rows[:half], rows[half:]])
+            else:
+                yield rows
 
     def _narrowed(self) -> tuple[Source, list[Ordering]]:
         """Returns a source and an ordering that give the same rows. After slices alone, the source may be smaller."""

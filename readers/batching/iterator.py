@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from readers.batching.chain import Chain, Segment
 from readers.batching.draws import Draws
 from readers.batching.read_ahead import SizedRebatcher, decoding_threads
 from readers.batching.schedule import Schedule
-from readers.batching.timeline import BUCKET_STEPS, Timeline
+from readers.batching.timeline import BUCKET_STEPS, Timeline, bridge_gaps
 from readers.sources.base import Rebatcher, Rows
 from readers.threads import ThreadGroup, require_same_process
 from seqcodecs import Error, Spec
@@ -160,15 +160,15 @@ def _make_work_items(
         steps_of_rows = partial(_steps_of_rows, config, bucket_view, epoch) if bucket_view else None
         return timeline.segments(epoch, schedule.first_row(start_step), schedule.rows, steps_of_rows)
 
-    first_segments = cache(partial(segments_of, first_epoch, first_step))  # Finding these may read rows.
+    first_segments = bridge_gaps(segments_of(first_epoch, first_step), timeline.bucket_rows if bucket_view else 0)
 
     def segments() -> Iterator[Segment]:
-        yield from first_segments()
+        yield from first_segments.covering
         if config.schedule.rows:
             for epoch, start_step in itertools.islice(epoch_starts(), 1, None):
                 yield from segments_of(epoch, start_step)
 
-    rebatcher = SizedRebatcher(config.chain.read(segments, thread_group))
+    rebatcher = SizedRebatcher(first_segments.without_gaps(config.chain.read(segments, thread_group)))
 
     def work_items() -> Iterator[_WorkItem]:
         for epoch, step in epoch_starts():
@@ -194,7 +194,7 @@ def _max_steps(config: BatchConfig) -> int:
     """Returns how many steps a work item may have if its rows are small."""
     if config.bucket_by is not None:
         return BUCKET_STEPS
-    # The size of windows, and that of a function's results, is known only as an estimate.
+    # The size of a function's results is known only as an estimate.
     maps = config.chain.maps
     rows = _max_bytes(config) / max(config.chain.source.expanded_row_bytes, maps[-1].row_bytes if maps else 0, 1)
     if maps:
@@ -255,8 +255,10 @@ def _steps_of_rows(
 ) -> Array:
     """Reads the rows of a group of buckets, and returns which of its steps uses each row."""
     chain = config.chain
+    bridged = bridge_gaps(segments, config.timeline.bucket_rows)
     with ThreadGroup() as thread_group:
-        rows = Rows.join(Rebatcher(chain.read(partial(iter, segments), thread_group)).take(int(batch_sizes.sum())))
+        stream = bridged.without_gaps(chain.read(partial(iter, bridged.covering), thread_group))
+        rows = Rows.join(Rebatcher(stream).take(int(batch_sizes.sum())))
     steps = np.repeat(np.arange(len(batch_sizes)), batch_sizes)
     valid = rows.valid_mask()
     used = np.arange(len(rows)) if valid is None else valid.nonzero()[0]  # A damaged record stays in its step.

@@ -71,10 +71,14 @@ class SizedRebatcher:
             taken = int(min(count, len(rows), max_bytes / self._row_bytes))
             if not taken:
                 break
+            taken_bytes = taken * self._row_bytes
+            if rows.is_composite:  # The mean can be far off for windows, because all those of a large row are large.
+                while (taken_bytes := rows[:taken].size_in_bytes()) > 2 * max_bytes and taken > 1:
+                    taken //= 2
             chunks.append(rows[:taken] if taken < len(rows) else rows)
             self._leftover = rows[taken:] if taken < len(rows) else None
             count -= taken
-            max_bytes = max(max_bytes - taken * self._row_bytes, 0)
+            max_bytes = max(max_bytes - taken_bytes, 0)
         return chunks
 
 

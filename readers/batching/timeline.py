@@ -14,6 +14,7 @@ import numpy as np
 from readers.batching.chain import Segment
 from readers.batching.order import WorkerShare
 from readers.batching.schedule import Schedule, make_schedule
+from readers.sources.base import Rows
 from seqcodecs.columns import Array
 
 BUCKET_STEPS = 32
@@ -64,6 +65,11 @@ class Timeline:
     @cached_property
     def _first_schedule(self) -> Schedule:
         return self.phases[-1].schedule(self._pools[-1], self.worker) if self.phases else self.schedule
+
+    @property
+    def bucket_rows(self) -> int:
+        """The most rows that an earlier phase has sorted together, if it had `bucket_by`."""
+        return BUCKET_STEPS * max((phase.size for phase in self.phases[:-1]), default=0)
 
     def schedule_of(self, epoch: int) -> Schedule:
         return self._first_schedule if epoch == self.first_epoch else self.schedule
@@ -148,3 +154,39 @@ class _Tracer:
             steps = group_start + self.steps_of_rows(segments, np.diff(edges), group_start)
             self.leftovers[level, worker] = edges[0] + np.flatnonzero(steps >= self.timeline.phases[level].steps)
         return self.leftovers[level, worker]
+
+
+class BridgedSegments(NamedTuple):
+    """Long segments that cover many short ones, and the gaps between those."""
+
+    covering: list[Segment]
+    gap_edges: Array  # The start and the stop of each gap, as positions among the rows of `covering`.
+
+    def without_gaps(self, stream: Iterator[Rows]) -> Iterator[Rows]:
+        """Leaves the gaps out of a stream that begins with the rows of `covering`."""
+        position = 0
+        while len(self.gap_edges) and position < self.gap_edges[-1]:
+            rows = next(stream)
+            edges_passed = np.searchsorted(self.gap_edges, position + np.arange(len(rows)), "right")
+            position += len(rows)
+            yield rows[np.flatnonzero(edges_passed % 2 == 0)]
+        yield from stream
+
+
+def bridge_gaps(segments: list[Segment], max_gap: int) -> BridgedSegments:
+    """Merges the segments of a share that are at most `max_gap` rows apart. They must be of one epoch.
+
+    With `bucket_by`, unused rows lie between used ones. To read each by itself would read its block again each time.
+    """
+    covering: list[Segment] = []
+    gap_edges = []
+    position = 0
+    for segment in segments:
+        if covering and covering[-1].share == segment.share and (gap := segment.start - covering[-1].stop) <= max_gap:
+            covering[-1] = covering[-1]._replace(stop=segment.stop)
+            gap_edges += [position, position + gap]
+            position += gap
+        else:
+            covering.append(segment)
+        position += segment.stop - segment.start
+    return BridgedSegments(covering, np.array(gap_edges, np.int64))

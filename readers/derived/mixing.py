@@ -17,12 +17,16 @@ from readers.derived.turns import MAX_SOURCES, Turns
 from readers.sources.base import Rebatcher, Rows, merge_adjacent_spans
 from readers.tfrecord.shards import DamagePolicy
 from readers.threads import ThreadGroup, lazy_property
-from seqcodecs.columns import Array
+from seqcodecs.columns import Array, offsets_of
 from seqcodecs.errors import UsageError
 
+_MAX_ROWS = 10**15
 _CHUNK_BYTES = 8 << 20
 _MAX_SEGMENTS_AHEAD = 256
 _MAX_RANGES_AHEAD = 4096
+# The blocks are hashed for resume states, so these two values must never change.
+_MIN_BLOCK_ROWS = 4096
+_MAX_BLOCKS = 1 << 16
 
 
 def mix_chains(chains: Sequence[Chain], weights: Sequence[float] | None, rows: int | None) -> Chain:
@@ -33,6 +37,8 @@ def mix_chains(chains: Sequence[Chain], weights: Sequence[float] | None, rows: i
             raise UsageError(f"source {i} of the mix is a share; shard the mix instead: readers.mix([...]).shard(...)")
         if not chain.rows:
             raise UsageError(f"source {i} of the mix has no rows; leave it out")
+    if rows and rows > _MAX_ROWS:
+        raise UsageError(f"a mix has at most {_MAX_ROWS:,} rows in an epoch; for more, use batches(..., epochs=None)")
     lengths = [chain.rows for chain in chains]
     turns = Turns(lengths if weights is None else _check_weights(weights, len(chains)))
     source = Mix(tuple(chains), turns, rows or sum(lengths))
@@ -52,7 +58,7 @@ def _check_weights(weights: Sequence[float], count: int) -> list[float]:
 class Mix(MixDecoder):
     """The turns are the same in each epoch. A row's number is its position, plus `rows` for each earlier epoch.
 
-    `scan` gives the first epoch, as one block.
+    `scan` gives the first epoch. Its blocks are equal ranges of rows, so that a list of rows can skip most of them.
     """
 
     chains: tuple[Chain, ...]
@@ -77,13 +83,14 @@ class Mix(MixDecoder):
         ]
         return float(self._shares @ sizes) + self._row_bytes if any(sizes) else 0
 
-    @property
+    @lazy_property
     def block_rows(self) -> Array:
-        return np.array([self.rows], np.int64)
+        size = max(-(-self.rows // _MAX_BLOCKS), _MIN_BLOCK_ROWS)
+        return np.diff(np.append(np.arange(0, self.rows, size), self.rows))
 
-    @property
+    @lazy_property
     def block_bytes(self) -> Array:
-        return np.array([min(math.ceil(self.rows * self._row_bytes), 2**62)], np.int64)
+        return np.ceil(np.minimum(self.block_rows * self._row_bytes, 2**62 // _MAX_BLOCKS)).astype(np.int64)
 
     @lazy_property
     def identity(self) -> str:
@@ -105,10 +112,14 @@ class Mix(MixDecoder):
         return DamagePolicy(any(policy.skip for policy in policies), skipped)
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
+        blocks, starts, stops = spans.T
+        block_starts = offsets_of(self.block_rows)[blocks]
+        ranges = merge_adjacent_spans(np.column_stack([0 * blocks, block_starts + starts, block_starts + stops]))
         # The segments of one `read` must be in ascending order.
-        for _, start, stop in merge_adjacent_spans(spans).tolist():
+        for ascending in np.split(ranges, np.flatnonzero(ranges[1:, 1] < ranges[:-1, 2]) + 1):
+            segments = [Segment(0, start, stop) for _, start, stop in ascending.tolist()]
             with ThreadGroup() as thread_group:
-                for rows in self.read(partial(iter, [Segment(0, start, stop)]), thread_group):
+                for rows in self.read(partial(iter, segments), thread_group):
                     yield partial(Rows.join, [rows])  # The rows are already read, so this only returns them.
 
     def read(self, segments: Segments, thread_group: ThreadGroup | None) -> Iterator[Rows]:

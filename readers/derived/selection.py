@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from readers.batching import order
 from readers.batching.chain import Chain
+from readers.derived.window_rows import WindowRows
 from readers.sources.base import Rows, Source, merge_adjacent_spans
 from readers.tfrecord.shards import DamagePolicy
 from readers.threads import lazy_property
@@ -34,7 +35,6 @@ class Selection:
 
     base: Source
     numbers: Array
-    group_offsets = None
 
     @property
     def rows(self) -> int:
@@ -60,6 +60,8 @@ class Selection:
             counts = np.diff(np.searchsorted(self.numbers, self._base_offsets))
             fractions = counts / base_rows
             held_fractions = np.where(fractions < _MIN_UNCOPIED_FRACTION, fractions, np.maximum(fractions, 1))
+            if self.base.group_offsets is not None:  # Even a few windows may hold, or repeat, all of their rows.
+                held_fractions = np.maximum(fractions, 1)
             return counts[counts > 0], (base_bytes * held_fractions).astype(np.int64)[counts > 0] + 1
         row_bytes = -(-int(base_bytes.sum()) // self.base.rows)  # Rounds up.
         counts = np.diff([*range(0, self.rows, max(_UNSORTED_BLOCK_BYTES // row_bytes, 1)), self.rows])
@@ -72,6 +74,11 @@ class Selection:
     @property
     def block_bytes(self) -> Array:
         return self._block_sizes[1]
+
+    @property
+    def group_offsets(self) -> Array | None:
+        offsets = self.base.group_offsets
+        return np.searchsorted(self.numbers, offsets) if offsets is not None and self.is_sorted else None
 
     @lazy_property
     def identity(self) -> str:
@@ -186,6 +193,8 @@ def _choose(rows: Rows, numbers: Array) -> Rows:
         held_bytes = sum(buffer.nbytes for buffer in data.memory)
         if data.lengths.sum() < _MIN_UNCOPIED_FRACTION * held_bytes:
             data = data.copy()
+    elif isinstance(data, WindowRows) and data.size_in_bytes() < _MIN_UNCOPIED_FRACTION * data.batch.nbytes:
+        data = data.copy()
     return Rows(data, positions[is_chosen])
 
 

@@ -14,18 +14,16 @@ from seqcodecs.columns import Array
 
 MAX_SOURCES = 4096
 _WEIGHT_SCALE = 2**48
-_CHECKPOINT_ROWS = 1 << 16
+_MAX_TURNS_PER_CALL = 1 << 16  # A native call cannot be interrupted.
 
 
 class Turns:
-    """The endless sequence of turns for some weights. Finding a position takes time in proportion to it, once."""
+    """The endless sequence of turns for some weights."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         fractions = [Fraction(weight) for weight in weights]
         total = sum(fractions)
         self.weights = [math.floor(fraction / total * _WEIGHT_SCALE) for fraction in fractions]
-        # The credits at every multiple of `_CHECKPOINT_ROWS` that was passed so far. Threads only add equal entries.
-        self._checkpoints = {0: np.zeros(len(weights), np.int64)}
 
     def counts_before(self, position: int) -> list[int]:
         """Returns how many of the first `position` rows each source gives."""
@@ -34,14 +32,19 @@ class Turns:
         return [(position * weight - credit) // total for weight, credit in zip(self.weights, credits, strict=True)]
 
     def credits_at(self, position: int) -> Array:
-        """Returns the state from which `take` goes on at `position`."""
-        checkpoint, rest = divmod(position, _CHECKPOINT_ROWS)
-        for passed in range(len(self._checkpoints) - 1, checkpoint):
-            credits = self._checkpoints[passed].copy()
-            self.take(credits, _CHECKPOINT_ROWS)
-            self._checkpoints[passed + 1] = credits
-        credits = self._checkpoints[checkpoint].copy()
-        self.take(credits, rest)
+        """Returns the state from which `take` goes on at `position`.
+
+        The position fixes each credit, except for whether the source has had its current turn yet. The rule serves
+        the earliest deadline first, so a wrong guess about that has no effect once all those deadlines have passed.
+        They pass within one period of the rarest source. So this starts that much earlier, with a guess.
+        """
+        total = sum(self.weights)
+        start = max(position - total // min(filter(None, self.weights)) - 1, 0)
+        guess = [start * weight % total for weight in self.weights]
+        credits = np.array(guess, np.int64)
+        credits[np.argsort(-credits)[: sum(guess) // total]] -= total  # Credits always add up to 0.
+        for passed in range(start, position, _MAX_TURNS_PER_CALL):
+            self.take(credits, min(position - passed, _MAX_TURNS_PER_CALL))
         return credits
 
     def take(self, credits: Array, count: int) -> Array:

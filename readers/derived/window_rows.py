@@ -11,9 +11,16 @@ from seqcodecs.arrow import rebuild
 from seqcodecs.arrow.lists import starts_and_sizes, values_of
 from seqcodecs.columns import Array
 from seqcodecs.errors import RowError, UsageError
-from seqcodecs.plan import Node, Plan, Type
+from seqcodecs.plan import Node, Plan, Type, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types
+
+_STRING_OFFSETS = {
+    pa.string(): np.int32,
+    pa.binary(): np.int32,
+    pa.large_string(): np.int64,
+    pa.large_binary(): np.int64,
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class Windowing:
         for batch in table.to_batches():
             for column, array in zip(batch.schema.names, batch.columns, strict=True):
                 for name, lists in self._find(column, array):
-                    chunks[name].append(_extents(lists)[1])
+                    chunks[name].append(_lengths(lists))
         first_name, *other_names = self.lists
         lengths = np.concatenate(chunks[first_name])
         for name in other_names:
@@ -63,10 +70,16 @@ class Windowing:
         is_struct = pa.types.is_struct(arrow_types.plain(type_))
         return is_struct and any(list_name.startswith(f"{name}.") for list_name in self.lists)
 
-    def repeats_lists(self, plan: Plan) -> bool:
-        """Returns whether each window gets a copy of other lists or of strings, which may be large."""
-        outermost = (node for node in plan.nodes if not node.depth and node.name not in self.lists)
-        return any(node.type in (Type.LIST, Type.BYTES) for node in outermost)
+    def window_bytes(self, batch: pa.RecordBatch, lengths: Array) -> Array:
+        """Returns about the size of one window of each row, given the length of the row's lists."""
+        edges = np.arange(len(batch) + 1)
+        sizes = np.ones(len(batch), np.int64)
+        outside = 1 - np.minimum(self.size / np.maximum(lengths, 1), 1)  # The part of a list that a window lacks.
+        for column, array in zip(batch.schema.names, batch.columns, strict=True):
+            sizes += _bytes_between(array, edges)
+            for _, lists in self._find(column, array):
+                sizes -= (_bytes_between(lists, edges) * outside).astype(np.int64)
+        return sizes
 
 
 def find_lists(plan: Plan, names: Sequence[str]) -> list[Node]:
@@ -106,27 +119,29 @@ def windowed_spec(spec: Spec, windowing: Windowing) -> Spec:
 class WindowRows:
     """Windows that are not cut out of their rows yet."""
 
-    batch: pa.RecordBatch
+    windowing: Windowing
+    batch: pa.RecordBatch  # It has the concat-safe schema of the windows.
+    window_bytes: Array  # For each row of `batch`, about the size of one of its windows.
     rows: Array  # The row of `batch` for each window.
     starts: Array  # Where each window starts in the lists of its row.
 
     def __getitem__(self, index: slice | Array) -> "WindowRows":
-        return WindowRows(self.batch, self.rows[index], self.starts[index])
+        return replace(self, rows=self.rows[index], starts=self.starts[index])
 
     def size_in_bytes(self) -> int:
-        """Leaves out the batch, which the windows share. `Source.expanded_row_bytes` has their size once cut."""
-        return self.rows.nbytes + self.starts.nbytes
+        """Returns the size of the windows once they are cut out, which may be far more than that of the batch."""
+        return int(self.window_bytes[self.rows].sum())
 
     def valid_mask(self) -> None:
         return None
 
     @classmethod
     def join(cls, chunks: Sequence["WindowRows"]) -> "WindowRows":
+        first = chunks[0]
         starts = np.concatenate([chunk.starts for chunk in chunks])
-        if all(chunk.batch is chunks[0].batch for chunk in chunks):
-            return cls(chunks[0].batch, np.concatenate([chunk.rows for chunk in chunks]), starts)
-        batches = []
-        rows = []
+        if all(chunk.batch is first.batch for chunk in chunks):
+            return replace(first, rows=np.concatenate([chunk.rows for chunk in chunks]), starts=starts)
+        batches, window_bytes, rows = [], [], []
         first_row = 0
         for chunk in chunks:  # Only the rows that have windows here are copied.
             is_used = np.zeros(len(chunk.batch), np.bool_)
@@ -134,34 +149,59 @@ class WindowRows:
             used = np.flatnonzero(is_used)
             is_range = len(used) and used[-1] - used[0] == len(used) - 1
             batches.append(chunk.batch[used[0] : used[-1] + 1] if is_range else chunk.batch.take(used))
+            window_bytes.append(chunk.window_bytes[used])
             rows.append(first_row + (np.cumsum(is_used) - 1)[chunk.rows])
             first_row += len(used)
-        return cls(rebuild.join(batches), np.concatenate(rows), starts)
+        return cls(first.windowing, rebuild.join(batches), np.concatenate(window_bytes), np.concatenate(rows), starts)
 
-    def cut(self, windowing: Windowing, columns: Sequence[str]) -> pa.RecordBatch:
+    def copy(self) -> "WindowRows":
+        """Returns the same windows, each cut out as its own row, so that the batch can be freed."""
+        schema = self.batch.schema
+        batch = rebuild.join([rebuild.cast_batch(self.cut(schema.names), make_plan(schema))])
+        rows = np.arange(len(batch))
+        return WindowRows(self.windowing, batch, self.window_bytes[self.rows], rows, np.zeros_like(rows))
+
+    def cut(self, columns: Sequence[str]) -> pa.RecordBatch:
         """Returns a row for each window. The lists that are cut are list views, so their values are not copied."""
-        return pa.record_batch([self._cut(windowing, name, self.batch[name]) for name in columns], names=list(columns))
+        return pa.record_batch([self._cut(name, self.batch[name]) for name in columns], names=list(columns))
 
-    def _cut(self, windowing: Windowing, name: str, array: pa.Array) -> pa.Array:
-        if name not in windowing.lists and not windowing.is_above_list(name, array.type):
+    def _cut(self, name: str, array: pa.Array) -> pa.Array:
+        if name not in self.windowing.lists and not self.windowing.is_above_list(name, array.type):
             return array.take(self.rows)
-        array = getattr(array, "storage", array)
         nulls = array.is_null().take(self.rows) if array.null_count else None
-        if name in windowing.lists:
-            list_starts, lengths = _extents(array)
-            sizes = np.minimum(lengths[self.rows] - self.starts, windowing.size)
-            return pa.LargeListViewArray.from_arrays(
-                list_starts[self.rows] + self.starts, sizes, values_of(array), mask=nulls
-            )
+        if name in self.windowing.lists:
+            offsets = array.offsets.to_numpy()
+            starts = offsets[self.rows] + self.starts
+            sizes = np.minimum(offsets[self.rows + 1] - starts, self.windowing.size)
+            return pa.LargeListViewArray.from_arrays(starts, sizes, values_of(array), mask=nulls)
         names = [field.name for field in array.type]
         children = [
-            self._cut(windowing, f"{name}.{child_name}", child)
-            for child_name, child in zip(names, array.flatten(), strict=True)
+            self._cut(f"{name}.{child_name}", child) for child_name, child in zip(names, array.flatten(), strict=True)
         ]
         return pa.StructArray.from_arrays(children, names, mask=nulls)
 
 
-def _extents(lists: pa.Array) -> tuple[Array, Array]:
-    """Returns where each list starts in the values, and its length. A null list has the length 0."""
-    starts, sizes = starts_and_sizes(lists)
-    return starts, sizes * lists.is_valid().to_numpy(zero_copy_only=False) if lists.null_count else sizes
+def _bytes_between(array: pa.Array, edges: Array) -> Array:
+    """Returns about the size of the entries between each pair of consecutive edges. The type must be concat-safe."""
+    type_ = array.type
+    counts = np.diff(edges)
+    if not counts.any():
+        return counts
+    if isinstance(type_, pa.StructType):
+        return sum((_bytes_between(array.field(i), edges) for i in range(type_.num_fields)), counts)
+    if isinstance(type_, pa.FixedSizeListType):
+        return _bytes_between(array.values, (edges + array.offset) * type_.list_size)
+    if arrow_types.is_list(type_):
+        return 8 * counts + _bytes_between(array.values, array.offsets.to_numpy()[edges].astype(np.int64))
+    if isinstance(type_, pa.DictionaryType):
+        return counts * (8 + array.dictionary.nbytes // max(len(array.dictionary), 1))
+    if offset_type := _STRING_OFFSETS.get(type_):
+        offsets = np.frombuffer(array.buffers()[1], offset_type, array.offset + len(array) + 1)
+        return 8 * counts + np.diff(offsets[edges + array.offset])
+    return counts * (8 if type_ == pa.null() else -(-type_.bit_width // 8))
+
+
+def _lengths(lists: pa.Array) -> Array:
+    """Returns the length of each list. That of a null list is 0."""
+    _, sizes = starts_and_sizes(lists)
+    return sizes * lists.is_valid().to_numpy(zero_copy_only=False) if lists.null_count else sizes

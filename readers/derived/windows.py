@@ -22,9 +22,8 @@ from seqcodecs.arrow.rebuild import cast_batch, join
 from seqcodecs.columns import Array, Columns, concatenate_ranges, offsets_of
 from seqcodecs.errors import MismatchError
 from seqcodecs.plan import Plan, make_plan
-from seqcodecs.schema import schemas
 
-_BYTES_PER_WINDOW = 24  # A window is three numbers until it is decoded.
+_BYTES_PER_WINDOW = 24  # A window is three numbers until it is decoded. Shuffles depend on this value.
 
 
 def cut_windows(chain: Chain, columns: list[str], size: int, stride: int, keep_short: bool) -> Chain:
@@ -40,13 +39,10 @@ def cut_windows(chain: Chain, columns: list[str], size: int, stride: int, keep_s
         return rows.numbers, windowing.measure(decoder.table(rows))
 
     offsets = np.zeros(chain.rows + 1, np.int64)  # A damaged record keeps its count of 0.
-    total_length = 0
     for numbers, lengths in scan_columns(chain, list(dict.fromkeys(n.column for n in lists)), "windows", measure):
         offsets[numbers - selected.start + 1] = windowing.count(lengths)
-        total_length += int(lengths.sum())
     np.cumsum(offsets, out=offsets)
-    mean_length = total_length / max(chain.rows, 1)
-    source = Windows(Chain(chain.source, tuple(chain.maps)), windowing, selected.start, offsets, mean_length)
+    source = Windows(Chain(chain.source, tuple(chain.maps)), windowing, selected.start, offsets)
     return Chain(source, origins=chain.origins)
 
 
@@ -61,7 +57,7 @@ class Windows(ArrowDecoder):
     windowing: Windowing
     first_row: int  # The number of the first row of the range in the base.
     group_offsets: Array  # The number of each row's first window, followed by the total number of windows.
-    mean_length: float  # The mean length of the lists.
+    expanded_row_bytes = 0  # WindowRows know their real sizes.
 
     @lazy_property
     def spec(self) -> Spec:
@@ -70,10 +66,6 @@ class Windows(ArrowDecoder):
     @lazy_property
     def plan(self) -> Plan:
         return make_plan(self.spec.schema)
-
-    @lazy_property
-    def _base_plan(self) -> Plan:
-        return make_plan(schemas.concat_safe(self.base.decoder.schema))
 
     @property
     def rows(self) -> int:
@@ -94,15 +86,6 @@ class Windows(ArrowDecoder):
     @lazy_property
     def block_bytes(self) -> Array:
         return self.base.source.block_bytes[self._windows_by_base_block > 0] + _BYTES_PER_WINDOW * self.block_rows
-
-    @lazy_property
-    def expanded_row_bytes(self) -> float:
-        source = self.base.source
-        row_bytes = source.expanded_row_bytes or source.block_bytes.sum() / max(source.rows, 1)
-        row_bytes = max(row_bytes, self.base.maps[-1].row_bytes if self.base.maps else 1)
-        if self.windowing.repeats_lists(self._base_plan):
-            return row_bytes
-        return max(row_bytes * min(self.windowing.size / max(self.mean_length, 1), 1), 8 * len(self.plan.leaves))
 
     @lazy_property
     def identity(self) -> str:
@@ -151,35 +134,31 @@ class Windows(ArrowDecoder):
         if not counts.all():
             used = counts.nonzero()[0]
             base_rows, rows, starts, counts = base_rows[used], rows[used], starts[used], counts[used]
-        batch = self._decode(base_rows)
-        if not np.array_equal(
-            self._count_windows(batch, base_rows), self.group_offsets[rows + 1] - self.group_offsets[rows]
-        ):
+        batch, lengths = self._decode(base_rows)
+        if not np.array_equal(self.windowing.count(lengths), self.group_offsets[rows + 1] - self.group_offsets[rows]):
             raise Error("a map before windows gave lists of other lengths than before; it must be deterministic")
         numbers = concatenate_ranges(starts, counts)
         list_starts = (numbers - np.repeat(self.group_offsets[rows], counts)) * self.windowing.stride
-        return Rows(WindowRows(batch, np.repeat(np.arange(len(batch)), counts), list_starts), numbers)
+        window_bytes = self.windowing.window_bytes(batch, lengths)
+        batch_rows = np.repeat(np.arange(len(batch)), counts)
+        return Rows(WindowRows(self.windowing, batch, window_bytes, batch_rows, list_starts), numbers)
 
-    def _decode(self, rows: Rows) -> pa.RecordBatch:
+    def _decode(self, rows: Rows) -> tuple[pa.RecordBatch, Array]:
+        """Returns the rows after the maps, and the length of the lists in each row."""
         if (valid := rows.valid_mask()) is not None:
             location = self.base.source.locate_row(int(rows.numbers[valid.argmin()]))
             raise Error(f"{location} was damaged after its windows were counted; load the data again")
         with self.base.locate_errors(rows):
-            rows = self.base.apply_maps(rows)
-            if isinstance(rows.data, pa.RecordBatch):
-                return rows.data
-            batches = [cast_batch(batch, self._base_plan) for batch in self.base.decoder.table(rows).to_batches()]
-        return join(batches) if len(batches) > 1 else batches[0]
-
-    def _count_windows(self, batch: pa.RecordBatch, rows: Rows) -> Array:
-        with self.base.locate_errors(rows):
-            return self.windowing.count(self.windowing.measure(pa.Table.from_batches([batch])))
+            mapped = self.base.apply_maps(rows)
+            is_decoded = isinstance(mapped.data, pa.RecordBatch)
+            decoded = [mapped.data] if is_decoded else self.base.decoder.table(mapped).to_batches()
+            batches = [cast_batch(batch, self.concat_plan) for batch in decoded]
+            batch = join(batches) if len(batches) > 1 else batches[0]
+            return batch, self.windowing.measure(pa.Table.from_batches([batch]))
 
     def empty_rows(self) -> Rows:
-        schema = self._base_plan.schema
-        batch = pa.RecordBatch.from_arrays([pa.nulls(0, type_) for type_ in schema.types], schema=schema)
-        nothing = np.zeros(0, np.int64)
-        return Rows(WindowRows(batch, nothing, nothing), nothing)
+        empty = super().empty_rows()
+        return Rows(WindowRows(self.windowing, empty.data, empty.numbers, empty.numbers, empty.numbers), empty.numbers)
 
     def columns(self, rows: Rows, view: Spec) -> Columns:
         return super().columns(self._cut(rows, view.schema.names), view)
@@ -189,7 +168,7 @@ class Windows(ArrowDecoder):
 
     def _cut(self, rows: Rows, columns: Sequence[str]) -> Rows:
         assert isinstance(rows.data, WindowRows)
-        return Rows(rows.data.cut(self.windowing, columns), rows.numbers)
+        return Rows(rows.data.cut(columns), rows.numbers)
 
     def remedy(self, error: MismatchError) -> str:
         return self.base.decoder.remedy(error)
@@ -200,7 +179,7 @@ class Windows(ArrowDecoder):
     def project(self, columns: Sequence[str]) -> Self:
         if self.base.maps:
             return self
-        list_columns = [self._base_plan.nodes_named(name)[0].column for name in self.windowing.lists]
+        list_columns = [self.plan.nodes_named(name)[0].column for name in self.windowing.lists]
         return replace(self, base=Chain(self.base.source.project(list(dict.fromkeys([*columns, *list_columns])))))
 
     def select_files(self, choose: object) -> Self:

@@ -54,6 +54,11 @@ class Rows:
             return estimate_record_bytes(self.data)
         return self.data.size_in_bytes()
 
+    @property
+    def is_composite(self) -> bool:
+        """Whether the rows are CompositeRows. Those may grow when they are decoded, some far more than others."""
+        return not isinstance(self.data, Records | pa.RecordBatch)
+
     def valid_mask(self) -> Array | None:
         """Returns a mask that is False for damaged records, or None if there are no damaged records.
 
@@ -175,7 +180,7 @@ class Source(Blocks, RowDecoder, Protocol):
 
     @property
     def expanded_row_bytes(self) -> float:
-        """The mean size of a decoded row, if that can be far more than its part of `block_bytes`. Otherwise 0."""
+        """The mean size of a decoded row, if that can be far more than `Rows.size_in_bytes` says. Otherwise 0."""
 
     @property
     def damage(self) -> DamagePolicy: ...

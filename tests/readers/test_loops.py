@@ -67,6 +67,16 @@ def test_set_epoch_chooses_the_next_loop(framework, reshuffle):
     assert ids_of(loops) == EPOCHS[1]
 
 
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_start_is_for_one_epoch_even_if_its_loop_breaks_off(framework):
+    loops = convert(framework, DATA.batches(8, start=4))
+    assert ids_of(islice(loops, 1)) == EPOCHS[0][4:5]  # A peek before the epoch is chosen changes nothing.
+    loops.set_epoch(3)
+    assert ids_of(islice(loops, 2)) == EPOCHS[3][4:6]
+    loops.set_epoch(4)
+    assert ids_of(loops) == EPOCHS[4]
+
+
 @pytest.mark.parametrize("options", [{}, {"persistent_workers": True}, {"multiprocessing_context": "spawn"}], ids=str)
 def test_the_workers_of_a_data_loader_share_the_count(options):
     torch = pytest.importorskip("torch")

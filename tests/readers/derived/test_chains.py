@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import readers
-from tests.helpers.training import KINDS, store
+from tests.helpers.training import KINDS, CountingFileSystem, ids_of, joined, store
 
 ROWS = 60
 TABLE = pa.table(
@@ -190,3 +190,18 @@ def test_no_row_is_lost_or_repeated_when_the_workers_or_the_batch_size_change(so
         assert keys_of(shares[-1].batches(size, start=state, **options)) == results[-1][taken:]
     assert [Counter(seen[epoch * len(data) : (epoch + 1) * len(data)]) for epoch in range(3)] == expected
     assert len(seen) == 3 * len(data)
+
+
+@pytest.mark.parametrize("kind", ["records", "parquet"])
+@pytest.mark.parametrize("is_mix", [False, True])
+def test_the_rows_that_buckets_left_over_are_read_in_one_pass(kind, is_mix, tmp_path):
+    table = pa.table({"id": range(2000), "items": [[0] * (i * 7 % 11) for i in range(2000)]})
+    meter = CountingFileSystem()
+    data = meter.load(store(table, kind, tmp_path, blocks=1))
+    data = readers.mix([data[:500].shuffle(0), data[500:]]) if is_mix else data
+    old = data.batches(16, bucket_by="items")
+    used = joined(ids_of(old)[:40])
+    epoch_bytes = meter.bytes
+    rest = joined(ids_of(data.batches(10, bucket_by="items", start=old.state(40))))
+    assert sorted(used + rest) == list(range(2000))
+    assert meter.bytes < 4 * epoch_bytes

@@ -45,6 +45,23 @@ def test_every_prefix_is_within_one_row_of_each_share(weights):
     assert sources[:50].tolist() == list(reference_turns(weights, 50))
 
 
+@given(st.lists(st.integers(0, 9) | st.integers(0, 300), min_size=1, max_size=12).filter(any), st.integers(0, 30_000))
+def test_a_jump_to_a_position_gives_the_credits_of_all_turns_before_it(weights, start):
+    turns = Turns(weights)
+    credits = np.zeros(len(weights), np.int64)
+    turns.take(credits, start)
+    for position in range(start, start + 20):
+        assert turns.credits_at(position).tolist() == credits.tolist()
+        turns.take(credits, 1)
+
+
+def test_a_huge_mix_starts_anywhere_at_once():
+    data = readers.mix([numbers(0, 1000), numbers(1000, 3000)], weights=[1, 1], rows=10**14)
+    batches = iter(data.shard(3, 4).batches(4, epochs=2, start=10**13 + 1))
+    assert next(batches)["id"].tolist() == [2, 1002, 3, 1003]
+    assert [row["id"] for row in data[[-1, 0, 10**13 + 2]]] == [2999, 0, 1]
+
+
 def test_by_default_an_epoch_has_every_row_once():
     data = readers.mix([numbers(0, 7).shuffle(1), numbers(100, 103), numbers(200, 290).shuffle(2)])
     first, second = np.reshape(all_ids(data.batches(16, epochs=2)), (2, -1)).tolist()
@@ -125,6 +142,7 @@ def test_a_state_is_refused_for_another_mix():
         (lambda data: readers.mix([data, data], weights=[0, 0]), "not all 0"),
         (lambda data: readers.mix([data, data], weights=[-1, 2]), "at least 0"),
         (lambda data: readers.mix([data, data], weights=[float("nan"), 2]), "at least 0"),
+        (lambda data: readers.mix([data], rows=2**63), "at most 1,000,000,000,000,000 rows"),
         (lambda data: readers.mix([data], rows=0), "rows is a whole number"),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 
 import readers
 from readers.batching import order
+from readers.derived.window_rows import WindowRows
 from seqcodecs import Error
 from tests.helpers.converting import convert
 from tests.helpers.training import KINDS, sequences, store
@@ -115,6 +116,36 @@ def test_the_windows_of_a_long_row_are_not_all_in_memory():
     finally:
         tracemalloc.stop()
     assert (np.diff(batch["x"]) == 1).all()
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: data.shuffle(0), lambda data: readers.mix([data])])
+def test_windows_are_cut_in_portions_of_their_real_size(wrap, monkeypatch):
+    lists = [[0]] * 5000 + [[0] * 400]
+    table = pa.table({"x": lists, "text": [""] * 5000 + ["x" * 250_000]})  # The last row's windows have 100 MB.
+    sizes, cut = [], WindowRows.cut
+
+    def measured_cut(rows, columns):
+        batch = cut(rows, columns)
+        sizes.append(batch["text"].nbytes)
+        return batch
+
+    monkeypatch.setattr(WindowRows, "cut", measured_cut)
+    data = wrap(readers.load(table).windows("x", 1))
+    assert sum(len(batch["text"]) for batch in data.batches(16)) == sum(1 for _ in data) == 5400
+    assert max(sizes) < 25e6
+
+
+def test_a_few_chosen_windows_do_not_hold_all_rows():
+    table = pa.table({"id": range(100), "x": np.arange(100_000).reshape(100, -1).tolist()})
+    data = readers.load(pa.Table.from_batches(table.to_batches(10))).windows("x", 10)
+    positions = list(range(9990, 0, -50))
+    chosen = data[positions]
+    assert [row["x"] for row in chosen] == [list(range(10 * i, 10 * i + 10)) for i in positions]
+    assert sum(chosen._chain.stream(lambda rows: rows.data.batch.nbytes)) < table.nbytes / 10
+    shuffled = chosen.shuffle(0, buffer_bytes=150_000)._chain
+    buffers = order.epoch_buffers(shuffled.source, shuffled.ordering, 0)
+    assert len(buffers) > 5
+    assert all(buffer.rows % 2 == 0 for buffer in buffers)  # Each row has two chosen windows.
 
 
 def test_a_map_that_is_not_deterministic_is_noticed():
