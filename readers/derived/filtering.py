@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 from readers.batching.chain import Chain
 from readers.derived.scanning import require_fixed_rows, scan_columns, without_shuffles
 from readers.derived.selection import select_numbers
-from readers.sources.base import RowDecoder, Rows
+from readers.sources.base import RowDecoder, Rows, Source
 from readers.storage import partitions
 from seqcodecs import Error
-from seqcodecs.columns import Array
+from seqcodecs.columns import Array, offsets_of
 from seqcodecs.errors import UsageError
 from seqcodecs.schema import arrow_types
 
@@ -28,7 +28,8 @@ def filter_rows(chain: Chain, expression: pc.Expression) -> Chain:
         raise UsageError('filter takes a pyarrow expression, such as pyarrow.compute.field("label") == 1')
     require_fixed_rows(chain, "filter")
     columns = _find_columns(expression, chain.decoder.schema)
-    if not chain.operations:
+    is_first = not chain.operations
+    if is_first:
         choose_files = partial(_possible_files, expression, chain.source.schema)
         chain = replace(chain, source=chain.source.select_files(choose_files))
     chain = without_shuffles(chain)
@@ -42,7 +43,28 @@ def filter_rows(chain: Chain, expression: pc.Expression) -> Chain:
 
     numbers = np.concatenate([np.zeros(0, np.int64), *scan_columns(chain, columns, "filter", choose)])
     numbers.sort(kind="stable")  # It takes one pass if they are already sorted.
+    if is_first:
+        source, numbers = _without_unused_files(chain.source, numbers)
+        chain = replace(chain, source=source)
     return select_numbers(chain, numbers)
+
+
+def _without_unused_files(source: Source, numbers: Array) -> tuple[Source, Array]:
+    """Leaves out the files of partitioned data that have none of these rows, and returns the rows' new numbers.
+
+    Otherwise the order of a shuffle, and a resume state, would depend on how many files pyarrow can rule out.
+    """
+
+    def choose(_: object, file_rows: Sequence[int], keys: pa.Schema) -> Array:
+        nonlocal numbers
+        if not len(keys):
+            return np.arange(len(file_rows))
+        rows = np.array(file_rows, np.int64)
+        counts = np.diff(np.searchsorted(numbers, offsets_of(rows)))
+        numbers = numbers - np.repeat(np.cumsum(rows * (counts == 0)), counts)
+        return np.flatnonzero(counts)
+
+    return source.select_files(choose), numbers
 
 
 def _evaluate(expression: pc.Expression, table: pa.Table) -> pa.ChunkedArray:
@@ -90,7 +112,11 @@ def _find_columns(expression: pc.Expression, schema: pa.Schema) -> list[str]:
 
 
 def _possible_files(
-    expression: pc.Expression, schema: pa.Schema, values: Sequence[partitions.PartitionValues], keys: pa.Schema
+    expression: pc.Expression,
+    schema: pa.Schema,
+    values: Sequence[partitions.PartitionValues],
+    _: object,
+    keys: pa.Schema,
 ) -> Array:
     """Returns the positions of the files whose key=value folders do not already make the expression false."""
     from pyarrow import dataset, fs  # Importing it takes time.

@@ -17,6 +17,9 @@ from seqcodecs.errors import MismatchError
 from seqcodecs.wire.encoder import estimate_record_bytes
 from seqcodecs.wire.records import FRAME_BYTES, Records
 
+ChooseFiles = Callable[[Sequence[PartitionValues], Sequence[int], pa.Schema], Array]
+"""Gets each file's partition and number of rows, and the schema of the keys. Returns the positions of some files."""
+
 
 class CompositeRows(Protocol):
     """The rows of a source that is made from other sources. Selecting and joining them is cheap."""
@@ -194,11 +197,8 @@ class Source(Blocks, RowDecoder, Protocol):
     def project(self, columns: Sequence[str]) -> "Source":
         """Returns a source with the same rows, which has at least these top-level columns, and may be cheaper."""
 
-    def select_files(self, choose: Callable[[Sequence[PartitionValues], pa.Schema], Array]) -> "Source":
-        """Returns a source with only some files, if partition keys give columns. Otherwise returns this source.
-
-        `choose` gets the partition of each file and the schema of those columns, and returns the files' positions.
-        """
+    def select_files(self, choose: ChooseFiles) -> "Source":
+        """Returns a source with only some files, if partition keys give columns. Otherwise returns this source."""
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         """Yields work items that may run in parallel. Their results are the rows of the spans, in order.

@@ -12,8 +12,7 @@ from readers.parquet.footers import ParquetFile, ParquetFiles, narrow_byte_range
 from readers.parquet.infer import Sample, sample
 from readers.parquet.row_groups import RowGroupReader, RowRange, list_row_groups, merge_adjacent
 from readers.sources.arrow import ArrowDecoder
-from readers.sources.base import Rows
-from readers.storage.partitions import PartitionValues
+from readers.sources.base import ChooseFiles, Rows
 from readers.threads import cpu_count, lazy_property, parallel_map
 from seqcodecs import Spec
 from seqcodecs.columns import Array, offsets_of
@@ -107,10 +106,10 @@ class ParquetSource(ArrowDecoder):
         plan = make_plan(pa.schema([self.schema.field(name) for name in columns]))
         return replace(self, files=narrow_byte_ranges(self.files, columns), plan=plan)
 
-    def select_files(self, choose: Callable[[Sequence[PartitionValues], pa.Schema], Array]) -> "ParquetSource":
+    def select_files(self, choose: ChooseFiles) -> "ParquetSource":
         footers = self.files.footers
         keys = pa.schema([field for field in self.schema if field.name in self.files.folder_columns])
-        chosen = choose([footer.file.partition for footer in footers], keys)
+        chosen = choose([footer.file.partition for footer in footers], [sum(footer.rows) for footer in footers], keys)
         if len(chosen) == len(footers):
             return self
         return replace(self, files=replace(self.files, footers=[footers[i] for i in chosen]))

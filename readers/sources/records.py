@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from readers.sources.base import Rows, merge_adjacent_spans, warn_if_not_pinned
+from readers.sources.base import ChooseFiles, Rows, merge_adjacent_spans, warn_if_not_pinned
 from readers.storage import partitions
 from readers.storage.cache import Cache
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
@@ -149,14 +149,13 @@ class RecordSource:
         projected.schema = projected.spec.schema
         return projected
 
-    def select_files(
-        self, choose: Callable[[Sequence[partitions.PartitionValues], pa.Schema], Array]
-    ) -> "RecordSource":
+    def select_files(self, choose: ChooseFiles) -> "RecordSource":
         if not self._has_row_counts or not self.shards:  # The folders of other tools' files give no columns.
             return self
         values = [partitions.parse(shard.path) for shard in self.spec.shards]
         names = {key for partition in values for key, _ in partition}
-        chosen = choose(values, pa.schema([field for field in self.schema if field.name in names]))
+        keys = pa.schema([field for field in self.schema if field.name in names])
+        chosen = choose(values, [shard.rows for shard in self.spec.shards], keys)
         if len(chosen) == len(self.shards):
             return self
         shards = tuple(self.spec.shards[i] for i in chosen)

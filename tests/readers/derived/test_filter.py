@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import readers
+from readers.derived import filtering
 from seqcodecs import Error
 from tests.helpers.converting import convert, rows
 from tests.helpers.training import KINDS, CountingFileSystem, heavy, ids_of, joined, sequences, store
@@ -55,6 +56,21 @@ def test_a_condition_on_partition_keys_opens_no_other_folder(kind, tmp_path):
     chosen = data.filter((pc.field("day") == "a") & (ID > 10))
     assert sorted(joined(ids_of(chosen.shuffle(0).batches(4)))) == [12, 15, 18, 21, 24, 27]
     assert len(data.filter(pc.field("day") == "c")) == 0
+
+
+@pytest.mark.parametrize("kind", ["records", "parquet"])
+def test_the_order_and_the_state_do_not_depend_on_which_folders_were_ruled_out(kind, tmp_path, monkeypatch):
+    table = rows(0, 40, days="abcd")
+    if kind == "records":
+        convert(table, tmp_path, partition_by="day")
+    else:
+        pq.write_to_dataset(table, tmp_path, partition_cols=["day"])
+    expression = pc.field("day").isin(["b", "d"]) & (ID > 10)
+    pruned = readers.load(tmp_path).filter(expression).shuffle(0).batches(4)
+    monkeypatch.setattr(filtering, "_possible_files", lambda _, __, values, *___: np.arange(len(values)))
+    scanned = readers.load(tmp_path).filter(expression).shuffle(0).batches(4)
+    assert (ids_of(pruned), pruned.state(1)) == (ids_of(scanned), scanned.state(1))
+    assert sorted(joined(ids_of(scanned))) == list(range(11, 40, 2))
 
 
 def test_a_stored_column_wins_over_a_folder_of_its_name(tmp_path):
