@@ -18,6 +18,9 @@ from seqcodecs.errors import MismatchError
 from seqcodecs.wire.encoder import estimate_record_bytes
 from seqcodecs.wire.records import FRAME_BYTES, Records
 
+ChooseFiles = Callable[[Sequence[PartitionValues], Sequence[int], pa.Schema], Array]
+"""Gets each file's partition and number of rows, and the schema of the keys. Returns the positions of some files."""
+
 
 class CompositeRows(Protocol):
     """The rows of a source that is made from other sources. Selecting and joining them is cheap."""
@@ -54,6 +57,11 @@ class Rows:
         if isinstance(self.data, pa.RecordBatch):
             return estimate_record_bytes(self.data)
         return self.data.size_in_bytes()
+
+    @property
+    def is_composite(self) -> bool:
+        """Whether the rows are CompositeRows. Those may grow when they are decoded, some far more than others."""
+        return not isinstance(self.data, Records | pa.RecordBatch)
 
     def valid_mask(self) -> Array | None:
         """Returns a mask that is False for damaged records, or None if there are no damaged records.
@@ -176,7 +184,7 @@ class Source(Blocks, RowDecoder, Protocol):
 
     @property
     def expanded_row_bytes(self) -> float:
-        """The mean size of a decoded row, if that can be far more than its part of `block_bytes`. Otherwise 0."""
+        """The mean size of a decoded row, if that can be far more than `Rows.size_in_bytes` says. Otherwise 0."""
 
     @property
     def damage(self) -> DamagePolicy: ...
@@ -194,11 +202,8 @@ class Source(Blocks, RowDecoder, Protocol):
     def project(self, columns: Sequence[str]) -> "Source":
         """Returns a source with the same rows, which has at least these top-level columns, and may be cheaper."""
 
-    def select_files(self, choose: Callable[[Sequence[PartitionValues], pa.Schema], Array]) -> "Source":
-        """Returns a source with only some files, if partition keys give columns. Otherwise returns this source.
-
-        `choose` gets the partition of each file and the schema of those columns, and returns the files' positions.
-        """
+    def select_files(self, choose: ChooseFiles) -> "Source":
+        """Returns a source with only some files, if partition keys give columns. Otherwise returns this source."""
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         """Yields work items that may run in parallel. Their results are the rows of the spans, in order.
