@@ -1,5 +1,6 @@
 """Provides batches as Torch tensors, on the host or prefetched to a device."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -96,7 +97,7 @@ class TorchBatches(torch.utils.data.IterableDataset):
                 iterate_batches(config, worker.id, worker.num_workers), partial(_copy_packed, device="cpu")
             )
         if device is None:
-            return iterate_batches(config, cut_batches=_cut_tensors)
+            return _free_late(iterate_batches(config, cut_batches=_cut_tensors))
         if device.type in ("cuda", "cpu"):
             return _prefetch_to_device(config, device)
         return _convert_batches(iterate_batches(config), partial(_copy_packed, device=device))
@@ -122,6 +123,21 @@ def _find_device(name: Any) -> torch.device | None:
 def _cut_tensors(*arguments: Any) -> list[Batch]:
     """Works like `cut_batches`, and wraps the arrays as tensors. So the user's loop does not have to wait for that."""
     return [convert_arrays(batch, partial(map, torch.from_numpy), TorchRagged) for batch in cut_batches(*arguments)]
+
+
+def _free_late(batches: BatchStream) -> BatchStream:
+    """Yields the batches, and frees each one a step late, just before another batch is taken.
+
+    Freeing a tensor releases the GIL. Taking a batch may wake a background thread, so a loop that frees a tensor
+    directly after that would wait for the thread.
+    """
+    recent: deque[Batch] = deque(maxlen=2)
+    with closing(batches):
+        for batch in batches:
+            recent.append(batch)
+            yield batch
+            if len(recent) == 2:
+                recent.popleft()
 
 
 def _convert_batches(batches: BatchStream, convert: Callable[[list[Array]], Iterable[torch.Tensor]]) -> BatchStream:
