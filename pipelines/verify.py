@@ -56,7 +56,7 @@ def _verify(paths: list[str], against: list[str] | None) -> int:
         sys.stdout.flush()
         not_compared = "; no values were compared" if against else ""
         raise Error(f"found {pluralize(problem_count, 'problem')} in {files}{not_compared}")
-    checked = "checksums and counts" if discovered.datasets else "checksums"
+    checked = "checksums and counts" if all(shard.expected_rows is not None for shard, _ in shards) else "checksums"
     print(f"All {checked} are right: {pluralize(rows, 'row')} in {files}.", flush=True)
     if against:
         compare_with_source(open_records(discovered, LoadOptions(scan=True)), against, discovered)

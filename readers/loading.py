@@ -32,8 +32,9 @@ def load(
     cache: PathLike | None = None,
     cache_bytes: int | None = None,
     retry_seconds: float = 300,
+    split: str | None = None,
 ) -> Dataset:
-    """Opens converted datasets, other tools' TFRecord files, Parquet files or a Table as a `Dataset`.
+    """Opens converted datasets, other tools' TFRecords, TFDS folders, Parquet or a Table as a `Dataset`.
 
     The kind of source is detected from the content of the files.
 
@@ -45,7 +46,8 @@ def load(
         spec: A `Spec`, its JSON as text or as a dict, the path of its file, or a dataset's folder. For a converted
             dataset, only the shards that this spec lists are read. For other tools' TFRecords, it replaces
             inference. For Parquet and Tables, it gives the types and shapes.
-        shapes: The list lengths of each column, where None means any length: `{"frames": (None, 128)}`.
+        shapes: The list lengths of each column, where None means any length: `{"frames": (None, 128)}`. A shape
+            with more lengths than the column has lists folds the innermost list.
         nullable: The columns that may contain nulls.
         on_error: What to do with a damaged record. "raise" raises an error. "skip" skips the record with a warning,
             and counts it in `Dataset.skipped`.
@@ -55,6 +57,7 @@ def load(
         cache_bytes: The maximum size of that folder. The default is no limit.
         retry_seconds: How long a failed or stalled request to a remote store is tried again. It counts anew for each
             outage, and 0 switches retries off.
+        split: The split to read, of a TFDS folder or of a folder of converted splits.
     """
     if on_error not in ("raise", "skip"):
         raise UsageError(f'on_error is "raise" or "skip", not {on_error!r}')
@@ -71,6 +74,7 @@ def load(
         damage=DamagePolicy(skip=on_error == "skip"),
         cache=_open_cache(cache, cache_bytes),
         retry_seconds=retry_seconds,
+        split=split,
     )
     return Dataset(Chain(open_source(source, options, filesystem)))
 

@@ -1,5 +1,6 @@
 """Columns: rows as flat NumPy arrays. This is the intermediate form between Arrow, records and training batches."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from seqcodecs import _native
 from seqcodecs.plan import Node, NodeId, Plan
+from seqcodecs.schema.folding import Shape, fixed_product, format_shape
 
 Array = npt.NDArray[Any]
 
@@ -70,6 +72,41 @@ def offsets_of(lengths: Array) -> Array:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def fold_lists(flat: Column, shape: Shape, error: Callable[[int, str], Exception]) -> list[Column]:
+    """Folds each flat list into `shape`, and returns a Column for each of its lengths. A null list stays null.
+
+    If a list has the wrong number of values, it raises what `error` returns for the list's index and the cause.
+    """
+    counts = np.diff(flat.offsets)
+    product = fixed_product(shape)
+    wrong = counts % product != 0 if None in shape else counts != product
+    if flat.nulls is not None:
+        wrong &= ~flat.nulls
+    if wrong.any():
+        entry = int(wrong.argmax())
+        raise error(entry, f"its {counts[entry]} values do not fill the shape {format_shape(shape)}")
+    if len(shape) == 1:
+        return [flat]
+    outermost = counts // product if shape[0] is None else np.full(len(counts), shape[0])
+    return nested_offsets(flat.nulls, [outermost, *(length or counts // product for length in shape[1:])])
+
+
+def nested_offsets(nulls: Array | None, lengths: Sequence[Any]) -> list[Column]:
+    """Returns the Columns of the lists of tensors, outermost first.
+
+    Each of `lengths` is an array with a length for each tensor. Except for the first, it may be one number for all.
+    """
+    elements = lengths[0] if nulls is None else lengths[0] * ~nulls  # For each tensor, at the current depth.
+    columns = [Column(offsets=offsets_of(elements), nulls=nulls)]
+    for length in lengths[1:]:
+        if isinstance(length, int):
+            columns.append(Column(offsets=np.arange(0, (elements.sum() + 1) * length, length)))
+        else:
+            columns.append(Column(offsets=offsets_of(np.repeat(length, elements))))
+        elements = elements * length
+    return columns
 
 
 def mix_bits(values: Array) -> Array:

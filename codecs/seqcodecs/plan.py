@@ -13,6 +13,7 @@ from seqcodecs import _native
 from seqcodecs.errors import Error, UsageError
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import MAX_LEVELS, no_such_column
+from seqcodecs.schema.folding import Shape
 
 MAX_LEAVES = 100_000
 
@@ -51,6 +52,39 @@ class Kind(IntEnum):
     INT = 3
 
 
+RAW_DTYPES = (
+    "bool",
+    "float16",
+    "float32",
+    "float64",
+    *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)),
+)
+
+
+@dataclass(frozen=True)
+class RawTensor:
+    """A tensor that is stored as one string, which has the little-endian bytes of its numbers."""
+
+    dtype: str  # One of RAW_DTYPES.
+    shape: Shape
+    zlib: bool = False
+    shape_key: str | None = None  # The key that has the shape of each tensor, if several lengths are open.
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How the records store a leaf, if that is not what docs/format.md says for its type.
+
+    With a `key`, the leaf's lists are those of `lengths`, then those of `shape`, and then those of `tensor`.
+    """
+
+    leaf: str
+    shape: Shape  # The lists that are stored as one flat list. At most one length is open.
+    key: str | None = None  # The key that has the values of all lists. Without it, the flat list has the usual keys.
+    lengths: tuple[str, ...] = ()  # The keys that have the lengths of the lists at depth 1, 2, ...
+    tensor: RawTensor | None = None  # Set if each value of `key` is a whole tensor.
+
+
 @dataclass(frozen=True)
 class Layout:
     """The options that decide where in a record the leaves are stored."""
@@ -58,6 +92,7 @@ class Layout:
     example: bool = False  # The records are Examples, not SequenceExamples.
     sequence: tuple[str, ...] = ()  # The columns whose leaves of depth 1 are stored in feature_lists.
     foreign: bool = False  # Another tool's records have no #exact or #null keys, and may use those names for data.
+    placements: tuple[Placement, ...] = ()  # Only readers add these. No dataset is written with them.
 
 
 _DEFAULT_LAYOUT = Layout()
@@ -132,7 +167,13 @@ class Plan:
     schema: pa.Schema
     layout: Layout
     nodes: tuple[Node, ...]  # In depth-first order: each node is followed by its descendants.
-    keys: tuple[Key, ...]  # In the order in which they are written.
+    keys: tuple[Key, ...]  # In the order in which they are written. With `placements`, use `Spec.stored_form`.
+
+    @cached_property
+    def placements(self) -> dict[str, Placement]:
+        """The placement of each leaf that has one, by the leaf's name."""
+        by_name = {placement.leaf: placement for placement in self.layout.placements}
+        return {leaf.name: by_name[leaf.name] for leaf in self.leaves if leaf.name in by_name} if by_name else {}
 
     @cached_property
     def leaves(self) -> tuple[Node, ...]:
@@ -170,6 +211,9 @@ class Plan:
 
         With `strict`, decoding fails on a key that is neither in the plan nor in `ignored`.
         """
+        if self.placements:
+            name = next(iter(self.placements))
+            raise Error(f"this spec is only for reading, because {name} is folded or comes from TFDS; convert the data")
         nodes = [(int(node.type), node.lists[-1] if node.lists else -1) for node in self.nodes]
         keys = [
             (key.name, key.in_feature_lists, int(key.kind), int(key.role), key.node, key.level) for key in self.keys

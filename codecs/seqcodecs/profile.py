@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from seqcodecs.categories import merge_categories
 from seqcodecs.columns import Columns
-from seqcodecs.errors import Error, NullError, ShapeError, UsageError
+from seqcodecs.errors import Error, NullError, ShapeError
 from seqcodecs.plan import Node, NodeId, Plan, Type
 from seqcodecs.schema import arrow_types
+from seqcodecs.schema.folding import parse_shape
 
 
 @dataclass
@@ -86,18 +87,14 @@ def declare(plan: Plan, shapes: Mapping[str, Sequence[int | None]], nullable: It
     declared = Profile()
     never_null: set[int] = set()
     for name, lengths in shapes.items():
-        shape = lengths if isinstance(lengths, Collection) else (lengths,)
+        shape = parse_shape(name, lengths)
         innermost = plan.nodes_named(name)[-1]
         if len(shape) != innermost.depth:
             column_type = arrow_types.format_type(plan.schema.field(innermost.column).type)
             raise Error(f"the shape of {name} needs {innermost.depth} lengths, one for each list in {column_type}")
         for index, length in zip(innermost.lists, shape, strict=True):
-            if length is not None and (not isinstance(length, int | np.integer) or length < 1):
-                raise UsageError(
-                    f"the shape of {name} has the length {length!r}; each must be at least 1, or left open"
-                )
             node = plan.nodes[index]
-            if declared.lengths.setdefault(node.id, None if length is None else int(length)) != length:
+            if declared.lengths.setdefault(node.id, length) != length:
                 raise Error(f"the shape of {name} disagrees with that of another field of the list {node.name}")
             # A null list is stored as an empty list. So a list of fixed length cannot be null, and neither can the
             # structs that directly contain it.

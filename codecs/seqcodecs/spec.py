@@ -11,9 +11,13 @@ import pyarrow as pa
 from seqcodecs import columns_json
 from seqcodecs.errors import Error
 from seqcodecs.features import parse_features
+from seqcodecs.placements import as_json
+from seqcodecs.placements.declaring import fold_plan
+from seqcodecs.placements.stored import stored_form
 from seqcodecs.plan import Layout, Node, Plan, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.schema import schemas
+from seqcodecs.schema.folding import Shapes
 
 FORMAT_VERSION = 1
 
@@ -47,11 +51,28 @@ class Spec:
         return f"<Spec of {len(self.schema):,} columns, {rows}{len(self.shards):,} shards{inferred}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "plan"}
+        return {name: value for name, value in vars(self).items() if name not in ("plan", "_unplaced")}
 
     @cached_property
     def plan(self) -> Plan:
         return make_plan(self.schema, self.layout)
+
+    @property
+    def stored_form(self) -> "Spec":
+        """The spec of the columns as the records have them. It differs from this one only if there are placements."""
+        return self._unplaced if self.plan.placements else self
+
+    @cached_property
+    def _unplaced(self) -> "Spec":
+        plan, profile = stored_form(self.plan, self.profile)
+        return replace(self, schema=plan.schema, layout=plan.layout, profile=profile)
+
+    def folded(self, shapes: Shapes) -> "Spec":
+        """Returns the spec with the lists that `shapes` adds to its leaves."""
+        if not shapes:
+            return self
+        plan, profile = fold_plan(self.plan, self.profile, shapes)
+        return replace(self, schema=plan.schema, layout=plan.layout, profile=profile)
 
     def shape(self, node: Node) -> tuple[int | None, ...]:
         """Returns the length of each list above a node, or None where the length varies."""
@@ -75,6 +96,7 @@ class Spec:
             "split": self.split,
             "split_rule": self.split_rule,
             "appends": self.appends,
+            "placements": as_json.write(self.plan),
         }
         document = {
             "format_version": FORMAT_VERSION,
@@ -83,7 +105,7 @@ class Spec:
             "doubles": self.doubles,
             **{name: value for name, value in optional.items() if value},
             "columns": columns_json.write(self.plan, self.profile),
-            "features": parse_features(self.plan, self.profile),
+            "features": parse_features(self.stored_form.plan, self.stored_form.profile),
             "shards": [asdict(shard) for shard in self.shards],
         }
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
@@ -109,14 +131,15 @@ def _parse_spec(document: dict[str, Any]) -> Spec:
     example = {"example": True, "sequence-example": False}[document["record"]]
     if document["doubles"] not in ("exact", "float32"):
         raise ValueError(f"doubles is {document['doubles']!r}")
-    layout = Layout(example, _parse_names(document, "sequence"), bool(document.get("foreign")))
+    placements = as_json.read(document.get("placements", []))
+    layout = Layout(example, _parse_names(document, "sequence"), bool(document.get("foreign")), placements)
     shards = tuple(_parse_shard(entry) for entry in document["shards"])
     rows = None if document["rows"] is None else _parse_count(document["rows"])
     if shards and rows != sum(shard.rows for shard in shards):
         raise ValueError("its shards' rows do not add up to its own")
     if len({shard.path for shard in shards}) < len(shards):
         raise ValueError("it lists a shard twice")
-    return Spec(
+    spec = Spec(
         schema=schema,
         layout=layout,
         profile=profile.finalized(make_plan(schema, layout)),
@@ -129,6 +152,8 @@ def _parse_spec(document: dict[str, Any]) -> Spec:
         inferred=document.get("inferred"),
         split_rule=document.get("split_rule"),
     )
+    _ = spec.stored_form  # This checks the placements.
+    return spec
 
 
 def _parse_shard(entry: dict[str, Any]) -> Shard:

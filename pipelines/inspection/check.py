@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from readers.sources.discovery import Discovered, StoredDataset
+from readers.sources.factory import LoadOptions, open_records
 from readers.storage import layout
 from readers.storage.listing import list_files
 from readers.tfrecord.decompress import Chunk, Compression
@@ -36,6 +37,12 @@ class Findings:
 
 def shards_to_check(discovered: Discovered) -> Iterator[tuple[ShardFile, Decoder | None]]:
     """Yields each file with the decoder of its spec. Files of other tools have no spec, so their decoder is None."""
+    if discovered.tfds:
+        source = open_records(discovered, LoadOptions())
+        # What a sample says about unknown features is no reason to call a record wrong.
+        tfds_decoder = None if source.spec.inferred else Decoder(source.stored, source.spec, strict=False)
+        yield from ((shard, tfds_decoder) for shard in source.shards)
+        return
     for file in discovered.files:
         yield ShardFile(file.location, file.size), None
     for dataset in discovered.datasets:
@@ -58,11 +65,10 @@ def check_shard(shard: ShardFile, decoder: Decoder | None) -> Findings:
             return Findings(problems=[Problem(kind, message)])
         compression = detect_compression(shard)
         scanned = scan_index(_check_chunks(shard, compression, decoder, findings), compression, shard.size)
-        if shard.index is None:  # A file of another tool has no row count and no index to check.
+        if not findings.problems and shard.expected_rows not in (None, findings.rows):
+            findings.problems.append(Problem("count", shard.describe_wrong_count(findings.rows)))
+        if shard.index is None:  # A file of another tool has no index to check.
             return findings
-        if not findings.problems and findings.rows != shard.rows:
-            message = f"{location} holds {findings.rows} records, and the spec says {shard.rows}"
-            findings.problems.append(Problem("count", message))
 
         index = read_index(shard)
         if index is None and not shard.index.exists():

@@ -62,6 +62,7 @@ def parser_source(spec: Spec, compression: str = "") -> str:
     `compression` is TensorFlow's name for the compression of the files. Column names appear in the source only as
     ASCII string literals, so that no name can be run as code.
     """
+    spec = spec.stored_form
     plan = spec.plan
     features = parse_features(plan, spec.profile)
     source = _HEADER_SOURCE.format(compression=f', "{compression}"' if compression else "")
@@ -108,6 +109,7 @@ def tfmd_schema(spec: Spec) -> str:
 
     The schema has a feature for each key that can occur, and a tensor representation for each leaf.
     """
+    spec = spec.stored_form
     features = parse_features(spec.plan, spec.profile)
     messages = [_format_feature(name, feature) for name, feature in features["context"].items()]
     feature_lists = [_format_feature(name, feature) for name, feature in features["sequence"].items()]

@@ -66,7 +66,7 @@ def collect_stats(source: Source, *, scan: bool) -> Stats:
 
 def _collect_record_stats(source: RecordSource, scan: bool) -> Stats:
     stats = Stats()
-    decoder = Decoder(source.stored, source.spec, check_profile=False)
+    decoder = Decoder(source.stored, source.spec, strict=source.strict, check_profile=False)
     for shard_records in sample(source.shards, DamagePolicy(), scan=scan):
         with shard_records.locate_errors():
             stats.observe(decoder.columns(shard_records.records), shard_records.records)
@@ -122,7 +122,7 @@ def _read_tables(source: Source, max_rows: int) -> Iterator[pa.Table]:
     if not isinstance(source, RecordSource):
         yield from Chain(source).tables()
         return
-    decoder = Decoder(source.stored, source.spec, check_profile=False)
+    decoder = Decoder(source.stored, source.spec, strict=source.strict, check_profile=False)
     for shard_records in sample(source.shards, DamagePolicy(), scan=True):
         with shard_records.locate_errors():
             table = decoder.table(shard_records.records[:max_rows])

@@ -42,7 +42,9 @@ def _format_headline(name: str, source: Source, spec: Spec, stats: Stats) -> str
     if isinstance(source, RecordSource):
         file_sizes = [shard.size for shard in source.shards]
         kind = "Example records" if spec.layout.example else "SequenceExample records"
-        if spec.layout.foreign:
+        if any(placement.key is not None for placement in spec.layout.placements):
+            kind += " of TFDS"
+        elif spec.layout.foreign:
             kind += " of another tool"
     else:
         assert isinstance(source, ParquetSource)
@@ -75,7 +77,7 @@ def _format_notes(source: Source, spec: Spec, stats: Stats) -> list[str]:
             note += f" Exact doubles are {format_percent(exact_bytes, stats.record_bytes)} of that."
         notes.append(note)
     if not stats.complete:
-        if spec.layout.foreign:
+        if spec.layout.foreign and spec.inferred:
             subject = "Columns, shapes and figures"
         elif spec.inferred:
             subject = "Shapes and figures"

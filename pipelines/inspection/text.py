@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from seqcodecs import Spec
 from seqcodecs.plan import Node, Plan, Role, Type
+from seqcodecs.schema.folding import format_shape
 
 from .stats import Stats
 
@@ -33,7 +34,6 @@ def format_leaf_table(spec: Spec, stats: Stats) -> list[str]:
     for leaf in plan.leaves:
         shape = spec.shape(leaf)
         ragged_lists = [index for index, length in zip(leaf.lists, shape, strict=True) if length is None]
-        dimensions = ", ".join(str(length or "N") for length in shape)
         if spec.layout.example:
             record_field = "features"
         elif leaf.index in in_feature_lists:
@@ -43,7 +43,7 @@ def format_leaf_table(spec: Spec, stats: Stats) -> list[str]:
         cells = (  # For each heading, the lines of its cell.
             [printable(leaf.name)],
             [str(leaf.arrow)],
-            [f"[{dimensions}]" if shape else "scalar"],
+            [format_shape(shape) if shape else "scalar", *_format_tensor_shapes(leaf, plan)],
             list(_format_nulls(leaf, spec, stats)) or ["-"],
             [record_field],
             [format_percent(leaf_bytes[leaf.index], total_bytes) if total_bytes else "-"],
@@ -53,10 +53,24 @@ def format_leaf_table(spec: Spec, stats: Stats) -> list[str]:
     return _align_columns(rows, right_aligned=_HEADINGS.index("bytes"))
 
 
+def _format_tensor_shapes(leaf: Node, plan: Plan) -> Iterator[str]:
+    """Yields the shape that a tensor type declares. Its values are a flat list, unless a user folds it."""
+    type_ = plan.nodes[leaf.parent].field.type if leaf.lists else None
+    if isinstance(type_, pa.FixedShapeTensorType):
+        yield f"tensor {format_shape(type_.shape)}"
+
+
 def _count_leaf_bytes(plan: Plan, stats: Stats) -> Counter[int]:
     """Returns the bytes of all keys of each leaf. The null positions of a list or struct count for its first leaf."""
     leaf_bytes: Counter[int] = Counter()
+    for name, placement in plan.placements.items():
+        keys = [placement.key, *placement.lengths, placement.tensor and placement.tensor.shape_key]
+        sizes = [key_stats.bytes for key, key_stats in stats.survey.keys.items() if key in keys]
+        leaf_bytes[plan.by_name[name][-1].index] += sum(sizes)
     for key in plan.keys:
+        placement_key = getattr(plan.placements.get(plan.nodes[key.node].name), "key", None)
+        if placement_key is not None:
+            continue
         if key_stats := stats.survey.keys.get(key.name):
             first_leaf = next(node for node in plan.subtree(plan.nodes[key.node]) if node.is_leaf)
             leaf_bytes[first_leaf.index] += key_stats.bytes

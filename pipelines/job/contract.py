@@ -14,6 +14,7 @@ from seqcodecs.merge import merge_specs, require_readable
 from seqcodecs.plan import Layout, Node, Plan, Type, make_plan
 from seqcodecs.profile import Profile, check, declare, is_ordered
 from seqcodecs.schema import arrow_types, schemas
+from seqcodecs.schema.folding import fold_schema
 
 from .options import Options
 
@@ -26,6 +27,8 @@ class Contract:
     declared: Profile  # What --shape and --nullable declare.
     existing: Profile  # The profile of the stored rows and of the --like dataset.
     frozen_dataset: str | None  # The name of the dataset whose spec may not change, if there is one.
+    # Set if --shape folds a list, and a reference gives the types, which may not say how. Rows are cast to it first.
+    folded_plan: Plan | None = None
 
     def check(self, columns: Columns) -> None:
         """Raises an error if the rows of a batch break the contract."""
@@ -76,7 +79,10 @@ def make_contract(
     layout = _choose_layout(options, reference, reference_name)
     doubles = _choose_doubles(options, reference, reference_name)
 
-    schema = schemas.narrow(schema) if doubles == "float32" else schemas.normalize(schema)
+    flat_schema = schemas.normalize(schema)
+    schema = fold_schema(flat_schema, options.shape)
+    folded_plan = make_plan(schema) if reference and not schema.equals(flat_schema) else None
+    schema = schemas.narrow(schema) if doubles == "float32" else schema
     input_columns = schema.names
     if reference:
         schema = _fit_schema(make_plan(schema, layout), reference.plan, reference_name, options.widen)
@@ -98,7 +104,7 @@ def make_contract(
     for folder, stored_spec in stored.items():
         _require_same_keys([*options.split_by, *spec.partition_by], input_columns, stored_spec.plan, plan, folder)
     frozen_dataset = reference_name if reference and not options.widen else None
-    return Contract(spec, declared, existing, frozen_dataset)
+    return Contract(spec, declared, existing, frozen_dataset, folded_plan)
 
 
 def _choose_layout(options: Options, reference: Spec | None, reference_name: str) -> Layout:
@@ -106,7 +112,7 @@ def _choose_layout(options: Options, reference: Spec | None, reference_name: str
     example = default.example if options.record is None else options.record == "example"
     sequence = default.sequence if options.sequence is None else tuple(sorted(options.sequence))
     layout = Layout(example, sequence)
-    if reference and layout != replace(default, foreign=False):
+    if reference and layout != replace(default, foreign=False, placements=()):
         raise Error(
             f"--record or --sequence differs from how {reference_name} was written; leave both out to follow it"
         )

@@ -202,6 +202,10 @@ class Options:
         "SECONDS",
         hashed=False,
     )
+    # The fingerprints cover the paths of the split's files.
+    input_split: str | None = _option(
+        None, _parse_text, "read this split of a TFDS folder, or of a folder of splits", "NAME", hashed=False
+    )
 
     @property
     def splits(self) -> list[str]:

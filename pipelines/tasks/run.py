@@ -168,6 +168,8 @@ class PartWriter:
 
     def _write_batch(self, batch: pa.RecordBatch) -> None:
         receipt = self._receipt
+        if folded_plan := self._job.contract.folded_plan:
+            batch = cast_batch(batch, folded_plan)
         columns = self._encoder.flatten(batch)
         self._job.contract.check(columns)
         receipt.profile.observe(columns)

@@ -57,12 +57,13 @@ class ParquetFiles:
     int96_unit: str
     folder_columns: frozenset[str]  # The columns that no file stores, because key=value folders give them.
     column_fraction: float = 1  # The approximate fraction of the files' data that is in the selected columns.
+    all_columns: pa.Schema | None = None  # With a selection: the selected columns in full, and the other columns.
 
 
 class _ParsedFooter(NamedTuple):
     footer: Footer
     schema: pa.Schema  # Files with the same stored schema share this object.
-    stored: pa.Schema | None  # All columns as they are stored. To save memory, only the first file keeps them.
+    stored: pa.Schema | None  # All columns as they are stored. To save memory, few files with the same ones keep them.
     # The indices of the selected INT96 columns, or None if there are none. The list is empty for a file written by
     # Spark: its timestamps are known to be microseconds, so they are not probed.
     int96_leaves: list[int] | None
@@ -128,7 +129,10 @@ def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] 
     # An error about an unknown column can suggest the columns that were not selected.
     unselected = [field for field in parsed_footers[0].stored or () if field.name not in schema.names]
     selected = schemas.select(pa.schema([*schema, *unselected]), columns)
-    return ParquetFiles(footers, selected, int96_unit, folder_columns, len(selected) / (len(schema) + len(unselected)))
+    fraction = len(selected) / (len(schema) + len(unselected))
+    by_name = {field.name: field for parsed in parsed_footers for field in parsed.stored or ()}
+    all_columns = pa.schema((by_name | {field.name: field for field in schema}).values())
+    return ParquetFiles(footers, selected, int96_unit, folder_columns, fraction, all_columns)
 
 
 def narrow_byte_ranges(files: ParquetFiles, columns: Sequence[str]) -> ParquetFiles:
@@ -190,7 +194,8 @@ def _read_footer(
         for name in range_indexes(stored, metadata.num_rows):
             stored = stored.append(pa.field(name, pa.int64()))
         cache_key = stored.remove_metadata().serialize().to_pybytes() + (spark_schema or b"")
-        if cache_key not in schema_cache:  # Thousands of files usually have only a few different schemas.
+        is_new_schema = cache_key not in schema_cache
+        if is_new_schema:  # Thousands of files usually have only a few different schemas.
             # With setdefault, threads that get here at the same time end up with the same object.
             schema_cache.setdefault(cache_key, _normalize_schema(stored, spark_schema, columns, file.location))
         schema = schema_cache[cache_key]
@@ -201,7 +206,7 @@ def _read_footer(
             leaves = leaf_indices(parquet.schema_arrow, schema.names)
             byte_ranges = tuple(ranges_of(group, leaves, file.stamp.size) for group in groups)
     footer = Footer(file, group_rows, group_bytes, byte_ranges)
-    all_columns = parquet.schema_arrow if listed is first_file else None
+    all_columns = parquet.schema_arrow if listed is first_file or is_new_schema else None
     if not int96_leaves:
         return _ParsedFooter(footer, schema, all_columns, None)
     return _ParsedFooter(footer, schema, all_columns, [] if spark_schema else int96_leaves)

@@ -13,6 +13,7 @@ from readers.storage.locations import Location, locate
 from readers.storage.stores import retry
 from readers.storage.stores.client import Stamp
 from readers.storage.stores.store import open_bytes
+from readers.tfds.folder import TfdsSplit, find_split, no_such_split
 from readers.tfrecord.decompress import sniff
 from readers.threads import parallel_map
 from seqcodecs import Error, Spec
@@ -40,6 +41,7 @@ class Discovered:
     datasets: list[StoredDataset] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
     is_parquet: bool = False
+    tfds: TfdsSplit | None = None  # Set if `files` are the shards of a split of a TFDS folder.
 
 
 def as_locations(source: Any, filesystem: Any = None, retry_seconds: float = retry.DEFAULT_SECONDS) -> list[Location]:
@@ -60,11 +62,45 @@ def discover(
     *,
     allow_missing_spec: bool = False,
     retry_seconds: float = retry.DEFAULT_SECONDS,
+    split: str | None = None,
 ) -> Discovered:
     """Finds the converted datasets or the data files that `source` names.
 
     With `allow_missing_spec`, the shards of a dataset that has lost its spec are returned as plain files.
+    `split` chooses a split of a TFDS folder, or of a folder of converted splits.
     """
+    if split is not None and not isinstance(split, str):
+        raise UsageError(f"split is the name of one split, not {split!r}")
+    discovered = _discover(source, filesystem, allow_missing_spec, retry_seconds, split)
+    if split is None or discovered.tfds:
+        return discovered
+    if discovered.files:
+        raise split_needs_folder(str(discovered.files[0].location))
+    return Discovered(_choose_split(discovered.datasets, split))
+
+
+def split_needs_folder(source: str) -> Error:
+    return UsageError(f"{source} has no splits; split= and --input-split need a TFDS folder, or a folder of splits")
+
+
+def _choose_split(datasets: list[StoredDataset], split: str) -> list[StoredDataset]:
+    """Returns the datasets whose folder is named `split`. Each folder above a dataset must have one."""
+    by_parent: dict[Location, list[StoredDataset]] = {}
+    for dataset in datasets:
+        by_parent.setdefault(dataset.folder.parent, []).append(dataset)
+    for parent, siblings in by_parent.items():
+        names = [dataset.folder.name for dataset in siblings]
+        if split in names:
+            continue
+        if len(siblings) == 1:
+            raise UsageError(f"{siblings[0].folder} is one dataset, and not the split {split!r}")
+        raise no_such_split(parent, split, names)
+    return [dataset for dataset in datasets if dataset.folder.name == split]
+
+
+def _discover(
+    source: Any, filesystem: Any, allow_missing_spec: bool, retry_seconds: float, split: str | None
+) -> Discovered:
     if isinstance(source, bytes | bytearray | memoryview | pa.Buffer):
         data = pa.py_buffer(source)
         location = Location(open_bytes(data), "bytes", "the given bytes")
@@ -92,6 +128,8 @@ def discover(
         return Discovered(datasets)
     if not other_files:
         raise Error(f"there are no data files in {', '.join(map(str, locations))}")
+    if tfds := find_split(other_files, split):
+        return Discovered(files=[File(shard.location, shard.size) for shard in tfds.shards], tfds=tfds)
     return _detect_format(other_files)
 
 

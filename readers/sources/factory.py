@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from readers.parquet.footers import read_footers
 from readers.sources.base import Source, warn_if_not_pinned
-from readers.sources.discovery import Discovered, StoredDataset, discover
+from readers.sources.discovery import Discovered, StoredDataset, discover, split_needs_folder
 from readers.sources.parquet import ParquetSource
 from readers.sources.pinning import find_pinned_shards
 from readers.sources.records import RecordSource
@@ -18,14 +18,18 @@ from readers.storage import layout, partitions
 from readers.storage.cache import Cache
 from readers.storage.listing import File
 from readers.storage.stores import retry
+from readers.tfds.folder import TfdsSplit
+from readers.tfds.spec import read_spec
 from readers.tfrecord.infer import infer_spec
 from readers.tfrecord.shards import DamagePolicy, ShardFile
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
 from seqcodecs.merge import merge_specs
+from seqcodecs.placements.declaring import fold_plan
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile, declare
 from seqcodecs.schema import schemas
+from seqcodecs.schema.folding import fold_schema
 
 
 @dataclass(frozen=True)
@@ -41,15 +45,29 @@ class LoadOptions:
     scan: bool = False  # Infer from all rows, not from a sample.
     cache: Cache | None = None
     retry_seconds: float = retry.DEFAULT_SECONDS
+    split: str | None = None
+
+    def folded_plan(self, schema: pa.Schema) -> Plan:
+        """Returns the plan of Arrow data, with the lists that `shapes` adds."""
+        return make_plan(fold_schema(schema, self.shapes or {}))
 
     def declared_profile(self, full_schema: pa.Schema, plan: Plan) -> Profile:
         """Returns the shapes and nulls that the user declared in `spec`, `shapes` and `nullable`.
 
         Names are looked up in `full_schema`, because `shapes` may name columns that `plan` does not read.
         """
-        profile = Profile() if self.spec is None else self.spec.profile.finalized(plan)
-        if self.shapes or self.nullable:
-            overrides = declare(make_plan(full_schema, plan.layout), self.shapes or {}, self.nullable)
+        shapes = self.shapes or {}
+        profile = Profile()
+        if self.spec is not None:
+            profile = self.spec.view(plan.schema.names).folded(shapes).profile.finalized(plan)
+        names = [*shapes, *self.nullable]
+        named_fields = schemas.select(full_schema, names) if names else []  # This refuses an unknown name.
+        if fields := [field for field in named_fields if field.name in plan.schema.names]:
+            # A field that is not read can share a list with one that is read. Other columns do not matter.
+            named_plan = make_plan(pa.schema(fields), self.spec.layout if self.spec else plan.layout)
+            named, _ = fold_plan(named_plan, Profile(), shapes)
+            shapes = {name: shape for name, shape in shapes.items() if name in named.by_name}
+            overrides = declare(named, shapes, [name for name in self.nullable if name in named.by_name])
             profile.lengths |= overrides.lengths
             profile.nulls |= overrides.nulls
         return profile
@@ -59,10 +77,16 @@ def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> So
     """Opens anything that `load` accepts."""
     if isinstance(source, pa.Table | pa.RecordBatch):
         _refuse_cache(options, "a table in memory needs none")
+        if options.split is not None:
+            raise split_needs_folder("a table in memory")
         return _open_table(source, options)
     allow_missing_spec = options.spec is not None
     discovered = discover(
-        source, filesystem, allow_missing_spec=allow_missing_spec, retry_seconds=options.retry_seconds
+        source,
+        filesystem,
+        allow_missing_spec=allow_missing_spec,
+        retry_seconds=options.retry_seconds,
+        split=options.split,
     )
     if discovered.files:
         _refuse_cache(options, f"{discovered.files[0].location} could change without getting a new name; convert it")
@@ -73,6 +97,8 @@ def open_records(discovered: Discovered, options: LoadOptions) -> RecordSource:
     """Opens converted datasets, or other tools' TFRecord files."""
     if discovered.datasets:
         return _open_datasets(discovered.datasets, options)
+    if discovered.tfds:
+        return _open_tfds(discovered.tfds, options)
     return _open_foreign(discovered.files, options)
 
 
@@ -85,7 +111,7 @@ def _open_table(data: pa.Table | pa.RecordBatch, options: LoadOptions) -> Source
     if options.where is not None:
         raise Error("where chooses among key=value folders; to choose rows of a table, use its filter")
     full_schema = schemas.normalize(schemas.without_index(data.schema)) if options.spec is None else options.spec.schema
-    plan = make_plan(full_schema if options.columns is None else schemas.select(full_schema, options.columns))
+    plan = options.folded_plan(full_schema if options.columns is None else schemas.select(full_schema, options.columns))
     table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
     return TableSource(table, plan, options.declared_profile(full_schema, plan))
 
@@ -100,10 +126,11 @@ def _open_parquet(discovered: Discovered, options: LoadOptions) -> Source:
     # If `where` selects no file, the source has no rows, and its schema comes from the first file.
     parquet_files = read_footers(selected or files[:1], keys, columns)
     schema = parquet_files.schema if options.spec is None else options.spec.view(columns).schema
-    plan = make_plan(schema)
+    plan = options.folded_plan(schema)
+    full_schema = parquet_files.all_columns or schema if options.spec is None else options.spec.schema
     if not selected:
         parquet_files = replace(parquet_files, footers=[])
-    source = ParquetSource(parquet_files, plan, options.declared_profile(schema, plan), options.scan)
+    source = ParquetSource(parquet_files, plan, options.declared_profile(full_schema, plan), options.scan)
     if options.spec is not None:
         warn_if_not_pinned(options.spec, source.rows)
     return source
@@ -115,8 +142,17 @@ def _open_foreign(files: list[File], options: LoadOptions) -> RecordSource:
     selected = _filter_files(files, keys, options.where)
     # If `where` selects no file, the source has no rows, and its spec is inferred from all files.
     shards = [ShardFile(file.location, file.size) for file in selected or files]
-    spec = options.spec or infer_spec(shards, options.damage, scan=options.scan)
-    return _make_record_source(shards if selected else [], spec, spec, options)
+    spec = options.spec or infer_spec(shards, options.damage, scan=options.scan, columns=options.columns)
+    return _make_record_source(shards if selected else [], spec, spec, options, strict=options.columns is None)
+
+
+def _open_tfds(split: TfdsSplit, options: LoadOptions) -> RecordSource:
+    if options.where is not None:
+        raise Error(f"where chooses among key=value folders, and the TFDS folder {split.folder} has none")
+    spec = options.spec or read_spec(split, options.damage, scan=options.scan, columns=options.columns)
+    spec = replace(spec, rows=split.rows, shards=())
+    # TFDS ignores the keys that features.json does not describe.
+    return _make_record_source(split.shards, spec, spec, options, strict=False)
 
 
 def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> RecordSource:
@@ -152,9 +188,9 @@ def _make_record_source(
     shards: list[ShardFile], stored: Spec, full_spec: Spec, options: LoadOptions, *, strict: bool = True
 ) -> RecordSource:
     """Applies the user's `columns`, `shapes` and `nullable` to `full_spec`, and returns a source with that spec."""
-    spec = full_spec.view(options.columns)
+    spec = full_spec.view(options.columns).folded(options.shapes or {})
     if options.shapes or options.nullable:
-        declared = options.declared_profile(full_spec.schema, spec.plan)
+        declared = replace(options, spec=full_spec).declared_profile(full_spec.schema, spec.plan)
         spec = replace(spec, profile=spec.profile.finalized(spec.plan, declared))
     return RecordSource(shards, stored, spec, options.damage, strict=strict, cache=options.cache)
 

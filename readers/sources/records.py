@@ -17,6 +17,7 @@ from readers.storage.cache import Cache
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
 from readers.tfrecord.blocks import Block, BlockReader, NumberedRecords, Span, placeholder_records
 from readers.tfrecord.index import Index
+from readers.tfrecord.infer import sample
 from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index
 from readers.threads import IO_THREADS, lazy_property, parallel_map
 from seqcodecs import Spec
@@ -31,6 +32,7 @@ _MAX_READ_BYTES = (8 << 20) - 64
 _MAX_REQUEST_BYTES = 2_500_000
 # A larger block is streamed in chunks, so that it is never entirely in memory.
 _MAX_UNSTREAMED_BYTES = 16 << 20
+_MEASURED_ROWS = 4
 
 _BLOCK_DTYPE = np.dtype([(name, np.int64) for name in Block._fields])
 
@@ -43,7 +45,6 @@ class RecordSource:
     """
 
     group_offsets = None
-    expanded_row_bytes = 0
 
     def __init__(
         self,
@@ -77,8 +78,8 @@ class RecordSource:
     @lazy_property
     def _shard_offsets(self) -> Array:
         """The number of each shard's first row, followed by the total number of rows."""
-        if self._has_row_counts:
-            return offsets_of(np.array([shard.rows for shard in self.shards], np.int64))
+        if None not in (counts := [shard.expected_rows for shard in self.shards]):
+            return offsets_of(np.array(counts, np.int64))
         indexes = self._find_indexes(range(len(self.shards)))
         offsets = offsets_of(np.array([index.blocks[:, 2].sum() for index in indexes], np.int64))
         warn_if_not_pinned(self.spec, int(offsets[-1]))
@@ -123,6 +124,17 @@ class RecordSource:
     @lazy_property
     def block_bytes(self) -> Array:
         return np.maximum(self._block_table["raw_bytes"], 1)
+
+    @lazy_property
+    def expanded_row_bytes(self) -> float:
+        """If tensors are compressed inside the records, this decodes a few rows to measure them."""
+        if not any(placement.tensor and placement.tensor.zlib for placement in self.spec.plan.placements.values()):
+            return 0
+        for first in sample(self.shards, DamagePolicy(skip=True), scan=False):
+            with first.locate_errors(self.remedy):
+                columns = self._get_decoder(self.spec).columns(first.records[:_MEASURED_ROWS])
+            return sum(array.nbytes for column in columns.nodes for array in column if array is not None) / columns.rows
+        return 0
 
     @lazy_property
     def identity_v1(self) -> str:
@@ -227,6 +239,8 @@ class RecordSource:
         return f"{self.shards[position].location}, record {number - self._shard_offsets[position]}"
 
     def remedy(self, error: MismatchError) -> str:
+        if any(error.column in (placement.leaf, placement.key) for placement in self.stored.layout.placements):
+            return "features.json, or the spec or the shapes that were given, do not describe this record"
         if self.stored.inferred == "sample":
             return (
                 "the spec was inferred from a sample. `seqrecords describe PATH --scan --format json` infers it from"

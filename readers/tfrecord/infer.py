@@ -1,7 +1,7 @@
 """Infers a spec for TFRecord files written by other tools, from a sample of their records or from all of them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from readers.tfrecord.shards import DamagePolicy, ShardFile, ShardRecords, read_shard
@@ -31,13 +31,23 @@ def sample(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool) -> 
             return
 
 
-def infer_spec(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool = False) -> Spec:
-    survey = Survey()
+def survey_records(
+    shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool, is_wanted: Callable[[str], bool] | None
+) -> Survey:
+    survey = Survey(is_wanted)
     # Sampling skips damage, and the later read reports it. So the result is the same wherever in a file the damage is.
     for shard_records in sample(shards, damage if scan else DamagePolicy(skip=True), scan=scan):
         with shard_records.locate_errors():
             survey.observe(shard_records.records)
-    if not survey.keys:
+    return survey
+
+
+def infer_spec(
+    shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool = False, columns: Collection[str] | None = None
+) -> Spec:
+    """Returns the spec of the records. A key that is not among `columns` gets the null type, whatever it holds."""
+    survey = survey_records(shards, damage, scan=scan, is_wanted=None if columns is None else set(columns).__contains__)
+    if not survey.keys and not survey.ignored:
         # Damage may be the reason that there are no keys. If so, this raises an error about the damage.
         for _ in sample(shards, DamagePolicy(), scan=False):
             pass

@@ -31,10 +31,19 @@ class ShardFile:
     size: int
     rows: int | None = None  # `rows` and `index` are known only for shards written by seqrecords.
     index: Location | None = None
+    listed_rows: int | None = None  # The number of records that a TFDS folder lists for the file.
 
     @classmethod
     def in_dataset(cls, folder: Location, shard: Shard) -> "ShardFile":
         return cls(folder / shard.path, shard.bytes, shard.rows, folder / layout.index_path(shard.path))
+
+    @property
+    def expected_rows(self) -> int | None:
+        return self.listed_rows if self.rows is None else self.rows
+
+    def describe_wrong_count(self, count: int) -> str:
+        origin = "the spec" if self.listed_rows is None else "dataset_info.json"
+        return f"{self.location} holds {count} records, and {origin} says {self.expected_rows}"
 
     @property
     def kept(self) -> Location | None:
@@ -184,9 +193,9 @@ def find_index(shard: ShardFile, damage: DamagePolicy, cache: Cache | None = Non
     index = replace(index, stamp=stamp)
     _, raw_bytes, row_counts = index.blocks.T
     scanned_rows = int(row_counts.sum())
-    if shard.rows is None or scanned_rows == shard.rows:
+    if shard.expected_rows in (None, scanned_rows):
         return index
     if not damage.skip:
-        raise Error(f"{shard.location} holds {scanned_rows} records, and the spec says {shard.rows}")
+        raise Error(shard.describe_wrong_count(scanned_rows))
     # Damage hides how many records each block had, so the file is read as a single block.
-    return Index(compression, np.array([[shard.size, max(shard.size, raw_bytes.sum()), shard.rows]]))
+    return replace(index, blocks=np.array([[shard.size, max(shard.size, raw_bytes.sum()), shard.expected_rows]]))

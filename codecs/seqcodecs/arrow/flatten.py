@@ -10,7 +10,7 @@ from seqcodecs import _native
 from seqcodecs.arrow import vectors
 from seqcodecs.arrow.lists import elements_of, values_of
 from seqcodecs.categories import distinct, merge_categories
-from seqcodecs.columns import Array, Column, Columns
+from seqcodecs.columns import Array, Column, Columns, fold_lists
 from seqcodecs.errors import Error, RowError
 from seqcodecs.plan import Node, Plan, Type
 from seqcodecs.profile import is_ordered
@@ -35,6 +35,7 @@ def flatten(batch: pa.RecordBatch, plan: Plan, *, keep_doubles: bool = False, ch
             array = _unwrap(array, node, columns)
             if node.type is Type.LIST:
                 column, elements = _flatten_list(array)
+                column, elements = _fold(column, elements, node, columns)
                 pending[node.index] = {None: elements}
             elif node.type is Type.STRUCT:
                 column = Column(nulls=_null_mask(array))
@@ -124,6 +125,23 @@ def _flatten_list(array: pa.Array) -> tuple[Column, pa.Array]:
             return Column(offsets=np.frombuffer(widened, np.int64), nulls=nulls), elements
     offsets, elements = elements_of(array, nulls)
     return Column(offsets=offsets, nulls=nulls), elements
+
+
+def _fold(lists: Column, elements: pa.Array, node: Node, columns: Columns) -> tuple[Column, pa.Array]:
+    """Folds flat lists if the node's type is nested lists that determine a shape. See schema/folding.py."""
+    if columns.plan.nodes[node.index + 1].type is not Type.LIST or arrow_types.children(elements.type):
+        return lists, elements
+    *list_nodes, leaf = columns.plan.subtree(node)
+    shape = tuple(getattr(inner.arrow, "list_size", None) for inner in list_nodes)
+    is_tensor = leaf.depth - node.depth == len(list_nodes) and shape.count(None) <= 1 and 0 not in shape
+    if not is_tensor or elements.type == pa.null():
+        return lists, elements
+    outer, *inner = fold_lists(
+        lists, shape, lambda entry, cause: RowError(columns.row_of(node, entry), node.name, cause)
+    )
+    for column in reversed(inner):
+        elements = pa.LargeListArray.from_arrays(column.offsets, elements)
+    return outer, elements
 
 
 def _zero_nulls(values: Array, nulls: Array | None) -> Array:

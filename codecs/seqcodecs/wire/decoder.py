@@ -9,6 +9,7 @@ from seqcodecs import _native
 from seqcodecs.arrow.rebuild import TooManyRowsError, rebuild
 from seqcodecs.columns import Column, Columns
 from seqcodecs.errors import Error, MismatchError, RowError, rows_start_at
+from seqcodecs.placements.nesting import nest
 from seqcodecs.plan import Node, Type
 from seqcodecs.profile import check
 from seqcodecs.schema import arrow_types
@@ -48,6 +49,8 @@ class Decoder:
     def __init__(self, stored: Spec, view: Spec, *, strict: bool = True, check_profile: bool = True) -> None:
         self.spec = view
         self._check_profile = check_profile
+        stored, view = stored.stored_form, view.stored_form
+        self._stored_plan = view.plan
         selected_names = {key.name for key in view.plan.keys}
         ignored_keys = tuple(key for key in stored.plan.keys if key.name not in selected_names)
         self._native_plan = view.plan.compile(ignored_keys, strict=strict)
@@ -59,9 +62,11 @@ class Decoder:
             buffers = _native.decode(self._native_plan, records.addresses, records.lengths)
         except _native.Fault:
             raise self._find_first_error(records) from None
-        columns = Columns(self.spec.plan, len(records), list(map(Column.from_native, buffers, self._dtypes)))
+        columns = Columns(self._stored_plan, len(records), list(map(Column.from_native, buffers, self._dtypes)))
         for node in self._leaves_to_cast:
             _cast_from_wire(columns, node)
+        if self.spec.plan.placements:
+            columns = nest(columns, self.spec.plan)
         if self._check_profile:
             check(columns, self.spec.profile.lengths, self.spec.profile.nulls)
         return columns

@@ -1,5 +1,6 @@
 """Infers a spec from the content of records that other tools wrote."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -14,6 +15,8 @@ from seqcodecs.wire.records import Records
 _ARROW_TYPES = {Kind.BYTES: pa.binary(), Kind.FLOAT: pa.float32(), Kind.INT: pa.int64()}
 _KIND_NAMES = {Kind.BYTES: "a BytesList", Kind.FLOAT: "a FloatList", Kind.INT: "an Int64List"}
 _NO_KIND = 1  # The bit in `KeyStats.kinds` for a Feature that has no kind.
+_MAX_IGNORED_NAMES = 10_000
+_LEAVE_OUT = "; to read the other keys, name them in columns="
 
 
 @dataclass
@@ -33,11 +36,17 @@ class KeyStats:
 
 
 class Survey:
-    """Collects statistics about the keys of records, and infers a spec from them."""
+    """Collects statistics about the keys of records, and infers a spec from them.
 
-    def __init__(self) -> None:
+    A key for which `is_wanted` is false may hold anything. Only its name is kept.
+    """
+
+    def __init__(self, is_wanted: Callable[[str], bool] | None = None) -> None:
         self.rows = 0
         self.keys: dict[str, KeyStats] = {}
+        self.ignored: set[str] = set()
+        self._is_wanted = is_wanted
+        self._has_feature_lists = False
 
     def observe(self, records: Records) -> None:
         try:
@@ -52,6 +61,11 @@ class Survey:
             # which starts with the byte "\n", and its Feature is empty.
             if key.encode() != name or (key.startswith("\n") and kinds <= _NO_KIND):
                 raise Error("the records are neither tf.train.Example nor tf.train.SequenceExample: a key is not text")
+            self._has_feature_lists |= in_feature_lists
+            if self._is_wanted and not self._is_wanted(key):
+                if len(self.ignored) < _MAX_IGNORED_NAMES:
+                    self.ignored.add(key)
+                continue
             stats = self.keys.setdefault(key, KeyStats(in_feature_lists))
             stats.kinds |= kinds
             stats.rows += rows
@@ -64,21 +78,30 @@ class Survey:
             if stats.in_feature_lists != in_feature_lists:
                 raise Error(
                     f"the key {key!r} is both in context and in feature_lists, and a table has one column of a name"
+                    f"{_LEAVE_OUT}"
                 )
             seen_kinds = stats.seen_kinds()
             if len(seen_kinds) > 1:
-                raise Error(f"the key {key!r} holds both {_KIND_NAMES[seen_kinds[0]]} and {_KIND_NAMES[seen_kinds[1]]}")
+                first, second = (_KIND_NAMES[kind] for kind in seen_kinds[:2])
+                raise Error(f"the key {key!r} holds both {first} and {second}{_LEAVE_OUT}")
         if len(self.keys) > MAX_LEAVES:
             raise Error(f"the records have more keys than the limit of {MAX_LEAVES:,}")
 
     def spec(self, inferred: str) -> Spec:
-        """Returns the spec of the observed records. `inferred` is "sample" or "scan".
+        """Returns the spec of the observed records. `inferred` is "sample" or "scan"."""
+        fields, profile = self.columns()
+        schema = pa.schema(fields)
+        layout = Layout(example=not self._has_feature_lists, foreign=True)
+        return Spec(schema, layout, profile.finalized(make_plan(schema, layout)), inferred=inferred)
+
+    def columns(self) -> tuple[list[pa.Field], Profile]:
+        """Returns a column for each key, sorted by name. An ignored key has the null type.
 
         A context key is a scalar if it always has one value, and otherwise a list. A FeatureList is a list of lists.
         """
-        fields = []
+        fields = [pa.field(name, pa.null()) for name in self.ignored]
         profile = Profile()
-        for name, stats in sorted(self.keys.items()):
+        for name, stats in self.keys.items():
             kinds = stats.seen_kinds()
             type_ = _ARROW_TYPES[kinds[0]] if kinds else pa.null()
             if stats.rows < self.rows:
@@ -93,9 +116,7 @@ class Survey:
                 type_ = pa.list_(type_)
                 profile.lengths[name, 0] = _fixed_length(stats.value_counts)
             fields.append(pa.field(name, type_))
-        schema = pa.schema(fields)
-        layout = Layout(example=not any(stats.in_feature_lists for stats in self.keys.values()), foreign=True)
-        return Spec(schema, layout, profile.finalized(make_plan(schema, layout)), inferred=inferred)
+        return sorted(fields, key=lambda column: column.name), profile
 
 
 def _fixed_length(lengths: set[int]) -> int | None:

@@ -87,8 +87,8 @@ def read_file(scan: Scan, file: InputFile) -> Iterator[pa.RecordBatch]:
                 yield _cast_to_output(scan, _add_partition_columns(scan, batch, file))
             first_row += len(batch)
         rows_read += len(read.records)
-    if shard.rows not in (None, rows_read):
-        raise Error(f"{shard.location} holds {rows_read} records, and the spec says {shard.rows}")
+    if shard.expected_rows not in (None, rows_read):
+        raise Error(shard.describe_wrong_count(rows_read))
 
 
 def _decode(scan: Scan, records: Records) -> pa.Table:

@@ -6,9 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from readers.tensorflow.ops.checks import Checks
+from readers.tensorflow.ops.nesting import fold_splits, group_splits
 from readers.tensorflow.ops.presence import find_absent, find_absent_time_steps
 from readers.tensorflow.ops.values import restore_exact_values, restore_type
-from seqcodecs import Spec
+from seqcodecs import Error, Spec
 from seqcodecs.features import DTYPES
 from seqcodecs.plan import Key, Node, Role, Type
 
@@ -25,7 +26,46 @@ class Decoded:
 
 
 def decode(serialized: tf.Tensor, spec: Spec, checks: Checks) -> Decoded:
-    return _Decoder(serialized, spec, checks).run()
+    stored = _Decoder(serialized, spec.stored_form, checks).run()
+    return _nest(stored, spec, tf.size(serialized, tf.int64), checks) if spec.plan.placements else stored
+
+
+def _nest(stored: Decoded, spec: Spec, rows: tf.Tensor, checks: Checks) -> Decoded:
+    """Turns the entries of the spec's stored form into those of the spec."""
+    plan, stored_plan = spec.plan, spec.stored_form.plan
+    nested = Decoded({}, {}, {})
+    for leaf in plan.leaves:
+        placement = plan.placements.get(leaf.name)
+        if placement and placement.tensor:
+            raise Error(
+                f"stock ops do not decode the encoded tensors of {leaf.name}; leave it out, or convert the data"
+            )
+        source = stored_plan.by_name[placement.key if placement and placement.key is not None else leaf.name][-1]
+        splits = [stored.splits[index] for index in source.lists]
+        if placement and splits:
+            splits = fold_splits(splits, stored.nulls.get(source.lists[-1]), placement.shape, leaf.name, checks)
+            for list_node, lengths in (stored_plan.by_name[key] for key in reversed(placement.lengths)):
+                row_splits = stored.splits[list_node.index]
+                splits = group_splits(splits, row_splits, stored.values[lengths.index], leaf.name, checks)
+        for depth, index in enumerate(leaf.lists):
+            if (known := nested.splits.setdefault(index, splits[depth])) is not splits[depth]:
+                cause = "its lengths differ from those of another field of the same list"
+                checks.fail_if(tf.not_equal(known, splits[depth])[1:], splits[:depth], leaf.name, cause)
+            if length := spec.profile.lengths[plan.nodes[index].id]:
+                cause = f"a list lacks the length {length} of its shape"
+                checks.fail_if(tf.not_equal(lengths_of(splits[depth]), length), splits[:depth], leaf.name, cause)
+        nested.values[leaf.index] = stored.values[source.index]
+        # The lists that a placement adds come after the stored ones, and are never null.
+        for index, stored_index in (*zip(leaf.lists, source.lists, strict=False), (leaf.index, source.index)):
+            if stored_index in stored.nulls:
+                nested.nulls[index] = stored.nulls[stored_index]
+    stored_indices = {node.id: node.index for node in stored_plan.nodes if node.type is Type.STRUCT}
+    for node in plan.nodes:
+        if node.id in spec.profile.nulls and node.index not in nested.nulls:
+            entries = nested.splits[node.lists[-1]][-1] if node.lists else rows
+            no_nulls = tf.zeros([entries], tf.bool)
+            nested.nulls[node.index] = stored.nulls.get(stored_indices.get(node.id, -1), no_nulls)
+    return nested
 
 
 def lengths_of(splits: tf.Tensor) -> tf.Tensor:

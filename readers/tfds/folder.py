@@ -1,0 +1,121 @@
+"""Recognizes a TFDS folder, and finds the shards of one split from its `dataset_info.json`."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from readers.storage.listing import File
+from readers.storage.locations import Location
+from readers.tfrecord.shards import ShardFile
+from seqcodecs.errors import Error, UsageError
+
+INFO = "dataset_info.json"
+
+_DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_MAX_FOLDERS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class TfdsSplit:
+    folder: Location
+    name: str
+    shards: list[ShardFile]
+
+    @property
+    def rows(self) -> int | None:
+        """The number of records. The first versions of TFDS did not store it for each shard."""
+        counts = [shard.listed_rows for shard in self.shards if shard.listed_rows is not None]
+        return sum(counts) if len(counts) == len(self.shards) else None
+
+
+def find_split(files: Sequence[File], split: str | None) -> TfdsSplit | None:
+    """Returns a split of the TFDS folder that `files` contain, or None if they contain no such folder."""
+    candidates = [file.location for file in files if file.location.name == INFO]
+    infos = {location: info for location in candidates if (info := _read_info(location))}
+    if not infos:
+        return None
+    (location, info), *others = infos.items()
+    if others:
+        shown = ", ".join(str(other.parent) for other in list(infos)[:_MAX_FOLDERS_SHOWN])
+        raise Error(f"the source has {len(infos)} TFDS folders, such as {shown}; name one of them")
+    folder = location.parent
+    by_path = {}
+    for file in files:
+        if path := file.location.relative_to(folder):
+            by_path[path] = file
+        elif file.size:
+            raise Error(f"{file.location} cannot be loaded together with the TFDS folder {folder}")
+    try:
+        return _read_split(location, info, split, by_path)
+    except KeyError as error:
+        raise Error(f"{location} is not valid: it lacks or misnames {error}") from None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise Error(f"{location} is not valid: {error}") from None
+
+
+def no_such_split(folder: Location, split: str, names: Iterable[str]) -> Error:
+    return UsageError(f"{folder} has no split {split!r}; its splits are {', '.join(names)}")
+
+
+def read_json(location: Location) -> Any:
+    """Returns the parsed content of a file, or None if the file does not exist."""
+    text = location.read()
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{location} is not valid JSON: {error}") from None
+
+
+def _read_info(location: Location) -> dict[str, Any] | None:
+    """Returns None for a file of another tool. Hugging Face uses the same name, but its splits are not a list."""
+    info = read_json(location)
+    return info if isinstance(info, dict) and "name" in info and isinstance(info.get("splits", []), list) else None
+
+
+def _read_split(location: Location, info: dict[str, Any], name: str | None, files: dict[str, File]) -> TfdsSplit:
+    folder = location.parent
+    file_format = info.get("fileFormat") or "tfrecord"
+    if "tfrecord" not in (file_format, *info.get("alternativeFileFormats", ())):
+        raise Error(
+            f"{folder} is a TFDS folder in the file format {file_format}, and only tfrecord can be read;"
+            ' prepare it again with file_format="tfrecord"'
+        )
+    splits = {split["name"]: split for split in info.get("splits", ())}
+    if not splits:
+        raise Error(f"{location} lists no splits")
+    if name is None and len(splits) > 1:
+        raise UsageError(f"{folder} has the splits {', '.join(splits)}; choose one with split= or --input-split")
+    name = next(iter(splits)) if name is None else name
+    if name not in splits:
+        raise no_such_split(folder, name, splits)
+
+    split = splits[name]
+    counts = [int(count) for count in split.get("shardLengths", ())]
+    if any(not 0 <= count < 2**48 for count in counts):
+        raise ValueError(f"the shardLengths of {name} are out of range")
+    shard_count = len(counts) or int(split.get("numShards", 0))
+    shards = {}
+    for index in range(shard_count):
+        path = _shard_path(split.get("filepathTemplate") or _DEFAULT_TEMPLATE, info["name"], name, index, shard_count)
+        if path in shards:
+            raise ValueError(f"two shards of {name} have the path {path}")
+        if path not in files:
+            raise Error(f"{folder}/{path} is missing from the source, though {INFO} lists it")
+        shards[path] = ShardFile(files[path].location, files[path].size, listed_rows=counts[index] if counts else None)
+    return TfdsSplit(folder, name, list(shards.values()))
+
+
+def _shard_path(template: str, dataset: str, split: str, index: int, count: int) -> str:
+    digits = max(len(str(count)), 5)
+    values = {
+        "DATASET": dataset,
+        "SPLIT": split,
+        "FILEFORMAT": "tfrecord",
+        "SHARD_INDEX": f"{index:0{digits}}",
+        "NUM_SHARDS": f"{count:0{digits}}",
+        "SHARD_X_OF_Y": f"{index:0{digits}}-of-{count:0{digits}}",
+    }
+    # str.format would let the template read attributes.
+    return re.sub(r"\{(.*?)\}", lambda match: values[match[1]], template)
