@@ -71,7 +71,7 @@ def read_json(location: Location) -> Any:
 def _read_info(location: Location) -> dict[str, Any] | None:
     """Returns None for a file of another tool. Hugging Face uses the same name, but its splits are not a list."""
     info = read_json(location)
-    return info if isinstance(info, dict) and "name" in info and isinstance(info.get("splits", []), list) else None
+    return info if isinstance(info, dict) and "name" in info and isinstance(info.get("splits"), list) else None
 
 
 def _read_split(location: Location, info: dict[str, Any], name: str | None, files: dict[str, File]) -> TfdsSplit:
@@ -82,7 +82,7 @@ def _read_split(location: Location, info: dict[str, Any], name: str | None, file
             f"{folder} is a TFDS folder in the file format {file_format}, and only tfrecord can be read;"
             ' prepare it again with file_format="tfrecord"'
         )
-    splits = {split["name"]: split for split in info.get("splits", ())}
+    splits = {split["name"]: split for split in info["splits"]}
     if not splits:
         raise Error(f"{location} lists no splits")
     if name is None and len(splits) > 1:
