@@ -1,4 +1,4 @@
-"""Gives all commands the same exit codes, and makes them print messages instead of tracebacks."""
+"""Gives all commands the same exit codes and the same flags for a source, and prints errors without tracebacks."""
 
 import argparse
 import os
@@ -6,12 +6,29 @@ import sys
 import warnings
 from collections.abc import Callable
 
+from readers.sources.factory import LoadOptions
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
+
+from .job.options import add_flags, make_options
+
+# The options of convert that every command takes that opens a source.
+_SOURCE_OPTIONS = ("types", "retry_seconds")
 
 
 def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(prog=f"seqrecords {name}", description=description, allow_abbrev=False)
+
+
+def add_source_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that say how to open a source. `load_options` reads their values."""
+    add_flags(parser, _SOURCE_OPTIONS)
+
+
+def load_options(args: argparse.Namespace, *, scan: bool = False) -> LoadOptions:
+    """Checks the flags of `add_source_flags`. Call it inside `run`, which reports a wrong value."""
+    options = make_options({name: getattr(args, name) for name in _SOURCE_OPTIONS})
+    return LoadOptions(scan=scan, types=options.types, retry_seconds=options.retry_seconds)
 
 
 def run(command: Callable[[], int | None]) -> int:

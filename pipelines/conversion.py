@@ -48,7 +48,7 @@ def to_records(
             input_.schema,
             parsed_options,
             sources=input_.sources,
-            sample=input_.sample(),
+            sample=input_.sample(parsed_options.types),
             files=input_.files,
         )
         transaction = check_former_appends(transaction, partial(_encode_input, transaction.job, input_))

@@ -28,25 +28,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--head", type=int, default=0, metavar="N", help="print the first rows too")
     parser.add_argument("--scan", action="store_true", help="read all rows, not a sample")
     parser.add_argument("--history", action="store_true", help="list the dataset's commits instead, as text or json")
+    commands.add_source_flags(parser)
     args = parser.parse_args(arguments)
     if args.history:
-        if len(args.path) > 1 or args.head or args.scan or args.format not in ("text", "json"):
+        if len(args.path) > 1 or args.head or args.scan or args.types or args.format not in ("text", "json"):
             parser.error("--history takes one dataset, and goes only with --format text or json")
-        return commands.run(lambda: print_history(args.path[0], as_json=args.format == "json"))
-    return commands.run(lambda: _describe(args.path, args.format, args.head, args.scan))
+        return commands.run(
+            lambda: print_history(
+                args.path[0], commands.load_options(args).retry_seconds, as_json=args.format == "json"
+            )
+        )
+    return commands.run(
+        lambda: _describe(args.path, args.format, args.head, commands.load_options(args, scan=args.scan))
+    )
 
 
-def _describe(paths: list[str], output_format: str, head: int, scan: bool) -> None:
+def _describe(paths: list[str], output_format: str, head: int, options: LoadOptions) -> None:
     if head < 0 or (head and output_format != "text"):
         raise UsageError("--head takes a number of rows, and goes only with --format text")
-    source = open_source(paths, LoadOptions(scan=scan))
+    source = open_source(paths, options)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # A spec must be UTF-8 in every locale.
     if output_format == "text":
         name = " ".join(_hide_secrets(path) for path in paths[:3])
         if len(paths) > 3:
             name += " ..."
-        print(*summarize(name, source, collect_stats(source, scan=scan)), sep="\n")
+        print(*summarize(name, source, collect_stats(source, scan=options.scan)), sep="\n")
         rows = (format_row(table, row) for table in first_rows(source, head) for row in range(len(table)))
         for number, lines in enumerate(rows):
             print(f"\nrow {number}", *lines, sep="\n")
@@ -54,12 +61,14 @@ def _describe(paths: list[str], output_format: str, head: int, scan: bool) -> No
     spec = source.spec
     if spec.inferred == "sample":
         print("note: this was inferred from a sample; --scan reads all rows", file=sys.stderr)
+    if spec.casts and output_format != "json":
+        print("note: this describes the records as they are stored, without --types", file=sys.stderr)
     if output_format == "python":
-        print(parser_source(spec, compression_name(source)), end="")
+        print(parser_source(spec.as_stored(), compression_name(source)), end="")
     elif output_format == "json":
         print(spec.to_json(), end="")
     else:
-        print(tfmd_schema(spec), end="")
+        print(tfmd_schema(spec.as_stored()), end="")
 
 
 def _hide_secrets(path: str) -> str:

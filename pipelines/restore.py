@@ -16,8 +16,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder, or its URL")
     parser.add_argument("--quiet", action="store_true", help="show no progress bar and no summary")
+    commands.add_source_flags(parser)
     args = parser.parse_args(arguments)
-    return commands.run(lambda: to_parquet(args.input, locate([args.output])[0], args.quiet))
+
+    def restore() -> None:
+        options = commands.load_options(args, scan=True)
+        (output,) = locate([args.output], retry_seconds=options.retry_seconds)
+        to_parquet(args.input, output, options, args.quiet)
+
+    return commands.run(restore)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Checks every checksum and count of some records, and on request every value against their source."""
 
 import sys
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
 from tqdm import tqdm
 
+from readers.batching.chain import Chain
 from readers.sources.discovery import discover
 from readers.sources.factory import LoadOptions, open_records
 from readers.threads import ThreadGroup, cpu_count
@@ -23,12 +25,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--against", nargs="+", action="extend", metavar="PARQUET", help="the source, as it was given to convert"
     )
+    commands.add_source_flags(parser)
     args = parser.parse_args(arguments)
-    return commands.run(lambda: _verify(args.path, args.against))
+    return commands.run(lambda: _verify(args.path, args.against, commands.load_options(args, scan=True)))
 
 
-def _verify(paths: list[str], against: list[str] | None) -> int:
-    discovered = discover(paths)
+def _verify(paths: list[str], against: list[str] | None, options: LoadOptions) -> int:
+    discovered = discover(paths, retry_seconds=options.retry_seconds)
     if discovered.is_parquet:
         raise Error(
             f"{discovered.files[0].location} is Parquet; verify takes records, and their Parquet after --against"
@@ -59,7 +62,11 @@ def _verify(paths: list[str], against: list[str] | None) -> int:
     checked = "checksums and counts" if discovered.datasets else "checksums"
     print(f"All {checked} are right: {pluralize(rows, 'row')} in {files}.", flush=True)
     if against:
-        compare_with_source(open_records(discovered, LoadOptions(scan=True)), against, discovered)
+        compare_with_source(discovered, against, options)
+    elif options.types:
+        source = open_records(discovered, options)
+        deque(Chain(source).stream(partial(source.columns, view=source.spec)), maxlen=0)
+        print("Every value can be cast to --types.")
     return 0
 
 

@@ -17,6 +17,7 @@ from readers.storage.locations import PathLike, locate, parse_retry_seconds
 from readers.tfrecord.shards import DamagePolicy
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, as_names, require_int
+from seqcodecs.schema.leaf_types import parse_types
 
 
 def load(
@@ -32,6 +33,7 @@ def load(
     cache: PathLike | None = None,
     cache_bytes: int | None = None,
     retry_seconds: float = 300,
+    types: Mapping[str, pa.DataType | str] | None = None,
 ) -> Dataset:
     """Opens converted datasets, other tools' TFRecord files, Parquet files or a Table as a `Dataset`.
 
@@ -55,6 +57,8 @@ def load(
         cache_bytes: The maximum size of that folder. The default is no limit.
         retry_seconds: How long a failed or stalled request to a remote store is tried again. It counts anew for each
             outage, and 0 switches retries off.
+        types: The Arrow type to which to cast a leaf or a folder key, by its name: `{"user": pa.int64()}`. A float may
+            be rounded to a narrower float. Any other loss is an error that names its row.
     """
     if on_error not in ("raise", "skip"):
         raise UsageError(f'on_error is "raise" or "skip", not {on_error!r}')
@@ -62,6 +66,10 @@ def load(
         retry_seconds = parse_retry_seconds(retry_seconds)
     except ValueError as error:
         raise UsageError(f"retry_seconds: {error}") from None
+    try:
+        chosen_types = {} if types is None else parse_types(types)
+    except ValueError as error:
+        raise UsageError(f"types: {error}") from None
     options = LoadOptions(
         columns=as_names(columns) if columns is not None else None,
         where=where,
@@ -71,6 +79,7 @@ def load(
         damage=DamagePolicy(skip=on_error == "skip"),
         cache=_open_cache(cache, cache_bytes),
         retry_seconds=retry_seconds,
+        types=chosen_types,
     )
     return Dataset(Chain(open_source(source, options, filesystem)))
 

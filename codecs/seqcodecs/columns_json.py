@@ -1,7 +1,6 @@
 """Writes and reads a spec's `columns`: the tree of Arrow types, with each node's length, nulls and categories."""
 
 import base64
-import re
 from typing import Any
 
 import pyarrow as pa
@@ -11,17 +10,9 @@ from seqcodecs.plan import Node, Plan, Type
 from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import MAX_LEVELS
+from seqcodecs.schema.leaf_types import parse_type
 
 Json = dict[str, Any]
-
-# The leaf types that `pa.type_for_alias` cannot parse. Each function takes the groups of its pattern.
-_PARAMETERIZED_TYPES = {
-    r"timestamp\[(\w+), tz=(.+)\]": pa.timestamp,
-    r"fixed_size_binary\[(\d+)\]": lambda size: pa.binary(int(size)),
-    r"(decimal(?:32|64|128|256))\((\d+), (-?\d{1,3})\)": (
-        lambda name, precision, scale: getattr(pa, name)(int(precision), int(scale))
-    ),
-}
 
 
 def write(plan: Plan, profile: Profile) -> list[Json]:
@@ -89,11 +80,11 @@ def _read_node(node: Json, name: str, depth: int, level: int, profile: Profile) 
             raise ValueError(f"the length of {name} is {length!r}")
         type_ = _read_list_type(node, _read_node(node["fields"][0], name, depth + 1, level + 1, profile))
     else:
-        type_ = _read_leaf_type(node["type"])
+        type_ = parse_type(node["type"])
     if "categories" in node:
         profile.categories[name, depth] = read_categories(node["categories"], type_)
     if "dictionary" in node:
-        type_ = pa.dictionary(_read_leaf_type(node["dictionary"]["indices"]), type_, node["dictionary"]["ordered"])
+        type_ = pa.dictionary(parse_type(node["dictionary"]["indices"]), type_, node["dictionary"]["ordered"])
     if "extension" in node:
         return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(node["extension"]["arrow_ipc"])))[0]
     return pa.field(node["name"], type_, nullable=not node.get("required"))
@@ -105,13 +96,6 @@ def _read_list_type(node: Json, element: pa.Field) -> pa.DataType:
     if node["type"] == "fixed_size_list":
         return pa.list_(element, node["size"])
     return arrow_types.LIST_MAKERS[node["type"]](element)
-
-
-def _read_leaf_type(text: str) -> pa.DataType:
-    for pattern, make_type in _PARAMETERIZED_TYPES.items():
-        if match := re.fullmatch(pattern, text):
-            return make_type(*match.groups())
-    return pa.type_for_alias(text)
 
 
 def read_categories(values: list[Any] | Json, type_: pa.DataType) -> pa.Array:

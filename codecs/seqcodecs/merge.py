@@ -13,7 +13,7 @@ from seqcodecs.schema.casts import cast_loss
 from seqcodecs.spec import Spec
 
 
-def merge_specs(specs: Mapping[str, Spec]) -> Spec:
+def merge_specs(specs: Mapping[str, Spec], *, suggest_types: bool = False) -> Spec:
     """Returns the narrowest spec that reads the records of all `specs`. Their keys name the datasets in errors."""
     (first_name, first), *others = specs.items()
     if not others:
@@ -25,7 +25,9 @@ def merge_specs(specs: Mapping[str, Spec]) -> Spec:
         try:
             schema = schemas.unify(schema, spec.schema)
         except schemas.TypeConflictError as conflict:
-            raise conflict.with_sources(first_name, name) from None
+            can_cast = suggest_types and not (conflict.first.num_fields or conflict.second.num_fields)
+            cast_to = (conflict.first, conflict.second) if can_cast else ()
+            raise conflict.with_sources(first_name, name, cast_to) from None
     plan = make_plan(schema, first.layout)
     profile = Profile()
     rows = sum(spec.rows or 0 for spec in specs.values())
@@ -35,8 +37,9 @@ def merge_specs(specs: Mapping[str, Spec]) -> Spec:
             profile.merge(spec.profile)
             profile.nulls |= {node.id for node in missing_leaves}
     shards = [shard for spec in specs.values() for shard in spec.shards]
+    casts = {cast.name: cast for spec in specs.values() for cast in spec.casts}
     merged = replace(first, schema=schema, profile=profile.finalized(plan), rows=rows, shards=tuple(shards))
-    return replace(merged, split=None, split_rule=None, appends=())
+    return replace(merged, split=None, split_rule=None, appends=(), casts=tuple(casts.values()))
 
 
 def require_readable(stored: Plan, wider: Plan, name: str) -> list[Node]:

@@ -1,7 +1,7 @@
 """Turns an Arrow schema into a plan: the nodes of its columns, and the keys that store them in a record."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from seqcodecs import _native
 from seqcodecs.errors import Error, UsageError
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import MAX_LEVELS, no_such_column
+from seqcodecs.schema.leaf_types import LeafTypes
 
 MAX_LEAVES = 100_000
 
@@ -133,6 +134,12 @@ class Plan:
     layout: Layout
     nodes: tuple[Node, ...]  # In depth-first order: each node is followed by its descendants.
     keys: tuple[Key, ...]  # In the order in which they are written.
+    # The types that the user chose, which `schema` already has. `flatten` casts values of any type for these leaves.
+    types: LeafTypes = field(default_factory=dict, compare=False)
+
+    def with_schema(self, schema: pa.Schema) -> "Plan":
+        """Returns the plan of another schema, with the same layout and the same chosen types."""
+        return make_plan(schema, self.layout, self.types)
 
     @cached_property
     def leaves(self) -> tuple[Node, ...]:
@@ -178,14 +185,14 @@ class Plan:
         return _native.compile(nodes, keys, self.layout.example, strict)
 
 
-def make_plan(schema: pa.Schema, layout: Layout = _DEFAULT_LAYOUT) -> Plan:
+def make_plan(schema: pa.Schema, layout: Layout = _DEFAULT_LAYOUT, types: LeafTypes | None = None) -> Plan:
     """Returns the plan of a schema. Raises an Error if records cannot hold the schema."""
     if not len(schema):
         raise Error("the table has no columns")
     nodes: list[Node] = []
     if len(schema) <= MAX_LEAVES:  # More columns would fail the check below anyway.
-        for field in schema:
-            _add_nodes(nodes, field, field.name, parent=None, level=1)
+        for column in schema:
+            _add_nodes(nodes, column, column.name, parent=None, level=1)
     if not nodes or sum(node.is_leaf for node in nodes) > MAX_LEAVES:
         raise Error(f"the table has more leaves than the limit of {MAX_LEAVES:,}; choose fewer columns")
     if layout.example and layout.sequence:
@@ -193,7 +200,7 @@ def make_plan(schema: pa.Schema, layout: Layout = _DEFAULT_LAYOUT) -> Plan:
     keys = [key for node in nodes for key in _make_keys(node, layout)]
     _check_name_conflicts(nodes, keys)
     keys.sort(key=lambda key: (key.in_feature_lists, key.name.encode()))
-    return Plan(schema, layout, tuple(nodes), tuple(keys))
+    return Plan(schema, layout, tuple(nodes), tuple(keys), types or {})
 
 
 def _add_nodes(nodes: list[Node], field: pa.Field, name: str, parent: Node | None, level: int) -> None:

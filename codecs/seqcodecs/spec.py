@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -13,7 +13,7 @@ from seqcodecs.errors import Error
 from seqcodecs.features import parse_features
 from seqcodecs.plan import Layout, Node, Plan, make_plan
 from seqcodecs.profile import Profile
-from seqcodecs.schema import schemas
+from seqcodecs.schema import leaf_types, schemas
 
 FORMAT_VERSION = 1
 
@@ -23,6 +23,14 @@ class Shard:
     path: str  # Relative to the dataset's folder.
     rows: int
     bytes: int
+
+
+class Cast(NamedTuple):
+    """A leaf that is read in another type than its records have."""
+
+    name: str
+    stored: pa.DataType
+    chosen: pa.DataType  # The schema of a view may have float32 instead.
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,6 +48,7 @@ class Spec:
     appends: tuple[str, ...] = ()  # A digest of each committed append, so that a repeated append adds nothing.
     inferred: str | None = None  # "sample" or "scan", if the spec was inferred and not written with the data.
     split_rule: str | None = None  # How --split chose the rows. An append must use the same rule.
+    casts: tuple[Cast, ...] = ()  # Only for records that were opened with `types`. A dataset's own spec has none.
 
     def __repr__(self) -> str:
         inferred = f", inferred from a {self.inferred}" if self.inferred else ""
@@ -65,6 +74,29 @@ class Spec:
             return self
         return replace(self, schema=schema, profile=self.profile.finalized(make_plan(schema, self.layout)))
 
+    def with_types(self, types: leaf_types.LeafTypes) -> "Spec":
+        """Returns the spec that reads the same records, and casts the named leaves to `types`."""
+        stored = self.as_stored()
+        types = {cast.name: cast.chosen for cast in self.casts} | dict(types)
+        schema = leaf_types.with_types(stored.schema, types)
+        if schema.equals(stored.schema):
+            return stored
+        casts = []
+        for leaf in stored.plan.leaves:
+            # Another tool's key has the null type if its sample had no values. Later records may have some.
+            is_unknown = self.layout.foreign and leaf.arrow == pa.null()
+            if types.get(leaf.name, leaf.arrow) != leaf.arrow and not is_unknown:
+                casts.append(Cast(leaf.name, leaf.arrow, types[leaf.name]))
+        profile = stored.profile.finalized(make_plan(schema, self.layout))
+        return replace(stored, schema=schema, profile=profile, casts=tuple(casts))
+
+    def as_stored(self) -> "Spec":
+        """Returns the spec with the types that the records have, before any cast."""
+        if not self.casts:
+            return self
+        stored_types = {cast.name: cast.stored for cast in self.casts}
+        return replace(self, schema=leaf_types.with_types(self.schema, stored_types), casts=())
+
     def to_json(self) -> str:
         """Returns the text of `_spec.json`."""
         optional = {
@@ -75,6 +107,7 @@ class Spec:
             "split": self.split,
             "split_rule": self.split_rule,
             "appends": self.appends,
+            "stored_types": {cast.name: str(cast.stored) for cast in self.casts if cast.name in self.plan.by_name},
         }
         document = {
             "format_version": FORMAT_VERSION,
@@ -83,7 +116,7 @@ class Spec:
             "doubles": self.doubles,
             **{name: value for name, value in optional.items() if value},
             "columns": columns_json.write(self.plan, self.profile),
-            "features": parse_features(self.plan, self.profile),
+            "features": parse_features(self.as_stored().plan, self.profile),
             "shards": [asdict(shard) for shard in self.shards],
         }
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
@@ -128,7 +161,13 @@ def _parse_spec(document: dict[str, Any]) -> Spec:
         appends=_parse_names(document, "appends"),
         inferred=document.get("inferred"),
         split_rule=document.get("split_rule"),
+        casts=_parse_casts(document.get("stored_types", {}), schema),
     )
+
+
+def _parse_casts(stored_types: dict[str, str], schema: pa.Schema) -> tuple[Cast, ...]:
+    chosen = leaf_types.types_of(schema) if stored_types else {}
+    return tuple(Cast(name, leaf_types.parse_type(text), chosen[name]) for name, text in stored_types.items())
 
 
 def _parse_shard(entry: dict[str, Any]) -> Shard:

@@ -18,6 +18,7 @@ from readers.sources.records import RecordSource
 from readers.storage.locations import PathLike
 from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from seqcodecs import Error, Spec
+from seqcodecs.spec import Cast
 
 from .runners import stage_package
 from .steps import increment_counters
@@ -37,10 +38,11 @@ class ReadRecords(beam.PTransform):
         where: Any = None,
         spec: Spec | PathLike | Mapping[str, Any] | None = None,
         on_error: str = "raise",
+        types: Mapping[str, pa.DataType | str] | None = None,
     ) -> None:
         super().__init__()
         self._path = path
-        self._load_options = {"columns": columns, "where": where, "spec": spec, "on_error": on_error}
+        self._load_options = {"columns": columns, "where": where, "spec": spec, "on_error": on_error, "types": types}
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         source = readers.load(self._path, **self._load_options)._chain.source
@@ -50,7 +52,12 @@ class ReadRecords(beam.PTransform):
         stage_package(begin.pipeline.runner, begin.pipeline.options, [shard.location for shard in source.shards])
         # The specs are sent without their lists of shards, so that nothing sent to a worker grows with the dataset.
         stored, wanted = (replace(spec, shards=(), appends=()) for spec in (source.stored, source.spec))
-        ranges = [block_range for shard in source.shards for block_range in _divide_shard(shard)]
+        ranges = [
+            block_range
+            for shards, _, view in source.group_by_stored_types()
+            for shard in shards
+            for block_range in _divide_shard(shard, view.casts)
+        ]
         decode = beam.FlatMap(_read_range, stored, wanted, source.damage.skip, source.strict)
         return begin | "Pieces" >> Distribute(ranges) | "Decode" >> decode.with_output_types(pa.Table)
 
@@ -62,17 +69,19 @@ class _BlockRange:
     shard: ShardFile
     index: int
     count: int
+    casts: tuple[Cast, ...]  # The shards of several datasets may need different ones.
 
 
-def _divide_shard(shard: ShardFile) -> list[_BlockRange]:
+def _divide_shard(shard: ShardFile, casts: tuple[Cast, ...]) -> list[_BlockRange]:
     # A file without an index can only be read from its start, so it is one range, or none if it is empty.
     count = -(-shard.size // RANGE_BYTES) if shard.index else min(shard.size, 1)
-    return [_BlockRange(shard, index, count) for index in range(count)]
+    return [_BlockRange(shard, index, count, casts) for index in range(count)]
 
 
 def _read_range(pickled: bytes, stored: Spec, wanted: Spec, skip_damaged: bool, strict: bool) -> Iterator[pa.Table]:
     block_range = pickle.loads(pickled)
     shard = block_range.shard
+    stored, wanted = (replace(spec, casts=block_range.casts) for spec in (stored, wanted))
     source = RecordSource([shard], stored, wanted, DamagePolicy(skip_damaged), strict=strict)
     tables = _read_blocks(source, block_range) if shard.index else _read_whole_file(source, shard)
     for table in tables:

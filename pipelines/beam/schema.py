@@ -1,6 +1,6 @@
 """Finds the schema of a PCollection, and checks each batch against it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -54,7 +54,7 @@ def complete_schema(declared: pa.Schema, inferred: pa.Schema | None) -> pa.Schem
     return pa.schema(fields.values())
 
 
-def unify_schemas(batch_schemas: Iterable[pa.Schema | None]) -> pa.Schema | None:
+def unify_schemas(batch_schemas: Iterable[pa.Schema | None], cast: Collection[str] = ()) -> pa.Schema | None:
     """Returns a schema that fits all the batches, or None if there are none. Beam also passes in earlier results."""
     result = None
     for schema in batch_schemas:
@@ -66,10 +66,10 @@ def unify_schemas(batch_schemas: Iterable[pa.Schema | None]) -> pa.Schema | None
             left, right = pa.struct(result), pa.struct(schema)
             try:
                 result = schemas.unify(
-                    pa.schema(_promote_integers(left, right)), pa.schema(_promote_integers(right, left))
+                    pa.schema(_promote_integers(left, right)), pa.schema(_promote_integers(right, left)), cast
                 )
             except schemas.TypeConflictError as conflict:
-                raise conflict.with_sources("some elements", "others") from None
+                raise conflict.with_sources("some elements", "others", (conflict.first, conflict.second)) from None
     return result
 
 
@@ -94,29 +94,37 @@ def _promote_integers(type_: pa.DataType, other: pa.DataType) -> pa.DataType:
     return with_children(type_, fields)
 
 
-def check_batch(batch: pa.RecordBatch, schema: pa.Schema, *, columns_selected: bool) -> None:
+def check_batch(
+    batch: pa.RecordBatch, schema: pa.Schema, *, columns_selected: bool, cast: Collection[str] = ()
+) -> None:
     """Raises an error if a cast of the batch to the schema would silently lose data.
 
     `columns_selected` means that the user selected columns. The batch may then have fields that are not in the schema.
+    `cast` names the leaves whose cast checks each value by itself.
     """
     if not batch.schema.equals(schema):
         kept = batch if columns_selected else batch.select(schemas.without_index(batch.schema).names)
         arrays = dict(zip(kept.schema.names, kept.columns, strict=True))
-        _check_fields(arrays, len(batch), list(schema), "", columns_selected)
+        _check_fields(arrays, len(batch), list(schema), "", columns_selected, cast)
 
 
 def _check_fields(
-    arrays: dict[str, pa.Array], length: int, fields: list[pa.Field], prefix: str, columns_selected: bool
+    arrays: dict[str, pa.Array],
+    length: int,
+    fields: list[pa.Field],
+    prefix: str,
+    columns_selected: bool,
+    cast: Collection[str],
 ) -> None:
     for field in fields:
-        _check_field(arrays.pop(field.name, pa.nulls(length)), field, prefix + field.name, columns_selected)
+        _check_field(arrays.pop(field.name, pa.nulls(length)), field, prefix + field.name, columns_selected, cast)
     if arrays and not columns_selected:
         raise Error(
             f"an element has {prefix}{next(iter(arrays))}, which the schema lacks; add it, or choose with columns="
         )
 
 
-def _check_field(array: pa.Array, field: pa.Field, name: str, columns_selected: bool) -> None:
+def _check_field(array: pa.Array, field: pa.Field, name: str, columns_selected: bool, cast: Collection[str]) -> None:
     if array.null_count and not field.nullable:
         raise Error(f"column {name} is null or missing in an element, and the schema says that it never is")
     given = plain(array.type)
@@ -127,11 +135,11 @@ def _check_field(array: pa.Array, field: pa.Field, name: str, columns_selected: 
     if isinstance(array, pa.StructArray) and isinstance(wanted, pa.StructType):
         non_null = array.drop_null()
         arrays = dict(zip([field.name for field in given], non_null.flatten(), strict=True))
-        _check_fields(arrays, len(non_null), list(wanted), f"{name}.", columns_selected)
+        _check_fields(arrays, len(non_null), list(wanted), f"{name}.", columns_selected, cast)
     elif arrow_types.is_list(array.type) and arrow_types.is_list(wanted):
         entries = array.cast(pa.list_(children(given)[0])) if isinstance(array, pa.MapArray) else array
-        _check_field(entries.flatten(), children(wanted)[0], name, columns_selected)
-    elif _is_lossy(given, wanted) and array.null_count < len(array):
+        _check_field(entries.flatten(), children(wanted)[0], name, columns_selected, cast)
+    elif name not in cast and _is_lossy(given, wanted) and array.null_count < len(array):
         raise Error(
             f"column {name} holds {format_type(given)}, and the schema says {format_type(wanted)};"
             " convert its values first"

@@ -18,6 +18,7 @@ from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import UsageError
 from seqcodecs.plan import make_plan
 from seqcodecs.schema import schemas
+from seqcodecs.schema.leaf_types import with_types
 
 from ..commit.contents import list_contents
 from ..commit.transaction import Transaction, begin, prepare
@@ -82,7 +83,7 @@ class WriteRecords(beam.PTransform):
         if not is_schema_known:
             batch_schemas = fragments | "Schemas" >> beam.Map(_schema_of, options)
             side_inputs["inferred"] = beam.pvalue.AsSingleton(
-                batch_schemas | "Widest" >> beam.CombineGlobally(unify_schemas)
+                batch_schemas | "Widest" >> beam.CombineGlobally(unify_schemas, tuple(options.types))
             )
         if function:
             heads = fragments | "Heads" >> beam.FlatMap(_first_rows)
@@ -116,7 +117,7 @@ def _schema_of(fragment: TableFragment, options: Options) -> pa.Schema:
             field for field in schema if any(schemas.may_refer_to(name, field.name) for name in options.columns)
         ]
         schema = pa.schema(selected)
-    return schemas.normalize(schema)
+    return with_types(schemas.normalize(schema), options.types)
 
 
 def _first_rows(fragment: TableFragment) -> list[TableFragment]:
@@ -138,7 +139,7 @@ def _begin(
     else:
         schema = _existing_schema(output, options)
         options = replace(options, transform=None)  # That schema already describes the transform's result.
-    plan = make_plan(schema)
+    plan = make_plan(schema, types=options.types)
     batches = (cast_batch(fragment.batch, plan) for fragment in sample)
     transaction = prepare(output, schema, options, sources=["a Beam PCollection"], sample=batches)
     begin(transaction)
@@ -168,7 +169,13 @@ class _WriteAttempt:
 
     def add(self, fragment: TableFragment) -> None:
         if len(fragment.batch):
-            check_batch(fragment.batch, self._job.source_schema, columns_selected=self._job.options.columns is not None)
+            options = self._job.options
+            check_batch(
+                fragment.batch,
+                self._job.source_schema,
+                columns_selected=options.columns is not None,
+                cast=options.types,
+            )
             self._add(fragment.batch)
 
     def close(self) -> Receipt:

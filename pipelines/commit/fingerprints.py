@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from readers.parquet.footers import ParquetFile
 from seqcodecs import Spec
+from seqcodecs.schema.leaf_types import format_types
 
 from ..job import transforms
 from ..job.job import Receipt
@@ -60,6 +61,8 @@ def take_fingerprints(
     output_options = replace(options, engine="local", workers=None, quiet=False, like=None, transform=None)
     like_json = like.to_json() if like else None
     command = _digest(inputs, version, output_options, str(schema), like_json)
+    if options.types:
+        command = _digest(command, format_types(options.types))
     return Fingerprints(inputs, version, command)
 
 

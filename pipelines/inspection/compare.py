@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -15,9 +15,11 @@ from readers.batching.chain import Chain
 from readers.parquet.footers import leaf_names
 from readers.sources.base import Rebatcher, Rows
 from readers.sources.discovery import Discovered
+from readers.sources.factory import LoadOptions, open_records
 from readers.sources.records import RecordSource
 from readers.storage.locations import Location
 from seqcodecs import Error
+from seqcodecs.arrow import vectors
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.arrow.rebuild import rebuild
 from seqcodecs.columns import Array, Column, Columns
@@ -25,6 +27,7 @@ from seqcodecs.errors import RowError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import Node, Plan, Type, make_plan
 from seqcodecs.schema import schemas
+from seqcodecs.schema.leaf_types import LeafTypes, types_of
 from seqcodecs.wire.encoder import Encoder
 
 from ..job.options import Options
@@ -54,14 +57,18 @@ class _LocatedRows:
         return self.origin.locate_row(self.first_row + row)
 
 
-def compare_with_source(records: RecordSource, against: list[str], discovered: Discovered) -> None:
+def compare_with_source(discovered: Discovered, against: list[str], options: LoadOptions) -> None:
     """Raises an Error if the records differ from the Parquet at the paths `against`. Otherwise prints a summary."""
+    records = _open_records(discovered, options)
     datasets = discovered.datasets
     # The records may be inside their source's folder, so `open_input` needs their location to skip them.
     output: Location = datasets[0].folder if datasets else discovered.files[0].location
     if datasets and datasets[0].spec.split:
         output = output.parent
-    parquet = open_input(against, output, Options(columns=tuple(records.schema.names)))
+    source_options = Options(types=options.types, retry_seconds=options.retry_seconds)
+    columns = (*records.schema.names, *_sparse_vector_fields(records.spec.plan))
+    parquet = open_input(against, output, replace(source_options, columns=columns))
+    read_parquet = partial(_read_parquet, records, parquet, options.types)
 
     parquet_rows = sum(map(len, parquet.fragments))
     if parquet_rows != records.rows:
@@ -73,9 +80,9 @@ def compare_with_source(records: RecordSource, against: list[str], discovered: D
     doubles_rounded = any(dataset.spec.doubles == "float32" for dataset in datasets) or records.spec.layout.foreign
     _refuse_losses(parquet.schema, records.spec.plan, doubles_rounded)
 
-    ordered_difference = _compare_in_order(records, parquet)
+    ordered_difference = _compare_in_order(records, read_parquet())
     if ordered_difference:
-        unordered_difference = _compare_in_any_order(records, parquet)
+        unordered_difference = _compare_in_any_order(records, read_parquet)
         if unordered_difference:
             regrouped = any(dataset.spec.partition_by or dataset.spec.split for dataset in datasets)
             raise Error(unordered_difference if regrouped else ordered_difference)
@@ -87,9 +94,29 @@ def compare_with_source(records: RecordSource, against: list[str], discovered: D
         caveats += ", with doubles rounded to float32"
     print(f"Every value in {pluralize(len(records.schema), 'column')} equals the source's{caveats}.")
     with suppress(Error):  # The Parquet files may disagree about the columns that were not converted.
-        omitted = list(_omitted_names(open_input(against, output, Options()).schema, records.spec.plan))
+        omitted = list(_omitted_names(open_input(against, output, source_options).schema, records.spec.plan))
         if omitted:
             print(f"Only the source has: {', '.join(map(printable, omitted))}.")
+
+
+def _open_records(discovered: Discovered, options: LoadOptions) -> RecordSource:
+    """Opens the records with those of the source's `types` that apply to them."""
+    specs = [dataset.spec for dataset in discovered.datasets]
+    if not specs:
+        specs = [open_records(discovered, replace(options, types={})).spec]
+        options = replace(options, spec=specs[0])
+    names = {name for spec in specs for name in spec.plan.by_name}
+    chosen = pa.schema({name: type_ for name, type_ in options.types.items() if name in names})
+    if any(spec.doubles == "float32" or spec.layout.foreign for spec in specs):
+        chosen = schemas.narrow(chosen)
+    return open_records(discovered, replace(options, types=types_of(chosen)))
+
+
+def _sparse_vector_fields(plan: Plan) -> Iterator[str]:
+    """Yields the fields of Spark's vectors that were converted by name, so that the source's stay sparse too."""
+    for node in plan.nodes:
+        if node.type is Type.STRUCT and {field.name for field in node.arrow} <= set(vectors.FIELDS):
+            yield from (child.name for child in plan.children[node.index])
 
 
 def _refuse_losses(source: pa.Schema, plan: Plan, doubles_rounded: bool) -> None:
@@ -119,8 +146,8 @@ def _omitted_names(schema: pa.Schema, plan: Plan) -> Iterator[str]:
             yield from (name for name in leaf_names(field, field.name) if (field.name, name) not in planned_leaves)
 
 
-def _read_parquet(records: RecordSource, parquet: Input) -> Iterator[_LocatedRows]:
-    for batch, origin, first_row in read_fragments(parquet.fragments, make_plan(parquet.schema)):
+def _read_parquet(records: RecordSource, parquet: Input, types: LeafTypes) -> Iterator[_LocatedRows]:
+    for batch, origin, first_row in read_fragments(parquet.fragments, make_plan(parquet.schema, types=types)):
         try:
             columns = flatten(batch, records.spec.plan)
         except Error as error:
@@ -136,11 +163,11 @@ def _decode_records(records: RecordSource, rows: Rows) -> _LocatedRows:
     return _LocatedRows(columns, records, int(rows.numbers[0]))
 
 
-def _compare_in_order(records: RecordSource, parquet: Input) -> str | None:
+def _compare_in_order(records: RecordSource, parquet: Iterator[_LocatedRows]) -> str | None:
     """Returns a message about the first value that differs in any bit, or None. The row counts must be equal."""
     chain = Chain(records)
     rebatcher = Rebatcher(chain.stream(lambda rows: rows))
-    for expected in _read_parquet(records, parquet):
+    for expected in parquet:
         rows = Rows.join(rebatcher.take(expected.columns.rows))
         with chain.locate_errors(rows):
             actual = _decode_records(records, rows)
@@ -227,7 +254,7 @@ def _format_entry(columns: Columns, node: Node, entry: int) -> str:
     return text.decode() if node.type is Type.DECIMAL else format_value(pa.scalar(text))
 
 
-def _compare_in_any_order(records: RecordSource, parquet: Input) -> str | None:
+def _compare_in_any_order(records: RecordSource, read_parquet: Callable[[], Iterator[_LocatedRows]]) -> str | None:
     """Returns a message about the rows that have no equal row on the other side, or None.
 
     The first pass adds the hash of each Parquet row to the row's bucket, and subtracts the hash of each record. Equal
@@ -238,7 +265,7 @@ def _compare_in_any_order(records: RecordSource, parquet: Input) -> str | None:
     def hash_both_sides() -> Iterator[tuple[int, _LocatedRows, Array, Array]]:
         """Yields a side, some of its rows, and the bucket and hash of each of these rows."""
         decoded = Chain(records).stream(partial(_decode_records, records))
-        for side, stream in ((_PARQUET, _read_parquet(records, parquet)), (_RECORDS, decoded)):
+        for side, stream in ((_PARQUET, read_parquet()), (_RECORDS, decoded)):
             for rows in stream:
                 bucket_hashes, hashes = _hash_rows(encoder, rows)
                 yield side, rows, (bucket_hashes % np.uint64(_BUCKETS)).astype(np.int64), hashes

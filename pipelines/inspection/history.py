@@ -16,9 +16,9 @@ from .text import printable
 _DIGEST_CHARACTERS = 12
 
 
-def print_history(path: str, *, as_json: bool) -> None:
+def print_history(path: str, retry_seconds: float, *, as_json: bool) -> None:
     """Prints the commits, the oldest first. The splits of one folder have one history."""
-    (folder,) = locate([path])
+    (folder,) = locate([path], retry_seconds=retry_seconds)
     contents = None if folder.info().is_file else list_contents(folder)
     if not contents or not contents.specs:
         raise Error(f"{folder} is not the folder of a converted dataset: it has no {layout.SPEC}, and no splits")

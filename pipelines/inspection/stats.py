@@ -13,7 +13,7 @@ from readers.batching.order import Slice
 from readers.sources.base import Rows, Source
 from readers.sources.records import RecordSource
 from readers.tfrecord.infer import sample
-from readers.tfrecord.shards import DamagePolicy
+from readers.tfrecord.shards import DamagePolicy, ShardRecords
 from seqcodecs.columns import Columns, offsets_of
 from seqcodecs.plan import Type
 from seqcodecs.profile import Profile
@@ -66,14 +66,21 @@ def collect_stats(source: Source, *, scan: bool) -> Stats:
 
 def _collect_record_stats(source: RecordSource, scan: bool) -> Stats:
     stats = Stats()
-    decoder = Decoder(source.stored, source.spec, check_profile=False)
-    for shard_records in sample(source.shards, DamagePolicy(), scan=scan):
+    for decoder, shard_records in _sample_records(source, scan):
         with shard_records.locate_errors():
             stats.observe(decoder.columns(shard_records.records), shard_records.records)
     # Files of other tools have no row count. If they are uncompressed, their size shows whether all rows were read.
     read_all_bytes = stats.record_bytes == sum(shard.size for shard in source.shards)
     stats.complete = scan or read_all_bytes or stats.rows == source.spec.rows
     return stats
+
+
+def _sample_records(source: RecordSource, scan: bool) -> Iterator[tuple[Decoder, ShardRecords]]:
+    """Yields the records of `sample`, each time with their decoder."""
+    for shards, stored, view in source.group_by_stored_types():
+        decoder = Decoder(stored, view, check_profile=False)
+        for shard_records in sample(shards, DamagePolicy(), scan=scan):
+            yield decoder, shard_records
 
 
 def _collect_parquet_stats(source: Source, scan: bool) -> Stats:
@@ -122,8 +129,7 @@ def _read_tables(source: Source, max_rows: int) -> Iterator[pa.Table]:
     if not isinstance(source, RecordSource):
         yield from Chain(source).tables()
         return
-    decoder = Decoder(source.stored, source.spec, check_profile=False)
-    for shard_records in sample(source.shards, DamagePolicy(), scan=True):
+    for decoder, shard_records in _sample_records(source, scan=True):
         with shard_records.locate_errors():
             table = decoder.table(shard_records.records[:max_rows])
         yield table

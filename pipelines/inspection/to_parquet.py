@@ -32,15 +32,15 @@ _ROW_GROUP_BYTES = 32 << 20  # The target size of a row group, measured in memor
 _FILE_BYTES = 256_000_000  # The target size of a file.
 
 
-def to_parquet(paths: list[str], output: Location, quiet: bool) -> None:
+def to_parquet(paths: list[str], output: Location, options: LoadOptions, quiet: bool) -> None:
     """Writes the records at `paths` as Parquet files into `output`, which must be a new or empty folder."""
     output_existed = output.exists()
     if output.info().is_file or output.list(recursive=False):
         raise Error(f"the output {output} exists and is not an empty folder; remove it, or choose another")
-    discovered = discover(paths)
+    discovered = discover(paths, retry_seconds=options.retry_seconds)
     if discovered.is_parquet:
         raise Error(f"{discovered.files[0].location} is Parquet already; restore takes records")
-    source = open_records(discovered, LoadOptions(scan=True))
+    source = open_records(discovered, options)
     # A new local folder is published atomically, by one rename. For any other output, the files are written to a
     # subfolder that readers skip, and then moved out one by one.
     rename_folder = output.is_local and not output_existed

@@ -79,7 +79,13 @@ def make_contract(
     schema = schemas.narrow(schema) if doubles == "float32" else schemas.normalize(schema)
     input_columns = schema.names
     if reference:
-        schema = _fit_schema(make_plan(schema, layout), reference.plan, reference_name, options.widen)
+        schema = _fit_schema(
+            make_plan(schema, layout),
+            reference.plan,
+            reference_name,
+            options.widen,
+            transformed=options.transform is not None,
+        )
     plan = make_plan(schema, layout)
     for column in layout.sequence:
         _require_plain_list(plan, column)
@@ -124,12 +130,13 @@ def _choose_doubles(options: Options, reference: Spec | None, reference_name: st
     return doubles
 
 
-def _fit_schema(input_plan: Plan, reference: Plan, reference_name: str, widen: bool) -> pa.Schema:
+def _fit_schema(input_plan: Plan, reference: Plan, reference_name: str, widen: bool, *, transformed: bool) -> pa.Schema:
     """Returns the schema to write. Narrower types fit the reference, and any other difference needs --widen."""
     try:
         unified = make_plan(schemas.unify(reference.schema, input_plan.schema), reference.layout)
     except schemas.TypeConflictError as conflict:
-        raise conflict.with_sources(reference_name, "the input") from None
+        can_cast = not transformed and not conflict.first.num_fields and not conflict.second.num_fields
+        raise conflict.with_sources(reference_name, "the input", [conflict.first] if can_cast else ()) from None
     if widen:
         return unified.schema
 

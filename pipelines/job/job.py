@@ -37,7 +37,7 @@ class Job:
 
     @cached_property
     def source_plan(self) -> Plan:
-        return make_plan(self.source_schema)
+        return make_plan(self.source_schema, types=self.options.types)
 
     @property
     def work(self) -> Location:

@@ -17,6 +17,7 @@ from readers.storage.stores import retry
 from readers.udf.function import FORMATS
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, as_names, require_int
+from seqcodecs.schema.leaf_types import LeafTypes, format_types, parse_types
 
 # ruff: noqa: RUF009 (ruff cannot see that `_option` returns a dataclass field)
 
@@ -202,6 +203,10 @@ class Options:
         "SECONDS",
         hashed=False,
     )
+    # It is not in the repr, but the fingerprint covers it if it is given.
+    types: LeafTypes = _option(
+        {}, parse_types, "cast columns, fields or folder keys as they are read: user=int64", "COL=TYPE", hashed=False
+    )
 
     @property
     def splits(self) -> list[str]:
@@ -268,6 +273,8 @@ def format_flags(options: Options) -> str:
             words.append(getattr(value, "__qualname__", type(value).__qualname__))
         elif value is not True:
             words.append(str(value))
+    if options.types:
+        words += ["--types", *format_types(options.types)]
     return shlex.join(words)
 
 
@@ -291,7 +298,7 @@ def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = N
 
 def takes_multiple_values(option: dataclasses.Field[Any]) -> bool:
     """Returns whether an option accepts several values."""
-    return option.metadata["parse"] in (_parse_names, _parse_shapes, _parse_splits)
+    return option.metadata["parse"] in (_parse_names, _parse_shapes, _parse_splits, parse_types)
 
 
 def flag(name: str) -> str:

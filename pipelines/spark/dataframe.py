@@ -12,8 +12,9 @@ from pyspark import TaskContext
 from readers.storage.locations import PathLike, locate
 from seqcodecs import Spec
 from seqcodecs.arrow.rebuild import cast_batch
-from seqcodecs.errors import UsageError
+from seqcodecs.errors import UsageError, rows_start_at
 from seqcodecs.plan import make_plan
+from seqcodecs.schema.leaf_types import LeafTypes
 from seqcodecs.wire.encoder import split_by_size
 
 from ..commit.transaction import before_writing, commit, execute, prepare
@@ -50,7 +51,7 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
     if len(indices) < len(df.schema) or not all(name.isidentifier() for name in names):
         df = df.toDF(*(f"c{i}" for i in range(len(df.schema)))).select(*(f"c{i}" for i in indices))
     deployment = ship(df.sparkSession, transforms.load_transform(parsed_options))
-    sample = _sample_batches(df, deployment, names, schema)
+    sample = _sample_batches(df, deployment, names, schema, parsed_options.types)
     with before_writing():
         transaction = prepare(target, schema, parsed_options, sources=[SOURCE], sample=sample)
     if not transaction.needs_writing:
@@ -89,7 +90,9 @@ def _write_task(runner: TaskRunner, names: list[str], batches: Iterable[pa.Recor
     yield outcomes.as_batch(runner.run(lambda: [write_partition(runner.job, receive_batches(batches, names))]))
 
 
-def _sample_batches(df: Any, deployment: Deployment, names: list[str], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+def _sample_batches(
+    df: Any, deployment: Deployment, names: list[str], schema: pa.Schema, types: LeafTypes
+) -> Iterator[pa.RecordBatch]:
     """Yields the first batches of the DataFrame, on which a transform is tried.
 
     Spark computes nothing until a batch is requested, and then only the first partitions. One batch is usually enough,
@@ -97,7 +100,9 @@ def _sample_batches(df: Any, deployment: Deployment, names: list[str], schema: p
     """
     yielded = 0
     for count in (1, _MAX_SAMPLE_BATCHES):
-        head = df.mapInArrow(for_workers(deployment, partial(_first_batches, names, schema, count)), outcomes.SCHEMA)
+        head = df.mapInArrow(
+            for_workers(deployment, partial(_first_batches, names, schema, types, count)), outcomes.SCHEMA
+        )
         with outcomes.unwrap_errors():
             rows = head.take(count)
         yield from (pa.ipc.read_record_batch(pa.py_buffer(row[0]), schema) for row in rows[yielded:])
@@ -107,10 +112,13 @@ def _sample_batches(df: Any, deployment: Deployment, names: list[str], schema: p
 
 
 def _first_batches(
-    names: list[str], schema: pa.Schema, count: int, batches: Iterable[pa.RecordBatch]
+    names: list[str], schema: pa.Schema, types: LeafTypes, count: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     """Yields the first `count` batches of a partition, each serialized into one row."""
-    plan = make_plan(schema)
+    plan = make_plan(schema, types=types)
     small_batches = (small for batch in receive_batches(batches, names) for small in split_by_size(batch))
+    first_row = 0
     for batch in islice(small_batches, count):
-        yield outcomes.as_batch(cast_batch(batch, plan).serialize().to_pybytes())
+        with rows_start_at(first_row):
+            yield outcomes.as_batch(cast_batch(batch, plan).serialize().to_pybytes())
+        first_row += len(batch)

@@ -60,7 +60,7 @@ def needed_columns(schema: Any, options: Options) -> list[int]:
 def source_schema(schema: Any, options: Options) -> pa.Schema:
     """Returns the Arrow schema of the rows to write, with ML vectors as lists."""
     needed = arrow_schema(schema[i] for i in needed_columns(schema, options))
-    return select_schema(vectors.as_lists(needed, schema.json()), options)
+    return select_schema(vectors.as_lists(needed, schema.json(), options.columns), options)
 
 
 def receive_batches(batches: Iterable[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:

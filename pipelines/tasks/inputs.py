@@ -16,8 +16,9 @@ from readers.storage.listing import File, list_files
 from readers.storage.locations import Location
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
+from seqcodecs.errors import RowError
 from seqcodecs.plan import Plan, make_plan
-from seqcodecs.schema import arrow_types, schemas
+from seqcodecs.schema import arrow_types, leaf_types, schemas
 from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
 
 from ..commit import modes
@@ -65,7 +66,12 @@ class TableFragment:
 
     @staticmethod
     def read(fragments: Sequence["TableFragment"], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
-        return ((cast_batch(fragment.batch, plan), "the table", fragment.read_start) for fragment in fragments)
+        for fragment in fragments:
+            try:
+                batch = cast_batch(fragment.batch, plan)
+            except RowError as error:
+                raise error.with_location(f"the table, row {fragment.read_start + error.row}") from None
+            yield batch, "the table", fragment.read_start
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only these rows. Pickling a slice of a batch would include the buffers of the whole table."""
@@ -89,9 +95,9 @@ class Input:
     files: list[ParquetFile] | None  # The fingerprints cover their paths and their state. It is None for a Table.
     sources: list[str]  # What the history calls the input.
 
-    def sample(self) -> Iterator[pa.RecordBatch]:
+    def sample(self, types: leaf_types.LeafTypes) -> Iterator[pa.RecordBatch]:
         """Yields batches from evenly spaced fragments, because a transform may drop all of the first rows."""
-        plan = make_plan(self.schema)
+        plan = make_plan(self.schema, types=types)
         count = min(len(self.fragments), _MAX_SAMPLED_FRAGMENTS)
         for index in np.linspace(0, len(self.fragments) - 1, count).round().astype(int):
             for batch, _, _ in islice(read_fragments([self.fragments[index]], plan), _MAX_SAMPLED_BATCHES // count):
@@ -107,7 +113,7 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     if not files:
         raise Error(f"there are no input files in {', '.join(map(str, locations))}")
     keyed_files, key_schema = _add_partition_keys(files, output, options)
-    parquet = read_footers(keyed_files, key_schema, options.columns)
+    parquet = read_footers(keyed_files, key_schema, options.columns, options.types)
     row_groups = list(list_row_groups(parquet))
     fragments = [fragment for fragment, _ in row_groups]
     # Only the selected columns count. Adding 1 keeps every size above 0.
@@ -122,9 +128,18 @@ def read_fragments(fragments: Sequence[Fragment], plan: Plan) -> Iterator[tuple[
 
 
 def select_schema(schema: pa.Schema, options: Options) -> pa.Schema:
-    """Returns the normalized schema of the columns that are converted."""
+    """Returns the normalized schema of the columns that are converted, with the types that the user chose."""
+    # `types` may name a column that `columns` leaves out. Spark and Beam have already dropped that from the schema.
+    unselected = (
+        [] if options.columns is None else [name for name in options.types if not _is_selected(name, options.columns)]
+    )
+    leaf_types.require_leaves(options.types, schema, unselected)
     schema = schemas.without_index(schema) if options.columns is None else schemas.select(schema, options.columns)
-    return schemas.normalize(schema)
+    return leaf_types.with_types(schemas.normalize(schema), options.types)
+
+
+def _is_selected(name: str, columns: Sequence[str]) -> bool:
+    return any(schemas.may_refer_to(name, column) or schemas.may_refer_to(column, name) for column in columns)
 
 
 def _open_table(table: pa.Table | pa.RecordBatch, options: Options) -> Input:
@@ -179,6 +194,7 @@ def _add_partition_keys(files: list[File], output: Location, options: Options) -
     if needed_keys:
         files = [add_needed_keys(file) for file in files]
     inferred = partitions.infer([file.partition for file in files])
-    # A key has the type of its stored column, if there is one. Otherwise its type is inferred from the folder names.
+    # A key has the type that the user chose, or that of its stored column. Otherwise the folder names decide.
     known_types = {name: arrow_types.plain(type_) for name, type_ in stored_types.items() if type_ != pa.null()}
+    known_types |= options.types
     return files, pa.schema({key.name: known_types.get(key.name, key.type) for key in inferred})

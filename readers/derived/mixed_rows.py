@@ -99,7 +99,7 @@ class MixDecoder(ArrowDecoder):
         for chain in self.chains:
             spec = chain.decoder.spec
             gives_records = isinstance(chain.decoder.empty_rows().data, Records)
-            if not gives_records or spec.layout.foreign or set(spec.plan.by_name) != names:
+            if not gives_records or spec.layout.foreign or spec.casts or set(spec.plan.by_name) != names:
                 return None
         # The records may also have columns that were not loaded.
         return RecordSource([], self.spec, self.spec, DamagePolicy(), strict=False) if self._has_one_layout else None

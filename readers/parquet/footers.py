@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -16,12 +17,13 @@ from readers.parquet.byte_ranges import ranges_of
 from readers.storage.files import ByteRange, open_file
 from readers.storage.listing import File
 from readers.storage.locations import Location
-from readers.storage.partitions import PartitionValues
+from readers.storage.partitions import PartitionValues, key_names
 from readers.storage.stores.client import Stamp
 from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.arrow import vectors
-from seqcodecs.schema import arrow_types, schemas
+from seqcodecs.schema import leaf_types, schemas
+from seqcodecs.schema.leaf_types import LeafTypes
 
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _PROBE_BATCH_ROWS = 65536
@@ -99,13 +101,23 @@ def fetch_footer(file: ParquetFile) -> bytes:
     return footer
 
 
-def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] | None) -> ParquetFiles:
+def read_footers(
+    files: Sequence[File], keys: pa.Schema, columns: Sequence[str] | None, types: LeafTypes
+) -> ParquetFiles:
     """Reads the footers of `files` and unifies their schemas. Only the selected columns need compatible types.
 
-    `keys` gives the types of the partition keys.
+    `keys` gives the types of the partition keys. The leaves in `types` get those types in each file.
     """
     schema_cache: dict[bytes, pa.Schema] = {}
-    read_footer = partial(_read_footer, columns=columns, schema_cache=schema_cache, first_file=files[0])
+    all_leaves: set[str] = set()  # Also those of the columns that are not selected.
+
+    def normalize(stored: pa.Schema, spark_schema: bytes | None, location: Location) -> pa.Schema:
+        schema = _normalize_schema(stored, spark_schema, columns, location)
+        if types:
+            all_leaves.update(leaf_types.types_of(pa.schema([f for f in stored if f.name not in schema.names])))
+        return leaf_types.with_types(schema, types)
+
+    read_footer = partial(_read_footer, normalize=normalize, schema_cache=schema_cache, first_file=files[0])
     threads = files[0].location.max_requests
     parsed_footers = parallel_map(partial(read_footer, int96_unit="ns"), files, threads)
     int96_files = [
@@ -115,12 +127,15 @@ def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] 
     if int96_unit != "ns":
         parsed_footers = parallel_map(partial(read_footer, int96_unit=int96_unit), files, threads)
 
-    distinct: dict[int, tuple[pa.Schema, Location]] = {}  # Each schema by its id, with the first file that has it.
+    distinct: dict[int, tuple[pa.Schema, ParquetFile]] = {}  # Each schema by its id, with the first file that has it.
     for parsed in parsed_footers:
-        distinct.setdefault(id(parsed.schema), (parsed.schema, parsed.footer.file.location))
-    schema = _unify(list(distinct.values()))
+        distinct.setdefault(id(parsed.schema), (parsed.schema, parsed.footer.file))
+    schema = _unify(list(distinct.values()), types)
     folder_columns = frozenset(keys.names) - set(schema.names)
     schema = pa.schema([*schema, *(key for key in keys if key.name in folder_columns)])
+    # `types` may name a column or a folder that is not read.
+    unread_names = chain(all_leaves, key_names(file.location.path for file in files))
+    leaf_types.require_leaves(types, schema, unread_names)
     footers = [parsed.footer for parsed in parsed_footers]
     if columns is None:
         return ParquetFiles(footers, schema, int96_unit, folder_columns)
@@ -147,20 +162,34 @@ def narrow_byte_ranges(files: ParquetFiles, columns: Sequence[str]) -> ParquetFi
     return replace(files, footers=parallel_map(narrow, files.footers, files.footers[0].file.location.max_requests))
 
 
-def _unify(distinct: list[tuple[pa.Schema, Location]]) -> pa.Schema:
+def _unify(distinct: list[tuple[pa.Schema, ParquetFile]], types: LeafTypes) -> pa.Schema:
     """Unifies the schemas of files. An error names two files that conflict, if there is such a pair."""
     unified, _ = distinct[0]
-    for index, (schema, location) in enumerate(distinct):
+    for index, (schema, file) in enumerate(distinct):
         try:
-            unified = schemas.unify(unified, schema)
+            unified = schemas.unify(unified, schema, types)
         except schemas.TypeConflictError as conflict:
-            for earlier_schema, earlier_location in distinct[:index]:
+            for earlier_schema, earlier in distinct[:index]:
                 try:
-                    schemas.unify(earlier_schema, schema)
-                except schemas.TypeConflictError as pair_conflict:
-                    raise pair_conflict.with_sources(str(earlier_location), str(location)) from None
-            raise conflict.with_sources("the files before", str(location)) from None
+                    schemas.unify(earlier_schema, schema, types)
+                except schemas.TypeConflictError as pair:
+                    sides = ((pair.first, earlier), (pair.second, file))
+                    cast_to = [type_ for type_, side in sides if not _has_only_nulls(side, pair.name)] or [pair.first]
+                    raise pair.with_sources(str(earlier.location), str(file.location), cast_to) from None
+            cast_to = [conflict.first, conflict.second]
+            raise conflict.with_sources("the files before", str(file.location), cast_to) from None
     return unified
+
+
+def _has_only_nulls(file: ParquetFile, name: str) -> bool:
+    """Returns whether the footer says that the file has a leaf of this name, with no values."""
+    with translate_parquet_errors(file.location):
+        parquet = parse_footer(fetch_footer(file))
+        names = [leaf for column in parquet.schema_arrow for leaf in leaf_names(column, column.name)]
+        if name not in names:
+            return False
+        chunks = (parquet.metadata.row_group(i).column(names.index(name)) for i in range(parquet.num_row_groups))
+        return all(getattr(chunk.statistics, "null_count", 0) == chunk.num_values for chunk in chunks)
 
 
 def _find_footer(file: File) -> tuple[ParquetFile, bytes]:
@@ -176,7 +205,11 @@ def _find_footer(file: File) -> tuple[ParquetFile, bytes]:
 
 
 def _read_footer(
-    listed: File, int96_unit: str, columns: Sequence[str] | None, schema_cache: dict[bytes, pa.Schema], first_file: File
+    listed: File,
+    int96_unit: str,
+    normalize: Callable[[pa.Schema, bytes | None, Location], pa.Schema],
+    schema_cache: dict[bytes, pa.Schema],
+    first_file: File,
 ) -> _ParsedFooter:
     file, footer_data = _find_footer(listed)
     with translate_parquet_errors(file.location):
@@ -192,7 +225,7 @@ def _read_footer(
         cache_key = stored.remove_metadata().serialize().to_pybytes() + (spark_schema or b"")
         if cache_key not in schema_cache:  # Thousands of files usually have only a few different schemas.
             # With setdefault, threads that get here at the same time end up with the same object.
-            schema_cache.setdefault(cache_key, _normalize_schema(stored, spark_schema, columns, file.location))
+            schema_cache.setdefault(cache_key, normalize(stored, spark_schema, file.location))
         schema = schema_cache[cache_key]
         leaves = leaf_indices(parquet.schema_arrow, schema.names) if "timestamp" in str(stored.types) else []
         int96_leaves = [i for i in leaves if parquet.schema.column(i).physical_type == "INT96"]
@@ -219,7 +252,9 @@ def _normalize_schema(
         fields = [field for field in stored if field.name in prefixes]
     try:
         schema = schemas.normalize(pa.schema(fields))
-        return vectors.as_lists(schema, spark_schema) if spark_schema and b"VectorUDT" in spark_schema else schema
+        return (
+            vectors.as_lists(schema, spark_schema, columns) if spark_schema and b"VectorUDT" in spark_schema else schema
+        )
     except Error as error:
         raise Error(f"{location}: {error}") from None
 
@@ -240,12 +275,7 @@ def range_indexes(stored: pa.Schema, rows: int) -> dict[str, range]:
 
 def leaf_names(field: pa.Field, name: str) -> list[str]:
     """Returns the dotted names of the field's leaves, in the order of its Parquet columns."""
-    children = arrow_types.children(field.type)
-    is_list = arrow_types.is_list(arrow_types.plain(field.type))
-    names = []
-    for child in children:
-        names += leaf_names(child, name if is_list else f"{name}.{child.name}")
-    return names or [name]
+    return [leaf_name for leaf_name, _ in leaf_types.leaves(field, name)]
 
 
 def leaf_indices(stored: pa.Schema, columns: Sequence[str]) -> list[int]:

@@ -15,7 +15,7 @@ from readers.parquet.footers import ParquetFile, fetch_footer, leaf_names, parse
 from readers.parquet.row_groups import RowGroupReader, RowRange
 from readers.threads import parallel_map
 from seqcodecs.arrow.flatten import flatten
-from seqcodecs.plan import Node, NodeId, Plan, Type, make_plan
+from seqcodecs.plan import Node, NodeId, Plan, Type
 from seqcodecs.profile import Profile
 from seqcodecs.wire.encoder import estimate_record_bytes
 
@@ -92,7 +92,9 @@ def _observe_contradicting_groups(observed: Sample, groups: list[RowRange], plan
                     if not _counts_match_sample(observed, plan, leaf, counts[leaf.name], row_group.stop)
                 }
                 if columns_to_read:
-                    subplan = make_plan(pa.schema([column for column in plan.schema if column.name in columns_to_read]))
+                    subplan = plan.with_schema(
+                        pa.schema([column for column in plan.schema if column.name in columns_to_read])
+                    )
                     # The byte ranges of the group are for all columns, so they are not fetched ahead.
                     for batch, _, _ in RowRange.read([replace(row_group, byte_ranges=())], subplan):
                         observed.observe(batch, subplan)

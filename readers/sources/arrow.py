@@ -13,7 +13,7 @@ from seqcodecs.arrow.flatten import flatten
 from seqcodecs.arrow.rebuild import cast_table
 from seqcodecs.columns import Columns
 from seqcodecs.errors import MismatchError, ShapeError
-from seqcodecs.plan import Plan, make_plan
+from seqcodecs.plan import Plan
 from seqcodecs.profile import check, is_ordered
 from seqcodecs.schema import schemas
 
@@ -32,7 +32,7 @@ class ArrowDecoder(RowDecoder):
     def concat_plan(self) -> Plan:
         """The plan of `Rows.data`. It uses only types that Arrow can concatenate and shuffle correctly."""
         schema = schemas.concat_safe(self.schema)
-        return self.plan if schema.equals(self.schema) else make_plan(schema)
+        return self.plan if schema.equals(self.schema) else self.plan.with_schema(schema)
 
     def empty_rows(self) -> Rows:
         schema = self.concat_plan.schema

@@ -1,5 +1,6 @@
 """Defines the interface of a source, and the undecoded rows that a source returns."""
 
+import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from seqcodecs import Spec
 from seqcodecs.arrow import rebuild
 from seqcodecs.columns import Array, Columns
 from seqcodecs.errors import MismatchError
+from seqcodecs.schema.leaf_types import LeafTypes, format_types
 from seqcodecs.wire.encoder import estimate_record_bytes
 from seqcodecs.wire.records import FRAME_BYTES, Records
 
@@ -105,6 +107,11 @@ def warn_if_not_pinned(given: Spec, rows: int) -> None:
             " a spec, so here it gives only the types and shapes",
             stacklevel=2,
         )
+
+
+def identity_with_types(identity: str, types: LeafTypes) -> str:
+    """Returns the identity of a source that is read with `types`. Without any, the identity stays as it is."""
+    return hashlib.sha256(repr((identity, format_types(types))).encode()).hexdigest() if types else identity
 
 
 class Blocks(Protocol):

@@ -1,7 +1,7 @@
 """Opens a Table, or the files that `discovery` found, as a Source."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from posixpath import basename
 from typing import Any
 
@@ -25,7 +25,7 @@ from seqcodecs.errors import UsageError
 from seqcodecs.merge import merge_specs
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile, declare
-from seqcodecs.schema import schemas
+from seqcodecs.schema import leaf_types, schemas
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,12 @@ class LoadOptions:
     scan: bool = False  # Infer from all rows, not from a sample.
     cache: Cache | None = None
     retry_seconds: float = retry.DEFAULT_SECONDS
+    types: leaf_types.LeafTypes = field(default_factory=dict)
+
+    @property
+    def cast_types(self) -> leaf_types.LeafTypes:
+        """`types`, and those with which the given spec was opened."""
+        return {cast.name: cast.chosen for cast in self.spec.casts} | dict(self.types) if self.spec else self.types
 
     def declared_profile(self, full_schema: pa.Schema, plan: Plan) -> Profile:
         """Returns the shapes and nulls that the user declared in `spec`, `shapes` and `nullable`.
@@ -85,22 +91,26 @@ def _open_table(data: pa.Table | pa.RecordBatch, options: LoadOptions) -> Source
     if options.where is not None:
         raise Error("where chooses among key=value folders; to choose rows of a table, use its filter")
     full_schema = schemas.normalize(schemas.without_index(data.schema)) if options.spec is None else options.spec.schema
-    plan = make_plan(full_schema if options.columns is None else schemas.select(full_schema, options.columns))
+    leaf_types.require_leaves(options.types, full_schema)
+    full_schema = leaf_types.with_types(full_schema, options.types)
+    schema = full_schema if options.columns is None else schemas.select(full_schema, options.columns)
+    plan = make_plan(schema, types=options.cast_types)
     table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
     return TableSource(table, plan, options.declared_profile(full_schema, plan))
 
 
 def _open_parquet(discovered: Discovered, options: LoadOptions) -> Source:
     files = [file for file in discovered.files if file.size or file.named]
-    keys = partitions.infer([file.partition for file in files])
+    keys = partitions.infer([file.partition for file in files], options.types)
     selected = _filter_files(files, keys, options.where)
     columns = options.columns
     if columns is None and options.spec is not None:
         columns = options.spec.schema.names
     # If `where` selects no file, the source has no rows, and its schema comes from the first file.
-    parquet_files = read_footers(selected or files[:1], keys, columns)
+    parquet_files = read_footers(selected or files[:1], keys, columns, options.types)
     schema = parquet_files.schema if options.spec is None else options.spec.view(columns).schema
-    plan = make_plan(schema)
+    schema = leaf_types.with_types(schema, options.types)
+    plan = make_plan(schema, types=options.cast_types)
     if not selected:
         parquet_files = replace(parquet_files, footers=[])
     source = ParquetSource(parquet_files, plan, options.declared_profile(schema, plan), options.scan)
@@ -111,26 +121,35 @@ def _open_parquet(discovered: Discovered, options: LoadOptions) -> Source:
 
 def _open_foreign(files: list[File], options: LoadOptions) -> RecordSource:
     """Opens TFRecord files that belong to no converted dataset."""
-    keys = partitions.infer([file.partition for file in files])
+    keys = partitions.infer([file.partition for file in files], options.types)
     selected = _filter_files(files, keys, options.where)
     # If `where` selects no file, the source has no rows, and its spec is inferred from all files.
     shards = [ShardFile(file.location, file.size) for file in selected or files]
     spec = options.spec or infer_spec(shards, options.damage, scan=options.scan)
+    leaf_types.require_leaves(options.types, spec.schema, partitions.key_names(file.location.path for file in files))
+    spec = spec.with_types(options.types)
     return _make_record_source(shards if selected else [], spec, spec, options)
 
 
 def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> RecordSource:
     """Opens one or more converted datasets as one source."""
-    stored = merge_specs({str(dataset.folder): dataset.spec for dataset in datasets})
+    types = options.cast_types
+    specs = {str(dataset.folder): dataset.spec.with_types(types) for dataset in datasets}
+    stored = merge_specs(specs, suggest_types=True)
+    pinned = options.spec and options.spec.with_types(types)
     selected = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
     has_kept_shards = False
-    if options.spec is not None:
-        selected, has_kept_shards = find_pinned_shards(options.spec, datasets)
+    if pinned is not None:
+        selected, has_kept_shards = find_pinned_shards(pinned, datasets)
         if has_kept_shards:  # The current spec may describe other columns.
-            stored = options.spec
+            stored = pinned
+        else:  # An append may have widened the stored types.
+            pinned = replace(pinned, casts=stored.casts)
+    outer_keys = partitions.key_names(f"{dataset.folder.path}/" for dataset in datasets)
+    leaf_types.require_leaves(options.types, stored.schema, outer_keys)
     if options.where is not None:
         values = [dataset.partition + partitions.parse(shard.path) for dataset, shard in selected]
-        keys = partitions.infer(values)
+        keys = partitions.infer(values, types)
         if has_kept_shards:  # The pin may have other keys than the datasets have now.
             keys = pa.schema(
                 [stored.schema.field(key.name) if key.name in stored.schema.names else key for key in keys]
@@ -143,9 +162,13 @@ def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> Recor
             _refuse_cache(options, f"the name of {dataset.folder / shard.path} has no digest of its content")
     files = [ShardFile.in_dataset(dataset.folder, shard) for dataset, shard in selected]
     shards = tuple(shard for _, shard in selected)
-    full_spec = replace(options.spec or stored, shards=shards, rows=sum(shard.rows for shard in shards))
+    full_spec = replace(pinned or stored, shards=shards, rows=sum(shard.rows for shard in shards))
     # A spec that was saved after `columns` lacks some keys of the records.
-    return _make_record_source(files, stored, full_spec, options, strict=not has_kept_shards)
+    source = _make_record_source(files, stored, full_spec, options, strict=not has_kept_shards)
+    if not has_kept_shards and any(spec.casts != stored.casts for spec in specs.values()):
+        by_folder = {folder: replace(stored, casts=spec.casts, shards=()) for folder, spec in specs.items()}
+        source.stored_by_shard = [by_folder[str(dataset.folder)] for dataset, _ in selected]
+    return source
 
 
 def _make_record_source(
@@ -156,7 +179,9 @@ def _make_record_source(
     if options.shapes or options.nullable:
         declared = options.declared_profile(full_spec.schema, spec.plan)
         spec = replace(spec, profile=spec.profile.finalized(spec.plan, declared))
-    return RecordSource(shards, stored, spec, options.damage, strict=strict, cache=options.cache)
+    return RecordSource(
+        shards, stored, spec, options.damage, strict=strict, cache=options.cache, types=options.cast_types
+    )
 
 
 def _filter_files(files: list[File], keys: pa.Schema, where: Any) -> list[File]:

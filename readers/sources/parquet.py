@@ -12,12 +12,12 @@ from readers.parquet.footers import ParquetFile, ParquetFiles, narrow_byte_range
 from readers.parquet.infer import Sample, sample
 from readers.parquet.row_groups import RowGroupReader, RowRange, list_row_groups, merge_adjacent
 from readers.sources.arrow import ArrowDecoder
-from readers.sources.base import Rows
+from readers.sources.base import Rows, identity_with_types
 from readers.storage.partitions import PartitionValues
 from readers.threads import cpu_count, lazy_property, parallel_map
 from seqcodecs import Spec
 from seqcodecs.columns import Array, offsets_of
-from seqcodecs.plan import Plan, make_plan
+from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile
 
 _TAIL_BYTES = 1 << 16
@@ -80,7 +80,7 @@ class ParquetSource(ArrowDecoder):
     def identity_v1(self) -> str:
         files = [footer.file for footer in self.files.footers]
         description = [(file.stamp.size, file.partition) for file in files] + self._hash_tails(_TAIL_BYTES)
-        return hashlib.sha256(repr(description).encode()).hexdigest()
+        return identity_with_types(hashlib.sha256(repr(description).encode()).hexdigest(), self.plan.types)
 
     @lazy_property
     def identity(self) -> str:
@@ -90,7 +90,7 @@ class ParquetSource(ArrowDecoder):
         is_small = sum(file.stamp.size for file in files) <= _MAX_HASHED_BYTES
         description = [(file.stamp.size, file.partition, file.footer_digest) for file in files]
         digests = self._hash_tails(_MAX_HASHED_BYTES if is_small else _TAIL_BYTES)
-        return hashlib.sha256(repr((description, digests)).encode()).hexdigest()
+        return identity_with_types(hashlib.sha256(repr((description, digests)).encode()).hexdigest(), self.plan.types)
 
     def _hash_tails(self, length: int) -> list[bytes]:
         def hash_tail(file: ParquetFile) -> bytes:
@@ -104,7 +104,7 @@ class ParquetSource(ArrowDecoder):
         return self, 0
 
     def project(self, columns: Sequence[str]) -> "ParquetSource":
-        plan = make_plan(pa.schema([self.schema.field(name) for name in columns]))
+        plan = self.plan.with_schema(pa.schema([self.schema.field(name) for name in columns]))
         return replace(self, files=narrow_byte_ranges(self.files, columns), plan=plan)
 
     def select_files(self, choose: Callable[[Sequence[PartitionValues], pa.Schema], Array]) -> "ParquetSource":

@@ -5,13 +5,14 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from readers.sources.base import Rows, merge_adjacent_spans, warn_if_not_pinned
+from readers.sources.base import Rows, identity_with_types, merge_adjacent_spans, warn_if_not_pinned
+from readers.sources.mixed_types import MixedTypesDecoder
 from readers.storage import partitions
 from readers.storage.cache import Cache
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
@@ -22,6 +23,7 @@ from readers.threads import IO_THREADS, lazy_property, parallel_map
 from seqcodecs import Spec
 from seqcodecs.columns import Array, Columns, offsets_of
 from seqcodecs.errors import MismatchError
+from seqcodecs.schema.leaf_types import LeafTypes
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.records import Records, allocate, group_by_size
 
@@ -39,7 +41,9 @@ class RecordSource:
     """A source of TFRecord files.
 
     `stored` describes everything that the records contain, and `spec` describes the columns to decode. Without
-    `strict`, the records may also contain keys that `stored` lacks.
+    `strict`, the records may also contain keys that `stored` lacks. `types` has the types that the user chose, which
+    `spec` already has. If the shards differ in the types that they store for those leaves, `stored_by_shard` has the
+    spec of each.
     """
 
     group_offsets = None
@@ -54,6 +58,8 @@ class RecordSource:
         *,
         strict: bool = True,
         cache: Cache | None = None,
+        types: LeafTypes | None = None,
+        stored_by_shard: Sequence[Spec] = (),
     ) -> None:
         self.shards = shards
         self.stored = stored
@@ -61,9 +67,11 @@ class RecordSource:
         self.damage = damage
         self.strict = strict
         self.cache = cache
+        self.types = types or {}
+        self.stored_by_shard = stored_by_shard
         self.schema = spec.schema
         self.sends_requests = any(not shard.location.is_local for shard in shards)
-        self._decoders: dict[int, Decoder] = {}
+        self._decoders: dict[int, Decoder | MixedTypesDecoder] = {}
         self._indexes: dict[int, Index] = {}  # The indexes that were read so far, by the position of their shard.
         self._visible = range(len(shards))  # The shards that have blocks in this source. See `narrow`.
 
@@ -126,7 +134,8 @@ class RecordSource:
 
     @lazy_property
     def identity_v1(self) -> str:
-        return hashlib.sha256(repr([(shard.location.name, shard.size) for shard in self.shards]).encode()).hexdigest()
+        files = [(shard.location.name, shard.size) for shard in self.shards]
+        return identity_with_types(hashlib.sha256(repr(files).encode()).hexdigest(), self.types)
 
     @lazy_property
     def identity(self) -> str:
@@ -163,7 +172,17 @@ class RecordSource:
         spec = replace(self.spec, shards=shards, rows=sum(shard.rows for shard in shards))
         damage = DamagePolicy(self.damage.skip)  # The rows get other numbers.
         files = [self.shards[i] for i in chosen]
-        return RecordSource(files, self.stored, spec, damage, strict=self.strict, cache=self.cache)
+        stored_by_shard = [self.stored_by_shard[i] for i in chosen] if self.stored_by_shard else ()
+        return RecordSource(
+            files,
+            self.stored,
+            spec,
+            damage,
+            strict=self.strict,
+            cache=self.cache,
+            types=self.types,
+            stored_by_shard=stored_by_shard,
+        )
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         # A compressed block can be read only from its start, so consecutive spans of one block are read as one.
@@ -176,7 +195,7 @@ class RecordSource:
             first_block = group_spans[0].block
             if first_block.raw_bytes > _MAX_UNSTREAMED_BYTES and not self.cache:
                 for numbered in self._make_reader(first_block.shard).stream(group_spans[0]):
-                    yield partial(_to_rows, numbered)  # The records are already read.
+                    yield partial(self._to_rows, numbered)  # The records are already read.
             elif self.sends_requests:
                 yield from (partial(self._read_spans, adjacent) for adjacent in _group_adjacent(group_spans))
             else:
@@ -194,22 +213,41 @@ class RecordSource:
                 size = sum(span.block.stored_bytes for span in adjacent)
                 results += reader.read_uncompressed(adjacent, memory[:size])
                 memory = memory[size:]
-        return Rows.join([_to_rows(numbered) for numbered in results])
+        return Rows.join([self._to_rows(numbered) for numbered in results])
+
+    def _to_rows(self, numbered: NumberedRecords) -> Rows:
+        records, first_row = numbered
+        numbers = np.arange(first_row, first_row + len(records))
+        if self.stored_by_shard:  # A selection gives the rows other numbers, so those cannot tell their shard later.
+            records = replace(records, tags=np.searchsorted(self._shard_offsets, numbers, "right") - 1)
+        return Rows(records, numbers)
 
     def _make_reader(self, position: int) -> BlockReader:
         shard = self.shards[position]
         return BlockReader(shard, self._indexes[position].stamp or Stamp(shard.size), self.damage, self.cache)
 
-    def _get_decoder(self, view: Spec) -> Decoder:
+    def _get_decoder(self, view: Spec) -> Decoder | MixedTypesDecoder:
         """Returns the decoder for a view. The four newest decoders are cached."""
         # A decoder keeps its view alive, so no other view can get the same id while the decoder is cached.
         decoder = self._decoders.get(id(view))
         if decoder is None:
-            decoder = Decoder(self.stored, view, strict=self.strict)
+            if self.stored_by_shard:
+                decoder = MixedTypesDecoder(self.stored_by_shard, view, strict=self.strict)
+            else:
+                decoder = Decoder(self.stored, view, strict=self.strict)
             # Other threads may be using the dict, so it is replaced and not modified.
             newest = dict(list(self._decoders.items())[-3:])
             self._decoders = {**newest, id(view): decoder}
         return decoder
+
+    def group_by_stored_types(self) -> Iterator[tuple[Sequence[ShardFile], Spec, Spec]]:
+        """Yields consecutive shards that one Decoder can read, with the two specs that it needs."""
+        if not self.stored_by_shard:
+            yield self.shards, self.stored, self.spec
+            return
+        for _, group in groupby(zip(self.shards, self.stored_by_shard, strict=True), lambda pair: pair[1].casts):
+            shards, (stored, *_) = zip(*group, strict=True)
+            yield shards, stored, replace(self.spec, casts=stored.casts)
 
     def empty_rows(self) -> Rows:
         return Rows(placeholder_records(0), np.zeros(0, np.int64))
@@ -245,8 +283,3 @@ def _group_adjacent(spans: list[Span]) -> list[list[Span]]:
         previous_end = (block.shard, block.offset + block.stored_bytes)
     edges.append(len(spans))
     return [spans[start:stop] for start, stop in pairwise(edges)]
-
-
-def _to_rows(numbered: NumberedRecords) -> Rows:
-    records, first_row = numbered
-    return Rows(records, np.arange(first_row, first_row + len(records)))

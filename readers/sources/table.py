@@ -1,7 +1,7 @@
 """Reads a pyarrow Table as a source."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from readers.sources.arrow import ArrowDecoder
-from readers.sources.base import Rows
+from readers.sources.base import Rows, identity_with_types
 from readers.tfrecord.index import BLOCK_BYTES
 from seqcodecs import Spec
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.arrow.rebuild import cast_batch, join
-from seqcodecs.columns import Array, offsets_of
-from seqcodecs.plan import Plan, make_plan
+from seqcodecs.columns import Array, Columns, offsets_of
+from seqcodecs.errors import rows_start_at
+from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile
 from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
 
@@ -50,8 +51,8 @@ class TableSource(ArrowDecoder):
     @cached_property
     def spec(self) -> Spec:
         profile = Profile()
-        for batch in split_by_size(self.data):
-            profile.observe(flatten(batch, self.plan))
+        for columns in self._flatten(split_by_size(self.data)):
+            profile.observe(columns)
         profile = profile.finalized(self.plan, self.declared)
         return Spec(self.schema, self.plan.layout, profile, self.rows, inferred="scan")
 
@@ -66,14 +67,22 @@ class TableSource(ArrowDecoder):
     @cached_property
     def identity(self) -> str:
         digest = hashlib.sha256()
-        for batch in self._blocks:
-            for column in flatten(batch, self.plan).nodes:
+        for columns in self._flatten(self._blocks):
+            for column in columns.nodes:
                 text = None if column.text is None else column.text[column.offsets[0] : column.offsets[-1]]
                 lengths = None if column.offsets is None else np.diff(column.offsets)
                 for array in (column.values, lengths, text, column.nulls):
                     if array is not None:
                         digest.update(array)
-        return digest.hexdigest()
+        return identity_with_types(digest.hexdigest(), self.plan.types)
+
+    def _flatten(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Columns]:
+        """Flattens batches that have all rows of the table, in order."""
+        first_row = 0
+        for batch in batches:
+            with rows_start_at(first_row):
+                yield flatten(batch, self.plan)
+            first_row += len(batch)
 
     @property
     def identity_v1(self) -> str:
@@ -83,7 +92,7 @@ class TableSource(ArrowDecoder):
         return self, 0
 
     def project(self, columns: Sequence[str]) -> "TableSource":
-        return replace(self, plan=make_plan(pa.schema([self.schema.field(name) for name in columns])))
+        return replace(self, plan=self.plan.with_schema(pa.schema([self.schema.field(name) for name in columns])))
 
     def select_files(self, choose: object) -> "TableSource":
         return self
@@ -95,7 +104,8 @@ class TableSource(ArrowDecoder):
 
     def _copy_rows(self, batch: pa.RecordBatch, first_row: int) -> Rows:
         """Copies the rows, so that a user who modifies a batch does not change the table. `join` makes the copy."""
-        return Rows(join([cast_batch(batch, self.concat_plan)]), np.arange(first_row, first_row + len(batch)))
+        with rows_start_at(int(first_row)):
+            return Rows(join([cast_batch(batch, self.concat_plan)]), np.arange(first_row, first_row + len(batch)))
 
     def locate_row(self, number: int) -> str:
         return f"row {number}"

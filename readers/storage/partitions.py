@@ -1,7 +1,7 @@
 """Formats, parses and filters the key=value folder names of partitions."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from urllib.parse import quote, unquote
 
@@ -10,8 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from seqcodecs import Error
+from seqcodecs.arrow.casting import CAST_ERRORS, cast_exactly, find_loss
 from seqcodecs.columns import Array
 from seqcodecs.schema import arrow_types
+from seqcodecs.schema.leaf_types import LeafTypes
 
 PartitionValues = tuple[tuple[str, str | None], ...]
 """The (key, value) pairs of the folders in a file's path, outermost first."""
@@ -39,19 +41,28 @@ def parse(path: str) -> PartitionValues:
     return tuple((unquote(key), None if value == NULL else unquote(value)) for key, value in pairs)
 
 
-def infer(partitions: Sequence[PartitionValues]) -> pa.Schema:
-    """Infers the types of the keys. A key is an integer if all its values convert back to the same text, unlike 007."""
+def infer(partitions: Sequence[PartitionValues], types: LeafTypes | None = None) -> pa.Schema:
+    """Infers the types of the keys. A key is an integer if all its values convert back to the same text, unlike 007.
+
+    A key that `types` names has that type instead.
+    """
+    types = types or {}
     is_integer: dict[str, bool] = {}
     for partition in set(partitions):
         for key, value in partition:
             is_integer[key] = is_integer.get(key, True) and (value is None or bool(_INTEGER.fullmatch(value)))
     keys = dict.fromkeys(key for partition in partitions for key, _ in partition)
-    return pa.schema({key: pa.int64() if is_integer[key] else pa.string() for key in keys})
+    return pa.schema({key: types.get(key, pa.int64() if is_integer[key] else pa.string()) for key in keys})
+
+
+def key_names(paths: Iterable[str]) -> Iterator[str]:
+    """Yields the keys of all key=value folders in the paths of some files."""
+    return (key for path in paths for key, _ in parse(path))
 
 
 def cast_values(texts: Sequence[str | None], type_: pa.DataType) -> pa.Array:
     type_ = arrow_types.plain(type_)
-    return pa.nulls(len(texts)) if type_ == pa.null() else pa.array(texts, pa.string()).cast(type_)
+    return pa.nulls(len(texts)) if type_ == pa.null() else cast_exactly(pa.array(texts, pa.string()), type_)
 
 
 def typed_values(partitions: Iterable[PartitionValues], keys: Sequence[pa.Field]) -> list[dict[str, object]]:
@@ -74,7 +85,14 @@ def matching(partitions: Sequence[PartitionValues], keys: pa.Schema, where: pc.E
         raise Error("where chooses among key=value folders, and this data has none")
     rows = [dict(partition) for partition in partitions]
     types = {key.name: pa.string() if arrow_types.plain(key.type) == pa.string_view() else key.type for key in keys}
-    columns = {name: cast_values([row.get(name) for row in rows], type_) for name, type_ in types.items()}
+    columns = {}
+    for name, type_ in types.items():
+        texts = [row.get(name) for row in rows]
+        try:
+            columns[name] = cast_values(texts, type_)
+        except CAST_ERRORS:
+            index, cause = find_loss(pa.array(texts, pa.string()), arrow_types.plain(type_))
+            raise Error(f"the folder {folder_name(name, texts[index])}: {cause}") from None
     index_column = "#" * (1 + max(map(len, columns)))  # This name is longer than every key, so it cannot conflict.
     try:
         return pa.table({**columns, index_column: np.arange(len(rows))}).filter(where)[index_column].to_numpy()

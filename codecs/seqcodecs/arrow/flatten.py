@@ -8,13 +8,14 @@ import pyarrow as pa
 
 from seqcodecs import _native
 from seqcodecs.arrow import vectors
+from seqcodecs.arrow.casting import CAST_ERRORS, cast_exactly, find_loss
 from seqcodecs.arrow.lists import elements_of, values_of
 from seqcodecs.categories import distinct, merge_categories
 from seqcodecs.columns import Array, Column, Columns
 from seqcodecs.errors import Error, RowError
 from seqcodecs.plan import Node, Plan, Type
 from seqcodecs.profile import is_ordered
-from seqcodecs.schema import arrow_types
+from seqcodecs.schema import arrow_types, schemas
 
 
 def flatten(batch: pa.RecordBatch, plan: Plan, *, keep_doubles: bool = False, check_overflow: bool = False) -> Columns:
@@ -40,7 +41,7 @@ def flatten(batch: pa.RecordBatch, plan: Plan, *, keep_doubles: bool = False, ch
                 column = Column(nulls=_null_mask(array))
                 pending[node.index] = dict(zip([field.name for field in array.type], array.flatten(), strict=True))
             else:
-                column = _flatten_leaf(array, node, keep_doubles)
+                column = flatten_leaf(array, node, keep_doubles)
                 if check_overflow and node.type is Type.FLOAT and array.type != node.arrow:
                     refuse_overflow(columns, node, _flatten_numbers(array, column.nulls).values, "choose a wider type")
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
@@ -76,18 +77,33 @@ def _unwrap(array: pa.Array | None, node: Node, columns: Columns) -> pa.Array:
         if array.type.ordered and is_ordered(node):
             merge_categories(columns.categories, {node.id: distinct(values).cast(node.arrow)})
         array = values.take(array.indices)
-    if array is None or array.type == pa.null():
+    if array is None or array.type == pa.null() or (columns.plan.types and array.null_count == len(array)):
         placeholder_type = {Type.LIST: pa.list_(pa.null()), Type.STRUCT: pa.struct([])}.get(node.type, node.arrow)
         return pa.nulls(columns.entries(node), placeholder_type)
     if node.type is Type.LIST and vectors.is_vector(array.type):
         return vectors.densify(array)
+    if node.is_leaf and node.name in columns.plan.types and not array.type.num_fields:
+        return cast_leaf(array, columns.plan.types[node.name], node, columns)
     if (
         arrow_types.is_list(array.type) != (node.type is Type.LIST)
         or pa.types.is_struct(array.type) != (node.type is Type.STRUCT)
         or arrow_types.is_bytes(array.type) != (node.type is Type.BYTES)
     ):
-        raise pa.ArrowTypeError(f"it holds {arrow_types.format_type(array.type)}")
+        held = arrow_types.format_type(array.type)
+        if any(schemas.may_refer_to(name, node.name) for name in columns.plan.types):
+            row = columns.row_of(node, array.is_valid().index(True).as_py())
+            raise RowError(row, node.name, f"{held} cannot be cast to {arrow_types.format_type(node.arrow)}")
+        raise pa.ArrowTypeError(f"it holds {held}")
     return array
+
+
+def cast_leaf(values: pa.Array, type_: pa.DataType, node: Node, columns: Columns) -> pa.Array:
+    """Casts the entries of a leaf of `columns` to the type that the user chose. A loss raises a RowError."""
+    try:
+        return cast_exactly(values, type_)
+    except CAST_ERRORS:
+        entry, cause = find_loss(values, type_)
+        raise RowError(columns.row_of(node, entry), node.name, cause) from None
 
 
 def _view_buffer(array: pa.Array, dtype: npt.DTypeLike, count: int) -> Array:
@@ -131,7 +147,7 @@ def _zero_nulls(values: Array, nulls: Array | None) -> Array:
     return values if nulls is None else np.frombuffer(_native.zero_nulls(values, nulls), values.dtype)
 
 
-def _flatten_leaf(array: pa.Array, node: Node, keep_doubles: bool) -> Column:
+def flatten_leaf(array: pa.Array, node: Node, keep_doubles: bool = False) -> Column:
     nulls = _null_mask(array)
     if node.type is Type.BYTES:
         return _flatten_strings(array, nulls)

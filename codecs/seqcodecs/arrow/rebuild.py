@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from seqcodecs import _native
-from seqcodecs.arrow.flatten import flatten
+from seqcodecs.arrow.flatten import cast_leaf, flatten, flatten_leaf
 from seqcodecs.categories import dictionary_encode, positions
 from seqcodecs.columns import Array, Columns
 from seqcodecs.errors import Error, MismatchError, NullError, RowError, rows_start_at
 from seqcodecs.plan import Node, NodeId, Plan, Type, make_plan
 from seqcodecs.schema import arrow_types, schemas
+from seqcodecs.schema.leaf_types import LeafTypes
 
 
 class TooManyRowsError(Error):
@@ -48,7 +49,7 @@ def cast_batch(
         if field.name in ordered_columns or field.name not in arrays or arrays[field.name].type != field.type
     ]
     if fields_to_cast:
-        cast_plan = plan if len(fields_to_cast) == len(plan.schema) else make_plan(pa.schema(fields_to_cast))
+        cast_plan = plan if len(fields_to_cast) == len(plan.schema) else plan.with_schema(pa.schema(fields_to_cast))
         columns = flatten(batch, cast_plan, check_overflow=True)
         try:
             rebuilt = rebuild(columns, {**columns.categories, **(categories or {})})
@@ -69,6 +70,18 @@ def cast_table(batch: pa.RecordBatch, plan: Plan, categories: Mapping[NodeId, pa
         first_half = cast_table(batch[:middle], plan, categories)
         with rows_start_at(middle):
             return pa.concat_tables([first_half, cast_table(batch[middle:], plan, categories)])
+
+
+def cast_columns(columns: Columns, plan: Plan, types: LeafTypes) -> Columns:
+    """Returns the columns for a plan that has the same nodes. The leaves in `types` are first cast to those types."""
+    nodes = list(columns.nodes)
+    for leaf in columns.plan.leaves:
+        if leaf.name in types:
+            nulls = nodes[leaf.index].nulls
+            values = _build_leaf(columns, leaf, None if nulls is None else _pack_bits(~nulls))
+            cast = cast_leaf(values, types[leaf.name], leaf, columns)
+            nodes[leaf.index] = flatten_leaf(cast, plan.nodes[leaf.index])
+    return Columns(plan, columns.rows, nodes)
 
 
 def join(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:

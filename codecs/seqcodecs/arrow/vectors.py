@@ -1,7 +1,7 @@
 """Converts between Spark ML vectors, dense or sparse, and lists of doubles."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from seqcodecs.columns import offsets_of
 from seqcodecs.schema import arrow_types
 
-_FIELDS = ["type", "size", "indices", "values"]
+FIELDS = ["type", "size", "indices", "values"]
 """The fields of the struct in which Spark stores a vector. A dense vector has null for `size` and `indices`."""
 
 # The values of the field `type`.
@@ -24,29 +24,31 @@ _MAX_DENSE_VALUES = 2 << 20
 
 def is_vector(type_: pa.DataType) -> bool:
     """Returns whether the type has the fields of a vector. Only Spark's schema can say whether it really is one."""
-    if not pa.types.is_struct(type_) or [field.name for field in type_] != _FIELDS:
+    if not pa.types.is_struct(type_) or [field.name for field in type_] != FIELDS:
         return False
     _, size, indices, values = type_
     return size.type == pa.int32() and arrow_types.is_list(indices.type) and arrow_types.is_list(values.type)
 
 
-def as_lists(schema: pa.Schema, spark_schema: str | bytes) -> pa.Schema:
+def as_lists(schema: pa.Schema, spark_schema: str | bytes, columns: Sequence[str] | None = None) -> pa.Schema:
     """Returns the schema with list<double> for each field that Spark's JSON schema marks as a vector.
 
-    Flattening a batch to the returned schema makes its vectors dense.
+    Flattening a batch to the returned schema makes its vectors dense. A vector stays a struct, and so stays sparse,
+    if `columns` names one of its fields.
     """
-    row_type = _replace_vector_types(pa.struct(list(schema)), json.loads(spark_schema))
+    row_type = _replace_vector_types(pa.struct(list(schema)), json.loads(spark_schema), "", columns or ())
     return pa.schema(list(row_type), schema.metadata)
 
 
-def _replace_vector_types(type_: pa.DataType, spark_type: Any) -> pa.DataType:
+def _replace_vector_types(type_: pa.DataType, spark_type: Any, prefix: str, columns: Sequence[str]) -> pa.DataType:
     fields = arrow_types.children(type_)
     if not isinstance(spark_type, dict) or not fields:
         return type_
     if spark_type["type"] == "udt":  # A user-defined type.
         if (spark_type.get("class") or "").endswith(".VectorUDT") and is_vector(type_):
-            return pa.list_(pa.field("element", pa.float64()))
-        return _replace_vector_types(type_, spark_type.get("sqlType"))
+            stays_struct = any(prefix + name in columns for name in FIELDS)
+            return type_ if stays_struct else pa.list_(pa.field("element", pa.float64()))
+        return _replace_vector_types(type_, spark_type.get("sqlType"), prefix, columns)
     if spark_type["type"] == "struct":
         spark_children = {field["name"]: field["type"] for field in spark_type["fields"]}
     elif spark_type["type"] == "map":
@@ -54,7 +56,11 @@ def _replace_vector_types(type_: pa.DataType, spark_type: Any) -> pa.DataType:
         spark_children = {fields[0].name: {"type": "struct", "fields": entry}}
     else:
         spark_children = {fields[0].name: spark_type.get("elementType")}
-    replaced = [field.with_type(_replace_vector_types(field.type, spark_children.get(field.name))) for field in fields]
+    replaced = []
+    for field in fields:
+        child_prefix = prefix if arrow_types.is_list(type_) else f"{prefix}{field.name}."
+        child_type = _replace_vector_types(field.type, spark_children.get(field.name), child_prefix, columns)
+        replaced.append(field.with_type(child_type))
     return arrow_types.with_children(type_, replaced)
 
 

@@ -1,7 +1,9 @@
 """Derives schemas from other schemas: normalizes them, narrows their floats, selects columns, and unifies them."""
 
+import json
 import re
-from collections.abc import Callable, Sequence
+import shlex
+from collections.abc import Callable, Collection, Sequence
 
 import pyarrow as pa
 
@@ -9,6 +11,7 @@ from seqcodecs.errors import Error, UsageError
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import MAX_LEVELS, children, format_type, no_such_column, plain, with_children
 from seqcodecs.schema.casts import cast_loss
+from seqcodecs.schema.leaf_types import leaves
 
 _UTC_NAMES = {"UTC", "Etc/UTC", "+00:00"}
 
@@ -16,19 +19,39 @@ _UTC_NAMES = {"UTC", "Etc/UTC", "+00:00"}
 class TypeConflictError(Error):
     """A column has two types, and no single type holds the values of both."""
 
-    def __init__(self, name: str, first: str, second: str) -> None:
+    def __init__(self, name: str, first: pa.DataType, second: pa.DataType) -> None:
         super().__init__(name, first, second)
         self.name = name
         self.first = first
         self.second = second
 
-    def with_sources(self, first_source: str, second_source: str) -> Error:
-        """Returns the error to show to the user, which says where each of the two types was found."""
-        width = max(len(self.first), len(self.second))
+    def with_sources(self, first_source: str, second_source: str, cast_to: Sequence[pa.DataType] = ()) -> Error:
+        """Returns the error to show to the user, which says where each of the two types was found.
+
+        If `types` applies to these sources, `cast_to` has those of the two types that the message should suggest.
+        """
+        first, second = format_type(self.first), format_type(self.second)
+        width = max(len(first), len(second))
         return Error(
-            f"column {self.name} has two types, and no one type holds both without loss; cast it or leave it out\n"
-            f"  {self.first:{width}}  in {first_source}\n  {self.second:{width}}  in {second_source}"
+            f"column {self.name} has two types, and no one type holds both without loss; {self._remedy(cast_to)}\n"
+            f"  {first:{width}}  in {first_source}\n  {second:{width}}  in {second_source}"
         )
+
+    def _remedy(self, cast_to: Sequence[pa.DataType]) -> str:
+        # A list or struct can be merged only with a leaf, whose values must then be null.
+        nested = [type_ for type_ in (self.first, self.second) if children(type_)]
+        candidates = [type_ for type_ in cast_to if type_ in nested or not nested]
+        choices = [next(leaves(pa.field("", type_), self.name)) for type_ in candidates]
+        choices = [(name, type_) for name, type_ in choices if type_ != pa.null()]
+        if not choices or len(nested) == 2:
+            return "cast it or leave it out"
+        # The type that holds more values comes first.
+        choices.sort(key=lambda choice: (not arrow_types.is_bytes(choice[1]), not pa.types.is_floating(choice[1])))
+        flags = " or ".join(f"--types {shlex.quote(f'{name}={type_}')}" for name, type_ in choices)
+        name, type_ = choices[0]
+        argument = json.dumps({name: str(type_)}, ensure_ascii=False)
+        condition = "if the single values are all null, " if nested else ""
+        return f"{condition}cast it with {flags} (in Python, types={argument}), or leave it out"
 
 
 def normalize(schema: pa.Schema) -> pa.Schema:
@@ -147,12 +170,16 @@ def _prune(field: pa.Field, name: str, selected_names: set[str]) -> pa.Field | N
     return pa.field(field.name, with_children(field.type, kept), field.nullable) if kept else None
 
 
-def unify(first: pa.Schema, second: pa.Schema) -> pa.Schema:
-    """Returns the narrowest schema that holds the values of both. Fields are matched by name, at any depth."""
-    return first if first.equals(second) else pa.schema(_unify_fields(list(first), list(second), ""))
+def unify(first: pa.Schema, second: pa.Schema, cast: Collection[str] = ()) -> pa.Schema:
+    """Returns the narrowest schema that holds the values of both. Fields are matched by name, at any depth.
+
+    `cast` names the leaves that the user casts. A list or struct with such a leaf may be a leaf in the other schema,
+    because writers give any type to a column of nulls. `flatten` checks that its values are null.
+    """
+    return first if first.equals(second) else pa.schema(_unify_fields(list(first), list(second), "", cast))
 
 
-def _unify_fields(first: list[pa.Field], second: list[pa.Field], prefix: str) -> list[pa.Field]:
+def _unify_fields(first: list[pa.Field], second: list[pa.Field], prefix: str, cast: Collection[str]) -> list[pa.Field]:
     """Unifies the fields that have the same name. A field that only one side has becomes nullable."""
     unmatched = {field.name: field for field in second}
     if len(unmatched) < len(second):
@@ -164,29 +191,32 @@ def _unify_fields(first: list[pa.Field], second: list[pa.Field], prefix: str) ->
         if other is None:
             fields.append(field.with_nullable(True))
         else:
-            fields.append(_unify_field(field, other, prefix + field.name))
+            fields.append(_unify_field(field, other, prefix + field.name, cast))
     return fields + [field.with_nullable(True) for field in unmatched.values()]
 
 
-def _unify_field(first: pa.Field, second: pa.Field, name: str) -> pa.Field:
-    return first.with_type(_unify_types(first.type, second.type, name)).with_nullable(first.nullable or second.nullable)
+def _unify_field(first: pa.Field, second: pa.Field, name: str, cast: Collection[str]) -> pa.Field:
+    type_ = _unify_types(first.type, second.type, name, cast)
+    return first.with_type(type_).with_nullable(first.nullable or second.nullable)
 
 
-def _unify_types(first: pa.DataType, second: pa.DataType, name: str) -> pa.DataType:
+def _unify_types(first: pa.DataType, second: pa.DataType, name: str, cast: Collection[str]) -> pa.DataType:
     if first == second or second == pa.null():
         return first
     if first == pa.null():
         return second
     a, b = plain(first), plain(second)
     if pa.types.is_struct(a) and pa.types.is_struct(b):
-        return pa.struct(_unify_fields(list(a), list(b), f"{name}."))
+        return pa.struct(_unify_fields(list(a), list(b), f"{name}.", cast))
     if arrow_types.is_list(a) and arrow_types.is_list(b) and pa.types.is_map(a) == pa.types.is_map(b):
-        element = _unify_field(children(a)[0], children(b)[0], name)
+        element = _unify_field(children(a)[0], children(b)[0], name, cast)
         if pa.types.is_fixed_size_list(a) and getattr(b, "list_size", None) != a.list_size:
             return pa.list_(element)
         return with_children(b if pa.types.is_large_list(b) else a, [element])
+    if bool(children(a)) != bool(children(b)) and any(may_refer_to(leaf, name) for leaf in cast):
+        return first if children(a) else second
     if (leaf := _unify_leaves(a, b)) is None:
-        raise TypeConflictError(name, format_type(a), format_type(b))
+        raise TypeConflictError(name, a, b)
     if isinstance(first, pa.DictionaryType) and isinstance(second, pa.DictionaryType):
         index_type = _unify_leaves(first.index_type, second.index_type) or pa.int64()
         return pa.dictionary(index_type, leaf, first.ordered and second.ordered)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from seqcodecs import _native
-from seqcodecs.arrow.rebuild import TooManyRowsError, rebuild
+from seqcodecs.arrow.rebuild import TooManyRowsError, cast_columns, rebuild
 from seqcodecs.columns import Column, Columns
 from seqcodecs.errors import Error, MismatchError, RowError, rows_start_at
 from seqcodecs.plan import Node, Type
@@ -48,20 +48,24 @@ class Decoder:
     def __init__(self, stored: Spec, view: Spec, *, strict: bool = True, check_profile: bool = True) -> None:
         self.spec = view
         self._check_profile = check_profile
-        selected_names = {key.name for key in view.plan.keys}
-        ignored_keys = tuple(key for key in stored.plan.keys if key.name not in selected_names)
-        self._native_plan = view.plan.compile(ignored_keys, strict=strict)
-        self._dtypes = [_WIRE_DTYPES.get(node.type, np.float64) for node in view.plan.nodes]
-        self._leaves_to_cast = [node for node in view.plan.leaves if node.type in _WIRE_DTYPES and _needs_cast(node)]
+        self._plan = plan = view.as_stored().plan
+        self._chosen_types = {cast.name: cast.chosen for cast in view.casts}
+        selected_names = {key.name for key in plan.keys}
+        ignored_keys = tuple(key for key in stored.as_stored().plan.keys if key.name not in selected_names)
+        self._native_plan = plan.compile(ignored_keys, strict=strict)
+        self._dtypes = [_WIRE_DTYPES.get(node.type, np.float64) for node in plan.nodes]
+        self._leaves_to_cast = [node for node in plan.leaves if node.type in _WIRE_DTYPES and _needs_cast(node)]
 
     def columns(self, records: Records) -> Columns:
         try:
             buffers = _native.decode(self._native_plan, records.addresses, records.lengths)
         except _native.Fault:
             raise self._find_first_error(records) from None
-        columns = Columns(self.spec.plan, len(records), list(map(Column.from_native, buffers, self._dtypes)))
+        columns = Columns(self._plan, len(records), list(map(Column.from_native, buffers, self._dtypes)))
         for node in self._leaves_to_cast:
             _cast_from_wire(columns, node)
+        if self._chosen_types:
+            columns = cast_columns(columns, self.spec.plan, self._chosen_types)
         if self._check_profile:
             check(columns, self.spec.profile.lengths, self.spec.profile.nulls)
         return columns

@@ -1,7 +1,7 @@
 """Encodes Arrow tables as serialized records."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -31,7 +31,8 @@ def encode(table: Any, spec: Spec) -> list[bytes]:
     common_names = [name for name in spec.schema.names if name in table_names]
     if not common_names:
         raise Error(f"the table has none of the spec's columns ({', '.join(spec.schema.names[:30])})")
-    encoder = Encoder(spec.view(common_names).plan)
+    stored_types = {cast.name: cast.stored for cast in spec.casts}
+    encoder = Encoder(replace(spec.view(common_names).as_stored().plan, types=stored_types))
     records: list[bytes] = []
     for batch in split_by_size(table.select(common_names)):
         try:

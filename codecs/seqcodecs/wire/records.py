@@ -42,18 +42,20 @@ class Records:
     memory: tuple[Any, ...]  # The buffers that contain the records. This reference keeps them from being freed.
     addresses: Array  # int64
     lengths: Array  # int64
+    tags: Array | None = None  # A number that stays with each record, for a caller that needs one.
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: slice | Array) -> "Records":
-        return Records(self.memory, self.addresses[index], self.lengths[index])
+        tags = None if self.tags is None else self.tags[index]
+        return Records(self.memory, self.addresses[index], self.lengths[index], tags)
 
     def copy(self) -> "Records":
         """Returns the records in memory of their own, so that the buffers that they came from can be freed."""
         lengths = np.ascontiguousarray(self.lengths)
         memory = np.frombuffer(_native.copy_records(np.ascontiguousarray(self.addresses), lengths), np.uint8)
-        return Records((memory,), offsets_of(np.maximum(lengths, 0))[:-1] + address_of(memory), lengths)
+        return Records((memory,), offsets_of(np.maximum(lengths, 0))[:-1] + address_of(memory), lengths, self.tags)
 
     @classmethod
     def copy_of(cls, records: Sequence[bytes]) -> "Records":
@@ -70,7 +72,9 @@ class Records:
         buffers_by_id = {id(buffer): buffer for group in groups for buffer in group.memory}
         addresses = np.concatenate([group.addresses for group in groups])
         lengths = np.concatenate([group.lengths for group in groups])
-        return cls(tuple(buffers_by_id.values()), addresses, lengths)
+        tags = [group.tags for group in groups if group.tags is not None]
+        all_tags = np.concatenate(tags) if sum(map(len, tags)) == len(lengths) > 0 else None
+        return cls(tuple(buffers_by_id.values()), addresses, lengths, all_tags)
 
 
 @dataclass(frozen=True)

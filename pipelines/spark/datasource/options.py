@@ -6,6 +6,7 @@ spark-tensorflow-connector.
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,8 +68,8 @@ def parse_write_options(spark_options: Mapping[str, str], overwrite: bool) -> Op
             options[name] = text  # `make_options` reports the unknown name.
         elif not takes_multiple_values(field):
             options[field.name] = text
-        elif "=" in field.metadata["metavar"]:  # Shapes and splits are separated by spaces.
-            options[field.name] = text.split()
+        elif "=" in field.metadata["metavar"]:  # These are separated by spaces, which a type may have after a comma.
+            options[field.name] = re.sub(r", +(?=\d+\)|-|tz=)", ",", text).split()
         else:  # Column names are separated by commas.
             options[field.name] = map(str.strip, text.split(","))
     if "recordtype" in spark_options and not is_byte_array(spark_options):

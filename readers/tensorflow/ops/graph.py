@@ -87,6 +87,8 @@ def _require_plain_records(config: BatchConfig) -> RecordSource:
         unsupported, remedy = "bucket_by", "leave it out"
     elif source.damage.skip:
         unsupported, remedy = 'on_error="skip"', "leave it out"
+    elif source.spec.casts:
+        unsupported, remedy = "types", "convert with it"
     elif source.cache:
         unsupported, remedy = "cache", "leave it out"
     else:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import pyarrow as pa
 import tensorflow as tf
 
 from readers.batching.batch_spec import BatchSpec, make_batch_spec
@@ -14,6 +15,7 @@ from readers.tensorflow.tensors import specs_of
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, as_names
 from seqcodecs.features import parse_features
+from seqcodecs.schema.arrow_types import is_bytes
 
 
 def features(spec: Spec) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -22,7 +24,7 @@ def features(spec: Spec) -> tuple[dict[str, Any], dict[str, Any]]:
     For `tf.train.Example` records, the first dict is for `tf.io.parse_example`, and the second dict is empty.
     """
     _require_spec(spec)
-    descriptions = parse_features(spec.plan, spec.profile)
+    descriptions = parse_features(spec.as_stored().plan, spec.profile)
     context, sequence = (
         {key: _make_feature(description) for key, description in descriptions[section].items()}
         for section in ("context", "sequence")
@@ -56,6 +58,7 @@ def parse(
     _require_spec(spec)
     batch_spec = make_batch_spec(spec.view(None if columns is None else as_names(columns)), pad, floats)
     refuse_random_crops(batch_spec, "parse")
+    _refuse_casts(batch_spec.spec)
     serialized = tf.convert_to_tensor(serialized, tf.string)
     if not serialized.shape.is_compatible_with([None]):
         raise UsageError(f"parse takes a vector of records, not the shape {serialized.shape}; batch or reshape them")
@@ -82,6 +85,21 @@ def refuse_random_crops(batch_spec: BatchSpec, decoder: str) -> None:
             f'{decoder} cannot crop at random, which needs the epoch and the position of each row; use "keep_first" or'
             ' "keep_last" with it'
         )
+
+
+def _refuse_casts(spec: Spec) -> None:
+    """Refuses the casts of `types`, except those for which decoding the new type gives the same values."""
+
+    def is_signed_or_small(type_: pa.DataType) -> bool:
+        return (pa.types.is_integer(type_) and type_ != pa.uint64()) or type_ == pa.bool_()
+
+    for cast in spec.casts:
+        is_same_in_records = any(test(cast.stored) and test(cast.chosen) for test in (is_signed_or_small, is_bytes))
+        if cast.name in spec.plan.by_name and not is_same_in_records:
+            raise UsageError(
+                f"parse cannot cast {cast.name} from {cast.stored} to {cast.chosen}; load the records without"
+                " that entry of types, or convert them with it"
+            )
 
 
 def _require_spec(spec: Any) -> None:
