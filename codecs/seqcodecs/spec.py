@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -16,7 +16,7 @@ from seqcodecs.placements.declaring import fold_plan
 from seqcodecs.placements.stored import stored_form
 from seqcodecs.plan import Layout, Node, Plan, make_plan
 from seqcodecs.profile import Profile
-from seqcodecs.schema import schemas
+from seqcodecs.schema import leaf_types, schemas
 from seqcodecs.schema.folding import Shapes
 
 FORMAT_VERSION = 1
@@ -27,6 +27,14 @@ class Shard:
     path: str  # Relative to the dataset's folder.
     rows: int
     bytes: int
+
+
+class Cast(NamedTuple):
+    """A leaf that is read in another type than its records have."""
+
+    name: str
+    stored: pa.DataType
+    chosen: pa.DataType  # The schema of a view may have float32 instead.
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,6 +52,7 @@ class Spec:
     appends: tuple[str, ...] = ()  # A digest of each committed append, so that a repeated append adds nothing.
     inferred: str | None = None  # "sample" or "scan", if the spec was inferred and not written with the data.
     split_rule: str | None = None  # How --split chose the rows. An append must use the same rule.
+    casts: tuple[Cast, ...] = ()  # Only for records that were opened with `types`. A dataset's own spec has none.
 
     def __repr__(self) -> str:
         inferred = f", inferred from a {self.inferred}" if self.inferred else ""
@@ -51,21 +60,11 @@ class Spec:
         return f"<Spec of {len(self.schema):,} columns, {rows}{len(self.shards):,} shards{inferred}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("plan", "_unplaced")}
+        return {name: value for name, value in vars(self).items() if name != "plan"}
 
     @cached_property
     def plan(self) -> Plan:
         return make_plan(self.schema, self.layout)
-
-    @property
-    def stored_form(self) -> "Spec":
-        """The spec of the columns as the records have them. It differs from this one only if there are placements."""
-        return self._unplaced if self.plan.placements else self
-
-    @cached_property
-    def _unplaced(self) -> "Spec":
-        plan, profile = stored_form(self.plan, self.profile)
-        return replace(self, schema=plan.schema, layout=plan.layout, profile=profile)
 
     def folded(self, shapes: Shapes) -> "Spec":
         """Returns the spec with the lists that `shapes` adds to its leaves."""
@@ -86,8 +85,43 @@ class Spec:
             return self
         return replace(self, schema=schema, profile=self.profile.finalized(make_plan(schema, self.layout)))
 
+    def with_types(self, types: leaf_types.LeafTypes) -> "Spec":
+        """Returns the spec that reads the same records, and casts the named leaves to `types`."""
+        stored = self.without_casts()
+        types = {cast.name: cast.chosen for cast in self.casts} | dict(types)
+        schema = leaf_types.with_types(stored.schema, types)
+        if schema.equals(stored.schema):
+            return stored
+        casts = []
+        for leaf in stored.plan.leaves:
+            # Another tool's key has the null type if its sample had no values. Later records may have some.
+            is_unknown = self.layout.foreign and leaf.arrow == pa.null()
+            if types.get(leaf.name, leaf.arrow) != leaf.arrow and not is_unknown:
+                casts.append(Cast(leaf.name, leaf.arrow, types[leaf.name]))
+        profile = stored.profile.finalized(make_plan(schema, self.layout))
+        return replace(stored, schema=schema, profile=profile, casts=tuple(casts))
+
+    def as_stored(self) -> "Spec":
+        """Returns the spec with the keys, lists and types that the records have."""
+        return self.without_casts().without_placements()
+
+    def without_placements(self) -> "Spec":
+        """Returns the spec with the keys and the flat lists that the records have."""
+        if not self.plan.placements:
+            return self
+        plan, profile = stored_form(self.plan, self.profile)
+        return replace(self, schema=plan.schema, layout=plan.layout, profile=profile)
+
+    def without_casts(self) -> "Spec":
+        """Returns the spec with the types that the records have, before any cast."""
+        if not self.casts:
+            return self
+        stored_types = {cast.name: cast.stored for cast in self.casts}
+        return replace(self, schema=leaf_types.with_types(self.schema, stored_types), casts=())
+
     def to_json(self) -> str:
         """Returns the text of `_spec.json`."""
+        stored = self.as_stored()
         optional = {
             "inferred": self.inferred,
             "foreign": self.layout.foreign,
@@ -97,6 +131,7 @@ class Spec:
             "split_rule": self.split_rule,
             "appends": self.appends,
             "placements": as_json.write(self.plan),
+            "stored_types": {cast.name: str(cast.stored) for cast in self.casts if cast.name in self.plan.by_name},
         }
         document = {
             "format_version": FORMAT_VERSION,
@@ -105,7 +140,7 @@ class Spec:
             "doubles": self.doubles,
             **{name: value for name, value in optional.items() if value},
             "columns": columns_json.write(self.plan, self.profile),
-            "features": parse_features(self.stored_form.plan, self.stored_form.profile),
+            "features": parse_features(stored.plan, stored.profile),
             "shards": [asdict(shard) for shard in self.shards],
         }
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
@@ -151,9 +186,15 @@ def _parse_spec(document: dict[str, Any]) -> Spec:
         appends=_parse_names(document, "appends"),
         inferred=document.get("inferred"),
         split_rule=document.get("split_rule"),
+        casts=_parse_casts(document.get("stored_types", {}), schema),
     )
-    _ = spec.stored_form  # This checks the placements.
+    spec.as_stored()  # This checks the placements.
     return spec
+
+
+def _parse_casts(stored_types: dict[str, str], schema: pa.Schema) -> tuple[Cast, ...]:
+    chosen = leaf_types.types_of(schema) if stored_types else {}
+    return tuple(Cast(name, leaf_types.parse_type(text), chosen[name]) for name, text in stored_types.items())
 
 
 def _parse_shard(entry: dict[str, Any]) -> Shard:

@@ -33,7 +33,7 @@ def read_spec(split: TfdsSplit, damage: DamagePolicy, *, scan: bool, columns: Co
     try:
         profile = features.profile.finalized(make_plan(schema, layout))
         spec = Spec(schema, layout, profile, split.rows, inferred=inferred)
-        _ = spec.stored_form  # This checks the placements.
+        spec.as_stored()  # This checks the placements.
     except Error as error:
         raise Error(f"{location}: {error}") from None
     return spec

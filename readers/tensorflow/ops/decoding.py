@@ -11,7 +11,7 @@ from readers.tensorflow.ops.presence import find_absent, find_absent_time_steps
 from readers.tensorflow.ops.values import restore_exact_values, restore_type
 from seqcodecs import Error, Spec
 from seqcodecs.features import DTYPES
-from seqcodecs.plan import Key, Node, Role, Type
+from seqcodecs.plan import Key, Node, Plan, Role, Type
 
 _UNEXPECTED_NULL = "it is null or missing, and the spec has no nulls there"
 
@@ -26,20 +26,22 @@ class Decoded:
 
 
 def decode(serialized: tf.Tensor, spec: Spec, checks: Checks) -> Decoded:
-    stored = _Decoder(serialized, spec.stored_form, checks).run()
-    return _nest(stored, spec, tf.size(serialized, tf.int64), checks) if spec.plan.placements else stored
+    for name, placement in spec.plan.placements.items():
+        if placement.tensor:
+            raise Error(f"stock ops do not decode the encoded tensors of {name}; leave it out, or convert the data")
+    stored_spec = spec.without_placements()
+    stored = _Decoder(serialized, stored_spec, checks).run()
+    return (
+        _nest(stored, stored_spec.plan, spec, tf.size(serialized, tf.int64), checks) if spec.plan.placements else stored
+    )
 
 
-def _nest(stored: Decoded, spec: Spec, rows: tf.Tensor, checks: Checks) -> Decoded:
+def _nest(stored: Decoded, stored_plan: Plan, spec: Spec, rows: tf.Tensor, checks: Checks) -> Decoded:
     """Turns the entries of the spec's stored form into those of the spec."""
-    plan, stored_plan = spec.plan, spec.stored_form.plan
+    plan = spec.plan
     nested = Decoded({}, {}, {})
     for leaf in plan.leaves:
         placement = plan.placements.get(leaf.name)
-        if placement and placement.tensor:
-            raise Error(
-                f"stock ops do not decode the encoded tensors of {leaf.name}; leave it out, or convert the data"
-            )
         source = stored_plan.by_name[placement.key if placement and placement.key is not None else leaf.name][-1]
         splits = [stored.splits[index] for index in source.lists]
         if placement and splits:

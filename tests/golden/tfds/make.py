@@ -36,7 +36,9 @@ class Span(kinds.FeatureConnector):
 
 
 def numbers(dtype, *shape):
-    values = RANDOM.normal(size=shape) if "float" in dtype else RANDOM.integers(2 if dtype == "bool" else 99, size=shape)
+    values = (
+        RANDOM.normal(size=shape) if "float" in dtype else RANDOM.integers(2 if dtype == "bool" else 99, size=shape)
+    )
     return np.asarray(values).astype(dtype)
 
 
@@ -97,7 +99,10 @@ def all_kinds():
     def frames(n):
         return [{"depth": numbers("uint16", 2, 2), "patch": numbers("int8", i + 1, 2, n)} for i in range(n)]
 
-    encoded = {"depth": tensor("uint16", 2, 2, encoding="zlib"), "patch": tensor("int8", None, 2, None, encoding="bytes")}
+    encoded = {
+        "depth": tensor("uint16", 2, 2, encoding="zlib"),
+        "patch": tensor("int8", None, 2, None, encoding="bytes"),
+    }
     return old() | {
         "bytes": (tensor("uint8", 3), lambda n: np.array([0, 255, n], "uint8")),
         "double": (kinds.Scalar(tf.float64), lambda n: n + 0.1),
