@@ -67,6 +67,9 @@ def collect_stats(source: Source, *, scan: bool) -> Stats:
 def _collect_record_stats(source: RecordSource, scan: bool) -> Stats:
     stats = Stats()
     for decoder, shard_records in _sample_records(source, scan):
+        if source.stored_by_shard:  # A key that is cast may have another kind in each shard.
+            for key in stats.survey.keys.values():
+                key.kinds = 0
         with shard_records.locate_errors():
             stats.observe(decoder.columns(shard_records.records), shard_records.records)
     # Files of other tools have no row count. If they are uncompressed, their size shows whether all rows were read.

@@ -68,7 +68,7 @@ def _format_notes(source: Source, spec: Spec, stats: Stats) -> list[str]:
         note = f"A record {verb} {format_bytes(stats.record_bytes / stats.rows)} on average, before compression."
         exact_bytes = sum(
             stats.survey.keys[key.name].bytes
-            for key in spec.plan.keys
+            for key in spec.as_stored().plan.keys
             if key.role is Role.EXACT and key.name in stats.survey.keys
         )
         if exact_bytes:

@@ -27,7 +27,7 @@ def format_leaf_table(spec: Spec, stats: Stats) -> list[str]:
     """Returns a table with a line for each leaf, and one more for each further level that is ragged or has nulls."""
     plan = spec.plan
     rows: list[Sequence[str]] = [_HEADINGS]
-    leaf_bytes = _count_leaf_bytes(plan, stats)
+    leaf_bytes = _count_leaf_bytes(spec.as_stored().plan, stats)
     total_bytes = leaf_bytes.total()
     in_feature_lists = {key.node for key in plan.keys if key.role is Role.VALUES and key.in_feature_lists}
     for leaf in plan.leaves:

@@ -87,7 +87,9 @@ def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Receipt:
 
 
 def _write_task(runner: TaskRunner, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    yield outcomes.as_batch(runner.run(lambda: [write_partition(runner.job, receive_batches(batches, names))]))
+    yield outcomes.as_batch(
+        runner.run(lambda: [write_partition(runner.job, receive_batches(batches, names, runner.job.source_schema))])
+    )
 
 
 def _sample_batches(
@@ -116,7 +118,7 @@ def _first_batches(
 ) -> Iterator[pa.RecordBatch]:
     """Yields the first `count` batches of a partition, each serialized into one row."""
     plan = make_plan(schema, types=types)
-    small_batches = (small for batch in receive_batches(batches, names) for small in split_by_size(batch))
+    small_batches = (small for batch in receive_batches(batches, names, schema) for small in split_by_size(batch))
     first_row = 0
     for batch in islice(small_batches, count):
         with rows_start_at(first_row):

@@ -63,10 +63,13 @@ def source_schema(schema: Any, options: Options) -> pa.Schema:
     return select_schema(vectors.as_lists(needed, schema.json(), options.columns), options)
 
 
-def receive_batches(batches: Iterable[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:
-    """Restores the column names of Spark's batches, and splits them so that their vectors can be made dense."""
+def receive_batches(batches: Iterable[pa.RecordBatch], names: list[str], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Restores the column names of Spark's batches, and splits them so that their vectors can be made dense.
+
+    `schema` is the result of `source_schema`. Vectors that are structs there stay sparse.
+    """
     for batch in batches:
-        yield from vectors.split_by_dense_size(batch.rename_columns(names))
+        yield from vectors.split_by_dense_size(batch.rename_columns(names), schema)
 
 
 def spark_schema(schema: pa.Schema) -> Any:

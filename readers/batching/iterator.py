@@ -19,6 +19,7 @@ from readers.batching.read_ahead import SizedRebatcher, decoding_threads
 from readers.batching.schedule import Schedule
 from readers.batching.timeline import BUCKET_STEPS, Timeline
 from readers.sources.base import Rebatcher, Rows
+from readers.sources.losses import LossChecker
 from readers.threads import ThreadGroup, require_same_process
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array, Columns, offsets_of
@@ -72,6 +73,10 @@ class BatchConfig:
         """The random numbers that decide where lists are cropped, if they are cropped at random."""
         pad = self.batch_spec.pad
         return self.chain.make_draws(int(pad.seed), use=0) if pad and pad.truncate == "random" else None
+
+    @cached_property
+    def loss_checker(self) -> LossChecker:
+        return LossChecker(self.chain.decoder, self.batch_spec.spec)
 
     @property
     def may_skip_steps(self) -> bool:
@@ -246,6 +251,7 @@ def _make_batches(
         if bucket is None:
             rows = chain.apply_maps(rows, epoch)
         columns = chain.decoder.columns(rows, config.batch_spec.spec)
+        config.loss_checker.check(rows, columns)
         draws = config.crop_draws.of(rows.numbers, epoch) if config.crop_draws else None
         return len(is_wanted), cut_batches(columns, edges, config.batch_spec, draws)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from readers.parquet.byte_ranges import ranges_of
+from readers.parquet.stored_schema import TRAILER_BYTES, hide_schema, without_fixed_sizes
 from readers.storage.files import ByteRange, open_file
 from readers.storage.listing import File
 from readers.storage.locations import Location
@@ -28,7 +30,10 @@ from seqcodecs.schema.leaf_types import LeafTypes
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _PROBE_BATCH_ROWS = 65536
 _TAIL_BYTES = 1 << 16  # Most footers fit in this, so that one request is enough.
-_TRAILER_BYTES = 8  # A file ends with the length of its footer, and the magic bytes.
+# How pyarrow's messages say that it lacks a feature of the format, or that a file is over one of its limits.
+_UNSUPPORTED = re.compile(
+    "not (yet )?(supported|implemented|recognized)|unsupported|exceeded size limit|too deeply", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,12 +93,39 @@ def translate_parquet_errors(location: Location) -> Iterator[None]:
             # of a remote store does not get here, because it is already an Error.
             if getattr(error, "errno", None) or isinstance(error, MemoryError):
                 raise
-            raise Error(f"{location} is not a valid Parquet file: {' '.join(str(error).split())}") from None
+            cause = " ".join(str(error).split())
+            if "decrypt" in cause:
+                raise Error(
+                    f"{location} is encrypted, and seqrecords takes no keys; write it without encryption ({cause})"
+                ) from None
+            if isinstance(error, pa.ArrowNotImplementedError) or _UNSUPPORTED.search(cause):
+                raise Error(f"{location} has something that pyarrow {pa.__version__} cannot read: {cause}") from None
+            if "spanned by list offsets" in cause:
+                cause += "; DuckDB writes a null array of fixed size like that, so cast it to a list, as in x::FLOAT[]"
+            raise Error(f"{location} is not a valid Parquet file: {cause}") from None
 
 
 def parse_footer(footer: bytes, int96_unit: str = "ns") -> pq.ParquetFile:
     """Parses the end of a file. The result has the file's metadata, but cannot read its rows."""
-    return pq.ParquetFile(pa.BufferReader(footer), coerce_int96_timestamp_unit=int96_unit)
+    try:
+        return pq.ParquetFile(pa.BufferReader(footer), coerce_int96_timestamp_unit=int96_unit)
+    except (pa.ArrowException, OSError) as error:
+        # If this succeeds, the Parquet is valid, and only the Arrow schema that the writer added is a problem.
+        columns = pq.ParquetFile(pa.BufferReader(hide_schema(footer))).schema_arrow
+        cause = f"the Arrow types that its writer stored in it ({error})"
+        wide = [name for name, type_ in leaf_types.types_of(columns).items() if type_ == pa.binary(16)]
+        if "more than 64 bits" in str(error) and wide:
+            cause = (
+                f"128-bit integers in column {' or '.join(wide)}; cast them, such as to a decimal, and write it again"
+            )
+        raise pa.ArrowNotImplementedError(cause) from None
+
+
+def parse_for_reading(footer: bytes) -> pq.FileMetaData:
+    """Returns the metadata with which pyarrow can read all rows. It has plain lists in place of fixed-size lists."""
+    metadata = parse_footer(footer).metadata
+    edited = without_fixed_sizes(footer, metadata)
+    return metadata if edited is None else parse_footer(edited).metadata
 
 
 def fetch_footer(file: ParquetFile) -> bytes:
@@ -197,7 +229,7 @@ def _find_footer(file: File) -> tuple[ParquetFile, bytes]:
     tail, stamp = file.location.read_range(max(file.size - _TAIL_BYTES, 0), _TAIL_BYTES)
     if stamp.size != file.size:
         raise file.location.changed_error()
-    footer_bytes = int.from_bytes(tail[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
+    footer_bytes = int.from_bytes(tail[-TRAILER_BYTES:-4], "little") + TRAILER_BYTES
     if len(tail) < footer_bytes <= file.size and tail.endswith((b"PAR1", b"PARE")):
         tail, _ = file.location.read_range(file.size - footer_bytes, footer_bytes, stamp)
     footer = tail[-footer_bytes:]
@@ -311,9 +343,11 @@ def _probe_int96(file: ParquetFile, leaves: list[int]) -> _Int96Needs:
     wide_range = not leaves  # A file written by Spark has no leaves to probe, and may use the whole range.
     has_nanoseconds = False
     with translate_parquet_errors(file.location), open_file(file.location, file.stamp) as handle:
+        metadata = parse_for_reading(fetch_footer(file)) if leaves else None
         for leaf in leaves:
             readers = [
-                pq.ParquetFile(handle, coerce_int96_timestamp_unit=unit, pre_buffer=False) for unit in ("us", "ns")
+                pq.ParquetFile(handle, metadata=metadata, coerce_int96_timestamp_unit=unit, pre_buffer=False)
+                for unit in ("us", "ns")
             ]
             groups = range(readers[0].num_row_groups)
             written_by_arrow = (readers[0].metadata.created_by or "").startswith("parquet-cpp")

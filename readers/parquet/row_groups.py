@@ -16,7 +16,7 @@ from readers.parquet.footers import (
     ParquetFile,
     ParquetFiles,
     leaf_indices,
-    parse_footer,
+    parse_for_reading,
     range_indexes,
     translate_parquet_errors,
 )
@@ -172,7 +172,7 @@ class RowGroupReader:
             footer = handle.read_at(file.footer_bytes, stamp.size - file.footer_bytes)
             if hashlib.sha256(footer).digest() != file.footer_digest:
                 raise file.location.changed_error()
-            metadata = parse_footer(footer).metadata
+            metadata = parse_for_reading(footer)
         self._footers = dict([*self._footers.items(), ((file, stamp), metadata)][-_MAX_CACHED_FOOTERS:])
         return metadata
 

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from readers.sources.base import Rows, identity_with_types, merge_adjacent_spans, warn_if_not_pinned
-from readers.sources.mixed_types import MixedTypesDecoder
 from readers.storage import partitions
 from readers.storage.cache import Cache
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
@@ -25,6 +24,7 @@ from seqcodecs.columns import Array, Columns, offsets_of
 from seqcodecs.errors import MismatchError
 from seqcodecs.schema.leaf_types import LeafTypes
 from seqcodecs.wire.decoder import Decoder
+from seqcodecs.wire.mixed_types import MixedTypesDecoder
 from seqcodecs.wire.records import Records, allocate, group_by_size
 
 # One work item reads blocks up to this total size, or one larger block. With the padding of `allocate`, it is 8 MiB.

@@ -1,13 +1,14 @@
 """Converts between Spark ML vectors, dense or sparse, and lists of doubles."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from seqcodecs.arrow.lists import values_of
 from seqcodecs.columns import offsets_of
 from seqcodecs.schema import arrow_types
 
@@ -89,29 +90,38 @@ def densify(vectors: pa.StructArray) -> pa.LargeListArray:
     return pa.LargeListArray.from_arrays(offsets, flat_values, mask=vectors.is_null())
 
 
-def split_by_dense_size(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """Yields the batch in smaller slices if its sparse vectors would take much memory after they are made dense."""
-    if len(batch) < 2 or sum(map(_count_dense_values, batch.columns)) <= _MAX_DENSE_VALUES:
+def split_by_dense_size(batch: pa.RecordBatch, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Yields the batch in smaller slices if its sparse vectors would take much memory after a cast to `schema`."""
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    if len(batch) < 2 or _count_in_fields(columns, schema) <= _MAX_DENSE_VALUES:
         yield batch
     else:
-        yield from split_by_dense_size(batch[: len(batch) // 2])
-        yield from split_by_dense_size(batch[len(batch) // 2 :])
+        yield from split_by_dense_size(batch[: len(batch) // 2], schema)
+        yield from split_by_dense_size(batch[len(batch) // 2 :], schema)
 
 
 def _contains_vectors(type_: pa.DataType) -> bool:
     return is_vector(type_) or any(_contains_vectors(field.type) for field in arrow_types.children(type_))
 
 
-def _count_dense_values(array: pa.Array) -> int:
-    """Returns the number of values to which the sparse vectors in the array expand."""
+def _count_in_fields(arrays: dict[str, pa.Array], fields: Iterable[pa.Field]) -> int:
+    return sum(_count_dense_values(arrays[field.name], field.type) for field in fields if field.name in arrays)
+
+
+def _count_dense_values(array: pa.Array, target: pa.DataType) -> int:
+    """Returns the number of values to which the sparse vectors in the array expand, if it is cast to `target`."""
     if not _contains_vectors(array.type):
         return 0
-    if is_vector(array.type):
+    target_fields = arrow_types.children(target)
+    if is_vector(array.type) and arrow_types.is_list(target):
         _, sizes, _, _ = array.flatten()
         return pc.sum(sizes).as_py() or 0
     if pa.types.is_struct(array.type):
-        return sum(map(_count_dense_values, array.flatten()))
-    return _count_dense_values(array.values[array.offsets[0].as_py() : array.offsets[-1].as_py()])
+        return _count_in_fields(
+            dict(zip([field.name for field in array.type], array.flatten(), strict=True)), target_fields
+        )
+    elements = values_of(array)[array.offsets[0].as_py() : array.offsets[-1].as_py()]
+    return _count_dense_values(elements, target_fields[0].type)
 
 
 def from_lists(array: pa.Array, type_: pa.DataType) -> pa.Array:

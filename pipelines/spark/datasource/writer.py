@@ -48,7 +48,8 @@ class _Writer(ShippedObject, DataSourceArrowWriter):
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> _Message:
         check_shared_output(self.transaction.job)
-        return _Message(write_partition(self.transaction.job, receive_batches(iterator, self.names)))
+        job = self.transaction.job
+        return _Message(write_partition(job, receive_batches(iterator, self.names, job.source_schema)))
 
     def commit(self, messages: list[_Message]) -> None:
         commit(self.transaction, [message.content for message in messages])

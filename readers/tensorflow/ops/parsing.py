@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from readers.batching.batch_spec import BatchSpec, make_batch_spec
 from readers.padding import Pad
+from readers.sources.losses import warn_of_long_integers
 from readers.tensorflow.ops.checks import Checks
 from readers.tensorflow.ops.decoding import decode
 from readers.tensorflow.ops.shaping import shape_batch
@@ -56,7 +57,9 @@ def parse(
     `InvalidArgumentError`.
     """
     _require_spec(spec)
-    batch_spec = make_batch_spec(spec.view(None if columns is None else as_names(columns)), pad, floats)
+    spec = spec.view(None if columns is None else as_names(columns))
+    batch_spec = make_batch_spec(spec, pad, floats)
+    warn_of_long_integers(spec)
     refuse_random_crops(batch_spec, "parse")
     _refuse_casts(batch_spec.spec)
     serialized = tf.convert_to_tensor(serialized, tf.string)

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from seqcodecs import Spec
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.arrow.rebuild import cast_batch, cast_table, join
 from seqcodecs.columns import Columns
 from seqcodecs.errors import RowError
 from seqcodecs.schema import schemas
+from seqcodecs.spec import Spec
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.records import Records
 
