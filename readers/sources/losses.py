@@ -1,5 +1,6 @@
 """Warns if the floats of a batch lose more than their last bits: a decimal's digits, or a value that overflows."""
 
+import shlex
 import warnings
 from decimal import Decimal
 
@@ -12,6 +13,17 @@ from readers.sources.base import RowDecoder, Rows
 from seqcodecs import Spec
 from seqcodecs.columns import Column, Columns
 from seqcodecs.plan import Node, Type
+
+
+def warn_of_long_integers(spec: Spec) -> None:
+    """Warns of whole decimals that may not fit a float64. It is for a decoder that cannot check their values."""
+    for leaf in spec.plan.leaves:
+        if leaf.type is Type.DECIMAL and leaf.arrow.scale <= 0 and leaf.arrow.precision > np.finfo(float).precision:
+            warnings.warn(
+                f"column {leaf.name}: batches have decimals as floats, which may round its values; to keep every"
+                f" digit, convert with --types {shlex.quote(f'{leaf.name}=int64')}",
+                stacklevel=3,
+            )
 
 
 class LossChecker:
