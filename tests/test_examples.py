@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -37,7 +38,8 @@ def test_the_example_runs(example, tmp_path):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], ids=lambda path: path.name)
 def test_the_code_of_the_page_runs(page, tmp_path):
-    """Its blocks run as one script, in a folder that holds what the quickstart leaves."""
+    """Its blocks run as one script, in a folder that holds what the quickstart leaves, and a TFDS folder."""
+    shutil.copytree(ROOT / "tests/golden/tfds/episodes", tmp_path / "episodes/1.0.0")
     (tmp_path / "table").mkdir()
     table = runpy.run_path(str(ROOT / "examples/quickstart.py"))["make_table"]()
     pq.write_table(table, tmp_path / "table/part-0.parquet")

@@ -81,8 +81,8 @@ class _BlockRange:
 
 
 def _divide_shard(shard: ShardFile, casts: tuple[Cast, ...]) -> list[_BlockRange]:
-    # A file without an index can only be read from its start, so it is one range, or none if it is empty.
-    count = -(-shard.size // RANGE_BYTES) if shard.index else min(shard.size, 1)
+    # A file without an index can only be read from its start, so it is one range, or none if it has no rows.
+    count = -(-shard.size // RANGE_BYTES) if shard.index else min(shard.size or shard.listed_rows or 0, 1)
     return [_BlockRange(shard, index, count, casts) for index in range(count)]
 
 

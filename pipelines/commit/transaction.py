@@ -9,6 +9,7 @@ from functools import partial
 import pyarrow as pa
 
 from readers.parquet.footers import ParquetFile
+from readers.sources.discovery import split_needs_folder
 from readers.storage import layout
 from readers.storage.locations import Location, locate
 from readers.storage.partitions import PartitionValues
@@ -71,6 +72,8 @@ def prepare(
     `sources` name the input in the history. A transform is called on `sample`, to infer the schema of its results.
     With `always_appends`, an append adds its records even if they were appended before.
     """
+    if options.input_split is not None and files is None:
+        raise split_needs_folder(", ".join(sources) or "the input")
     transform = transforms.load_transform(options)
     like_name, like_spec = _find_like(options)
     fingerprints = take_fingerprints(files, schema, options, like_spec)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from readers.parquet.footers import ParquetFile, read_footers
 from readers.parquet.row_groups import list_row_groups
-from readers.sources.discovery import as_locations
+from readers.sources.discovery import as_locations, split_needs_folder
 from readers.storage import layout, partitions
 from readers.storage.listing import File, list_files
 from readers.storage.locations import Location
@@ -112,6 +112,8 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     files = _list_input_files(locations, output)
     if not files:
         raise Error(f"there are no input files in {', '.join(map(str, locations))}")
+    if options.input_split is not None:
+        raise split_needs_folder(str(files[0].location))
     keyed_files, key_schema = _add_partition_keys(files, output, options)
     parquet = read_footers(keyed_files, key_schema, options.columns, options.types)
     row_groups = list(list_row_groups(parquet))

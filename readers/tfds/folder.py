@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,11 +48,20 @@ def find_split(files: Sequence[File], split: str | None) -> TfdsSplit | None:
             by_path[path] = file
         elif file.size:
             raise Error(f"{file.location} cannot be loaded together with the TFDS folder {folder}")
-    try:
+    with translate_json_errors(location):
         return _read_split(location, info, split, by_path)
+
+
+@contextmanager
+def translate_json_errors(location: Location) -> Iterator[None]:
+    """Turns the errors that come from an unexpected structure of a JSON file into errors that name the file."""
+    try:
+        yield
+    except Error:  # A UsageError is also a ValueError.
+        raise
     except KeyError as error:
         raise Error(f"{location} is not valid: it lacks or misnames {error}") from None
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise Error(f"{location} is not valid: {error}") from None
 
 
@@ -62,10 +72,8 @@ def no_such_split(folder: Location, split: str, names: Iterable[str]) -> Error:
 def read_json(location: Location) -> Any:
     """Returns the parsed content of a file, or None if the file does not exist."""
     text = location.read()
-    try:
+    with translate_json_errors(location):
         return None if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise Error(f"{location} is not valid JSON: {error}") from None
 
 
 def _read_info(location: Location) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import pyarrow as pa
 
 from readers.tfds.features import Features, read_features
-from readers.tfds.folder import TfdsSplit, read_json
+from readers.tfds.folder import TfdsSplit, read_json, translate_json_errors
 from readers.tfrecord.infer import survey_records
 from readers.tfrecord.shards import DamagePolicy
 from seqcodecs import Error, Spec
@@ -18,12 +18,8 @@ def read_spec(split: TfdsSplit, damage: DamagePolicy, *, scan: bool, columns: Co
     """Returns the spec that `features.json` gives. The keys of unknown features are inferred from the records."""
     location = split.folder / FEATURES
     document = read_json(location)
-    try:
+    with translate_json_errors(location):
         features = read_features(document)
-    except KeyError as error:
-        raise Error(f"{location} is not valid: it lacks or misnames {error}") from None
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise Error(f"{location} is not valid: {error}") from None
     inferred = None
     if features.unknown:
         inferred = "scan" if scan else "sample"

@@ -11,6 +11,7 @@ from pyspark.sql.datasource import DataSourceReader, InputPartition
 
 from readers.sources.discovery import discover
 from readers.storage import partitions
+from readers.tfds.spec import read_spec
 from readers.tfrecord.infer import infer_spec
 from readers.tfrecord.shards import DamagePolicy, ShardFile
 from seqcodecs import Error, Spec
@@ -98,11 +99,14 @@ def _check_casts(wanted: pa.Schema, stored: Plan) -> None:
 
 
 def _find_files(spark_options: Mapping[str, str]) -> tuple[list[InputFile], Spec | None]:
-    """Returns the files to read, and their spec if they belong to converted datasets."""
-    check_option_names(spark_options, "reading")
-    found = discover(parse_paths(spark_options))
+    """Returns the files to read, and their spec if they belong to converted datasets or to a TFDS folder."""
+    check_option_names(spark_options, "reading", "input_split")
+    found = discover(parse_paths(spark_options), split=spark_options.get("input_split"))
     if found.is_parquet:
         raise Error(f"{found.files[0].location} is Parquet, not TFRecord; use spark.read.parquet")
+    if found.tfds:
+        spec = read_spec(found.tfds, DamagePolicy(), scan=False, columns=None)
+        return [InputFile(shard, ()) for shard in found.tfds.shards], relax_spec(spec)
     if not found.datasets:
         return [InputFile(ShardFile(file.location, file.size), file.partition) for file in found.files], None
     files = [

@@ -2,9 +2,11 @@
 
 import gzip
 import pickle
+import shutil
 import struct
 import uuid
 import zlib
+from pathlib import Path
 
 import apache_beam as beam
 import pyarrow as pa
@@ -122,3 +124,13 @@ def test_parquet_is_refused(tmp_path):
     pq.write_table(pa.table({"id": [1]}), tmp_path / "file")
     with pytest.raises(Error, match="holds no TFRecords"):
         new_pipeline() | ReadRecords(tmp_path)
+
+
+def test_a_split_of_a_tfds_folder_is_read_and_counted(tmp_path, collect):
+    folder = shutil.copytree(Path(__file__).parents[2] / "golden/tfds/episodes", tmp_path / "episodes")
+    tables, _ = collect(folder, split="val")
+    found = sorted(pa.concat_tables(tables).to_pylist(), key=lambda row: row["metadata"]["id"])
+    assert found == sorted(readers.load(folder, split="val"), key=lambda row: row["metadata"]["id"])
+    (folder / "episodes-val.tfrecord-00000-of-00002").write_bytes(b"")
+    with pytest.raises(Exception, match=r"holds 0 records, and dataset_info\.json says"):
+        collect(folder, split="val")

@@ -13,7 +13,7 @@ from google.protobuf import descriptor_pb2
 
 import readers
 from pipelines import describe
-from readers.tfrecord import blocks
+from readers.tfrecord import blocks, infer
 from seqcodecs import Error
 from tests.helpers.tfrecords import example, framed, sequence_example
 
@@ -207,3 +207,20 @@ def test_one_large_gzip_member_is_streamed_once_in_bounded_memory(tmp_path, monk
     assert starts == [0]
     assert 4e6 < peak < 60e6
     assert data[999] == {"id": 999}
+
+
+def test_keys_that_were_not_asked_for_may_hold_anything(tmp_path, monkeypatch):
+    records = [example(label=0, mixed=1), example(label=1, mixed=b"x"), sequence_example({"label": 2}, mixed=[[0.5]])]
+    write(tmp_path / "a", records)
+    write(tmp_path / "b", [example(label=3, late=1)])
+    with pytest.raises(Error, match="name them in columns="):
+        readers.load(tmp_path)
+    monkeypatch.setattr(infer, "_SAMPLE_FILES", 1)
+    expected = [{"label": n} for n in range(4)]
+    data = readers.load(tmp_path, columns=["label"])
+    assert data.to_arrow().to_pylist() == rows_of(tmp_path, columns=["label"], spec=data.spec) == expected
+    assert [batch["label"].tolist() for batch in data.batches(4)] == [[0, 1, 2, 3]]
+    with pytest.raises(Error, match="the key 'mixed'"):
+        readers.load(tmp_path, columns=["label", "mixed"])
+    with pytest.raises(Error, match="there is no column 'lable'; the columns are label, mixed"):
+        readers.load(tmp_path, columns=["lable"])

@@ -3,6 +3,7 @@
 import os
 from datetime import datetime
 from decimal import Decimal
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -262,3 +263,10 @@ def test_an_option_that_would_choose_other_files_is_refused(session, tmp_path):
 def test_an_option_with_an_empty_name_is_refused_like_any_other(session, tmp_path):
     with pytest.raises(Error, match="no option '' for reading"):
         read_here(tmp_path, **{"": "x", "pathglobfilter": "*.gz"})
+
+
+def test_a_split_of_a_tfds_folder_has_its_declared_types(session):
+    folder = Path(__file__).parents[3] / "golden/tfds/episodes"
+    found = load(session, folder, input_split="val").toArrow().to_pylist()
+    expected = readers.load(folder, split="val").to_arrow().to_pylist()
+    assert sorted(found, key=str) == sorted(expected, key=str)
