@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 import pipelines
+import readers
 from seqcodecs import Error
 from tests.services.spark_frames import RICH, ids_in, rich_frame, rows_in
 from tests.services.spark_sessions import spark  # noqa: F401
