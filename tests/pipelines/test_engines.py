@@ -51,7 +51,13 @@ def source(tmp_path):
     [
         {"shards": 5},
         {"shard_size": 1000, "compression": "gzip", "doubles": "float32", "record": "example"},
-        {"shards": 2, "partition_by": "day", "split": {"train": 0.5, "eval": 0.5}, "split_by": "id"},
+        {
+            "shards": 2,
+            "types": {"id": "string"},
+            "partition_by": "day",
+            "split": {"train": 0.5, "eval": 0.5},
+            "split_by": "id",
+        },
     ],
     ids=lambda options: " ".join(options),
 )

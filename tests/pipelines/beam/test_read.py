@@ -122,3 +122,10 @@ def test_parquet_is_refused(tmp_path):
     pq.write_table(pa.table({"id": [1]}), tmp_path / "file")
     with pytest.raises(Error, match="holds no TFRecords"):
         new_pipeline() | ReadRecords(tmp_path)
+
+
+def test_types_casts_each_dataset(collect, tmp_path):
+    for name, values in (("a", [4]), ("b", [9.0]), ("c", ["7"])):
+        pipelines.to_records(pa.table({"x": values}), tmp_path / name, quiet=True)
+    tables, _ = collect(tmp_path, types={"x": "int64"})
+    assert pa.concat_tables(tables).sort_by("x") == pa.table({"x": [4, 7, 9]})

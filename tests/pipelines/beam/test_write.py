@@ -195,3 +195,10 @@ def test_wrong_use_is_refused(tmp_path):
     with pytest.raises(Exception, match="takes Arrow tables, dicts or rows with a schema, not tuple"):
         write([(1, 2)], tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_types_casts_each_element_before_the_schemas_are_merged(tmp_path):
+    elements = [pa.table({"id": ["1"], "x": [[0.5]]}), pa.table({"id": [2.0], "x": pa.nulls(1, pa.string())})]
+    write([*elements, {"id": 3, "x": [b"7"]}], tmp_path / "out", types={"id": "int8", "x": "float"})
+    assert rows_of(tmp_path / "out") == [{"id": 1, "x": [0.5]}, {"id": 2, "x": None}, {"id": 3, "x": [7.0]}]
+    assert readers.load(tmp_path / "out").schema.field("id").type == pa.int8()

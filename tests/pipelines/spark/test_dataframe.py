@@ -9,6 +9,7 @@ import pytest
 
 import pipelines
 import readers
+from pipelines import verify
 from seqcodecs import Error
 from tests.services.spark_frames import RICH, ids_in, rich_frame, rows_in
 from tests.services.spark_sessions import spark  # noqa: F401
@@ -145,3 +146,22 @@ def test_what_is_not_a_bounded_frame_is_refused(spark, tmp_path):
     with pytest.raises(Error, match=r"'id'.* rename one"):
         write(numbers(spark).select("id", "id"), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_vectors_stay_sparse_if_their_fields_are_chosen(spark, tmp_path):
+    from pyspark.ml.linalg import Vectors
+
+    size = 2**18
+    rows = [(Vectors.sparse(size, [i, size - 1], [0.5, 2.0]), str(i)) for i in range(20)]
+    frame = spark.createDataFrame([*rows, (Vectors.dense(1.5), "20")], ["v", "id"]).coalesce(1)
+    frame.write.parquet(source := str(tmp_path / "in"))
+    expected = [{"v": {"size": size, "indices": [i, size - 1], "values": [0.5, 2.0]}, "id": i} for i in range(20)]
+    expected.append({"v": {"size": None, "indices": None, "values": [1.5]}, "id": 20})
+
+    options = {"columns": ["v.size", "v.indices", "v.values", "id"], "types": {"id": "int8"}}
+    assert list(readers.load(source, **options)) == expected
+    write(frame, tmp_path / "frame", transform=lambda table: table, **options)
+    spec = pipelines.to_records(source, tmp_path / "files", quiet=True, **options)
+    assert rows_in(tmp_path / "frame") == rows_in(tmp_path / "files") == expected
+    assert sum(shard.bytes for shard in spec.shards) < 5000
+    assert verify.main([str(tmp_path / "files"), "--against", source, "--types", "id=int8"]) == 0

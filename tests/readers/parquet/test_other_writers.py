@@ -1,5 +1,6 @@
 """Parquet files from other writers, and folders as they occur in practice, through both convert and load."""
 
+import base64
 import datetime as dt
 import json
 from decimal import Decimal
@@ -11,6 +12,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow.parquet import encryption
 
 import pipelines
 import readers
@@ -371,3 +373,77 @@ def test_utc_has_several_names(tmp_path):
     for at, zone in enumerate(["UTC", "Etc/UTC", "+00:00"]):
         pq.write_table(pa.table({"t": pa.array([at], pa.timestamp("us", zone))}), tmp_path / str(at))
     assert readers.load(tmp_path).to_arrow() == pa.table({"t": pa.array([0, 1, 2], pa.timestamp("us", "UTC"))})
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([[1.0, 2.0], None, [3.0, None]], pl.Array(pl.Float32, 2)),
+        ([None, None], pl.Array(pl.Float32, 2)),
+        ([[[1, 2], None], None], pl.Array(pl.Int8, (2, 2))),
+        ([[["a"], None], None, []], pl.List(pl.Array(pl.String, 1))),
+        ([{"v": [1, 2]}, None, {"v": None}], pl.Struct({"v": pl.Array(pl.Int64, 2)})),
+    ],
+    ids=str,
+)
+def test_lists_of_fixed_size_with_nulls_from_polars(read, values, dtype, tmp_path):
+    durations = [dt.timedelta(seconds=5)] * len(values)  # Only the stored Arrow schema has this type.
+    pl.DataFrame({"x": pl.Series(values, dtype=dtype), "d": durations}).write_parquet(tmp_path / "a.parquet")
+    table = read(tmp_path / "a.parquet")
+    assert table.to_pydict() == {"x": values, "d": durations}
+    assert "fixed_size_list" in str(table["x"].type)
+
+
+def test_a_tensor_column_with_a_null_row(read, tmp_path):
+    type_ = pa.fixed_shape_tensor(pa.int64(), [1, 2])
+    # pyarrow 19 cannot write a null list of fixed size, so the file gets only the Arrow schema of one.
+    stored = base64.b64encode(pa.schema({"x": type_}).serialize())
+    table = pa.table({"x": [[1, 2], None]})
+    with pq.ParquetWriter(tmp_path / "a.parquet", table.schema, store_schema=False) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({"ARROW:schema": stored})
+    result = read(tmp_path / "a.parquet")
+    assert (result["x"].type, result["x"].to_pylist()) == (type_, [[1, 2], None])
+
+
+def write_int128(path):
+    pl.DataFrame({"id": [1], "x": pl.Series([[2**100]], dtype=pl.List(pl.Int128))}).write_parquet(path)
+
+
+def write_lzo(path):
+    pq.write_table(pa.table({"x": [1]}), path, compression="snappy")
+    path.write_bytes(path.read_bytes().replace(b"\x01x\x15\x02", b"\x01x\x15\x06"))  # The column's name and codec.
+
+
+def write_encrypted(path):
+    class Keys(encryption.KmsClient):
+        def wrap_key(self, key, name):
+            return base64.b64encode(key)
+
+    settings = encryption.EncryptionConfiguration(footer_key="footer", column_keys={"key": ["x"]})
+    factory = encryption.CryptoFactory(lambda _: Keys())
+    properties = factory.file_encryption_properties(encryption.KmsConnectionConfig(), settings)
+    pq.write_table(pa.table({"x": [1]}), path, encryption_properties=properties)
+
+
+def write_deep(path):
+    type_ = pa.int8()
+    for _ in range(130):
+        type_ = pa.struct([("a", type_)])
+    pq.write_table(pa.table({"x": pa.nulls(1, type_)}), path)
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (write_int128, "cannot read: 128-bit integers in column x"),
+        (write_lzo, "cannot read: .*LZO"),
+        (write_encrypted, "is encrypted"),
+        (write_deep, "cannot read: the Arrow types that its writer stored"),
+    ],
+)
+def test_a_valid_file_that_cannot_be_read_is_not_called_invalid(read, write, cause, tmp_path):
+    write(tmp_path / "a.parquet")
+    with pytest.raises(Error, match=f"a.parquet .*{cause}") as error:
+        read(tmp_path / "a.parquet")
+    assert "valid Parquet" not in str(error.value)

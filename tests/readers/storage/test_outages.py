@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import readers
-from pipelines import verify
+from pipelines import describe, restore, verify
 from readers.sources import parquet as parquet_source
 from readers.storage.stores import retry
 from seqcodecs import Error
@@ -215,3 +215,18 @@ def test_verify_stops_in_an_outage_and_blames_no_shard(monkeypatch, capsys):
     output = capsys.readouterr()
     assert "503" in output.err
     assert "unreadable" not in output.out
+
+
+def test_every_command_takes_its_limit(tmp_path, capsys):
+    """With the default limit, each command would outlast the test."""
+    with sources_behind_proxy("gcs") as (proxy, (records, source, _)):
+        for main, failing, arguments in (
+            (describe.main, "part-", [records]),
+            (describe.main, "_history", [records, "--history"]),
+            (verify.main, "part-", [records]),
+            (verify.main, "a.parquet?alt=media", [records, "--against", source]),
+            (restore.main, "part-", ["--input", records, "--output", tmp_path / "out"]),
+        ):
+            proxy.fault = lambda request, failing=failing: "refuse" if failing in request.target else None
+            assert main([*map(str, arguments), "--retry-seconds", "0"]) == 1
+            assert "503" in capsys.readouterr().err

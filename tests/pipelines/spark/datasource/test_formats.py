@@ -262,3 +262,11 @@ def test_an_option_that_would_choose_other_files_is_refused(session, tmp_path):
 def test_an_option_with_an_empty_name_is_refused_like_any_other(session, tmp_path):
     with pytest.raises(Error, match="no option '' for reading"):
         read_here(tmp_path, **{"": "x", "pathglobfilter": "*.gz"})
+
+
+def test_the_option_types_casts_what_is_written(session, tmp_path):
+    frame = session.range(1, numPartitions=1).selectExpr(
+        "CAST(1400000000000000001 AS DECIMAL(38, 0)) AS id", "1.5D AS x"
+    )
+    save(frame, tmp_path / "out", types="x=decimal128(4, 2) id=int64")
+    assert repr(rows_in(tmp_path / "out")) == repr([{"id": 1400000000000000001, "x": Decimal("1.50")}])

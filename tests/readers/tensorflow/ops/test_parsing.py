@@ -253,3 +253,25 @@ def test_a_saved_model_serves_records_without_a_label_where_there_is_only_tensor
     subprocess.run([sys.executable, "-c", SERVER, tmp_path], check=True, cwd=tmp_path)
     batch, _ = next(iter(data.batches(len(table)).to_tensorflow(label="weight")))
     assert np.load(tmp_path / "answers.npy").tolist() == as_list(model(batch))
+
+
+def test_records_that_are_read_with_types(tmp_path):
+    table = pa.table({"n": [1, 300], "text": [b"a", b"b"], "user": pa.array([Decimal(7)] * 2, pa.decimal128(38, 0))})
+    stored = pipelines.to_records(table, tmp_path / "out", quiet=True)
+    records = seqcodecs.encode(table, stored)
+    data = readers.load(tmp_path / "out", types={"n": "int16", "text": "string", "user": "int64"})
+    batch = parse(records, data.spec, columns=["n", "text"])
+    assert (batch["n"].dtype, batch["n"].numpy().tolist()) == (tf.int16, [1, 300])
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        parse(records, readers.load(tmp_path / "out", types={"n": "int8"}).spec, columns=["n"])
+    assert features(data.spec) == features(stored)
+    with pytest.raises(seqcodecs.Error, match="parse cannot cast user"):
+        parse(records, data.spec)
+    with pytest.raises(seqcodecs.Error, match="which types needs"):
+        data.batches(2).to_tensorflow(decoder="graph")
+    assert next(iter(data.batches(2).to_tensorflow()))["user"].numpy().tolist() == [7, 7]
+
+    with pytest.warns(UserWarning, match="column user: .* --types user=int64"):
+        parse(records, stored)
+    with pytest.warns(UserWarning, match="column user: .* --types user=int64"):
+        readers.load(tmp_path / "out").batches(2).to_tensorflow(decoder="graph")
