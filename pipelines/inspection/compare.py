@@ -102,12 +102,11 @@ def compare_with_source(discovered: Discovered, against: list[str], options: Loa
 def _open_records(discovered: Discovered, options: LoadOptions) -> RecordSource:
     """Opens the records with those of the source's `types` that apply to them."""
     specs = [dataset.spec for dataset in discovered.datasets]
-    if not specs:
-        specs = [open_records(discovered, replace(options, types={})).spec]
-        options = replace(options, spec=specs[0])
+    if not specs:  # Only a scan can tell which keys another tool's records have.
+        return open_records(discovered, replace(options, types=types_of(schemas.narrow(pa.schema(options.types)))))
     names = {name for spec in specs for name in spec.plan.by_name}
     chosen = pa.schema({name: type_ for name, type_ in options.types.items() if name in names})
-    if any(spec.doubles == "float32" or spec.layout.foreign for spec in specs):
+    if any(spec.doubles == "float32" for spec in specs):
         chosen = schemas.narrow(chosen)
     return open_records(discovered, replace(options, types=types_of(chosen)))
 

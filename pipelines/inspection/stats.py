@@ -12,6 +12,7 @@ from readers.batching.chain import Chain
 from readers.batching.order import Slice
 from readers.sources.base import Rows, Source
 from readers.sources.records import RecordSource
+from readers.storage.locations import Location
 from readers.tfrecord.infer import sample
 from readers.tfrecord.shards import DamagePolicy, ShardRecords
 from seqcodecs.columns import Columns, offsets_of
@@ -68,8 +69,7 @@ def _collect_record_stats(source: RecordSource, scan: bool) -> Stats:
     stats = Stats()
     for decoder, shard_records in _sample_records(source, scan):
         if source.stored_by_shard:  # A key that is cast may have another kind in each shard.
-            for key in stats.survey.keys.values():
-                key.kinds = 0
+            stats.survey.forget_kinds(stats.survey.keys)
         with shard_records.locate_errors():
             stats.observe(decoder.columns(shard_records.records), shard_records.records)
     # Files of other tools have no row count. If they are uncompressed, their size shows whether all rows were read.
@@ -80,10 +80,11 @@ def _collect_record_stats(source: RecordSource, scan: bool) -> Stats:
 
 def _sample_records(source: RecordSource, scan: bool) -> Iterator[tuple[Decoder, ShardRecords]]:
     """Yields the records of `sample`, each time with their decoder."""
+    decoders: dict[Location, Decoder] = {}
     for shards, stored, view in source.group_by_stored_types():
-        decoder = Decoder(stored, view, check_profile=False)
-        for shard_records in sample(shards, DamagePolicy(), scan=scan):
-            yield decoder, shard_records
+        decoders |= dict.fromkeys((shard.location for shard in shards), Decoder(stored, view, check_profile=False))
+    for shard_records in sample(source.shards, DamagePolicy(), scan=scan):
+        yield decoders[shard_records.shard.location], shard_records
 
 
 def _collect_parquet_stats(source: Source, scan: bool) -> Stats:

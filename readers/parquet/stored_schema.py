@@ -4,6 +4,7 @@ pyarrow has no option to ignore or replace that schema, so this edits the bytes 
 """
 
 import base64
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,6 +29,8 @@ def without_fixed_sizes(footer: bytes, metadata: pq.FileMetaData) -> bytes | Non
     if not old:
         return None
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(old)))
+    if not re.search("fixed_size_list|extension", str(schema.types)):  # This is much faster for wide tables.
+        return None
     relaxed = pa.schema(map(_without_fixed_sizes, schema), schema.metadata)
     if relaxed.equals(schema):
         return None

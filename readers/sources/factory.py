@@ -19,6 +19,7 @@ from readers.storage.cache import Cache
 from readers.storage.listing import File
 from readers.storage.stores import retry
 from readers.tfrecord.infer import infer_spec
+from readers.tfrecord.kinds import specs_by_file
 from readers.tfrecord.shards import DamagePolicy, ShardFile
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
@@ -125,10 +126,13 @@ def _open_foreign(files: list[File], options: LoadOptions) -> RecordSource:
     selected = _filter_files(files, keys, options.where)
     # If `where` selects no file, the source has no rows, and its spec is inferred from all files.
     shards = [ShardFile(file.location, file.size) for file in selected or files]
-    spec = options.spec or infer_spec(shards, options.damage, scan=options.scan)
+    spec = options.spec or infer_spec(shards, options.damage, scan=options.scan, cast=options.types)
     leaf_types.require_leaves(options.types, spec.schema, partitions.key_names(file.location.path for file in files))
     spec = spec.with_types(options.types)
-    return _make_record_source(shards if selected else [], spec, spec, options)
+    source = _make_record_source(shards if selected else [], spec, spec, options)
+    check_all = options.scan or options.spec is not None
+    source.stored_by_shard = specs_by_file(source.shards, spec, options.cast_types, check_all=check_all)
+    return source
 
 
 def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> RecordSource:

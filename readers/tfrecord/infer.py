@@ -1,21 +1,21 @@
 """Infers a spec for TFRecord files written by other tools, from a sample of their records or from all of them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from readers.tfrecord.shards import DamagePolicy, ShardFile, ShardRecords, read_shard
 from seqcodecs import Error, Spec
-from seqcodecs.wire.infer import Survey
+from seqcodecs.wire.infer import Survey, stored_types
 
-_SAMPLE_FILES = 32
+SAMPLE_FILES = 32
 _SAMPLE_BYTES = 16 << 20
 
 
 def sample(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool) -> Iterator[ShardRecords]:
     """Yields all records if `scan` is true. Otherwise yields the first records of some evenly spaced files."""
     shards = [shard for shard in shards if shard.size]
-    stride = 1 if scan else max(1, math.ceil(len(shards) / _SAMPLE_FILES))
+    stride = 1 if scan else max(1, math.ceil(len(shards) / SAMPLE_FILES))
     found_records = False
     for first in range(stride):  # The loop repeats only while the sampled files have no records.
         sampled_shards = shards[first::stride]
@@ -31,11 +31,16 @@ def sample(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool) -> 
             return
 
 
-def infer_spec(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool = False) -> Spec:
+def infer_spec(
+    shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool = False, cast: Collection[str] = ()
+) -> Spec:
+    """Returns the spec of the records. A key in `cast` may have another kind in each file."""
     survey = Survey()
     # Sampling skips damage, and the later read reports it. So the result is the same wherever in a file the damage is.
     for shard_records in sample(shards, damage if scan else DamagePolicy(skip=True), scan=scan):
         with shard_records.locate_errors():
+            if cast:
+                survey.forget_kinds(key for key in stored_types(shard_records.records) if key in cast)
             survey.observe(shard_records.records)
     if not survey.keys:
         # Damage may be the reason that there are no keys. If so, this raises an error about the damage.

@@ -1,5 +1,6 @@
 """Infers a spec from the content of records that other tools wrote."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -71,6 +72,12 @@ class Survey:
         if len(self.keys) > MAX_LEAVES:
             raise Error(f"the records have more keys than the limit of {MAX_LEAVES:,}")
 
+    def forget_kinds(self, keys: Iterable[str]) -> None:
+        """Allows these keys to have another kind in the records that follow."""
+        for key in keys:
+            if key in self.keys:
+                self.keys[key].kinds &= _NO_KIND
+
     def spec(self, inferred: str) -> Spec:
         """Returns the spec of the observed records. `inferred` is "sample" or "scan".
 
@@ -96,6 +103,17 @@ class Survey:
         schema = pa.schema(fields)
         layout = Layout(example=not any(stats.in_feature_lists for stats in self.keys.values()), foreign=True)
         return Spec(schema, layout, profile.finalized(make_plan(schema, layout)), inferred=inferred)
+
+
+def stored_types(records: Records) -> dict[str, pa.DataType]:
+    """Returns the type of the values of each key that has exactly one kind in these records."""
+    try:
+        results = _native.survey(records.addresses, records.lengths)
+    except _native.Fault:  # Decoding reports it.
+        return {}
+    types = {1 << kind: type_ for kind, type_ in _ARROW_TYPES.items()}
+    kinds_by_key = {name.decode(errors="replace"): kinds & ~_NO_KIND for name, _, kinds, *_ in results}
+    return {key: types[kinds] for key, kinds in kinds_by_key.items() if kinds in types}
 
 
 def _fixed_length(lengths: set[int]) -> int | None:

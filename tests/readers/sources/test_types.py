@@ -169,6 +169,19 @@ def test_other_tools_records(tmp_path):
         readers.load(tmp_path, types=types).to_arrow()
 
 
+def test_other_tools_files_with_two_kinds_are_cast_before_they_are_merged(tmp_path, capsys):
+    files = {"a": [[4], [6, 7]], "b": [[9.0, 1.0]], "c": [], "d": [[b"3"]], "e": [None]}
+    for name, rows in files.items():
+        (tmp_path / name).write_bytes(framed(*(example(x=x, id=1) for x in rows)))
+    expected = [[4], [6, 7], [9, 1], [3], None]
+    for type_ in ("int8", "double"):
+        assert values(tmp_path, types={"x": type_}) == expected
+        assert describe.main([str(tmp_path), "--types", f"x={type_}", "--scan", "--format", "json"]) == 0
+        assert values(tmp_path, spec=capsys.readouterr().out, types={"x": type_}) == expected
+    assert describe.main([str(tmp_path), "--types", "x=int8", "--head", "5"]) == 0
+    assert verify.main([str(tmp_path), "--types", "x=int8"]) == 0
+
+
 @pytest.mark.parametrize(("type_", "expected"), [("int8", [8, 9, 10, 11]), ("string", ["08", "09", "10", "11"])])
 def test_a_folder_key_has_one_type_whichever_folders_are_read(type_, expected, tmp_path):
     for month in range(8, 12):
