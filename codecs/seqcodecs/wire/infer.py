@@ -1,6 +1,6 @@
 """Infers a spec from the content of records that other tools wrote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -87,6 +87,12 @@ class Survey:
         if len(self.keys) > MAX_LEAVES:
             raise Error(f"the records have more keys than the limit of {MAX_LEAVES:,}")
 
+    def forget_kinds(self, keys: Iterable[str]) -> None:
+        """Allows these keys to have another kind in the records that follow."""
+        for key in keys:
+            if key in self.keys:
+                self.keys[key].kinds &= _NO_KIND
+
     def spec(self, inferred: str) -> Spec:
         """Returns the spec of the observed records. `inferred` is "sample" or "scan"."""
         fields, profile = self.columns()
@@ -117,6 +123,17 @@ class Survey:
                 profile.lengths[name, 0] = _fixed_length(stats.value_counts)
             fields.append(pa.field(name, type_))
         return sorted(fields, key=lambda column: column.name), profile
+
+
+def stored_types(records: Records) -> dict[str, pa.DataType]:
+    """Returns the type of the values of each key that has exactly one kind in these records."""
+    try:
+        results = _native.survey(records.addresses, records.lengths)
+    except _native.Fault:  # Decoding reports it.
+        return {}
+    types = {1 << kind: type_ for kind, type_ in _ARROW_TYPES.items()}
+    kinds_by_key = {name.decode(errors="replace"): kinds & ~_NO_KIND for name, _, kinds, *_ in results}
+    return {key: types[kinds] for key, kinds in kinds_by_key.items() if kinds in types}
 
 
 def _fixed_length(lengths: set[int]) -> int | None:

@@ -126,6 +126,13 @@ def test_parquet_is_refused(tmp_path):
         new_pipeline() | ReadRecords(tmp_path)
 
 
+def test_types_casts_each_dataset(collect, tmp_path):
+    for name, values in (("a", [4]), ("b", [9.0]), ("c", ["7"])):
+        pipelines.to_records(pa.table({"x": values}), tmp_path / name, quiet=True)
+    tables, _ = collect(tmp_path, types={"x": "int64"})
+    assert pa.concat_tables(tables).sort_by("x") == pa.table({"x": [4, 7, 9]})
+
+
 def test_a_split_of_a_tfds_folder_is_read_and_counted(tmp_path, collect):
     folder = shutil.copytree(Path(__file__).parents[2] / "golden/tfds/episodes", tmp_path / "episodes")
     tables, _ = collect(folder, split="val")
