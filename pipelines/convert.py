@@ -1,4 +1,4 @@
-"""Converts Parquet to SequenceExample TFRecords and their parse spec."""
+"""Converts Parquet, Arrow IPC or TFRecord files to SequenceExample TFRecords and their parse spec."""
 
 import os
 import sys

@@ -15,7 +15,7 @@ from .job.job import Job, Receipt
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 
 
-def progress_bar(total_rows: int, finished_rows: int, quiet: bool) -> Any:
+def progress_bar(total_rows: int | None, finished_rows: int, quiet: bool) -> Any:
     """Returns a progress bar that is shown only on a terminal."""
     disable = True if quiet else None  # With None, tqdm checks whether it writes to a terminal.
     return tqdm(total=total_rows, initial=finished_rows, unit=" rows", unit_scale=True, leave=False, disable=disable)

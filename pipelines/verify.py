@@ -29,10 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _verify(paths: list[str], against: list[str] | None) -> int:
     discovered = discover(paths)
-    if discovered.is_parquet:
-        raise Error(
-            f"{discovered.files[0].location} is Parquet; verify takes records, and their Parquet after --against"
-        )
+    if kind := discovered.table_format:
+        raise Error(f"{discovered.files[0].location} is {kind}; verify takes records, and their {kind} after --against")
     shards = list(shards_to_check(discovered))
     total_bytes = sum(shard.size for shard, _ in shards)
     checks = [partial(check_shard, shard, decoder) for shard, decoder in shards]

@@ -20,7 +20,7 @@ from seqcodecs.errors import UsageError, as_names, require_int
 
 
 def load(
-    source: PathLike | Sequence[PathLike] | bytes | pa.Table,
+    source: PathLike | Sequence[PathLike] | bytes | pa.Table | Any,
     *,
     columns: Sequence[str] | None = None,
     where: Any = None,
@@ -33,12 +33,13 @@ def load(
     cache_bytes: int | None = None,
     retry_seconds: float = 300,
 ) -> Dataset:
-    """Opens converted datasets, other tools' TFRecord files, Parquet files or a Table as a `Dataset`.
+    """Opens converted datasets, other tools' TFRecord files, Parquet or Arrow IPC files, or a table as a `Dataset`.
 
     The kind of source is detected from the content of the files.
 
     Args:
-        source: A path, URL or glob, a list of these, the bytes of one file, or a pyarrow Table.
+        source: A path, URL or glob, a list of these, the bytes of one file, a pyarrow Table, a pandas or polars
+            DataFrame, or a dict of columns.
         columns: The columns to read, or struct fields such as "events.kind". The default is all columns.
         where: A pyarrow expression on the keys of key=value folders. It selects files, and never filters the rows
             inside a file.

@@ -26,6 +26,35 @@ def convert(source: str, output: str, doubles: str, workers: int) -> Trial:
     )
 
 
+def convert_rows(source: str, output: str, batch_rows: int | None, workers: int) -> Trial:
+    """Convert rows that are in memory: as one Table, or from a generator of batches of `batch_rows`."""
+    table = pq.read_table(source).combine_chunks()
+    batches = table.to_batches(batch_rows)
+
+    def run() -> None:
+        pipelines.to_records((batch for batch in batches) if batch_rows else table, output, workers=workers, quiet=True)
+
+    return Trial(run, lambda: check_records(output, source, float32=False), output)
+
+
+def convert_generator(output: str, gigabytes: float, workers: int) -> Trial:
+    """Convert dicts of new arrays, as batch inference gives them."""
+    rows, width = 1024, 1024
+    count = max(1, int(gigabytes * 1e9) // (rows * width * 4))
+    noise = np.random.default_rng(0).random((rows, width), np.float32)
+
+    def generate() -> Iterator[dict[str, Any]]:
+        for index in range(count):
+            yield {"id": np.arange(rows) + index * rows, "embedding": noise + np.float32(index)}
+
+    def check() -> None:
+        for found, wanted in zip(readers.load(output).batches(rows), generate(), strict=True):
+            if not all(np.array_equal(found[name], wanted[name]) for name in wanted):
+                raise values.Mismatch("the records have other rows")
+
+    return Trial(lambda: pipelines.to_records(generate(), output, workers=workers, quiet=True), check, output)
+
+
 def compact(source: str, folder: str, output: str) -> Trial:
     """Compact a copy of `folder`, which is on the disk as the shards of earlier days would be."""
 

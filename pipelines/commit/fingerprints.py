@@ -12,11 +12,14 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from readers.parquet.footers import ParquetFile
+from readers.storage.files import OpenedFile
 from seqcodecs import Spec
 
 from ..job import transforms
 from ..job.job import Receipt
 from ..job.options import Options
+
+InputFile = ParquetFile | OpenedFile
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Fingerprints:
 
 
 def take_fingerprints(
-    files: Sequence[ParquetFile] | None, schema: pa.Schema, options: Options, like: Spec | None
+    files: Sequence[InputFile] | None, schema: pa.Schema, options: Options, like: Spec | None
 ) -> Fingerprints:
     """Returns the fingerprints of a conversion. `files` is None if the input does not come from files."""
     paths = sorted((file.location.store.kind, file.location.resolved().path) for file in files or ())
@@ -50,8 +53,7 @@ def take_fingerprints(
         version = None
     else:
         file_states = [
-            (file.location.path, file.stamp.size, file.stamp.version, file.footer_digest, file.partition)
-            for file in files
+            (file.location.path, file.stamp.size, file.stamp.version, file.digest, file.partition) for file in files
         ]
         version = _digest(inputs, file_states, transform_version)
 

@@ -8,7 +8,6 @@ from functools import partial
 
 import pyarrow as pa
 
-from readers.parquet.footers import ParquetFile
 from readers.storage import layout
 from readers.storage.locations import Location, locate
 from readers.storage.partitions import PartitionValues
@@ -24,7 +23,7 @@ from ..job.job import Job, Receipt, sum_receipts
 from ..job.options import Options, format_flags
 from . import modes
 from .contents import list_contents, parse_specs
-from .fingerprints import Fingerprints, take_fingerprints
+from .fingerprints import Fingerprints, InputFile, take_fingerprints
 from .history import Origin
 from .protocol import (
     Change,
@@ -63,17 +62,19 @@ def prepare(
     *,
     sources: Sequence[str] = (),
     sample: Iterable[pa.RecordBatch] = (),
-    files: Sequence[ParquetFile] | None = None,
+    files: Sequence[InputFile] | None = None,
+    input_spec: Spec | None = None,
     always_appends: bool = False,
 ) -> Transaction:
     """Checks everything that can be checked before any work is done, and changes nothing.
 
     `sources` name the input in the history. A transform is called on `sample`, to infer the schema of its results.
+    `input_spec` is the spec of the input, if that is a converted dataset.
     With `always_appends`, an append adds its records even if they were appended before.
     """
     transform = transforms.load_transform(options)
     like_name, like_spec = _find_like(options)
-    fingerprints = take_fingerprints(files, schema, options, like_spec)
+    fingerprints = take_fingerprints(files, schema, options, like_spec or input_spec)
     contents = list_contents(output)
     already_committed = contents.was_committed_by(fingerprints.command)
     modes.check_writable(output, contents, options, already_committed=already_committed)
@@ -87,7 +88,7 @@ def prepare(
     job = Job(
         output=output,
         options=replace(options, like=None, transform=None),
-        contract=make_contract(written_schema, options, stored_by_folder, like_by_name),
+        contract=make_contract(written_schema, options, stored_by_folder, like_by_name, input_spec),
         source_schema=schema,
         transform=transform,
         written_schema=written_schema,
@@ -154,11 +155,17 @@ def execute(
 
     If `resumable` is False, the work is removed after every kind of failure.
     """
-    try:
+    with abort_on_failure(transaction, resumable=resumable):
         earlier_receipts = begin(transaction)
         receipts = earlier_receipts + write(earlier_receipts)
         spec = commit(transaction, receipts, rows=rows)
         return spec, sum_receipts(receipts), sum_receipts(earlier_receipts)
+
+
+@contextmanager
+def abort_on_failure(transaction: Transaction, *, resumable: bool) -> Iterator[None]:
+    try:
+        yield
     except BaseException as error:
         better_error = abort(transaction, error, resumable=resumable)
         if better_error:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from readers.sources.base import Source
+from readers.sources.ipc import IpcSource
 from readers.sources.parquet import ParquetSource
 from readers.sources.records import RecordSource
 from readers.tfrecord.decompress import Compression
@@ -44,6 +45,9 @@ def _format_headline(name: str, source: Source, spec: Spec, stats: Stats) -> str
         kind = "Example records" if spec.layout.example else "SequenceExample records"
         if spec.layout.foreign:
             kind += " of another tool"
+    elif isinstance(source, IpcSource):
+        file_sizes = [file.stamp.size for file in source.files.files]
+        kind = "Arrow IPC"
     else:
         assert isinstance(source, ParquetSource)
         file_sizes = [footer.file.stamp.size for footer in source.files.footers]

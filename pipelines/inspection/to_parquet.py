@@ -38,8 +38,8 @@ def to_parquet(paths: list[str], output: Location, quiet: bool) -> None:
     if output.info().is_file or output.list(recursive=False):
         raise Error(f"the output {output} exists and is not an empty folder; remove it, or choose another")
     discovered = discover(paths)
-    if discovered.is_parquet:
-        raise Error(f"{discovered.files[0].location} is Parquet already; restore takes records")
+    if discovered.table_format:
+        raise Error(f"{discovered.files[0].location} is {discovered.table_format} already; restore takes records")
     source = open_records(discovered, LoadOptions(scan=True))
     # A new local folder is published atomically, by one rename. For any other output, the files are written to a
     # subfolder that readers skip, and then moved out one by one.

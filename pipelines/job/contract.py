@@ -63,14 +63,22 @@ class Contract:
 
 
 def make_contract(
-    schema: pa.Schema, options: Options, stored: Mapping[str, Spec], like: Mapping[str, Spec]
+    schema: pa.Schema,
+    options: Options,
+    stored: Mapping[str, Spec],
+    like: Mapping[str, Spec],
+    input_spec: Spec | None = None,
 ) -> Contract:
     """Returns the contract for rows of `schema`, or raises an error if the options or the existing specs conflict.
 
     `stored` has the specs of the datasets whose shards are kept, and `like` has the spec of --like. Together they are
-    the references that the new rows must fit. Their keys are the names to use in errors.
+    the references that the new rows must fit. Their keys are the names to use in errors. Without references or a
+    transform, the output keeps the layout, shapes and null masks of `input_spec`.
     """
     references = {**stored, **like}
+    inherited = None if references or options.transform else input_spec
+    if inherited:
+        options = _inherit_options(options, inherited, schema)
     reference = merge_specs(references) if references else None
     reference_name = next(iter(references), "")
     layout = _choose_layout(options, reference, reference_name)
@@ -86,6 +94,8 @@ def make_contract(
 
     declared = declare(plan, options.shape, options.nullable)
     existing = _existing_profile(reference, stored, plan, declared) if reference else Profile()
+    if inherited:
+        existing.merge(inherited.profile)
     profile = existing.finalized(plan, declared)
     if not options.widen:
         for name, other in references.items():
@@ -99,6 +109,19 @@ def make_contract(
         _require_same_keys([*options.split_by, *spec.partition_by], input_columns, stored_spec.plan, plan, folder)
     frozen_dataset = reference_name if reference and not options.widen else None
     return Contract(spec, declared, existing, frozen_dataset)
+
+
+def _inherit_options(options: Options, spec: Spec, schema: pa.Schema) -> Options:
+    """Returns the options with the values from `spec` for those that the user did not give."""
+    record = options.record or ("example" if spec.layout.example else "sequence-example")
+    sequence = options.sequence
+    if sequence is None and (record == "example") == spec.layout.example:
+        plain_lists = {leaf.column for leaf in make_plan(schema).leaves if leaf.depth == 1}
+        sequence = tuple(column for column in spec.layout.sequence if column in plain_lists)
+    is_narrow = schemas.narrow(schema).equals(schema)
+    return replace(
+        options, record=record, sequence=sequence, doubles=options.doubles or (spec.doubles if is_narrow else None)
+    )
 
 
 def _choose_layout(options: Options, reference: Spec | None, reference_name: str) -> Layout:

@@ -24,7 +24,7 @@ from ..commit.protocol import Change, combine_splits, with_shards
 from ..commit.transaction import before_writing
 from ..job.options import Options, make_options
 from ..reporting import pluralize
-from ..tasks.run import DEFAULT_SHARD_BYTES
+from ..tasks.shard_set import DEFAULT_SHARD_BYTES
 from ..tasks.shard_writer import EXTENSIONS, ShardWriter
 from .rewrite import Rewrite, open_rewrite
 

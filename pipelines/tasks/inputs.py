@@ -1,27 +1,36 @@
 """Opens the input of a conversion, and divides it into fragments."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, islice
 from typing import Any, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
 
-from readers.parquet.footers import ParquetFile, read_footers
+from readers.ipc import huggingface
+from readers.ipc.index import IpcFiles, index_files
+from readers.parquet.footers import read_footers
 from readers.parquet.row_groups import list_row_groups
-from readers.sources.discovery import as_locations
+from readers.sources.discovery import IPC, as_locations, detect_table_format
+from readers.sources.factory import LoadOptions, open_source
+from readers.sources.records import RecordSource
 from readers.storage import layout, partitions
-from readers.storage.listing import File, list_files
+from readers.storage.listing import File
 from readers.storage.locations import Location
-from seqcodecs import Error
+from readers.udf.frames import as_table, is_frame
+from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.schema import arrow_types, schemas
 from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
 
 from ..commit import modes
+from ..commit.fingerprints import InputFile
 from ..job.options import Options
+from .overlap import is_in_folder, is_in_place, list_input, require_no_input_in_output
+from .records import list_record_ranges
 
 _MAX_SAMPLED_FRAGMENTS = 16
 _MAX_SAMPLED_BATCHES = 64
@@ -31,7 +40,7 @@ class Fragment(Protocol):
     """A range of input rows that can be pickled, and read on any worker. All fragments of an input have one class."""
 
     @property
-    def file(self) -> ParquetFile | None: ...
+    def file(self) -> InputFile | None: ...
 
     @property
     def read_start(self) -> Hashable:
@@ -86,8 +95,9 @@ class Input:
     schema: pa.Schema
     fragments: Sequence[Fragment]
     sizes: list[int]  # The approximate size of each fragment, in bytes.
-    files: list[ParquetFile] | None  # The fingerprints cover their paths and their state. It is None for a Table.
+    files: list[InputFile] | None  # The fingerprints cover their paths and their state. It is None for a Table.
     sources: list[str]  # What the history calls the input.
+    stored_spec: Spec | None = None  # The spec of the input, if it is a converted dataset.
 
     def sample(self) -> Iterator[pa.RecordBatch]:
         """Yields batches from evenly spaced fragments, because a transform may drop all of the first rows."""
@@ -99,21 +109,56 @@ class Input:
 
 
 def open_input(source: Any, output: Location, options: Options) -> Input:
-    """Returns the schema and the fragments of a table in memory, or of Parquet files. No rows are read yet."""
-    if isinstance(source, pa.Table | pa.RecordBatch):
-        return _open_table(source, options)
+    """Returns the schema and the fragments of a table in memory, or of files. Only other tools' records are read."""
+    if is_frame(source):
+        return _open_table(as_table(source), options)
     locations = as_locations(source, retry_seconds=options.retry_seconds)
-    files = _list_input_files(locations, output)
-    if not files:
+    sources = list(dict.fromkeys(location.path if location.is_local else str(location) for location in locations))
+    if is_in_place(locations, output, options):
+        return _open_records(source, options, sources, exclude=None)
+    listing = list_input(locations, output)
+    files = huggingface.select_data_files(listing.files)
+    has_datasets = any(marker.name == layout.SPEC for marker in listing.markers)
+    if not files and not has_datasets:
         raise Error(f"there are no input files in {', '.join(map(str, locations))}")
+    table_format = detect_table_format(files)
+    if table_format is None and (has_datasets or any(file.size for file in files)):
+        require_no_input_in_output(locations, listing, output)
+        return _open_records(source, options, sources, exclude=partial(is_in_folder, output))
     keyed_files, key_schema = _add_partition_keys(files, output, options)
+    if table_format == IPC:
+        return ipc_input(index_files(keyed_files, key_schema, options.columns), sources)
     parquet = read_footers(keyed_files, key_schema, options.columns)
     row_groups = list(list_row_groups(parquet))
     fragments = [fragment for fragment, _ in row_groups]
     # Only the selected columns count. Adding 1 keeps every size above 0.
     sizes = [int(size * parquet.column_fraction) + 1 for _, size in row_groups]
-    sources = list(dict.fromkeys(location.path if location.is_local else str(location) for location in locations))
     return Input(parquet.schema, fragments, sizes, [footer.file for footer in parquet.footers], sources)
+
+
+def ipc_input(files: IpcFiles, sources: list[str]) -> Input:
+    fraction = len(files.schema) / max(len(files.full_schema), 1)
+    sizes = [int(len(block.batches) * fraction) + 1 for block in files.blocks]
+    return Input(files.schema, files.blocks, sizes, list(files.files), sources)
+
+
+def _open_records(
+    paths: Any, options: Options, sources: list[str], exclude: Callable[[Location], bool] | None
+) -> Input:
+    load_options = LoadOptions(
+        columns=None if options.columns is None else list(options.columns),
+        scan=True,  # A key or a null that a sample lacks would stop the conversion.
+        retry_seconds=options.retry_seconds,
+        exclude=exclude,
+    )
+    source = open_source(paths, load_options)
+    if not isinstance(source, RecordSource):
+        raise Error(f"the files in {', '.join(sources)} changed while they were listed")
+    files, ranges = list_record_ranges(source)
+    stored_spec = None if source.spec.layout.foreign else replace(source.spec, rows=0, shards=())
+    return Input(
+        source.schema, [each for each, _ in ranges], [size for _, size in ranges], list(files), sources, stored_spec
+    )
 
 
 def read_fragments(fragments: Sequence[Fragment], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
@@ -134,31 +179,6 @@ def _open_table(table: pa.Table | pa.RecordBatch, options: Options) -> Input:
     schema = select_schema(table.schema, options)
     sizes = [estimate_record_bytes(batch) for batch in batches]
     return Input(schema, fragments, sizes, files=None, sources=["a table in memory"])
-
-
-def _list_input_files(sources: list[Location], output: Location) -> list[File]:
-    """Lists the files of the sources. The output may be inside a source, but no input may be inside the output."""
-    resolved_output = output.resolved()
-
-    def is_in_output(location: Location) -> bool:
-        # The test uses a child of the location, so that it is also true for the output folder itself.
-        if (location / "_").relative_to(output) is not None:
-            return True
-        return (location.resolved() / "_").relative_to(resolved_output) is not None
-
-    def is_output_shard(location: Location) -> bool:
-        return bool(layout.SHARD.fullmatch(location.name)) and is_in_output(location)
-
-    def require_outside_output(locations: Iterable[Location]) -> None:
-        for location in locations:
-            if is_in_output(location):
-                raise Error(f"the output {output} holds the input {location}; records need a folder of their own")
-
-    require_outside_output(sources)
-    files = [file for file in list_files(sources).files if file.size or file.named]
-    files = [file for file in files if not is_output_shard(file.location)]
-    require_outside_output(file.location for file in files)
-    return files
 
 
 def _add_partition_keys(files: list[File], output: Location, options: Options) -> tuple[list[File], pa.Schema]:

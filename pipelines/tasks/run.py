@@ -1,21 +1,17 @@
 """Converts parts of the input to shards: it transforms, encodes, routes and writes their rows."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 
 from readers.storage.upload import publish_bytes
-from readers.tfrecord.decompress import Compression
-from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.columns import mix_bits
 from seqcodecs.errors import RowError, TransientError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import make_plan
-from seqcodecs.spec import Shard
 from seqcodecs.wire.encoder import Encoded, Encoder, split_by_size
 
 from ..job import transforms
@@ -23,13 +19,7 @@ from ..job.job import Job, Receipt
 from .inputs import read_fragments
 from .plan import Task
 from .routing import Router
-from .shard_writer import ShardWriter
-
-DEFAULT_SHARD_BYTES = 256_000_000
-_UNLIMITED_BYTES = 2**62
-
-_Destination = tuple[str, str]
-"""The folder of a shard, as its split and its path of key=value/ folders. Each of the two may be ""."""
+from .shard_set import Destination, ShardSet
 
 
 def run_task(job: Job, task: Task, on_rows: Callable[[int], object] = lambda rows: None) -> list[Receipt]:
@@ -94,19 +84,8 @@ class PartWriter:
     """
 
     def __init__(self, job: Job, number: int, salt: bytes = b"") -> None:
-        self._job = job
-        self._salt = salt
-        self._encoder = Encoder(job.contract.spec.plan)
-        self._router = Router(job.contract.spec, job.options.split, job.options.split_by)
-        if job.options.shard_size:
-            self._max_shard_bytes = job.options.shard_size
-        elif job.options.shards:  # A size limit would give more shards than the user asked for.
-            self._max_shard_bytes = _UNLIMITED_BYTES
-        else:
-            self._max_shard_bytes = DEFAULT_SHARD_BYTES
-        self._open_shards: dict[_Destination, ShardWriter] = {}
-        self._shard_counts: Counter[_Destination] = Counter()
-        self._receipt = Receipt(number)
+        self._shards = ShardSet(job, number, salt)
+        self._encoder = RowEncoder(job, number, self._write_records)
 
     def __enter__(self) -> "PartWriter":
         return self
@@ -116,7 +95,33 @@ class PartWriter:
 
     def add(self, batch: pa.RecordBatch, origin: str, first_row: int) -> None:
         """Converts a batch of bounded size. Error messages use `origin` and `first_row` to say where a row is."""
-        self._receipt.rows_read += len(batch)
+        self._encoder.add(batch, origin, first_row)
+
+    def close(self) -> Receipt:
+        """Finishes all open shards, and returns the receipt of the part."""
+        return replace(self._encoder.receipt, shards=self._shards.close())
+
+    def discard(self) -> None:
+        """Removes the temporary files of the shards that are still open."""
+        self._shards.discard()
+
+    def _write_records(self, destination: Destination, records: Encoded) -> None:
+        for full_shard in self._shards.add(destination, records):
+            self._shards.publish(full_shard)
+
+
+class RowEncoder:
+    """Transforms, checks, encodes and routes rows. It passes the records to `write`, and counts them in `receipt`."""
+
+    def __init__(self, job: Job, number: int, write: Callable[[Destination, Encoded], None]) -> None:
+        self._job = job
+        self._write = write
+        self._encoder = Encoder(job.contract.spec.plan)
+        self._router = Router(job.contract.spec, job.options.split, job.options.split_by)
+        self.receipt = Receipt(number)
+
+    def add(self, batch: pa.RecordBatch, origin: str, first_row: int) -> None:
+        self.receipt.rows_read += len(batch)
         description = f"{origin}, rows {first_row} to {first_row + len(batch) - 1}"
         results = list(self._transform(batch, description)) if self._job.transform else [batch]
         # If the transform changed the number of rows, an error cannot name the exact input row.
@@ -132,24 +137,6 @@ class PartWriter:
             except Error as error:
                 raise Error(f"{description}: {error}") from None
             first_row += len(result)
-
-    def close(self) -> Receipt:
-        """Finishes all open shards, and returns the receipt of the part."""
-        if self._job.output.is_local:
-            for destination in list(self._open_shards):
-                self._close_shard(destination)
-        else:  # An upload spends most of its time waiting, so uploads run in parallel.
-            parallel_map(self._close_shard, list(self._open_shards))
-        # The shards of one folder are already in row order, which a stable sort keeps. Sorting by folder makes the
-        # order independent of where the batches ended.
-        self._receipt.shards.sort(key=_destination_sort_key)
-        return self._receipt
-
-    def discard(self) -> None:
-        """Removes the temporary files of the shards that are still open."""
-        for writer in self._open_shards.values():
-            writer.discard()
-        self._open_shards.clear()
 
     def _transform(self, batch: pa.RecordBatch, description: str) -> Iterator[pa.RecordBatch]:
         """Applies the transform, and checks its result against the schema that was inferred from the sample."""
@@ -167,7 +154,7 @@ class PartWriter:
         return split_by_size(result)
 
     def _write_batch(self, batch: pa.RecordBatch) -> None:
-        receipt = self._receipt
+        receipt = self.receipt
         columns = self._encoder.flatten(batch)
         self._job.contract.check(columns)
         receipt.profile.observe(columns)
@@ -177,42 +164,4 @@ class PartWriter:
         receipt.exact_bytes += records.exact_bytes
         receipt.digest = (receipt.digest + int(mix_bits(records.checksums).sum())) % 2**64
         for split, partition_path, routed_records in self._router.route(batch, records):
-            self._write_records((split, partition_path), routed_records)
-
-    def _write_records(self, destination: _Destination, records: Encoded) -> None:
-        """Adds records to the open shard of a destination, and starts a new shard whenever that one is full."""
-        while len(records):
-            writer = self._open_shards.get(destination) or self._open_shard(destination)
-            max_offset = records.offsets[0] + self._max_shard_bytes - writer.bytes
-            rows_that_fit = int(np.searchsorted(records.offsets, max_offset, "right")) - 1
-            # An empty shard takes at least one record, so a record that is larger than the limit gets its own shard.
-            min_rows = 0 if writer.bytes else 1
-            rows = max(rows_that_fit, min_rows)
-            if rows:
-                writer.add(records[:rows])
-            records = records[rows:]
-            if len(records):
-                self._close_shard(destination)
-
-    def _open_shard(self, destination: _Destination) -> ShardWriter:
-        job = self._job
-        split, partition_path = destination
-        number = job.first_shard_number + self._receipt.number
-        prefix = f"{partition_path}part-{number:05d}-{self._shard_counts[destination]:04d}"
-        self._shard_counts[destination] += 1
-        compression = Compression[job.options.compression.upper()]
-        writer = ShardWriter(job.folder_of(split), prefix, compression, job.work, self._salt)
-        self._open_shards[destination] = writer
-        return writer
-
-    def _close_shard(self, destination: _Destination) -> None:
-        split, _ = destination
-        shard = self._open_shards[destination].close()
-        self._receipt.shards.append((split, shard))
-        del self._open_shards[destination]
-
-
-def _destination_sort_key(split_and_shard: tuple[str, Shard]) -> tuple[str, str]:
-    split, shard = split_and_shard
-    folder, _, _ = shard.path.rpartition("/")
-    return split, folder
+            self._write((split, partition_path), routed_records)

@@ -39,6 +39,10 @@ class ParquetFile:
     footer_bytes: int  # The size of the footer and the trailer.
     footer_digest: bytes
 
+    @property
+    def digest(self) -> bytes:
+        return self.footer_digest
+
 
 @dataclass(frozen=True, slots=True)
 class Footer:

@@ -1,12 +1,18 @@
-"""Finds the files of a source, and detects whether they are converted datasets, other TFRecords or Parquet."""
+"""Finds the files of a source, and detects whether they are converted datasets, other TFRecords or tables."""
 
 import os
+import re
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
 
+from readers.ipc import huggingface
+from readers.ipc.messages import FILE_MAGIC, MESSAGE_MAGIC
 from readers.storage import layout, partitions
 from readers.storage.listing import File, Listing, common_path_length, list_files
 from readers.storage.locations import Location, locate
@@ -18,7 +24,13 @@ from readers.threads import parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
 from seqcodecs.spec import Shard
-from seqcodecs.wire.records import HEADER_BYTES
+from seqcodecs.wire.records import HEADER_BYTES, starts_with_frame
+
+PARQUET = "Parquet"
+IPC = "Arrow IPC"
+
+_JSON_NAME = re.compile(r".*\.(jsonl?|ndjson)(\.\w+)?")
+_JSON_HEAD_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -39,7 +51,7 @@ class Discovered:
 
     datasets: list[StoredDataset] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
-    is_parquet: bool = False
+    table_format: str | None = None  # PARQUET or IPC, if the files are not TFRecords.
 
 
 def as_locations(source: Any, filesystem: Any = None, retry_seconds: float = retry.DEFAULT_SECONDS) -> list[Location]:
@@ -47,7 +59,7 @@ def as_locations(source: Any, filesystem: Any = None, retry_seconds: float = ret
     paths = [source] if isinstance(source, str | os.PathLike) else source
     if not isinstance(paths, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise UsageError(
-            f"a source is a path, URL or glob, a list of them, or a pyarrow Table, not {type(source).__name__}"
+            f"a source is a path, URL or glob, a list of them, a Table or a DataFrame, not {type(source).__name__}"
         )
     if not paths:
         raise Error("there are no input files: the list of paths is empty")
@@ -60,10 +72,12 @@ def discover(
     *,
     allow_missing_spec: bool = False,
     retry_seconds: float = retry.DEFAULT_SECONDS,
+    exclude: Callable[[Location], bool] | None = None,
 ) -> Discovered:
     """Finds the converted datasets or the data files that `source` names.
 
     With `allow_missing_spec`, the shards of a dataset that has lost its spec are returned as plain files.
+    `exclude` tells which files of a folder or glob to leave out.
     """
     if isinstance(source, bytes | bytearray | memoryview | pa.Buffer):
         data = pa.py_buffer(source)
@@ -85,6 +99,10 @@ def discover(
         return Discovered(datasets)
 
     listing = list_files(locations, infos)
+    if exclude:
+        markers = [marker for marker in listing.markers if not exclude(marker)]
+        listing = Listing([file for file in listing.files if not exclude(file.location)], markers)
+    listing = replace(listing, files=huggingface.select_data_files(listing.files))
     datasets, other_files = _group_by_dataset(listing, locations, allow_missing_spec)
     if datasets:
         if unknown := _first_nonempty(other_files):
@@ -108,19 +126,38 @@ def _inspect(location: Location) -> tuple[fs.FileInfo, Spec | None]:
 
 
 def _detect_format(files: list[File]) -> Discovered:
-    """Decides between TFRecord and Parquet. The first file that starts like one of them decides for all files."""
+    return Discovered(files=files, table_format=detect_table_format(files))
+
+
+def detect_table_format(files: list[File]) -> str | None:
+    """Returns PARQUET, IPC, or None for TFRecords. The first file that starts like one of them decides for all."""
     for file in files:
         if not file.size:
             continue
         head, _ = file.location.read_range(0, HEADER_BYTES, Stamp(file.size))
-        # TFRecord is tested first, because the length of a record can look like Parquet's magic bytes.
-        if sniff(head) is not None:
-            return Discovered(files=files)
+        # TFRecord is tested first, because the length of a record can look like the magic bytes of another format.
+        if sniff(head) is not None and not (_JSON_NAME.fullmatch(file.location.name) and _is_json(file)):
+            return None
         if head.startswith((b"PAR1", b"PARE")):
-            return Discovered(files=files, is_parquet=True)
+            return PARQUET
+        if head.startswith((FILE_MAGIC, MESSAGE_MAGIC)):
+            return IPC
     if unknown := _first_nonempty(files):
-        raise Error(f"{unknown.location} is neither Parquet nor TFRecord, or is damaged at byte 0")
-    return Discovered(files=files)
+        if _JSON_NAME.fullmatch(unknown.location.name) or _is_json(unknown):
+            raise Error(
+                f"{unknown.location} is JSON, which seqrecords does not parse. Pass duckdb.read_json(PATH) to"
+                " seqrecords.to_records: see JSON Lines in docs/inputs.md"
+            )
+        raise Error(f"{unknown.location} is neither Parquet nor TFRecord nor Arrow IPC, or is damaged at byte 0")
+    return None
+
+
+def _is_json(file: File) -> bool:
+    """Returns whether a file, which may be compressed with gzip, starts like an object or a list of objects."""
+    head, _ = file.location.read_range(0, _JSON_HEAD_BYTES, Stamp(file.size))
+    with suppress(zlib.error):
+        head = zlib.decompressobj(wbits=31).decompress(head, _JSON_HEAD_BYTES)
+    return not starts_with_frame(head) and bool(re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', head))
 
 
 def _first_nonempty(files: list[File]) -> File | None:

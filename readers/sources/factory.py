@@ -1,15 +1,17 @@
 """Opens a Table, or the files that `discovery` found, as a Source."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from posixpath import basename
 from typing import Any
 
 import pyarrow as pa
 
+from readers.ipc.index import index_files
 from readers.parquet.footers import read_footers
 from readers.sources.base import Source, warn_if_not_pinned
-from readers.sources.discovery import Discovered, StoredDataset, discover
+from readers.sources.discovery import IPC, Discovered, StoredDataset, discover
+from readers.sources.ipc import IpcSource
 from readers.sources.parquet import ParquetSource
 from readers.sources.pinning import find_pinned_shards
 from readers.sources.records import RecordSource
@@ -17,9 +19,11 @@ from readers.sources.table import TableSource
 from readers.storage import layout, partitions
 from readers.storage.cache import Cache
 from readers.storage.listing import File
+from readers.storage.locations import Location
 from readers.storage.stores import retry
 from readers.tfrecord.infer import infer_spec
 from readers.tfrecord.shards import DamagePolicy, ShardFile
+from readers.udf.frames import as_table, is_frame
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
 from seqcodecs.merge import merge_specs
@@ -41,6 +45,7 @@ class LoadOptions:
     scan: bool = False  # Infer from all rows, not from a sample.
     cache: Cache | None = None
     retry_seconds: float = retry.DEFAULT_SECONDS
+    exclude: Callable[[Location], bool] | None = None  # Tells which files to leave out, such as a conversion's output.
 
     def declared_profile(self, full_schema: pa.Schema, plan: Plan) -> Profile:
         """Returns the shapes and nulls that the user declared in `spec`, `shapes` and `nullable`.
@@ -57,16 +62,22 @@ class LoadOptions:
 
 def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> Source:
     """Opens anything that `load` accepts."""
-    if isinstance(source, pa.Table | pa.RecordBatch):
+    if is_frame(source):
         _refuse_cache(options, "a table in memory needs none")
-        return _open_table(source, options)
+        return _open_table(as_table(source), options)
     allow_missing_spec = options.spec is not None
     discovered = discover(
-        source, filesystem, allow_missing_spec=allow_missing_spec, retry_seconds=options.retry_seconds
+        source,
+        filesystem,
+        allow_missing_spec=allow_missing_spec,
+        retry_seconds=options.retry_seconds,
+        exclude=options.exclude,
     )
     if discovered.files:
         _refuse_cache(options, f"{discovered.files[0].location} could change without getting a new name; convert it")
-    return _open_parquet(discovered, options) if discovered.is_parquet else open_records(discovered, options)
+    if discovered.table_format == IPC:
+        return _open_ipc(discovered, options)
+    return _open_parquet(discovered, options) if discovered.table_format else open_records(discovered, options)
 
 
 def open_records(discovered: Discovered, options: LoadOptions) -> RecordSource:
@@ -104,6 +115,24 @@ def _open_parquet(discovered: Discovered, options: LoadOptions) -> Source:
     if not selected:
         parquet_files = replace(parquet_files, footers=[])
     source = ParquetSource(parquet_files, plan, options.declared_profile(schema, plan), options.scan)
+    if options.spec is not None:
+        warn_if_not_pinned(options.spec, source.rows)
+    return source
+
+
+def _open_ipc(discovered: Discovered, options: LoadOptions) -> Source:
+    files = [file for file in discovered.files if file.size or file.named]
+    keys = partitions.infer([file.partition for file in files])
+    selected = _filter_files(files, keys, options.where)
+    columns = options.spec.schema.names if options.columns is None and options.spec else options.columns
+    # If `where` selects no file, the source has no rows, and its schema comes from the first file.
+    ipc_files = index_files(selected or files[:1], keys, columns)
+    if not selected:
+        ipc_files = replace(ipc_files, files=[], blocks=[])
+    plan = make_plan(ipc_files.schema if options.spec is None else options.spec.view(columns).schema)
+    shaped = schemas.top_level(ipc_files.full_schema, [*(options.shapes or ()), *options.nullable])
+    full_schema = pa.schema([*plan.schema, *(field for field in shaped if field.name not in plan.schema.names)])
+    source = IpcSource(ipc_files, plan, options.declared_profile(full_schema, plan), options.scan)
     if options.spec is not None:
         warn_if_not_pinned(options.spec, source.rows)
     return source

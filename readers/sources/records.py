@@ -14,6 +14,7 @@ import pyarrow as pa
 from readers.sources.base import Rows, merge_adjacent_spans, warn_if_not_pinned
 from readers.storage import partitions
 from readers.storage.cache import Cache
+from readers.storage.files import OpenedFile
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
 from readers.tfrecord.blocks import Block, BlockReader, NumberedRecords, Span, placeholder_records
 from readers.tfrecord.index import Index
@@ -164,6 +165,16 @@ class RecordSource:
         damage = DamagePolicy(self.damage.skip)  # The rows get other numbers.
         files = [self.shards[i] for i in chosen]
         return RecordSource(files, self.stored, spec, damage, strict=self.strict, cache=self.cache)
+
+    def split_by_file(self) -> Iterator[tuple[OpenedFile, "RecordSource"]]:
+        """Yields each file, with a source that has only its rows and knows nothing about the other files."""
+        stored = replace(self.stored, shards=(), rows=None, appends=())
+        spec = replace(self.spec, shards=(), rows=None, appends=())
+        for shard, index in zip(self.shards, self._find_indexes(range(len(self.shards))), strict=True):
+            source = RecordSource([shard], stored, spec, self.damage, strict=self.strict, cache=self.cache)
+            source._indexes = {0: index}
+            stamp = index.stamp if index.stamp and shard.rows is None else Stamp(shard.size)
+            yield OpenedFile(shard.location, (), stamp, index.digest), source
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         # A compressed block can be read only from its start, so consecutive spans of one block are read as one.

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from readers import threads
 from readers.storage.locations import Location, MissingFileError
+from readers.storage.partitions import PartitionValues
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
 from seqcodecs import Error
 
@@ -21,6 +22,16 @@ T = TypeVar("T")
 
 _SEQUENTIAL_RANGE_BYTES = 2 << 20
 _SEQUENTIAL_AHEAD_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class OpenedFile:
+    """A data file as it was when it was opened."""
+
+    location: Location
+    partition: PartitionValues
+    stamp: Stamp
+    digest: bytes  # Covers what was read to open it.
 
 
 class ByteRange(NamedTuple):

@@ -16,6 +16,10 @@ from seqcodecs import Error
 
 # For each table format, a pattern for the path of its log.
 _TABLE_FORMATS = {"Delta": r"_delta_log", "Hudi": r"\.hoodie", "Iceberg": r"metadata/[^/]*\.metadata\.json(\.gz)?"}
+_REMEDIES = {
+    name: f"Pass the stream of the library {library} to seqrecords.to_records: see {name} in docs/inputs.md. "
+    for name, library in [("Delta", "deltalake"), ("Iceberg", "pyiceberg")]
+}
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -164,6 +168,6 @@ def _refuse_table_formats(root: Location, entries: dict[str, fs.FileInfo], *, is
                 table = folder / match["table"].removesuffix("/") if match["table"] else folder
                 raise Error(
                     f"{table} is a table in {format_name} format, not a plain folder"
-                    " of Parquet: its files may hold rows that were deleted. Read it with Spark and use"
-                    " pipelines.spark.write, or name its current files one by one"
+                    f" of Parquet: its files may hold rows that were deleted. {_REMEDIES.get(format_name, '')}"
+                    "Spark can read it for pipelines.spark.write, or you can name its current files one by one"
                 )

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from seqcodecs import Error
 from seqcodecs.columns import Array
+from seqcodecs.plan import Plan, Type
 from seqcodecs.schema import arrow_types
 
 PartitionValues = tuple[tuple[str, str | None], ...]
@@ -52,6 +53,20 @@ def infer(partitions: Sequence[PartitionValues]) -> pa.Schema:
 def cast_values(texts: Sequence[str | None], type_: pa.DataType) -> pa.Array:
     type_ = arrow_types.plain(type_)
     return pa.nulls(len(texts)) if type_ == pa.null() else pa.array(texts, pa.string()).cast(type_)
+
+
+def add_columns(batch: pa.RecordBatch, partition: PartitionValues, plan: Plan) -> pa.RecordBatch:
+    """Adds a file's partition keys as columns. A column in the file takes precedence over a key of its name."""
+    for key, text in partition:
+        node = plan.by_name.get(key, [None])[0]
+        # Only a top-level column that is neither a list nor a struct can be a partition key.
+        if node and node.parent < 0 and node.type > Type.STRUCT and key not in batch.schema.names:
+            try:
+                value = cast_values([text], node.arrow)[0]
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                raise Error(f"its folder gives {key} the value {text!r}, and the column is {node.arrow}") from None
+            batch = batch.append_column(key, pa.repeat(value, batch.num_rows))
+    return batch
 
 
 def typed_values(partitions: Iterable[PartitionValues], keys: Sequence[pa.Field]) -> list[dict[str, object]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from readers.udf.frames import as_table, is_instance
 from readers.udf.pandas import PandasRoundTrip
 from readers.udf.to_arrow import CONVERSION_ERRORS, to_arrow
 from seqcodecs import Error
@@ -31,10 +32,8 @@ class Function:
     def __call__(self, table: pa.Table, *arguments: Any) -> pa.Table:
         round_trip = PandasRoundTrip(table) if self.format == "pandas" else None
         result = self.call(round_trip.to_dataframe() if round_trip else table, *arguments)
-        if isinstance(result, pa.Table):
-            return result
-        if isinstance(result, pa.RecordBatch):
-            return pa.Table.from_batches([result])
+        if isinstance(result, pa.Table | pa.RecordBatch) or is_instance(result, "polars", "DataFrame"):
+            return as_table(result)
         if not isinstance(result, Mapping) and not (hasattr(result, "iloc") and result.ndim == 2):
             raise Error(f"{self} must return a Table, a DataFrame or a dict of arrays, not {type(result).__name__}")
         input_types = dict(zip(table.column_names, table.schema.types, strict=True))

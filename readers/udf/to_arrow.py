@@ -21,6 +21,13 @@ def to_arrow(values: Any, hint: pa.DataType | None = None, nan_is_null: Any = Fa
     """
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
+    if hasattr(values, "to_arrow"):  # Such as a polars Series, whose nulls NumPy would turn into NaNs.
+        return to_arrow(values.to_arrow())
+    if hasattr(values, "nested_row_splits"):  # A Ragged or a tf.RaggedTensor.
+        array = to_arrow(values.flat_values)
+        for splits in reversed(values.nested_row_splits):
+            array = pa.ListArray.from_arrays(pa.array(np.asarray(splits), pa.int32()), array)
+        return array
     null_mask = None
     if hasattr(values, "iloc") and values.ndim == 1:
         if not isinstance(values.dtype, np.dtype) or values.dtype.kind in "mM":

@@ -4,6 +4,7 @@ import uuid
 from urllib.parse import quote
 
 import pytest
+from pyarrow import feather
 
 from seqcodecs import Error
 from tests.helpers.converting import convert, ids, parquet, rows, tree
@@ -59,6 +60,18 @@ def test_the_same_input_gives_the_same_folder(engine, location, source, options,
     convert(source, tmp_path / "expected", workers=1, **options)
     convert(source, location("found"), engine=engine, **options)
     assert tree(location("found")) == tree(tmp_path / "expected")
+
+
+@pytest.mark.parametrize("kind", ["records", "ipc"])
+def test_records_and_arrow_files_give_the_same_folder_as_their_table(engine, kind, tmp_path):
+    table = rows(0, 60)
+    if kind == "records":
+        convert(table, tmp_path / "in", shards=2, compression="gzip")
+    else:
+        feather.write_feather(table, tmp_path / "in", chunksize=7)
+    convert(table, tmp_path / "expected", shards=3)
+    convert(tmp_path / "in", tmp_path / "found", engine=engine, shards=3)
+    assert tree(tmp_path / "found") == tree(tmp_path / "expected")
 
 
 def test_a_failure_keeps_the_old_data_and_the_next_run_keeps_the_finished_shards(

@@ -104,6 +104,15 @@ def may_refer_to(name: str, column: str) -> bool:
     return f"{name}.".startswith(f"{column}.")
 
 
+def top_level(schema: pa.Schema, names: Sequence[str] | None) -> pa.Schema:
+    """Returns the whole columns that `names` may refer to. Without names, returns all but an unnamed index."""
+    if names is None:
+        return without_index(schema)
+    # A name can contain dots, so "a.b" may be the column "a.b" or a field of the column "a".
+    prefixes = {name[:i] for name in names for i, character in enumerate(f"{name}.") if character == "."}
+    return pa.schema([field for field in schema if field.name in prefixes])
+
+
 def select(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
     """Returns the named columns, in the order of `names`. A name such as `events.kind` keeps only that field."""
     if not names:
@@ -150,6 +159,22 @@ def _prune(field: pa.Field, name: str, selected_names: set[str]) -> pa.Field | N
 def unify(first: pa.Schema, second: pa.Schema) -> pa.Schema:
     """Returns the narrowest schema that holds the values of both. Fields are matched by name, at any depth."""
     return first if first.equals(second) else pa.schema(_unify_fields(list(first), list(second), ""))
+
+
+def unify_all(distinct: Sequence[tuple[pa.Schema, object]]) -> pa.Schema:
+    """Unifies the schemas of files, each given with its file. An error names two that conflict, if there are two."""
+    unified, _ = distinct[0]
+    for index, (schema, file) in enumerate(distinct):
+        try:
+            unified = unify(unified, schema)
+        except TypeConflictError as conflict:
+            for earlier_schema, earlier_file in distinct[:index]:
+                try:
+                    unify(earlier_schema, schema)
+                except TypeConflictError as pair_conflict:
+                    raise pair_conflict.with_sources(str(earlier_file), str(file)) from None
+            raise conflict.with_sources("the files before", str(file)) from None
+    return unified
 
 
 def _unify_fields(first: list[pa.Field], second: list[pa.Field], prefix: str) -> list[pa.Field]:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 
-from readers.sources.discovery import discover
+from readers.sources.discovery import PARQUET, discover
 from readers.storage import partitions
 from readers.tfrecord.infer import infer_spec
 from readers.tfrecord.shards import DamagePolicy, ShardFile
@@ -101,8 +101,9 @@ def _find_files(spark_options: Mapping[str, str]) -> tuple[list[InputFile], Spec
     """Returns the files to read, and their spec if they belong to converted datasets."""
     check_option_names(spark_options, "reading")
     found = discover(parse_paths(spark_options))
-    if found.is_parquet:
-        raise Error(f"{found.files[0].location} is Parquet, not TFRecord; use spark.read.parquet")
+    if found.table_format:
+        remedy = "use spark.read.parquet" if found.table_format == PARQUET else "convert it first"
+        raise Error(f"{found.files[0].location} is {found.table_format}, not TFRecord; {remedy}")
     if not found.datasets:
         return [InputFile(ShardFile(file.location, file.size), file.partition) for file in found.files], None
     files = [

@@ -56,7 +56,7 @@ def reported_offset(found, source):
     places = (
         r", byte (\d+)(?: \+ \d+ after decompression)?: the ",
         r" is cut short: it ends at byte (\d+),",
-        r" is neither Parquet nor TFRecord, or is damaged at byte (0)$",
+        r" is neither Parquet nor TFRecord nor Arrow IPC, or is damaged at byte (0)$",
     )
     matches = (re.match(re.escape(str(source)) + place, str(found)) for place in places)
     return next((int(match[1]) for match in matches if match), None)

@@ -1,0 +1,1 @@
+"""Arrow IPC files, in the file format and in the stream format."""

@@ -1,0 +1,283 @@
+"""Frames, Arrow streams, datasets and iterables as the source of a conversion."""
+
+import threading
+from itertools import pairwise
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import readers
+from pipelines.tasks import stream
+from seqcodecs import Error
+from seqcodecs.errors import UsageError
+from seqcodecs.wire import batches
+from tests.helpers.converting import convert, files, history, ids, parquet, rows, tree
+
+TABLE = rows(0, 60)
+
+
+def pieces(table, size=7):
+    return (table[start : start + size] for start in range(0, len(table), size))
+
+
+@pytest.fixture
+def tiny_batches(monkeypatch):
+    """Only the first item gives the schema, and each item is encoded by itself."""
+    monkeypatch.setattr(stream, "_HEAD_ITEMS", 1)
+    monkeypatch.setattr(batches, "_MAX_GROUP_BATCHES", 1)
+
+
+class OnlyAStream:
+    def __arrow_c_stream__(self, requested_schema=None):
+        return TABLE.__arrow_c_stream__(requested_schema)
+
+
+SOURCES = {
+    "pandas": lambda path: TABLE.to_pandas()[::-1][::-1],
+    "polars": lambda path: pl.from_arrow(TABLE),
+    "lazy polars": pl.scan_parquet,
+    "dict": lambda path: TABLE.to_pydict(),
+    "duckdb": lambda path: duckdb.connect().read_parquet(path),
+    "dataset": ds.dataset,
+    "scanner": lambda path: ds.dataset(path).scanner(),
+    "reader": lambda path: TABLE.to_reader(7),
+    "protocol": lambda path: OnlyAStream(),
+    "Dataset": readers.load,
+    "list of batches": lambda path: TABLE.to_batches(7),
+    "tables": lambda path: pieces(TABLE),
+    "dicts": lambda path: (piece.to_pydict() for piece in pieces(TABLE, 1)),
+    "frames": lambda path: map(pl.from_arrow, pieces(TABLE)),
+    "Batches": lambda path: ({**batch, "day": batch["day"].astype(str)} for batch in readers.load(path).batches(7)),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_every_kind_of_source_gives_the_rows(kind, tmp_path):
+    convert(SOURCES[kind](parquet(tmp_path / "in.parquet", TABLE)), tmp_path / "out")
+    assert readers.load(tmp_path / "out").to_arrow().to_pylist() == TABLE.to_pylist()
+
+
+def test_a_pandas_index_is_a_column_only_if_it_has_a_name(tmp_path):
+    frame = pd.DataFrame({0: [1.5, 2.5, 3.5]})
+    assert convert(frame.iloc[[2, 0, 1]], tmp_path / "a").schema.names == ["0"]
+    convert(frame.rename_axis("id"), tmp_path / "b")
+    assert ids(tmp_path / "b") == [0, 1, 2]
+
+
+@settings(max_examples=12)
+@given(
+    cuts=st.lists(st.integers(0, 60), max_size=8),
+    workers=st.integers(1, 4),
+    options=st.sampled_from(
+        [
+            {"shard_size": 700, "compression": "gzip"},
+            {"shards": 7},
+            {"partition_by": "day", "split": {"train": 0.5, "eval": 0.5}, "split_by": "id", "shard_size": 900},
+            {"columns": ["frames", "id"], "transform": lambda table: table.filter(pc.field("id") > 20)},
+        ]
+    ),
+)
+def test_neither_the_batches_nor_the_workers_change_the_bytes(cuts, workers, options, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("streams")
+    edges = [0, *sorted(cuts), 60]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batches, "_MAX_GROUP_BATCHES", 1)
+        convert([TABLE[a:b] for a, b in pairwise(edges)], folder / "a", workers=workers, **options)
+    convert(TABLE, folder / "b", **options)
+    assert tree(folder / "a") == tree(folder / "b")
+
+
+def test_every_mode(tmp_path):
+    steps = [
+        ("error", rows(0, 4), [0, 1, 2, 3]),
+        ("ignore", rows(50, 52), [0, 1, 2, 3]),
+        ("append", rows(4, 6, days=["b", "c"]), [0, 1, 2, 3, 4, 5]),
+        ("overwrite-partitions", rows(6, 8, days=["b"]), [0, 2, 5, 6, 7]),
+        ("overwrite", rows(8, 10, days=["d"]), [8, 9]),
+    ]
+    for mode, table, expected in steps:
+        convert(pieces(table, 1), tmp_path, mode=mode, partition_by="day", shards=1 if mode == "append" else None)
+        assert sorted(ids(tmp_path)) == expected
+    assert not any("_work" in path for path in files(tmp_path))
+    with pytest.raises(Error, match="already holds a dataset"):
+        convert(pieces(TABLE), tmp_path)
+
+
+@pytest.mark.parametrize("options", [{"shards": 2}, {"shard_size": 3000}], ids=str)
+def test_every_store_takes_a_stream(options, remote_store, tiny_batches):
+    assert len(convert(pieces(TABLE), remote_store, **options).shards) > 1
+    assert ids(remote_store) == list(range(60))
+
+
+@pytest.mark.parametrize("widened", [False, True])
+def test_the_same_rows_from_memory_or_a_stream_are_a_repeat(widened, tmp_path):
+    narrow = pa.table({"id": [1, 2, 3], "x": pa.array([0.1, 0.2, 0.3], pa.float32())})
+    convert(narrow, tmp_path, mode="append")
+    convert([{"id": [4], "x": np.array([0.1], float if widened else "f4")}], tmp_path, mode="append", widen=True)
+    before = tree(tmp_path)
+    with pytest.warns(UserWarning, match="already appended"):
+        convert(pieces(narrow, 2), tmp_path, mode="append")
+    assert tree(tmp_path) == before
+    convert(pieces(narrow[:2], 1), tmp_path, mode="append")
+    assert ids(tmp_path) == [1, 2, 3, 4, 1, 2]
+    assert "a stream" in str(history(tmp_path))
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+@pytest.mark.parametrize("failure", [KeyError("mine"), OSError("mine"), KeyboardInterrupt("mine")], ids=repr)
+def test_if_the_source_raises_the_old_data_stays(failure, shards, tmp_path, tiny_batches):
+    def failing():
+        yield from pieces(TABLE)
+        raise failure
+
+    convert(rows(100, 103), tmp_path / "old")
+    before = tree(tmp_path / "old")
+    for name in ("old", "new"):
+        with pytest.raises(type(failure)) as raised:
+            convert(failing(), tmp_path / name, mode="overwrite", shards=shards, shard_size=None if shards else 300)
+        assert raised.value is failure
+    assert tree(tmp_path / "old") == before
+    assert not (tmp_path / "new").exists()
+
+
+def test_an_error_names_the_first_wrong_row_and_stops_reading(tmp_path, tiny_batches):
+    items = iter([{"x": [[1.0] * (1 if row < 5 else 2)]} for row in range(100)])
+    with pytest.raises(Error, match="the stream, row 5, column x: a list has 2 elements"):
+        convert(items, tmp_path / "out", shape={"x": (1,)}, workers=3)
+    assert len(list(items)) > 50
+    assert not (tmp_path / "out").exists()
+
+
+def test_later_nulls_lengths_and_narrower_types_are_taken(tmp_path, tiny_batches):
+    later = [{"n": np.array([2], "i1"), "x": [[1.0]]}, {"n": np.array([]), "x": []}, {"x": [None]}, {"n": [None]}]
+    convert([{"n": [1], "x": [[1.0, 2.0]]}, *later], tmp_path)
+    assert readers.load(tmp_path).to_arrow().to_pydict() == {"n": [1, 2, None, None], "x": [[1, 2], [1], None, None]}
+
+
+def test_the_first_items_give_the_schema_together(tmp_path):
+    items = [{"n": np.array([])}, {"n": np.array([1], "i1"), "s": [None]}, {"n": [2**40], "s": ["a"], "new": [True]}]
+    assert convert(items, tmp_path).schema == pa.schema({"n": pa.int64(), "s": pa.string(), "new": pa.bool_()})
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "message"),
+    [
+        ([1], {"x": [1.5]}, r"two types(.|\n)*its batch from row 1"),
+        ([1], {"x": pa.array([1], pa.timestamp("s"))}, "two types"),
+        (np.ones(1, "f4"), {"x": [0.1]}, "row 1: .* x as double, which float would round"),
+        (np.ones(1, "i1"), {"x": [300]}, "rows 1 to 1: .*300.* types="),
+        ([None], {"x": ["a"]}, "rows 1 to 1: .* types="),
+        ([1], {"x": [1], "y": [2]}, "row 1: .* a column y"),
+        ([{"a": 1}], {"x": [{"a": 1, "b": 2}]}, "row 1: .* a field x.b"),
+        ([1], {"x": 1}, "row 1: .* one value for each row"),
+        ([1], {"x": [1], "y": [1, 2]}, "row 1: .* different lengths"),
+        ([1], (1, 2), "row 1: .* not tuple"),
+    ],
+)
+def test_a_later_batch_never_loses_a_value(first, later, message, tmp_path, tiny_batches):
+    with pytest.raises(Error, match=message):
+        convert(iter([{"x": first}, later]), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_columns_that_are_not_selected_may_change(tmp_path, tiny_batches):
+    convert([{"id": [1], "x": [1]}, {"id": [2], "x": ["a"], "y": [3]}], tmp_path, columns="id")
+    assert ids(tmp_path) == [1, 2]
+
+
+@pytest.mark.parametrize("wrap", [dict, pa.table])
+def test_a_generator_may_fill_one_array_again_and_again(wrap, tmp_path):
+    def reusing():
+        buffer = np.zeros(2, np.int64)
+        for value in range(3):
+            buffer[:] = value
+            yield wrap({"id": buffer})
+
+    convert(reusing(), tmp_path)
+    assert ids(tmp_path) == [0, 0, 1, 1, 2, 2]
+
+
+def test_the_caller_reads_a_bounded_way_ahead_of_all_workers(tmp_path, tiny_batches):
+    all_workers = threading.Barrier(3, timeout=30)
+    done = []
+
+    def meet(table):
+        if threading.current_thread() is not threading.main_thread():
+            all_workers.wait()
+            done.append(len(table))
+        return table
+
+    def generate():
+        for row in range(30):
+            assert threading.current_thread() is threading.main_thread()
+            assert row - len(done) <= 4
+            yield {"id": [row]}
+
+    convert(generate(), tmp_path, workers=3, transform=meet)
+    assert ids(tmp_path) == list(range(30))
+
+
+def test_memory_does_not_grow_with_the_stream(tmp_path, tiny_batches):
+    before = pa.total_allocated_bytes()
+
+    def generate():
+        for _ in range(40):
+            assert pa.total_allocated_bytes() - before < 8 * 100_000
+            yield {"x": [bytes(100_000)]}
+
+    assert convert(generate(), tmp_path, workers=2).rows == 40
+
+
+def test_a_dataset_may_replace_the_records_that_it_reads(tmp_path):
+    convert(TABLE, tmp_path, shards=3)
+    data = readers.load(tmp_path).filter(pc.field("id") < 9).shuffle(0)
+    expected = data.to_arrow()
+    convert(data, tmp_path, mode="overwrite")
+    assert readers.load(tmp_path).to_arrow() == expected
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_categories_keep_their_order(shards, tmp_path):
+    sizes = pa.DictionaryArray.from_arrays(pa.array([2, 0, 1], pa.int8()), ["s", "m", "l"], ordered=True)
+    convert(pieces(pa.table({"size": sizes}), 1), tmp_path, shards=shards)
+    assert readers.load(tmp_path).to_arrow()["size"].combine_chunks() == sizes
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_a_stream_without_rows_gives_an_empty_dataset(shards, tmp_path):
+    with pytest.warns(UserWarning, match="empty dataset"):
+        assert convert(TABLE[:0].to_reader(), tmp_path, shards=shards).schema == TABLE.schema
+
+
+@pytest.mark.parametrize("engine", ["spark", "beam"])
+def test_a_cluster_refuses_a_stream_before_reading_it(engine, tmp_path):
+    items = pieces(TABLE, 30)
+    with pytest.raises(UsageError, match=f"the engine {engine} cannot"):
+        convert(items, tmp_path, engine=engine)
+    assert len(list(items)) == 2
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (iter([]), "is empty, so it has no schema"),
+        (iter([Path("a.parquet")]), "pass paths in a list"),
+        (pa.chunked_array([[1]]), "does not give a stream of tables"),
+        (pd.DataFrame({"x": [1, "a"]}), "Arrow cannot hold this DataFrame.*column x"),
+        (pl.DataFrame({"x": pl.Series([object()], dtype=pl.Object)}), "column x has Python objects"),
+        (7, "not int"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_what_is_no_table_is_refused(source, message, tmp_path):
+    with pytest.raises(Error, match=message):
+        convert(source, tmp_path / "out")
