@@ -17,7 +17,7 @@ from seqcodecs.errors import RowError, UsageError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import make_plan
 from seqcodecs.schema import schemas
-from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
+from seqcodecs.wire.encoder import split_by_size
 
 from ..job.options import Options
 from .inputs import select_schema
@@ -48,10 +48,10 @@ class Stream:
     stored_spec = None
 
     def sample(self) -> Iterator[pa.RecordBatch]:
-        return self._conform(list(self._head))
+        return (piece for batch in self._conform(list(self._head)) for piece in split_by_size(batch))
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """Yields all rows, in batches of bounded size that have the schema. It can be called only once."""
+        """Yields all rows, in batches of any size that have the schema. It can be called only once."""
         yield from self._conform(self._head.popleft() for _ in range(len(self._head)))
         yield from self._conform(self._rest)
 
@@ -59,6 +59,9 @@ class Stream:
         plan = make_plan(self.schema)
         checked = self.schema
         for table, first_row in items:
+            if table.schema.equals(self.schema):
+                yield from table.to_batches()
+                continue
             if table.num_rows and not table.schema.equals(checked):
                 self._check_schema(table.schema, first_row)
                 checked = table.schema
@@ -169,7 +172,7 @@ def _read_head(items: Iterator[_Item]) -> deque[_Item]:
     for item in items:
         if item.table.num_rows or not head:
             head.append(item)
-        size += sum(map(estimate_record_bytes, item.table.to_batches()))
+        size += item.table.get_total_buffer_size()
         if size >= _HEAD_BYTES or len(head) == _HEAD_ITEMS:
             break
     return head

@@ -14,7 +14,7 @@ from readers.storage.listing import File
 from readers.storage.locations import locate
 from readers.storage.upload import temporary_spool
 from readers.threads import Scope, check_cancelled, cpu_count, wait_for_any
-from seqcodecs.wire.batches import group_small, join_group
+from seqcodecs.wire.batches import group_by_bytes, join_group
 from seqcodecs.wire.encoder import Encoded
 
 from ..job.job import Job, Receipt, sum_receipts
@@ -44,7 +44,7 @@ def write_stream(job: Job, stream: Stream, on_rows: Callable[[int], object]) -> 
 
     try:
         first_row = 0
-        for group in group_small(stream.batches()):
+        for group in group_by_bytes(stream.batches()):
             wait_until_fewer_than(threads)
             previous_turn, last_turn = last_turn, Future()
             running.add(scope.submit(partial(_write_group, job, shards, group, first_row, previous_turn, last_turn)))
@@ -98,7 +98,7 @@ def spool_stream(job: Job, stream: Stream) -> Iterator[Input]:
         with location.translate_errors("write"):
             writer = pa.ipc.new_stream(spool, stream.schema)
         with writer:
-            for group in group_small(stream.batches()):
+            for group in group_by_bytes(stream.batches()):
                 with location.translate_errors("write"):
                     for batch in join_group(group):
                         writer.write(batch)

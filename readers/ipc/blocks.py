@@ -15,8 +15,8 @@ from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError
 from seqcodecs.plan import Plan
-from seqcodecs.wire.batches import group_small, join_group
-from seqcodecs.wire.encoder import BATCH_BYTES, split_by_size
+from seqcodecs.wire.batches import group_by_bytes, join_group
+from seqcodecs.wire.encoder import BATCH_BYTES
 
 
 @contextmanager
@@ -67,7 +67,7 @@ class BlockRange:
         """Yields the rows in batches of bounded size that have the plan's schema."""
         location = self.file.location
         first_row = self.first_row + self.start
-        groups = group_small(chain.from_iterable(map(split_by_size, self._read_batches(plan))))
+        groups = group_by_bytes(self._read_batches(plan))
         for batch in chain.from_iterable(map(join_group, groups)):
             try:
                 yield cast_batch(partitions.add_columns(batch, self.file.partition, plan), plan)
