@@ -72,7 +72,7 @@ def to_records(
                 input_.schema,
                 parsed_options,
                 sources=input_.sources,
-                sample=input_.sample(),
+                sample=input_.sample(parsed_options.types),
                 files=input_.files,
                 input_spec=input_.stored_spec,
             )

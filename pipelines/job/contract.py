@@ -14,6 +14,7 @@ from seqcodecs.merge import merge_specs, require_readable
 from seqcodecs.plan import Layout, Node, Plan, Type, make_plan
 from seqcodecs.profile import Profile, check, declare, is_ordered
 from seqcodecs.schema import arrow_types, schemas
+from seqcodecs.schema.folding import fold_schema
 
 from .options import Options
 
@@ -26,6 +27,8 @@ class Contract:
     declared: Profile  # What --shape and --nullable declare.
     existing: Profile  # The profile of the stored rows and of the --like dataset.
     frozen_dataset: str | None  # The name of the dataset whose spec may not change, if there is one.
+    # Set if --shape folds a list, and a reference gives the types, which may not say how. Rows are cast to it first.
+    folded_plan: Plan | None = None
 
     def check(self, columns: Columns) -> None:
         """Raises an error if the rows of a batch break the contract."""
@@ -84,10 +87,19 @@ def make_contract(
     layout = _choose_layout(options, reference, reference_name)
     doubles = _choose_doubles(options, reference, reference_name)
 
-    schema = schemas.narrow(schema) if doubles == "float32" else schemas.normalize(schema)
+    flat_schema = schemas.normalize(schema)
+    schema = fold_schema(flat_schema, options.shape)
+    folded_plan = make_plan(schema) if reference and not schema.equals(flat_schema) else None
+    schema = schemas.narrow(schema) if doubles == "float32" else schema
     input_columns = schema.names
     if reference:
-        schema = _fit_schema(make_plan(schema, layout), reference.plan, reference_name, options.widen)
+        schema = _fit_schema(
+            make_plan(schema, layout),
+            reference.plan,
+            reference_name,
+            options.widen,
+            transformed=options.transform is not None,
+        )
     plan = make_plan(schema, layout)
     for column in layout.sequence:
         _require_plain_list(plan, column)
@@ -95,7 +107,9 @@ def make_contract(
     declared = declare(plan, options.shape, options.nullable)
     existing = _existing_profile(reference, stored, plan, declared) if reference else Profile()
     if inherited:
-        existing.merge(inherited.profile)
+        reshaped = {node.name for name in options.shape for node in plan.nodes_named(name)}
+        existing.lengths = {id_: length for id_, length in inherited.profile.lengths.items() if id_[0] not in reshaped}
+        existing.nulls = {id_ for id_ in inherited.profile.nulls if id_[0] not in reshaped}
     profile = existing.finalized(plan, declared)
     if not options.widen:
         for name, other in references.items():
@@ -108,7 +122,7 @@ def make_contract(
     for folder, stored_spec in stored.items():
         _require_same_keys([*options.split_by, *spec.partition_by], input_columns, stored_spec.plan, plan, folder)
     frozen_dataset = reference_name if reference and not options.widen else None
-    return Contract(spec, declared, existing, frozen_dataset)
+    return Contract(spec, declared, existing, frozen_dataset, folded_plan)
 
 
 def _inherit_options(options: Options, spec: Spec, schema: pa.Schema) -> Options:
@@ -129,7 +143,7 @@ def _choose_layout(options: Options, reference: Spec | None, reference_name: str
     example = default.example if options.record is None else options.record == "example"
     sequence = default.sequence if options.sequence is None else tuple(sorted(options.sequence))
     layout = Layout(example, sequence)
-    if reference and layout != replace(default, foreign=False):
+    if reference and layout != replace(default, foreign=False, placements=()):
         raise Error(
             f"--record or --sequence differs from how {reference_name} was written; leave both out to follow it"
         )
@@ -147,12 +161,13 @@ def _choose_doubles(options: Options, reference: Spec | None, reference_name: st
     return doubles
 
 
-def _fit_schema(input_plan: Plan, reference: Plan, reference_name: str, widen: bool) -> pa.Schema:
+def _fit_schema(input_plan: Plan, reference: Plan, reference_name: str, widen: bool, *, transformed: bool) -> pa.Schema:
     """Returns the schema to write. Narrower types fit the reference, and any other difference needs --widen."""
     try:
         unified = make_plan(schemas.unify(reference.schema, input_plan.schema), reference.layout)
     except schemas.TypeConflictError as conflict:
-        raise conflict.with_sources(reference_name, "the input") from None
+        can_cast = not transformed and not conflict.first.num_fields and not conflict.second.num_fields
+        raise conflict.with_sources(reference_name, "the input", [conflict.first] if can_cast else ()) from None
     if widen:
         return unified.schema
 

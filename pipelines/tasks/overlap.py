@@ -28,6 +28,8 @@ def is_in_place(sources: list[Location], output: Location, options: Options) -> 
         return False
     if options.mode != "overwrite":
         raise Error(f"the output {output} is also the input; choose another folder, or --mode overwrite to replace it")
+    if options.input_split is not None:
+        raise Error(f"the output {output} holds the input, and its other splits would be lost; choose another folder")
     if splits != [""] and not options.split:
         raise Error(
             f"the output {output} is also the input, and its splits {', '.join(splits)} would be merged; give --split"

@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
 
 from readers.batching.chain import Chain
+from readers.batching.order import Slice
 from readers.sources.records import RecordSource
 from readers.storage.files import OpenedFile
 from seqcodecs.arrow.rebuild import cast_batch
@@ -38,26 +38,19 @@ class RecordRange:
 
     @staticmethod
     def read(ranges: Sequence["RecordRange"], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
-        # Ranges of one file are read in one scan, because a compressed block can be read only from its start.
-        for file, file_ranges in groupby(ranges, lambda record_range: record_range.file):
-            first, *others = file_ranges
-            source = first.source
-            chain = Chain(source)
-            for work_item in source.scan(np.concatenate([each._spans() for each in (first, *others)])):
-                rows = work_item()
-                with chain.locate_errors(rows):
-                    table = source.table(rows)
-                first_row = int(rows.numbers[0])
+        # Adjacent ranges are read together, because a compressed block can be read only from its start.
+        merged: list[RecordRange] = []
+        for current in ranges:
+            if merged and (merged[-1].source, merged[-1].stop) == (current.source, current.start):
+                merged[-1] = replace(merged[-1], stop=current.stop)
+            else:
+                merged.append(current)
+        for current in merged:
+            first_row = current.start
+            for table in Chain(current.source).then(Slice(current.start, current.stop)).tables():
                 for batch in split_by_size(table):
-                    yield cast_batch(batch, plan), str(file.location), first_row
+                    yield cast_batch(batch, plan), str(current.file.location), first_row
                     first_row += len(batch)
-
-    def _spans(self) -> np.ndarray:
-        offsets = offsets_of(self.source.block_rows)
-        blocks = np.arange(np.searchsorted(offsets, self.start, "right") - 1, np.searchsorted(offsets, self.stop))
-        starts = np.maximum(self.start, offsets[blocks]) - offsets[blocks]
-        stops = np.minimum(self.stop, offsets[blocks + 1]) - offsets[blocks]
-        return np.column_stack([blocks, starts, stops])
 
 
 def list_record_ranges(source: RecordSource) -> tuple[list[OpenedFile], list[tuple[RecordRange, int]]]:

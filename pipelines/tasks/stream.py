@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from readers.dataset import Dataset
+from readers.sources.discovery import split_needs_folder
 from readers.udf.frames import as_table, is_frame, is_instance
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
@@ -17,6 +18,7 @@ from seqcodecs.errors import RowError, UsageError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import make_plan
 from seqcodecs.schema import schemas
+from seqcodecs.schema.leaf_types import LeafTypes, with_types
 from seqcodecs.wire.encoder import split_by_size
 
 from ..job.options import Options
@@ -47,16 +49,16 @@ class Stream:
     files = None
     stored_spec = None
 
-    def sample(self) -> Iterator[pa.RecordBatch]:
-        return (piece for batch in self._conform(list(self._head)) for piece in split_by_size(batch))
+    def sample(self, types: LeafTypes) -> Iterator[pa.RecordBatch]:
+        return (piece for batch in self._conform(list(self._head), types) for piece in split_by_size(batch))
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """Yields all rows, in batches of any size that have the schema. It can be called only once."""
-        yield from self._conform(self._head.popleft() for _ in range(len(self._head)))
-        yield from self._conform(self._rest)
+        yield from self._conform((self._head.popleft() for _ in range(len(self._head))), self._options.types)
+        yield from self._conform(self._rest, self._options.types)
 
-    def _conform(self, items: Iterable[_Item]) -> Iterator[pa.RecordBatch]:
-        plan = make_plan(self.schema)
+    def _conform(self, items: Iterable[_Item], types: LeafTypes) -> Iterator[pa.RecordBatch]:
+        plan = make_plan(self.schema, types=types)
         checked = self.schema
         for table, first_row in items:
             if table.schema.equals(self.schema):
@@ -78,12 +80,12 @@ class Stream:
     def _check_schema(self, item_schema: pa.Schema, first_row: int) -> None:
         """Refuses an item whose values a cast to the schema would drop, round or give another meaning."""
         schema = _item_schema(item_schema, self._options, first_row)
-        schema = select_schema(_unify(self.schema, schema, first_row), self._options)
+        schema = select_schema(_unify(self.schema, schema, self._options, first_row), self._options)
         new_column = next((f"a column {name}" for name in schema.names if name not in self.schema.names), None)
         if loss := new_column or first_loss(make_plan(schema), make_plan(self.schema)):
             raise Error(
-                f"{NAME}, row {first_row}: unlike its first rows, it has {loss}; give all batches the same columns and"
-                " types"
+                f"{NAME}, row {first_row}: unlike its first rows, it has {loss}; give all batches the same columns, and"
+                " the same types or types="
             )
 
 
@@ -109,6 +111,8 @@ def open_stream(source: Any, options: Options) -> Iterator[Stream]:
             f"a stream can be read only by this process, so the engine {options.engine} cannot convert it; leave out"
             " engine, or pass paths or a table in memory"
         )
+    if options.input_split is not None:
+        raise split_needs_folder(NAME)
     declared, values = _iterate(source)
     items = _number_items(values, must_copy=declared is None)
     try:
@@ -187,7 +191,7 @@ def _infer_schema(head: deque[_Item], options: Options) -> pa.Schema:
     schema = _item_schema(previous, options, 0)
     for table, first_row in items:
         if not table.schema.equals(previous):
-            schema = _unify(schema, _item_schema(table.schema, options, first_row), first_row)
+            schema = _unify(schema, _item_schema(table.schema, options, first_row), options, first_row)
         previous = table.schema
     if options.columns is None:
         return schema
@@ -197,13 +201,14 @@ def _infer_schema(head: deque[_Item], options: Options) -> pa.Schema:
 
 def _item_schema(schema: pa.Schema, options: Options, first_row: int) -> pa.Schema:
     try:
-        return schemas.normalize(schemas.top_level(schema, options.columns))
+        return with_types(schemas.normalize(schemas.top_level(schema, options.columns)), options.types)
     except Error as error:
         raise Error(f"{NAME}, row {first_row}: {error}") from None
 
 
-def _unify(earlier: pa.Schema, schema: pa.Schema, first_row: int) -> pa.Schema:
+def _unify(earlier: pa.Schema, schema: pa.Schema, options: Options, first_row: int) -> pa.Schema:
     try:
-        return schemas.unify(earlier, schema)
+        return schemas.unify(earlier, schema, options.types)
     except schemas.TypeConflictError as conflict:
-        raise conflict.with_sources(f"the first rows of {NAME}", f"its batch from row {first_row}") from None
+        sources = f"the first rows of {NAME}", f"its batch from row {first_row}"
+        raise conflict.with_sources(*sources, [conflict.first, conflict.second]) from None

@@ -103,4 +103,4 @@ def spool_stream(job: Job, stream: Stream) -> Iterator[Input]:
                     for batch in join_group(group):
                         writer.write(batch)
         file = File(replace(location, display_path=NAME), location.stamp().size)
-        yield replace(ipc_input(index_files([file], pa.schema([]), None), []), schema=stream.schema, files=None)
+        yield replace(ipc_input(index_files([file], pa.schema([]), None, {}), []), schema=stream.schema, files=None)

@@ -7,20 +7,23 @@ from typing import Any
 
 from readers.storage.listing import File
 from readers.storage.locations import Location
-from seqcodecs import Error
+from seqcodecs.errors import Error, UsageError
 
 _STATE = "state.json"
 _SPLITS = "dataset_dict.json"
 
 
-def select_data_files(files: Sequence[File], split: str | None = None) -> list[File]:
+def select_data_files(files: Sequence[File], split: str | None) -> tuple[list[File], bool]:
     """Returns the listed files, but of a saved dataset only those that its state names, in that order.
 
-    Such a folder may also have the files of an earlier save, and the caches of `map`.
+    Such a folder may also have the files of an earlier save, and the caches of `map`. The second result says
+    whether there was a folder of splits, of which only `split` is returned.
     """
     files = list(files)
+    has_splits = False
     for marker in [file for file in files if file.location.name == _SPLITS and not file.named]:
         if splits := _read_list(marker, "splits"):
+            has_splits = True
             folder = marker.location.parent
             chosen = folder / _choose_split(folder, [str(name) for name in splits], split)
             files = [file for file in files if not _is_in(file, folder) or _is_in(file, chosen)]
@@ -38,7 +41,7 @@ def select_data_files(files: Sequence[File], split: str | None = None) -> list[F
             first = next((index for index, file in enumerate(files) if _is_in(file, folder)), 0)
             later = [file for file in files[first:] if not _is_in(file, folder)]
             files = [*files[:first], *(inside[name] for name in names), *later]
-    return files
+    return files, has_splits
 
 
 def _is_in(file: File, folder: Location) -> bool:
@@ -56,9 +59,7 @@ def _read_list(file: File, key: str) -> list[Any] | None:
 
 def _choose_split(folder: Location, splits: list[str], split: str | None) -> str:
     if split is None and len(splits) > 1:
-        raise Error(
-            f"{folder} has the splits {', '.join(splits)}; name the folder of one, such as {folder / splits[0]}"
-        )
+        raise UsageError(f"{folder} has the splits {', '.join(splits)}; choose one with split= or --input-split")
     if split is not None and split not in splits:
-        raise Error(f"{folder} has no split {split}; it has {', '.join(splits)}")
+        raise UsageError(f"{folder} has no split {split!r}; its splits are {', '.join(splits)}")
     return split or splits[0]

@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from readers.ipc.blocks import BlockRange, translate_ipc_errors
 from readers.ipc.messages import DICTIONARY, RECORD_BATCH, Message, read_messages
+from readers.storage import partitions
 from readers.storage.files import OpenedFile
 from readers.storage.listing import File
 from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.columns import Array
-from seqcodecs.schema import schemas
+from seqcodecs.schema import leaf_types, schemas
 
 _BLOCK_BYTES = 1_000_000  # A block ends with the first batch at which it has this size in the file.
 
@@ -27,7 +28,7 @@ class IpcFiles:
     files: list[OpenedFile]
     blocks: list[BlockRange]
     schema: pa.Schema
-    full_schema: pa.Schema  # It also has the columns that were not selected.
+    all_columns: pa.Schema  # It also has the columns that were not selected.
     folder_columns: frozenset[str]  # The columns that no file stores, because key=value folders give them.
     # The blocks whose headers show the first nulls of an array, or lists of other lengths than in the blocks before.
     unusual: frozenset[BlockRange]
@@ -67,8 +68,10 @@ class _FileIndex(NamedTuple):
     unusual: list[tuple[int, _Counts]]  # The position of a block, and the counts of one of its batches.
 
 
-def index_files(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] | None) -> IpcFiles:
-    """Reads the headers in `files` and unifies their schemas. `keys` gives the types of the partition keys."""
+def index_files(
+    files: Sequence[File], keys: pa.Schema, columns: Sequence[str] | None, types: leaf_types.LeafTypes
+) -> IpcFiles:
+    """Reads the headers in `files` and unifies their schemas. The arguments are those of `read_footers`."""
     indexes = parallel_map(_index_file, files, files[0].location.max_requests)
     trackers: dict[pa.Schema, _CountTracker] = {}
     distinct: list[tuple[pa.Schema, str]] = []
@@ -77,7 +80,7 @@ def index_files(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] |
     for index in indexes:
         if index.stored not in trackers:
             trackers[index.stored] = _CountTracker()
-            distinct.append((_normalize(index, columns), str(index.file.location)))
+            distinct.append((leaf_types.with_types(_normalize(index, columns), types), str(index.file.location)))
         with translate_ipc_errors(index.file.location):
             unusual |= {index.blocks[i] for i, counts in index.unusual if trackers[index.stored].is_new(counts)}
         missing = set(keys.names) - {key for key, text in index.file.partition if text is not None}
@@ -85,19 +88,32 @@ def index_files(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] |
             null_keys |= missing
             unusual.add(index.blocks[0])
 
-    schema = schemas.unify_all(distinct)
+    schema = _unify(distinct, types)
     folder_columns = frozenset(keys.names) - set(schema.names)
     schema = pa.schema([*schema, *(key for key in keys if key.name in folder_columns)])
-    unselected = [column for column in indexes[0].stored if column.name not in schema.names]
-    full_schema = pa.schema([*schema, *unselected])
+    with translate_ipc_errors(files[0].location):
+        by_name = {column.name: column for stored in (*trackers, schema) for column in stored}
+    all_columns = pa.schema(by_name.values())
+    leaf_types.require_leaves(types, all_columns, partitions.key_names(file.location.path for file in files))
     return IpcFiles(
         files=[index.file for index in indexes],
         blocks=[block for index in indexes for block in index.blocks],
-        schema=schema if columns is None else schemas.select(full_schema, columns),
-        full_schema=full_schema,
+        schema=schema if columns is None else schemas.select(all_columns, columns),
+        all_columns=all_columns,
         folder_columns=folder_columns,
         unusual=frozenset(unusual),
     )
+
+
+def _unify(distinct: list[tuple[pa.Schema, str]], types: leaf_types.LeafTypes) -> pa.Schema:
+    unified, first_file = distinct[0]
+    for position, (schema, file) in enumerate(distinct):
+        try:
+            unified = schemas.unify(unified, schema, types)
+        except schemas.TypeConflictError as conflict:
+            earlier = first_file if position == 1 else "the files before"
+            raise conflict.with_sources(earlier, file, [conflict.first, conflict.second]) from None
+    return unified
 
 
 def _normalize(index: _FileIndex, columns: Sequence[str] | None) -> pa.Schema:

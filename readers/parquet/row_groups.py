@@ -26,7 +26,7 @@ from readers.storage.stores.client import Stamp
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError
-from seqcodecs.plan import Plan, Type
+from seqcodecs.plan import Plan
 from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes, split_by_size
 
 _INITIAL_BATCH_ROWS = 64
@@ -207,7 +207,7 @@ class RowGroupReader:
             batch = decoded[max(row_range.start - rows_decoded, 0) : row_range.stop - rows_decoded]
             rows_decoded += decoded.num_rows
             try:
-                batch = cast_batch(self._add_partition_columns(batch, row_range.file), self._plan)
+                batch = cast_batch(partitions.add_columns(batch, row_range.file.partition, self._plan), self._plan)
             except RowError as error:
                 first_row = row_range.first_row + max(rows_decoded - decoded.num_rows, row_range.start)
                 raise error.with_location(f"{location}, row {first_row + error.row}") from None
@@ -274,16 +274,3 @@ class RowGroupReader:
                 row += len(batch)
                 yield batch
                 parquet.reader.set_batch_size(self._batch_rows)
-
-    def _add_partition_columns(self, batch: pa.RecordBatch, file: ParquetFile) -> pa.RecordBatch:
-        """Adds the file's partition keys as columns. A column in the file takes precedence over a key of its name."""
-        for key, text in file.partition:
-            node = self._plan.by_name.get(key, [None])[0]
-            # Only a top-level column that is neither a list nor a struct can be a partition key.
-            if node and node.parent < 0 and node.type > Type.STRUCT and key not in batch.schema.names:
-                try:
-                    value = partitions.cast_values([text], node.arrow)[0]
-                except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-                    raise Error(f"its folder gives {key} the value {text!r}, and the column is {node.arrow}") from None
-                batch = batch.append_column(key, pa.repeat(value, batch.num_rows))
-        return batch

@@ -19,6 +19,7 @@ from readers.storage.locations import Location, locate
 from readers.storage.stores import retry
 from readers.storage.stores.client import Stamp
 from readers.storage.stores.store import open_bytes
+from readers.tfds.folder import TfdsSplit, find_split, no_such_split
 from readers.tfrecord.decompress import sniff
 from readers.threads import parallel_map
 from seqcodecs import Error, Spec
@@ -52,6 +53,8 @@ class Discovered:
     datasets: list[StoredDataset] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
     table_format: str | None = None  # PARQUET or IPC, if the files are not TFRecords.
+    tfds: TfdsSplit | None = None  # Set if `files` are the shards of a split of a TFDS folder.
+    has_splits: bool = False  # Whether `files` are one split of a folder of Hugging Face.
 
 
 def as_locations(source: Any, filesystem: Any = None, retry_seconds: float = retry.DEFAULT_SECONDS) -> list[Location]:
@@ -72,13 +75,52 @@ def discover(
     *,
     allow_missing_spec: bool = False,
     retry_seconds: float = retry.DEFAULT_SECONDS,
+    split: str | None = None,
     exclude: Callable[[Location], bool] | None = None,
 ) -> Discovered:
     """Finds the converted datasets or the data files that `source` names.
 
     With `allow_missing_spec`, the shards of a dataset that has lost its spec are returned as plain files.
+    `split` chooses a split of a folder of TFDS or Hugging Face, or of a folder of converted splits.
     `exclude` tells which files of a folder or glob to leave out.
     """
+    if split is not None and not isinstance(split, str):
+        raise UsageError(f"split is the name of one split, not {split!r}")
+    discovered = _discover(source, filesystem, allow_missing_spec, retry_seconds, split, exclude)
+    if split is None or discovered.tfds or discovered.has_splits:
+        return discovered
+    if discovered.files:
+        raise split_needs_folder(str(discovered.files[0].location))
+    return Discovered(_choose_split(discovered.datasets, split))
+
+
+def split_needs_folder(source: str) -> Error:
+    return UsageError(f"{source} has no splits; split= and --input-split need a TFDS folder, or a folder of splits")
+
+
+def _choose_split(datasets: list[StoredDataset], split: str) -> list[StoredDataset]:
+    """Returns the datasets whose folder is named `split`. Each folder above a dataset must have one."""
+    by_parent: dict[Location, list[StoredDataset]] = {}
+    for dataset in datasets:
+        by_parent.setdefault(dataset.folder.parent, []).append(dataset)
+    for parent, siblings in by_parent.items():
+        names = [dataset.folder.name for dataset in siblings]
+        if split in names:
+            continue
+        if len(siblings) == 1:
+            raise UsageError(f"{siblings[0].folder} is one dataset, and not the split {split!r}")
+        raise no_such_split(parent, split, names)
+    return [dataset for dataset in datasets if dataset.folder.name == split]
+
+
+def _discover(
+    source: Any,
+    filesystem: Any,
+    allow_missing_spec: bool,
+    retry_seconds: float,
+    split: str | None,
+    exclude: Callable[[Location], bool] | None,
+) -> Discovered:
     if isinstance(source, bytes | bytearray | memoryview | pa.Buffer):
         data = pa.py_buffer(source)
         location = Location(open_bytes(data), "bytes", "the given bytes")
@@ -102,7 +144,8 @@ def discover(
     if exclude:
         markers = [marker for marker in listing.markers if not exclude(marker)]
         listing = Listing([file for file in listing.files if not exclude(file.location)], markers)
-    listing = replace(listing, files=huggingface.select_data_files(listing.files))
+    files, has_splits = huggingface.select_data_files(listing.files, split)
+    listing = replace(listing, files=files)
     datasets, other_files = _group_by_dataset(listing, locations, allow_missing_spec)
     if datasets:
         if unknown := _first_nonempty(other_files):
@@ -110,7 +153,9 @@ def discover(
         return Discovered(datasets)
     if not other_files:
         raise Error(f"there are no data files in {', '.join(map(str, locations))}")
-    return _detect_format(other_files)
+    if tfds := find_split(other_files, split):
+        return Discovered(files=[File(shard.location, shard.size) for shard in tfds.shards], tfds=tfds)
+    return replace(_detect_format(other_files), has_splits=has_splits)
 
 
 def _resolve_folders(location: Location) -> Location:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from readers.ipc.blocks import BlockRange, merge_adjacent
 from readers.ipc.index import IpcFiles
 from readers.sources.arrow import ArrowDecoder
-from readers.sources.base import Rows
+from readers.sources.base import Rows, identity_with_types
 from readers.storage.files import OpenedFile
 from readers.storage.partitions import PartitionValues
 from readers.threads import lazy_property, parallel_map
@@ -19,7 +19,7 @@ from seqcodecs import Spec
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.arrow.rebuild import join
 from seqcodecs.columns import Array, offsets_of
-from seqcodecs.plan import Plan, make_plan
+from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile
 from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes
 
@@ -106,7 +106,8 @@ class IpcSource(ArrowDecoder):
             return hashlib.sha256(b"".join(pieces)).digest()
 
         description = [(file.stamp.size, file.partition, file.digest) for file in files]
-        return hashlib.sha256(repr((description, parallel_map(hash_data, files))).encode()).hexdigest()
+        digest = hashlib.sha256(repr((description, parallel_map(hash_data, files))).encode())
+        return identity_with_types(digest.hexdigest(), self.plan.types)
 
     @property
     def identity_v1(self) -> str:
@@ -116,7 +117,7 @@ class IpcSource(ArrowDecoder):
         return self, 0
 
     def project(self, columns: Sequence[str]) -> "IpcSource":
-        return replace(self, plan=make_plan(pa.schema([self.schema.field(name) for name in columns])))
+        return replace(self, plan=self.plan.with_schema(pa.schema([self.schema.field(name) for name in columns])))
 
     def select_files(self, choose: Callable[[Sequence[PartitionValues], pa.Schema], Array]) -> "IpcSource":
         files = self.files.files

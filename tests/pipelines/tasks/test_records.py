@@ -4,6 +4,7 @@ import gzip
 import pickle
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -15,7 +16,8 @@ from pipelines.tasks.inputs import open_input
 from readers.storage.locations import locate
 from readers.tfrecord import index, infer
 from seqcodecs import Error
-from tests.helpers.converting import convert, ids, parts_written, rows, tree
+from tests.helpers.comparing import assert_same_table
+from tests.helpers.converting import convert, ids, parquet, parts_written, rows, tree
 
 TABLE = rows(0, 60)
 
@@ -143,3 +145,31 @@ def test_the_output_may_be_inside_the_input(ours, tmp_path):
         for _ in range(2):
             convert(folder, folder / "new", mode="overwrite")
         assert ids(folder / "new") == list(range(60))
+
+
+def test_types_join_datasets_that_store_a_column_differently(tmp_path):
+    convert({"id": [1], "x": [[1, 2]]}, tmp_path / "a")
+    convert({"id": [2.0], "x": [[3, 4]]}, tmp_path / "b")
+    convert([tmp_path / "a", tmp_path / "b"], tmp_path / "out", types={"id": "int8"}, shape={"x": (2, 1)})
+    assert readers.load(tmp_path / "out").to_arrow().to_pydict() == {"id": [1, 2], "x": [[[1], [2]], [[3], [4]]]}
+    assert not readers.load(tmp_path / "out").spec.casts
+    theirs = as_foreign(TABLE.select(["day"]), tmp_path / "theirs")
+    assert convert(theirs, tmp_path / "text", types={"day": "string"}).schema.types == [pa.string()]
+
+
+def test_input_split_chooses_one_of_our_splits(tmp_path):
+    sets = tmp_path / "sets"
+    convert(TABLE, sets, split={"a": 0.5, "b": 0.5}, split_by="id")
+    convert(sets, tmp_path / "out", input_split="b")
+    assert ids(tmp_path / "out") == ids(sets / "b")
+    with pytest.raises(Error, match="other splits would be lost"):
+        convert(sets, sets, input_split="b", mode="overwrite")
+    with pytest.raises(Error, match="has no splits"):
+        convert(parquet(tmp_path / "a.parquet", TABLE), tmp_path / "other", input_split="b")
+
+
+@pytest.mark.parametrize(("name", "split"), [("episodes", "val"), ("kinds", None)])
+def test_a_tfds_folder_gives_what_load_gives(name, split, tmp_path):
+    folder = Path(__file__).parents[2] / "golden/tfds" / name
+    convert(folder, tmp_path, input_split=split, shards=2)
+    assert_same_table(readers.load(tmp_path).to_arrow(), readers.load(folder, split=split).to_arrow())

@@ -281,3 +281,24 @@ def test_a_cluster_refuses_a_stream_before_reading_it(engine, tmp_path):
 def test_what_is_no_table_is_refused(source, message, tmp_path):
     with pytest.raises(Error, match=message):
         convert(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_types_cast_each_batch(shards, tmp_path, tiny_batches):
+    items = [{"x": [None], "y": ["a"]}, {"x": [4]}, pd.DataFrame({"x": [9.0, None]}), {"x": ["7"]}]
+    convert(items, tmp_path / "out", types={"x": "int16"}, shards=shards)
+    assert readers.load(tmp_path / "out").to_arrow()["x"] == pa.chunked_array([[None, 4, 9, None, 7]], pa.int16())
+    with pytest.raises(Error, match=r"the stream, row 6, column x: 1\.5"):
+        convert([*items, {"x": [1.0, 1.5]}], tmp_path / "lossy", types={"x": "int16"}, shards=shards)
+
+
+@pytest.mark.parametrize("kind", ["polars", "duckdb", "Dataset", "dicts"])
+def test_types_and_shapes_apply_and_a_split_does_not(kind, tmp_path):
+    path = parquet(tmp_path / "in.parquet", TABLE)
+    spec = convert(SOURCES[kind](path), tmp_path / "out", types={"id": "string"}, shape={"frames": (None, 2, 1)})
+    assert readers.load(tmp_path / "out")[1] == {"id": "1", "day": "b", "frames": [[[1 / 3], [0.5]]]}
+    assert spec.rows == 60
+    with pytest.raises(Error, match="has no splits"):
+        convert(SOURCES[kind](path), tmp_path / "other", input_split="train")
+    with pytest.raises(Error, match="types: "):
+        convert(SOURCES[kind](path), tmp_path / "other", types={"ids": "string"})

@@ -100,11 +100,16 @@ def test_the_files_of_polars(write, tmp_path):
     assert readers.load(tmp_path / "a.ipc")[5:].to_arrow().to_pylist() == frame[5:].to_dicts()
 
 
-def test_folders_columns_and_files_that_differ(tmp_path):
+def test_folders_columns_and_files_that_differ(tmp_path, tmp_path_factory):
     save(tmp_path / "k=1/a.arrow", pa.table({"id": pa.array([1], pa.int8()), "odd": [1], "s": [{"a": 1, "b": [2]}]}))
     save(tmp_path / "k=2/a.arrow", pa.table({"id": [2], "odd": ["x"]}), "file")
     with pytest.raises(Error, match=r"odd has two types(.|\n)*k=2/a.arrow"):
         readers.load(tmp_path)
+    types = {"odd": "string", "k": "string"}
+    output = tmp_path_factory.mktemp("out")
+    convert(tmp_path, output, types=types)
+    for found in (readers.load(tmp_path, types=types), readers.load(output)):
+        assert [(row["odd"], row["k"]) for row in found] == [("1", "1"), ("x", "2")]
     data = readers.load(tmp_path, columns=["k", "id", "s.a"])
     assert data.to_arrow().to_pydict() == {"k": [1, 2], "id": [1, 2], "s": [{"a": 1}, None]}
     assert data.filter(pc.field("k") == 2)[0]["id"] == 2
@@ -171,6 +176,10 @@ def test_a_folder_of_hugging_face_gives_only_the_files_of_its_state(tmp_path):
     assert ids([saved / "train", saved / "test"]) == ids(tmp_path / "out") == list(range(9))
     with pytest.raises(Error, match="has the splits train, test"):
         readers.load(saved)
+    convert(saved, tmp_path / "one", input_split="test")
+    assert ids(saved, split="test") == ids(tmp_path / "one") == [5, 6, 7, 8]
+    with pytest.raises(Error, match="has no split 'val'"):
+        readers.load(saved, split="val")
     (saved / "test/data-00001-of-00002.arrow").unlink()
     with pytest.raises(Error, match=r"00001-of-00002.arrow is missing"):
         readers.load(saved / "test")
@@ -189,6 +198,7 @@ def test_the_refusal_of_json_points_to_its_recipe(name, tmp_path):
 def test_load_takes_frames(make):
     data = readers.load(make(TABLE.to_pydict()))
     assert data.to_arrow().to_pylist() == TABLE.to_pylist()
+    assert readers.load(make({"x": [1.0]}), types={"x": "int8"}).schema.types == [pa.int8()]
     assert next(iter(data.batches(4)))["frames"].shape == (4, None, 2)
 
 
