@@ -21,7 +21,7 @@ from seqcodecs.schema.leaf_types import parse_types
 
 
 def load(
-    source: PathLike | Sequence[PathLike] | bytes | pa.Table,
+    source: PathLike | Sequence[PathLike] | bytes | pa.Table | Any,
     *,
     columns: Sequence[str] | None = None,
     where: Any = None,
@@ -36,12 +36,13 @@ def load(
     types: Mapping[str, pa.DataType | str] | None = None,
     split: str | None = None,
 ) -> Dataset:
-    """Opens converted datasets, other tools' TFRecords, TFDS folders, Parquet or a Table as a `Dataset`.
+    """Opens converted datasets, other tools' TFRecords, TFDS folders, Parquet, Arrow IPC or a table as a `Dataset`.
 
     The kind of source is detected from the content of the files.
 
     Args:
-        source: A path, URL or glob, a list of these, the bytes of one file, or a pyarrow Table.
+        source: A path, URL or glob, a list of these, the bytes of one file, a pyarrow Table, a pandas or polars
+            DataFrame, or a dict of columns.
         columns: The columns to read, or struct fields such as "events.kind". The default is all columns.
         where: A pyarrow expression on the keys of key=value folders. It selects files, and never filters the rows
             inside a file.

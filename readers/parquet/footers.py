@@ -46,6 +46,10 @@ class ParquetFile:
     footer_bytes: int  # The size of the footer and the trailer.
     footer_digest: bytes
 
+    @property
+    def digest(self) -> bytes:
+        return self.footer_digest
+
 
 @dataclass(frozen=True, slots=True)
 class Footer:
@@ -281,14 +285,8 @@ def _normalize_schema(
     stored: pa.Schema, spark_schema: bytes | None, columns: Sequence[str] | None, location: Location
 ) -> pa.Schema:
     """Returns the normalized schema of a file's top-level columns that `columns` may refer to."""
-    if columns is None:
-        fields = list(schemas.without_index(stored))
-    else:
-        # A name can contain dots, so "a.b" may be the column "a.b" or a field of the column "a".
-        prefixes = {name[:i] for name in columns for i, character in enumerate(f"{name}.") if character == "."}
-        fields = [field for field in stored if field.name in prefixes]
     try:
-        schema = schemas.normalize(pa.schema(fields))
+        schema = schemas.normalize(schemas.top_level(stored, columns))
         return (
             vectors.as_lists(schema, spark_schema, columns) if spark_schema and b"VectorUDT" in spark_schema else schema
         )

@@ -1,15 +1,17 @@
 """Opens a Table, or the files that `discovery` found, as a Source."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from posixpath import basename
 from typing import Any
 
 import pyarrow as pa
 
+from readers.ipc.index import IpcFiles, index_files
 from readers.parquet.footers import read_footers
 from readers.sources.base import Source, warn_if_not_pinned
-from readers.sources.discovery import Discovered, StoredDataset, discover, split_needs_folder
+from readers.sources.discovery import IPC, Discovered, StoredDataset, discover, split_needs_folder
+from readers.sources.ipc import IpcSource
 from readers.sources.parquet import ParquetSource
 from readers.sources.pinning import find_pinned_shards
 from readers.sources.records import RecordSource
@@ -17,12 +19,14 @@ from readers.sources.table import TableSource
 from readers.storage import layout, partitions
 from readers.storage.cache import Cache
 from readers.storage.listing import File
+from readers.storage.locations import Location
 from readers.storage.stores import retry
 from readers.tfds.folder import TfdsSplit
 from readers.tfds.spec import read_spec
 from readers.tfrecord.infer import infer_spec
 from readers.tfrecord.kinds import specs_by_file
 from readers.tfrecord.shards import DamagePolicy, ShardFile
+from readers.udf.frames import as_table, is_frame
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
 from seqcodecs.merge import merge_specs
@@ -48,6 +52,7 @@ class LoadOptions:
     retry_seconds: float = retry.DEFAULT_SECONDS
     types: leaf_types.LeafTypes = field(default_factory=dict)
     split: str | None = None
+    exclude: Callable[[Location], bool] | None = None  # Tells which files to leave out, such as a conversion's output.
 
     @property
     def cast_types(self) -> leaf_types.LeafTypes:
@@ -82,11 +87,11 @@ class LoadOptions:
 
 def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> Source:
     """Opens anything that `load` accepts."""
-    if isinstance(source, pa.Table | pa.RecordBatch):
+    if is_frame(source):
         _refuse_cache(options, "a table in memory needs none")
         if options.split is not None:
             raise split_needs_folder("a table in memory")
-        return _open_table(source, options)
+        return _open_table(as_table(source), options)
     allow_missing_spec = options.spec is not None
     discovered = discover(
         source,
@@ -94,10 +99,11 @@ def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> So
         allow_missing_spec=allow_missing_spec,
         retry_seconds=options.retry_seconds,
         split=options.split,
+        exclude=options.exclude,
     )
     if discovered.files:
         _refuse_cache(options, f"{discovered.files[0].location} could change without getting a new name; convert it")
-    return _open_parquet(discovered, options) if discovered.is_parquet else open_records(discovered, options)
+    return _open_table_files(discovered, options) if discovered.table_format else open_records(discovered, options)
 
 
 def open_records(discovered: Discovered, options: LoadOptions) -> RecordSource:
@@ -114,19 +120,21 @@ def _refuse_cache(options: LoadOptions, reason: str) -> None:
         raise UsageError(f"cache is only for converted datasets: {reason}")
 
 
-def _open_table(data: pa.Table | pa.RecordBatch, options: LoadOptions) -> Source:
+def _open_table(table: pa.Table, options: LoadOptions) -> Source:
     if options.where is not None:
         raise Error("where chooses among key=value folders; to choose rows of a table, use its filter")
-    full_schema = schemas.normalize(schemas.without_index(data.schema)) if options.spec is None else options.spec.schema
+    full_schema = (
+        schemas.normalize(schemas.without_index(table.schema)) if options.spec is None else options.spec.schema
+    )
     leaf_types.require_leaves(options.types, full_schema)
     full_schema = leaf_types.with_types(full_schema, options.types)
     schema = full_schema if options.columns is None else schemas.select(full_schema, options.columns)
     plan = options.folded_plan(schema)
-    table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
     return TableSource(table, plan, options.declared_profile(full_schema, plan))
 
 
-def _open_parquet(discovered: Discovered, options: LoadOptions) -> Source:
+def _open_table_files(discovered: Discovered, options: LoadOptions) -> Source:
+    """Opens Parquet or Arrow IPC files."""
     files = [file for file in discovered.files if file.size or file.named]
     keys = partitions.infer([file.partition for file in files], options.types)
     selected = _filter_files(files, keys, options.where)
@@ -134,14 +142,18 @@ def _open_parquet(discovered: Discovered, options: LoadOptions) -> Source:
     if columns is None and options.spec is not None:
         columns = options.spec.schema.names
     # If `where` selects no file, the source has no rows, and its schema comes from the first file.
-    parquet_files = read_footers(selected or files[:1], keys, columns, options.types)
-    schema = parquet_files.schema if options.spec is None else options.spec.view(columns).schema
+    open_files = index_files if discovered.table_format == IPC else read_footers
+    opened = open_files(selected or files[:1], keys, columns, options.types)
+    schema = opened.schema if options.spec is None else options.spec.view(columns).schema
     schema = leaf_types.with_types(schema, options.types)
     plan = options.folded_plan(schema)
-    full_schema = (parquet_files.all_columns or schema) if options.spec is None else options.spec.schema
-    if not selected:
-        parquet_files = replace(parquet_files, footers=[])
-    source = ParquetSource(parquet_files, plan, options.declared_profile(full_schema, plan), options.scan)
+    full_schema = (opened.all_columns or schema) if options.spec is None else options.spec.schema
+    declared = options.declared_profile(full_schema, plan)
+    source: Source
+    if isinstance(opened, IpcFiles):
+        source = IpcSource(opened if selected else replace(opened, files=[], blocks=[]), plan, declared, options.scan)
+    else:
+        source = ParquetSource(opened if selected else replace(opened, footers=[]), plan, declared, options.scan)
     if options.spec is not None:
         warn_if_not_pinned(options.spec, source.rows)
     return source

@@ -14,6 +14,7 @@ import pyarrow as pa
 from readers.sources.base import Rows, identity_with_types, merge_adjacent_spans, warn_if_not_pinned
 from readers.storage import partitions
 from readers.storage.cache import Cache
+from readers.storage.files import OpenedFile
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
 from readers.tfrecord.blocks import Block, BlockReader, NumberedRecords, Span, placeholder_records
 from readers.tfrecord.index import Index
@@ -195,6 +196,17 @@ class RecordSource:
             types=self.types,
             stored_by_shard=stored_by_shard,
         )
+
+    def split_by_file(self) -> Iterator[tuple[OpenedFile, "RecordSource"]]:
+        """Yields each file, with a source that has only its rows and knows nothing about the other files."""
+        indexes = iter(self._find_indexes(range(len(self.shards))))
+        for shards, *specs in self.group_by_stored_types():
+            stored, spec = (replace(spec, shards=(), rows=None, appends=()) for spec in specs)
+            for shard, index in zip(shards, indexes, strict=False):
+                source = RecordSource([shard], stored, spec, self.damage, strict=self.strict, types=self.types)
+                source._indexes = {0: index}
+                stamp = index.stamp if index.stamp and shard.rows is None else Stamp(shard.size)
+                yield OpenedFile(shard.location, (), stamp, index.digest), source
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         # A compressed block can be read only from its start, so consecutive spans of one block are read as one.

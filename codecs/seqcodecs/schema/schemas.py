@@ -127,6 +127,15 @@ def may_refer_to(name: str, column: str) -> bool:
     return f"{name}.".startswith(f"{column}.")
 
 
+def top_level(schema: pa.Schema, names: Sequence[str] | None) -> pa.Schema:
+    """Returns the whole columns that `names` may refer to. Without names, returns all but an unnamed index."""
+    if names is None:
+        return without_index(schema)
+    # A name can contain dots, so "a.b" may be the column "a.b" or a field of the column "a".
+    prefixes = {name[:i] for name in names for i, character in enumerate(f"{name}.") if character == "."}
+    return pa.schema([field for field in schema if field.name in prefixes])
+
+
 def select(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
     """Returns the named columns, in the order of `names`. A name such as `events.kind` keeps only that field."""
     if not names:
