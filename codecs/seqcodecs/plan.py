@@ -85,6 +85,12 @@ class Placement:
     lengths: tuple[str, ...] = ()  # The keys that have the lengths of the lists at depth 1, 2, ...
     tensor: RawTensor | None = None  # Set if each value of `key` is a whole tensor.
 
+    @property
+    def keys(self) -> list[str]:
+        """All keys that this placement names."""
+        keys = (self.key, *self.lengths, self.tensor.shape_key if self.tensor else None)
+        return [key for key in keys if key is not None]
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -28,7 +28,7 @@ def format_leaf_table(spec: Spec, stats: Stats) -> list[str]:
     """Returns a table with a line for each leaf, and one more for each further level that is ragged or has nulls."""
     plan = spec.plan
     rows: list[Sequence[str]] = [_HEADINGS]
-    leaf_bytes = _count_leaf_bytes(spec.as_stored().plan, stats)
+    leaf_bytes = _count_leaf_bytes(spec.without_casts().plan, stats)
     total_bytes = leaf_bytes.total()
     in_feature_lists = {key.node for key in plan.keys if key.role is Role.VALUES and key.in_feature_lists}
     for leaf in plan.leaves:
@@ -64,12 +64,11 @@ def _count_leaf_bytes(plan: Plan, stats: Stats) -> Counter[int]:
     """Returns the bytes of all keys of each leaf. The null positions of a list or struct count for its first leaf."""
     leaf_bytes: Counter[int] = Counter()
     for name, placement in plan.placements.items():
-        keys = [placement.key, *placement.lengths, placement.tensor and placement.tensor.shape_key]
-        sizes = [key_stats.bytes for key, key_stats in stats.survey.keys.items() if key in keys]
-        leaf_bytes[plan.by_name[name][-1].index] += sum(sizes)
+        sizes = [stats.survey.keys[key].bytes for key in placement.keys if key in stats.survey.keys]
+        leaf_bytes[plan.by_name[name][-1].index] = sum(sizes)
+    placed_nodes = {plan.by_name[name][-1].index for name, placement in plan.placements.items() if placement.keys}
     for key in plan.keys:
-        placement_key = getattr(plan.placements.get(plan.nodes[key.node].name), "key", None)
-        if placement_key is not None:
+        if key.node in placed_nodes:
             continue
         if key_stats := stats.survey.keys.get(key.name):
             first_leaf = next(node for node in plan.subtree(plan.nodes[key.node]) if node.is_leaf)

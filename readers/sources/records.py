@@ -289,7 +289,7 @@ class RecordSource:
         return f"{self.shards[position].location}, record {number - self._shard_offsets[position]}"
 
     def remedy(self, error: MismatchError) -> str:
-        if any(error.column in (placement.leaf, placement.key) for placement in self.stored.layout.placements):
+        if any(error.column in (placement.leaf, *placement.keys) for placement in self.stored.layout.placements):
             remedy = "features.json, or the spec or the shapes that were given, do not describe this record"
             return f"{remedy}; if it is optional, name it in nullable=" if isinstance(error, NullError) else remedy
         if self.stored.inferred == "sample":

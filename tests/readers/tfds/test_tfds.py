@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 import sys
 import tracemalloc
@@ -339,7 +340,9 @@ def test_the_commands_take_a_split(tmp_path, capsys):
     assert verify.main([str(EPISODES), "--input-split", "val"]) == 0
     output = capsys.readouterr().out
     assert "Example records of TFDS, 3 rows, 2 shards" in output
-    assert any(line.split()[:4] == ["steps.action", "float", "[N,", "7]"] for line in output.splitlines())
+    assert describe.main([str(EPISODES / "*-val.*")]) == 0
+    (share,) = re.findall(r"steps/action .* (\S+%)", capsys.readouterr().out)
+    assert re.search(rf"steps\.action +float +\[N, 7\] .* {share}", output)
     assert "All checksums and counts are right: 3 rows" in output
     assert restore.main(["--input", str(GOLDEN / "kinds"), "--input-split", "train", "--output", str(tmp_path)]) == 0
     assert rows_of(tmp_path) == expected_rows("kinds")
