@@ -63,7 +63,7 @@ def cast(array, type_, name="x"):
         ("timestamp[us]", "date32", MIDNIGHT, MIDNIGHT.date(), [MIDNIGHT.replace(hour=1)]),
         ("timestamp[us]", "timestamp[s]", MIDNIGHT, MIDNIGHT, [MIDNIGHT.replace(microsecond=1)]),
         ("timestamp[s]", "timestamp[ns]", MIDNIGHT, MIDNIGHT, [MIDNIGHT.replace(year=2300)]),
-        ("timestamp[s, tz=-05:00]", "date32", MIDNIGHT.replace(hour=5), MIDNIGHT.date(), [MIDNIGHT]),
+        ("timestamp[s, tz=America/New_York]", "date32", MIDNIGHT.replace(hour=5), MIDNIGHT.date(), [MIDNIGHT]),
         ("date32", "timestamp[ns]", MIDNIGHT.date(), MIDNIGHT, [dt.date(2300, 1, 1)]),
         ("timestamp[s]", "int64", MIDNIGHT, 1767571200, []),
         ("timestamp[s]", "time32[s]", None, None, [MIDNIGHT]),

@@ -1,5 +1,6 @@
 """Infers a spec from the content of records that other tools wrote."""
 
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -68,7 +69,10 @@ class Survey:
                 )
             seen_kinds = stats.seen_kinds()
             if len(seen_kinds) > 1:
-                raise Error(f"the key {key!r} holds both {_KIND_NAMES[seen_kinds[0]]} and {_KIND_NAMES[seen_kinds[1]]}")
+                first, second = (_KIND_NAMES[kind] for kind in seen_kinds[:2])
+                flag = shlex.quote(f"{key}={'binary' if Kind.BYTES in seen_kinds else 'double'}")
+                advice = f"; if each file has only one of them, cast it with types, as in --types {flag}"
+                raise Error(f"the key {key!r} holds both {first} and {second}{advice}")
         if len(self.keys) > MAX_LEAVES:
             raise Error(f"the records have more keys than the limit of {MAX_LEAVES:,}")
 

@@ -69,7 +69,7 @@ def test_a_loss_names_its_row(source, tmp_path):
 def test_wrong_names_and_types_are_refused(source):
     with pytest.raises(Error, match="no column 'usr'; the columns are user, events"):
         readers.load(source, types={"usr": "int64"})
-    with pytest.raises(Error, match=r"such as events\.kind"):
+    with pytest.raises(Error, match=r"such as events\.(kind|at)"):
         readers.load(source, types={"events": "int64"})
     with pytest.raises(UsageError, match="types: user needs the Arrow type"):
         readers.load(source, types={"user": int})
@@ -88,11 +88,9 @@ def test_a_state_resumes_only_with_the_same_types(source):
 
 
 def test_a_saved_spec_repeats_the_cast(source):
-    data = readers.load(source, types=TYPES | {"events.at": "string"})
+    data = readers.load(source, types=TYPES)
     for types in (None, TYPES):
-        if "records" in str(source) or types:
-            types = types and types | {"events.at": "string"}
-            assert readers.load(source, spec=data.spec.to_json(), types=types).to_arrow() == data.to_arrow()
+        assert readers.load(source, spec=data.spec.to_json(), types=types).to_arrow() == data.to_arrow()
 
 
 def test_the_spec_of_cast_records_never_misreads_them(tmp_path):
@@ -173,6 +171,8 @@ def test_other_tools_files_with_two_kinds_are_cast_before_they_are_merged(tmp_pa
     files = {"a": [[4], [6, 7]], "b": [[9.0, 1.0]], "c": [], "d": [[b"3"]], "e": [None]}
     for name, rows in files.items():
         (tmp_path / name).write_bytes(framed(*(example(x=x, id=1) for x in rows)))
+    with pytest.raises(Error, match="--types x=double"):
+        readers.load(tmp_path)
     expected = [[4], [6, 7], [9, 1], [3], None]
     for type_ in ("int8", "double"):
         assert values(tmp_path, types={"x": type_}) == expected
@@ -210,6 +210,8 @@ def test_a_conversion_casts_before_its_transform_and_starts_anew_with_other_type
     convert(path, tmp_path / "odd", types=TYPES, transform=lambda table: {"x": pc.bit_wise_and(table["user"], 1)})
     assert values(tmp_path / "odd") == [1, 0]
     convert(path, tmp_path / "out", types={"user": "int64"}, columns=["events"])
+    with pytest.raises(Error, match=r"--types events\.at=int64 "):
+        convert(path, tmp_path / "out", types={"events.at": "double"}, columns=["events"], mode="append")
     convert(path, tmp_path / "out", types={"user": "string"}, mode="overwrite")
     assert values(tmp_path / "out", "user") == list(map(str, IDS))
     describe.main([str(tmp_path / "out"), "--history"])
