@@ -59,7 +59,7 @@ def test_the_output_keeps_the_parse_spec_unless_options_change_it(tmp_path):
 
 
 def test_another_tools_records_are_read_whole_before_the_schema_is_set(tmp_path, monkeypatch):
-    monkeypatch.setattr(infer, "_SAMPLE_FILES", 1)
+    monkeypatch.setattr(infer, "SAMPLE_FILES", 1)
     table = pa.table({"id": range(10), "image/late": [None] * 9 + [b"x"], "tags": [[1, 2]] * 9 + [[3]]})
     theirs = as_foreign(table, tmp_path / "theirs")
     assert main(["--input", str(theirs), "--output", str(tmp_path / "out"), "--shards", "3", "--quiet"]) == 0

@@ -215,7 +215,7 @@ def test_keys_that_were_not_asked_for_may_hold_anything(tmp_path, monkeypatch):
     write(tmp_path / "b", [example(label=3, late=1)])
     with pytest.raises(Error, match="name them in columns="):
         readers.load(tmp_path)
-    monkeypatch.setattr(infer, "_SAMPLE_FILES", 1)
+    monkeypatch.setattr(infer, "SAMPLE_FILES", 1)
     expected = [{"label": n} for n in range(4)]
     data = readers.load(tmp_path, columns=["label"])
     assert data.to_arrow().to_pylist() == rows_of(tmp_path, columns=["label"], spec=data.spec) == expected
