@@ -114,7 +114,7 @@ def open_stream(source: Any, options: Options) -> Iterator[Stream]:
     if options.input_split is not None:
         raise split_needs_folder(NAME)
     declared, values = _iterate(source)
-    items = _number_items(values, must_copy=declared is None)
+    items = _number_items(values, must_copy=declared is None and not isinstance(source, list | tuple))
     try:
         head = _read_head(items)
         schema = _infer_schema(head, options) if declared is None else declared

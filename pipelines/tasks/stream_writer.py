@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import pyarrow as pa
 
@@ -14,7 +15,7 @@ from readers.storage.listing import File
 from readers.storage.locations import locate
 from readers.storage.upload import temporary_spool
 from readers.threads import Scope, check_cancelled, cpu_count, wait_for_any
-from seqcodecs.wire.batches import group_by_bytes, join_group
+from seqcodecs.wire.batches import regroup
 from seqcodecs.wire.encoder import Encoded
 
 from ..job.job import Job, Receipt, sum_receipts
@@ -44,7 +45,7 @@ def write_stream(job: Job, stream: Stream, on_rows: Callable[[int], object]) -> 
 
     try:
         first_row = 0
-        for group in group_by_bytes(stream.batches()):
+        for group in regroup(stream.batches()):
             wait_until_fewer_than(threads)
             previous_turn, last_turn = last_turn, Future()
             running.add(scope.submit(partial(_write_group, job, shards, group, first_row, previous_turn, last_turn)))
@@ -75,7 +76,7 @@ def _write_group(
         routed: list[tuple[Destination, Encoded]] = []
         encoder = RowEncoder(job, 0, lambda destination, records: routed.append((destination, records)))
         try:
-            for batch in join_group(group):
+            for batch in group:
                 encoder.add(batch, NAME, first_row + encoder.receipt.rows_read)
         finally:
             total = previous_turn.result()
@@ -98,9 +99,8 @@ def spool_stream(job: Job, stream: Stream) -> Iterator[Input]:
         with location.translate_errors("write"):
             writer = pa.ipc.new_stream(spool, stream.schema)
         with writer:
-            for group in group_by_bytes(stream.batches()):
+            for batch in chain.from_iterable(regroup(stream.batches())):
                 with location.translate_errors("write"):
-                    for batch in join_group(group):
-                        writer.write(batch)
+                    writer.write(batch)
         file = File(replace(location, display_path=NAME), location.stamp().size)
         yield replace(ipc_input(index_files([file], pa.schema([]), None, {}), []), schema=stream.schema, files=None)

@@ -15,7 +15,7 @@ from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError
 from seqcodecs.plan import Plan
-from seqcodecs.wire.batches import group_by_bytes, join_group
+from seqcodecs.wire.batches import regroup
 from seqcodecs.wire.encoder import BATCH_BYTES
 
 
@@ -67,8 +67,7 @@ class BlockRange:
         """Yields the rows in batches of bounded size that have the plan's schema."""
         location = self.file.location
         first_row = self.first_row + self.start
-        groups = group_by_bytes(self._read_batches(plan))
-        for batch in chain.from_iterable(map(join_group, groups)):
+        for batch in chain.from_iterable(regroup(self._read_batches(plan))):
             try:
                 yield cast_batch(partitions.add_columns(batch, self.file.partition, plan), plan)
             except RowError as error:

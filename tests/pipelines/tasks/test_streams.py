@@ -302,3 +302,13 @@ def test_types_and_shapes_apply_and_a_split_does_not(kind, tmp_path):
         convert(SOURCES[kind](path), tmp_path / "other", input_split="train")
     with pytest.raises(Error, match="types: "):
         convert(SOURCES[kind](path), tmp_path / "other", types={"ids": "string"})
+
+
+@pytest.mark.parametrize(
+    ("log", "library"), [("_delta_log/0.json", "deltalake"), ("metadata/1.metadata.json", "pyiceberg")]
+)
+def test_the_refusal_of_a_table_format_points_to_its_recipe(log, library, tmp_path):
+    parquet(tmp_path / "in" / log, TABLE)
+    with pytest.raises(Error, match=rf"{library} .*docs/inputs.md"):
+        convert(tmp_path / "in", tmp_path / "out")
+    assert f"from {library}" in (Path(__file__).parents[3] / "docs/inputs.md").read_text()
