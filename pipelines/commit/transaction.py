@@ -8,6 +8,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from readers.sources.discovery import split_needs_folder
 from readers.storage import layout
 from readers.storage.locations import Location, locate
 from readers.storage.partitions import PartitionValues
@@ -72,6 +73,8 @@ def prepare(
     `input_spec` is the spec of the input, if that is a converted dataset.
     With `always_appends`, an append adds its records even if they were appended before.
     """
+    if options.input_split is not None and files is None:
+        raise split_needs_folder(", ".join(sources) or "the input")
     transform = transforms.load_transform(options)
     like_name, like_spec = _find_like(options)
     fingerprints = take_fingerprints(files, schema, options, like_spec or input_spec)

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from readers.sources.base import Rows, identity_with_types, merge_adjacent_spans, warn_if_not_pinned
-from readers.sources.mixed_types import MixedTypesDecoder
 from readers.storage import partitions
 from readers.storage.cache import Cache
 from readers.storage.files import OpenedFile
@@ -27,6 +26,7 @@ from seqcodecs.columns import Array, Columns, offsets_of
 from seqcodecs.errors import MismatchError, NullError
 from seqcodecs.schema.leaf_types import LeafTypes
 from seqcodecs.wire.decoder import Decoder
+from seqcodecs.wire.mixed_types import MixedTypesDecoder
 from seqcodecs.wire.records import Records, allocate, group_by_size
 
 # One work item reads blocks up to this total size, or one larger block. With the padding of `allocate`, it is 8 MiB.
@@ -289,7 +289,7 @@ class RecordSource:
         return f"{self.shards[position].location}, record {number - self._shard_offsets[position]}"
 
     def remedy(self, error: MismatchError) -> str:
-        if any(error.column in (placement.leaf, placement.key) for placement in self.stored.layout.placements):
+        if any(error.column in (placement.leaf, *placement.keys) for placement in self.stored.layout.placements):
             remedy = "features.json, or the spec or the shapes that were given, do not describe this record"
             return f"{remedy}; if it is optional, name it in nullable=" if isinstance(error, NullError) else remedy
         if self.stored.inferred == "sample":

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from readers.tfrecord.shards import DamagePolicy, ShardFile, ShardRecords, read_shard
 from seqcodecs import Error, Spec
-from seqcodecs.wire.infer import Survey
+from seqcodecs.wire.infer import Survey, stored_types
 
-_SAMPLE_FILES = 32
+SAMPLE_FILES = 32
 _SAMPLE_BYTES = 16 << 20
 
 
 def sample(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool) -> Iterator[ShardRecords]:
     """Yields all records if `scan` is true. Otherwise yields the first records of some evenly spaced files."""
     shards = [shard for shard in shards if shard.size]
-    stride = 1 if scan else max(1, math.ceil(len(shards) / _SAMPLE_FILES))
+    stride = 1 if scan else max(1, math.ceil(len(shards) / SAMPLE_FILES))
     found_records = False
     for first in range(stride):  # The loop repeats only while the sampled files have no records.
         sampled_shards = shards[first::stride]
@@ -32,21 +32,35 @@ def sample(shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool) -> 
 
 
 def survey_records(
-    shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool, is_wanted: Callable[[str], bool] | None
+    shards: Sequence[ShardFile],
+    damage: DamagePolicy,
+    *,
+    scan: bool,
+    is_wanted: Callable[[str], bool] | None,
+    cast: Collection[str] = (),
 ) -> Survey:
+    """Surveys a sample of the records, or all of them. A key in `cast` may have another kind in each file."""
     survey = Survey(is_wanted)
     # Sampling skips damage, and the later read reports it. So the result is the same wherever in a file the damage is.
     for shard_records in sample(shards, damage if scan else DamagePolicy(skip=True), scan=scan):
         with shard_records.locate_errors():
+            if cast:
+                survey.forget_kinds(key for key in stored_types(shard_records.records) if key in cast)
             survey.observe(shard_records.records)
     return survey
 
 
 def infer_spec(
-    shards: Sequence[ShardFile], damage: DamagePolicy, *, scan: bool = False, columns: Collection[str] | None = None
+    shards: Sequence[ShardFile],
+    damage: DamagePolicy,
+    *,
+    scan: bool = False,
+    columns: Collection[str] | None = None,
+    cast: Collection[str] = (),
 ) -> Spec:
     """Returns the spec of the records. A key that is not among `columns` gets the null type, whatever it holds."""
-    survey = survey_records(shards, damage, scan=scan, is_wanted=None if columns is None else set(columns).__contains__)
+    is_wanted = None if columns is None else set(columns).__contains__
+    survey = survey_records(shards, damage, scan=scan, is_wanted=is_wanted, cast=cast)
     if not survey.keys and not survey.ignored:
         # Damage may be the reason that there are no keys. If so, this raises an error about the damage.
         for _ in sample(shards, DamagePolicy(), scan=False):
