@@ -136,7 +136,7 @@ def as_plain(value):
 def make(name, columns, split_sizes):
     features = kinds.FeaturesDict({column: feature for column, (feature, _) in columns.items()})
 
-    class MadeUp(tfds.core.GeneratorBasedBuilder):
+    class MadeUp:
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):
@@ -150,7 +150,7 @@ def make(name, columns, split_sizes):
                 yield n, {column: value(n) for column, (_, value) in columns.items()}
 
     with tempfile.TemporaryDirectory() as folder:
-        builder = type(name.title(), (MadeUp,), {})(data_dir=folder)
+        builder = type(name.title(), (MadeUp, tfds.core.GeneratorBasedBuilder), {})(data_dir=folder)
         shards = {} if name == "old" else {"num_shards": 2}
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False, **shards))
         shutil.copytree(builder.data_dir, HERE / name)
