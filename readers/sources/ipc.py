@@ -11,9 +11,8 @@ import pyarrow as pa
 from readers.ipc.blocks import BlockRange, merge_adjacent
 from readers.ipc.index import IpcFiles
 from readers.sources.arrow import ArrowDecoder
-from readers.sources.base import Rows, identity_with_types
+from readers.sources.base import ChooseFiles, Rows, identity_with_types
 from readers.storage.files import OpenedFile
-from readers.storage.partitions import PartitionValues
 from readers.threads import lazy_property, parallel_map
 from seqcodecs import Spec
 from seqcodecs.arrow.flatten import flatten
@@ -119,10 +118,13 @@ class IpcSource(ArrowDecoder):
     def project(self, columns: Sequence[str]) -> "IpcSource":
         return replace(self, plan=self.plan.with_schema(pa.schema([self.schema.field(name) for name in columns])))
 
-    def select_files(self, choose: Callable[[Sequence[PartitionValues], pa.Schema], Array]) -> "IpcSource":
+    def select_files(self, choose: ChooseFiles) -> "IpcSource":
         files = self.files.files
         keys = pa.schema([field for field in self.schema if field.name in self.files.folder_columns])
-        chosen = [files[i] for i in choose([file.partition for file in files], keys)]
+        rows = dict.fromkeys(files, 0)
+        for block in self.files.blocks:
+            rows[block.file] += len(block)
+        chosen = [files[i] for i in choose([file.partition for file in files], [rows[file] for file in files], keys)]
         if len(chosen) == len(files):
             return self
         wanted = set(chosen)
