@@ -120,7 +120,7 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     if is_frame(source):
         if options.input_split is not None:
             raise split_needs_folder("a table in memory")
-        return _open_table(as_table(source), options)
+        return _open_table(as_table(source, options.columns), options)
     locations = as_locations(source, retry_seconds=options.retry_seconds)
     sources = list(dict.fromkeys(location.path if location.is_local else str(location) for location in locations))
     if is_in_place(locations, output, options):

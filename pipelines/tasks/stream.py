@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -113,8 +113,8 @@ def open_stream(source: Any, options: Options) -> Iterator[Stream]:
         )
     if options.input_split is not None:
         raise split_needs_folder(NAME)
-    declared, values = _iterate(source)
-    items = _number_items(values, must_copy=declared is None and not isinstance(source, list | tuple))
+    declared, values = _iterate(source, options.columns)
+    items = _number_items(values, options.columns, must_copy=declared is None and not isinstance(source, list | tuple))
     try:
         head = _read_head(items)
         schema = _infer_schema(head, options) if declared is None else declared
@@ -124,7 +124,7 @@ def open_stream(source: Any, options: Options) -> Iterator[Stream]:
             values.close()
 
 
-def _iterate(source: Any) -> tuple[pa.Schema | None, Iterable[Any]]:
+def _iterate(source: Any, columns: Sequence[str] | None) -> tuple[pa.Schema | None, Iterable[Any]]:
     """Returns the schema that the source declares, if any, and its batches."""
     if isinstance(source, Dataset):
         return source.schema, source._chain.tables(background=True)
@@ -132,7 +132,9 @@ def _iterate(source: Any) -> tuple[pa.Schema | None, Iterable[Any]]:
         # Its rows are dicts, which could be mistaken for dicts of columns.
         raise UsageError('for a Hugging Face dataset, pass dataset.with_format("arrow").iter(1000)')
     if is_instance(source, "polars", "LazyFrame"):
-        return source.clear().collect().to_arrow().schema, source.collect_batches(chunk_size=_SCAN_BATCH_ROWS * 8)
+        return as_table(source.clear().collect(), columns).schema, source.collect_batches(
+            chunk_size=_SCAN_BATCH_ROWS * 8
+        )
     if is_instance(source, "pyarrow.dataset", "Dataset"):
         return source.schema, _scan(source)
     if is_instance(source, "pyarrow.dataset", "Scanner"):
@@ -149,20 +151,18 @@ def _scan(dataset: Any) -> Iterator[pa.RecordBatch]:
     yield from dataset.to_batches(batch_size=_SCAN_BATCH_ROWS, batch_readahead=2, fragment_readahead=1)
 
 
-def _number_items(values: Iterable[Any], *, must_copy: bool) -> Iterator[_Item]:
+def _number_items(values: Iterable[Any], columns: Sequence[str] | None, *, must_copy: bool) -> Iterator[_Item]:
     first_row = 0
     for value in values:
-        try:
-            table = as_table(value)
-        except Error as error:
-            raise Error(f"{NAME}, row {first_row}: {error}") from None
-        if table is None and hasattr(value, "__arrow_c_array__"):
-            table = pa.table(value)
-        if table is None:
+        if not is_frame(value) and not hasattr(value, "__arrow_c_array__"):
             raise UsageError(
                 f"{NAME}, row {first_row}: an iterable must give batches, tables, DataFrames or dicts of columns, not"
                 f" {type(value).__name__}" + ("; pass paths in a list" if isinstance(value, str | os.PathLike) else "")
             )
+        try:
+            table = as_table(value, columns) if is_frame(value) else pa.table(value)
+        except (Error, pa.ArrowInvalid) as error:
+            raise Error(f"{NAME}, row {first_row}: {error}") from None
         if must_copy:
             # Arrow shares the memory of NumPy arrays, which a generator may fill again while its rows are encoded.
             table = pa.Table.from_batches([pa.concat_batches([batch]) for batch in table.to_batches()], table.schema)

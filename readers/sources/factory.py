@@ -91,7 +91,7 @@ def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> So
         _refuse_cache(options, "a table in memory needs none")
         if options.split is not None:
             raise split_needs_folder("a table in memory")
-        return _open_table(as_table(source), options)
+        return _open_table(as_table(source, options.columns), options)
     allow_missing_spec = options.spec is not None
     discovered = discover(
         source,

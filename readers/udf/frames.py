@@ -1,13 +1,14 @@
 """Converts frames in memory to Arrow tables. It imports neither pandas nor polars."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from readers.udf.to_arrow import CONVERSION_ERRORS, to_arrow
 from seqcodecs import Error
+from seqcodecs.schema.schemas import may_refer_to
 
 
 def is_instance(value: Any, module: str, class_name: str) -> bool:
@@ -16,44 +17,38 @@ def is_instance(value: Any, module: str, class_name: str) -> bool:
 
 
 def is_frame(data: Any) -> bool:
-    """Returns whether `as_table` takes the data."""
-    is_dataframe = is_instance(data, "pandas", "DataFrame") or is_instance(data, "polars", "DataFrame")
-    return is_dataframe or isinstance(data, pa.Table | pa.RecordBatch | Mapping)
+    """Returns whether the data is a Table, a RecordBatch, a pandas or polars DataFrame, or a dict of columns."""
+    if isinstance(data, pa.Table | pa.RecordBatch | Mapping):
+        return True
+    return is_instance(data, "pandas", "DataFrame") or is_instance(data, "polars", "DataFrame")
 
 
-def as_table(data: Any) -> pa.Table | None:
-    """Returns a Table, a RecordBatch, a pandas or polars DataFrame or a dict of columns as a Table. Otherwise None."""
-    if isinstance(data, pa.Table):
-        return data
-    if isinstance(data, pa.RecordBatch):
-        return pa.Table.from_batches([data])
-    if isinstance(data, Mapping):
-        return _from_columns(data)
-    try:
-        if is_instance(data, "pandas", "DataFrame"):
-            has_named_index = any(name is not None for name in data.index.names)
-            return pa.Table.from_pandas(data.rename(columns=str), preserve_index=has_named_index)
-        if is_instance(data, "polars", "DataFrame"):
-            return _from_polars(data)
-    except CONVERSION_ERRORS as error:
-        raise Error(f"Arrow cannot hold this DataFrame: {'; '.join(map(str, error.args))}") from None
-    return None
-
-
-def _from_polars(frame: Any) -> pa.Table:
-    for name, dtype in frame.schema.items():
-        if dtype.is_object():  # polars would give the addresses of the objects.
-            raise TypeError(f"column {name} has Python objects")
-    return frame.to_arrow()
-
-
-def _from_columns(columns: Mapping[Any, Any]) -> pa.Table:
-    arrays = []
-    for name, values in columns.items():
+def as_table(frame: Any, needed: Sequence[str] | None = None) -> pa.Table:
+    """Converts what `is_frame` accepts. A column that is not `needed` becomes null if Arrow cannot hold it."""
+    if isinstance(frame, pa.Table):
+        return frame
+    if isinstance(frame, pa.RecordBatch):
+        return pa.Table.from_batches([frame])
+    is_polars = is_instance(frame, "polars", "DataFrame")
+    columns = list(frame.to_dict().items()) if is_polars else [*frame.items(), *index_columns(frame)]
+    names = [str(label) for label, _ in columns]
+    arrays = {}
+    for position, (_, values) in enumerate(columns):
         try:
-            arrays.append(to_arrow(values, nan_is_null=True))
+            arrays[position] = to_arrow(values, nan_is_null=True)
         except CONVERSION_ERRORS as error:
-            raise Error(f"Arrow cannot hold the column {name} of this dict of columns: {error}") from None
-    if len(set(map(len, arrays))) > 1:
-        raise Error(f"the columns have different lengths: {dict(zip(columns, map(len, arrays), strict=True))}")
-    return pa.table(arrays, names=list(map(str, columns)))
+            if needed is None or any(may_refer_to(name, names[position]) for name in needed):
+                raise Error(f"Arrow cannot hold the column {names[position]}: {error}") from None
+    lengths = {names[position]: len(array) for position, array in arrays.items()}
+    if len(set(lengths.values())) > 1:
+        raise Error(f"the columns have different lengths: {lengths}")
+    nulls = pa.nulls(max(lengths.values(), default=0))
+    return pa.table([arrays.get(position, nulls) for position in range(len(names))], names=names)
+
+
+def index_columns(frame: Any) -> list[tuple[Any, Any]]:
+    """Returns the (name, values) of the columns that `set_index` or `groupby` moved into a DataFrame's index."""
+    if isinstance(frame, Mapping):
+        return []
+    index_only = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return [(name, frame.index.get_level_values(name).to_series(index=frame.index)) for name in index_only]

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from readers.udf.frames import as_table, is_instance
+from readers.udf.frames import as_table, index_columns, is_instance
 from readers.udf.pandas import PandasRoundTrip
 from readers.udf.to_arrow import CONVERSION_ERRORS, to_arrow
 from seqcodecs import Error
@@ -38,7 +38,7 @@ class Function:
             raise Error(f"{self} must return a Table, a DataFrame or a dict of arrays, not {type(result).__name__}")
         input_types = dict(zip(table.column_names, table.schema.types, strict=True))
         arrays = {}
-        for label, values in [*_index_columns(result), *result.items()]:
+        for label, values in [*index_columns(result), *result.items()]:
             name = str(label)
             if name in arrays:
                 raise Error(f"{self} returned two columns called {name!r}; rename one")
@@ -54,11 +54,3 @@ class Function:
             lengths = {name: len(array) for name, array in arrays.items()}
             raise Error(f"{self} returned columns of different lengths: {lengths}")
         return pa.table(arrays)
-
-
-def _index_columns(result: Any) -> list[tuple[Any, Any]]:
-    """Returns the (name, values) of the columns that `set_index` or `groupby` moved into a DataFrame's index."""
-    if isinstance(result, Mapping):
-        return []
-    index_only = [name for name in result.index.names if name is not None and name not in result.columns]
-    return [(name, result.index.get_level_values(name).to_series(index=result.index)) for name in index_only]

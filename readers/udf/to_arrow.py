@@ -22,7 +22,13 @@ def to_arrow(values: Any, hint: pa.DataType | None = None, nan_is_null: Any = Fa
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if hasattr(values, "to_arrow"):  # Such as a polars Series, whose nulls NumPy would turn into NaNs.
-        return to_arrow(values.to_arrow())
+        dtype = str(getattr(values, "dtype", ""))
+        if dtype == "Object":  # polars would give the addresses of the objects.
+            raise TypeError("it has Python objects")
+        try:
+            return to_arrow(values.to_arrow())
+        except pa.ArrowInvalid as error:
+            raise TypeError(f"it has the type {dtype}; cast it ({error})") from None
     if hasattr(values, "nested_row_splits"):  # A Ragged or a tf.RaggedTensor.
         array = to_arrow(values.flat_values)
         for splits in reversed(values.nested_row_splits):

@@ -151,7 +151,7 @@ def test_wrong_usage_exits_with_2(flags, message, capsys):
         ({"shape": {"frames": 3}}, "for each list"),
         ({"mode": "replace"}, "one of error, overwrite"),
         ({"output": 7}, "path or URL is needed"),
-        ({"source": {"id": [1]}}, "not dict"),
+        ({"source": 7}, "not int"),
     ],
 )
 def test_wrong_keywords_are_named(options, message):

@@ -1,8 +1,10 @@
 """Frames, Arrow streams, datasets and iterables as the source of a conversion."""
 
+import sys
 import threading
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import duckdb
 import numpy as np
@@ -71,6 +73,22 @@ def test_a_pandas_index_is_a_column_only_if_it_has_a_name(tmp_path):
     assert convert(frame.iloc[[2, 0, 1]], tmp_path / "a").schema.names == ["0"]
     convert(frame.rename_axis("id"), tmp_path / "b")
     assert ids(tmp_path / "b") == [0, 1, 2]
+
+
+def test_a_frame_may_have_matrices_and_unselected_columns_that_arrow_cannot_hold(tmp_path):
+    frame = pd.DataFrame({"m": [np.ones((2, 1)), None], "x": [0.5, np.nan], "odd": [1, "a"]})
+    convert(frame, tmp_path, columns=["m", "x"])
+    expected = [{"m": [[1.0], [1.0]], "x": 0.5}, {"m": None, "x": None}]
+    assert list(readers.load(tmp_path)) == list(readers.load(frame, columns=["m", "x"])) == expected
+
+
+def test_a_dataset_of_hugging_face_is_not_taken_for_dicts_of_columns(tmp_path, monkeypatch):
+    class Dataset(list):
+        """Like the real one, it gives a dict for each row."""
+
+    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(Dataset=Dataset))
+    with pytest.raises(UsageError, match="with_format"):
+        convert(Dataset([{"tokens": [1, 2], "mask": [1, 1]}]), tmp_path)
 
 
 @settings(max_examples=12)
@@ -272,8 +290,9 @@ def test_a_cluster_refuses_a_stream_before_reading_it(engine, tmp_path):
         (iter([]), "is empty, so it has no schema"),
         (iter([Path("a.parquet")]), "pass paths in a list"),
         (pa.chunked_array([[1]]), "does not give a stream of tables"),
-        (pd.DataFrame({"x": [1, "a"]}), "Arrow cannot hold this DataFrame.*column x"),
-        (pl.DataFrame({"x": pl.Series([object()], dtype=pl.Object)}), "column x has Python objects"),
+        (pd.DataFrame({"x": [1, "a"]}), "cannot hold the column x"),
+        (pl.DataFrame({"x": pl.Series([object()], dtype=pl.Object)}), "column x: it has Python objects"),
+        (pl.LazyFrame({"x": pl.Series([1], dtype=pl.Int128)}), "column x: it has the type Int128"),
         (7, "not int"),
     ],
     ids=lambda value: type(value).__name__,
