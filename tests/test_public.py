@@ -11,9 +11,14 @@ from pipelines.__main__ import COMMANDS
 
 ROOT = Path(__file__).parent.parent
 MODULES = ["seqcodecs", "readers", "readers.tensorflow", "pipelines", "pipelines.spark", "pipelines.beam", "seqrecords"]
-PUBLIC_PARTS = {"Spec": ["from_json", "to_json"], "WriteRecords": [], "ReadRecords": []}
-MADE_BY_US = ["Error", "Spec", "Dataset", "Batches"]
-INSTANCES = {"Dataset": "data", "Batches": "batches"}  # What the manual calls an object of each class.
+PUBLIC_PARTS = {
+    "Spec": ["from_json", "to_json"],
+    "Preprocessor": ["from_json", "mean", "size", "std", "to_json", "vocabulary"],
+    "WriteRecords": [],
+    "ReadRecords": [],
+}
+MADE_BY_US = ["Error", "Preprocessor", "Spec", "Dataset", "Batches"]
+INSTANCES = {"Dataset": "data", "Batches": "batches", "Preprocessor": "p"}  # What the manual calls such objects.
 
 
 def signature(name, function):

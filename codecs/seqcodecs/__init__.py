@@ -4,6 +4,7 @@ from seqcodecs.errors import Error
 from seqcodecs.libraries import check_libraries as _check_libraries
 
 try:
+    from seqcodecs.preprocess.preprocessor import Preprocessor
     from seqcodecs.spec import Spec
     from seqcodecs.wire.decoder import decode
     from seqcodecs.wire.encoder import encode
@@ -12,4 +13,4 @@ except Exception:
     _check_libraries()
     raise
 
-__all__ = ["Error", "Spec", "decode", "encode"]
+__all__ = ["Error", "Preprocessor", "Spec", "decode", "encode"]

@@ -1,0 +1,1 @@
+"""Vocabularies and scaling: the preprocessor and its file."""

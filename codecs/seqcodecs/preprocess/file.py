@@ -1,0 +1,130 @@
+"""Writes and reads the JSON file of a preprocessor, as docs/preprocess.md describes it."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from seqcodecs.errors import Error
+from seqcodecs.preprocess.figures import VALUE_TYPES, Scaling, Vocabulary
+
+VERSION = 1
+
+
+def write(vocabularies: Sequence[Vocabulary], scalings: Sequence[Scaling]) -> str:
+    """Returns the text, with one line for each vocabulary and scaling. It is ASCII, so any encoding can store it."""
+    sections = {
+        "vocabularies": [
+            {"leaves": each.leaves, "kind": each.kind, "count": len(each.values), "values": _plain_values(each.values)}
+            for each in vocabularies
+        ],
+        "standardize": [
+            {"leaf": each.leaf, "type": each.type, "width": each.width, "mean": each.means, "std": each.deviations}
+            for each in scalings
+        ],
+    }
+    members = [f'"preprocessor_version": {VERSION}']
+    for name, entries in sections.items():
+        lines = ",".join(f"\n    {json.dumps(entry, allow_nan=False)}" for entry in entries)
+        members.append(f'"{name}": [{lines}\n  ]')
+    return "{\n  " + ",\n  ".join(members) + "\n}\n"
+
+
+def _plain_values(values: pa.Array) -> list[Any]:
+    if pa.types.is_integer(values.type):
+        return values.to_numpy().tolist()
+    try:
+        return values.cast(pa.large_string()).to_numpy(zero_copy_only=False).tolist()
+    except pa.ArrowInvalid:
+        return [_text_or_hex(value) for value in values.to_numpy(zero_copy_only=False)]
+
+
+def _text_or_hex(value: bytes) -> str | dict[str, str]:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return {"hex": value.hex()}
+
+
+def read(text: str | bytes) -> tuple[tuple[Vocabulary, ...], tuple[Scaling, ...]]:
+    """Parses the text that `write` returned. Raises an Error if it is damaged."""
+    try:
+        return _parse(json.loads(text))
+    except KeyError as error:
+        raise Error(f"this is not a valid preprocessor: it lacks {error}") from None
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise Error(f"this is not a valid preprocessor: {error}") from None
+
+
+def _parse(document: Any) -> tuple[tuple[Vocabulary, ...], tuple[Scaling, ...]]:
+    if not isinstance(document, dict):
+        raise ValueError("it is not a JSON object")
+    version = document["preprocessor_version"]
+    if type(version) is not int or version < 1:
+        raise ValueError(f"its version is {version!r}")
+    if version > VERSION:
+        raise Error(
+            f"this preprocessor has version {version}, and this seqrecords reads up to {VERSION}; upgrade seqrecords"
+        )
+    vocabularies = tuple(map(_parse_vocabulary, _list_of(document["vocabularies"], {dict}, "vocabularies")))
+    scalings = tuple(map(_parse_scaling, _list_of(document["standardize"], {dict}, "standardize")))
+    leaves = [leaf for vocabulary in vocabularies for leaf in vocabulary.leaves] + [each.leaf for each in scalings]
+    for leaf, count in Counter(leaves).items():
+        if count > 1:
+            raise ValueError(f"it names the column {leaf} twice")
+    return vocabularies, scalings
+
+
+def _parse_vocabulary(entry: dict[str, Any]) -> Vocabulary:
+    leaves = tuple(_list_of(entry["leaves"], {str}, "the leaves of a vocabulary"))
+    if not leaves:
+        raise ValueError("a vocabulary has no leaves")
+    subject = f"the vocabulary of {','.join(leaves)}"
+    kind = entry["kind"]
+    if not isinstance(kind, str) or kind not in VALUE_TYPES:
+        raise ValueError(f"{subject} has the unknown kind {kind!r}")
+    type_ = VALUE_TYPES[kind]
+    items = _list_of(entry["values"], {int} if pa.types.is_integer(type_) else {str, dict}, subject)
+    if len(items) != entry["count"]:
+        raise ValueError(f"{subject} has {len(items):,} values, but its count is {entry['count']!r}")
+    try:
+        if not pa.types.is_integer(type_):
+            items = [item if type(item) is str else bytes.fromhex(item["hex"]) for item in items]
+        values = pa.array(items, type_)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"{subject} has a value that is not of the kind {kind}: {error}") from None
+    if pc.count_distinct(values).as_py() < len(values):
+        raise ValueError(f"{subject} has a value twice")
+    return Vocabulary(leaves, kind, values)
+
+
+def _parse_scaling(entry: dict[str, Any]) -> Scaling:
+    leaf, type_ = _list_of([entry["leaf"], entry["type"]], {str}, "the leaf or type of a standardized column")
+    width = entry["width"]
+    if width is not None and (type(width) is not int or width < 1):
+        raise ValueError(f"the width of {leaf} is {width!r}")
+    figures = {}
+    for name in ("mean", "std"):
+        subject = f"the {name} of {leaf}"
+        figures[name] = tuple(map(float, _list_of(entry[name], {int, float}, subject)))
+        if len(figures[name]) != (width or 1):
+            raise ValueError(f"{subject} has {len(figures[name]):,} numbers instead of {width or 1:,}")
+        if not all(map(math.isfinite, figures[name])):
+            raise ValueError(f"{subject} is not finite")
+    if min(figures["std"]) <= 0:
+        raise ValueError(f"the std of {leaf} is not above 0")
+    return Scaling(leaf, type_, width, figures["mean"], figures["std"])
+
+
+def _list_of(items: Any, types: set[type], subject: str) -> list[Any]:
+    """Returns `items`, after checking that it is a list whose items have exactly these types."""
+    if not isinstance(items, list):
+        raise ValueError(f"a list is expected for {subject}")
+    if not set(map(type, items)) <= types:
+        wrong = next(item for item in items if type(item) not in types)
+        raise ValueError(f"{wrong!r:.60} does not belong in {subject}")
+    return items
