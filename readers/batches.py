@@ -14,6 +14,8 @@ from readers.batching.timeline import Timeline
 from readers.loops import Loops
 from readers.padding import Pad
 from seqcodecs.errors import UsageError, needs_extra, require_int
+from seqcodecs.preprocess.applying import Applier
+from seqcodecs.preprocess.matching import Transform
 
 
 class Batches:
@@ -37,11 +39,12 @@ class Batches:
         pad: bool | Pad,
         bucket_by: str | None,
         floats: str | None,
+        transforms: Mapping[str, Transform],
     ) -> None:
         size = require_int("the batch size", size, 1)
         if remainder not in REMAINDERS:
             raise UsageError(f'remainder is "keep", "drop" or "pad", not {remainder!r}')
-        batch_spec = make_batch_spec(chain.decoder.spec, pad, floats, size if remainder == "pad" else None)
+        batch_spec = make_batch_spec(chain.decoder.spec, pad, floats, size if remainder == "pad" else None, transforms)
         if bucket_by is not None:
             if not isinstance(bucket_by, str):
                 raise UsageError(f"bucket_by is the name of one column or field, not {bucket_by!r}")
@@ -51,7 +54,8 @@ class Batches:
         rows, min_rows, max_rows = order.count_rows(chain.source.rows, chain.ordering)
         schedule = make_schedule(rows, min_rows, max_rows, size, remainder)
         epochs = None if epochs is None else require_int("epochs", epochs, 0)
-        config = BatchConfig(chain, Timeline(schedule), batch_spec, bucket_by, remainder, epochs)
+        applier = Applier(transforms) if transforms else None
+        config = BatchConfig(chain, Timeline(schedule), batch_spec, bucket_by, remainder, epochs, applier=applier)
         if isinstance(start, Mapping):
             start, timeline = states.resume(config, start)
             config = replace(config, timeline=timeline)

@@ -21,9 +21,10 @@ from readers.derived.windows import cut_windows
 from readers.padding import Pad
 from readers.threads import require_same_process
 from readers.udf.function import Function
-from seqcodecs import Spec
+from seqcodecs import Preprocessor, Spec
 from seqcodecs.columns import Array
 from seqcodecs.errors import UsageError, as_names, require_int
+from seqcodecs.preprocess.matching import match
 
 _MAP_SAMPLE_ROWS = 256
 _MAX_COLUMNS_IN_REPR = 10
@@ -44,6 +45,7 @@ class Dataset:
     """
 
     _chain: Chain
+    _chosen_columns: Sequence[str] | None = None  # The argument `columns` of `load`.
 
     def __repr__(self) -> str:
         names = self.schema.names[:_MAX_COLUMNS_IN_REPR]
@@ -226,6 +228,7 @@ class Dataset:
         pad: bool | Pad = False,
         bucket_by: str | None = None,
         floats: str | None = None,
+        preprocess: Preprocessor | None = None,
     ) -> Batches:
         """Returns the rows in batches, as dicts of NumPy arrays. `Batches` also converts them for each framework.
 
@@ -241,8 +244,11 @@ class Dataset:
             bucket_by: The name of a list or string column. The rows of 32 batches at a time are grouped by their
                 length in this column, which reduces padding.
             floats: "float32" gives doubles and decimals as float32. With None, they are float64.
+            preprocess: Gives int64 ids for the columns that have a vocabulary in this preprocessor, and float32 for
+                those that it standardizes. It is applied after any `map`, and before padding.
         """
-        return Batches(self._chain, size, epochs, start, remainder, pad, bucket_by, floats)
+        transforms = match(preprocess, self.spec, self._chosen_columns)
+        return Batches(self._chain, size, epochs, start, remainder, pad, bucket_by, floats, transforms)
 
 
 def mix(datasets: Sequence[Dataset], *, weights: Sequence[float] | None = None, rows: int | None = None) -> Dataset:
@@ -259,7 +265,10 @@ def mix(datasets: Sequence[Dataset], *, weights: Sequence[float] | None = None, 
     if not isinstance(datasets, Sequence) or not datasets or not all(isinstance(data, Dataset) for data in datasets):
         raise UsageError("mix takes a list of datasets, as readers.load returns them")
     rows = None if rows is None else require_int("rows", rows, 1)
-    return Dataset(mix_chains([data._chain for data in datasets], weights, rows))
+    chosen = None
+    if any(data._chosen_columns for data in datasets):
+        chosen = [name for data in datasets for name in data._chosen_columns or data.schema.names]
+    return Dataset(mix_chains([data._chain for data in datasets], weights, rows), chosen)
 
 
 def _as_positions(which: Any, rows: int) -> Array:

@@ -72,7 +72,7 @@ def load(
         cache=_open_cache(cache, cache_bytes),
         retry_seconds=retry_seconds,
     )
-    return Dataset(Chain(open_source(source, options, filesystem)))
+    return Dataset(Chain(open_source(source, options, filesystem)), options.columns)
 
 
 def _open_cache(folder: PathLike | None, max_bytes: int | None) -> Cache | None:

@@ -12,6 +12,8 @@
 #include "framing.h"
 #include "kernels.h"
 #include "padding.h"
+#include "preprocess/lookup.h"
+#include "preprocess/standardize.h"
 #include "survey.h"
 
 namespace seqrecords {
@@ -379,6 +381,40 @@ PyObject* py_pad(PyObject* args) {
   return results.release();
 }
 
+const LookupTable& table_from_capsule(PyObject* capsule) {
+  return *static_cast<LookupTable*>(checked(PyCapsule_GetPointer(capsule, "table")));
+}
+
+PyObject* py_make_table(PyObject* args) {
+  PyObject *numbers, *offsets, *text;
+  checked(PyArg_ParseTuple(args, "OOO", &numbers, &offsets, &text));
+  BufferBorrower borrow;
+  const Values vocabulary{borrow(numbers), borrow(offsets), borrow(text)};
+  return PyCapsule_New(without_gil([&] { return new LookupTable(vocabulary); }), "table",
+                       [](PyObject* self) { delete &table_from_capsule(self); });
+}
+
+PyObject* py_look_up(PyObject* args) {
+  PyObject *capsule, *numbers, *offsets, *text, *flags;
+  checked(PyArg_ParseTuple(args, "OOOOO", &capsule, &numbers, &offsets, &text, &flags));
+  BufferBorrower borrow;
+  const LookupTable& table = table_from_capsule(capsule);
+  const Values values{borrow(numbers), borrow(offsets), borrow(text)};
+  const View nulls = borrow(flags);
+  Buffer ids = without_gil([&] { return table.find(values, nulls); });
+  return wrap(ids);
+}
+
+PyObject* py_standardize(PyObject* args) {
+  PyObject *numbers, *flags, *mean_array, *deviation_array;
+  checked(PyArg_ParseTuple(args, "OOOO", &numbers, &flags, &mean_array, &deviation_array));
+  BufferBorrower borrow;
+  const View values = borrow(numbers), nulls = borrow(flags), means = borrow(mean_array),
+             deviations = borrow(deviation_array);
+  Buffer out = without_gil([&] { return standardize(values, nulls, means, deviations); });
+  return wrap(out);
+}
+
 PyObject* py_fill_strings(PyObject* args) {
   PyObject *array, *ends, *bytes;
   checked(PyArg_ParseTuple(args, "OOO", &array, &ends, &bytes));
@@ -415,15 +451,27 @@ PyObject* translate_exceptions(PyObject*, PyObject* args) {
 
 #define METHOD(name, flags) {#name, translate_exceptions<py_##name>, flags, nullptr}
 PyMethodDef methods[] = {
-    METHOD(compile, METH_VARARGS),        METHOD(encode, METH_VARARGS),
-    METHOD(decode, METH_VARARGS),         METHOD(survey, METH_VARARGS),
-    METHOD(split, METH_VARARGS),          METHOD(spell_decimals, METH_VARARGS),
-    METHOD(parse_decimals, METH_VARARGS), METHOD(fill_strings, METH_VARARGS),
-    METHOD(cut_offsets, METH_VARARGS),    METHOD(pad, METH_VARARGS),
-    METHOD(widen_offsets, METH_VARARGS),  METHOD(copy_records, METH_VARARGS),
-    METHOD(take_turns, METH_VARARGS),     METHOD(zero_nulls, METH_VARARGS),
-    METHOD(masked_crc, METH_O),           METHOD(allocate, METH_O),
-    METHOD(use_portable, METH_O),         {},
+    METHOD(compile, METH_VARARGS),
+    METHOD(encode, METH_VARARGS),
+    METHOD(decode, METH_VARARGS),
+    METHOD(survey, METH_VARARGS),
+    METHOD(split, METH_VARARGS),
+    METHOD(spell_decimals, METH_VARARGS),
+    METHOD(parse_decimals, METH_VARARGS),
+    METHOD(fill_strings, METH_VARARGS),
+    METHOD(cut_offsets, METH_VARARGS),
+    METHOD(pad, METH_VARARGS),
+    METHOD(widen_offsets, METH_VARARGS),
+    METHOD(copy_records, METH_VARARGS),
+    METHOD(take_turns, METH_VARARGS),
+    METHOD(zero_nulls, METH_VARARGS),
+    METHOD(make_table, METH_VARARGS),
+    METHOD(look_up, METH_VARARGS),
+    METHOD(standardize, METH_VARARGS),
+    METHOD(masked_crc, METH_O),
+    METHOD(allocate, METH_O),
+    METHOD(use_portable, METH_O),
+    {},
 };
 
 }  // namespace

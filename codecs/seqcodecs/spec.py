@@ -1,7 +1,7 @@
 """The spec: what a dataset's records contain, how standard TensorFlow parses them, and which shards there are."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -57,10 +57,10 @@ class Spec:
         """Returns the length of each list above a node, or None where the length varies."""
         return tuple(self.profile.lengths[self.plan.nodes[index].id] for index in node.lists)
 
-    def view(self, columns: Sequence[str] | None = None, *, narrow: bool = False) -> "Spec":
-        """Returns the spec of only `columns`. With `narrow`, it has float32 instead of doubles and decimals."""
+    def view(self, columns: Sequence[str] | None = None, *, narrow: bool = False, keep: Container[str] = ()) -> "Spec":
+        """Returns the spec of only `columns`. With `narrow`, doubles and decimals become float32, unless in `keep`."""
         schema = self.schema if columns is None else schemas.select(self.schema, columns)
-        schema = schemas.narrow(schema) if narrow else schema
+        schema = schemas.narrow(schema, keep) if narrow else schema
         if schema.equals(self.schema):
             return self
         return replace(self, schema=schema, profile=self.profile.finalized(make_plan(schema, self.layout)))

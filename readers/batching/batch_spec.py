@@ -9,7 +9,8 @@ import numpy as np
 from readers.padding import Pad
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
-from seqcodecs.plan import Node, Plan, Type
+from seqcodecs.plan import Node, Plan
+from seqcodecs.preprocess.matching import RESULT_DTYPES, Transform
 
 ROW_MASK = "row.mask"
 
@@ -46,6 +47,7 @@ class BatchSpec:
     fields: tuple[BatchField, ...]
     pad: Pad | None
     rows: int | None  # If this is set, a short batch is padded to this number of rows.
+    transforms: Mapping[str, Transform]  # What a preprocessor does to leaves, by their names. `fields` has the results.
 
     def signature(self) -> dict[str, tuple[np.dtype[Any], tuple[int | None, ...], int]]:
         """Maps each key of a batch, in order, to its type, the shape of one row, and its ragged rank (0 if dense)."""
@@ -92,18 +94,25 @@ class SupervisedKeys:
         return labels if self.weight is None else [*labels, self.weight]
 
 
-def make_batch_spec(spec: Spec, pad: bool | Pad, floats: str | None, rows: int | None = None) -> BatchSpec:
+def make_batch_spec(
+    spec: Spec,
+    pad: bool | Pad,
+    floats: str | None,
+    rows: int | None = None,
+    transforms: Mapping[str, Transform] | None = None,
+) -> BatchSpec:
     """Checks the user's `pad` and `floats`, and returns the BatchSpec for data that has this spec."""
     if floats not in (None, "float32"):
         raise UsageError(f'floats is "float32" or None, not {floats!r}')
     if not isinstance(pad, bool | Pad):
         raise UsageError(f"pad is True, False or a readers.Pad, not {pad!r}")
-    spec = spec.view(narrow=floats is not None)
+    transforms = transforms or {}
+    spec = spec.view(narrow=floats is not None, keep=transforms)  # Standardizing starts from the exact values.
     if pad is True:
         pad = Pad()
     padding = pad or None
     sizes = _resolve_sizes(spec.plan, padding.sizes) if padding else {}
-    fills = _resolve_fills(spec.plan, padding.fill) if padding else {}
+    fills = _resolve_fills(spec.plan, padding.fill, transforms) if padding else {}
     fields = []
     for node in spec.plan.nodes:
         stored_shape = spec.shape(node)
@@ -114,14 +123,19 @@ def make_batch_spec(spec: Spec, pad: bool | Pad, floats: str | None, rows: int |
             if stored_length is None or stored_length != shape[axis]:
                 ragged_rank = axis + 1
         if node.is_leaf:
-            fill = fills.get(node.index, b"" if node.type is Type.BYTES else 0)
+            dtype = _result_dtype(node, transforms)
+            fill = fills.get(node.index, b"" if dtype.kind == "O" else 0)
             mask = f"{node.name}.mask" if padding and ragged_rank else None
-            fields.append(BatchField(node.name, node, False, node.dtype, shape, ragged_rank, fill, mask))
+            fields.append(BatchField(node.name, node, False, dtype, shape, ragged_rank, fill, mask))
         if node.id in spec.profile.nulls:
             key = f"{node.name}.null{node.depth}"
             fields.append(BatchField(key, node, True, np.dtype(np.bool_), shape, ragged_rank, fill=False, mask=None))
     _check_unique_keys(fields, has_row_mask=bool(rows))
-    return BatchSpec(spec, tuple(fields), padding, rows)
+    return BatchSpec(spec, tuple(fields), padding, rows, transforms)
+
+
+def _result_dtype(leaf: Node, transforms: Mapping[str, Transform]) -> np.dtype[Any]:
+    return RESULT_DTYPES[type(transforms[leaf.name])] if leaf.name in transforms else leaf.dtype
 
 
 def _check_unique_keys(fields: list[BatchField], *, has_row_mask: bool) -> None:
@@ -156,7 +170,7 @@ def _resolve_sizes(plan: Plan, sizes_by_name: Mapping[str, Sequence[int | None] 
     return sizes
 
 
-def _resolve_fills(plan: Plan, fills_by_name: Mapping[str, Any]) -> dict[int, Any]:
+def _resolve_fills(plan: Plan, fills_by_name: Mapping[str, Any], transforms: Mapping[str, Transform]) -> dict[int, Any]:
     """Checks `Pad.fill`, and returns the padding values by the index of their leaf."""
     fills = {}
     # Longer names come later, so that the value for a field overrides the value for its column.
@@ -168,9 +182,11 @@ def _resolve_fills(plan: Plan, fills_by_name: Mapping[str, Any]) -> dict[int, An
                 fill = fill.encode()
             if isinstance(fill, np.generic):
                 fill = fill.item()
-            if not _can_represent(leaf.dtype, fill):
+            dtype = _result_dtype(leaf, transforms)
+            if not _can_represent(dtype, fill):
+                type_ = f"after preprocess, {dtype}," if leaf.name in transforms else leaf.arrow
                 raise UsageError(
-                    f"fill gives {leaf.name} the value {fills_by_name[name]!r}, which its type {leaf.arrow} cannot hold"
+                    f"fill gives {leaf.name} the value {fills_by_name[name]!r}, which its type {type_} cannot hold"
                 )
             fills[leaf.index] = fill
     return fills

@@ -22,6 +22,7 @@ from readers.sources.base import Rebatcher, Rows
 from readers.threads import ThreadGroup, require_same_process
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array, Columns, offsets_of
+from seqcodecs.preprocess.applying import Applier
 
 # A work item decodes the rows of several consecutive steps in one call. These constants determine its size.
 _WORK_ITEM_BYTES = 8 << 20
@@ -47,6 +48,7 @@ class BatchConfig:
     remainder: str = "keep"
     epochs: int | None = 1  # The number of the epoch before which the batches stop, or None if they repeat forever.
     start: int = 0
+    applier: Applier | None = None  # Applies `batch_spec.transforms`.
 
     @property
     def schedule(self) -> Schedule:
@@ -246,6 +248,8 @@ def _make_batches(
         if bucket is None:
             rows = chain.apply_maps(rows, epoch)
         columns = chain.decoder.columns(rows, config.batch_spec.spec)
+        if config.applier:
+            columns = config.applier.apply(columns)
         draws = config.crop_draws.of(rows.numbers, epoch) if config.crop_draws else None
         return len(is_wanted), cut_batches(columns, edges, config.batch_spec, draws)
 

@@ -9,9 +9,10 @@ trap 'rm -rf "$build"' EXIT
 cp -R codecs/seqcodecs "$build"  # Its native codec is replaced below.
 flags=(-std=c++17 -O1 -g1 -fPIC -fvisibility=hidden -fsanitize=address,undefined -fno-sanitize-recover=all)
 include=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
-(cd codecs/native && printf '%s\n' *.cc | xargs -P "$(nproc)" -I {} g++ "${flags[@]}" -I"$include" \
+(cd codecs/native && for folder in */; do mkdir "$build/$folder"; done)
+(cd codecs/native && printf '%s\n' *.cc */*.cc | xargs -P "$(nproc)" -I {} g++ "${flags[@]}" -I"$include" \
     -DSEQRECORDS_SANITIZE -DPy_LIMITED_API=0x030B0000 -DPY_SSIZE_T_CLEAN -c {} -o "$build/{}.o")
-g++ "${flags[@]}" -shared "$build"/*.o -o "$build/seqcodecs/_native.abi3.so"
+g++ "${flags[@]}" -shared "$build"/*.o "$build"/*/*.o -o "$build/seqcodecs/_native.abi3.so"
 
 # Python itself is not built with the sanitizer, whose runtime must come first and must find C++'s throw after it.
 # Python also frees little at its exit. --capture=sys lets a report reach the terminal.

@@ -1,7 +1,7 @@
 """Derives schemas from other schemas: normalizes them, narrows their floats, selects columns, and unifies them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import pyarrow as pa
 
@@ -53,25 +53,38 @@ def without_index(schema: pa.Schema) -> pa.Schema:
     return pa.schema([field for field in schema if not re.fullmatch(r"__index_level_\d+__", field.name)])
 
 
-def narrow(schema: pa.Schema) -> pa.Schema:
-    """Returns the schema with float32 instead of doubles and decimals."""
+def narrow(schema: pa.Schema, keep: Container[str] = ()) -> pa.Schema:
+    """Returns the schema with float32 instead of doubles and decimals, except for the leaves that `keep` names."""
 
     def narrow_leaf(type_: pa.DataType) -> pa.DataType:
         return pa.float32() if plain(type_) == pa.float64() or pa.types.is_decimal(plain(type_)) else type_
 
-    return pa.schema([_map_leaves(field, narrow_leaf, field.name) for field in schema])
+    return pa.schema([_map_leaves(field, narrow_leaf, field.name, keep) for field in schema])
 
 
 def _map_leaves(
-    field: pa.Field, convert: Callable[[pa.DataType], pa.DataType], column: str, level: int = 1
+    field: pa.Field,
+    convert: Callable[[pa.DataType], pa.DataType],
+    column: str,
+    keep: Container[str] = (),
+    path: str = "",
+    level: int = 1,
 ) -> pa.Field:
-    """Applies `convert` to each leaf type. Drops all metadata, except the extension metadata of an unchanged type."""
+    """Applies `convert` to each leaf type. Drops all metadata, except the extension metadata of an unchanged type.
+
+    The leaves that `keep` names are not converted. The name of `field` is `column`, followed by `path`.
+    """
     if level > MAX_LEVELS:
         raise Error(f"column {column} nests deeper than the limit of {MAX_LEVELS} levels")
     if child_fields := children(field.type):
-        type_ = with_children(field.type, [_map_leaves(child, convert, column, level + 1) for child in child_fields])
+        is_list = arrow_types.is_list(plain(field.type))
+        converted = [
+            _map_leaves(child, convert, column, keep, path if is_list else f"{path}.{child.name}", level + 1)
+            for child in child_fields
+        ]
+        type_ = with_children(field.type, converted)
     else:
-        type_ = convert(field.type)
+        type_ = field.type if column + path in keep else convert(field.type)
     extension = {key: value for key, value in (field.metadata or {}).items() if key.startswith(b"ARROW:extension:")}
     metadata = extension if extension and type_ == field.type else None
     return pa.field(field.name, type_, field.nullable, metadata)

@@ -9,11 +9,13 @@ from readers.batching.batch_spec import BatchSpec, make_batch_spec
 from readers.padding import Pad
 from readers.tensorflow.ops.checks import Checks
 from readers.tensorflow.ops.decoding import decode
+from readers.tensorflow.ops.preprocessing import preprocess_entries
 from readers.tensorflow.ops.shaping import shape_batch
 from readers.tensorflow.tensors import specs_of
-from seqcodecs import Spec
+from seqcodecs import Preprocessor, Spec
 from seqcodecs.errors import UsageError, as_names
 from seqcodecs.features import parse_features
+from seqcodecs.preprocess.matching import match
 
 
 def features(spec: Spec) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -47,14 +49,17 @@ def parse(
     columns: Sequence[str] | None = None,
     pad: bool | Pad = False,
     floats: str | None = None,
+    preprocess: Preprocessor | None = None,
 ) -> dict[str, Any]:
     """Parses a vector of records into the batch that `Dataset.batches` would give, with only stock ops.
 
     Records need only the keys of the chosen columns. A record that does not match the spec raises
-    `InvalidArgumentError`.
+    `InvalidArgumentError`. The tables of `preprocess` are part of the graph, so they are saved with a model.
     """
     _require_spec(spec)
-    batch_spec = make_batch_spec(spec.view(None if columns is None else as_names(columns)), pad, floats)
+    columns = None if columns is None else as_names(columns)
+    spec = spec.view(columns)
+    batch_spec = make_batch_spec(spec, pad, floats, transforms=match(preprocess, spec, columns))
     refuse_random_crops(batch_spec, "parse")
     serialized = tf.convert_to_tensor(serialized, tf.string)
     if not serialized.shape.is_compatible_with([None]):
@@ -72,7 +77,7 @@ def parse_batch(
     a row came from.
     """
     with Checks(locate_row) as checks:
-        decoded = decode(serialized, batch_spec.spec, checks)
+        decoded = preprocess_entries(decode(serialized, batch_spec.spec, checks), batch_spec)
         return shape_batch(decoded, tf.size(serialized, tf.int64), batch_spec, specs_of(batch_spec, rows), checks)
 
 

@@ -1,0 +1,81 @@
+"""Applies vocabularies and scaling to Columns, in the native core."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from seqcodecs import _native
+from seqcodecs.columns import Array, Column, Columns
+from seqcodecs.plan import Node
+from seqcodecs.preprocess.figures import UNKNOWN_ID, Scaling, Vocabulary
+from seqcodecs.preprocess.matching import Transform, has_other_sign, means_of
+
+_MIN_FIGURES = 256  # Fewer figures are repeated, so that the native loop is long enough for vector instructions.
+
+_tables: WeakKeyDictionary[Vocabulary, object] = WeakKeyDictionary()
+
+
+class Applier:
+    """Transforms the leaves of Columns. Threads and forked processes share its tables, and unpickling rebuilds them."""
+
+    def __init__(self, transforms: Mapping[str, Transform]) -> None:
+        """`transforms` is a result of `match`."""
+        self._transforms = transforms
+        self._functions = {name: _prepare(transform) for name, transform in transforms.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Applier, (self._transforms,)
+
+    def apply(self, columns: Columns) -> Columns:
+        """Returns the columns with ids or standardized values. Their plan still has the types from before."""
+        nodes = list(columns.nodes)
+        for name, function in self._functions.items():
+            leaf = columns.plan.by_name[name][-1]
+            column = nodes[leaf.index]
+            nodes[leaf.index] = Column(function(leaf, column), nulls=column.nulls)
+        return replace(columns, nodes=nodes)
+
+
+def column_of(vocabulary: Vocabulary) -> Column:
+    """Returns the values without a copy. Integers are viewed as int64, and the offsets of strings may start above 0."""
+    values = vocabulary.values
+    if vocabulary.kind in ("int64", "uint64"):
+        return Column(values.to_numpy().view(np.int64))
+    if not len(values):  # An empty array may have no buffers.
+        return Column(offsets=np.zeros(1, np.int64), text=np.zeros(0, np.uint8))
+    _, offsets, text = values.buffers()
+    return Column(
+        offsets=np.frombuffer(offsets, np.int64, len(values) + 1, 8 * values.offset),
+        text=np.frombuffer(text or b"", np.uint8),
+    )
+
+
+def _prepare(transform: Transform) -> Callable[[Node, Column], Array]:
+    if isinstance(transform, Scaling):
+        repeats = math.ceil(_MIN_FIGURES / len(transform.means))
+        return partial(_standardize, np.tile(means_of(transform), repeats), np.tile(transform.deviations, repeats))
+    table = _tables.get(transform)
+    if table is None:
+        values = column_of(transform)
+        table = _tables[transform] = _native.make_table(values.values, values.offsets, values.text)
+    return partial(_look_up, transform, table)
+
+
+def _look_up(vocabulary: Vocabulary, table: object, leaf: Node, column: Column) -> Array:
+    numbers = column.values
+    if numbers is not None:
+        numbers = numbers.view(np.int64) if numbers.itemsize == 8 else numbers.astype(np.int64)
+    ids = np.frombuffer(_native.look_up(table, numbers, column.offsets, column.text, column.nulls), np.int64)
+    if has_other_sign(vocabulary, leaf):
+        ids[numbers < 0] = UNKNOWN_ID
+    return ids
+
+
+def _standardize(means: Array, deviations: Array, leaf: Node, column: Column) -> Array:
+    values = column.values if column.values.dtype == np.float32 else column.values.astype(np.float64, copy=False)
+    return np.frombuffer(_native.standardize(values, column.nulls, means, deviations), np.float32)
