@@ -15,7 +15,7 @@ from benchmarks.workloads import WORKLOADS
 SUITES = {
     "write": "write",
     **{name: f"engines.{name}" for name in ("spark", "beam", "jar", "driver")},
-    **{name: name for name in ("read", "loop", "rows", "wait", "scale", "extremes", "compact", "stores")},
+    **{name: name for name in ("read", "loop", "rows", "preprocess", "wait", "scale", "extremes", "compact", "stores")},
 }
 
 

@@ -1,0 +1,56 @@
+"""The native lookup tables and scaling, against plain Python."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from seqcodecs.arrow.flatten import flatten
+from seqcodecs.plan import make_plan
+from seqcodecs.preprocess.applying import Applier
+from seqcodecs.preprocess.figures import Vocabulary
+from tests.helpers.preprocessing import plain_standardized, scaling, vocabulary
+
+RANDOM = np.random.default_rng(0)
+WORDS = [
+    *(byte * size for byte in (b"\0", b"a", b"\xff") for size in range(1, 35)),
+    *(b"x" * before + bytes([byte]) + b"x" * after for before in (0, 7, 8, 16) for after in (0, 8) for byte in b"01"),
+    *(RANDOM.bytes(size) for size in RANDOM.integers(0, 20, 3000)),
+]
+VALUES = {
+    "strings": list(dict.fromkeys(WORDS)),
+    "close integers": RANDOM.permutation(np.arange(-500, 3000, 3)).tolist(),
+    "close to the limits": [2**63 - 1, 2**63 - 2, 2**63 - 4, -(2**63), 2**63 - 3, -(2**63) + 1],
+    "far integers": [0, -1, 2**63 - 1, 1, -(2**63), *RANDOM.integers(-(2**63), 2**63, 3000).tolist()],
+}
+
+
+def apply(transform, array):
+    batch = pa.record_batch({"x": array})
+    return Applier({"x": transform}).apply(flatten(batch, make_plan(batch.schema))).nodes[-1].values
+
+
+@pytest.mark.parametrize("name", VALUES)
+@pytest.mark.parametrize("known", [slice(0), slice(1), slice(0, 3), slice(0, None, 2), slice(None)], ids=str)
+def test_each_value_gets_its_id_and_no_other_value_does(name, known):
+    values = VALUES[name]
+    ids = {value: id_ for id_, value in enumerate(values[known], 2)} | {None: 0}
+    asked = [None, *reversed(values), None, *values[:5]]
+    found = apply(vocabulary("x", values[known], "binary" if name == "strings" else "int64"), pa.array(asked))
+    assert found.tolist() == [ids.get(value, 1) for value in asked]
+
+
+def test_a_vocabulary_may_be_a_slice():
+    sliced = Vocabulary(("x",), "binary", pa.array([b"a", b"a long value", b"c", b"d"], pa.large_binary())[1:3])
+    assert apply(sliced, pa.array(["a", "a long value", "c", "d"])).tolist() == [1, 2, 3, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "int64"])
+@pytest.mark.parametrize("width", [1, 3, 300])
+def test_each_position_is_standardized_with_its_own_figures(kernels, dtype, width):
+    means, deviations = RANDOM.normal(size=width).tolist(), (10 ** RANDOM.uniform(-45, 45, width)).tolist()
+    values = RANDOM.normal(0, 100, 2100).astype(dtype)
+    nulls = RANDOM.random(len(values)) < 0.1
+    lists = pa.FixedSizeListArray.from_arrays(pa.array(values, mask=nulls), width)
+    expected = [plain_standardized(x, means[i % width], deviations[i % width]) for i, x in enumerate(values.tolist())]
+    found = apply(scaling("x", means, deviations), lists)
+    assert found.tobytes() == np.where(nulls, 0, expected).astype(np.float32).tobytes()
