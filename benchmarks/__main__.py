@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS
 # The module of each suite in benchmarks.suites, in the order in which they run.
 SUITES = {
     "write": "write",
+    "analyze": "analyze",
     **{name: f"engines.{name}" for name in ("spark", "beam", "jar", "driver")},
     **{name: name for name in ("read", "loop", "rows", "wait", "scale", "extremes", "compact", "stores")},
 }

@@ -13,14 +13,37 @@ from typing import TYPE_CHECKING, Any
 
 from seqcodecs.import_names import AliasFinder, SharedPath, is_our_folder, is_ours, project_folders, warn_of_conflicts
 
-__all__ = ["Error", "Pad", "Spec", "__version__", "compact_shards", "drop_partitions", "load", "mix", "to_records"]
+__all__ = [
+    "Error",
+    "Pad",
+    "Preprocessor",
+    "Spec",
+    "__version__",
+    "compact_shards",
+    "drop_partitions",
+    "fit_preprocessor",
+    "load",
+    "mix",
+    "to_records",
+]
 
 _PUBLIC_NAMES = tuple(__all__)
-_PUBLIC_MODULES = ("__main__", "beam", "compact", "convert", "describe", "drop", "restore", "spark", "verify")
+_PUBLIC_MODULES = (
+    "__main__",
+    "analyze",
+    "beam",
+    "compact",
+    "convert",
+    "describe",
+    "drop",
+    "restore",
+    "spark",
+    "verify",
+)
 _IS_ALIAS = __name__ == "pipelines" and is_ours("seqrecords")
 
 if __name__ == "pipelines":
-    __all__ = ["compact_shards", "drop_partitions", "to_records"]
+    __all__ = ["compact_shards", "drop_partitions", "fit_preprocessor", "to_records"]
     warn_of_conflicts(__name__, [*__all__, *_PUBLIC_MODULES])
     # If a project has its own `seqrecords`, our modules are loaded as `pipelines.*` instead. In a wheel, only the
     # folder `seqrecords` has all of them.
@@ -42,8 +65,9 @@ else:
     from readers.dataset import mix
     from readers.loading import load
     from readers.padding import Pad
-    from seqcodecs import Error, Spec
+    from seqcodecs import Error, Preprocessor, Spec
 
+    from .analysis.fitting import fit_preprocessor
     from .conversion import to_records
     from .maintenance.compaction import compact_shards
     from .maintenance.partitions import drop_partitions

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 COMMANDS = {
     "convert": "Parquet to records and their spec",
     "describe": "columns, shapes, nulls and sizes, or the spec in other forms",
+    "analyze": "fit vocabularies, means and standard deviations, for training and serving",
     "verify": "check every checksum and count, or every value against the source",
     "drop": "remove partitions from a dataset",
     "compact": "join a dataset's small shards",

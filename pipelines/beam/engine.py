@@ -49,7 +49,7 @@ def _submit(
 ) -> None:
     """Builds or submits a job that commits by itself, and does not wait for it."""
     steps.add_conversion(pipeline, transaction, tasks, sources)
-    with _translate_errors(pipeline):
+    with translate_errors(pipeline):
         result = pipeline.run()
     if not transaction.job.options.quiet:
         action = "Built a job" if is_build_only(pipeline.options) else f"Submitted the job {result.job_id()}"
@@ -62,7 +62,7 @@ def _run_tasks(
     stop_file = job.work / f"stop-{uuid.uuid4().hex}"
     steps.add_tasks(pipeline, payload, tasks, stop_file, remote=not is_local(pipeline.runner))
     rows_by_receipt = {f"{part.number}.json": part.rows for task in tasks for part in task}
-    with _report_progress(job.work, dict(rows_by_receipt), on_rows), _translate_errors(pipeline):
+    with _report_progress(job.work, dict(rows_by_receipt), on_rows), translate_errors(pipeline):
         try:
             state = pipeline.run().wait_until_finish()
         except KeyboardInterrupt:
@@ -92,7 +92,7 @@ def _read_receipt(job: Job, name: str) -> Receipt:
 
 
 @contextmanager
-def _translate_errors(pipeline: beam.Pipeline) -> Iterator[None]:
+def translate_errors(pipeline: beam.Pipeline) -> Iterator[None]:
     """Raises the seqrecords error that a runner's exception contains. Other remote failures count as transient."""
     try:
         with _hide_tracebacks():

@@ -22,6 +22,8 @@ from seqcodecs.wire.encoder import Encoder
 from seqcodecs.wire.infer import Survey
 from seqcodecs.wire.records import FRAME_BYTES, HEADER_BYTES, Records, address_of
 
+from .values import NumberStats, StringStats, new_value_stats
+
 # A sample of Parquet comes from up to this many row groups, and is about this large when it is encoded as records.
 _SAMPLE_GROUPS = 8
 _SAMPLE_BYTES = 16 << 20
@@ -29,7 +31,7 @@ _SAMPLE_BYTES = 16 << 20
 
 @dataclass
 class Stats:
-    """Statistics of the rows that were observed so far. `entries`, `nulls` and `lengths` are keyed by node index."""
+    """Statistics of the rows that were observed so far. The counters and dicts are keyed by node index."""
 
     rows: int = 0
     complete: bool = False  # Whether all rows of the source were observed.
@@ -40,6 +42,7 @@ class Stats:
     nulls: Counter[int] = field(default_factory=Counter)
     # How often each length occurs among the lists that are not null.
     lengths: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+    values: dict[int, NumberStats | StringStats] = field(default_factory=dict)
 
     def observe(self, columns: Columns, records: Records) -> None:
         self.rows += columns.rows
@@ -49,7 +52,11 @@ class Stats:
         for node, column in zip(columns.plan.nodes, columns.nodes, strict=True):
             self.entries[node.index] += columns.entries(node)
             self.nulls[node.index] += 0 if column.nulls is None else int(column.nulls.sum())
-            if node.type is Type.LIST:
+            if node.is_leaf:
+                if node.index not in self.values:
+                    self.values[node.index] = new_value_stats(node)
+                self.values[node.index].observe(column)
+            elif node.type is Type.LIST:
                 lengths = np.diff(column.offsets)
                 if column.nulls is not None:
                     lengths = lengths[~column.nulls]

@@ -13,7 +13,7 @@ from seqcodecs.profile import Profile
 
 from ..reporting import format_bytes, pluralize
 from .stats import Stats
-from .text import format_leaf_table, format_percent
+from .text import format_leaf_table, format_percent, format_value_table
 
 
 def summarize(name: str, source: Source, stats: Stats) -> list[str]:
@@ -25,6 +25,8 @@ def summarize(name: str, source: Source, stats: Stats) -> list[str]:
         profile.merge(stats.profile)
         spec = replace(spec, profile=profile.finalized(spec.plan))
     lines = [_format_headline(name, source, spec, stats), "", *format_leaf_table(spec, stats)]
+    if stats.rows:
+        lines += ["", *format_value_table(spec, stats)]
     notes = _format_notes(source, spec, stats)
     if notes:
         lines += ["", *notes]

@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice, zip_longest
 
+import numpy as np
 import pyarrow as pa
 
 from seqcodecs import Spec
 from seqcodecs.plan import Node, Plan, Role, Type
+from seqcodecs.schema import arrow_types
 
 from .stats import Stats
+from .values import MAX_COUNTED_BYTES, NumberStats, StringStats
 
 _HEADINGS = ("column", "type", "shape", "nulls", "in record", "bytes", "lengths")
 _BARS = "▁▂▃▄▅▆▇█"
@@ -21,6 +24,7 @@ _MAX_BINS = 10  # The maximum number of bars in a histogram.
 _MAX_LIST_ITEMS = 8
 _MAX_STRING_LENGTH = 60
 _MAX_VALUES = 12  # Counts the values in all lists and structs of one column of a row.
+_MAX_FREQUENT_VALUES = 3
 
 
 def format_leaf_table(spec: Spec, stats: Stats) -> list[str]:
@@ -50,7 +54,7 @@ def format_leaf_table(spec: Spec, stats: Stats) -> list[str]:
             [_format_histogram(stats.lengths[index]) for index in ragged_lists],
         )
         rows += zip_longest(*cells, fillvalue="")
-    return _align_columns(rows, right_aligned=_HEADINGS.index("bytes"))
+    return align_columns(rows, right_aligned=_HEADINGS.index("bytes"))
 
 
 def _count_leaf_bytes(plan: Plan, stats: Stats) -> Counter[int]:
@@ -94,6 +98,47 @@ def _format_histogram(lengths: Counter[int]) -> str:
     return f"{shortest:,} {bars} {longest:,}  mean {mean:,.1f}"
 
 
+def format_value_table(spec: Spec, stats: Stats) -> list[str]:
+    """Returns a table with the range and the mean of each leaf, or its most frequent values."""
+    rows = [("column", "values")]
+    for leaf in spec.plan.leaves:
+        values = stats.values[leaf.index]
+        facts = _format_strings(leaf, values) if isinstance(values, StringStats) else _format_numbers(leaf, values)
+        rows.append((printable(leaf.name), ", ".join(facts) or "none seen"))
+    return align_columns(rows)
+
+
+def _format_strings(leaf: Node, stats: StringStats) -> Iterator[str]:
+    values, counts = stats.most_frequent(_MAX_FREQUENT_VALUES)
+    if leaf.arrow in arrow_types.STRINGS:
+        values = values.view(pa.large_string())
+    for value, count in zip(values, counts.tolist(), strict=True):
+        yield f"{format_value(value)} {format_percent(count, stats.count)}"
+    if stats.too_long:
+        yield f"{format_percent(stats.too_long, stats.count)} are longer than {MAX_COUNTED_BYTES} bytes"
+    elif stats.count and not len(values):
+        yield "no value is frequent"
+
+
+def _format_numbers(leaf: Node, stats: NumberStats) -> Iterator[str]:
+    if stats.count and leaf.arrow == pa.bool_():
+        true_count = round(stats.mean * stats.count)
+        yield f"true {format_percent(true_count, stats.count)}"
+        yield f"false {format_percent(stats.count - true_count, stats.count)}"
+    elif stats.count:
+        for label, number in {"min": stats.minimum, "mean": stats.mean, "max": stats.maximum}.items():
+            if pa.types.is_temporal(leaf.arrow):
+                ticks = min(max(round(number), int(stats.minimum)), int(stats.maximum))
+                value = pa.array(np.array([ticks], f"int{leaf.arrow.bit_width}")).view(leaf.arrow)[0]
+                yield f"{label} {format_value(value)}"
+            elif isinstance(number, np.integer):
+                yield f"{label} {number}"
+            else:
+                yield f"{label} {number:.6g}"
+    if stats.not_finite:
+        yield f"{format_percent(stats.not_finite, stats.count + stats.not_finite)} are NaN or infinite"
+
+
 def format_percent(count: int, total: int) -> str:
     """Returns `count` as a percentage of `total`. It never rounds to 0% or 100%."""
     if count in (0, total):
@@ -112,7 +157,7 @@ def format_row(table: pa.Table, row: int) -> list[str]:
         (printable(name), format_value(column[row]))
         for name, column in zip(table.schema.names, table.columns, strict=True)
     ]
-    return [f"  {line}" for line in _align_columns(cells)]
+    return [f"  {line}" for line in align_columns(cells)]
 
 
 def format_value(value: pa.Scalar, max_values: int = _MAX_VALUES) -> str:
@@ -168,7 +213,7 @@ def printable(name: str) -> str:
     return name if name and name.isprintable() and name == name.strip() else repr(name)
 
 
-def _align_columns(rows: Sequence[Sequence[str]], right_aligned: int | None = None) -> list[str]:
+def align_columns(rows: Sequence[Sequence[str]], right_aligned: int | None = None) -> list[str]:
     """Returns a line for each row, with the columns aligned. `right_aligned` is the index of a column, if any."""
     widths = [max(map(_display_width, column)) for column in zip(*rows, strict=True)]
 

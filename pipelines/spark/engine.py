@@ -4,6 +4,7 @@ import pickle
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -36,17 +37,24 @@ def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> Ru
 def _run_tasks(
     session: Any, deployment: Deployment, job: Job, tasks: Sequence[Task], on_rows: Callable[[int], object]
 ) -> list[Receipt]:
+    with translate_errors():
+        count = min(len(tasks), job.options.workers or _count_spark_tasks(tasks, count_slots(session)))
+        task_lists = [pickle.dumps(tasks[i::count]) for i in range(count)]
+        receipts = outcomes.to_receipts(_run_on_cluster(session, deployment, TaskRunner(job), task_lists))
+    on_rows(sum(receipt.rows_read for receipt in receipts))
+    return receipts
+
+
+@contextmanager
+def translate_errors() -> Iterator[None]:
+    """Raises the seqrecords error that made a Spark job fail. Other failures count as transient."""
     try:
         with outcomes.unwrap_errors():
-            count = min(len(tasks), job.options.workers or _count_spark_tasks(tasks, _count_slots(session)))
-            task_lists = [pickle.dumps(tasks[i::count]) for i in range(count)]
-            receipts = outcomes.to_receipts(_run_on_cluster(session, deployment, TaskRunner(job), task_lists))
+            yield
     except Error:
         raise
     except Exception as error:  # For example, an executor was lost.
         raise TransientError(f"Spark failed: {_summarize_failure(str(error))}") from error
-    on_rows(sum(receipt.rows_read for receipt in receipts))
-    return receipts
 
 
 def _summarize_failure(text: str) -> str:
@@ -63,7 +71,7 @@ def _count_spark_tasks(tasks: Sequence[Task], slots: int) -> int:
     return slots * max(1, rounds)
 
 
-def _count_slots(session: Any) -> int:
+def count_slots(session: Any) -> int:
     """Returns how many Spark tasks the cluster runs at the same time."""
     if context := spark_context(session):
         return int(context.defaultParallelism)

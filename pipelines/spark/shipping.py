@@ -33,9 +33,9 @@ _lock = threading.Lock()
 _shipped: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
-def ship(session: Any, transform: Function | None = None) -> Deployment:
+def ship(session: Any, *functions: Function | None) -> Deployment:
     """Sends each archive once per session. Spark must unpack it, as Python cannot import native code from a zip."""
-    sources = user_sources(transform.call) if transform else {}
+    sources = {path: text for function in functions if function for path, text in user_sources(function.call).items()}
     with _lock:
         package = _package_archive()
         code = _write_archive("transform", _zip(sources)) if sources else None

@@ -17,7 +17,7 @@ VERSION = 1
 
 def write(vocabularies: Sequence[Vocabulary], scalings: Sequence[Scaling]) -> str:
     """Returns the text, with one line for each vocabulary and scaling. It is ASCII, so any encoding can store it."""
-    sections = {
+    sections: dict[str, list[dict[str, Any]]] = {
         "vocabularies": [
             {"leaves": each.leaves, "kind": each.kind, "count": len(each.values), "values": _plain_values(each.values)}
             for each in vocabularies

@@ -1,0 +1,1 @@
+"""Fits a preprocessor: counts values and measures numbers in one pass, on any engine."""

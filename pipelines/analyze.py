@@ -1,0 +1,78 @@
+"""Counts vocabularies and measures means and standard deviations, and writes them to a preprocessor's file."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+if __name__ == "__main__" and not __package__:  # spark-submit runs this file as a script, where relative imports fail.
+    from seqrecords.analyze import main as installed_main
+
+    sys.exit(installed_main())
+
+from pyarrow import fs
+
+from readers.batching.chain import Chain
+from readers.sources.factory import LoadOptions, open_source
+from readers.storage.locations import locate
+from readers.storage.upload import make_folder, publish_bytes, require_bucket
+from seqcodecs import Preprocessor
+from seqcodecs.errors import UsageError
+
+from . import commands
+from .analysis.fitting import engine_options, fit, read_preprocessor
+from .analysis.request import make_request
+from .job.options import add_flags
+
+_OPTIONS = ("engine", "workers", "quiet", "retry_seconds")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = commands.make_parser("analyze", __doc__)
+    parser.add_argument("path", nargs="+", metavar="PATH", help="a dataset, other tools' TFRecords, or Parquet")
+    parser.add_argument(
+        "--vocabulary",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="COL[,COL][=N]",
+        help="give ids to the N most frequent values, or to all; columns that a comma joins share their ids",
+    )
+    parser.add_argument(
+        "--standardize", nargs="+", action="extend", metavar="COL", help="measure the mean and the standard deviation"
+    )
+    parser.add_argument("--output", required=True, metavar="FILE", help="the path or URL of the file to write")
+    parser.add_argument("--extend", metavar="FILE", help="keep the ids and figures of this file, and append new values")
+    add_flags(parser, _OPTIONS)
+    parser.epilog = "With --engine beam, Beam's own options may follow."
+    args, beam_options = parser.parse_known_args(arguments)
+    return commands.run(lambda: _analyze(args, beam_options))
+
+
+def _analyze(args: argparse.Namespace, beam_options: list[str]) -> None:
+    options = engine_options({name: getattr(args, name) for name in _OPTIONS}, beam_options)
+    request = make_request(map(_parse_vocabulary, args.vocabulary), args.standardize)
+    old = Preprocessor()
+    if args.extend is not None:
+        old = read_preprocessor(locate([args.extend], retry_seconds=options.retry_seconds)[0])
+    source = open_source(args.path, LoadOptions(columns=request.leaves, retry_seconds=options.retry_seconds))
+    # A wrong output is noticed before the long pass.
+    (output,) = locate([args.output], retry_seconds=options.retry_seconds)
+    require_bucket(output)
+    if args.output.endswith("/") or output.info().type == fs.FileType.Directory:
+        raise UsageError(f"--output names a file, and {output} is a folder")
+    make_folder(output.parent, output)
+    preprocessor = fit(Chain(source), request, old, options, beam_options)
+    publish_bytes(preprocessor.to_json().encode(), output, output.parent, durable=True)
+    if not options.quiet:
+        print(f"\nWrote {output}.")
+
+
+def _parse_vocabulary(text: str) -> tuple[list[str], int | str | None]:
+    names, separator, cap = text.rpartition("=")
+    if not separator:
+        return text.split(","), None
+    return names.split(","), int(cap) if cap.isdecimal() else cap
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Counts values and measures numbers, for analyze and describe."""
