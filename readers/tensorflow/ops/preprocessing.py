@@ -29,6 +29,8 @@ def preprocess_entries(decoded: Decoded, batch_spec: BatchSpec) -> Decoded:
         leaf = batch_spec.spec.plan.nodes_named(name)[-1]
         if isinstance(transform, Scaling):
             result = _standardize(values[leaf.index], transform)
+        elif not len(transform.values):  # TensorFlow has no empty tables.
+            result = tf.fill(tf.shape(values[leaf.index]), tf.constant(UNKNOWN_ID, tf.int64))
         else:
             if transform not in tables:
                 tables[transform] = _open_table(transform)

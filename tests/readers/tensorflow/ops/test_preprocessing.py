@@ -24,7 +24,7 @@ from tests.helpers.strategies import BINARIES, DECIMALS, DICTIONARIES, FLOATS, I
 from tests.helpers.tensors import assert_same_batch, assert_same_batches, parts_of
 from tests.helpers.training import store
 
-AWKWARD = [b"\xff\xfe", b"two\nlines\r\n", b"\"quoted\", 'twice'", b"", b"\0", b"back\\slash\t", "日本語".encode()]
+AWKWARD = [b"\xff\xfe", b"two\nlines\r\n", b"\"quoted\", 'twice'", b"", b"back\\slash\t", "日本語".encode(), b"\0"]
 RECORDS = tf.TensorSpec([None], tf.string)
 
 
