@@ -395,24 +395,24 @@ PyObject* py_make_table(PyObject* args) {
 }
 
 PyObject* py_look_up(PyObject* args) {
-  PyObject *capsule, *numbers, *offsets, *text, *flags;
-  checked(PyArg_ParseTuple(args, "OOOOO", &capsule, &numbers, &offsets, &text, &flags));
+  PyObject *capsule, *numbers, *offsets, *text, *flags, *ids;
+  checked(PyArg_ParseTuple(args, "OOOOOO", &capsule, &numbers, &offsets, &text, &flags, &ids));
   BufferBorrower borrow;
   const LookupTable& table = table_from_capsule(capsule);
   const Values values{borrow(numbers), borrow(offsets), borrow(text)};
-  const View nulls = borrow(flags);
-  Buffer ids = without_gil([&] { return table.find(values, nulls); });
-  return wrap(ids);
+  const View nulls = borrow(flags), out = borrow(ids, PyBUF_ND | PyBUF_WRITABLE);
+  without_gil([&] { table.find(values, nulls, out); });
+  Py_RETURN_NONE;
 }
 
 PyObject* py_standardize(PyObject* args) {
-  PyObject *numbers, *flags, *mean_array, *deviation_array;
-  checked(PyArg_ParseTuple(args, "OOOO", &numbers, &flags, &mean_array, &deviation_array));
+  PyObject *numbers, *flags, *mean_array, *deviation_array, *floats;
+  checked(PyArg_ParseTuple(args, "OOOOO", &numbers, &flags, &mean_array, &deviation_array, &floats));
   BufferBorrower borrow;
   const View values = borrow(numbers), nulls = borrow(flags), means = borrow(mean_array),
-             deviations = borrow(deviation_array);
-  Buffer out = without_gil([&] { return standardize(values, nulls, means, deviations); });
-  return wrap(out);
+             deviations = borrow(deviation_array), out = borrow(floats, PyBUF_ND | PyBUF_WRITABLE);
+  without_gil([&] { standardize(values, nulls, means, deviations, out); });
+  Py_RETURN_NONE;
 }
 
 PyObject* py_fill_strings(PyObject* args) {

@@ -70,11 +70,11 @@ def pad(
 def make_table(numbers: Any, offsets: Any, text: Any, /) -> object:
     """Returns the lookup table of a vocabulary, which is either 64-bit `numbers`, or strings."""
 
-def look_up(table: object, numbers: Any, offsets: Any, text: Any, nulls: Any, /) -> Any:
-    """Returns the id of each value, as int64."""
+def look_up(table: object, numbers: Any, offsets: Any, text: Any, nulls: Any, out: Any, /) -> None:
+    """Writes the id of each value, as int64."""
 
-def standardize(values: Any, nulls: Any, means: Any, deviations: Any, /) -> Any:
-    """Returns the standardized values as float32. See standardize.h."""
+def standardize(values: Any, nulls: Any, means: Any, deviations: Any, out: Any, /) -> None:
+    """Writes the standardized values as float32. See standardize.h."""
 
 def spell_decimals(unscaled: Any, width: int, scale: int, nulls: Any, /) -> tuple[Any, Any, Any, Any]: ...
 def parse_decimals(values: Any, offsets: Any, text: Any, width: int, precision: int, scale: int, /) -> Any: ...

@@ -39,6 +39,13 @@ def test_each_value_gets_its_id_and_no_other_value_does(name, known):
     assert found.tolist() == [ids.get(value, 1) for value in asked]
 
 
+@pytest.mark.parametrize("count", [2**16 - 2, 2**16 - 1])
+def test_ids_around_the_limit_of_16_bits(count):
+    numbers = np.arange(count + 1)
+    assert apply(vocabulary("x", numbers[:-1], "int64"), numbers).tolist() == [*range(2, count + 2), 1]
+    assert numbers[0] == 0  # Arrow's memory is not overwritten.
+
+
 def test_a_vocabulary_may_be_a_slice():
     sliced = Vocabulary(("x",), "binary", pa.array([b"a", b"a long value", b"c", b"d"], pa.large_binary())[1:3])
     assert apply(sliced, pa.array(["a", "a long value", "c", "d"])).tolist() == [1, 2, 3, 1]

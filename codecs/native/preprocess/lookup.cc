@@ -11,7 +11,7 @@ constexpr uint64_t kMaxEntriesPerValue = 32, kMaxEntries = 1 << 25;
 // A hash table is half empty. A small one is emptier, because each collision costs a mispredicted branch.
 constexpr size_t kMinSlotsPerValue = 2, kMaxSlotsPerValue = 8, kSlotsInCache = 1 << 18;
 // Values are processed in groups, so that their CPU cache misses overlap.
-constexpr int64_t kGroupSize = 64;
+constexpr int64_t kGroupSize = 64, kPrefetchDistance = 256;
 
 // The finalizer of SplitMix64, without its last shift, which changes only bits that the table does not use.
 uint64_t mix(uint64_t word) {
@@ -48,6 +48,27 @@ Buffer copy_of(const void* data, size_t size) {
   Buffer copy(size);
   if (size) std::memcpy(copy.data(), data, size);
   return copy;
+}
+
+template <class Id>
+Buffer make_direct_ids(View vocabulary, uint64_t lowest, size_t entries) {
+  Buffer table(sizeof(Id) * entries);
+  std::fill_n(table.as<Id>(), entries, kUnknownId);
+  for (int64_t i = 0; i < vocabulary.size; ++i) table.as<Id>()[vocabulary.as<uint64_t>()[i] - lowest] = kFirstId + i;
+  return table;
+}
+
+template <class Id>
+void find_direct_ids(const Buffer& table, uint64_t lowest, View values, int64_t* ids) {
+  const Id* const entries = table.as<Id>();
+  const uint64_t *numbers = values.as<uint64_t>(), last = table.count<Id>() - 1;
+  const auto entry = [&](int64_t i) { return entries + std::min(numbers[i] - lowest, last); };
+  int64_t i = 0;
+  for (; i < values.size - kPrefetchDistance; ++i) {
+    __builtin_prefetch(entry(i + kPrefetchDistance));
+    ids[i] = *entry(i);
+  }
+  for (; i < values.size; ++i) ids[i] = *entry(i);
 }
 
 }  // namespace
@@ -117,25 +138,22 @@ bool LookupTable::try_direct_table(const Values& vocabulary) {
   const uint64_t distance = uint64_t(*highest) - uint64_t(*lowest);
   if (distance >= std::min(kMaxEntriesPerValue * count, kMaxEntries)) return false;
   lowest_ = *lowest;
-  direct_ids_ = Buffer(sizeof(uint32_t) * (distance + 2));
-  uint32_t* ids = direct_ids_.as<uint32_t>();
-  std::fill_n(ids, distance + 2, kUnknownId);
-  for (int64_t i = 0; i < count; ++i) ids[uint64_t(numbers[i]) - lowest_] = kFirstId + i;
+  has_short_ids_ = kFirstId + count - 1 <= UINT16_MAX;
+  direct_ids_ = (has_short_ids_ ? make_direct_ids<uint16_t> : make_direct_ids<uint32_t>)(vocabulary.numbers, lowest_,
+                                                                                         distance + 2);
   return true;
 }
 
-Buffer LookupTable::find(const Values& values, View nulls) const {
+void LookupTable::find(const Values& values, View nulls, View out) const {
   check(values);
   const int64_t count = values.count();
   if (values.are_strings() != has_strings_) throw Fault{"the values have another type than the vocabulary"};
   if (nulls.data && nulls.size != count) throw Fault{"each value needs a flag"};
-  Buffer result(sizeof(int64_t) * count);
-  int64_t* const __restrict ids = result.as<int64_t>();
+  if (out.width != 8 || out.size != count) throw Fault{"each value needs room for an id"};
+  int64_t* const ids = const_cast<int64_t*>(out.as<int64_t>());
   const auto emit = [ids](int64_t i, const Slot&, const Slot& slot) { ids[i] = std::max(slot.id, kUnknownId); };
   if (direct_ids_) {
-    const uint32_t* table = direct_ids_.as<uint32_t>();
-    const uint64_t *numbers = values.numbers.as<uint64_t>(), lowest = lowest_, last = direct_ids_.count<uint32_t>() - 1;
-    for (int64_t i = 0; i < count; ++i) ids[i] = table[std::min(numbers[i] - lowest, last)];
+    (has_short_ids_ ? find_direct_ids<uint16_t> : find_direct_ids<uint32_t>)(direct_ids_, lowest_, values.numbers, ids);
   } else if (has_strings_) {
     for_each_slot<true>(values, emit);
   } else {
@@ -143,7 +161,6 @@ Buffer LookupTable::find(const Values& values, View nulls) const {
   }
   const uint8_t* const flags = nulls.as<uint8_t>();
   for (int64_t i = 0; i < nulls.size; ++i) ids[i] = flags[i] ? 0 : ids[i];
-  return result;
 }
 
 }  // namespace seqrecords

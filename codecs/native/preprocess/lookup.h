@@ -22,8 +22,9 @@ class LookupTable {
   // The value at index i gets the id kFirstId + i. The table copies what it needs.
   explicit LookupTable(const Values& vocabulary);
 
-  // Returns an int64 for each value: its id, kUnknownId, or 0 if its flag in `nulls` is set. `nulls` may be empty.
-  Buffer find(const Values& values, View nulls) const;
+  // Writes an int64 for each value: its id, kUnknownId, or 0 if its flag in `nulls` is set. `nulls` may be empty, and
+  // `out` may be the memory of the numbers.
+  void find(const Values& values, View nulls, View out) const;
 
  private:
   // A slot of the hash table. Most values are compared with `word` and `size` alone, which saves a cache miss.
@@ -38,9 +39,10 @@ class LookupTable {
   void for_each_slot(const Values& values, Visit visit) const;
 
   const bool has_strings_;
-  // Integers that are close together need no hashing. `direct_ids_` has a uint32 for each number of their range, and
+  // Integers that are close together need no hashing. `direct_ids_` has an id for each number of their range, and
   // then one for all other numbers.
   Buffer direct_ids_;
+  bool has_short_ids_ = false;  // The ids there are uint16 instead of uint32, so that more fit in the CPU cache.
   uint64_t lowest_ = 0;
   Buffer slots_;           // Open addressing with linear probing.
   Buffer offsets_, text_;  // The strings of the vocabulary.

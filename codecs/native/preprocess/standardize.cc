@@ -10,12 +10,19 @@ namespace seqrecords {
 namespace {
 
 template <class T>
-__attribute__((always_inline)) inline void scale(View values, View means, View deviations, uint32_t* __restrict out) {
+__attribute__((always_inline)) inline void scale(View values, View means, View deviations, uint32_t* out) {
   const double *mean = means.as<double>(), *deviation = deviations.as<double>();
-  for (int64_t first = 0; first < values.size; first += means.size) {
+  // The results go through `block`, because the compiler would not vectorize a loop whose output may be its input.
+  constexpr int64_t kBlockSize = 512;
+  uint32_t block[kBlockSize];
+  for (int64_t first = 0; first < values.size;) {
     const T* in = values.as<T>() + first;
-    const int64_t count = std::min(means.size, values.size - first);
-    for (int64_t i = 0; i < count; ++i) out[first + i] = to_float32_bits((in[i] - mean[i]) / deviation[i]);
+    const int64_t position = first % means.size;
+    const int64_t count = std::min({kBlockSize, means.size - position, values.size - first});
+    for (int64_t i = 0; i < count; ++i)
+      block[i] = to_float32_bits((in[i] - mean[position + i]) / deviation[position + i]);
+    std::memcpy(out + first, block, sizeof(float) * count);
+    first += count;
   }
 }
 
@@ -44,18 +51,17 @@ void scale_fastest(View values, View means, View deviations, uint32_t* out) {
 
 }  // namespace
 
-Buffer standardize(View values, View nulls, View means, View deviations) {
+void standardize(View values, View nulls, View means, View deviations, View out) {
   if (values.width != 4 && values.width != 8) throw Fault{"the values must be floats or doubles"};
   if (nulls.data && nulls.size != values.size) throw Fault{"each value needs a flag"};
   if (means.width != 8 || deviations.width != 8 || means.size < 1 || means.size != deviations.size) {
     throw Fault{"each position needs a mean and a deviation"};
   }
-  Buffer result(sizeof(float) * values.size);
-  uint32_t* const __restrict out = result.as<uint32_t>();
-  (values.width == 4 ? scale_fastest<float> : scale_fastest<double>)(values, means, deviations, out);
+  if (out.width != 4 || out.size != values.size) throw Fault{"each value needs room for a float"};
+  uint32_t* const bits = const_cast<uint32_t*>(out.as<uint32_t>());
+  (values.width == 4 ? scale_fastest<float> : scale_fastest<double>)(values, means, deviations, bits);
   const uint8_t* const flags = nulls.as<uint8_t>();
-  for (int64_t i = 0; i < nulls.size; ++i) out[i] = flags[i] ? 0 : out[i];
-  return result;
+  for (int64_t i = 0; i < nulls.size; ++i) bits[i] = flags[i] ? 0 : bits[i];
 }
 
 }  // namespace seqrecords

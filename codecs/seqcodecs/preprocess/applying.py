@@ -17,6 +17,7 @@ from seqcodecs.preprocess.matching import Transform, has_other_sign, means_of
 
 _MIN_FIGURES = 256  # Fewer figures are repeated, so that the native loop is long enough for vector instructions.
 
+_NativeBuffer = type(_native.allocate(0))
 _tables: WeakKeyDictionary[Vocabulary, object] = WeakKeyDictionary()
 
 
@@ -32,7 +33,10 @@ class Applier:
         return Applier, (self._transforms,)
 
     def apply(self, columns: Columns) -> Columns:
-        """Returns the columns with ids or standardized values. Their plan still has the types from before."""
+        """Returns the columns with ids or standardized values. Their plan still has the types from before.
+
+        The given columns must not be used again, because their values may be overwritten.
+        """
         nodes = list(columns.nodes)
         for name, function in self._functions.items():
             leaf = columns.plan.by_name[name][-1]
@@ -70,12 +74,25 @@ def _look_up(vocabulary: Vocabulary, table: object, leaf: Node, column: Column) 
     numbers = column.values
     if numbers is not None:
         numbers = numbers.view(np.int64) if numbers.itemsize == 8 else numbers.astype(np.int64)
-    ids = np.frombuffer(_native.look_up(table, numbers, column.offsets, column.text, column.nulls), np.int64)
-    if has_other_sign(vocabulary, leaf):
-        ids[numbers < 0] = UNKNOWN_ID
+    cannot_match = numbers < 0 if has_other_sign(vocabulary, leaf) else None
+    ids = _room_for_result(column, np.dtype(np.int64))
+    _native.look_up(table, numbers, column.offsets, column.text, column.nulls, ids)
+    if cannot_match is not None:
+        ids[cannot_match] = UNKNOWN_ID
     return ids
 
 
 def _standardize(means: Array, deviations: Array, leaf: Node, column: Column) -> Array:
     values = column.values if column.values.dtype == np.float32 else column.values.astype(np.float64, copy=False)
-    return np.frombuffer(_native.standardize(values, column.nulls, means, deviations), np.float32)
+    floats = _room_for_result(column, np.dtype(np.float32))
+    _native.standardize(values, column.nulls, means, deviations, floats)
+    return floats
+
+
+def _room_for_result(column: Column, dtype: np.dtype[Any]) -> Array:
+    """Reuses the values if the native core has just made them. Arrow's buffers may belong to the user."""
+    values = column.values
+    if values is not None and values.dtype == dtype and type(values.base) is _NativeBuffer:
+        return values
+    count = len(column.offsets) - 1 if values is None else len(values)
+    return np.frombuffer(_native.allocate(count * dtype.itemsize), dtype)
