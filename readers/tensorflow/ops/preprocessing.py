@@ -42,18 +42,20 @@ def preprocess_entries(decoded: Decoded, batch_spec: BatchSpec) -> Decoded:
 
 
 def _open_table(vocabulary: Vocabulary) -> tf.Tensor:
-    """Returns the handle of a hash table, which the graph fills from its own constants the first time that it runs.
+    """Returns the handle of a hash table, which the graph fills from constants the first time that it runs.
 
     A `tf.lookup.StaticHashTable` lives outside the graph, so a model could be saved only after the user had attached
     each table to it. Two threads may fill the table at the same time: TensorFlow then ignores the second.
     """
     key_dtype = tf.string if vocabulary.kind in ("string", "binary") else tf.int64
     handle = tf.raw_ops.HashTableV2(key_dtype=key_dtype, value_dtype=tf.int64, shared_name=_table_name(vocabulary))
-    count = len(vocabulary.values)
 
     def fill() -> tf.Tensor:
-        ids = tf.range(FIRST_ID, FIRST_ID + count, dtype=tf.int64)
-        filled = tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=_keys(vocabulary), values=ids)
+        # The graph only captures the keys. If they were inside it, the optimizer would copy them many times.
+        with tf.init_scope(), tf.device("CPU"):
+            keys = _keys(vocabulary)
+        ids = tf.range(FIRST_ID, FIRST_ID + tf.size(keys, tf.int64))
+        filled = tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=ids)
         with tf.control_dependencies([filled]):
             return tf.constant(True)
 
@@ -77,7 +79,7 @@ def _keys(vocabulary: Vocabulary) -> tf.Tensor:
     column = column_of(vocabulary)
     if column.values is not None:
         return tf.constant(column.values)
-    # One long string is much faster to build, to save and to load than a tensor of many strings.
+    # Cutting up one long string avoids a Python object for each value.
     lengths = tf.constant(np.diff(column.offsets))
     text = column.text[column.offsets[0] : column.offsets[-1]].tobytes()
     return tf.strings.substr(text, tf.cumsum(lengths, exclusive=True), lengths)
