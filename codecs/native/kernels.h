@@ -24,11 +24,12 @@ struct Kernels {
 const Kernels& kernels();
 const Kernels* vector_kernels();  // Returns null if this processor cannot use the SIMD kernels.
 
+inline uint32_t flush_denormal(uint32_t bits) { return bits & 0x7F800000u ? bits : bits & 0x80000000u; }
+
 // Rounds to float32, and flushes denormals to a signed zero. This is f(x) in docs/format.md.
 inline uint32_t to_float32_bits(double value) {
   const float rounded = static_cast<float>(value);
-  const uint32_t bits = load<uint32_t>(&rounded);
-  return bits & 0x7F800000u ? bits : bits & 0x80000000u;
+  return flush_denormal(load<uint32_t>(&rounded));
 }
 
 // Returns the #exact value of a double: the bits in which it differs from its float32 version.

@@ -61,3 +61,11 @@ def test_each_position_is_standardized_with_its_own_figures(kernels, dtype, widt
     expected = [plain_standardized(x, means[i % width], deviations[i % width]) for i, x in enumerate(values.tolist())]
     found = apply(scaling("x", means, deviations), lists)
     assert found.tobytes() == np.where(nulls, 0, expected).astype(np.float32).tobytes()
+
+
+@pytest.mark.parametrize("deviation", [49.0, 0.1, 1e-310, 1.7e308])
+def test_quotients_near_the_middle_of_two_floats_are_rounded_as_after_a_division(kernels, deviation):
+    middles = np.concatenate([0.5 + (2 * np.arange(100) + 1) * 2.0**-25, [2.0**-126 - 2.0**-150]]) * deviation
+    for value in np.concatenate([middles, np.nextafter(middles, 0), np.nextafter(middles, np.inf)]).tolist():
+        found = apply(scaling("x", 0.0, deviation), pa.array([value] * 20))
+        assert found.tolist() == [plain_standardized(value, 0.0, deviation)] * 20

@@ -1,4 +1,4 @@
-// One loop, which the compiler vectorizes for each instruction set.
+// Plain loops, which the compiler vectorizes for each instruction set.
 #include "standardize.h"
 
 #include <algorithm>
@@ -9,20 +9,42 @@
 namespace seqrecords {
 namespace {
 
+constexpr int64_t kBlockSize = 256;
+
+uint32_t rounded_bits(double value) {
+  const float rounded = static_cast<float>(value);
+  return load<uint32_t>(&rounded);
+}
+
+// Division is slow. So each value is multiplied by a little less, and by a little more, than the reciprocal of its
+// deviation. The quotient lies between these products. They nearly always round to the same float, which is then the
+// rounded quotient too. If they do not, the block is divided.
 template <class T>
 __attribute__((always_inline)) inline void scale(View values, View means, View deviations, uint32_t* out) {
-  const double *mean = means.as<double>(), *deviation = deviations.as<double>();
-  // The results go through `block`, because the compiler would not vectorize a loop whose output may be its input.
-  constexpr int64_t kBlockSize = 512;
-  uint32_t block[kBlockSize];
-  for (int64_t first = 0; first < values.size;) {
+  constexpr double kBelowOne = 1 - 0x1p-50, kAboveOne = 1 + 0x1p-50;
+  std::vector<double> reciprocals(deviations.size);
+  bool are_normal = true;  // Otherwise the errors of the reciprocals may be larger.
+  for (int64_t i = 0; i < deviations.size; ++i) {
+    reciprocals[i] = 1 / deviations.as<double>()[i];
+    are_normal &= reciprocals[i] > 1e-300 && reciprocals[i] < 1e300;
+  }
+  for (int64_t first = 0, position = 0; first < values.size;) {
     const T* in = values.as<T>() + first;
-    const int64_t position = first % means.size;
+    const double *mean = means.as<double>() + position, *deviation = deviations.as<double>() + position;
+    const double* reciprocal = reciprocals.data() + position;
     const int64_t count = std::min({kBlockSize, means.size - position, values.size - first});
-    for (int64_t i = 0; i < count; ++i)
-      block[i] = to_float32_bits((in[i] - mean[position + i]) / deviation[position + i]);
-    std::memcpy(out + first, block, sizeof(float) * count);
+    uint32_t block[kBlockSize], differences = !are_normal;  // `out` may be the input, so it is written last.
+    for (int64_t i = 0; i < count; ++i) {
+      const double product = (in[i] - mean[i]) * reciprocal[i];
+      block[i] = rounded_bits(product * kBelowOne);
+      differences |= block[i] ^ rounded_bits(product * kAboveOne);
+    }
+    if (differences) {
+      for (int64_t i = 0; i < count; ++i) block[i] = rounded_bits((in[i] - mean[i]) / deviation[i]);
+    }
+    for (int64_t i = 0; i < count; ++i) out[first + i] = flush_denormal(block[i]);
     first += count;
+    position = position + count < means.size ? position + count : 0;
   }
 }
 
