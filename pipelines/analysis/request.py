@@ -11,6 +11,7 @@ from seqcodecs import Error, Preprocessor, Spec
 from seqcodecs.errors import UsageError, require_int
 from seqcodecs.plan import Node, Plan, Type
 from seqcodecs.preprocess.figures import VALUE_TYPES, Vocabulary
+from seqcodecs.preprocess.matching import match
 from seqcodecs.schema import arrow_types
 
 
@@ -136,16 +137,8 @@ def plan_scalings(request: Request, spec: Spec, old: Preprocessor) -> dict[str, 
         leaf = find_leaf(spec.plan, name)
         if not leaf.is_number and leaf.type is not Type.DECIMAL:
             raise Error(f"column {name} is {leaf.arrow}, and standardize needs integers, floats or decimals")
-        width = spec.shape(leaf)[-1] if leaf.depth else None
         if name not in earlier:
-            widths[name] = width
-        elif (earlier[name].type, earlier[name].width) != (str(leaf.arrow), width):
-            raise Error(
-                f"column {name} is {_describe(str(leaf.arrow), width)}, and the preprocessor to extend has"
-                f" {_describe(earlier[name].type, earlier[name].width)}"
-            )
+            widths[name] = spec.shape(leaf)[-1] if leaf.depth else None
+        else:
+            match(Preprocessor(scalings=(earlier[name],)), spec, None)
     return widths
-
-
-def _describe(type_: str, width: int | None) -> str:
-    return f"{type_} of width {width}" if width else f"{type_} of no fixed width"

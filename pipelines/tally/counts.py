@@ -1,6 +1,6 @@
 """Counts values exactly, in memory that grows only with the distinct values.
 
-Integers are counted by sorting, which NumPy does faster than Arrow hashes them. Bytes are counted by hashing.
+Integers are counted in bins if their range is small, and otherwise by sorting. Bytes are counted by hashing.
 """
 
 from collections.abc import Sequence
@@ -38,12 +38,22 @@ def valid_values(column: Column, type_: pa.DataType) -> pa.Array:
 
 def count_values(chunks: Sequence[pa.Array]) -> Counts:
     if pa.types.is_integer(chunks[0].type):
-        values = np.concatenate([chunk.to_numpy() for chunk in chunks])
-        values.sort()
-        starts = np.flatnonzero(_differs_from_previous(values))
-        return Counts(pa.array(values[starts]), np.diff(starts, append=len(values)))
+        return _count_integers(np.concatenate([chunk.to_numpy() for chunk in chunks]))
     distinct, counts = pc.value_counts(pa.chunked_array(chunks)).flatten()
     return Counts(distinct, counts.to_numpy())
+
+
+def _count_integers(values: Array) -> Counts:
+    """Takes at least one value, and overwrites them all."""
+    lowest = values.min()
+    if int(values.max()) - int(lowest) < 2 * len(values):
+        values -= lowest
+        counts = np.bincount(values.view(np.int64))
+        present = np.flatnonzero(counts)
+        return Counts(pa.array(present.view(values.dtype) + lowest), counts[present])
+    values.sort()
+    starts = np.flatnonzero(_differs_from_previous(values))
+    return Counts(pa.array(values[starts]), np.diff(starts, append=len(values)))
 
 
 def _differs_from_previous(values: Array) -> Array:

@@ -197,3 +197,39 @@ def test_head_shows_the_bytes_of_a_string_that_is_not_utf8(tmp_path, capsys):
     pq.write_table(pa.table({"s": pa.array([b"caf\xe9"]).view(pa.string())}), tmp_path / "t")
     assert describe.main([str(tmp_path / "t"), "--head", "1"]) == 0
     assert r"b'caf\xe9'" in capsys.readouterr().out
+
+
+def value_lines(text):
+    return dict(re.split(r"  +", line, maxsplit=1) for line in text.split("\n\n")[2].splitlines()[1:])
+
+
+@pytest.mark.parametrize("converted", [True, False])
+def test_each_leaf_shows_its_range_and_mean_or_its_frequent_values(tmp_path, run, converted):
+    columns = {
+        "big": pa.array([2**64 - 1, 2**64 - 2, None, None], pa.uint64()),
+        "x": [[1.5, float("nan")], [None], [-0.5, 5.0], None],
+        "huge": [1.7e308] * 4,
+        "flag": [True, False, False, False],
+        "day": [datetime.date(2024, 5, day) for day in (1, 1, 1, 5)],
+        "tags": [["b", "a\n"], ["b", None, "c"], ["d"], []],
+        "raw": [b"\xff", bytes(300), bytes(300), None],
+        "nothing": pa.array([None] * 4, pa.string()),
+    }
+    path = tmp_path / "data"
+    convert(pa.table(columns), path, shards=3) if converted else pq.write_table(pa.table(columns), path, 2)
+    assert value_lines(run(path)) == {
+        "big": "min 18446744073709551614, mean 1.84467e+19, max 18446744073709551615",
+        "x": "min -0.5, mean 2, max 5, 25.0% are NaN or infinite",
+        "huge": "min 1.7e+308, mean 1.7e+308, max 1.7e+308",
+        "flag": "true 25.0%, false 75.0%",
+        "day": "min 2024-05-01, mean 2024-05-02, max 2024-05-05",
+        "tags": '"b" 40.0%, "a\\n" 20.0%, "c" 20.0%',
+        "raw": "b'\\xff' 33.3%, 66.7% are longer than 256 bytes",
+        "nothing": "none seen",
+    }
+
+
+def test_a_frequent_value_is_found_among_more_values_than_are_remembered(tmp_path, run):
+    unique = [str(n) for n in range(20_020)]
+    convert(pa.table({"late": unique[:18_018] + ["x"] * 2002, "unique": unique}), tmp_path, shards=10)
+    assert value_lines(run(tmp_path, "--scan")) == {"late": '"x" 10.0%', "unique": "no value is frequent"}

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from seqcodecs.errors import Error
 from seqcodecs.preprocess.figures import VALUE_TYPES, Scaling, Vocabulary
@@ -93,13 +93,28 @@ def _parse_vocabulary(entry: dict[str, Any]) -> Vocabulary:
         raise ValueError(f"{subject} has {len(items):,} values, but its count is {entry['count']!r}")
     try:
         if not pa.types.is_integer(type_):
-            items = [item if type(item) is str else bytes.fromhex(item["hex"]) for item in items]
+            items = [item if type(item) is str else _parse_hex(item["hex"]) for item in items]
         values = pa.array(items, type_)
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"{subject} has a value that is not of the kind {kind}: {error}") from None
-    if pc.count_distinct(values).as_py() < len(values):
+    if _has_repeats(items, values):
         raise ValueError(f"{subject} has a value twice")
     return Vocabulary(leaves, kind, values)
+
+
+def _parse_hex(digits: str) -> bytes:
+    value = bytes.fromhex(digits)
+    if isinstance(_text_or_hex(value), str):  # With two spellings of one value, `_has_repeats` would miss a repeat.
+        raise ValueError(f"the bytes {digits:.60} are UTF-8, so they are written as text")
+    return value
+
+
+def _has_repeats(items: list[Any], values: pa.Array) -> bool:
+    """Sorts hashes first, which takes a fraction of the time and memory that a hash table of all values would."""
+    hashes = np.fromiter(map(hash, items), np.int64, len(items))
+    ordered = np.sort(hashes)
+    suspects = values.filter(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
+    return len(suspects.unique()) < len(suspects)
 
 
 def _parse_scaling(entry: dict[str, Any]) -> Scaling:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import apache_beam as beam
@@ -77,6 +78,19 @@ def test_a_conversion_is_submitted_and_runs_on_what_it_staged(gs, source, servic
     assert pool["autoscalingSettings"]["maxNumWorkers"] == 7
     (wheel,) = service.staging.glob("seqrecords-*.whl")
     assert wheel.name in [package["name"] for package in pool["packages"]]
+
+
+def test_an_analysis_returns_its_counts_through_the_temporary_folder(source, service, tmp_path):
+    service.run = lambda: dataflow.run_here(service.staging) or "JOB_STATE_DONE"
+    fit = partial(pipelines.fit_preprocessor, vocabulary="id", standardize="x")
+    assert fit(source, engine="beam", beam_options=service.flags) == fit(source)
+    assert len(service.jobs) == 1
+    assert not [path for path in service.staging.glob("seqrecords-*") if path.is_dir()]
+    with pytest.raises(Error, match="leave out --dry_run"):
+        fit(source, engine="beam", beam_options=[*service.flags, "--dry_run=true"])
+    pq.write_table(TABLE, tmp_path / "local.parquet")
+    with pytest.raises(Error, match="where Dataflow's workers cannot reach it"):
+        fit(tmp_path / "local.parquet", engine="beam", beam_options=service.flags)
 
 
 def test_a_users_pipeline_stages_the_same_wheel_from_a_checkout_or_an_installed_wheel(gs, service, worker, tmp_path):

@@ -33,6 +33,7 @@ from seqcodecs import Error
 
 here = sys.argv[1]
 pipelines.to_records("table.parquet", "engine", engine="spark", shards=3, transform="shifting:shift")
+assert pipelines.fit_preprocessor("engine", vocabulary="id", engine="spark").vocabulary("id") == list(range(100, 106))
 spark = SparkSession.active()
 frame = spark.range(0, 6, 1, 2)
 pipelines.spark.write(frame, "written", transform="shifting:shift")

@@ -1,0 +1,86 @@
+"""Fits vocabularies and figures with seqrecords and with plain pyarrow, and loads a large preprocessor."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+import pipelines
+import seqcodecs
+from benchmarks.child import Trial
+from benchmarks.values import Mismatch
+
+
+def _leaves(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    while pa.types.is_list(column.type):
+        column = pc.list_flatten(column)
+    return column
+
+
+def _true_counts(source: str, names: list[str]) -> Counter[Any]:
+    return Counter(
+        value for column in pq.read_table(source, columns=names).columns for value in _leaves(column).to_pylist()
+    )
+
+
+def _check_figures(source: str, name: str, mean: float, std: float) -> None:
+    numbers = _leaves(pq.read_table(source, columns=[name])[name]).to_numpy().astype(np.float64)
+    if not np.allclose([mean, std], [numbers.mean(), numbers.std()], rtol=1e-9, atol=1e-12):
+        raise Mismatch(f"{name} has other figures")
+
+
+def ours(source: str, folder: str, vocabulary: list[list[str]], standardize: list[str]) -> Trial:
+    """Analyze `folder`, which holds records or Parquet."""
+
+    def run() -> seqcodecs.Preprocessor:
+        return pipelines.fit_preprocessor(folder, vocabulary=vocabulary, standardize=standardize, quiet=True)
+
+    def check() -> None:
+        preprocessor = run()
+        for names in vocabulary:
+            counts = _true_counts(source, names)
+            if preprocessor.vocabulary(names[0]) != sorted(counts, key=lambda value: (-counts[value], value)):
+                raise Mismatch(f"{names[0]} has another vocabulary")
+        for name in standardize:
+            _check_figures(source, name, preprocessor.mean(name), preprocessor.std(name))
+
+    return Trial(run, check)
+
+
+def arrow(source: str, vocabulary: list[list[str]], standardize: list[str]) -> Trial:
+    """Read the columns of the Parquet, and count them. The counts are not sorted."""
+
+    def run() -> tuple[list[pa.StructArray], list[tuple[float, float]]]:
+        table = pq.read_table(source, columns=[name for names in vocabulary for name in names] + standardize)
+        shared = ([chunk for name in names for chunk in _leaves(table[name]).chunks] for names in vocabulary)
+        counts = [pc.value_counts(pa.chunked_array(chunks)) for chunks in shared]
+        numbers = (_leaves(table[name]) for name in standardize)
+        return counts, [(pc.mean(column).as_py(), pc.stddev(column).as_py()) for column in numbers]
+
+    def check() -> None:
+        counts, figures = run()
+        for names, table in zip(vocabulary, counts, strict=True):
+            if dict(zip(*(field.to_pylist() for field in table.flatten()), strict=True)) != _true_counts(source, names):
+                raise Mismatch(f"{names[0]} has other counts")
+        for name, (mean, std) in zip(standardize, figures, strict=True):
+            _check_figures(source, name, mean, std)
+
+    return Trial(run, check)
+
+
+def load(path: str, size: int, last: str | int) -> Trial:
+    """Read a file whose vocabulary of `item` has `size` values, and ends with `last`."""
+    loaded: list[seqcodecs.Preprocessor] = []
+
+    def check() -> None:
+        values = loaded[0].vocabulary("item")
+        if (len(values), values[-1]) != (size, last):
+            raise Mismatch("the vocabulary has other values")
+
+    return Trial(
+        lambda: loaded.append(seqcodecs.Preprocessor.from_json(Path(path).read_bytes())), check, reset=loaded.clear
+    )

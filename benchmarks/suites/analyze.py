@@ -1,0 +1,66 @@
+"""What fitting a preprocessor costs beside counting with pyarrow, and how long a large one takes to load."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import pipelines
+from benchmarks.harness import Contender, measure
+from benchmarks.records import converted
+from benchmarks.results import Figure, Section, ratios
+from benchmarks.settings import Settings
+
+METHOD = (
+    "fit_preprocessor with no caps, on Parquet and on records with exact doubles. pyarrow reads the same columns of the"
+    " Parquet, and calls value_counts, mean and stddev. It does not sort the counts."
+)
+COLUMNS = {
+    "frames": {"vocabulary": [["label"], ["name"]], "standardize": ["frames"]},
+    "clicks": {
+        "vocabulary": [*([f"cat{i}"] for i in range(8)), [*(f"recent{i}" for i in range(4)), "baskets"], ["tags"]],
+        "standardize": [f"num{i}" for i in range(8)],
+    },
+}
+MAX_COST = 1.5
+LOADED_VALUES = 10_000_000
+MAX_LOAD_SECONDS = 10
+
+
+def run(settings: Settings) -> Iterator[Section]:
+    for name in filter(COLUMNS.__contains__, settings.workloads):
+        source = settings.table(name)
+        options = {"source": source, **COLUMNS[name]}
+        folders = {"Parquet": source, "records": converted(source, "exact", settings)[0]}
+        contenders = [Contender(kind, "preprocess.fit:ours", options | {"folder": folders[kind]}) for kind in folders]
+        contenders.append(Contender("pyarrow", "preprocess.fit:arrow", options))
+        outcomes = measure(f"analyze {name}", contenders, settings)
+        figures = [
+            Figure(f"{kind}: CPU relative to pyarrow", ratios(outcomes, kind, "pyarrow"), at_most=MAX_COST)
+            for kind in folders
+        ]
+        figures += [
+            Figure(f"{kind}: wall time relative to pyarrow", ratios(outcomes, kind, "pyarrow", "wall"))
+            for kind in folders
+        ]
+        yield Section("analyze", name, METHOD, outcomes, figures, ("cpu", "wall", "peak_mb"))
+    yield _loading(settings)
+
+
+def _loading(settings: Settings) -> Section:
+    size = max(int(LOADED_VALUES * settings.scale), 1)
+    numbers = pa.array(np.arange(size) * 7919 + 10**12)
+    columns = {"strings": pc.binary_join_element_wise("item", numbers.cast(pa.string()), "-"), "integers": numbers}
+    contenders = []
+    for kind, column in columns.items():
+        path = settings.scratch / f"{kind}.json"
+        path.write_text(pipelines.fit_preprocessor(pa.table({"item": column}), vocabulary="item", quiet=True).to_json())
+        options = {"path": path, "size": size, "last": column[-1].as_py()}
+        contenders.append(Contender(kind, "preprocess.fit:load", options))
+    outcomes = measure("analyze loading", contenders, settings, warmups=0)
+    figures = [
+        Figure(f"{kind}: wall time", outcomes[kind].values("wall"), "s", at_most=MAX_LOAD_SECONDS) for kind in columns
+    ]
+    method = f"Preprocessor.from_json of a file with {size:,} values. The strings have 18 bytes."
+    return Section("analyze", "loading", method, outcomes, figures, ("cpu", "wall", "peak_mb"))
