@@ -16,7 +16,7 @@ SUITES = {
     "write": "write",
     "analyze": "analyze",
     **{name: f"engines.{name}" for name in ("spark", "beam", "jar", "driver")},
-    **{name: name for name in ("read", "loop", "rows", "wait", "scale", "extremes", "compact", "stores")},
+    **{name: name for name in ("read", "loop", "rows", "preprocess", "wait", "scale", "extremes", "compact", "stores")},
 }
 
 
