@@ -30,7 +30,8 @@ def fit(source, **options):
 
 def chunked(rows, **columns):
     """Returns a table whose blocks have this many rows."""
-    return pa.Table.from_batches(pa.table(columns).to_batches(rows))
+    table = pa.table(columns)
+    return pa.Table.from_batches(table.to_batches(rows), table.schema)
 
 
 def flat(value):
