@@ -38,7 +38,7 @@ def run(settings: Settings) -> Iterator[Section]:
         if workload in FITS:
             yield _epochs(workload, settings)
     count = max(round(LARGE_VOCABULARY * settings.scale), 1)
-    contender = Contender("first batch", "preprocessing.loading:first_batch", {"count": count})
+    contender = Contender("first batch", "preprocess.loading:first_batch", {"count": count})
     outcomes = measure("preprocess loading", [contender], settings, warmups=0)
     seconds = Figure("from the text to a batch", outcomes[contender.name].values("cpu"), "s", at_most=MAX_LOAD_SECONDS)
     yield Section("preprocess", f"{count:,} strings", "a vocabulary of strings of 12 bytes.", outcomes, [seconds])
@@ -56,10 +56,10 @@ def _epochs(workload: str, settings: Settings) -> Section:
             "float32": False,
             "folder": converted(source, "exact", settings)[0],
         }
-    contenders = [Contender(STOCK, "preprocessing.epochs:stock", common | {"files": files})]
+    contenders = [Contender(STOCK, "preprocess.epochs:stock", common | {"files": files})]
     for way, options in ways.items():
         contenders += [
-            Contender(name, "preprocessing.epochs:ours", common | options | {"file": given}, process="ours")
+            Contender(name, "preprocess.epochs:ours", common | options | {"file": given}, process="ours")
             for name, given in ((way, file), (f"{way}, without", None))
         ]
     outcomes = measure(f"preprocess {workload}", contenders, settings)

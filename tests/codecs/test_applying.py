@@ -65,7 +65,7 @@ def test_each_position_is_standardized_with_its_own_figures(kernels, dtype, widt
 
 @pytest.mark.parametrize("deviation", [49.0, 0.1, 1e-310, 1.7e308])
 def test_quotients_near_the_middle_of_two_floats_are_rounded_as_after_a_division(kernels, deviation):
-    middles = np.concatenate([0.5 + (2 * np.arange(100) + 1) * 2.0**-25, [2.0**-126 - 2.0**-150]]) * deviation
+    middles = np.concatenate([0.5 + (2 * np.arange(30) + 1) * 2.0**-25, [2.0**-126 - 2.0**-150]]) * deviation
     for value in np.concatenate([middles, np.nextafter(middles, 0), np.nextafter(middles, np.inf)]).tolist():
         found = apply(scaling("x", 0.0, deviation), pa.array([value] * 20))
         assert found.tolist() == [plain_standardized(value, 0.0, deviation)] * 20

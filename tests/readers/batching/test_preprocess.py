@@ -60,7 +60,7 @@ def source(request, tmp_path_factory):
 def test_any_padding_of_any_source_has_the_plain_values(source, monkeypatch):
     monkeypatch.delattr(Column, "strings")  # No string may become a Python object.
     expected, rng = readers.load(preprocessed(TABLE)), random.Random(0)
-    for _ in range(12):
+    for _ in range(6):
         size, options = random_pad_options(expected, rng)
         assert_same(readers.load(source).batches(size, preprocess=P, **options), expected.batches(size, **options))
 

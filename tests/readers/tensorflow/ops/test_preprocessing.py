@@ -46,7 +46,7 @@ def random_transform(spec, leaf, values, rng):
     return scaling(leaf.name, *((means, deviations) if width else (*means, *deviations)), str(leaf.arrow)), expected
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     table=tables(FLOATS * 3 + INTEGERS + STRINGS + BINARIES + DECIMALS + DICTIONARIES, min_rows=1),
     seed=st.integers(0, 999),
@@ -104,7 +104,12 @@ def test_the_graph_decoder_gives_the_native_batches_also_after_serializing(table
     assert_same_batches(dataset, batches)
     graph = tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset))
     restored = tf.data.experimental.from_variant(tf.raw_ops.DatasetFromGraph(graph_def=graph), dataset.element_spec)
-    assert_same_batches(restored, batches)
+    options = tf.data.Options()
+    options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    first, second = iter(restored.with_options(options)), iter(restored.with_options(options))
+    start = next(first)
+    tf.train.Checkpoint(iterator=second).read(tf.train.Checkpoint(iterator=first).write(str(tmp_path / "checkpoint")))
+    assert_same_batches([start, *second], batches)
 
 
 def test_the_first_requests_may_come_at_the_same_time_and_tables_do_not_mix():

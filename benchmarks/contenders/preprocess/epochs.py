@@ -13,7 +13,7 @@ import seqcodecs
 from benchmarks.child import Trial
 from benchmarks.contenders import tf_data
 from benchmarks.contenders.peers import stock_records
-from benchmarks.contenders.preprocessing.checking import check, read_figures
+from benchmarks.contenders.preprocess.checking import check, read_figures
 from benchmarks.contenders.tuning import drain
 
 STOCK_TOLERANCE = 1e-5  # Normalization computes in float32.
