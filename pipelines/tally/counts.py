@@ -136,8 +136,11 @@ class ValueCounter:
 def most_frequent(table: Counts, candidates: Array, limit: int | None) -> Array:
     """Returns up to `limit` of the positions `candidates`, by falling count, with ties by bytes or by number."""
     counts = table.counts[candidates]
-    if limit is not None and 0 < limit < len(candidates):  # Rarer values than the last one need no sorting.
-        candidates = candidates[counts >= np.partition(counts, -limit)[-limit]]
+    if limit is not None and 0 < limit < len(candidates):  # Only the chosen values need sorting.
+        last_count = np.partition(counts, -limit)[-limit]
+        above, tied = candidates[counts > last_count], candidates[counts == last_count]
+        first_tied = pc.partition_nth_indices(table.values.take(tied), limit - len(above))[: limit - len(above)]
+        candidates = np.concatenate([above, tied[first_tied.to_numpy()]])
     values = table.values.take(candidates)
     if pa.types.is_integer(values.type):
         candidates = candidates[values.to_numpy().argsort(kind="stable")]

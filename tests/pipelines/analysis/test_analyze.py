@@ -75,7 +75,7 @@ def test_the_source_the_old_file_and_the_output_may_be_on_a_store(tmp_path):
 
 def test_it_runs_as_a_module_and_shows_the_coverage_of_each_column(tmp_path):
     parquet(tmp_path / "t", pa.table({"a": [["x", "x", None], ["y", "z"]], "b": ["x", "y"], "n": [1.0, None]}))
-    flags = "t --vocabulary a,b=2 --standardize n --output p.json".split()
+    flags = ["t", "--vocabulary", "a,b=2", "--standardize", "n", "--output", "p.json"]
     done = subprocess.run([sys.executable, "-m", "pipelines.analyze", *flags], cwd=tmp_path, capture_output=True)
     assert done.stdout.decode().splitlines()[1:] == [
         "",
