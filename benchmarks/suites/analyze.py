@@ -1,12 +1,8 @@
 """What fitting a preprocessor costs beside counting with pyarrow, and how long a large one takes to load."""
 
+import json
 from collections.abc import Iterator
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-import pipelines
 from benchmarks.harness import Contender, measure
 from benchmarks.records import converted
 from benchmarks.results import Figure, Section, ratios
@@ -50,17 +46,17 @@ def run(settings: Settings) -> Iterator[Section]:
 
 def _loading(settings: Settings) -> Section:
     size = max(int(LOADED_VALUES * settings.scale), 1)
-    numbers = pa.array(np.arange(size) * 7919 + 10**12)
-    columns = {"strings": pc.binary_join_element_wise("item", numbers.cast(pa.string()), "-"), "integers": numbers}
+    numbers = range(10**12, 10**12 + 7919 * size, 7919)
     contenders = []
-    for kind, column in columns.items():
+    for kind, make_value in {"string": "item-{}".format, "int64": int}.items():
+        vocabulary = {"leaves": ["item"], "kind": kind, "count": size, "values": list(map(make_value, numbers))}
         path = settings.scratch / f"{kind}.json"
-        path.write_text(pipelines.fit_preprocessor(pa.table({"item": column}), vocabulary="item", quiet=True).to_json())
-        options = {"path": path, "size": size, "last": column[-1].as_py()}
+        path.write_text(json.dumps({"preprocessor_version": 1, "vocabularies": [vocabulary], "standardize": []}))
+        options = {"path": path, "size": size, "last": make_value(numbers[-1])}
         contenders.append(Contender(kind, "preprocess.fit:load", options))
     outcomes = measure("analyze loading", contenders, settings, warmups=0)
     figures = [
-        Figure(f"{kind}: wall time", outcomes[kind].values("wall"), "s", at_most=MAX_LOAD_SECONDS) for kind in columns
+        Figure(f"{kind}: wall time", outcomes[kind].values("wall"), "s", at_most=MAX_LOAD_SECONDS) for kind in outcomes
     ]
     method = f"Preprocessor.from_json of a file with {size:,} values. The strings have 18 bytes."
     return Section("analyze", "loading", method, outcomes, figures, ("cpu", "wall", "peak_mb"))

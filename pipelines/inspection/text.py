@@ -112,8 +112,13 @@ def _format_strings(leaf: Node, stats: StringStats) -> Iterator[str]:
     values, counts = stats.most_frequent(_MAX_FREQUENT_VALUES)
     if leaf.arrow in arrow_types.STRINGS:
         values = values.view(pa.large_string())
+    length = 0
     for value, count in zip(values, counts.tolist(), strict=True):
-        yield f"{format_value(value)} {format_percent(count, stats.count)}"
+        text = format_value(value)
+        yield f"{text} {format_percent(count, stats.count)}"
+        length += len(text)
+        if length > _MAX_STRING_LENGTH:  # More would make the line too long.
+            break
     if stats.too_long:
         yield f"{format_percent(stats.too_long, stats.count)} are longer than {MAX_COUNTED_BYTES} bytes"
     elif stats.count and not len(values):

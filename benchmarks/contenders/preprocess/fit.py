@@ -1,8 +1,6 @@
 """Fits vocabularies and figures with seqrecords and with plain pyarrow, and loads a large preprocessor."""
 
-from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,10 +19,10 @@ def _leaves(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column
 
 
-def _true_counts(source: str, names: list[str]) -> Counter[Any]:
-    return Counter(
-        value for column in pq.read_table(source, columns=names).columns for value in _leaves(column).to_pylist()
-    )
+def _true_counts(source: str, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sorted values, and their counts."""
+    columns = pq.read_table(source, columns=names).columns
+    return np.unique(np.concatenate([_leaves(column).to_numpy() for column in columns]), return_counts=True)
 
 
 def _check_figures(source: str, name: str, mean: float, std: float) -> None:
@@ -42,8 +40,8 @@ def ours(source: str, folder: str, vocabulary: list[list[str]], standardize: lis
     def check() -> None:
         preprocessor = run()
         for names in vocabulary:
-            counts = _true_counts(source, names)
-            if preprocessor.vocabulary(names[0]) != sorted(counts, key=lambda value: (-counts[value], value)):
+            values, counts = _true_counts(source, names)
+            if preprocessor.vocabulary(names[0]) != values[np.argsort(-counts, kind="stable")].tolist():
                 raise Mismatch(f"{names[0]} has another vocabulary")
         for name in standardize:
             _check_figures(source, name, preprocessor.mean(name), preprocessor.std(name))
@@ -64,7 +62,7 @@ def arrow(source: str, vocabulary: list[list[str]], standardize: list[str]) -> T
     def check() -> None:
         counts, figures = run()
         for names, table in zip(vocabulary, counts, strict=True):
-            if dict(zip(*(field.to_pylist() for field in table.flatten()), strict=True)) != _true_counts(source, names):
+            if not all(map(np.array_equal, table.sort(by="values").flatten(), _true_counts(source, names))):
                 raise Mismatch(f"{names[0]} has other counts")
         for name, (mean, std) in zip(standardize, figures, strict=True):
             _check_figures(source, name, mean, std)
