@@ -8,7 +8,7 @@ from seqcodecs.arrow.flatten import flatten
 from seqcodecs.plan import make_plan
 from seqcodecs.preprocess.applying import Applier
 from seqcodecs.preprocess.figures import Vocabulary
-from tests.helpers.preprocessing import plain_standardized, scaling, vocabulary
+from tests.helpers.preprocess.plain import plain_standardized, scaling, vocabulary
 
 RANDOM = np.random.default_rng(0)
 WORDS = [

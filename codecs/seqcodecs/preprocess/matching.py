@@ -1,6 +1,7 @@
 """Checks a preprocessor against a spec, and finds what it does to each leaf."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ from seqcodecs.spec import Spec
 
 Transform = Vocabulary | Scaling
 
-RESULT_DTYPES = {Vocabulary: np.dtype(np.int64), Scaling: np.dtype(np.float32)}
+RESULT_DTYPES: dict[type[Transform], np.dtype[Any]] = {Vocabulary: np.dtype(np.int64), Scaling: np.dtype(np.float32)}
 
 
 def match(preprocessor: Preprocessor | None, spec: Spec, chosen: Sequence[str] | None) -> dict[str, Transform]:

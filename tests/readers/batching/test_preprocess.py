@@ -15,7 +15,7 @@ import readers
 from readers import Pad
 from seqcodecs import Error, _native
 from seqcodecs.columns import Column
-from tests.helpers.preprocessing import plain_id, plain_standardized, preprocessor, scaling, vocabulary
+from tests.helpers.preprocess.plain import plain_id, plain_standardized, preprocessor, scaling, vocabulary
 from tests.helpers.training import KINDS, ids_of, plain, random_pad_options, sequences, store
 
 TABLE = sequences(41)

@@ -18,7 +18,7 @@ import readers
 import seqcodecs
 from readers import Pad
 from readers.tensorflow import parse
-from tests.helpers.preprocessing import plain_id, plain_standardized, preprocessor, scaling, vocabulary
+from tests.helpers.preprocess.plain import plain_id, plain_standardized, preprocessor, scaling, vocabulary
 from tests.helpers.specs import spec_of
 from tests.helpers.strategies import BINARIES, DECIMALS, DICTIONARIES, FLOATS, INTEGERS, STRINGS, tables
 from tests.helpers.tensors import assert_same_batch, assert_same_batches, parts_of
