@@ -86,7 +86,7 @@ def load(
         types=chosen_types,
         split=split,
     )
-    return Dataset(Chain(open_source(source, options, filesystem)))
+    return Dataset(Chain(open_source(source, options, filesystem)), options.columns)
 
 
 def _open_cache(folder: PathLike | None, max_bytes: int | None) -> Cache | None:
