@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 if __name__ == "__main__" and not __package__:  # spark-submit runs this file as a script, where relative imports fail.
     from seqrecords.analyze import main as installed_main
@@ -12,7 +13,7 @@ if __name__ == "__main__" and not __package__:  # spark-submit runs this file as
 from pyarrow import fs
 
 from readers.batching.chain import Chain
-from readers.sources.factory import LoadOptions, open_source
+from readers.sources.factory import open_source
 from readers.storage.locations import locate
 from readers.storage.upload import make_folder, publish_bytes, require_bucket
 from seqcodecs import Preprocessor
@@ -23,7 +24,7 @@ from .analysis.fitting import engine_options, fit, read_preprocessor
 from .analysis.request import make_request
 from .job.options import add_flags
 
-_OPTIONS = ("engine", "workers", "quiet", "retry_seconds")
+_OPTIONS = ("engine", "workers", "quiet")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--output", required=True, metavar="FILE", help="the path or URL of the file to write")
     parser.add_argument("--extend", metavar="FILE", help="keep the ids and figures of this file, and append new values")
     add_flags(parser, _OPTIONS)
+    commands.add_source_flags(parser)
     parser.epilog = "With --engine beam, Beam's own options may follow."
     args, beam_options = parser.parse_known_args(arguments)
     return commands.run(lambda: _analyze(args, beam_options))
@@ -51,12 +53,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _analyze(args: argparse.Namespace, beam_options: list[str]) -> None:
     options = engine_options({name: getattr(args, name) for name in _OPTIONS}, beam_options)
     request = make_request(map(_parse_vocabulary, args.vocabulary), args.standardize)
+    load_options = replace(commands.load_options(args), columns=request.leaves)
     old = Preprocessor()
     if args.extend is not None:
-        old = read_preprocessor(locate([args.extend], retry_seconds=options.retry_seconds)[0])
-    source = open_source(args.path, LoadOptions(columns=request.leaves, retry_seconds=options.retry_seconds))
+        old = read_preprocessor(locate([args.extend], retry_seconds=load_options.retry_seconds)[0])
+    source = open_source(args.path, load_options)
     # A wrong output is noticed before the long pass.
-    (output,) = locate([args.output], retry_seconds=options.retry_seconds)
+    (output,) = locate([args.output], retry_seconds=load_options.retry_seconds)
     require_bucket(output)
     if args.output.endswith("/") or output.info().type == fs.FileType.Directory:
         raise UsageError(f"--output names a file, and {output} is a folder")

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from seqcodecs import Spec
 from seqcodecs.plan import Node, Plan, Role, Type
-from seqcodecs.schema.folding import format_shape
 from seqcodecs.schema import arrow_types
+from seqcodecs.schema.folding import format_shape
 
 from .stats import Stats
 from .values import MAX_COUNTED_BYTES, NumberStats, StringStats

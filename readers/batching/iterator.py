@@ -78,7 +78,7 @@ class BatchConfig:
 
     @cached_property
     def loss_checker(self) -> LossChecker:
-        return LossChecker(self.chain.decoder, self.batch_spec.spec)
+        return LossChecker(self.chain.decoder, self.batch_spec.spec, ignored=self.batch_spec.transforms)
 
     @property
     def may_skip_steps(self) -> bool:

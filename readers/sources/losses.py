@@ -2,6 +2,7 @@
 
 import shlex
 import warnings
+from collections.abc import Container
 from decimal import Decimal
 
 import numpy as np
@@ -29,10 +30,10 @@ def warn_of_long_integers(spec: Spec) -> None:
 class LossChecker:
     """Checks the batches of a run, and warns once for each leaf. `view` is the spec of those batches."""
 
-    def __init__(self, decoder: RowDecoder, view: Spec) -> None:
+    def __init__(self, decoder: RowDecoder, view: Spec, *, ignored: Container[str] = ()) -> None:
         self._decoder = decoder
         exact_leaves = {leaf.name: leaf for leaf in decoder.spec.plan.leaves}
-        pairs = ((leaf, exact_leaves[leaf.name]) for leaf in view.plan.leaves)
+        pairs = ((leaf, exact_leaves[leaf.name]) for leaf in view.plan.leaves if leaf.name not in ignored)
         # The leaves that have had no warning yet, each as it is in a batch and as it is in the source.
         self._unwarned = {
             leaf.name: (leaf, exact)

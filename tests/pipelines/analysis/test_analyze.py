@@ -73,6 +73,26 @@ def test_the_source_the_old_file_and_the_output_may_be_on_a_store(tmp_path):
     assert Preprocessor.from_json(text).size("id") == 302
 
 
+def test_it_opens_a_split_with_types_as_other_commands_do(tmp_path):
+    convert(TABLE, tmp_path / "records", split={"train": 0.5, "eval": 0.5}, split_by="id")
+    flags = ["--input-split", "eval", "--types", "id=int32", "--standardize", "id", "--output", tmp_path / "p"]
+    assert run(tmp_path / "records", *flags) == 0
+    ids = readers.load(tmp_path / "records/eval").to_arrow()["id"].to_numpy()
+    assert Preprocessor.from_json((tmp_path / "p").read_text()).mean("id") == pytest.approx(ids.mean())
+    assert '"int32"' in (tmp_path / "p").read_text()
+
+
+def test_folded_lists_and_arrow_files(tmp_path):
+    table = pa.table({"x": [[1, 2, 3, 4], [5, 6]]})
+    convert(table, tmp_path / "records")
+    with pa.ipc.new_file(tmp_path / "t.arrow", table.schema) as writer:
+        writer.write_table(table)
+    for source in (table, tmp_path / "records", tmp_path / "t.arrow"):
+        data = readers.load(source, shapes={"x": (None, 2)})
+        assert pipelines.fit_preprocessor(data, standardize="x").mean("x").tolist() == [3, 4]
+        assert pipelines.fit_preprocessor(data, vocabulary="x").vocabulary("x") == [1, 2, 3, 4, 5, 6]
+
+
 def test_it_runs_as_a_module_and_shows_the_coverage_of_each_column(tmp_path):
     parquet(tmp_path / "t", pa.table({"a": [["x", "x", None], ["y", "z"]], "b": ["x", "y"], "n": [1.0, None]}))
     flags = ["t", "--vocabulary", "a,b=2", "--standardize", "n", "--output", "p.json"]

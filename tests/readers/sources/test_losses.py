@@ -7,6 +7,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
+import pipelines
 import readers
 from tests.helpers.converting import convert, parquet
 
@@ -63,3 +64,8 @@ def test_a_loss_gives_one_warning_that_names_its_column(warnings_of, column, flo
 )
 def test_other_values_give_none(warnings_of, column, floats):
     assert warnings_of(column, floats=floats) == []
+
+
+def test_a_standardized_column_is_not_warned_of(warnings_of):
+    p = pipelines.fit_preprocessor(pa.table({"x": decimals(IDS)}), standardize=["x"], quiet=True)
+    assert warnings_of(decimals(IDS), preprocess=p) == []
