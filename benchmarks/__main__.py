@@ -14,8 +14,11 @@ from benchmarks.workloads import WORKLOADS
 # The module of each suite in benchmarks.suites, in the order in which they run.
 SUITES = {
     "write": "write",
+    "stream": "stream",
+    "analyze": "analyze",
     **{name: f"engines.{name}" for name in ("spark", "beam", "jar", "driver")},
-    **{name: name for name in ("read", "loop", "rows", "wait", "scale", "memory", "extremes", "compact", "stores")},
+    **{name: name for name in ("read", "loop", "rows", "preprocess", "wait")},
+    **{name: name for name in ("scale", "memory", "extremes", "compact", "stores")},
 }
 
 

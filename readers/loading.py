@@ -17,10 +17,11 @@ from readers.storage.locations import PathLike, locate, parse_retry_seconds
 from readers.tfrecord.shards import DamagePolicy
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, as_names, require_int
+from seqcodecs.schema.leaf_types import parse_types
 
 
 def load(
-    source: PathLike | Sequence[PathLike] | bytes | pa.Table,
+    source: PathLike | Sequence[PathLike] | bytes | pa.Table | Any,
     *,
     columns: Sequence[str] | None = None,
     where: Any = None,
@@ -32,20 +33,24 @@ def load(
     cache: PathLike | None = None,
     cache_bytes: int | None = None,
     retry_seconds: float = 300,
+    types: Mapping[str, pa.DataType | str] | None = None,
+    split: str | None = None,
 ) -> Dataset:
-    """Opens converted datasets, other tools' TFRecord files, Parquet files or a Table as a `Dataset`.
+    """Opens converted datasets, other tools' TFRecords, TFDS folders, Parquet, Arrow IPC or a table as a `Dataset`.
 
     The kind of source is detected from the content of the files.
 
     Args:
-        source: A path, URL or glob, a list of these, the bytes of one file, or a pyarrow Table.
+        source: A path, URL or glob, a list of these, the bytes of one file, a pyarrow Table, a pandas or polars
+            DataFrame, or a dict of columns.
         columns: The columns to read, or struct fields such as "events.kind". The default is all columns.
         where: A pyarrow expression on the keys of key=value folders. It selects files, and never filters the rows
             inside a file.
         spec: A `Spec`, its JSON as text or as a dict, the path of its file, or a dataset's folder. For a converted
             dataset, only the shards that this spec lists are read. For other tools' TFRecords, it replaces
             inference. For Parquet and Tables, it gives the types and shapes.
-        shapes: The list lengths of each column, where None means any length: `{"frames": (None, 128)}`.
+        shapes: The list lengths of each column, where None means any length: `{"frames": (None, 128)}`. A shape
+            with more lengths than the column has lists folds the innermost list.
         nullable: The columns that may contain nulls.
         on_error: What to do with a damaged record. "raise" raises an error. "skip" skips the record with a warning,
             and counts it in `Dataset.skipped`.
@@ -55,6 +60,9 @@ def load(
         cache_bytes: The maximum size of that folder. The default is no limit.
         retry_seconds: How long a failed or stalled request to a remote store is tried again. It counts anew for each
             outage, and 0 switches retries off.
+        types: The Arrow type to which to cast a leaf or a folder key, by its name: `{"user": pa.int64()}`. A float may
+            be rounded to a narrower float. Any other loss is an error that names its row.
+        split: The split to read, of a TFDS folder or of a folder of converted splits.
     """
     if on_error not in ("raise", "skip"):
         raise UsageError(f'on_error is "raise" or "skip", not {on_error!r}')
@@ -62,6 +70,10 @@ def load(
         retry_seconds = parse_retry_seconds(retry_seconds)
     except ValueError as error:
         raise UsageError(f"retry_seconds: {error}") from None
+    try:
+        chosen_types = {} if types is None else parse_types(types)
+    except ValueError as error:
+        raise UsageError(f"types: {error}") from None
     options = LoadOptions(
         columns=as_names(columns) if columns is not None else None,
         where=where,
@@ -71,8 +83,10 @@ def load(
         damage=DamagePolicy(skip=on_error == "skip"),
         cache=_open_cache(cache, cache_bytes),
         retry_seconds=retry_seconds,
+        types=chosen_types,
+        split=split,
     )
-    return Dataset(Chain(open_source(source, options, filesystem)))
+    return Dataset(Chain(open_source(source, options, filesystem)), options.columns)
 
 
 def _open_cache(folder: PathLike | None, max_bytes: int | None) -> Cache | None:

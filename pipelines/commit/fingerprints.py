@@ -12,11 +12,15 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from readers.parquet.footers import ParquetFile
+from readers.storage.files import OpenedFile
 from seqcodecs import Spec
+from seqcodecs.schema.leaf_types import format_types
 
 from ..job import transforms
 from ..job.job import Receipt
 from ..job.options import Options
+
+InputFile = ParquetFile | OpenedFile
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Fingerprints:
 
 
 def take_fingerprints(
-    files: Sequence[ParquetFile] | None, schema: pa.Schema, options: Options, like: Spec | None
+    files: Sequence[InputFile] | None, schema: pa.Schema, options: Options, like: Spec | None
 ) -> Fingerprints:
     """Returns the fingerprints of a conversion. `files` is None if the input does not come from files."""
     paths = sorted((file.location.store.kind, file.location.resolved().path) for file in files or ())
@@ -50,8 +54,7 @@ def take_fingerprints(
         version = None
     else:
         file_states = [
-            (file.location.path, file.stamp.size, file.stamp.version, file.footer_digest, file.partition)
-            for file in files
+            (file.location.path, file.stamp.size, file.stamp.version, file.digest, file.partition) for file in files
         ]
         version = _digest(inputs, file_states, transform_version)
 
@@ -60,6 +63,8 @@ def take_fingerprints(
     output_options = replace(options, engine="local", workers=None, quiet=False, like=None, transform=None)
     like_json = like.to_json() if like else None
     command = _digest(inputs, version, output_options, str(schema), like_json)
+    if options.types:
+        command = _digest(command, format_types(options.types))
     return Fingerprints(inputs, version, command)
 
 

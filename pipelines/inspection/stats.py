@@ -12,8 +12,9 @@ from readers.batching.chain import Chain
 from readers.batching.order import Slice
 from readers.sources.base import Rows, Source
 from readers.sources.records import RecordSource
+from readers.storage.locations import Location
 from readers.tfrecord.infer import sample
-from readers.tfrecord.shards import DamagePolicy
+from readers.tfrecord.shards import DamagePolicy, ShardRecords
 from seqcodecs.columns import Columns, offsets_of
 from seqcodecs.plan import Type
 from seqcodecs.profile import Profile
@@ -22,6 +23,8 @@ from seqcodecs.wire.encoder import Encoder
 from seqcodecs.wire.infer import Survey
 from seqcodecs.wire.records import FRAME_BYTES, HEADER_BYTES, Records, address_of
 
+from .values import NumberStats, StringStats, new_value_stats
+
 # A sample of Parquet comes from up to this many row groups, and is about this large when it is encoded as records.
 _SAMPLE_GROUPS = 8
 _SAMPLE_BYTES = 16 << 20
@@ -29,7 +32,7 @@ _SAMPLE_BYTES = 16 << 20
 
 @dataclass
 class Stats:
-    """Statistics of the rows that were observed so far. `entries`, `nulls` and `lengths` are keyed by node index."""
+    """Statistics of the rows that were observed so far. The counters and dicts are keyed by node index."""
 
     rows: int = 0
     complete: bool = False  # Whether all rows of the source were observed.
@@ -40,6 +43,7 @@ class Stats:
     nulls: Counter[int] = field(default_factory=Counter)
     # How often each length occurs among the lists that are not null.
     lengths: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+    values: dict[int, NumberStats | StringStats] = field(default_factory=dict)
 
     def observe(self, columns: Columns, records: Records) -> None:
         self.rows += columns.rows
@@ -49,7 +53,11 @@ class Stats:
         for node, column in zip(columns.plan.nodes, columns.nodes, strict=True):
             self.entries[node.index] += columns.entries(node)
             self.nulls[node.index] += 0 if column.nulls is None else int(column.nulls.sum())
-            if node.type is Type.LIST:
+            if node.is_leaf:
+                if node.index not in self.values:
+                    self.values[node.index] = new_value_stats(node)
+                self.values[node.index].observe(column)
+            elif node.type is Type.LIST:
                 lengths = np.diff(column.offsets)
                 if column.nulls is not None:
                     lengths = lengths[~column.nulls]
@@ -66,14 +74,25 @@ def collect_stats(source: Source, *, scan: bool) -> Stats:
 
 def _collect_record_stats(source: RecordSource, scan: bool) -> Stats:
     stats = Stats()
-    decoder = Decoder(source.stored, source.spec, check_profile=False)
-    for shard_records in sample(source.shards, DamagePolicy(), scan=scan):
+    for decoder, shard_records in _sample_records(source, scan):
+        if source.stored_by_shard:  # A key that is cast may have another kind in each shard.
+            stats.survey.forget_kinds(stats.survey.keys)
         with shard_records.locate_errors():
             stats.observe(decoder.columns(shard_records.records), shard_records.records)
     # Files of other tools have no row count. If they are uncompressed, their size shows whether all rows were read.
     read_all_bytes = stats.record_bytes == sum(shard.size for shard in source.shards)
     stats.complete = scan or read_all_bytes or stats.rows == source.spec.rows
     return stats
+
+
+def _sample_records(source: RecordSource, scan: bool) -> Iterator[tuple[Decoder, ShardRecords]]:
+    """Yields the records of `sample`, each time with their decoder."""
+    decoders: dict[Location, Decoder] = {}
+    for shards, stored, view in source.group_by_stored_types():
+        decoder = Decoder(stored, view, strict=source.strict, check_profile=False)
+        decoders |= dict.fromkeys((shard.location for shard in shards), decoder)
+    for shard_records in sample(source.shards, DamagePolicy(), scan=scan):
+        yield decoders[shard_records.shard.location], shard_records
 
 
 def _collect_parquet_stats(source: Source, scan: bool) -> Stats:
@@ -122,8 +141,7 @@ def _read_tables(source: Source, max_rows: int) -> Iterator[pa.Table]:
     if not isinstance(source, RecordSource):
         yield from Chain(source).tables()
         return
-    decoder = Decoder(source.stored, source.spec, check_profile=False)
-    for shard_records in sample(source.shards, DamagePolicy(), scan=True):
+    for decoder, shard_records in _sample_records(source, scan=True):
         with shard_records.locate_errors():
             table = decoder.table(shard_records.records[:max_rows])
         yield table

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from readers.sources.base import Source
+from readers.sources.ipc import IpcSource
 from readers.sources.parquet import ParquetSource
 from readers.sources.records import RecordSource
 from readers.tfrecord.decompress import Compression
@@ -13,7 +14,7 @@ from seqcodecs.profile import Profile
 
 from ..reporting import format_bytes, pluralize
 from .stats import Stats
-from .text import format_leaf_table, format_percent
+from .text import format_leaf_table, format_percent, format_value_table
 
 
 def summarize(name: str, source: Source, stats: Stats) -> list[str]:
@@ -25,6 +26,8 @@ def summarize(name: str, source: Source, stats: Stats) -> list[str]:
         profile.merge(stats.profile)
         spec = replace(spec, profile=profile.finalized(spec.plan))
     lines = [_format_headline(name, source, spec, stats), "", *format_leaf_table(spec, stats)]
+    if stats.rows:
+        lines += ["", *format_value_table(spec, stats)]
     notes = _format_notes(source, spec, stats)
     if notes:
         lines += ["", *notes]
@@ -42,8 +45,13 @@ def _format_headline(name: str, source: Source, spec: Spec, stats: Stats) -> str
     if isinstance(source, RecordSource):
         file_sizes = [shard.size for shard in source.shards]
         kind = "Example records" if spec.layout.example else "SequenceExample records"
-        if spec.layout.foreign:
+        if any(placement.key is not None for placement in spec.layout.placements):
+            kind += " of TFDS"
+        elif spec.layout.foreign:
             kind += " of another tool"
+    elif isinstance(source, IpcSource):
+        file_sizes = [file.stamp.size for file in source.files.files]
+        kind = "Arrow IPC"
     else:
         assert isinstance(source, ParquetSource)
         file_sizes = [footer.file.stamp.size for footer in source.files.footers]
@@ -68,14 +76,14 @@ def _format_notes(source: Source, spec: Spec, stats: Stats) -> list[str]:
         note = f"A record {verb} {format_bytes(stats.record_bytes / stats.rows)} on average, before compression."
         exact_bytes = sum(
             stats.survey.keys[key.name].bytes
-            for key in spec.plan.keys
+            for key in spec.as_stored().plan.keys
             if key.role is Role.EXACT and key.name in stats.survey.keys
         )
         if exact_bytes:
             note += f" Exact doubles are {format_percent(exact_bytes, stats.record_bytes)} of that."
         notes.append(note)
     if not stats.complete:
-        if spec.layout.foreign:
+        if spec.layout.foreign and spec.inferred:
             subject = "Columns, shapes and figures"
         elif spec.inferred:
             subject = "Shapes and figures"

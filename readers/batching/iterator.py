@@ -19,9 +19,11 @@ from readers.batching.read_ahead import SizedRebatcher, decoding_threads
 from readers.batching.schedule import Schedule
 from readers.batching.timeline import BUCKET_STEPS, Timeline, bridge_gaps
 from readers.sources.base import Rebatcher, Rows
+from readers.sources.losses import LossChecker
 from readers.threads import ThreadGroup, require_same_process
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array, Columns, offsets_of
+from seqcodecs.preprocess.applying import Applier
 
 # A work item decodes the rows of several consecutive steps in one call. These constants determine its size.
 _WORK_ITEM_BYTES = 8 << 20
@@ -47,6 +49,7 @@ class BatchConfig:
     remainder: str = "keep"
     epochs: int | None = 1  # The number of the epoch before which the batches stop, or None if they repeat forever.
     start: int = 0
+    applier: Applier | None = None  # Applies `batch_spec.transforms`.
 
     @property
     def schedule(self) -> Schedule:
@@ -72,6 +75,10 @@ class BatchConfig:
         """The random numbers that decide where lists are cropped, if they are cropped at random."""
         pad = self.batch_spec.pad
         return self.chain.make_draws(int(pad.seed), use=0) if pad and pad.truncate == "random" else None
+
+    @cached_property
+    def loss_checker(self) -> LossChecker:
+        return LossChecker(self.chain.decoder, self.batch_spec.spec, ignored=self.batch_spec.transforms)
 
     @property
     def may_skip_steps(self) -> bool:
@@ -248,6 +255,9 @@ def _make_batches(
         if bucket is None:
             rows = chain.apply_maps(rows, epoch)
         columns = chain.decoder.columns(rows, config.batch_spec.spec)
+        config.loss_checker.check(rows, columns)
+        if config.applier:
+            columns = config.applier.apply(columns)
         draws = config.crop_draws.of(rows.numbers, epoch) if config.crop_draws else None
         return len(is_wanted), cut_batches(columns, edges, config.batch_spec, draws)
 

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -13,20 +15,25 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from readers.parquet.byte_ranges import ranges_of
+from readers.parquet.stored_schema import TRAILER_BYTES, hide_schema, without_fixed_sizes
 from readers.storage.files import ByteRange, open_file
 from readers.storage.listing import File
 from readers.storage.locations import Location
-from readers.storage.partitions import PartitionValues
+from readers.storage.partitions import PartitionValues, key_names
 from readers.storage.stores.client import Stamp
 from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.arrow import vectors
-from seqcodecs.schema import arrow_types, schemas
+from seqcodecs.schema import leaf_types, schemas
+from seqcodecs.schema.leaf_types import LeafTypes
 
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _PROBE_BATCH_ROWS = 65536
 _TAIL_BYTES = 1 << 16  # Most footers fit in this, so that one request is enough.
-_TRAILER_BYTES = 8  # A file ends with the length of its footer, and the magic bytes.
+# How pyarrow's messages say that it lacks a feature of the format, or that a file is over one of its limits.
+_UNSUPPORTED = re.compile(
+    "not (yet )?(supported|implemented|recognized)|unsupported|exceeded size limit|too deeply", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +45,10 @@ class ParquetFile:
     stamp: Stamp
     footer_bytes: int  # The size of the footer and the trailer.
     footer_digest: bytes
+
+    @property
+    def digest(self) -> bytes:
+        return self.footer_digest
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +68,13 @@ class ParquetFiles:
     int96_unit: str
     folder_columns: frozenset[str]  # The columns that no file stores, because key=value folders give them.
     column_fraction: float = 1  # The approximate fraction of the files' data that is in the selected columns.
+    all_columns: pa.Schema | None = None  # With a selection: the selected columns in full, and the other columns.
 
 
 class _ParsedFooter(NamedTuple):
     footer: Footer
     schema: pa.Schema  # Files with the same stored schema share this object.
-    stored: pa.Schema | None  # All columns as they are stored. To save memory, only the first file keeps them.
+    stored: pa.Schema | None  # All columns as they are stored. To save memory, few files with the same ones keep them.
     # The indices of the selected INT96 columns, or None if there are none. The list is empty for a file written by
     # Spark: its timestamps are known to be microseconds, so they are not probed.
     int96_leaves: list[int] | None
@@ -86,12 +98,39 @@ def translate_parquet_errors(location: Location) -> Iterator[None]:
             # of a remote store does not get here, because it is already an Error.
             if getattr(error, "errno", None) or isinstance(error, MemoryError):
                 raise
-            raise Error(f"{location} is not a valid Parquet file: {' '.join(str(error).split())}") from None
+            cause = " ".join(str(error).split())
+            if "decrypt" in cause:
+                raise Error(
+                    f"{location} is encrypted, and seqrecords takes no keys; write it without encryption ({cause})"
+                ) from None
+            if isinstance(error, pa.ArrowNotImplementedError) or _UNSUPPORTED.search(cause):
+                raise Error(f"{location} has something that pyarrow {pa.__version__} cannot read: {cause}") from None
+            if "spanned by list offsets" in cause:
+                cause += "; DuckDB writes a null array of fixed size like that, so cast it to a list, as in x::FLOAT[]"
+            raise Error(f"{location} is not a valid Parquet file: {cause}") from None
 
 
 def parse_footer(footer: bytes, int96_unit: str = "ns") -> pq.ParquetFile:
     """Parses the end of a file. The result has the file's metadata, but cannot read its rows."""
-    return pq.ParquetFile(pa.BufferReader(footer), coerce_int96_timestamp_unit=int96_unit)
+    try:
+        return pq.ParquetFile(pa.BufferReader(footer), coerce_int96_timestamp_unit=int96_unit)
+    except (pa.ArrowException, OSError) as error:
+        # If this succeeds, the Parquet is valid, and only the Arrow schema that the writer added is a problem.
+        columns = pq.ParquetFile(pa.BufferReader(hide_schema(footer))).schema_arrow
+        cause = f"the Arrow types that its writer stored in it ({error})"
+        wide = [name for name, type_ in leaf_types.types_of(columns).items() if type_ == pa.binary(16)]
+        if "more than 64 bits" in str(error) and wide:
+            cause = (
+                f"128-bit integers in column {' or '.join(wide)}; cast them, such as to a decimal, and write it again"
+            )
+        raise pa.ArrowNotImplementedError(cause) from None
+
+
+def parse_for_reading(footer: bytes) -> pq.FileMetaData:
+    """Returns the metadata with which pyarrow can read all rows. It has plain lists in place of fixed-size lists."""
+    metadata = parse_footer(footer).metadata
+    edited = without_fixed_sizes(footer, metadata)
+    return metadata if edited is None else parse_footer(edited).metadata
 
 
 def fetch_footer(file: ParquetFile) -> bytes:
@@ -99,13 +138,23 @@ def fetch_footer(file: ParquetFile) -> bytes:
     return footer
 
 
-def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] | None) -> ParquetFiles:
+def read_footers(
+    files: Sequence[File], keys: pa.Schema, columns: Sequence[str] | None, types: LeafTypes
+) -> ParquetFiles:
     """Reads the footers of `files` and unifies their schemas. Only the selected columns need compatible types.
 
-    `keys` gives the types of the partition keys.
+    `keys` gives the types of the partition keys. The leaves in `types` get those types in each file.
     """
     schema_cache: dict[bytes, pa.Schema] = {}
-    read_footer = partial(_read_footer, columns=columns, schema_cache=schema_cache, first_file=files[0])
+    all_leaves: set[str] = set()  # Also those of the columns that are not selected.
+
+    def normalize(stored: pa.Schema, spark_schema: bytes | None, location: Location) -> pa.Schema:
+        schema = _normalize_schema(stored, spark_schema, columns, location)
+        if types:
+            all_leaves.update(leaf_types.types_of(pa.schema([f for f in stored if f.name not in schema.names])))
+        return leaf_types.with_types(schema, types)
+
+    read_footer = partial(_read_footer, normalize=normalize, schema_cache=schema_cache, first_file=files[0])
     threads = files[0].location.max_requests
     parsed_footers = parallel_map(partial(read_footer, int96_unit="ns"), files, threads)
     int96_files = [
@@ -115,12 +164,15 @@ def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] 
     if int96_unit != "ns":
         parsed_footers = parallel_map(partial(read_footer, int96_unit=int96_unit), files, threads)
 
-    distinct: dict[int, tuple[pa.Schema, Location]] = {}  # Each schema by its id, with the first file that has it.
+    distinct: dict[int, tuple[pa.Schema, ParquetFile]] = {}  # Each schema by its id, with the first file that has it.
     for parsed in parsed_footers:
-        distinct.setdefault(id(parsed.schema), (parsed.schema, parsed.footer.file.location))
-    schema = _unify(list(distinct.values()))
+        distinct.setdefault(id(parsed.schema), (parsed.schema, parsed.footer.file))
+    schema = _unify(list(distinct.values()), types)
     folder_columns = frozenset(keys.names) - set(schema.names)
     schema = pa.schema([*schema, *(key for key in keys if key.name in folder_columns)])
+    # `types` may name a column or a folder that is not read.
+    unread_names = chain(all_leaves, key_names(file.location.path for file in files))
+    leaf_types.require_leaves(types, schema, unread_names)
     footers = [parsed.footer for parsed in parsed_footers]
     if columns is None:
         return ParquetFiles(footers, schema, int96_unit, folder_columns)
@@ -128,7 +180,10 @@ def read_footers(files: Sequence[File], keys: pa.Schema, columns: Sequence[str] 
     # An error about an unknown column can suggest the columns that were not selected.
     unselected = [field for field in parsed_footers[0].stored or () if field.name not in schema.names]
     selected = schemas.select(pa.schema([*schema, *unselected]), columns)
-    return ParquetFiles(footers, selected, int96_unit, folder_columns, len(selected) / (len(schema) + len(unselected)))
+    fraction = len(selected) / (len(schema) + len(unselected))
+    by_name = {field.name: field for parsed in parsed_footers for field in parsed.stored or ()}
+    all_columns = pa.schema((by_name | {field.name: field for field in schema}).values())
+    return ParquetFiles(footers, selected, int96_unit, folder_columns, fraction, all_columns)
 
 
 def narrow_byte_ranges(files: ParquetFiles, columns: Sequence[str]) -> ParquetFiles:
@@ -147,20 +202,34 @@ def narrow_byte_ranges(files: ParquetFiles, columns: Sequence[str]) -> ParquetFi
     return replace(files, footers=parallel_map(narrow, files.footers, files.footers[0].file.location.max_requests))
 
 
-def _unify(distinct: list[tuple[pa.Schema, Location]]) -> pa.Schema:
+def _unify(distinct: list[tuple[pa.Schema, ParquetFile]], types: LeafTypes) -> pa.Schema:
     """Unifies the schemas of files. An error names two files that conflict, if there is such a pair."""
     unified, _ = distinct[0]
-    for index, (schema, location) in enumerate(distinct):
+    for index, (schema, file) in enumerate(distinct):
         try:
-            unified = schemas.unify(unified, schema)
+            unified = schemas.unify(unified, schema, types)
         except schemas.TypeConflictError as conflict:
-            for earlier_schema, earlier_location in distinct[:index]:
+            for earlier_schema, earlier in distinct[:index]:
                 try:
-                    schemas.unify(earlier_schema, schema)
-                except schemas.TypeConflictError as pair_conflict:
-                    raise pair_conflict.with_sources(str(earlier_location), str(location)) from None
-            raise conflict.with_sources("the files before", str(location)) from None
+                    schemas.unify(earlier_schema, schema, types)
+                except schemas.TypeConflictError as pair:
+                    sides = ((pair.first, earlier), (pair.second, file))
+                    cast_to = [type_ for type_, side in sides if not _has_only_nulls(side, pair.name)] or [pair.first]
+                    raise pair.with_sources(str(earlier.location), str(file.location), cast_to) from None
+            cast_to = [conflict.first, conflict.second]
+            raise conflict.with_sources("the files before", str(file.location), cast_to) from None
     return unified
+
+
+def _has_only_nulls(file: ParquetFile, name: str) -> bool:
+    """Returns whether the footer says that the file has a leaf of this name, with no values."""
+    with translate_parquet_errors(file.location):
+        parquet = parse_footer(fetch_footer(file))
+        names = [leaf for column in parquet.schema_arrow for leaf in leaf_names(column, column.name)]
+        if name not in names:
+            return False
+        chunks = (parquet.metadata.row_group(i).column(names.index(name)) for i in range(parquet.num_row_groups))
+        return all(getattr(chunk.statistics, "null_count", 0) == chunk.num_values for chunk in chunks)
 
 
 def _find_footer(file: File) -> tuple[ParquetFile, bytes]:
@@ -168,7 +237,7 @@ def _find_footer(file: File) -> tuple[ParquetFile, bytes]:
     tail, stamp = file.location.read_range(max(file.size - _TAIL_BYTES, 0), _TAIL_BYTES)
     if stamp.size != file.size:
         raise file.location.changed_error()
-    footer_bytes = int.from_bytes(tail[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
+    footer_bytes = int.from_bytes(tail[-TRAILER_BYTES:-4], "little") + TRAILER_BYTES
     if len(tail) < footer_bytes <= file.size and tail.endswith((b"PAR1", b"PARE")):
         tail, _ = file.location.read_range(file.size - footer_bytes, footer_bytes, stamp)
     footer = tail[-footer_bytes:]
@@ -176,7 +245,11 @@ def _find_footer(file: File) -> tuple[ParquetFile, bytes]:
 
 
 def _read_footer(
-    listed: File, int96_unit: str, columns: Sequence[str] | None, schema_cache: dict[bytes, pa.Schema], first_file: File
+    listed: File,
+    int96_unit: str,
+    normalize: Callable[[pa.Schema, bytes | None, Location], pa.Schema],
+    schema_cache: dict[bytes, pa.Schema],
+    first_file: File,
 ) -> _ParsedFooter:
     file, footer_data = _find_footer(listed)
     with translate_parquet_errors(file.location):
@@ -190,9 +263,10 @@ def _read_footer(
         for name in range_indexes(stored, metadata.num_rows):
             stored = stored.append(pa.field(name, pa.int64()))
         cache_key = stored.remove_metadata().serialize().to_pybytes() + (spark_schema or b"")
-        if cache_key not in schema_cache:  # Thousands of files usually have only a few different schemas.
+        is_new_schema = cache_key not in schema_cache
+        if is_new_schema:  # Thousands of files usually have only a few different schemas.
             # With setdefault, threads that get here at the same time end up with the same object.
-            schema_cache.setdefault(cache_key, _normalize_schema(stored, spark_schema, columns, file.location))
+            schema_cache.setdefault(cache_key, normalize(stored, spark_schema, file.location))
         schema = schema_cache[cache_key]
         leaves = leaf_indices(parquet.schema_arrow, schema.names) if "timestamp" in str(stored.types) else []
         int96_leaves = [i for i in leaves if parquet.schema.column(i).physical_type == "INT96"]
@@ -201,7 +275,7 @@ def _read_footer(
             leaves = leaf_indices(parquet.schema_arrow, schema.names)
             byte_ranges = tuple(ranges_of(group, leaves, file.stamp.size) for group in groups)
     footer = Footer(file, group_rows, group_bytes, byte_ranges)
-    all_columns = parquet.schema_arrow if listed is first_file else None
+    all_columns = parquet.schema_arrow if listed is first_file or is_new_schema else None
     if not int96_leaves:
         return _ParsedFooter(footer, schema, all_columns, None)
     return _ParsedFooter(footer, schema, all_columns, [] if spark_schema else int96_leaves)
@@ -211,15 +285,11 @@ def _normalize_schema(
     stored: pa.Schema, spark_schema: bytes | None, columns: Sequence[str] | None, location: Location
 ) -> pa.Schema:
     """Returns the normalized schema of a file's top-level columns that `columns` may refer to."""
-    if columns is None:
-        fields = list(schemas.without_index(stored))
-    else:
-        # A name can contain dots, so "a.b" may be the column "a.b" or a field of the column "a".
-        prefixes = {name[:i] for name in columns for i, character in enumerate(f"{name}.") if character == "."}
-        fields = [field for field in stored if field.name in prefixes]
     try:
-        schema = schemas.normalize(pa.schema(fields))
-        return vectors.as_lists(schema, spark_schema) if spark_schema and b"VectorUDT" in spark_schema else schema
+        schema = schemas.normalize(schemas.top_level(stored, columns))
+        return (
+            vectors.as_lists(schema, spark_schema, columns) if spark_schema and b"VectorUDT" in spark_schema else schema
+        )
     except Error as error:
         raise Error(f"{location}: {error}") from None
 
@@ -240,12 +310,7 @@ def range_indexes(stored: pa.Schema, rows: int) -> dict[str, range]:
 
 def leaf_names(field: pa.Field, name: str) -> list[str]:
     """Returns the dotted names of the field's leaves, in the order of its Parquet columns."""
-    children = arrow_types.children(field.type)
-    is_list = arrow_types.is_list(arrow_types.plain(field.type))
-    names = []
-    for child in children:
-        names += leaf_names(child, name if is_list else f"{name}.{child.name}")
-    return names or [name]
+    return [leaf_name for leaf_name, _ in leaf_types.leaves(field, name)]
 
 
 def leaf_indices(stored: pa.Schema, columns: Sequence[str]) -> list[int]:
@@ -281,9 +346,11 @@ def _probe_int96(file: ParquetFile, leaves: list[int]) -> _Int96Needs:
     wide_range = not leaves  # A file written by Spark has no leaves to probe, and may use the whole range.
     has_nanoseconds = False
     with translate_parquet_errors(file.location), open_file(file.location, file.stamp) as handle:
+        metadata = parse_for_reading(fetch_footer(file)) if leaves else None
         for leaf in leaves:
             readers = [
-                pq.ParquetFile(handle, coerce_int96_timestamp_unit=unit, pre_buffer=False) for unit in ("us", "ns")
+                pq.ParquetFile(handle, metadata=metadata, coerce_int96_timestamp_unit=unit, pre_buffer=False)
+                for unit in ("us", "ns")
             ]
             groups = range(readers[0].num_row_groups)
             written_by_arrow = (readers[0].metadata.created_by or "").startswith("parquet-cpp")

@@ -1,24 +1,37 @@
-"""Finds the files of a source, and detects whether they are converted datasets, other TFRecords or Parquet."""
+"""Finds the files of a source, and detects whether they are converted datasets, other TFRecords or tables."""
 
 import os
+import re
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
 
+from readers.ipc import huggingface
+from readers.ipc.messages import FILE_MAGIC, MESSAGE_MAGIC
 from readers.storage import layout, partitions
 from readers.storage.listing import File, Listing, common_path_length, list_files
 from readers.storage.locations import Location, locate
 from readers.storage.stores import retry
 from readers.storage.stores.client import Stamp
 from readers.storage.stores.store import open_bytes
+from readers.tfds.folder import TfdsSplit, find_split, no_such_split
 from readers.tfrecord.decompress import sniff
 from readers.threads import parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
 from seqcodecs.spec import Shard
-from seqcodecs.wire.records import HEADER_BYTES
+from seqcodecs.wire.records import HEADER_BYTES, starts_with_frame
+
+PARQUET = "Parquet"
+IPC = "Arrow IPC"
+
+_JSON_NAME = re.compile(r".*\.(jsonl?|ndjson)(\.\w+)?")
+_JSON_HEAD_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,9 @@ class Discovered:
 
     datasets: list[StoredDataset] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
-    is_parquet: bool = False
+    table_format: str | None = None  # PARQUET or IPC, if the files are not TFRecords.
+    tfds: TfdsSplit | None = None  # Set if `files` are the shards of a split of a TFDS folder.
+    has_splits: bool = False  # Whether `files` are one split of a folder of Hugging Face.
 
 
 def as_locations(source: Any, filesystem: Any = None, retry_seconds: float = retry.DEFAULT_SECONDS) -> list[Location]:
@@ -47,7 +62,7 @@ def as_locations(source: Any, filesystem: Any = None, retry_seconds: float = ret
     paths = [source] if isinstance(source, str | os.PathLike) else source
     if not isinstance(paths, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise UsageError(
-            f"a source is a path, URL or glob, a list of them, or a pyarrow Table, not {type(source).__name__}"
+            f"a source is a path, URL or glob, a list of them, a Table or a DataFrame, not {type(source).__name__}"
         )
     if not paths:
         raise Error("there are no input files: the list of paths is empty")
@@ -60,11 +75,52 @@ def discover(
     *,
     allow_missing_spec: bool = False,
     retry_seconds: float = retry.DEFAULT_SECONDS,
+    split: str | None = None,
+    exclude: Callable[[Location], bool] | None = None,
 ) -> Discovered:
     """Finds the converted datasets or the data files that `source` names.
 
     With `allow_missing_spec`, the shards of a dataset that has lost its spec are returned as plain files.
+    `split` chooses a split of a folder of TFDS or Hugging Face, or of a folder of converted splits.
+    `exclude` tells which files of a folder or glob to leave out.
     """
+    if split is not None and not isinstance(split, str):
+        raise UsageError(f"split is the name of one split, not {split!r}")
+    discovered = _discover(source, filesystem, allow_missing_spec, retry_seconds, split, exclude)
+    if split is None or discovered.tfds or discovered.has_splits:
+        return discovered
+    if discovered.files:
+        raise split_needs_folder(str(discovered.files[0].location))
+    return Discovered(_choose_split(discovered.datasets, split))
+
+
+def split_needs_folder(source: str) -> Error:
+    return UsageError(f"{source} has no splits; split= and --input-split need a TFDS folder, or a folder of splits")
+
+
+def _choose_split(datasets: list[StoredDataset], split: str) -> list[StoredDataset]:
+    """Returns the datasets whose folder is named `split`. Each folder above a dataset must have one."""
+    by_parent: dict[Location, list[StoredDataset]] = {}
+    for dataset in datasets:
+        by_parent.setdefault(dataset.folder.parent, []).append(dataset)
+    for parent, siblings in by_parent.items():
+        names = [dataset.folder.name for dataset in siblings]
+        if split in names:
+            continue
+        if len(siblings) == 1:
+            raise UsageError(f"{siblings[0].folder} is one dataset, and not the split {split!r}")
+        raise no_such_split(parent, split, names)
+    return [dataset for dataset in datasets if dataset.folder.name == split]
+
+
+def _discover(
+    source: Any,
+    filesystem: Any,
+    allow_missing_spec: bool,
+    retry_seconds: float,
+    split: str | None,
+    exclude: Callable[[Location], bool] | None,
+) -> Discovered:
     if isinstance(source, bytes | bytearray | memoryview | pa.Buffer):
         data = pa.py_buffer(source)
         location = Location(open_bytes(data), "bytes", "the given bytes")
@@ -85,6 +141,11 @@ def discover(
         return Discovered(datasets)
 
     listing = list_files(locations, infos)
+    if exclude:
+        markers = [marker for marker in listing.markers if not exclude(marker)]
+        listing = Listing([file for file in listing.files if not exclude(file.location)], markers)
+    files, has_splits = huggingface.select_data_files(listing.files, split)
+    listing = replace(listing, files=files)
     datasets, other_files = _group_by_dataset(listing, locations, allow_missing_spec)
     if datasets:
         if unknown := _first_nonempty(other_files):
@@ -92,7 +153,9 @@ def discover(
         return Discovered(datasets)
     if not other_files:
         raise Error(f"there are no data files in {', '.join(map(str, locations))}")
-    return _detect_format(other_files)
+    if tfds := find_split(other_files, split):
+        return Discovered(files=[File(shard.location, shard.size) for shard in tfds.shards], tfds=tfds)
+    return replace(_detect_format(other_files), has_splits=has_splits)
 
 
 def _resolve_folders(location: Location) -> Location:
@@ -108,19 +171,38 @@ def _inspect(location: Location) -> tuple[fs.FileInfo, Spec | None]:
 
 
 def _detect_format(files: list[File]) -> Discovered:
-    """Decides between TFRecord and Parquet. The first file that starts like one of them decides for all files."""
+    return Discovered(files=files, table_format=detect_table_format(files))
+
+
+def detect_table_format(files: list[File]) -> str | None:
+    """Returns PARQUET, IPC, or None for TFRecords. The first file that starts like one of them decides for all."""
     for file in files:
         if not file.size:
             continue
         head, _ = file.location.read_range(0, HEADER_BYTES, Stamp(file.size))
-        # TFRecord is tested first, because the length of a record can look like Parquet's magic bytes.
-        if sniff(head) is not None:
-            return Discovered(files=files)
+        # TFRecord is tested first, because the length of a record can look like the magic bytes of another format.
+        if sniff(head) is not None and not (_JSON_NAME.fullmatch(file.location.name) and _is_json(file)):
+            return None
         if head.startswith((b"PAR1", b"PARE")):
-            return Discovered(files=files, is_parquet=True)
+            return PARQUET
+        if head.startswith((FILE_MAGIC, MESSAGE_MAGIC)):
+            return IPC
     if unknown := _first_nonempty(files):
-        raise Error(f"{unknown.location} is neither Parquet nor TFRecord, or is damaged at byte 0")
-    return Discovered(files=files)
+        if _JSON_NAME.fullmatch(unknown.location.name) or _is_json(unknown):
+            raise Error(
+                f"{unknown.location} is JSON, which seqrecords does not parse. Pass duckdb.read_json(PATH) to"
+                " seqrecords.to_records: see JSON Lines in docs/inputs.md"
+            )
+        raise Error(f"{unknown.location} is neither Parquet nor TFRecord nor Arrow IPC, or is damaged at byte 0")
+    return None
+
+
+def _is_json(file: File) -> bool:
+    """Returns whether a file, which may be compressed with gzip, starts like an object or a list of objects."""
+    head, _ = file.location.read_range(0, _JSON_HEAD_BYTES, Stamp(file.size))
+    with suppress(zlib.error):
+        head = zlib.decompressobj(wbits=31).decompress(head, _JSON_HEAD_BYTES)
+    return not starts_with_frame(head) and bool(re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', head))
 
 
 def _first_nonempty(files: list[File]) -> File | None:

@@ -1,15 +1,17 @@
 """Opens a Table, or the files that `discovery` found, as a Source."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from posixpath import basename
 from typing import Any
 
 import pyarrow as pa
 
+from readers.ipc.index import IpcFiles, index_files
 from readers.parquet.footers import read_footers
 from readers.sources.base import Source, warn_if_not_pinned
-from readers.sources.discovery import Discovered, StoredDataset, discover
+from readers.sources.discovery import IPC, Discovered, StoredDataset, discover, split_needs_folder
+from readers.sources.ipc import IpcSource
 from readers.sources.parquet import ParquetSource
 from readers.sources.pinning import find_pinned_shards
 from readers.sources.records import RecordSource
@@ -17,15 +19,22 @@ from readers.sources.table import TableSource
 from readers.storage import layout, partitions
 from readers.storage.cache import Cache
 from readers.storage.listing import File
+from readers.storage.locations import Location
 from readers.storage.stores import retry
+from readers.tfds.folder import TfdsSplit
+from readers.tfds.spec import read_spec
 from readers.tfrecord.infer import infer_spec
+from readers.tfrecord.kinds import specs_by_file
 from readers.tfrecord.shards import DamagePolicy, ShardFile
+from readers.udf.frames import as_table, is_frame
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
 from seqcodecs.merge import merge_specs
+from seqcodecs.placements.declaring import fold_plan
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile, declare
-from seqcodecs.schema import schemas
+from seqcodecs.schema import leaf_types, schemas
+from seqcodecs.schema.folding import fold_schema
 
 
 @dataclass(frozen=True)
@@ -41,15 +50,36 @@ class LoadOptions:
     scan: bool = False  # Infer from all rows, not from a sample.
     cache: Cache | None = None
     retry_seconds: float = retry.DEFAULT_SECONDS
+    types: leaf_types.LeafTypes = field(default_factory=dict)
+    split: str | None = None
+    exclude: Callable[[Location], bool] | None = None  # Tells which files to leave out, such as a conversion's output.
+
+    @property
+    def cast_types(self) -> leaf_types.LeafTypes:
+        """`types`, and those with which the given spec was opened."""
+        return {cast.name: cast.chosen for cast in self.spec.casts} | dict(self.types) if self.spec else self.types
+
+    def folded_plan(self, schema: pa.Schema) -> Plan:
+        """Returns the plan of Arrow data, with the lists that `shapes` adds."""
+        return make_plan(fold_schema(schema, self.shapes or {}), types=self.cast_types)
 
     def declared_profile(self, full_schema: pa.Schema, plan: Plan) -> Profile:
         """Returns the shapes and nulls that the user declared in `spec`, `shapes` and `nullable`.
 
         Names are looked up in `full_schema`, because `shapes` may name columns that `plan` does not read.
         """
-        profile = Profile() if self.spec is None else self.spec.profile.finalized(plan)
-        if self.shapes or self.nullable:
-            overrides = declare(make_plan(full_schema, plan.layout), self.shapes or {}, self.nullable)
+        shapes = self.shapes or {}
+        profile = Profile()
+        if self.spec is not None:
+            profile = self.spec.view(plan.schema.names).folded(shapes).profile.finalized(plan)
+        names = [*shapes, *self.nullable]
+        named_fields = schemas.select(full_schema, names) if names else []  # This refuses an unknown name.
+        if fields := [column for column in named_fields if column.name in plan.schema.names]:
+            # A field that is not read can share a list with one that is read. Other columns do not matter.
+            named_plan = make_plan(pa.schema(fields), self.spec.layout if self.spec else plan.layout)
+            named, _ = fold_plan(named_plan, Profile(), shapes)
+            shapes = {name: shape for name, shape in shapes.items() if name in named.by_name}
+            overrides = declare(named, shapes, [name for name in self.nullable if name in named.by_name])
             profile.lengths |= overrides.lengths
             profile.nulls |= overrides.nulls
         return profile
@@ -57,22 +87,31 @@ class LoadOptions:
 
 def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> Source:
     """Opens anything that `load` accepts."""
-    if isinstance(source, pa.Table | pa.RecordBatch):
+    if is_frame(source):
         _refuse_cache(options, "a table in memory needs none")
-        return _open_table(source, options)
+        if options.split is not None:
+            raise split_needs_folder("a table in memory")
+        return _open_table(as_table(source, options.columns), options)
     allow_missing_spec = options.spec is not None
     discovered = discover(
-        source, filesystem, allow_missing_spec=allow_missing_spec, retry_seconds=options.retry_seconds
+        source,
+        filesystem,
+        allow_missing_spec=allow_missing_spec,
+        retry_seconds=options.retry_seconds,
+        split=options.split,
+        exclude=options.exclude,
     )
     if discovered.files:
         _refuse_cache(options, f"{discovered.files[0].location} could change without getting a new name; convert it")
-    return _open_parquet(discovered, options) if discovered.is_parquet else open_records(discovered, options)
+    return _open_table_files(discovered, options) if discovered.table_format else open_records(discovered, options)
 
 
 def open_records(discovered: Discovered, options: LoadOptions) -> RecordSource:
     """Opens converted datasets, or other tools' TFRecord files."""
     if discovered.datasets:
         return _open_datasets(discovered.datasets, options)
+    if discovered.tfds:
+        return _open_tfds(discovered.tfds, options)
     return _open_foreign(discovered.files, options)
 
 
@@ -81,29 +120,40 @@ def _refuse_cache(options: LoadOptions, reason: str) -> None:
         raise UsageError(f"cache is only for converted datasets: {reason}")
 
 
-def _open_table(data: pa.Table | pa.RecordBatch, options: LoadOptions) -> Source:
+def _open_table(table: pa.Table, options: LoadOptions) -> Source:
     if options.where is not None:
         raise Error("where chooses among key=value folders; to choose rows of a table, use its filter")
-    full_schema = schemas.normalize(schemas.without_index(data.schema)) if options.spec is None else options.spec.schema
-    plan = make_plan(full_schema if options.columns is None else schemas.select(full_schema, options.columns))
-    table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
+    full_schema = (
+        schemas.normalize(schemas.without_index(table.schema)) if options.spec is None else options.spec.schema
+    )
+    leaf_types.require_leaves(options.types, full_schema)
+    full_schema = leaf_types.with_types(full_schema, options.types)
+    schema = full_schema if options.columns is None else schemas.select(full_schema, options.columns)
+    plan = options.folded_plan(schema)
     return TableSource(table, plan, options.declared_profile(full_schema, plan))
 
 
-def _open_parquet(discovered: Discovered, options: LoadOptions) -> Source:
+def _open_table_files(discovered: Discovered, options: LoadOptions) -> Source:
+    """Opens Parquet or Arrow IPC files."""
     files = [file for file in discovered.files if file.size or file.named]
-    keys = partitions.infer([file.partition for file in files])
+    keys = partitions.infer([file.partition for file in files], options.types)
     selected = _filter_files(files, keys, options.where)
     columns = options.columns
     if columns is None and options.spec is not None:
         columns = options.spec.schema.names
     # If `where` selects no file, the source has no rows, and its schema comes from the first file.
-    parquet_files = read_footers(selected or files[:1], keys, columns)
-    schema = parquet_files.schema if options.spec is None else options.spec.view(columns).schema
-    plan = make_plan(schema)
-    if not selected:
-        parquet_files = replace(parquet_files, footers=[])
-    source = ParquetSource(parquet_files, plan, options.declared_profile(schema, plan), options.scan)
+    open_files = index_files if discovered.table_format == IPC else read_footers
+    opened = open_files(selected or files[:1], keys, columns, options.types)
+    schema = opened.schema if options.spec is None else options.spec.view(columns).schema
+    schema = leaf_types.with_types(schema, options.types)
+    plan = options.folded_plan(schema)
+    full_schema = (opened.all_columns or schema) if options.spec is None else options.spec.schema
+    declared = options.declared_profile(full_schema, plan)
+    source: Source
+    if isinstance(opened, IpcFiles):
+        source = IpcSource(opened if selected else replace(opened, files=[], blocks=[]), plan, declared, options.scan)
+    else:
+        source = ParquetSource(opened if selected else replace(opened, footers=[]), plan, declared, options.scan)
     if options.spec is not None:
         warn_if_not_pinned(options.spec, source.rows)
     return source
@@ -111,26 +161,50 @@ def _open_parquet(discovered: Discovered, options: LoadOptions) -> Source:
 
 def _open_foreign(files: list[File], options: LoadOptions) -> RecordSource:
     """Opens TFRecord files that belong to no converted dataset."""
-    keys = partitions.infer([file.partition for file in files])
+    keys = partitions.infer([file.partition for file in files], options.types)
     selected = _filter_files(files, keys, options.where)
     # If `where` selects no file, the source has no rows, and its spec is inferred from all files.
     shards = [ShardFile(file.location, file.size) for file in selected or files]
-    spec = options.spec or infer_spec(shards, options.damage, scan=options.scan)
-    return _make_record_source(shards if selected else [], spec, spec, options)
+    spec = options.spec or infer_spec(
+        shards, options.damage, scan=options.scan, columns=options.columns, cast=options.types
+    )
+    leaf_types.require_leaves(options.types, spec.schema, partitions.key_names(file.location.path for file in files))
+    spec = spec.with_types(options.types)
+    source = _make_record_source(shards if selected else [], spec, spec, options, strict=options.columns is None)
+    check_all = options.scan or options.spec is not None
+    source.stored_by_shard = specs_by_file(source.shards, spec, options.cast_types, check_all=check_all)
+    return source
+
+
+def _open_tfds(split: TfdsSplit, options: LoadOptions) -> RecordSource:
+    if options.where is not None:
+        raise Error(f"where chooses among key=value folders, and the TFDS folder {split.folder} has none")
+    spec = options.spec or read_spec(split, options.damage, scan=options.scan, columns=options.columns)
+    leaf_types.require_leaves(options.types, spec.schema)
+    spec = replace(spec.with_types(options.types), rows=split.rows, shards=())
+    # TFDS ignores the keys that features.json does not describe.
+    return _make_record_source(split.shards, spec, spec, options, strict=False)
 
 
 def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> RecordSource:
     """Opens one or more converted datasets as one source."""
-    stored = merge_specs({str(dataset.folder): dataset.spec for dataset in datasets})
+    types = options.cast_types
+    specs = {str(dataset.folder): dataset.spec.with_types(types) for dataset in datasets}
+    stored = merge_specs(specs, suggest_types=True)
+    pinned = options.spec and options.spec.with_types(types)
     selected = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
     has_kept_shards = False
-    if options.spec is not None:
-        selected, has_kept_shards = find_pinned_shards(options.spec, datasets)
+    if pinned is not None:
+        selected, has_kept_shards = find_pinned_shards(pinned, datasets)
         if has_kept_shards:  # The current spec may describe other columns.
-            stored = options.spec
+            stored = pinned
+        else:  # An append may have widened the stored types.
+            pinned = replace(pinned, casts=stored.casts)
+    outer_keys = partitions.key_names(f"{dataset.folder.path}/" for dataset in datasets)
+    leaf_types.require_leaves(options.types, stored.schema, outer_keys)
     if options.where is not None:
         values = [dataset.partition + partitions.parse(shard.path) for dataset, shard in selected]
-        keys = partitions.infer(values)
+        keys = partitions.infer(values, types)
         if has_kept_shards:  # The pin may have other keys than the datasets have now.
             keys = pa.schema(
                 [stored.schema.field(key.name) if key.name in stored.schema.names else key for key in keys]
@@ -143,20 +217,26 @@ def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> Recor
             _refuse_cache(options, f"the name of {dataset.folder / shard.path} has no digest of its content")
     files = [ShardFile.in_dataset(dataset.folder, shard) for dataset, shard in selected]
     shards = tuple(shard for _, shard in selected)
-    full_spec = replace(options.spec or stored, shards=shards, rows=sum(shard.rows for shard in shards))
+    full_spec = replace(pinned or stored, shards=shards, rows=sum(shard.rows for shard in shards))
     # A spec that was saved after `columns` lacks some keys of the records.
-    return _make_record_source(files, stored, full_spec, options, strict=not has_kept_shards)
+    source = _make_record_source(files, stored, full_spec, options, strict=not has_kept_shards)
+    if not has_kept_shards and any(spec.casts != stored.casts for spec in specs.values()):
+        by_folder = {folder: replace(stored, casts=spec.casts, shards=()) for folder, spec in specs.items()}
+        source.stored_by_shard = [by_folder[str(dataset.folder)] for dataset, _ in selected]
+    return source
 
 
 def _make_record_source(
     shards: list[ShardFile], stored: Spec, full_spec: Spec, options: LoadOptions, *, strict: bool = True
 ) -> RecordSource:
     """Applies the user's `columns`, `shapes` and `nullable` to `full_spec`, and returns a source with that spec."""
-    spec = full_spec.view(options.columns)
+    spec = full_spec.view(options.columns).folded(options.shapes or {})
     if options.shapes or options.nullable:
-        declared = options.declared_profile(full_spec.schema, spec.plan)
+        declared = replace(options, spec=full_spec).declared_profile(full_spec.schema, spec.plan)
         spec = replace(spec, profile=spec.profile.finalized(spec.plan, declared))
-    return RecordSource(shards, stored, spec, options.damage, strict=strict, cache=options.cache)
+    return RecordSource(
+        shards, stored, spec, options.damage, strict=strict, cache=options.cache, types=options.cast_types
+    )
 
 
 def _filter_files(files: list[File], keys: pa.Schema, where: Any) -> list[File]:

@@ -3,11 +3,13 @@
 import os
 from datetime import datetime
 from decimal import Decimal
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
 
 import pipelines
+import readers
 from seqcodecs import Error
 from tests.services.spark_frames import RICH, ids_in, rich_frame, rows_in
 from tests.services.spark_sessions import spark  # noqa: F401
@@ -262,3 +264,18 @@ def test_an_option_that_would_choose_other_files_is_refused(session, tmp_path):
 def test_an_option_with_an_empty_name_is_refused_like_any_other(session, tmp_path):
     with pytest.raises(Error, match="no option '' for reading"):
         read_here(tmp_path, **{"": "x", "pathglobfilter": "*.gz"})
+
+
+def test_the_option_types_casts_what_is_written(session, tmp_path):
+    frame = session.range(1, numPartitions=1).selectExpr(
+        "CAST(1400000000000000001 AS DECIMAL(38, 0)) AS id", "1.5D AS x"
+    )
+    save(frame, tmp_path / "out", types="x=decimal128(4, 2) id=int64")
+    assert repr(rows_in(tmp_path / "out")) == repr([{"id": 1400000000000000001, "x": Decimal("1.50")}])
+
+
+def test_a_split_of_a_tfds_folder_has_its_declared_types(session):
+    folder = Path(__file__).parents[3] / "golden/tfds/episodes"
+    found = load(session, folder, input_split="val").toArrow().to_pylist()
+    expected = readers.load(folder, split="val").to_arrow().to_pylist()
+    assert sorted(found, key=str) == sorted(expected, key=str)

@@ -1,0 +1,54 @@
+"""Gives batches a good size to work on. Each column of each batch has a fixed cost in Python."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import pyarrow as pa
+
+from seqcodecs.schema import schemas
+from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes, split_by_size
+from seqcodecs.wire.records import FRAME_BYTES
+
+_MAX_GROUP_BATCHES = 1024  # A tiny batch takes far more memory than its rows do.
+_MAX_JOINED_COLUMN_BYTES = 128 << 10  # Copying larger columns costs more than it saves.
+
+
+def regroup(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+    """Yields batches of one schema in groups of about `BATCH_BYTES`. It divides large ones, and joins small ones."""
+    remaining: Iterator[pa.RecordBatch] = filter(len, batches)
+    first = next(remaining, None)
+    if first is None:
+        return
+    schema = first.schema
+    has_dictionaries = "dictionary" in str(schema.types)
+    remaining = chain(iter([first]), remaining)
+    del first  # It may be large.
+    can_join = None
+    for group in _group(remaining, has_dictionaries):
+        if len(group) == 1 or len(group) * len(schema) * _MAX_JOINED_COLUMN_BYTES < BATCH_BYTES:
+            yield group
+            continue
+        if can_join is None:  # Concatenating could reorder the categories of a dictionary, or overflow its indices.
+            can_join = not has_dictionaries and schemas.concat_safe(schema).equals(schema)
+        if can_join:
+            group[:] = [pa.concat_batches(group)]  # This frees the small batches at once.
+        yield group
+
+
+def _group(batches: Iterable[pa.RecordBatch], has_dictionaries: bool) -> Iterator[list[pa.RecordBatch]]:
+    group = []
+    group_bytes = 0
+    for batch in batches:
+        # This is much faster than the estimate, but it counts the whole buffers of a slice.
+        size = batch.get_total_buffer_size() + len(batch) * (FRAME_BYTES + 8 * batch.num_columns)
+        pieces = [(batch, size)]
+        if has_dictionaries or size > BATCH_BYTES // 2:
+            pieces = [(piece, estimate_record_bytes(piece)) for piece in split_by_size(batch)]
+        for piece, size in pieces:
+            group.append(piece)
+            group_bytes += size
+            if group_bytes >= BATCH_BYTES or len(group) == _MAX_GROUP_BATCHES:
+                yield group
+                group, group_bytes = [], 0
+    if group:
+        yield group
