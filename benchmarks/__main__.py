@@ -18,7 +18,8 @@ SUITES = {
     "analyze": "analyze",
     **{name: f"engines.{name}" for name in ("spark", "beam", "jar", "driver")},
     **{name: name for name in ("read", "loop", "rows", "preprocess", "wait")},
-    **{name: name for name in ("scale", "memory", "extremes", "compact", "stores")},
+    **{name: f"sizes.{name}" for name in ("scale", "memory", "extremes")},
+    **{name: name for name in ("compact", "stores")},
 }
 
 
