@@ -6,7 +6,7 @@ from dataclasses import replace
 from benchmarks.harness import Contender, measure
 from benchmarks.results import Figure, Section, ratios
 from benchmarks.settings import Settings
-from benchmarks.suites.scale import BASE_MB, COLUMNS, WORKER_MB
+from benchmarks.suites.sizes.scale import BASE_MB, COLUMNS, WORKER_MB
 
 TIMES_A_TABLE = 1.2
 BATCH_ROWS = 1024
