@@ -34,6 +34,6 @@ def _contenders(workload: str, settings: Settings) -> list[Contender]:
     shared = {"source": settings.table(workload), "workers": WORKERS}
     return [
         Contender(LOCAL, "ours:convert", shared | {"output": f"{output}-local", "doubles": "exact"}),
-        Contender(ENGINE, "beam:engine", shared | {"output": f"{output}-beam"}, process="beam"),
-        Contender(START_UP, "beam:one_row", {"output": f"{output}-one", "workers": WORKERS}, process="beam"),
+        Contender(ENGINE, "engines.beam:engine", shared | {"output": f"{output}-beam"}, process="beam"),
+        Contender(START_UP, "engines.beam:one_row", {"output": f"{output}-one", "workers": WORKERS}, process="beam"),
     ]

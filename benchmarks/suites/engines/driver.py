@@ -19,8 +19,8 @@ def run(settings: Settings) -> Iterator[Section]:
     tasks = max(2, round(TASKS * settings.scale))
     source = workloads.small_files(settings.cache, tasks)
     contenders = [
-        Contender(NAME, "driver:plan_and_commit", {"source": source, "output": settings.scratch / "driver"}),
-        Contender(FOOTERS, "driver:footers", {"source": source}),
+        Contender(NAME, "engines.driver:plan_and_commit", {"source": source, "output": settings.scratch / "driver"}),
+        Contender(FOOTERS, "engines.driver:footers", {"source": source}),
     ]
     outcomes = measure("driver", contenders, settings)
     rounds = zip(outcomes[NAME].values("wall"), outcomes[FOOTERS].values("wall"), strict=False)

@@ -40,7 +40,7 @@ def _contenders(workload: str, jar: Path, settings: Settings) -> list[Contender]
     def entry(name: str, function: str, **more: object) -> Contender:
         output = settings.scratch / f"{workload}-{function}"
         options = {"source": settings.table(workload), "output": output, "jar": jar, "cores": CORES, **more}
-        return Contender(name, f"spark:{function}", options, environments.SPARK_3_5, process="spark")
+        return Contender(name, f"engines.spark:{function}", options, environments.SPARK_3_5, process="spark")
 
     cannot = "the jar has no layout for structs, maps, nulls in lists or a third level" if workload == "deep" else ""
     return [

@@ -34,7 +34,7 @@ def _contenders(workload: str, settings: Settings) -> list[Contender]:
 
     def in_spark(name: str, function: str, **more: object) -> Contender:
         options = {"source": source, "cores": CORES, **more}
-        return Contender(name, f"spark_overheads:{function}", options, process="spark")
+        return Contender(name, f"engines.spark_overheads:{function}", options, process="spark")
 
     local = {"source": source, "output": f"{output}-local", "doubles": "exact", "workers": CORES}
     return [

@@ -6,8 +6,8 @@ import pyarrow as pa
 
 import pipelines
 from benchmarks.child import Trial
+from benchmarks.contenders.engines.spark_session import local_session
 from benchmarks.contenders.ours import check_records
-from benchmarks.contenders.spark_session import local_session
 
 
 def engine(source: str, output: str, cores: int) -> Trial:

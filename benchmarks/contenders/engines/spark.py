@@ -8,8 +8,8 @@ from pyspark.sql import SparkSession
 import pipelines
 from benchmarks import values
 from benchmarks.child import Trial
+from benchmarks.contenders.engines.spark_session import local_session
 from benchmarks.contenders.ours import check_records
-from benchmarks.contenders.spark_session import local_session
 
 
 def _session(jar: str, cores: int) -> SparkSession:

@@ -1,0 +1,1 @@
+"""Conversions in Spark and Beam, and the driver of a large job."""
