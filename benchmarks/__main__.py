@@ -16,6 +16,7 @@ SUITES = {
     "write": "write",
     **{name: f"engines.{name}" for name in ("spark", "beam", "jar", "driver")},
     **{name: name for name in ("read", "loop", "rows", "wait", "scale", "extremes", "compact", "stores")},
+    "formats": "formats",
 }
 
 

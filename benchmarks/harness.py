@@ -46,6 +46,11 @@ class Child:
             # Cloud clients that the peers import would otherwise look for a metadata server.
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
+            # No peer may contact a hub, or report its use.
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_DATASETS_OFFLINE": "1",
+            "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false",
         }
         with log.open("w") as output:
             self.process = subprocess.Popen(
@@ -78,13 +83,20 @@ class Child:
             self.process.wait()
 
 
-def measure(title: str, contenders: Sequence[Contender], settings: Settings, *, warmups: int = 1) -> dict[str, Outcome]:
+def measure(
+    title: str,
+    contenders: Sequence[Contender],
+    settings: Settings,
+    *,
+    warmups: int = 1,
+    seconds: float = SHORTEST_SECONDS,
+) -> dict[str, Outcome]:
     """Return each contender's outcome by name. One that fails, or gives wrong values, has no samples."""
     entered = [each for each in contenders if settings.peers or each.environment is None]
     samples: dict[str, list[dict[str, float]]] = {each.name: [] for each in entered}
     errors: dict[str, str] = {}
     children: dict[str, Child] = {}
-    seconds = SHORTEST_SECONDS * min(settings.scale, 1)
+    seconds *= min(settings.scale, 1)
 
     def runnable() -> list[Contender]:
         return [each for each in entered if not each.cannot and each.name not in errors]

@@ -1,9 +1,10 @@
 """Find a peer's best settings by trying them, since they differ by table and by machine."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,6 +31,20 @@ def fastest(choices: Sequence[Choice], run: Callable[[Choice], object]) -> Choic
     return min(list(choices) * TRIES, key=seconds)
 
 
+def fastest_iterable(choices: Sequence[Callable[[], Iterable[Choice]]]) -> Callable[[], Iterable[Choice]]:
+    """Return the function whose items took the fewest CPU seconds. A try ends once it is slower than the best."""
+    best, best_seconds = choices[0], math.inf
+    for choice in list(choices) * TRIES if len(choices) > 1 else []:
+        start = time.process_time()
+        for _ in choice():
+            if time.process_time() - start > best_seconds:
+                break
+        if (seconds := time.process_time() - start) < best_seconds:
+            best, best_seconds = choice, seconds
+    return best
+
+
+@cache
 def fastest_decoder(
     source: str, use: Callable[[pa.RecordBatch], object] = len
 ) -> Callable[[], Iterator[pa.RecordBatch]]:

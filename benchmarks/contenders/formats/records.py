@@ -1,0 +1,18 @@
+"""The records of seqrecords, read through its public interface."""
+
+import readers
+from benchmarks.child import Trial
+from benchmarks.contenders.formats import cases
+from benchmarks.contenders.formats.cases import BATCH_SIZE, TWO_COLUMNS
+
+
+def trial(source: str, folder: str, case: str) -> Trial:
+    data = readers.load(folder, columns=TWO_COLUMNS if case == "columns" else None)
+    reader = cases.Reader(
+        folder,
+        shuffled=[lambda: data.shuffle(0).batches(BATCH_SIZE)],
+        columns=[lambda: data.batches(BATCH_SIZE)],
+        row=[lambda position: data[position]],
+        listed=[lambda positions: data[positions].batches(BATCH_SIZE)],
+    )
+    return cases.trial(reader, source, case)
