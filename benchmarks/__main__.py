@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks import report
@@ -33,7 +34,7 @@ def _arguments() -> argparse.Namespace:
     add("--no-peers", action="store_true", help="leave out whatever needs an environment of its own")
     add("--jar", type=Path, metavar="FILE", help="a spark-tfrecord jar for Spark 3.5 (default: fetch it with Maven)")
     add("--data", type=Path, metavar="DIR", default=CHECKOUT / ".cache", help="for tables and peers (default: .cache)")
-    add("--results", type=Path, metavar="FILE", help="the JSON file to write (default: results.json under --data)")
+    add("--results", type=Path, metavar="FILE", help="the JSON file to add to (default: results.json in --data)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.suites if name not in SUITES]:
         parser.error(f"no suite is called {unknown[0]}; choose from {', '.join(SUITES)}")
@@ -41,6 +42,11 @@ def _arguments() -> argparse.Namespace:
         parser.error("--scale and --repeats must be above 0")
     if arguments.jar and not arguments.jar.is_file():
         parser.error(f"--jar: {arguments.jar} is not a file")
+    arguments.results = arguments.results or arguments.data.resolve() / "results.json"
+    try:
+        report.earlier_sections(arguments.results, arguments.scale, arguments.repeats)
+    except ValueError as error:
+        parser.error(f"cannot add to {arguments.results}: {error}; delete it, or pass another file as --results")
     return arguments
 
 
@@ -48,10 +54,10 @@ def main() -> int:
     arguments = _arguments()
     cache = arguments.data.resolve()
     (cache / "logs").mkdir(parents=True, exist_ok=True)
-    results = arguments.results or cache / "results.json"
     sections: list[Section] = []
     print("Each number is the median of the repeats, with the lowest and highest in brackets.\n")
     for name in arguments.suites or SUITES:
+        start = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="scratch-", dir=cache) as scratch:
             settings = Settings(
                 cache=cache,
@@ -67,13 +73,14 @@ def main() -> int:
             for section in importlib.import_module(f"benchmarks.suites.{SUITES[name]}").run(settings):
                 sections.append(section)
                 print(report.text(section), flush=True)
-                report.save(results, sections, settings)
+                report.save(arguments.results, section, settings)
+        print(f"{name} took {(time.monotonic() - start) / 60:.1f} minutes.\n", flush=True)
 
     verdicts = [figure.met for section in sections for figure in section.figures if figure.values]
     failures = sum(bool(outcome.error) for section in sections for outcome in section.outcomes.values())
     print(f"Goals: {verdicts.count(True)} met, {verdicts.count(False)} missed. Failed contenders: {failures}.")
     if sections:
-        print(f"Results: {results}")
+        print(f"Results: {arguments.results}")
     return 1 if failures else 0
 
 

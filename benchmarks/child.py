@@ -56,9 +56,10 @@ def _answer(request: dict[str, Any], trials: dict[str, Trial]) -> dict[str, Any]
         return sample(trials[name], request["seconds"])
     if request["do"] == "check":
         trials[name].check()
-    else:
-        module, function = request["target"].split(":")
-        prepare = getattr(importlib.import_module(f"benchmarks.contenders.{module}"), function)
+        return {}
+    module, function = request["target"].split(":")
+    prepare = getattr(importlib.import_module(f"benchmarks.contenders.{module}"), function)
+    if request["do"] == "prepare":
         trials[name] = prepare(**request["options"])
     return {}
 

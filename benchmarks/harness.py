@@ -5,7 +5,8 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from benchmarks.settings import CHECKOUT, Settings
 
 # A shorter measurement is mostly noise, so quick passes are repeated and averaged.
 SHORTEST_SECONDS = 1.2
+# Imports and checks are not timed, so this many processes do them at once. A check can take gigabytes.
+UNTIMED_PROCESSES = 2
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Contender:
     cannot: str = ""  # Why it cannot do this job at all. It is then listed, but not run.
     timed: bool = True  # If False, it runs once, only to have its values checked.
     process: str = ""  # Contenders that name the same process share it.
+    fraction: float = 1  # The fraction of the rows that it is given. Its times are scaled up to all rows.
 
 
 class Failed(Exception):
@@ -116,7 +120,35 @@ def measure(
             stack.callback(children[key].close)
         return children[key]
 
+    def sample(contender: Contender) -> dict[str, float]:
+        found = child(contender).ask("sample", contender, seconds)
+        return found | {key: found[key] / contender.fraction for key in ("cpu", "wall")}
+
+    def load(group: list[Contender]) -> None:
+        for contender in group:
+            with attempt(contender):
+                child(contender).ask("import", contender)
+
+    def check(group: list[Contender]) -> None:
+        for contender in group:
+            with attempt(contender):
+                child(contender).ask("check", contender)
+            if not contender.process:
+                child(contender).process.terminate()  # Free its memory: a check loads whole tables.
+
+    def in_each_process(action: Callable[[list[Contender]], None]) -> None:
+        groups: dict[str, list[Contender]] = {}
+        for contender in runnable():
+            groups.setdefault(contender.process or contender.name, []).append(contender)
+        list(pool.map(action, groups.values()))
+
     with ExitStack() as stack:
+        pool = ThreadPoolExecutor(UNTIMED_PROCESSES)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        for contender in runnable():
+            with attempt(contender):
+                child(contender)  # One at a time, since two contenders may need the same environment installed.
+        in_each_process(load)
         for contender in runnable():
             with attempt(contender):
                 child(contender).ask("prepare", contender)
@@ -127,12 +159,8 @@ def measure(
             for contender in runnable():
                 if contender.timed:
                     with attempt(contender):
-                        samples[contender.name].append(child(contender).ask("sample", contender, seconds))
-        for contender in runnable():
-            with attempt(contender):
-                child(contender).ask("check", contender)
-            if not contender.process:
-                child(contender).process.terminate()  # Free its memory: a check loads whole tables.
+                        samples[contender.name].append(sample(contender))
+        in_each_process(check)
     return {
         each.name: Outcome(samples[each.name], each.note, each.cannot, errors.get(each.name, "")) for each in entered
     }

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from benchmarks.results import Figure, Outcome, Section
 from benchmarks.settings import Settings
@@ -52,17 +53,36 @@ def _figure(figure: Figure) -> str:
     return f"{line} {spread:<18} goal {goal}: {'met' if figure.met else 'MISSED'}"
 
 
-def save(path: Path, sections: list[Section], settings: Settings) -> None:
-    document = {
+def earlier_sections(path: Path, scale: float, repeats: int) -> list[dict[str, Any]]:
+    """Return the sections in a file of results. Raise ValueError if they were measured under other conditions."""
+    if not path.exists():
+        return []
+    document = json.loads(path.read_text())
+    for key, value in _conditions(scale, repeats).items():
+        if document.get(key) != value:
+            raise ValueError(f"it has {key} {document.get(key)}, and this run has {value}")
+    return document["sections"]
+
+
+def save(path: Path, section: Section, settings: Settings) -> None:
+    """Add a section to the file of results. It replaces an earlier one of the same suite and workload."""
+    sections = [*earlier_sections(path, settings.scale, settings.repeats), asdict(section)]
+    latest = {(each["suite"], each["workload"]): each for each in sections}
+    document = _conditions(settings.scale, settings.repeats) | {"sections": list(latest.values())}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".draft")  # An interrupted write must not damage the earlier results.
+    draft.write_text(json.dumps(document, indent=1) + "\n")
+    draft.replace(path)
+
+
+def _conditions(scale: float, repeats: int) -> dict[str, Any]:
+    return {
         "machine": {"processor": _processor(), "cores": os.cpu_count(), "system": platform.system()},
         "versions": {"python": platform.python_version()}
         | {each.name: each.version for each in metadata.distributions() if each.name in LIBRARIES},
-        "scale": settings.scale,
-        "repeats": settings.repeats,
-        "sections": [asdict(section) for section in sections],
+        "scale": scale,
+        "repeats": repeats,
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(document, indent=1) + "\n")
 
 
 def _processor() -> str:

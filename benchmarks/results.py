@@ -23,7 +23,6 @@ class Figure:
     unit: str = "x"
     at_least: float | None = None
     at_most: float | None = None
-    headline: bool = False  # Whether the chart shows it. Only for speed-ups over a peer.
 
     @property
     def met(self) -> bool | None:

@@ -4,14 +4,17 @@ A normalized table has one column per leaf, under the leaf's name: nested lists 
 a null list is empty and a null value is zero. Each node that holds nulls adds a column `name.null<depth>` of flags.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+
+PART_BYTES = 16 << 20
 
 
 class Mismatch(Exception):
@@ -34,6 +37,31 @@ def compare(actual: pa.Table, wanted: pa.Table, *, ordered: bool = True) -> None
     for name in wanted.column_names:
         if not actual[name].equals(wanted[name]):
             raise Mismatch(f"column {name} differs from the source")
+
+
+def compare_in_parts(rows: Callable[[int, int], pa.Table], count: int, source: str, *, float32: bool) -> None:
+    """Raise unless `rows(start, stop)` gives the leaves and null flags of the source, which has `count` rows.
+
+    It compares a few files at a time, which takes much less memory and time than comparing a large table whole.
+    """
+    start = 0
+    for files in _parts(source):
+        wanted = leaves(pq.read_table(files), float32=float32, nulls=True)
+        compare(rows(start, start + len(wanted)), wanted)
+        start += len(wanted)
+    if count != start:
+        raise Mismatch(f"{count} rows instead of {start}")
+
+
+def _parts(source: str) -> Iterator[list[Path]]:
+    files, size = [], 0
+    for path in sorted(Path(source).glob("*.parquet")):
+        if size >= PART_BYTES:
+            yield files
+            files, size = [], 0
+        files.append(path)
+        size += path.stat().st_size
+    yield files
 
 
 def compare_padded(batches: Iterable[Mapping[str, Any]], wanted: pa.Table, batch_size: int, *, masks: bool) -> None:

@@ -8,17 +8,51 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from benchmarks import values
+from benchmarks import report, values, workloads
+from benchmarks.contenders.formats import arrow_file, cases, row_blobs
+from benchmarks.results import Section
+from benchmarks.settings import Settings
 
 
 def test_a_small_run_checks_every_contenders_values(tmp_path):
-    flags = "write read driver --workloads clicks --scale 0.002 --repeats 1 --no-peers --data"
+    flags = "write read driver formats --workloads clicks --scale 0.002 --repeats 1 --no-peers --data"
     subprocess.run(
         [sys.executable, "-m", "benchmarks", *flags.split(), tmp_path], cwd=Path(__file__).parents[1], check=True
     )
     sections = json.loads((tmp_path / "results.json").read_text())["sections"]
-    assert [section["suite"] for section in sections] == ["write", "read", "driver"]
+    assert [section["suite"] for section in sections] == ["write", "read", "driver", "formats"]
     assert all(outcome["samples"] for section in sections for outcome in section["outcomes"].values())
+
+
+def test_results_are_added_only_to_those_of_the_same_conditions(tmp_path):
+    path, settings = tmp_path / "results.json", Settings(tmp_path, tmp_path, (), 1, 3, False, None, (), ())
+    for suite, method in [("write", "old"), ("read", "old"), ("write", "new")]:
+        report.save(path, Section(suite, "frames", method, {}, []), settings)
+    sections = report.earlier_sections(path, 1, 3)
+    assert [(each["suite"], each["method"]) for each in sections] == [("write", "new"), ("read", "old")]
+    with pytest.raises(ValueError, match="it has repeats 3, and this run has 5"):
+        report.earlier_sections(path, 1, 5)
+
+
+@pytest.mark.parametrize("workload", workloads.WORKLOADS)
+def test_the_peers_batches_and_blobs_have_the_values_of_the_source(tmp_path, workload):
+    source = str(workloads.table(tmp_path, workload, 0.01))
+    for case in ("shuffled", "listed"):
+        arrow_file.trial(source, str(tmp_path / "arrow"), case).check()
+    table = cases.source_table(source)
+    blobs, decode = row_blobs.encode(table)
+    assert decode(blobs[::-3], None).equals(table[::-3])
+
+
+def test_a_check_in_parts_reaches_the_last_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(values, "PART_BYTES", 1)
+    source = str(workloads.table(tmp_path, "frames", 0.001))
+    right = values.expected(source, float32=False)
+    wrong = pa.concat_tables([right[:-1], right[:1]])
+    values.compare_in_parts(lambda start, stop: right[start:stop], len(right), source, float32=False)
+    for table, count in [(wrong, len(right)), (right, len(right) + 1)]:
+        with pytest.raises(values.Mismatch):
+            values.compare_in_parts(lambda start, stop, table=table: table[start:stop], count, source, float32=False)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
@@ -39,8 +40,15 @@ def compact(source: str, folder: str, output: str) -> Trial:
 
 
 def check_records(folder: str, source: str, *, float32: bool, ordered: bool = True) -> None:
-    actual = values.leaves(readers.load(folder).to_arrow(), nulls=True)
-    values.compare(actual, values.expected(source, float32=float32, nulls=True), ordered=ordered)
+    data = readers.load(folder)
+
+    def rows(start: int, stop: int) -> pa.Table:
+        return values.leaves(data[start:stop].to_arrow(), nulls=True)
+
+    if ordered:
+        values.compare_in_parts(rows, len(data), source, float32=float32)
+    else:
+        values.compare(rows(0, len(data)), values.expected(source, float32=float32, nulls=True), ordered=False)
 
 
 def numpy_batches(source: str, folder: str, batch_size: int, float32: bool, shuffle: bool = False) -> Trial:
@@ -51,8 +59,11 @@ def numpy_batches(source: str, folder: str, batch_size: int, float32: bool, shuf
         return iter((data.shuffle(0) if shuffle else data).batches(batch_size))
 
     def check() -> None:
-        wanted = values.expected(source, float32=float32, nulls=True)
-        values.compare(values.from_batches(batches()), wanted, ordered=not shuffle)
+        actual = values.from_batches(batches())
+        if shuffle:
+            values.compare(actual, values.expected(source, float32=float32, nulls=True), ordered=False)
+        else:
+            values.compare_in_parts(lambda start, stop: actual[start:stop], len(actual), source, float32=float32)
 
     return Trial(lambda: drain(batches()), check)
 

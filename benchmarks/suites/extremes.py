@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from benchmarks import workloads
 from benchmarks.harness import Contender, measure
-from benchmarks.records import converted
 from benchmarks.results import Figure, Section, ratios
 from benchmarks.settings import Settings
 
@@ -24,8 +23,9 @@ def run(settings: Settings) -> Iterator[Section]:
         contenders = []
         for count in (small, small * GROWTH):
             source = make(count)
-            writing = {"source": source, "output": settings.scratch / f"out-{count}", "doubles": "exact", "workers": 1}
-            reading = {"source": source, "folder": converted(source, "exact", settings)[0], "batch_size": 256}
+            writing = {"source": source, "output": settings.scratch / source.name, "doubles": "exact", "workers": 1}
+            # Each turn reads the records that the turn before it wrote.
+            reading = {"source": source, "folder": writing["output"], "batch_size": 256}
             contenders.append(Contender(f"convert {count:,}", "ours:convert", writing))
             contenders.append(Contender(f"read {count:,}", "ours:numpy_batches", reading | {"float32": False}))
         outcomes = measure(f"extremes {what}", contenders, settings)

@@ -39,7 +39,6 @@ def run(settings: Settings) -> Iterator[Section]:
                 f"{case.name(case.way)}, as fast as {STOCK}",
                 ratios(outcomes, case.name(STOCK), case.name(case.way)),
                 at_least=case.as_fast_as_stock[workload],
-                headline=case.pad and case.batch_size == 256,
             )
             for case in CASES
         ]

@@ -33,7 +33,7 @@ def run(settings: Settings) -> Iterator[Section]:
             ("from Parquet, times pyarrow", "ours, NumPy from Parquet", "pyarrow from Parquet", TIMES_PYARROW),
         ]
         figures = [
-            Figure(f"{way}, as fast as {peer}", ratios(outcomes, peer, f"ours, {way}"), at_least=goal, headline=True)
+            Figure(f"{way}, as fast as {peer}", ratios(outcomes, peer, f"ours, {way}"), at_least=goal)
             for way, peer, goal in speed_ups
         ]
         figures += [Figure(label, ratios(outcomes, above, below), at_most=goal) for label, above, below, goal in costs]
@@ -45,6 +45,7 @@ def _contenders(workload: str, settings: Settings) -> list[Contender]:
     folder, files = converted(source, "float32", settings)
     batched = {"source": source, "batch_size": BATCH_SIZE}
     records = batched | {"folder": folder}
+    sample, fraction = settings.sample_table(workload)
     stock_note, tfx_note = "", ""
     if workload == "deep":
         stock_note = "less work: gives null positions, not masks"
@@ -56,9 +57,10 @@ def _contenders(workload: str, settings: Settings) -> list[Contender]:
         Contender(
             "tfrecord package",
             "peers.tfrecord_package:read",
-            {"source": source, "files": files},
+            {"source": sample, "files": converted(sample, "float32", settings)[1]},
             TFRECORD,
             "less work: checks no checksums, and gives rows of raw keys, not batches",
+            fraction=fraction,
         ),
         Contender(NUMPY, "ours:numpy_batches", records | {"float32": True}),
         Contender("ours, NumPy, shuffled", "ours:numpy_batches", records | {"float32": True, "shuffle": True}),

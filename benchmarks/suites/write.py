@@ -35,7 +35,7 @@ def run(settings: Settings) -> Iterator[Section]:
         for peer in PEERS:
             goal = AS_FAST_AS_TFX.get(workload) if peer == "tfx-bsl" else None
             speed_up = ratios(outcomes, peer, "ours, float32")
-            figures.append(Figure(f"convert to float32, as fast as {peer}", speed_up, at_least=goal, headline=True))
+            figures.append(Figure(f"convert to float32, as fast as {peer}", speed_up, at_least=goal))
         speed_up = ratios(outcomes, "ours, exact", "ours, exact, two workers", "wall")
         figures.append(Figure("two workers, as fast as one (wall)", speed_up, at_least=TWO_WORKERS))
         yield Section("write", workload, METHOD, outcomes, figures)
@@ -51,12 +51,16 @@ def _contenders(workload: str, settings: Settings) -> list[Contender]:
     for mode in MODES:
         _, shards = converted(source, mode, settings)
         note = "decodes the Parquet, and writes as many bytes as we do"
+        floor = options(f"floor-{mode}", like=shards)
         contenders += [
-            Contender(f"floor, {mode}", "floors:convert", options(f"floor-{mode}", like=shards), note=note),
+            # Contenders that share a process also share the search for the fastest way to decode.
+            Contender(f"floor, {mode}", "floors:convert", floor, note=note, process="floor"),
             Contender(f"ours, {mode}", "ours:convert", options(mode, doubles=mode, workers=1)),
         ]
     contenders.append(Contender("ours, exact, two workers", "ours:convert", options("two", doubles="exact", workers=2)))
     cannot = "has no layout for structs, maps, nulls in lists or a third level" if workload == "deep" else ""
     for name, (target, note) in PEERS.items():
-        contenders.append(Contender(name, target, options(name.split()[0]), TFX, note, cannot))
+        table, fraction = settings.sample_table(workload) if name == "protobuf loop" else (source, 1)
+        given = options(name.split()[0], source=table)
+        contenders.append(Contender(name, target, given, TFX, note, cannot, process="peers", fraction=fraction))
     return contenders

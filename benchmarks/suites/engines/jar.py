@@ -24,14 +24,15 @@ def run(settings: Settings) -> Iterator[Section]:
     try:
         jar = settings.jar or environments.jar(settings.cache)
     except environments.Unavailable as error:
-        yield Section("jar", "all", METHOD, {JAR: Outcome([], error=f"{error}, or pass --jar FILE")}, [], ("wall",))
+        failed = {JAR: Outcome([], error=f"{error}, or pass --jar FILE")}
+        yield from (Section("jar", workload, METHOD, failed, [], ("wall",)) for workload in settings.workloads)
         return
     for workload in settings.workloads:
         outcomes = measure(f"jar {workload}", _contenders(workload, jar, settings), settings, warmups=WARMUPS)
         engine, write = (ratios(outcomes, JAR, name, "wall") for name in ("ours, --engine spark", "ours, spark.write"))
         figures = [
-            Figure("--engine spark, as fast as the jar", engine, at_least=AS_FAST_AS_THE_JAR, headline=True),
-            Figure("spark.write, as fast as the jar", write, headline=True),
+            Figure("--engine spark, as fast as the jar", engine, at_least=AS_FAST_AS_THE_JAR),
+            Figure("spark.write, as fast as the jar", write),
         ]
         yield Section("jar", workload, METHOD, outcomes, figures, ("wall",))
 
