@@ -68,7 +68,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes = figure.add_subplot(lines, 2, index + 1)
         axes.set_title(title, fontsize=10)
         # All panels have the same scale, with room for the labels.
-        _draw_panel(axes, rows, min(0.5, *ratios) / 3, max(2, *ratios) * 3)
+        _draw_panel(axes, rows, min(0.5, *ratios) / 5, max(2, *ratios) * 3)
     machine = results["machine"]
     figure.suptitle("How many times as fast seqrecords is. In the grey area, the other tool is faster.", fontsize=12)
     figure.legend(
