@@ -43,10 +43,10 @@ class Failed(Exception):
 class Child:
     """A running `benchmarks.child`."""
 
-    def __init__(self, python: Path, log: Path) -> None:
+    def __init__(self, python: Path, log: Path, imports: Sequence[Path] = ()) -> None:
         self.log = log
         variables = {
-            "PYTHONPATH": os.pathsep.join([str(CHECKOUT), str(CHECKOUT / "codecs")]),
+            "PYTHONPATH": os.pathsep.join(map(str, [CHECKOUT, CHECKOUT / "codecs", *imports])),
             # Cloud clients that the peers import would otherwise look for a metadata server.
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
@@ -167,5 +167,13 @@ def measure(
 
 
 def _start(environment: Environment | None, label: str, cache: Path) -> Child:
-    python = environments.interpreter(environment, cache) if environment else Path(sys.executable)
-    return Child(python, cache / "logs" / (re.sub(r"[^\w.]+", "-", label).strip("-") + ".log"))
+    log = cache / "logs" / (re.sub(r"[^\w.]+", "-", label).strip("-") + ".log")
+    if environment is None:
+        return Child(Path(sys.executable), log)
+    # A peer's environment imports the checkout, where only installing gives `pipelines` its second name.
+    link = cache / "imports" / "seqrecords"
+    link.parent.mkdir(exist_ok=True)
+    if link.resolve() != CHECKOUT / "pipelines":
+        link.unlink(missing_ok=True)
+        link.symlink_to(CHECKOUT / "pipelines")
+    return Child(environments.interpreter(environment, cache), log, [link.parent])
