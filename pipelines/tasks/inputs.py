@@ -87,7 +87,7 @@ class TableFragment:
         """Pickles only these rows. Pickling a slice of a batch would include the buffers of the whole table."""
         stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, self.batch.schema) as writer:
-            writer.write(self.batch)
+            writer.write(pa.concat_batches([self.batch]))  # pyarrow 19 writes wrong offsets for some slices.
         return _unpickle_fragment, (stream.getvalue(), self.read_start)
 
 

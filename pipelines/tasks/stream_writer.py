@@ -101,6 +101,6 @@ def spool_stream(job: Job, stream: Stream) -> Iterator[Input]:
         with writer:
             for batch in chain.from_iterable(regroup(stream.batches())):
                 with location.translate_errors("write"):
-                    writer.write(batch)
+                    writer.write(pa.concat_batches([batch]))  # pyarrow 19 writes wrong offsets for some slices.
         file = File(replace(location, display_path=NAME), location.stamp().size)
         yield replace(ipc_input(index_files([file], pa.schema([]), None, {}), []), schema=stream.schema, files=None)

@@ -1,5 +1,6 @@
 """Frames, Arrow streams, datasets and iterables as the source of a conversion."""
 
+import pickle
 import sys
 import threading
 from itertools import pairwise
@@ -19,6 +20,7 @@ from hypothesis import strategies as st
 
 import readers
 from pipelines.tasks import stream
+from pipelines.tasks.inputs import TableFragment
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
 from seqcodecs.wire import batches
@@ -331,3 +333,12 @@ def test_the_refusal_of_a_table_format_points_to_its_recipe(log, library, tmp_pa
     with pytest.raises(Error, match=rf"{library} .*docs/inputs.md"):
         convert(tmp_path / "in", tmp_path / "out")
     assert f"from {library}" in (Path(__file__).parents[3] / "docs/inputs.md").read_text()
+
+
+def test_lists_whose_offsets_do_not_start_at_0_survive_saving_and_pickling(tmp_path):
+    batch = pa.record_batch({"x": pa.ListArray.from_arrays([2, 3, 5], pa.array(range(5)))})
+    convert([batch], tmp_path, shards=1)
+    assert readers.load(tmp_path).to_arrow().to_pydict() == {"x": [[2], [3, 4]]}
+    unpickled = pickle.loads(pickle.dumps(TableFragment(batch))).batch
+    unpickled.validate(full=True)
+    assert unpickled == batch

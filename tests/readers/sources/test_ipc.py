@@ -32,7 +32,7 @@ def ipc_bytes(data, kind="stream", size=7, **options):
     schema = data.schema if isinstance(data, pa.Table) else batches[0].schema
     with getattr(pa.ipc, f"new_{kind}")(sink, schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
         for batch in batches:
-            writer.write(batch)
+            writer.write(pa.concat_batches([batch]))  # pyarrow 19 writes wrong offsets for some slices.
     return sink.getvalue().to_pybytes()
 
 
