@@ -26,6 +26,7 @@ uint64_t word_of(const char* text, int64_t size, int64_t readable) {
     for (int64_t i = 0; i < size - 8; i += 8) word = mix(word ^ load<uint64_t>(text + i));
     return word ^ load<uint64_t>(text + size - 8);
   }
+  // The mask is shifted twice, because one shift by 64 bits would be undefined.
   if (readable >= 8) return load<uint64_t>(text) & ~(~uint64_t{0} << 4 * size << 4 * size);
   if (size) std::memcpy(&word, text, size);
   return word;

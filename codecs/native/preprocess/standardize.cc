@@ -2,6 +2,8 @@
 #include "standardize.h"
 
 #include <algorithm>
+#include <cfenv>
+#include <vector>
 
 #include "../cpu.h"
 #include "../kernels.h"
@@ -10,6 +12,17 @@ namespace seqrecords {
 namespace {
 
 constexpr int64_t kBlockSize = 256;
+
+// Turns on the default floating-point modes for a scope. TensorFlow's threads take denormals for 0, and a thread that
+// is started from one of them inherits that mode.
+struct DefaultFloatModes {
+  DefaultFloatModes() {
+    std::fegetenv(&saved);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatModes() { std::fesetenv(&saved); }
+  std::fenv_t saved;
+};
 
 uint32_t rounded_bits(double value) {
   const float rounded = static_cast<float>(value);
@@ -81,6 +94,7 @@ void standardize(View values, View nulls, View means, View deviations, View out)
   }
   if (out.width != 4 || out.size != values.size) throw Fault{"each value needs room for a float"};
   uint32_t* const bits = const_cast<uint32_t*>(out.as<uint32_t>());
+  DefaultFloatModes modes;
   (values.width == 4 ? scale_fastest<float> : scale_fastest<double>)(values, means, deviations, bits);
   const uint8_t* const flags = nulls.as<uint8_t>();
   for (int64_t i = 0; i < nulls.size; ++i) bits[i] = flags[i] ? 0 : bits[i];

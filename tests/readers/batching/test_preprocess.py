@@ -103,6 +103,12 @@ def test_tensorflow_and_jax_get_the_ids():
     assert plain(batches.to_tensorflow()) == plain(batches.to_jax()) == plain(batches)
 
 
+def test_denormals_keep_their_value_in_the_threads_of_tf_data():
+    data = readers.load({"x": np.float32([1e-40, 2e-40, 5e-40])})
+    batches = data.batches(3, preprocess=pipelines.fit_preprocessor(data, standardize="x", quiet=True))
+    assert plain(batches.to_tensorflow().map(lambda batch: batch).prefetch(1)) == plain(batches)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_torch_gets_the_ids_also_from_workers():
     torch = pytest.importorskip("torch")
