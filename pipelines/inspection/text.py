@@ -144,6 +144,7 @@ def _format_numbers(leaf: Node, stats: NumberStats) -> Iterator[str]:
         yield f"true {format_percent(true_count, stats.count)}"
         yield f"false {format_percent(stats.count - true_count, stats.count)}"
     elif stats.count:
+        digits = _digits_for_range(float(stats.minimum), float(stats.maximum))
         for label, number in {"min": stats.minimum, "mean": stats.mean, "max": stats.maximum}.items():
             if pa.types.is_temporal(leaf.arrow):
                 ticks = min(max(round(number), int(stats.minimum)), int(stats.maximum))
@@ -152,9 +153,17 @@ def _format_numbers(leaf: Node, stats: NumberStats) -> Iterator[str]:
             elif isinstance(number, np.integer):
                 yield f"{label} {number}"
             else:
-                yield f"{label} {number:.6g}"
+                yield f"{label} {number:.{digits}g}"
     if stats.not_finite:
         yield f"{format_percent(stats.not_finite, stats.count + stats.not_finite)} are NaN or infinite"
+
+
+def _digits_for_range(lowest: float, highest: float) -> int:
+    """Returns 6 significant digits, or more if the first ones are the same in the whole range, as in 1e9 plus noise."""
+    for digits in range(4, 16):
+        if f"{lowest:.{digits}g}" != f"{highest:.{digits}g}":
+            return digits + 2
+    return 6
 
 
 def format_percent(count: int, total: int) -> str:
