@@ -14,7 +14,7 @@ from pyarrow import fs
 
 from readers.batching.chain import Chain
 from readers.sources.factory import open_source
-from readers.storage.locations import locate
+from readers.storage.locations import Location, locate
 from readers.storage.upload import make_folder, publish_bytes, require_bucket
 from seqcodecs import Preprocessor
 from seqcodecs.errors import UsageError
@@ -24,7 +24,8 @@ from .analysis.fitting import engine_options, fit, read_preprocessor
 from .analysis.request import make_request
 from .job.options import add_flags
 
-_OPTIONS = ("engine", "workers", "quiet")
+_OPTIONS = ("shape", "engine", "workers", "quiet")
+_HEAD_BYTES = 256  # A preprocessor's file names its version within these.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _analyze(args: argparse.Namespace, beam_options: list[str]) -> None:
     options = engine_options({name: getattr(args, name) for name in _OPTIONS}, beam_options)
     request = make_request(map(_parse_vocabulary, args.vocabulary), args.standardize)
-    load_options = replace(commands.load_options(args), columns=request.leaves)
+    load_options = replace(commands.load_options(args), columns=request.leaves, shapes=options.shape)
     old = Preprocessor()
     if args.extend is not None:
         old = read_preprocessor(locate([args.extend], retry_seconds=load_options.retry_seconds)[0])
@@ -63,11 +64,21 @@ def _analyze(args: argparse.Namespace, beam_options: list[str]) -> None:
     require_bucket(output)
     if args.output.endswith("/") or output.info().type == fs.FileType.Directory:
         raise UsageError(f"--output names a file, and {output} is a folder")
+    if _is_another_file(output):
+        raise UsageError(f"--output would replace {output}, which is not a preprocessor; remove it, or name another")
     make_folder(output.parent, output)
     preprocessor = fit(Chain(source), request, old, options, beam_options)
     publish_bytes(preprocessor.to_json().encode(), output, output.parent, durable=True)
     if not options.quiet:
         print(f"\nWrote {output}.")
+
+
+def _is_another_file(output: Location) -> bool:
+    """Returns whether the file has contents that are not a preprocessor, as the input or its spec has."""
+    if not output.info().size:
+        return False
+    head, _ = output.read_range(0, _HEAD_BYTES)
+    return b'"preprocessor_version"' not in head
 
 
 def _parse_vocabulary(text: str) -> tuple[list[str], int | str | None]:

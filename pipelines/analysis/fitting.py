@@ -103,8 +103,10 @@ def fit(
         vocabularies[goal.start.leaves[0]], covered_by_leaf = _make_vocabulary(goal, tally)
         covered |= covered_by_leaf
     moments = {name: tally.moments[name].total(width or 1) for name, width in widths.items()}
-    scalings = [_make_scaling(leaves[name], width, moments[name]) for name, width in widths.items()]
-    preprocessor = Preprocessor(tuple(vocabularies.values()), (*old.scalings, *scalings))
+    scalings = list(old.scalings)
+    for name, width in widths.items():  # In Python 3.11, a comprehension would change the stack level of the warning.
+        scalings.append(_make_scaling(leaves[name], width, moments[name]))
+    preprocessor = Preprocessor(tuple(vocabularies.values()), tuple(scalings))
     if not options.quiet:
         print(format_summary(preprocessor, old, tally, covered, moments, time.perf_counter() - start_time))
     return preprocessor

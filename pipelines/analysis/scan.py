@@ -47,7 +47,7 @@ class Scan:
 
     chain: Chain  # It has no ordering.
     edges: Sequence[int]  # The first row of each part, and then the end of the last part.
-    view: Spec
+    view: Spec  # The spec of only the named leaves.
     value_types: Mapping[str, pa.DataType]  # The leaves to count, with the type of their vocabulary's values.
     widths: Mapping[str, int | None]  # The leaves to measure.
 
@@ -55,7 +55,7 @@ class Scan:
     def parts(self) -> int:
         return len(self.edges) - 1
 
-    def run(self, task: int, tasks: int, on_rows: Callable[[int], object] = int) -> Tally:
+    def run(self, task: int, tasks: int, on_rows: Callable[[int], object] | None = None) -> Tally:
         """Returns the tally of one of `tasks` equal shares of the parts."""
         tally = Tally(moments={name: MomentsTree() for name in self.widths})
         counters = self._make_counters()
@@ -73,7 +73,8 @@ class Scan:
                     else:  # A null keeps its position in the width. Like any NaN, it is left out of the figures.
                         builders[leaf.name].add(np.where(column.nulls, np.nan, column.values))
                 tally.rows += columns.rows
-                on_rows(columns.rows)
+                if on_rows:
+                    on_rows(columns.rows)
             for name, builder in builders.items():
                 tally.moments[name].add(part, builder.finish())
         tally.counts = {name: counter.table() for name, counter in counters.items()}
@@ -93,7 +94,7 @@ class Scan:
         return total
 
     def _make_counters(self) -> dict[str, ValueCounter]:
-        return {name: ValueCounter(name, type_) for name, type_ in self.value_types.items()}
+        return {name: ValueCounter(name, type_, len(self.value_types)) for name, type_ in self.value_types.items()}
 
 
 def plan_scan(chain: Chain, value_types: Mapping[str, pa.DataType], widths: Mapping[str, int | None]) -> Scan:

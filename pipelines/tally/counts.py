@@ -16,7 +16,8 @@ from seqcodecs.columns import Array, Column, offsets_of
 MAX_DISTINCT_VALUES = 50_000_000
 MAX_DISTINCT_BYTES = 1_500_000_000
 
-_MIN_PENDING_BYTES = 16 << 20
+# Values wait to be counted until they have this many bytes, for one leaf or for all leaves of a task together.
+_MIN_PENDING_BYTES, _MIN_PENDING_BYTES_IN_ALL = 16 << 20, 128 << 20
 
 
 class Counts(NamedTuple):
@@ -65,7 +66,7 @@ def _differs_from_previous(values: Array) -> Array:
 def add_counts(tables: Sequence[Counts]) -> tuple[Counts, list[Array]]:
     """Returns the sum of the tables, and for each table the positions of its values in that sum."""
     chunks = [table.values for table in tables]
-    if sum(map(bool, map(len, chunks))) <= 1:
+    if sum(len(chunk) > 0 for chunk in chunks) <= 1:
         return max(tables, key=lambda table: len(table.values)), [np.arange(len(chunk)) for chunk in chunks]
     if pa.types.is_integer(chunks[0].type):
         values = np.concatenate([chunk.to_numpy() for chunk in chunks])
@@ -100,8 +101,10 @@ class ValueCounter:
     What is added waits until it is as large as the table so far, so the time stays proportional to the input.
     """
 
-    def __init__(self, name: str, type_: pa.DataType) -> None:
+    def __init__(self, name: str, type_: pa.DataType, leaves: int) -> None:
+        """`leaves` is the number of leaves that the task counts."""
         self._name = name
+        self._min_pending_bytes = min(_MIN_PENDING_BYTES, _MIN_PENDING_BYTES_IN_ALL // leaves)
         self._table = Counts(pa.array([], type_), np.zeros(0, np.int64))
         self._pending_values: list[pa.Array] = []
         self._pending_tables: list[Counts] = []
@@ -118,7 +121,7 @@ class ValueCounter:
 
     def _grow(self, size: int) -> None:
         self._pending_bytes += size
-        if self._pending_bytes >= max(self._table.values.nbytes, _MIN_PENDING_BYTES):
+        if self._pending_bytes >= max(self._table.values.nbytes, self._min_pending_bytes):
             self.table()
 
     def table(self) -> Counts:

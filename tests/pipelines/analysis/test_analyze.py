@@ -91,6 +91,9 @@ def test_folded_lists_and_arrow_files(tmp_path):
         data = readers.load(source, shapes={"x": (None, 2)})
         assert pipelines.fit_preprocessor(data, standardize="x").mean("x").tolist() == [3, 4]
         assert pipelines.fit_preprocessor(data, vocabulary="x").vocabulary("x") == [1, 2, 3, 4, 5, 6]
+    (tmp_path / "p").touch()
+    assert run(tmp_path / "records", "--shape", "x=N,2", "--standardize", "x", "--output", tmp_path / "p") == 0
+    assert Preprocessor.from_json((tmp_path / "p").read_text()).mean("x").tolist() == [3, 4]
 
 
 def test_it_runs_as_a_module_and_shows_the_coverage_of_each_column(tmp_path):
@@ -120,13 +123,15 @@ def test_it_runs_as_a_module_and_shows_the_coverage_of_each_column(tmp_path):
         ("--vocabulary id --extend absent", 1, "absent does not exist"),
         ("--vocabulary id --extend t", 1, "t: this is not a valid preprocessor"),
         ("--vocabulary id --output .", 2, "is a folder"),
+        ("--vocabulary id --output t", 2, "--output would replace t, which is not a preprocessor"),
         ("--vocabulary id --output t/p", 1, "cannot write to t/p"),
     ],
 )
 def test_a_failure_gives_a_message_and_keeps_the_old_file(tmp_path, monkeypatch, capsys, flags, code, message):
     monkeypatch.chdir(tmp_path)
     parquet(tmp_path / "t", TABLE[:3])
-    (tmp_path / "p").write_text("old")
+    old = Preprocessor().to_json()
+    (tmp_path / "p").write_text(old)
     assert run("t", "--output", "p", *flags.split()) == code
     assert message in capsys.readouterr().err
-    assert (tmp_path / "p").read_text() == "old"
+    assert (tmp_path / "p").read_text() == old

@@ -214,6 +214,27 @@ def test_extend_keeps_ids_and_figures_and_appends_up_to_the_cap(capsys):
         assert fit(later, vocabulary={"a": 1}, extend=old) == old
 
 
+def test_extend_takes_another_size_of_the_same_kind_of_type():
+    old = fit({"x": [1.0, 3.0], "i": [7, 7]}, vocabulary="i", standardize="x")
+    new = fit({"x": np.float32([9]), "i": np.uint8([5])}, vocabulary="i", standardize="x", extend=old)
+    assert (new.mean("x"), new.vocabulary("i")) == (2, [7, 5])
+
+
+def test_a_warning_points_at_the_caller():
+    with pytest.warns(UserWarning, match="no finite number") as caught:
+        fit({"x": [math.nan]}, standardize="x")
+    assert caught[0].filename == __file__
+
+
+def test_the_values_that_wait_to_be_counted_do_not_grow_with_the_columns(monkeypatch):
+    sizes, count_values = [], counts.count_values
+    monkeypatch.setattr(counts, "_MIN_PENDING_BYTES_IN_ALL", 10 * 800)
+    monkeypatch.setattr(counts, "count_values", lambda chunks: sizes.append(len(chunks)) or count_values(chunks))
+    columns = {f"c{number}": [1, 2, 2, 3] * 250 for number in range(10)}
+    assert fit(chunked(100, **columns), vocabulary=list(columns), workers=1).vocabulary("c9") == [2, 1, 3]
+    assert set(sizes) == {1}
+
+
 TABLE = pa.table(
     {
         "s": ["a", "b"],
