@@ -58,7 +58,7 @@ def to_arrow(values: Any, hint: pa.DataType | None = None, nan_is_null: Any = Fa
 
 def _convert_with_inferred_type(values: Any, hint: pa.DataType | None, null_mask: Any) -> pa.Array | pa.ChunkedArray:
     try:
-        array = pa.array(values, mask=null_mask)
+        array = _from_values(values, null_mask)
     except CONVERSION_ERRORS:  # Arrow cannot infer some types, such as maps and uint64.
         if hint is None:
             raise
@@ -72,6 +72,13 @@ def _convert_with_inferred_type(values: Any, hint: pa.DataType | None, null_mask
         return pa.array(values, unified_type, mask=null_mask)
     except schemas.TypeConflictError:
         return array
+
+
+def _from_values(values: Any, null_mask: Any = None) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, np.ndarray) and values.dtype.kind in "SU":
+        # pyarrow would cut each of NumPy's fixed-width strings at its first zero byte.
+        return pa.array(values.astype(object), pa.binary() if values.dtype.kind == "S" else pa.string(), mask=null_mask)
+    return pa.array(values, mask=null_mask)
 
 
 def _from_tensors(rows: Any, rank: int) -> pa.Array:
@@ -88,7 +95,7 @@ def _from_tensors(rows: Any, rank: int) -> pa.Array:
 
 def _nest(flat: Any, shapes: Any) -> pa.Array:
     """Builds nested lists from the values in `flat`, with one row for each shape in `shapes`."""
-    array = pa.array(flat)
+    array = _from_values(flat)
     for level in reversed(range(shapes.shape[1])):
         lengths = np.repeat(shapes[:, level], shapes[:, :level].prod(axis=1))
         array = pa.ListArray.from_arrays(pa.array(offsets_of(lengths), pa.int32()), array)

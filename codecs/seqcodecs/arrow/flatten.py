@@ -95,11 +95,13 @@ def _unwrap(array: pa.Array | None, node: Node, columns: Columns) -> pa.Array:
             row = columns.row_of(node, array.is_valid().index(True).as_py())
             raise RowError(row, node.name, f"{held} cannot be cast to {arrow_types.format_type(node.arrow)}")
         raise pa.ArrowTypeError(f"it holds {held}")
+    if node.arrow in arrow_types.STRINGS and array.type not in arrow_types.STRINGS:
+        return cast_leaf(array, node.arrow, node, columns)  # This checks that the bytes are UTF-8.
     return array
 
 
 def cast_leaf(values: pa.Array, type_: pa.DataType, node: Node, columns: Columns) -> pa.Array:
-    """Casts the entries of a leaf of `columns` to the type that the user chose. A loss raises a RowError."""
+    """Casts the entries of a leaf of `columns`. A loss raises a RowError."""
     try:
         return cast_exactly(values, type_)
     except CAST_ERRORS:

@@ -194,6 +194,7 @@ def test_the_first_items_give_the_schema_together(tmp_path):
         (np.ones(1, "f4"), {"x": [0.1]}, "row 1: .* x as double, which float would round"),
         (np.ones(1, "i1"), {"x": [300]}, "rows 1 to 1: .*300.* types="),
         ([None], {"x": ["a"]}, "rows 1 to 1: .* types="),
+        (["a"], {"x": [b"b", b"\xff"]}, r"row 2, column x: b'\\xff' \(binary\) cannot be cast to string"),
         ([1], {"x": [1], "y": [2]}, "row 1: .* a column y"),
         ([{"a": 1}], {"x": [{"a": 1, "b": 2}]}, "row 1: .* a field x.b"),
         ([1], {"x": 1}, "row 1: .* one value for each row"),
@@ -205,6 +206,13 @@ def test_a_later_batch_never_loses_a_value(first, later, message, tmp_path, tiny
     with pytest.raises(Error, match=message):
         convert(iter([{"x": first}, later]), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("values", [[b"\0a", b"b\0c"], ["\0a", "b\0c"]])
+def test_numpys_strings_keep_their_zero_bytes(values):
+    array = np.array(values)
+    data = readers.load({"x": array, "matrix": np.stack([array, array]), "rows": [array[:1], array]})
+    assert data.to_arrow().to_pydict() == {"x": values, "matrix": [values, values], "rows": [values[:1], values]}
 
 
 def test_columns_that_are_not_selected_may_change(tmp_path, tiny_batches):
