@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from readers.storage.layout import choose_split
 from readers.storage.listing import File
 from readers.storage.locations import Location
-from seqcodecs.errors import Error, UsageError
+from seqcodecs.errors import Error
 
 _STATE = "state.json"
 _SPLITS = "dataset_dict.json"
@@ -25,7 +26,7 @@ def select_data_files(files: Sequence[File], split: str | None) -> tuple[list[Fi
         if splits := _read_list(marker, "splits"):
             has_splits = True
             folder = marker.location.parent
-            chosen = folder / _choose_split(folder, [str(name) for name in splits], split)
+            chosen = folder / choose_split(folder, [str(name) for name in splits], split)
             files = [file for file in files if not _is_in(file, folder) or _is_in(file, chosen)]
             if not any(file.location == chosen / _STATE for file in files):
                 raise Error(f"{chosen / _STATE} is missing, though {marker.location} lists that split")
@@ -55,11 +56,3 @@ def _read_list(file: File, key: str) -> list[Any] | None:
         value = json.loads(text)[key]
         return value if isinstance(value, list) else None
     return None
-
-
-def _choose_split(folder: Location, splits: list[str], split: str | None) -> str:
-    if split is None and len(splits) > 1:
-        raise UsageError(f"{folder} has the splits {', '.join(splits)}; choose one with split= or --input-split")
-    if split is not None and split not in splits:
-        raise UsageError(f"{folder} has no split {split!r}; its splits are {', '.join(splits)}")
-    return split or splits[0]

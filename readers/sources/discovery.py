@@ -19,7 +19,7 @@ from readers.storage.locations import Location, locate
 from readers.storage.stores import retry
 from readers.storage.stores.client import Stamp
 from readers.storage.stores.store import open_bytes
-from readers.tfds.folder import TfdsSplit, find_split, no_such_split
+from readers.tfds.folder import TfdsSplit, find_split
 from readers.tfrecord.decompress import sniff
 from readers.threads import parallel_map
 from seqcodecs import Error, Spec
@@ -105,11 +105,9 @@ def _choose_split(datasets: list[StoredDataset], split: str) -> list[StoredDatas
         by_parent.setdefault(dataset.folder.parent, []).append(dataset)
     for parent, siblings in by_parent.items():
         names = [dataset.folder.name for dataset in siblings]
-        if split in names:
-            continue
-        if len(siblings) == 1:
+        if len(siblings) == 1 and split not in names:
             raise UsageError(f"{siblings[0].folder} is one dataset, and not the split {split!r}")
-        raise no_such_split(parent, split, names)
+        layout.choose_split(parent, names, split)
     return [dataset for dataset in datasets if dataset.folder.name == split]
 
 

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from readers.storage.locations import Location
 from seqcodecs import Error, Spec
+from seqcodecs.errors import UsageError
 
 SPEC = "_spec.json"
 SUCCESS = "_SUCCESS"
@@ -35,6 +36,15 @@ def parent_folders(paths: Iterable[str]) -> set[str]:
     """Returns every folder above the paths: "a" and "a/b" for "a/b/c"."""
     parents = {path.rpartition("/")[0] + "/" for path in paths}
     return {parent[:i] for parent in parents for i, character in enumerate(parent) if character == "/"} - {""}
+
+
+def choose_split(folder: Location, names: Sequence[str], split: str | None) -> str:
+    """Returns `split` if it is among the folder's splits. Without `split`, the folder must have only one."""
+    if split is None and len(names) > 1:
+        raise UsageError(f"{folder} has the splits {', '.join(names)}; choose one with split= or --input-split")
+    if split is not None and split not in names:
+        raise UsageError(f"{folder} has no split {split!r}; its splits are {', '.join(names)}")
+    return names[0] if split is None else split
 
 
 def read_json(file: Location) -> bytes | None:

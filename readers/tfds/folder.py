@@ -2,15 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from readers.storage.layout import choose_split
 from readers.storage.listing import File
 from readers.storage.locations import Location
 from readers.tfrecord.shards import ShardFile
-from seqcodecs.errors import Error, UsageError
+from seqcodecs.errors import Error
 
 INFO = "dataset_info.json"
 
@@ -65,10 +66,6 @@ def translate_json_errors(location: Location) -> Iterator[None]:
         raise Error(f"{location} is not valid: {error}") from None
 
 
-def no_such_split(folder: Location, split: str, names: Iterable[str]) -> Error:
-    return UsageError(f"{folder} has no split {split!r}; its splits are {', '.join(names)}")
-
-
 def read_json(location: Location) -> Any:
     """Returns the parsed content of a file, or None if the file does not exist."""
     text = location.read()
@@ -93,11 +90,7 @@ def _read_split(location: Location, info: dict[str, Any], name: str | None, file
     splits = {split["name"]: split for split in info["splits"]}
     if not splits:
         raise Error(f"{location} lists no splits")
-    if name is None and len(splits) > 1:
-        raise UsageError(f"{folder} has the splits {', '.join(splits)}; choose one with split= or --input-split")
-    name = next(iter(splits)) if name is None else name
-    if name not in splits:
-        raise no_such_split(folder, name, splits)
+    name = choose_split(folder, list(splits), name)
 
     split = splits[name]
     counts = [int(count) for count in split.get("shardLengths", ())]

@@ -11,9 +11,7 @@ from seqcodecs.errors import MismatchError
 from seqcodecs.plan import Node, Placement, Plan, RawTensor, Type
 from seqcodecs.schema.folding import fixed_product
 
-_MAX_TENSOR_BYTES = (
-    2**31
-)  # After decompression. A tensor that is not compressed has this limit too, as its record does.
+_MAX_TENSOR_BYTES = 2**31  # After decompression. It is also the limit of a record.
 _MAX_EMPTY_LISTS = 1 << 20  # In a tensor without values, whose size in the record does not limit its shape.
 
 # Returns the error for an entry, given its index and the cause.
