@@ -14,6 +14,10 @@ class UsageError(Error, ValueError):
     """An option or argument is wrong, regardless of the data."""
 
 
+class NoSuchColumnError(Error):
+    """A name is not among the columns."""
+
+
 class TransientError(Error):
     """The store or a user's function failed, so trying again may help."""
 

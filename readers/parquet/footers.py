@@ -120,9 +120,7 @@ def parse_footer(footer: bytes, int96_unit: str = "ns") -> pq.ParquetFile:
         cause = f"the Arrow types that its writer stored in it ({error})"
         wide = [name for name, type_ in leaf_types.types_of(columns).items() if type_ == pa.binary(16)]
         if "more than 64 bits" in str(error) and wide:
-            cause = (
-                f"128-bit integers in column {' or '.join(wide)}; cast them, such as to a decimal, and write it again"
-            )
+            cause = f"128-bit integers in column {' or '.join(wide)}; write it again without them, or as decimals"
         raise pa.ArrowNotImplementedError(cause) from None
 
 

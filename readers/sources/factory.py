@@ -23,12 +23,12 @@ from readers.storage.locations import Location
 from readers.storage.stores import retry
 from readers.tfds.folder import TfdsSplit
 from readers.tfds.spec import read_spec
-from readers.tfrecord.infer import infer_spec
+from readers.tfrecord.infer import SAMPLE_REMEDY, infer_spec
 from readers.tfrecord.kinds import specs_by_file
 from readers.tfrecord.shards import DamagePolicy, ShardFile
 from readers.udf.frames import as_table, is_frame
 from seqcodecs import Error, Spec
-from seqcodecs.errors import UsageError
+from seqcodecs.errors import NoSuchColumnError, UsageError
 from seqcodecs.merge import merge_specs
 from seqcodecs.placements.declaring import fold_plan
 from seqcodecs.plan import Plan, make_plan
@@ -168,9 +168,15 @@ def _open_foreign(files: list[File], options: LoadOptions) -> RecordSource:
     spec = options.spec or infer_spec(
         shards, options.damage, scan=options.scan, columns=options.columns, cast=options.types
     )
-    leaf_types.require_leaves(options.types, spec.schema, partitions.key_names(file.location.path for file in files))
-    spec = spec.with_types(options.types)
-    source = _make_record_source(shards if selected else [], spec, spec, options, strict=options.columns is None)
+    folder_keys = partitions.key_names(file.location.path for file in files)
+    try:
+        leaf_types.require_leaves(options.types, spec.schema, folder_keys)
+        spec = spec.with_types(options.types)
+        source = _make_record_source(shards if selected else [], spec, spec, options, strict=options.columns is None)
+    except NoSuchColumnError as error:
+        if spec.inferred != "sample":
+            raise
+        raise Error(f"{error}. Later records may have that key, as {SAMPLE_REMEDY}") from None
     check_all = options.scan or options.spec is not None
     source.stored_by_shard = specs_by_file(source.shards, spec, options.cast_types, check_all=check_all)
     return source

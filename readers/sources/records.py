@@ -18,7 +18,7 @@ from readers.storage.files import OpenedFile
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
 from readers.tfrecord.blocks import Block, BlockReader, NumberedRecords, Span, placeholder_records
 from readers.tfrecord.index import Index
-from readers.tfrecord.infer import sample
+from readers.tfrecord.infer import SAMPLE_REMEDY, sample
 from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index
 from readers.threads import IO_THREADS, lazy_property, parallel_map
 from seqcodecs import Spec
@@ -292,10 +292,7 @@ class RecordSource:
             remedy = "features.json, or the spec or the shapes that were given, do not describe this record"
             return f"{remedy}; if it is optional, name it in nullable=" if isinstance(error, NullError) else remedy
         if self.stored.inferred == "sample":
-            return (
-                "the spec was inferred from a sample. `seqrecords describe PATH --scan --format json` infers it from"
-                " all records, and load(..., spec=...) takes the result"
-            )
+            return SAMPLE_REMEDY
         return "the spec or the shapes that were given do not describe this record"
 
 

@@ -9,6 +9,10 @@ from seqcodecs import Error, Spec
 from seqcodecs.wire.infer import Survey, stored_types
 
 SAMPLE_FILES = 32
+SAMPLE_REMEDY = (
+    "the spec was inferred from a sample. `seqrecords describe PATH --scan --format json` infers it from all records,"
+    " and load(..., spec=...) takes the result"
+)
 _SAMPLE_BYTES = 16 << 20
 
 

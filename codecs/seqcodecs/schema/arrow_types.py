@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from seqcodecs.errors import Error
+from seqcodecs.errors import Error, NoSuchColumnError
 
 MAX_LEVELS = 64
 """The limit on the nesting of lists and structs. The leaf counts as one level."""
@@ -96,4 +96,4 @@ def no_such_column(name: str, schema: pa.Schema) -> Error:
     names = ", ".join(schema.names[:_MAX_NAMES_SHOWN])
     if len(schema) > _MAX_NAMES_SHOWN:
         names += f" and {len(schema) - _MAX_NAMES_SHOWN} more"
-    return Error(f"there is no column {name!r}; the columns are {names}")
+    return NoSuchColumnError(f"there is no column {name!r}; the columns are {names}")

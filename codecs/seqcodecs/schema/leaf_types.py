@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from seqcodecs.errors import Error, as_names
+from seqcodecs.errors import Error, NoSuchColumnError, as_names
 from seqcodecs.schema.arrow_types import children, is_list, no_such_column, plain, with_children
 
 LeafTypes = Mapping[str, pa.DataType]
@@ -99,4 +99,4 @@ def require_leaves(types: LeafTypes, schema: pa.Schema, other_names: Iterable[st
     for name in sorted(set(types) - {*leaf_names, *other_names}):
         if field := next((leaf for leaf in leaf_names if leaf.startswith(f"{name}.")), None):
             raise Error(f"types: {name} has fields, and each has its own type; name one, such as {field}")
-        raise Error(f"types: {no_such_column(name, schema)}")
+        raise NoSuchColumnError(f"types: {no_such_column(name, schema)}")

@@ -224,3 +224,6 @@ def test_keys_that_were_not_asked_for_may_hold_anything(tmp_path, monkeypatch):
         readers.load(tmp_path, columns=["label", "mixed"])
     with pytest.raises(Error, match="there is no column 'lable'; the columns are label, mixed"):
         readers.load(tmp_path, columns=["lable"])
+    for options in ({"columns": ["late"]}, {"columns": ["label"], "types": {"late": "int8"}}):
+        with pytest.raises(Error, match=r"no column 'late'.*inferred from a sample.*--scan"):
+            readers.load(tmp_path, **options)
