@@ -74,6 +74,7 @@ def to_records(
                 sources=input_.sources,
                 sample=input_.sample(parsed_options.types),
                 files=input_.files,
+                all_columns=input_.all_columns,
                 input_spec=input_.stored_spec,
             )
         if isinstance(input_, Stream):

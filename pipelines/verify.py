@@ -31,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _verify(paths: list[str], against: list[str] | None, options: LoadOptions) -> int:
-    discovered = discover(paths, retry_seconds=options.retry_seconds, split=options.split)
+    # With --against, the split is that of the source, as it was for convert.
+    discovered = discover(paths, retry_seconds=options.retry_seconds, split=None if against else options.split)
     if kind := discovered.table_format:
         raise Error(f"{discovered.files[0].location} is {kind}; verify takes records, and their {kind} after --against")
     shards = list(shards_to_check(discovered))

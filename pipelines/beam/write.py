@@ -104,7 +104,7 @@ class WriteRecords(beam.PTransform):
 def _check_output(output: Location, schema: pa.Schema | None, options: Options) -> None:
     """Checks the output and the options now, so that the user does not run a pipeline that must fail at its end."""
     if schema is not None:
-        prepare(output, select_schema(schema, options), options)
+        prepare(output, select_schema(schema, options), options, all_columns=schema.names)
     elif options.mode in ("error", "overwrite") and not (output / layout.WORK).exists():
         # In these modes, whether the folder can be written does not depend on the schema.
         prepare(output, pa.schema({"any": pa.int64()}), Options(mode=options.mode))
@@ -134,6 +134,7 @@ def _begin(
     """
     output, declared, options = request.open()
     schema = complete_schema(declared, inferred)
+    all_columns = schema.names
     if len(schema) or inferred is not None:
         schema = select_schema(schema, options)
     else:
@@ -141,7 +142,9 @@ def _begin(
         options = replace(options, transform=None)  # That schema already describes the transform's result.
     plan = make_plan(schema, types=options.types)
     batches = (cast_batch(fragment.batch, plan) for fragment in sample)
-    transaction = prepare(output, schema, options, sources=["a Beam PCollection"], sample=batches)
+    transaction = prepare(
+        output, schema, options, sources=["a Beam PCollection"], all_columns=all_columns, sample=batches
+    )
     begin(transaction)
     return Payload.of(transaction, request.sources)
 

@@ -17,6 +17,7 @@ from readers.threads import parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
 from seqcodecs.plan import Plan, make_plan
+from seqcodecs.schema.schemas import may_refer_to
 
 from ..job import transforms
 from ..job.contract import make_contract
@@ -64,17 +65,20 @@ def prepare(
     sources: Sequence[str] = (),
     sample: Iterable[pa.RecordBatch] = (),
     files: Sequence[InputFile] | None = None,
+    all_columns: Sequence[str] = (),
     input_spec: Spec | None = None,
     always_appends: bool = False,
 ) -> Transaction:
     """Checks everything that can be checked before any work is done, and changes nothing.
 
     `sources` name the input in the history. A transform is called on `sample`, to infer the schema of its results.
+    `all_columns` includes those that `schema` leaves out.
     `input_spec` is the spec of the input, if that is a converted dataset.
     With `always_appends`, an append adds its records even if they were appended before.
     """
     if options.input_split is not None and files is None:
         raise split_needs_folder(", ".join(sources) or "the input")
+    options = _without_unselected(options, schema.names, all_columns)
     transform = transforms.load_transform(options)
     like_name, like_spec = _find_like(options)
     fingerprints = take_fingerprints(files, schema, options, like_spec or input_spec)
@@ -119,6 +123,21 @@ def prepare(
         input_partitions=frozenset(file.partition for file in files or ()),
         former_schemas=tuple(former_schemas),
     )
+
+
+def _without_unselected(options: Options, selected: Sequence[str], all_columns: Sequence[str]) -> Options:
+    """Drops the names in --shape and --nullable that belong to a column that --columns leaves out."""
+    if options.transform:  # The names then refer to its results.
+        return options
+
+    def is_in(name: str, columns: Sequence[str]) -> bool:
+        return any(may_refer_to(name, column) for column in columns)
+
+    dropped = {
+        name for name in (*options.shape, *options.nullable) if is_in(name, all_columns) and not is_in(name, selected)
+    }
+    shape = {name: lengths for name, lengths in options.shape.items() if name not in dropped}
+    return replace(options, shape=shape, nullable=tuple(name for name in options.nullable if name not in dropped))
 
 
 def check_former_appends(transaction: Transaction, encode_input: Callable[[Plan], Receipt]) -> Transaction:

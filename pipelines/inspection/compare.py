@@ -65,7 +65,11 @@ def compare_with_source(discovered: Discovered, against: list[str], options: Loa
     output: Location = datasets[0].folder if datasets else discovered.files[0].location
     if datasets and datasets[0].spec.split:
         output = output.parent
-    source_options = Options(types=options.types, retry_seconds=options.retry_seconds)
+    # The shapes make lists of another tool's keys that have one value, where the records have lists.
+    lists = {column.name: (None,) for column in records.spec.plan.children[-1] if column.type is Type.LIST}
+    source_options = Options(
+        types=options.types, shape=lists, input_split=options.split, retry_seconds=options.retry_seconds
+    )
     columns = (*records.schema.names, *_sparse_vector_fields(records.spec.plan))
     parquet = open_input(against, output, replace(source_options, columns=columns))
     read_parquet = partial(_read_parquet, records, parquet, options.types)

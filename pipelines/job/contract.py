@@ -167,7 +167,10 @@ def _fit_schema(input_plan: Plan, reference: Plan, reference_name: str, widen: b
         unified = make_plan(schemas.unify(reference.schema, input_plan.schema), reference.layout)
     except schemas.TypeConflictError as conflict:
         can_cast = not transformed and not conflict.first.num_fields and not conflict.second.num_fields
-        raise conflict.with_sources(reference_name, "the input", [conflict.first] if can_cast else ()) from None
+        error = conflict.with_sources(reference_name, "the input", [conflict.first] if can_cast else ())
+        if arrow_types.is_list(conflict.first) and not conflict.second.num_fields:
+            error = Error(f"{error}\nIf {reference_name} was written with --shape for this column, give that again")
+        raise error from None
     if widen:
         return unified.schema
 

@@ -47,13 +47,14 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
     schema = source_schema(df.schema, parsed_options)
     indices = needed_columns(df.schema, parsed_options)
     names = [df.schema[i].name for i in indices]
+    all_columns = df.schema.names
     # mapInArrow finds columns by name, and reads a dot as a nested field. So the columns get simple temporary names.
     if len(indices) < len(df.schema) or not all(name.isidentifier() for name in names):
         df = df.toDF(*(f"c{i}" for i in range(len(df.schema)))).select(*(f"c{i}" for i in indices))
     deployment = ship(df.sparkSession, transforms.load_transform(parsed_options))
     sample = _sample_batches(df, deployment, names, schema, parsed_options.types)
     with before_writing():
-        transaction = prepare(target, schema, parsed_options, sources=[SOURCE], sample=sample)
+        transaction = prepare(target, schema, parsed_options, sources=[SOURCE], all_columns=all_columns, sample=sample)
     if not transaction.needs_writing:
         return print_nothing_written(transaction, commit(transaction, []))
     if parsed_options.shards:

@@ -104,6 +104,7 @@ class Input:
     sizes: list[int]  # The approximate size of each fragment, in bytes.
     files: list[InputFile] | None  # The fingerprints cover their paths and their state. It is None for a Table.
     sources: list[str]  # What the history calls the input.
+    all_columns: Sequence[str]  # It includes those that are not selected.
     stored_spec: Spec | None = None  # The spec of the input, if it is a converted dataset.
 
     def sample(self, types: leaf_types.LeafTypes) -> Iterator[pa.RecordBatch]:
@@ -144,13 +145,14 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     fragments = [fragment for fragment, _ in row_groups]
     # Only the selected columns count. Adding 1 keeps every size above 0.
     sizes = [int(size * parquet.column_fraction) + 1 for _, size in row_groups]
-    return Input(parquet.schema, fragments, sizes, [footer.file for footer in parquet.footers], sources)
+    all_columns = (parquet.all_columns or parquet.schema).names
+    return Input(parquet.schema, fragments, sizes, [footer.file for footer in parquet.footers], sources, all_columns)
 
 
 def ipc_input(files: IpcFiles, sources: list[str]) -> Input:
     fraction = len(files.schema) / max(len(files.all_columns), 1)
     sizes = [int(len(block.batches) * fraction) + 1 for block in files.blocks]
-    return Input(files.schema, files.blocks, sizes, list(files.files), sources)
+    return Input(files.schema, files.blocks, sizes, list(files.files), sources, files.all_columns.names)
 
 
 def _open_records(
@@ -164,14 +166,24 @@ def _open_records(
         split=options.input_split,
         exclude=exclude,
     )
-    source = open_source(paths, load_options)
-    if not isinstance(source, RecordSource):
-        raise Error(f"the files in {', '.join(sources)} changed while they were listed")
+
+    def open_with(**changes: Any) -> RecordSource:
+        source = open_source(paths, replace(load_options, **changes))
+        if not isinstance(source, RecordSource):
+            raise Error(f"the files in {', '.join(sources)} changed while they were listed")
+        return source
+
+    source = open_with()
+    all_columns = source.stored.schema.names
+    if source.spec.layout.foreign and not options.transform:
+        # A key with one value in each record is inferred as a scalar. It must be read as a list to get a shape.
+        scalars = [field.name for field in source.schema if not field.type.num_fields]
+        if shapes := {name: (None,) for name in scalars if options.shape.get(name)}:
+            source = open_with(spec=source.stored, shapes=shapes)
     files, ranges = list_record_ranges(source)
     stored_spec = None if source.spec.layout.foreign else replace(source.spec, rows=0, shards=())
-    return Input(
-        source.schema, [each for each, _ in ranges], [size for _, size in ranges], list(files), sources, stored_spec
-    )
+    fragments, sizes = [fragment for fragment, _ in ranges], [size for _, size in ranges]
+    return Input(source.schema, fragments, sizes, list(files), sources, all_columns, stored_spec)
 
 
 def read_fragments(fragments: Sequence[Fragment], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
@@ -200,7 +212,7 @@ def _open_table(table: pa.Table | pa.RecordBatch, options: Options) -> Input:
     fragments = [TableFragment(batch, first_row) for batch, first_row in zip(batches, first_rows, strict=False)]
     schema = select_schema(table.schema, options)
     sizes = [estimate_record_bytes(batch) for batch in batches]
-    return Input(schema, fragments, sizes, files=None, sources=["a table in memory"])
+    return Input(schema, fragments, sizes, files=None, sources=["a table in memory"], all_columns=table.schema.names)
 
 
 def _add_partition_keys(files: list[File], output: Location, options: Options) -> tuple[list[File], pa.Schema]:

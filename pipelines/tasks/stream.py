@@ -42,6 +42,7 @@ class Stream:
     """Rows to convert, whose number is not known. The first ones have been read."""
 
     schema: pa.Schema
+    all_columns: Sequence[str]  # It includes those that are not selected.
     _head: deque[_Item]
     _rest: Iterator[_Item]
     _options: Options
@@ -118,7 +119,7 @@ def open_stream(source: Any, options: Options) -> Iterator[Stream]:
     try:
         head = _read_head(items)
         schema = _infer_schema(head, options) if declared is None else declared
-        yield Stream(select_schema(schema, options), head, items, options)
+        yield Stream(select_schema(schema, options), schema.names, head, items, options)
     finally:
         if isinstance(source, Dataset) and isinstance(values, Generator):
             values.close()

@@ -29,7 +29,9 @@ def make_writer(deployment: Deployment, spark_options: Mapping[str, str], schema
     if is_byte_array(spark_options):
         check_option_names(spark_options, "ByteArray records", "compression", "writelocality")
         return _BytesWriter(deployment, byte_arrays.prepare(target, source_schema(schema, options), options))
-    transaction = prepare(target, source_schema(schema, options), options, sources=[SOURCE], always_appends=True)
+    transaction = prepare(
+        target, source_schema(schema, options), options, sources=[SOURCE], all_columns=schema.names, always_appends=True
+    )
     begin(transaction)
     return _Writer(deployment, transaction, schema.names)
 

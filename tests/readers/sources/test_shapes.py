@@ -117,6 +117,28 @@ def test_shapes_may_name_columns_that_are_left_out(tmp_path, kind):
         readers.load(source, columns=["id"], shapes={"y": (15,)})
 
 
+@pytest.mark.parametrize("kind", [*KINDS, "foreign", "stream"])
+def test_convert_ignores_the_shapes_of_columns_that_are_left_out(tmp_path, kind):
+    table = pa.table({"id": range(4), "x": FLAT})
+    source = [table] if kind == "stream" else source_of(kind, table, tmp_path)
+    options = {"columns": ["id"], "nullable": ["x"], "quiet": True}
+    with pytest.raises(Error, match="there is no column 'y'"):
+        pipelines.to_records(source, tmp_path / "out", shape={"y": (15,)}, **options)
+    assert pipelines.to_records(source, tmp_path / "out", shape={"x": (5, 3)}, **options).schema.names == ["id"]
+
+
+def test_convert_makes_a_list_of_another_tools_key(tmp_path):
+    path = foreign(tmp_path, [example(tags=n, other=1) for n in range(2)])
+    out = tmp_path / "out"
+    options = {"columns": ["tags"], "types": {"tags": "int8"}, "mode": "append", "quiet": True}
+    pipelines.to_records(path, out, shape={"tags": (None,)}, **options)
+    assert verify.main([str(out), "--against", str(path), "--types", "tags=int8"]) == 0
+    with pytest.raises(Error, match="written with --shape for this column, give that again"):
+        pipelines.to_records(path, out, **options)
+    pipelines.to_records(foreign(tmp_path, [example(tags=[2, 3])]), out, **options)
+    assert first_batch(out)["tags"].to_list() == [[0], [1], [2, 3]]
+
+
 def test_a_column_that_is_left_out_may_be_a_field_or_be_in_one_file(tmp_path):
     events = [[{"a": 1, "b": [1, 2]}]]
     pq.write_table(pa.table({"e": events}), tmp_path / "0.parquet")

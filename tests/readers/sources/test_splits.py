@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 import readers
-from pipelines import describe
+from pipelines import describe, verify
 from seqcodecs import Error
 from tests.helpers.converting import convert, ids, parquet
 from tests.helpers.tfrecords import example, framed
@@ -23,6 +23,13 @@ def test_a_split_is_chosen_in_each_folder(tmp_path, capsys):
         readers.load(tmp_path, split="eval")
     assert describe.main([str(tmp_path / "a"), "--input-split", "train"]) == 0
     assert f"{len(train)} rows" in capsys.readouterr().out
+
+
+def test_verify_chooses_the_split_of_the_source(tmp_path):
+    convert(TABLE, tmp_path / "sets", split={"train": 0.5, "eval": 0.5}, split_by="id")
+    convert(tmp_path / "sets", tmp_path / "out", input_split="train")
+    flags = [str(tmp_path / "out"), "--against", str(tmp_path / "sets"), "--input-split"]
+    assert (verify.main([*flags, "train"]), verify.main([*flags, "eval"])) == (0, 1)
 
 
 def test_a_source_without_splits_refuses_the_option(tmp_path):
