@@ -88,6 +88,10 @@ def _with_types(field: pa.Field, name: str, types: LeafTypes) -> pa.Field:
         in_list = is_list(plain(field.type))
         retyped = [_with_types(child, name if in_list else f"{name}.{child.name}", types) for child in child_fields]
         type_ = field.type if retyped == child_fields else with_children(field.type, retyped)
+        if isinstance(
+            tensor := field.type, pa.FixedShapeTensorType
+        ):  # A cast keeps its shape and the order of its axes.
+            type_ = pa.fixed_shape_tensor(retyped[0].type, tensor.shape, tensor.dim_names, tensor.permutation)
     return field if type_ == field.type else pa.field(field.name, type_, field.nullable or field.type == pa.null())
 
 

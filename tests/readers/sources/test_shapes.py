@@ -108,6 +108,19 @@ def test_what_is_not_a_flat_list_is_not_folded(tmp_path):
                 readers.load(store(table, kind, tmp_path / message, 1), shapes=shapes)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("type_", ["int8", "string"])
+def test_a_cast_keeps_the_order_of_a_tensors_axes(tmp_path, kind, type_):
+    swapped = pa.FixedShapeTensorArray.from_numpy_ndarray(VALUES.transpose(0, 2, 1))
+    source = store(pa.table({"x": swapped}), kind, tmp_path / "source", 1)
+    pipelines.to_records(source, tmp_path / "out", types={"x": type_}, quiet=True)
+    for data in (readers.load(source, types={"x": type_}), readers.load(tmp_path / "out")):
+        assert data.schema.field("x").type.permutation == swapped.type.permutation
+        assert list(map(int, data[1]["x"])) == FLAT[1]
+    with pytest.raises(Error, match="axes"):
+        readers.load(source, types={"x": type_}, shapes={"x": (3, 5)})
+
+
 @pytest.mark.parametrize("kind", [*KINDS, "foreign"])
 def test_shapes_may_name_columns_that_are_left_out(tmp_path, kind):
     source = source_of(kind, pa.table({"id": range(4), "x": FLAT}), tmp_path)
