@@ -19,7 +19,7 @@ from readers.sources.records import RecordSource
 from readers.storage import layout, partitions
 from readers.storage.listing import File
 from readers.storage.locations import Location
-from readers.tfds.folder import find_split
+from readers.tfds.folder import find_infos
 from readers.udf.frames import as_table, is_frame
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
@@ -131,7 +131,7 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     has_datasets = any(marker.name == layout.SPEC for marker in listing.markers)
     if not files and not has_datasets:
         raise Error(f"there are no input files in {', '.join(map(str, locations))}")
-    table_format = None if find_split(files, options.input_split) else detect_table_format(files)
+    table_format = None if find_infos(files) else detect_table_format(files)
     if table_format is None and (has_datasets or any(file.size for file in files)):
         require_no_input_in_output(locations, listing, output)
         return _open_records(source, options, sources, exclude=partial(is_in_folder, output))

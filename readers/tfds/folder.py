@@ -32,10 +32,15 @@ class TfdsSplit:
         return sum(counts) if len(counts) == len(self.shards) else None
 
 
+def find_infos(files: Sequence[File]) -> dict[Location, dict[str, Any]]:
+    """Returns the parsed `dataset_info.json` of each TFDS folder that `files` contain."""
+    candidates = [file.location for file in files if file.location.name == INFO]
+    return {location: info for location in candidates if (info := _read_info(location))}
+
+
 def find_split(files: Sequence[File], split: str | None) -> TfdsSplit | None:
     """Returns a split of the TFDS folder that `files` contain, or None if they contain no such folder."""
-    candidates = [file.location for file in files if file.location.name == INFO]
-    infos = {location: info for location in candidates if (info := _read_info(location))}
+    infos = find_infos(files)
     if not infos:
         return None
     (location, info), *others = infos.items()

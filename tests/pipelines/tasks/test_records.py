@@ -1,6 +1,7 @@
 """Records, written by seqrecords or by another tool, as the input of a conversion."""
 
 import gzip
+import json
 import pickle
 import shutil
 from dataclasses import replace
@@ -173,3 +174,14 @@ def test_a_tfds_folder_gives_what_load_gives(name, split, tmp_path):
     folder = Path(__file__).parents[2] / "golden/tfds" / name
     convert(folder, tmp_path, input_split=split, shards=2)
     assert_same_table(readers.load(tmp_path).to_arrow(), readers.load(folder, split=split).to_arrow())
+
+
+def test_a_tfds_folder_may_have_an_empty_shard(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[2] / "golden/tfds/episodes", tmp_path / "episodes")
+    info = json.loads((folder / "dataset_info.json").read_text())
+    (train,) = (split for split in info["splits"] if split["name"] == "train")
+    train["shardLengths"][1] = "0"
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    (folder / "episodes-train.tfrecord-00001-of-00002").write_bytes(b"")
+    convert(folder, tmp_path / "out", input_split="train")
+    assert len(readers.load(tmp_path / "out")) == len(readers.load(folder, split="train").to_arrow()) == 4
