@@ -5,7 +5,8 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from benchmarks.settings import CHECKOUT, Settings
 
 # A shorter measurement is mostly noise, so quick passes are repeated and averaged.
 SHORTEST_SECONDS = 1.2
+# Imports and checks are not timed, so this many processes do them at once. A check can take gigabytes.
+UNTIMED_PROCESSES = 2
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Contender:
     cannot: str = ""  # Why it cannot do this job at all. It is then listed, but not run.
     timed: bool = True  # If False, it runs once, only to have its values checked.
     process: str = ""  # Contenders that name the same process share it.
+    fraction: float = 1  # The fraction of the rows that it is given. Its times are scaled up to all rows.
 
 
 class Failed(Exception):
@@ -39,13 +43,18 @@ class Failed(Exception):
 class Child:
     """A running `benchmarks.child`."""
 
-    def __init__(self, python: Path, log: Path) -> None:
+    def __init__(self, python: Path, log: Path, imports: Sequence[Path] = ()) -> None:
         self.log = log
         variables = {
-            "PYTHONPATH": os.pathsep.join([str(CHECKOUT), str(CHECKOUT / "codecs")]),
+            "PYTHONPATH": os.pathsep.join(map(str, [CHECKOUT, CHECKOUT / "codecs", *imports])),
             # Cloud clients that the peers import would otherwise look for a metadata server.
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
+            # No peer may contact a hub, or report its use.
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_DATASETS_OFFLINE": "1",
+            "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false",
         }
         with log.open("w") as output:
             self.process = subprocess.Popen(
@@ -78,13 +87,20 @@ class Child:
             self.process.wait()
 
 
-def measure(title: str, contenders: Sequence[Contender], settings: Settings, *, warmups: int = 1) -> dict[str, Outcome]:
+def measure(
+    title: str,
+    contenders: Sequence[Contender],
+    settings: Settings,
+    *,
+    warmups: int = 1,
+    seconds: float = SHORTEST_SECONDS,
+) -> dict[str, Outcome]:
     """Return each contender's outcome by name. One that fails, or gives wrong values, has no samples."""
     entered = [each for each in contenders if settings.peers or each.environment is None]
     samples: dict[str, list[dict[str, float]]] = {each.name: [] for each in entered}
     errors: dict[str, str] = {}
     children: dict[str, Child] = {}
-    seconds = SHORTEST_SECONDS * min(settings.scale, 1)
+    seconds *= min(settings.scale, 1)
 
     def runnable() -> list[Contender]:
         return [each for each in entered if not each.cannot and each.name not in errors]
@@ -104,7 +120,35 @@ def measure(title: str, contenders: Sequence[Contender], settings: Settings, *, 
             stack.callback(children[key].close)
         return children[key]
 
+    def sample(contender: Contender) -> dict[str, float]:
+        found = child(contender).ask("sample", contender, seconds)
+        return found | {key: found[key] / contender.fraction for key in ("cpu", "wall")}
+
+    def load(group: list[Contender]) -> None:
+        for contender in group:
+            with attempt(contender):
+                child(contender).ask("import", contender)
+
+    def check(group: list[Contender]) -> None:
+        for contender in group:
+            with attempt(contender):
+                child(contender).ask("check", contender)
+            if not contender.process:
+                child(contender).process.terminate()  # Free its memory: a check loads whole tables.
+
+    def in_each_process(action: Callable[[list[Contender]], None]) -> None:
+        groups: dict[str, list[Contender]] = {}
+        for contender in runnable():
+            groups.setdefault(contender.process or contender.name, []).append(contender)
+        list(pool.map(action, groups.values()))
+
     with ExitStack() as stack:
+        pool = ThreadPoolExecutor(UNTIMED_PROCESSES)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        for contender in runnable():
+            with attempt(contender):
+                child(contender)  # One at a time, since two contenders may need the same environment installed.
+        in_each_process(load)
         for contender in runnable():
             with attempt(contender):
                 child(contender).ask("prepare", contender)
@@ -115,17 +159,21 @@ def measure(title: str, contenders: Sequence[Contender], settings: Settings, *, 
             for contender in runnable():
                 if contender.timed:
                     with attempt(contender):
-                        samples[contender.name].append(child(contender).ask("sample", contender, seconds))
-        for contender in runnable():
-            with attempt(contender):
-                child(contender).ask("check", contender)
-            if not contender.process:
-                child(contender).process.terminate()  # Free its memory: a check loads whole tables.
+                        samples[contender.name].append(sample(contender))
+        in_each_process(check)
     return {
         each.name: Outcome(samples[each.name], each.note, each.cannot, errors.get(each.name, "")) for each in entered
     }
 
 
 def _start(environment: Environment | None, label: str, cache: Path) -> Child:
-    python = environments.interpreter(environment, cache) if environment else Path(sys.executable)
-    return Child(python, cache / "logs" / (re.sub(r"[^\w.]+", "-", label).strip("-") + ".log"))
+    log = cache / "logs" / (re.sub(r"[^\w.]+", "-", label).strip("-") + ".log")
+    if environment is None:
+        return Child(Path(sys.executable), log)
+    # A peer's environment imports the checkout, where only installing gives `pipelines` its second name.
+    link = cache / "imports" / "seqrecords"
+    link.parent.mkdir(exist_ok=True)
+    if link.resolve() != CHECKOUT / "pipelines":
+        link.unlink(missing_ok=True)
+        link.symlink_to(CHECKOUT / "pipelines")
+    return Child(environments.interpreter(environment, cache), log, [link.parent])
