@@ -95,7 +95,7 @@ def test_a_key_outside_the_schema_is_refused_unless_columns_are_chosen(tmp_path)
     with pytest.raises(Exception, match="an element has extra, which the schema lacks"):
         write([{"id": 1, "extra": 2}], tmp_path, schema=schema)
     assert not (tmp_path / "_spec.json").exists()
-    write(rows, tmp_path, schema=schema, columns=["id"])
+    write(rows, tmp_path, schema=schema.append(pa.field("x", pa.int8())), columns=["id"], nullable=["x"])
     assert rows_of(tmp_path) == [{"id": 1}, {"id": 2}]
     assert_no_leftover_files(tmp_path)
 

@@ -79,7 +79,7 @@ def test_nested_lists_come_in_small_batches_and_the_session_keeps_its_setting(sp
 
 def test_columns_shards_and_compression(spark, tmp_path):
     frame = numbers(spark).selectExpr("id", "struct(id AS a, 1 AS b) AS s", "make_ym_interval(1) AS unwanted")
-    spec = write(frame, tmp_path / "out", columns=["s.a", "id"], shards=5, compression="gzip")
+    spec = write(frame, tmp_path / "out", columns=["s.a", "id"], nullable=["unwanted"], shards=5, compression="gzip")
     assert [shard.rows for shard in spec.shards] == [4] * 5
     assert all(shard.path.endswith(".gz") for shard in spec.shards)
     assert rows_in(tmp_path / "out") == [{"s": {"a": i}, "id": i} for i in range(20)]
