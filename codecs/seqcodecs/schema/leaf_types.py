@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from seqcodecs.errors import Error, as_names
+from seqcodecs.errors import Error, NoSuchColumnError, as_names
 from seqcodecs.schema.arrow_types import children, is_list, no_such_column, plain, with_children
 
 LeafTypes = Mapping[str, pa.DataType]
@@ -88,6 +88,10 @@ def _with_types(field: pa.Field, name: str, types: LeafTypes) -> pa.Field:
         in_list = is_list(plain(field.type))
         retyped = [_with_types(child, name if in_list else f"{name}.{child.name}", types) for child in child_fields]
         type_ = field.type if retyped == child_fields else with_children(field.type, retyped)
+        if isinstance(
+            tensor := field.type, pa.FixedShapeTensorType
+        ):  # A cast keeps its shape and the order of its axes.
+            type_ = pa.fixed_shape_tensor(retyped[0].type, tensor.shape, tensor.dim_names, tensor.permutation)
     return field if type_ == field.type else pa.field(field.name, type_, field.nullable or field.type == pa.null())
 
 
@@ -99,4 +103,4 @@ def require_leaves(types: LeafTypes, schema: pa.Schema, other_names: Iterable[st
     for name in sorted(set(types) - {*leaf_names, *other_names}):
         if field := next((leaf for leaf in leaf_names if leaf.startswith(f"{name}.")), None):
             raise Error(f"types: {name} has fields, and each has its own type; name one, such as {field}")
-        raise Error(f"types: {no_such_column(name, schema)}")
+        raise NoSuchColumnError(f"types: {no_such_column(name, schema)}")

@@ -108,6 +108,19 @@ def test_what_is_not_a_flat_list_is_not_folded(tmp_path):
                 readers.load(store(table, kind, tmp_path / message, 1), shapes=shapes)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("type_", ["int8", "string"])
+def test_a_cast_keeps_the_order_of_a_tensors_axes(tmp_path, kind, type_):
+    swapped = pa.FixedShapeTensorArray.from_numpy_ndarray(VALUES.transpose(0, 2, 1))
+    source = store(pa.table({"x": swapped}), kind, tmp_path / "source", 1)
+    pipelines.to_records(source, tmp_path / "out", types={"x": type_}, quiet=True)
+    for data in (readers.load(source, types={"x": type_}), readers.load(tmp_path / "out")):
+        assert data.schema.field("x").type.permutation == swapped.type.permutation
+        assert list(map(int, data[1]["x"])) == FLAT[1]
+    with pytest.raises(Error, match="axes"):
+        readers.load(source, types={"x": type_}, shapes={"x": (3, 5)})
+
+
 @pytest.mark.parametrize("kind", [*KINDS, "foreign"])
 def test_shapes_may_name_columns_that_are_left_out(tmp_path, kind):
     source = source_of(kind, pa.table({"id": range(4), "x": FLAT}), tmp_path)
@@ -115,6 +128,28 @@ def test_shapes_may_name_columns_that_are_left_out(tmp_path, kind):
         assert list(first_batch(source, columns=["id"], shapes={"x": shape}, nullable=["x"])) == ["id"]
     with pytest.raises(Error, match="there is no column 'y'"):
         readers.load(source, columns=["id"], shapes={"y": (15,)})
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "foreign", "stream"])
+def test_convert_ignores_the_shapes_of_columns_that_are_left_out(tmp_path, kind):
+    table = pa.table({"id": range(4), "x": FLAT})
+    source = [table] if kind == "stream" else source_of(kind, table, tmp_path)
+    options = {"columns": ["id"], "nullable": ["x"], "quiet": True}
+    with pytest.raises(Error, match="there is no column 'y'"):
+        pipelines.to_records(source, tmp_path / "out", shape={"y": (15,)}, **options)
+    assert pipelines.to_records(source, tmp_path / "out", shape={"x": (5, 3)}, **options).schema.names == ["id"]
+
+
+def test_convert_makes_a_list_of_another_tools_key(tmp_path):
+    path = foreign(tmp_path, [example(tags=n, other=1) for n in range(2)])
+    out = tmp_path / "out"
+    options = {"columns": ["tags"], "types": {"tags": "int8"}, "mode": "append", "quiet": True}
+    pipelines.to_records(path, out, shape={"tags": (None,)}, **options)
+    assert verify.main([str(out), "--against", str(path), "--types", "tags=int8"]) == 0
+    with pytest.raises(Error, match="written with --shape for this column, give that again"):
+        pipelines.to_records(path, out, **options)
+    pipelines.to_records(foreign(tmp_path, [example(tags=[2, 3])]), out, **options)
+    assert first_batch(out)["tags"].to_list() == [[0], [1], [2, 3]]
 
 
 def test_a_column_that_is_left_out_may_be_a_field_or_be_in_one_file(tmp_path):
