@@ -78,15 +78,20 @@ def _from_values(values: Any, null_mask: Any = None) -> pa.Array | pa.ChunkedArr
     if isinstance(values, np.ndarray) and values.dtype.kind in "SU":
         # pyarrow would cut each of NumPy's fixed-width strings at its first zero byte.
         return pa.array(values.astype(object), pa.binary() if values.dtype.kind == "S" else pa.string(), mask=null_mask)
+    if isinstance(values, np.ndarray) and values.dtype.kind in "mM":
+        unit, multiplier = np.datetime_data(values.dtype)
+        if multiplier != 1:  # pyarrow would take datetime64[10s] for datetime64[s].
+            values = values.astype(f"{values.dtype.kind}8[{unit}]")
     return pa.array(values, mask=null_mask)
 
 
 def _from_tensors(rows: Any, rank: int) -> pa.Array:
     """Converts rows to nested lists. Each row is None or an array with `rank` dimensions."""
-    tensors = [np.asarray(row) for row in rows if row is not None]
+    tensors = [np.asanyarray(row) for row in rows if row is not None]
     if any(row.ndim != rank for row in tensors):
         raise ValueError(f"its rows do not all have {rank} dimensions")
-    nested = _nest(np.concatenate(tensors, axis=None), np.array([row.shape for row in tensors]))
+    concatenate = np.ma.concatenate if any(map(np.ma.isMaskedArray, tensors)) else np.concatenate
+    nested = _nest(concatenate(tensors, axis=None), np.array([row.shape for row in tensors]))
     if len(tensors) == len(rows):
         return nested
     null_mask = np.array([row is None for row in rows])

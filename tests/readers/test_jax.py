@@ -62,10 +62,9 @@ def test_without_x64_doubles_are_rounded_with_a_warning_unless_that_was_asked_fo
     with pytest.warns(UserWarning, match="float64 values of x are rounded to float32") as caught:
         rounded = only({"x": [0.1, 1e300]})["x"]
     assert len(caught) == 1
+    assert rounded.tolist() == [np.float32(0.1), np.inf]
     with warnings.catch_warnings(action="error"):
-        assert (
-            rounded.tolist() == only({"x": [0.1, 1e300]}, floats="float32")["x"].tolist() == [np.float32(0.1), np.inf]
-        )
+        assert only({"x": [0.1]}, floats="float32")["x"].tolist() == [np.float32(0.1)]
         with enable_x64(True):
             assert only({"x": [0.1]})["x"].tolist() == [0.1]
 

@@ -39,7 +39,7 @@ def footers(source: str) -> Trial:
     files = list_files(locate([source])).files
 
     def read() -> int:
-        return sum(sum(footer.rows) for footer in read_footers(files, pa.schema([]), None).footers)
+        return sum(sum(footer.rows) for footer in read_footers(files, pa.schema([]), None, {}).footers)
 
     def check() -> None:
         if (rows := read()) != len(files):

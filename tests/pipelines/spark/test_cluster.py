@@ -98,7 +98,8 @@ def test_executors_with_old_libraries_name_them(cluster, tmp_path):
     folder, message = old_worker(tmp_path / "old")
     (tmp_path / "client.py").write_text(OLD_WORKERS_CLIENT)
     said = run([*submit, "--conf", f"spark.executorEnv.PYTHONPATH={folder}", "client.py"], tmp_path, variables)
-    assert said.count(f"a worker cannot import seqrecords: the Python {variables['PYSPARK_PYTHON']} {message}\n") == 2
+    expected = f"a worker cannot import seqrecords: the Python {variables['PYSPARK_PYTHON']} {message}"
+    assert said.count(f"{expected}. Nothing is committed\n") == 2
 
 
 def test_all_of_it_works_through_spark_connect(cluster, tmp_path):

@@ -217,6 +217,13 @@ def test_numpys_strings_keep_their_zero_bytes(values):
     assert data.to_arrow().to_pydict() == {"x": values, "matrix": [values, values], "rows": [values[:1], values]}
 
 
+def test_numpys_masks_and_multiplied_units_are_kept():
+    matrix = np.ma.array([[1, 2]], mask=[[False, True]])
+    data = readers.load({"rows": [matrix, np.array([[3]])], "wait": np.array([1, 2], "timedelta64[10s]")})
+    assert data.to_arrow()["rows"].to_pylist() == [[[1, None]], [[3]]]
+    assert [wait.total_seconds() for wait in data.to_arrow()["wait"].to_pylist()] == [10, 20]
+
+
 def test_columns_that_are_not_selected_may_change(tmp_path, tiny_batches):
     convert([{"id": [1], "x": [1]}, {"id": [2], "x": ["a"], "y": [3]}], tmp_path, columns="id")
     assert ids(tmp_path) == [1, 2]
