@@ -30,6 +30,7 @@ TOOLS = {
     ARRAY_RECORD: Tool("grain_records", environments.GRAIN, "with an encoding of rows that was written for it"),
 }
 CASES = {"shuffled": "shuffled epoch", "row": "single rows", "listed": "list of rows", "columns": "two columns"}
+FIRST_ROWS = f"first single rows after load, {OURS}"
 
 MAX_ROW_MICROSECONDS = 200
 TABLE_SHARE = 0.5
@@ -54,7 +55,10 @@ def _contenders(workload: str, cases: dict[str, str], settings: Settings) -> lis
     source = settings.table(workload, times=TABLE_SHARE)
     folders: dict[str, Path] = {name: settings.scratch / f"{workload}-{tool.module}" for name, tool in TOOLS.items()}
     folders[OURS], _ = converted(source, "exact", settings)
-    return [
+    first_rows = Contender(
+        FIRST_ROWS, "formats.records:first_rows", {"source": source, "folder": folders[OURS]}, process=OURS
+    )
+    return [first_rows] + [
         Contender(
             f"{label}, {name}",
             f"formats.{tool.module}:trial",
@@ -80,8 +84,9 @@ def _figures(outcomes: dict[str, Outcome]) -> list[Figure]:
         for name in TOOLS
         if name != OURS
     ]
-    microseconds = [1e6 * each["cpu"] / each["rows"] for each in outcomes[f"{CASES['row']}, {OURS}"].samples]
-    figures.append(Figure("CPU for data[i]", microseconds, "us", at_most=MAX_ROW_MICROSECONDS))
+    for label, name in {"CPU for data[i]": f"{CASES['row']}, {OURS}", "the same, just after load": FIRST_ROWS}.items():
+        microseconds = [1e6 * each["cpu"] / each["rows"] for each in outcomes[name].samples]
+        figures.append(Figure(label, microseconds, "us", at_most=MAX_ROW_MICROSECONDS))
     for name in TOOLS:
         if outcome := outcomes.get(f"{CASES['shuffled']}, {name}"):
             figures.append(Figure(f"on disk, {name}", outcome.values("disk_mb")[:1], "MB"))

@@ -1,5 +1,8 @@
 """The records of seqrecords, read through its public interface."""
 
+from dataclasses import replace
+from functools import cache
+
 import readers
 from benchmarks.child import Trial
 from benchmarks.contenders.formats import cases
@@ -16,3 +19,16 @@ def trial(source: str, folder: str, case: str) -> Trial:
         listed=[lambda positions: data[positions].batches(BATCH_SIZE)],
     )
     return cases.trial(reader, source, case)
+
+
+def first_rows(source: str, folder: str) -> Trial:
+    """Time single rows of a dataset that was just loaded, and so does not yet know where its records start."""
+    load = cache(lambda: readers.load(folder))
+    rows = cases.trial(cases.Reader(folder, [], [], [lambda position: load()[position]], []), source, "row")
+
+    def reset() -> None:
+        rows.reset()
+        load.cache_clear()
+        load()
+
+    return replace(rows, reset=reset)
