@@ -1,6 +1,7 @@
 // The Python module seqcodecs._native. Its interface is documented in _native.pyi.
 #include <Python.h>
 
+#include <cerrno>
 #include <deque>
 #include <memory>
 
@@ -9,6 +10,7 @@
 #include "decimal.h"
 #include "decoder.h"
 #include "encoder.h"
+#include "files.h"
 #include "framing.h"
 #include "kernels.h"
 #include "padding.h"
@@ -191,6 +193,30 @@ PyObject* py_split(PyObject* args) {
       without_gil([&] { return find_frames(data.as<uint8_t>(), data.size * data.width, at_eof, check_records); });
   return Py_BuildValue("NNnn", wrap(frames.offsets), wrap(frames.lengths), Py_ssize_t(frames.consumed),
                        Py_ssize_t(frames.next_frame_size));
+}
+
+PyObject* py_read_ranges(PyObject* args) {
+  PyObject *memory, *starts, *sizes;
+  int descriptor;
+  checked(PyArg_ParseTuple(args, "iOO!O!", &descriptor, &memory, &PyList_Type, &starts, &PyList_Type, &sizes));
+  BufferBorrower borrow;
+  const View out = borrow(memory, PyBUF_ND | PyBUF_WRITABLE);
+  size_t room = out.size * out.width, filled = 0;
+  std::vector<FileRange> ranges;
+  for_each(starts, [&](PyObject* start) {
+    const size_t size = PyLong_AsSize_t(checked(PyList_GetItem(sizes, ranges.size())));
+    ranges.push_back({PyLong_AsLongLong(start), size});
+    checked(!PyErr_Occurred());
+    if (size > room) throw Fault{"the ranges must fit in the memory"};
+    room -= size;
+  });
+  const auto read = [&] { return read_ranges(descriptor, ranges, const_cast<uint8_t*>(out.as<uint8_t>()), filled); };
+  while (const int error = without_gil(read)) {
+    errno = error;
+    if (error != EINTR) return PyErr_SetFromErrno(PyExc_OSError);
+    checked(PyErr_CheckSignals() == 0);
+  }
+  return PyLong_FromSize_t(filled);
 }
 
 PyObject* py_masked_crc(PyObject* object) {
@@ -457,6 +483,7 @@ PyMethodDef methods[] = {
     METHOD(decode, METH_VARARGS),
     METHOD(survey, METH_VARARGS),
     METHOD(split, METH_VARARGS),
+    METHOD(read_ranges, METH_VARARGS),
     METHOD(spell_decimals, METH_VARARGS),
     METHOD(parse_decimals, METH_VARARGS),
     METHOD(fill_strings, METH_VARARGS),

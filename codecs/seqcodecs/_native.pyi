@@ -43,6 +43,9 @@ def split(data: Any, last: bool, check_records: bool = True, /) -> tuple[Any, An
     damaged frame is negative.
     """
 
+def read_ranges(descriptor: int, memory: Any, starts: list[int], sizes: list[int], /) -> int:
+    """Reads ranges of a file into `memory`, one after the other. Returns how many bytes the file had for them."""
+
 def widen_offsets(offsets: Any, nulls: Any, /) -> Any:
     """Returns the offsets as int64, shifted to start at 0. Returns None if a null entry has elements."""
 

@@ -138,7 +138,7 @@ class Location:
     ) -> tuple[int, Stamp]:
         """Works like `read_into` for several ranges of a local file, which fill `memory` one after the other."""
         with self.translate_errors():
-            count, stamp = local.read_ranges(self.path, memory.data, starts, sizes)
+            count, stamp = local.read_ranges(self.path, memory.data, list(starts), list(sizes))
         self.check_unchanged(expected, stamp)
         return count, stamp
 

@@ -24,6 +24,7 @@ DAMAGE = {
 """The meaning of each negative record length. All codes except BAD_COMPRESSION are also defined in framing.h."""
 
 masked_crc = _native.masked_crc
+read_file_ranges = _native.read_ranges
 
 
 def allocate(size: int) -> Array:

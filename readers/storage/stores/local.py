@@ -11,6 +11,7 @@ from contextlib import suppress
 from pyarrow import fs
 
 from readers.storage.stores.client import Stamp
+from seqcodecs.wire.records import read_file_ranges
 
 _HOST = socket.gethostname()
 _SYNC_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
@@ -21,18 +22,11 @@ def stamp_of(status: os.stat_result) -> Stamp:
     return Stamp(status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}", _HOST)
 
 
-def read_ranges(path: str, memory: memoryview, starts: Iterable[int], sizes: Iterable[int]) -> tuple[int, Stamp]:
+def read_ranges(path: str, memory: memoryview, starts: list[int], sizes: list[int]) -> tuple[int, Stamp]:
     """Reads the ranges into `memory`. Returns how many bytes the file had for them, and its stamp afterwards."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        filled = 0
-        for start, size in zip(starts, sizes, strict=True):
-            stop = filled + size
-            # A read may return fewer bytes than the file has.
-            while filled < stop and (count := os.preadv(descriptor, [memory[filled:stop]], start)):
-                filled += count
-                start += count
-        return filled, stamp_of(os.fstat(descriptor))
+        return read_file_ranges(descriptor, memory, starts, sizes), stamp_of(os.fstat(descriptor))
     finally:
         os.close(descriptor)
 
