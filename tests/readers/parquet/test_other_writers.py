@@ -439,7 +439,8 @@ def write_deep(path):
         (write_int128, "cannot read: 128-bit integers in column x"),
         (write_lzo, "cannot read: .*LZO"),
         (write_encrypted, "is encrypted"),
-        (write_deep, "cannot read: the Arrow types that its writer stored"),
+        # Since version 26, pyarrow refuses the Parquet schema before it reads the stored Arrow types.
+        (write_deep, "cannot read: (the Arrow types that its writer stored|Parquet schema too deeply nested)"),
     ],
 )
 def test_a_valid_file_that_cannot_be_read_is_not_called_invalid(read, write, cause, tmp_path):
