@@ -14,6 +14,7 @@ from readers.tfrecord.shards import DamagePolicy
 from readers.threads import lazy_property
 from seqcodecs import Spec
 from seqcodecs.arrow.rebuild import cast_batch, join
+from seqcodecs.arrow.take import take_rows
 from seqcodecs.columns import Array, Columns
 from seqcodecs.merge import merge_specs
 from seqcodecs.plan import Layout, Plan, make_plan
@@ -134,7 +135,7 @@ class MixDecoder(ArrowDecoder):
                 is_decoded = isinstance(mapped.data, pa.RecordBatch)
                 decoded = [mapped.data] if is_decoded else chain.decoder.table(mapped).to_batches()
                 batches += [cast_batch(batch, self.concat_plan) for batch in decoded]
-        return Rows(join(batches).take(mixed.positions()), rows.numbers)
+        return Rows(take_rows(join(batches), mixed.positions()), rows.numbers)
 
 
 def _interleave_records(rows: Rows) -> Rows:

@@ -14,6 +14,7 @@ from readers.tfrecord.picking import RecordPicker
 from readers.tfrecord.shards import DamagePolicy
 from seqcodecs import Spec
 from seqcodecs.arrow import rebuild
+from seqcodecs.arrow.take import take_rows
 from seqcodecs.columns import Array, Columns
 from seqcodecs.errors import MismatchError
 from seqcodecs.schema.leaf_types import LeafTypes, format_types
@@ -50,7 +51,7 @@ class Rows:
     def __getitem__(self, index: slice | Array) -> "Rows":
         if isinstance(index, slice) or not isinstance(self.data, pa.RecordBatch):
             return Rows(self.data[index], self.numbers[index])
-        return Rows(self.data.take(index), self.numbers[index])
+        return Rows(take_rows(self.data, index), self.numbers[index])
 
     def size_in_bytes(self) -> int:
         """Returns about how many bytes the rows take. It is at least 1 for each row."""

@@ -1,0 +1,57 @@
+"""Selects rows of a batch. Arrow copies the elements of a list one by one, which is slow for long lists of numbers."""
+
+import numpy as np
+import pyarrow as pa
+
+from seqcodecs import _native
+from seqcodecs.columns import Array, concatenate_ranges, offsets_of
+
+_MIN_NUMBERS_PER_ROW = 8  # With fewer, Arrow is as fast.
+
+
+def take_rows(batch: pa.RecordBatch, positions: Array) -> pa.RecordBatch:
+    """Returns the same as `batch.take(positions)`."""
+    arrays = batch.columns
+    taken = [_take_lists_of_numbers(array, positions) for array in arrays]
+    if all(array is None for array in taken):
+        return batch.take(positions)
+    indices = pa.array(positions)
+    taken = [array.take(indices) if result is None else result for array, result in zip(arrays, taken, strict=True)]
+    return pa.RecordBatch.from_arrays(taken, schema=batch.schema)
+
+
+def _take_lists_of_numbers(array: pa.Array, positions: Array) -> pa.Array | None:
+    """Copies all numbers of a row at once. Returns None for other types, short lists, and nulls inside of a row."""
+    levels = []
+    numbers = array
+    while len(numbers) and (pa.types.is_list(numbers.type) or pa.types.is_large_list(numbers.type)):
+        levels.append(numbers)
+        numbers = numbers.values
+        if numbers.null_count:
+            return None
+    is_number = pa.types.is_integer(numbers.type) or pa.types.is_floating(numbers.type)
+    if not is_number or len(numbers) < _MIN_NUMBERS_PER_ROW * max(len(array), 1) or not len(positions):
+        return None
+
+    # The entries of a row are consecutive at each level.
+    starts, stops = positions.astype(np.int64), positions.astype(np.int64) + 1
+    new_offsets = []
+    for lists in levels:
+        dtype = np.dtype(np.int64 if pa.types.is_large_list(lists.type) else np.int32)
+        offsets = np.frombuffer(lists.buffers()[1], dtype, len(lists) + 1, lists.offset * dtype.itemsize)
+        entries = concatenate_ranges(starts, stops - starts)
+        taken_offsets = offsets_of(offsets[1:][entries] - offsets[entries])
+        if taken_offsets[-1] > np.iinfo(dtype).max:
+            return None
+        new_offsets.append(taken_offsets.astype(dtype))
+        starts, stops = offsets[starts].astype(np.int64), offsets[stops].astype(np.int64)
+
+    width = numbers.type.byte_width
+    addresses = numbers.buffers()[1].address + (numbers.offset + starts) * width
+    data = pa.py_buffer(_native.copy_records(addresses, (stops - starts) * width))
+    taken = pa.Array.from_buffers(numbers.type, data.size // width, [None, data])
+    for lists, offsets in zip(reversed(levels), reversed(new_offsets), strict=True):
+        # The data buffer of a boolean array has the same format as a validity bitmap.
+        validity = lists.is_valid().take(positions).buffers()[1] if lists.null_count else None
+        taken = pa.Array.from_buffers(lists.type, len(offsets) - 1, [validity, pa.py_buffer(offsets)], children=[taken])
+    return taken
