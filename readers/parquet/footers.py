@@ -1,6 +1,7 @@
 """Reads Parquet footers to find the row groups of each file, and one schema for all files."""
 
 import hashlib
+import inspect
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +34,10 @@ _TAIL_BYTES = 1 << 16  # Most footers fit in this, so that one request is enough
 # How pyarrow's messages say that it lacks a feature of the format, or that a file is over one of its limits.
 _UNSUPPORTED = re.compile(
     "not (yet )?(supported|implemented|recognized)|unsupported|exceeded size limit|too deeply", re.IGNORECASE
+)
+# Since version 26, pyarrow refuses schemas of more than 100 levels by default. A list or a map takes two of them.
+_DEPTH_LIMIT = (
+    {"schema_depth_limit": 256} if "schema_depth_limit" in inspect.signature(pq.ParquetFile).parameters else {}
 )
 
 
@@ -113,10 +118,10 @@ def translate_parquet_errors(location: Location) -> Iterator[None]:
 def parse_footer(footer: bytes, int96_unit: str = "ns") -> pq.ParquetFile:
     """Parses the end of a file. The result has the file's metadata, but cannot read its rows."""
     try:
-        return pq.ParquetFile(pa.BufferReader(footer), coerce_int96_timestamp_unit=int96_unit)
+        return pq.ParquetFile(pa.BufferReader(footer), coerce_int96_timestamp_unit=int96_unit, **_DEPTH_LIMIT)
     except (pa.ArrowException, OSError) as error:
         # If this succeeds, the Parquet is valid, and only the Arrow schema that the writer added is a problem.
-        columns = pq.ParquetFile(pa.BufferReader(hide_schema(footer))).schema_arrow
+        columns = pq.ParquetFile(pa.BufferReader(hide_schema(footer)), **_DEPTH_LIMIT).schema_arrow
         cause = f"the Arrow types that its writer stored in it ({error})"
         wide = [name for name, type_ in leaf_types.types_of(columns).items() if type_ == pa.binary(16)]
         if "more than 64 bits" in str(error) and wide:

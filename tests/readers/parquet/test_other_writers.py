@@ -426,6 +426,14 @@ def write_encrypted(path):
     pq.write_table(pa.table({"x": [1]}), path, encryption_properties=properties)
 
 
+def test_lists_may_be_nested_up_to_the_limit(read, tmp_path):
+    value = 1
+    for _ in range(63):
+        value = [value]
+    pq.write_table(pa.table({"x": [value]}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet").to_pylist() == [{"x": value}]
+
+
 def write_deep(path):
     type_ = pa.int8()
     for _ in range(130):
@@ -439,8 +447,7 @@ def write_deep(path):
         (write_int128, "cannot read: 128-bit integers in column x"),
         (write_lzo, "cannot read: .*LZO"),
         (write_encrypted, "is encrypted"),
-        # Since version 26, pyarrow refuses the Parquet schema before it reads the stored Arrow types.
-        (write_deep, "cannot read: (the Arrow types that its writer stored|Parquet schema too deeply nested)"),
+        (write_deep, "cannot read: the Arrow types that its writer stored"),
     ],
 )
 def test_a_valid_file_that_cannot_be_read_is_not_called_invalid(read, write, cause, tmp_path):
