@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from readers.tensorflow.eager import ragged_without_checks
 from seqcodecs.errors import UsageError
 
 _PREFETCH_ELEMENTS = 3
@@ -51,6 +52,10 @@ class _ComponentsSpec(tf.TypeSpec):
 
     def __init__(self, spec: tf.TypeSpec) -> None:
         self._spec = spec
+        # An eager iterator uses these for every element.
+        self._flat_specs = tf.nest.flatten(spec, expand_composites=True)
+        is_ragged = isinstance(spec, tf.RaggedTensorSpec) and len(self._flat_specs) == spec.ragged_rank + 1
+        self._is_only_ragged = is_ragged and spec.shape.rank and not any(spec.shape[1 : spec.ragged_rank + 1])
 
     @property
     def value_type(self) -> type:
@@ -58,7 +63,9 @@ class _ComponentsSpec(tf.TypeSpec):
 
     @property
     def _component_specs(self) -> list[tf.TensorSpec]:
-        return tf.nest.flatten(self._spec, expand_composites=True)
+        return self._flat_specs
+
+    _flat_tensor_specs = _component_specs
 
     def _serialize(self) -> tuple[tf.TypeSpec]:
         return (self._spec,)
@@ -67,7 +74,11 @@ class _ComponentsSpec(tf.TypeSpec):
         return tf.nest.flatten(value, expand_composites=True)
 
     def _from_components(self, components: list[tf.Tensor]) -> Any:
+        if self._is_only_ragged and tf.executing_eagerly():
+            return ragged_without_checks(components[0], components[1:])
         return tf.nest.pack_sequence_as(self._spec, components, expand_composites=True)
+
+    _from_compatible_tensor_list = _from_components
 
 
 class _Prefetched(tf.data.Dataset):

@@ -4,6 +4,7 @@ For each element, TensorFlow's iterator walks the element's specs again in Pytho
 longer than reading and decoding the batch. The iterator here walks them only once.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +13,13 @@ from tensorflow.python.ops.ragged.row_partition import RowPartition, _row_partit
 
 from readers.batching.batch_spec import BatchSpec, SupervisedKeys
 from readers.tensorflow.tensors import assemble
+
+
+def ragged_without_checks(values: tf.Tensor, nested_splits: Sequence[tf.Tensor]) -> tf.RaggedTensor:
+    """Works like `from_nested_row_splits` for eager tensors, but neither converts nor checks them."""
+    for splits in reversed(nested_splits):
+        values = tf.RaggedTensor(values, RowPartition(splits, internal=_row_partition_factory_key), internal=True)
+    return values
 
 
 class EagerDataset(tf.data.Dataset):

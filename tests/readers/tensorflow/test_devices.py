@@ -42,6 +42,15 @@ def test_any_dataset_keeps_its_structure(device):
     assert devices_of(list(prefetch(tf.data.Dataset.from_tensors(ragged), device))) == {device}
 
 
+@pytest.mark.parametrize("shape", [(None, None, None), (2, None, None), (2, 2, None), None])
+def test_a_ragged_element_keeps_its_fixed_sizes(device, shape):
+    rows = [[[1.0], []], [[2.0, 3.0], [4.0]]]
+    spec = tf.RaggedTensorSpec(shape, tf.float32, 2)
+    host = tf.data.Dataset.from_generator(lambda: [tf.ragged.constant(rows)], output_signature=spec)
+    (expected,), (element,) = host, prefetch(host, device)
+    assert (element.shape.as_list(), element.to_list()) == (expected.shape.as_list(), rows)
+
+
 def test_a_function_takes_the_iterator_the_dataset_or_an_element(data, table, device):
     dataset = data.batches(5).to_tensorflow(device=device)
     rows = table["ids"].to_pylist()
