@@ -41,7 +41,7 @@ def _take_lists_of_numbers(array: pa.Array, positions: Array) -> pa.Array | None
         offsets = np.frombuffer(lists.buffers()[1], dtype, len(lists) + 1, lists.offset * dtype.itemsize)
         entries = concatenate_ranges(starts, stops - starts)
         taken_offsets = offsets_of(offsets[1:][entries] - offsets[entries])
-        if taken_offsets[-1] > np.iinfo(dtype).max:
+        if taken_offsets[-1] > np.iinfo(dtype.name).max:
             return None
         new_offsets.append(taken_offsets.astype(dtype))
         starts, stops = offsets[starts].astype(np.int64), offsets[stops].astype(np.int64)
