@@ -10,12 +10,12 @@
 #include "decimal.h"
 #include "decoder.h"
 #include "encoder.h"
-#include "files.h"
 #include "framing.h"
 #include "kernels.h"
 #include "padding.h"
 #include "preprocess/lookup.h"
 #include "preprocess/standardize.h"
+#include "storage/files.h"
 #include "survey.h"
 
 namespace seqrecords {
