@@ -75,6 +75,8 @@ def read_spec(folder: Location) -> Spec | None:
     text = read_json(folder / SPEC)
     if not text:  # Some stores remove or empty a file while they replace it.
         text = (read_journal(folder) or {}).get("", text)
+    if text == b"" and folder.name in (journal_above := read_journal(folder.parent) or {}):  # The folder is a split.
+        return parse_spec(journal_above[folder.name], folder.parent / JOURNAL)
     if not text and not folder.store.replaces_atomically:  # That commit may have ended meanwhile.
         text = read_json(folder / SPEC)
     if text is None:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pipelines.commit.contents import list_contents
+from readers.storage import layout
 from readers.storage.locations import locate
 from readers.storage.upload import publish_bytes
 from readers.threads import parallel_map
@@ -137,3 +138,15 @@ def test_a_failed_request_loses_nothing_and_is_reported_truly(kind, case, stride
     if stride <= 2:
         for outcome in ("Nothing is committed", "could not be read back", "The new data is committed"):
             assert any(outcome in message for message in messages)
+
+
+@pytest.mark.parametrize("split", ["train", "eval"])
+def test_a_split_loads_from_the_journal_if_a_failed_upload_emptied_its_spec(split, tmp_path):
+    """pyarrow empties a file on Azure before it uploads the new content."""
+    convert(rows(0, 8), tmp_path, **SPLIT)
+    expected = ids(tmp_path), ids(tmp_path / split)
+    specs = {name: (tmp_path / name / layout.SPEC).read_bytes() for name in SPLIT["split"]}
+    (tmp_path / layout.WORK).mkdir()
+    (tmp_path / layout.JOURNAL).write_bytes(layout.encode_journal(specs))
+    (tmp_path / split / layout.SPEC).write_bytes(b"")
+    assert (ids(tmp_path), ids(tmp_path / split)) == expected
