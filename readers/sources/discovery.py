@@ -320,4 +320,4 @@ def _is_unfinished(folder: Location, allow_missing_spec: bool) -> bool:
     if not (folder / layout.INDEXES).exists():
         return False
     # The work folder of a conversion with splits is in the parent of the splits.
-    return not allow_missing_spec or (folder.parent / layout.WORK).exists()
+    return not allow_missing_spec or (not folder.is_bucket and (folder.parent / layout.WORK).exists())

@@ -69,7 +69,8 @@ def _find_former_folders(datasets: list[StoredDataset]) -> list[Location]:
         return []
     requested = {dataset.folder for dataset in datasets}
     outputs = (
-        dataset.folder.parent if dataset.spec.split == dataset.folder.name else dataset.folder for dataset in datasets
+        dataset.folder.parent if layout.is_split_folder(dataset.folder, dataset.spec) else dataset.folder
+        for dataset in datasets
     )
     former_folders = []
     for output in dict.fromkeys(outputs):

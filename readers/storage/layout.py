@@ -75,14 +75,14 @@ def read_spec(folder: Location) -> Spec | None:
     text = read_json(folder / SPEC)
     if not text:  # Some stores remove or empty a file while they replace it.
         text = (read_journal(folder) or {}).get("", text)
-    if text == b"" and folder.name in (journal_above := read_journal(folder.parent) or {}):  # The folder is a split.
+    if not text and folder.name in (journal_above := _journal_above_lost_spec(folder, text)):
         return parse_spec(journal_above[folder.name], folder.parent / JOURNAL)
     if not text and not folder.store.replaces_atomically:  # That commit may have ended meanwhile.
         text = read_json(folder / SPEC)
     if text is None:
         return None
     spec = parse_spec(text, folder / SPEC)
-    if spec.split != folder.name:
+    if not is_split_folder(folder, spec):
         return spec
     journal = read_journal(folder.parent)
     if journal is None:
@@ -90,6 +90,20 @@ def read_spec(folder: Location) -> Spec | None:
     if folder.name not in journal:
         return None
     return parse_spec(journal[folder.name], folder.parent / JOURNAL)
+
+
+def is_split_folder(folder: Location, spec: Spec) -> bool:
+    """Returns whether the folder's parent is the output of a conversion with splits, as far as the spec can tell."""
+    return spec.split == folder.name and not folder.is_bucket
+
+
+def _journal_above_lost_spec(folder: Location, text: bytes | None) -> dict[str, bytes]:
+    """Returns the parent's journal if the folder may be a split whose spec is being replaced, and otherwise nothing.
+
+    The parent of any other folder is not read, because the user may have no access to it.
+    """
+    may_be_split = text == b"" or (not folder.store.is_object_store and (folder / INDEXES).exists())
+    return (read_journal(folder.parent) or {}) if may_be_split and not folder.is_bucket else {}
 
 
 def read_journal(folder: Location) -> dict[str, bytes] | None:

@@ -151,6 +151,11 @@ def _find_logs(folder: Location) -> list[str]:
     return logs
 
 
+def _is_beside_metadata(folder: Location) -> bool:
+    """Returns whether this may be the data folder of an Iceberg table."""
+    return folder.name == "data" and not folder.is_bucket and (folder.parent / "metadata").exists()
+
+
 def _refuse_table_formats(root: Location, entries: dict[str, fs.FileInfo], *, is_complete: bool = False) -> None:
     """Raises if `root` is in a Delta, Hudi or Iceberg table, or if `entries` include such a table.
 
@@ -158,7 +163,7 @@ def _refuse_table_formats(root: Location, entries: dict[str, fs.FileInfo], *, is
     `is_complete` says that `entries` has everything below `root`.
     """
     table_root = root
-    while "=" in table_root.name or (table_root.name == "data" and (table_root.parent / "metadata").exists()):
+    while "=" in table_root.name or _is_beside_metadata(table_root):
         table_root = table_root.parent
     logs = [] if is_complete and table_root == root else _find_logs(table_root)
     for folder, paths in ((table_root, logs), (root, entries)):

@@ -70,6 +70,11 @@ class Location:
         return self.store.kind == "local"
 
     @property
+    def is_bucket(self) -> bool:
+        """A bucket has no parent folder. A name beside it would be another bucket, which may be someone else's."""
+        return self.store.is_object_store and "/" not in self.path
+
+    @property
     def max_requests(self) -> int:
         """How many small requests to this store are worth sending at the same time."""
         return IO_THREADS if self.is_local else MAX_REQUESTS
