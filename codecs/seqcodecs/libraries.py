@@ -15,6 +15,9 @@ from seqcodecs.errors import LibraryError
 # These are checked when they are first needed, so that a cluster that does not use them does not need them.
 FOR_REMOTE_STORES = ("tenacity",)
 FOR_GCS = ("google-auth", "requests", "urllib3")
+FOR_AZURE = ("requests", "urllib3")
+FOR_AZURE_TOKENS = ("azure-identity",)
+_NOT_ALWAYS_NEEDED = {*FOR_REMOTE_STORES, *FOR_GCS, *FOR_AZURE, *FOR_AZURE_TOKENS}
 
 
 def check_libraries(names: Collection[str] | None = None) -> None:
@@ -25,7 +28,7 @@ def check_libraries(names: Collection[str] | None = None) -> None:
     problems = []
     to_install = []
     bounds = oldest_versions()
-    for name in names or [name for name in bounds if name not in (*FOR_REMOTE_STORES, *FOR_GCS)]:
+    for name in names or [name for name in bounds if name not in _NOT_ALWAYS_NEEDED]:
         needed = bounds.get(name, "0")
         try:
             installed = metadata.version(name)

@@ -27,7 +27,7 @@ from pipelines.tasks import run
 from readers.storage import upload
 from readers.storage.locations import locate
 from readers.storage.stores import arrow
-from readers.storage.stores import store as stores
+from readers.storage.stores.azure import AzureClient
 from readers.storage.stores.gcs import GcsClient
 from readers.storage.stores.local import LocalClient
 from tests.helpers.converting import convert
@@ -35,18 +35,15 @@ from tests.helpers.converting import convert
 
 @contextmanager
 def emulate_store(store, step=int):
-    """Makes local folders behave like pyarrow's "hdfs" or "abfs", where replacing a file takes two steps."""
+    """Makes local folders behave like pyarrow's "hdfs", where replacing a file takes two steps."""
     local = fs.LocalFileSystem()
 
     def move(_, source, target):
-        assert store == "hdfs"
         Path(target).unlink(missing_ok=True)
         step()
         local.move(source, target)
 
     def open_output_stream(_, path, metadata):
-        if store == "abfs":
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
         stream = local.open_output_stream(path, compression=None)
         step()
         return stream
@@ -64,9 +61,6 @@ def emulate_store(store, step=int):
         if store:
             wrapped = fs.PyFileSystem(type("Handler", (fs.FileSystemHandler,), methods)())
             stack.enter_context(mock.patch.object(conversion, "locate", partial(locate, filesystem=wrapped)))
-            stack.enter_context(mock.patch.object(stores, "_OBJECT_STORES", ["py::abfs"]))
-            client = arrow.ObjectClient if store == "abfs" else arrow.FileSystemClient
-            stack.enter_context(mock.patch.object(arrow, "wrap", client))
         yield
 
 
@@ -87,7 +81,7 @@ def _convert(request):
 
     os.environ |= request["variables"]
     run.publish_bytes = publish_receipt
-    for client in (LocalClient, arrow.FileSystemClient, arrow.ObjectClient, GcsClient):
+    for client in (LocalClient, arrow.FileSystemClient, arrow.ObjectClient, GcsClient, AzureClient):
         for name in {"put", "copy", "delete", "remove_if_empty"} & set(vars(client)):
             setattr(client, name, stepping(getattr(client, name)))
     with emulate_store(request["store"], step), warnings.catch_warnings(action="ignore"):

@@ -1,4 +1,4 @@
-"""The clients that use pyarrow's file systems: for S3, Azure and HDFS, and for a file system that the user passes."""
+"""The clients that use pyarrow's file systems: for S3 and HDFS, and for a file system that the user passes."""
 
 import posixpath
 import re
@@ -6,13 +6,11 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
 
-from readers.storage.stores import azure_pool
 from readers.storage.stores.client import MAX_REQUESTS, Stamp
 from readers.storage.stores.process import keep_forever, native_request, prepare_java, require_free_lock
 
@@ -152,7 +150,10 @@ class HdfsClient(FileSystemClient):
 
 
 class ObjectClient(FileSystemClient):
-    """A client for S3 or Azure. Opening a file costs a request, but holds no connection, so handles are reused."""
+    """A client for S3. It also reads from Azure if a user's file system `hides_settings`.
+
+    Opening a file costs a request, but holds no connection, so handles are reused.
+    """
 
     def __init__(self, filesystem: fs.FileSystem) -> None:
         super().__init__(filesystem)
@@ -190,8 +191,7 @@ class ObjectClient(FileSystemClient):
 
     @_request()
     def copy(self, source: str, target: str, size: int) -> bool:
-        # Whether Azure can copy depends on the kind of credentials and on the version of pyarrow.
-        if self._filesystem.type_name != "s3" or size > _MAX_S3_COPY_BYTES:
+        if size > _MAX_S3_COPY_BYTES:
             return False
         self._filesystem.copy_file(source, target)
         return True
@@ -201,25 +201,6 @@ class ObjectClient(FileSystemClient):
 
     def make_folder(self, path: str) -> None:
         """Does nothing, because a key needs no folder."""
-
-
-class AzureClient(ObjectClient):
-    """A client for Azure. It tells `azure_pool` of its replies."""
-
-    def __init__(self, filesystem: fs.FileSystem) -> None:
-        settings = settings_of(filesystem)
-        azure_pool.prepare([settings["blob_storage_authority"], settings["dfs_storage_authority"]])
-        super().__init__(filesystem)
-
-    def info(self, path: str) -> fs.FileInfo:
-        info = super().info(path)
-        azure_pool.note_reply(partial(self.info, path))
-        return info
-
-    def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
-        result = super().read(path, start, length, expected)
-        azure_pool.note_reply(partial(self.info, path))
-        return result
 
 
 def _read_range(file: pa.NativeFile, start: int, length: int) -> bytes:
@@ -243,9 +224,7 @@ def _upload(filesystem: fs.FileSystem, spool: str, path: str) -> None:
 
 def wrap(filesystem: fs.FileSystem) -> FileSystemClient:
     """Returns the client for one of pyarrow's file systems."""
-    if filesystem.type_name == "abfs":
-        return AzureClient(filesystem)
-    if filesystem.type_name == "s3":
+    if filesystem.type_name in ("s3", "abfs"):
         return ObjectClient(filesystem)
     return HdfsClient(filesystem) if filesystem.type_name == "hdfs" else FileSystemClient(filesystem)
 
@@ -254,6 +233,11 @@ def settings_of(filesystem: fs.FileSystem) -> dict[str, Any]:
     """Returns the arguments with which pyarrow's client for an object store was made."""
     _, (settings,) = filesystem.__reduce__()
     return settings
+
+
+def hides_settings(filesystem: fs.FileSystem) -> bool:
+    """Returns whether `settings_of` lacks something. For Azure, that can be the credentials of a URL."""
+    return not type(filesystem)(**settings_of(filesystem)).equals(filesystem)
 
 
 def connect_to_s3(settings: dict[str, Any]) -> ObjectClient:

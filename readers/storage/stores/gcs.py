@@ -5,8 +5,6 @@ GIL. It also leaves out folders that have no marker, and reports some failed lis
 """
 
 import os
-import posixpath
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -16,19 +14,17 @@ from urllib.parse import quote
 import google.auth
 import pyarrow as pa
 import requests
-import urllib3
 from google.auth import credentials, exceptions, impersonated_credentials
 from google.auth.transport.requests import AuthorizedSession
 from google.oauth2.credentials import Credentials
 from pyarrow import fs
 
-from readers.storage.stores.client import MAX_REQUESTS, BadRequestError, Stamp
+from readers.storage.stores import rest
+from readers.storage.stores.client import BadRequestError, Stamp
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
-_TIMEOUT_SECONDS = 30  # A request fails when nothing is sent or received for this long.
 _ADVICE = "check GOOGLE_APPLICATION_CREDENTIALS, or the account of this machine"
 _ANONYMOUS_ADVICE = "check that the bucket is public, because no credentials were sent"
-_RANGE_NOT_SATISFIABLE = 416
 
 
 class GcsClient:
@@ -42,7 +38,7 @@ class GcsClient:
         self._advice = _ANONYMOUS_ADVICE if is_anonymous else _ADVICE
         # After a 401, the session renews its token. Without credentials, that would only hide the store's answer.
         self._session = AuthorizedSession(found, refresh_status_codes=() if is_anonymous else (401,))
-        self._session.mount(self._endpoint, requests.adapters.HTTPAdapter(pool_maxsize=2 * MAX_REQUESTS))
+        rest.configure_session(self._session, self._endpoint)
 
     def info(self, path: str) -> fs.FileInfo:
         bucket, _, name = path.partition("/")
@@ -58,30 +54,24 @@ class GcsClient:
     def list(self, path: str, recursive: bool) -> list[fs.FileInfo]:
         bucket, _, _ = path.partition("/")
         files = []
-        folders = set()
+        names = []
         with suppress(FileNotFoundError):
             for page in self._list_pages(path, delimiter=None if recursive else "/"):
                 items = page.get("items", ())
                 files += [_file_info(bucket, item) for item in items if not item["name"].endswith("/")]
-                for name in (*page.get("prefixes", ()), *(item["name"] for item in items)):
-                    folder = posixpath.dirname(f"{bucket}/{name}")
-                    while len(folder) > len(path) and folder not in folders:
-                        folders.add(folder)
-                        folder = posixpath.dirname(folder)
-        return [*(fs.FileInfo(folder, fs.FileType.Directory) for folder in folders), *files]
+                names += [*page.get("prefixes", ()), *(item["name"] for item in items)]
+        return [*rest.implied_folders(path, (f"{bucket}/{name}" for name in names)), *files]
 
     def read_all(self, path: str) -> bytes:
-        return _body(self._download(path, {}))
+        return rest.read_body(self._download(path, {}))
 
     def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
         if length:
-            response = self._download(path, {"Range": f"bytes={start}-{start + length - 1}"})
-            data = _body(response)
-            if response.status_code != _RANGE_NOT_SATISFIABLE:
-                version = response.headers["X-Goog-Generation"]
-                if total := re.search(r"/(\d+)$", response.headers.get("Content-Range", "")):
-                    return data, Stamp(int(total[1]), version)
-                return data[start : start + length], Stamp(len(data), version)  # The reply has the whole object.
+            response = self._download(path, rest.range_header(start, length))
+            body = rest.read_body(response)
+            if response.status_code != rest.RANGE_NOT_SATISFIABLE:
+                data, size = rest.cut_range(response, body, start, length)
+                return data, Stamp(size, response.headers["X-Goog-Generation"])
         item = self._call("GET", _object_url(path)).json()
         return b"", Stamp(int(item.get("size", 0)), item["generation"])
 
@@ -131,12 +121,12 @@ class GcsClient:
 
     def _call(self, method: str, url: str, **options: Any) -> requests.Response:
         try:
-            response = self._session.request(method, self._endpoint + url, timeout=_TIMEOUT_SECONDS, **options)
+            response = self._session.request(method, self._endpoint + url, timeout=rest.TIMEOUT_SECONDS, **options)
         except exceptions.GoogleAuthError as error:
             if error.retryable or isinstance(error.__cause__ or error, exceptions.TransportError):
                 raise OSError(str(error)) from None
             raise PermissionError(f"access was denied; {self._advice} ({error})") from None
-        if response.ok or response.status_code == _RANGE_NOT_SATISFIABLE:
+        if response.ok or response.status_code == rest.RANGE_NOT_SATISFIABLE:
             return response
         cause = f"HTTP {response.status_code} {response.reason}"
         with suppress(ValueError, KeyError, TypeError):
@@ -179,13 +169,3 @@ def _object_url(path: str) -> str:
 def _file_info(bucket: str, item: dict[str, Any]) -> fs.FileInfo:
     modified = datetime.fromisoformat(item["updated"])
     return fs.FileInfo(f"{bucket}/{item['name']}", fs.FileType.File, mtime=modified, size=int(item.get("size", 0)))
-
-
-def _body(response: requests.Response) -> bytes:
-    """Returns the bytes as they are stored. `response.content` would decode them, and read them in small steps."""
-    try:
-        data = response.raw.read()
-    except urllib3.exceptions.HTTPError as error:
-        raise OSError(str(error)) from None
-    response.raw.release_conn()
-    return data

@@ -7,7 +7,7 @@ import atexit
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -101,11 +101,6 @@ def _reset_in_child() -> None:
 
 
 os.register_at_fork(before=lambda: _pause(_FORK_WAIT_SECONDS), after_in_parent=_resume, after_in_child=_reset_in_child)
-
-
-def call_before_pause(function: Callable[[], None]) -> None:
-    """Calls the function before each fork, while requests may still be sent."""
-    os.register_at_fork(before=function)  # Functions that are registered later run earlier.
 
 
 @atexit.register  # It runs before pyarrow's own function, because that was registered earlier.

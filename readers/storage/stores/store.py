@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl
 
 import pyarrow as pa
 from pyarrow import fs
@@ -17,11 +18,16 @@ from pyarrow import fs
 from readers.storage.stores import arrow, process, retry
 from readers.storage.stores.client import Client
 from readers.storage.stores.local import LocalClient
-from seqcodecs import libraries
+from seqcodecs import Error, libraries
 
 T = TypeVar("T")
 
 _OBJECT_STORES = ("s3", "gcs", "abfs")
+# pyarrow's settings for Azure. It takes any other part of a URL's query for a SAS token.
+_AZURE_SETTINGS = {
+    *("blob_storage_authority", "dfs_storage_authority", "enable_tls", "background_writes"),
+    *("credential_kind", "tenant_id", "client_id", "client_secret"),
+}
 _URL_QUERY = re.compile(r"\?\w+=[^\s'\"]*")
 
 _live_clients: weakref.WeakSet[Client] = weakref.WeakSet()
@@ -58,11 +64,8 @@ class Store:
 
     @property
     def replaces_atomically(self) -> bool:
-        """Whether a file can be replaced without being missing or empty for a moment.
-
-        On HDFS, pyarrow removes the target before a move. On Azure, it empties the target before an upload.
-        """
-        return self.kind in ("local", "s3", "gcs")
+        """Whether a file can be replaced without being missing for a moment. On HDFS, pyarrow first removes it."""
+        return self.kind == "local" or self.is_object_store
 
     def with_brief_retries(self) -> "Store":
         store = copy.copy(self)
@@ -131,6 +134,8 @@ def open_url(url: str, retry_seconds: float, secrets: tuple[str, ...]) -> tuple[
         connect = partial(arrow.connect_to_s3, arrow.settings_of(filesystem))
     elif filesystem.type_name == "gcs":
         connect = partial(_connect_to_gcs, arrow.settings_of(filesystem))
+    elif filesystem.type_name == "abfs":
+        connect = partial(_connect_to_azure, arrow.settings_of(filesystem) | _azure_credentials(url))
     else:
         connect = partial(arrow.connect_to_url, url)
     return Store(filesystem.type_name, url, connect, retry_seconds, secrets), root
@@ -143,6 +148,8 @@ def open_filesystem(filesystem: fs.FileSystem, retry_seconds: float) -> Store:
     connect: Callable[[], Client]
     if filesystem.type_name == "gcs":
         connect = partial(_connect_to_gcs, arrow.settings_of(filesystem))
+    elif filesystem.type_name == "abfs" and not arrow.hides_settings(filesystem):
+        connect = partial(_connect_to_azure, arrow.settings_of(filesystem))
     else:
         connect = _GivenFileSystem(filesystem)
     return Store(filesystem.type_name, filesystem.type_name, connect, retry_seconds)
@@ -160,6 +167,20 @@ def _connect_to_gcs(settings: dict[str, Any]) -> Client:
     return GcsClient(settings)
 
 
+def _azure_credentials(url: str) -> dict[str, str]:
+    """Returns the settings in a URL's query, which pyarrow has already checked, but does not always reveal."""
+    query = url.partition("?")[2]
+    settings = dict(parse_qsl(query))
+    return settings if settings.keys() <= _AZURE_SETTINGS else {"sas_token": query}
+
+
+def _connect_to_azure(settings: dict[str, Any]) -> Client:
+    libraries.check_libraries(libraries.FOR_AZURE)
+    from readers.storage.stores.azure import AzureClient
+
+    return AzureClient(settings)
+
+
 @dataclass(frozen=True)
 class _GivenFileSystem:
     """Connects with the user's own file system, or in a forked process with a copy that has its own connections."""
@@ -168,9 +189,15 @@ class _GivenFileSystem:
     pid: int = field(default_factory=os.getpid)
 
     def __call__(self) -> Client:
-        # A copy of an Azure client would share its connections anyway, and might lack its credentials.
-        if self.pid == os.getpid() or self.filesystem.type_name == "abfs":
+        if self.pid == os.getpid():
             return arrow.wrap(self.filesystem)
+        if self.filesystem.type_name == "abfs":
+            if not arrow.hides_settings(self.filesystem):  # It was pickled, and now has the default credentials.
+                return _connect_to_azure(arrow.settings_of(self.filesystem))
+            raise Error(
+                "this AzureFileSystem would share its connections with the parent process; pass its URL instead of"
+                " filesystem="
+            )
         if self.filesystem.type_name == "s3":
             process.require_free_lock()
         try:

@@ -43,8 +43,8 @@ EXTENTS = ("that request", "all from it on")
 
 # The store, the case, and the stride. A stride of 2 gives each fault to each request, with alternating extents.
 RUNS = [
-    ("s3", "overwrite", 2),
-    ("gcs", "overwrite", 2),
+    *((kind, "overwrite", 2) for kind in REMOTE_KINDS),
+    *(("azure", case, 37) for case in ("splits", "compact")),
     *(("gcs", case, 37) for case in ("new splits", "overwrite-partitions", "drop", "compact")),
 ]
 if _stride := os.environ.get("SEQRECORDS_FAULT_STRIDE"):
@@ -119,7 +119,7 @@ def test_a_failed_request_loses_nothing_and_is_reported_truly(kind, case, stride
             if "keep" in options and not is_changing_splits:
                 assert ids(output, spec=pin) == old
             if message or files(output) != finished_files:  # A failure to remove work files is only a warning.
-                run_command(command, output, options)  # It may have to wait until a lease on Azure has ended.
+                run_command(command, output, options)
                 assert files(output) == finished_files
             assert commits(output) == finished_commits
         except Exception as error:
@@ -133,7 +133,7 @@ def test_a_failed_request_loses_nothing_and_is_reported_truly(kind, case, stride
         for fault in FAULTS
         for turn in range(2)
     ][::stride]
-    with ThreadPoolExecutor(64 if kind == "azure" else 4) as pool:  # Azure's client waits between its own attempts.
+    with ThreadPoolExecutor(4) as pool:
         messages = list(pool.map(lambda trial: check(*trial), trials))
     if stride <= 2:
         for outcome in ("Nothing is committed", "could not be read back", "The new data is committed"):
@@ -142,7 +142,7 @@ def test_a_failed_request_loses_nothing_and_is_reported_truly(kind, case, stride
 
 @pytest.mark.parametrize("split", ["train", "eval"])
 def test_a_split_loads_from_the_journal_if_a_failed_upload_emptied_its_spec(split, tmp_path):
-    """pyarrow empties a file on Azure before it uploads the new content."""
+    """Earlier releases wrote to Azure with pyarrow, which empties a file before it uploads the new content."""
     convert(rows(0, 8), tmp_path, **SPLIT)
     expected = ids(tmp_path), ids(tmp_path / split)
     specs = {name: (tmp_path / name / layout.SPEC).read_bytes() for name in SPLIT["split"]}

@@ -101,14 +101,15 @@ def test_a_change_of_splits_never_loads_as_a_mixture(kill, tmp_path, source, bef
     kill_at_steps(kill, source, copies_of(tmp_path, before), options, itertools.count(), always_loads=False)
 
 
-@pytest.mark.parametrize("store", ["hdfs", "abfs"])
-def test_a_store_that_cannot_replace_a_file_atomically_loses_nothing(kill, tmp_path, source, store):
-    kill_at_steps(kill, source, copies_of(tmp_path, {}), {"mode": "append"}, itertools.count(), store)
+@pytest.mark.parametrize("case", ["append", "split, overwrite"])
+def test_a_store_that_cannot_replace_a_file_atomically_loses_nothing(kill, tmp_path, source, case):
+    before, options = CASES[case]
+    kill_at_steps(kill, source, copies_of(tmp_path, before), options, itertools.count(), "hdfs")
 
 
 def test_a_store_without_atomic_replace_keeps_a_committed_shard_that_is_written_again(kill, tmp_path, source):
     start = copies_of(tmp_path, {}, source)
-    kill_at_steps(kill, source, start, {"mode": "overwrite"}, itertools.count(), "abfs")
+    kill_at_steps(kill, source, start, {"mode": "overwrite"}, itertools.count(), "hdfs")
 
 
 def test_kills_on_s3_leave_old_or_new_and_no_spool(kill, s3, tmp_path, source, monkeypatch):

@@ -163,7 +163,7 @@ def test_a_kept_shard_that_is_written_again_is_current_and_never_expires():
 def test_a_stopped_upload_of_a_kept_shard_does_not_replace_it():
     pin = convert(rows(0, 4), "out", keep="1d")
     convert(rows(4, 8), "out", mode="overwrite")
-    Path("out", pin.shards[0].path).touch()  # Azure's client makes an empty file before it uploads.
+    Path("out", pin.shards[0].path).touch()  # A mounted store may make an empty file before it uploads.
     convert(rows(8, 12), "out", mode="append")
     assert ids("out", spec=pin) == [0, 1, 2, 3]
 

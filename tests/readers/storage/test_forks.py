@@ -97,29 +97,6 @@ os.wait()
 print([1 + sum(1 for _ in iterator) for iterator in iterators])
 """
 
-IDLE_PARENT = """
-import os, sys, time
-import readers, seqcodecs
-from readers.storage.stores import azure_pool
-
-def read_in_child():
-    print("forking", flush=True)
-    sys.stdin.readline()
-    time.sleep(1.1)
-    if not os.fork():
-        try:
-            print(len(data.to_arrow()), flush=True)
-        except seqcodecs.Error as error:
-            print(error, flush=True)
-        os._exit(0)
-    os.wait()
-
-azure_pool._IDLE_SECONDS = 1
-data = readers.load(sys.argv[1])
-read_in_child()
-read_in_child()
-"""
-
 FORK_DURING_A_REQUEST = """
 import os, sys, threading
 import readers, seqcodecs
@@ -166,17 +143,6 @@ def test_forked_children_and_their_parent_all_read_the_right_rows(remote_store):
 def test_the_workers_of_a_data_loader_read_every_store_beside_another_loop():
     pytest.importorskip("torch")
     assert run(DATA_LOADER, *(make_records(new_place(kind)) for kind in REMOTE_KINDS)) == "done\n"
-
-
-def test_a_parent_that_has_not_used_azure_for_a_while_sends_a_request_before_it_forks():
-    """Without it the child would abort, but only after minutes, which is too long for a test."""
-    place = make_records(new_place("azure"))
-    with Proxy(place.server.port) as proxy, start_python(IDLE_PARENT, place.through(proxy)) as process:
-        for fault, expected in [(None, "96"), ("deny", "Azure did not answer when this process was forked")]:
-            assert process.stdout.readline() == "forking\n"
-            proxy.fault = lambda request, fault=fault: fault
-            print(file=process.stdin, flush=True)
-            assert process.stdout.readline().startswith(expected)
 
 
 def test_a_child_that_would_hang_in_a_native_library_raises():

@@ -2,7 +2,6 @@
 
 import gzip
 import http.server
-import ipaddress
 import json
 import pickle
 import ssl
@@ -14,9 +13,6 @@ from urllib.parse import quote
 
 import pytest
 import requests
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import rsa
 from pyarrow import fs
 
 import readers
@@ -29,6 +25,7 @@ from tests.services.dataflow import loopback_only
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.samples import parquet_bytes, tfrecord_bytes
 from tests.services.stores.servers import BUCKET, HOST, new_place
+from tests.services.stores.tls import key_and_certificate
 
 
 @pytest.fixture(autouse=True)
@@ -43,18 +40,6 @@ def _no_credentials_of_this_machine(monkeypatch, tmp_path):
 @pytest.fixture
 def place():
     return new_place("gcs")
-
-
-@pytest.fixture(scope="module")
-def key_and_certificate():
-    key = rsa.generate_private_key(65537, 2048)
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, HOST)])
-    now, day = datetime.now(UTC), timedelta(days=1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(HOST))]), False)
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return private.decode(), builder.sign(key, hashes.SHA256()).public_bytes(pem).decode()
 
 
 class GateHandler(http.server.BaseHTTPRequestHandler):
@@ -96,9 +81,9 @@ class Gate(http.server.ThreadingHTTPServer):
 
 
 @pytest.fixture
-def gate(place, key_and_certificate, tmp_path, monkeypatch):
+def gate(place, tmp_path, monkeypatch):
     """A server with TLS in front of the store, and a service account whose tokens come from it."""
-    key, certificate = key_and_certificate
+    key, certificate = key_and_certificate()
     (tmp_path / "server.pem").write_text(key + certificate)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tmp_path / "server.pem")

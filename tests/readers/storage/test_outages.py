@@ -19,7 +19,7 @@ from seqcodecs.errors import TransientError
 from tests.helpers.converting import convert, ids, rows
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.samples import batch_ids, noise, parquet_bytes, tfrecord_bytes, wait_until
-from tests.services.stores.servers import new_place
+from tests.services.stores.servers import REMOTE_KINDS, new_place
 
 TABLE = noise(48, 20_000)
 
@@ -64,11 +64,8 @@ def fail_until_warned(proxy, fault, caught, functions, matches=lambda request: T
         return [result.result() for result in results]
 
 
-# Azure's client tries again by itself for several seconds, so it gets fewer cases.
-@pytest.mark.parametrize(
-    ("kind", "fault"),
-    [*((kind, fault) for kind in ("s3", "gcs") for fault in ("refuse", "cut", "stall")), ("azure", "refuse")],
-)
+@pytest.mark.parametrize("kind", REMOTE_KINDS)
+@pytest.mark.parametrize("fault", ["refuse", "cut", "stall"])
 def test_an_outage_gives_one_warning_and_the_same_batches(kind, fault, monkeypatch):
     with sources_behind_proxy(kind) as (proxy, places), recorded_warnings() as caught:
         loops = [readers.load(place, on_error="skip").shuffle(1).batches(5) for place in places]
@@ -76,15 +73,14 @@ def test_an_outage_gives_one_warning_and_the_same_batches(kind, fault, monkeypat
         if fault == "stall":
             monkeypatch.setattr(retry, "STALL_SECONDS", 1)
         functions = [lambda loop=loop: batch_ids(loop) for loop in loops]
-        methods = ("GET",) if kind == "azure" else ("GET", "HEAD")
-        assert fail_until_warned(proxy, fault, caught, functions, lambda request: request.method in methods) == expected
+        assert fail_until_warned(proxy, fault, caught, functions) == expected
     (warning,) = caught
     assert str(warning.message).startswith(f"cannot read {places[0].shown.removesuffix('records')}")
     assert str(warning.message).endswith("; trying again for up to 300 s")
     assert "sig=" not in str(warning.message)
 
 
-@pytest.mark.parametrize("kind", ["s3", "gcs"])
+@pytest.mark.parametrize("kind", REMOTE_KINDS)
 @pytest.mark.parametrize("methods", [("GET",), ("PUT", "POST")], ids=["reading", "writing"])
 def test_the_tasks_of_a_conversion_try_again(kind, methods, tmp_path):
     def is_of_a_task(request):
@@ -165,13 +161,13 @@ def test_denied_access_and_wrong_paths_fail_at_once(remote_store):
             assert len(proxy.requests) < 10
 
 
-@pytest.mark.parametrize("kind", ["s3", "gcs"])
+@pytest.mark.parametrize("kind", REMOTE_KINDS)
 def test_an_address_that_never_answered_is_tried_only_briefly(kind):
     place = new_place(kind)
     with (
         Proxy(place.server.port, fault=lambda request: "cut") as proxy,
         recorded_warnings() as caught,
-        pytest.raises(TransientError, match=f"cannot read {place.shown}"),
+        pytest.raises(TransientError, match=f"cannot read {place.through(proxy).shown}"),
     ):
         readers.load(place.through(proxy))
     assert not caught

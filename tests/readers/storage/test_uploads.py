@@ -60,13 +60,11 @@ def test_a_failed_upload_is_never_a_success_and_leaves_no_partial_object():
         assert re.match(rf"cannot write \S+/{place.path}/file: ", error)
         assert SAS["sig"][:8] not in unquote(error)
         allowed = [{}]
-        if kind == "azure":  # pyarrow's client creates an empty blob first.
-            allowed.append({"file": b""})
         if fault == "cut":  # A request without a body reaches the store.
             allowed.append({"file": data})
         assert stored in allowed, (kind, fault, failing_number)
 
-    with ThreadPoolExecutor(len(cases)) as pool:  # Azure's client tries again by itself for several seconds.
+    with ThreadPoolExecutor(len(cases)) as pool:
         list(pool.map(check, cases))
 
 

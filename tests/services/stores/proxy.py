@@ -13,7 +13,6 @@ FAULTS = ("refuse", "deny", "cut", "lose", "stall")
 
 _STATUS_LINES = {"refuse": b"HTTP/1.1 503 Service Unavailable", "deny": b"HTTP/1.1 403 Forbidden"}
 _PIECE_BYTES = 1 << 18
-_MISSING_BODY_SECONDS = 0.5
 _MAX_IDLE_SECONDS = 2  # A server may close a connection that has been idle for longer.
 
 
@@ -68,7 +67,6 @@ class Proxy:
         self._released = threading.Event()
         self._connections = set()
         self._errors = []
-        self._dropped_targets = set()
         self._uploads = _ResumableUploads()
         self._acceptor = threading.Thread(target=self._accept, name="proxy", daemon=True)
 
@@ -144,17 +142,9 @@ class Proxy:
             fault = choose_fault(request) if choose_fault else None
             if fault is not None and fault not in FAULTS:
                 raise ValueError(f"{fault!r} is not one of {FAULTS}")
-            # Without a body, the reply could arrive together with this line, which makes Azure's client hang.
+            # Without a body, the reply could arrive together with this line, which makes pyarrow hang on Azure.
             if head.get(b"expect").lower() == b"100-continue" and (head.length or head.chunked):
                 client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
-            if fault in ("cut", "lose"):
-                self._dropped_targets.add(target)
-            # After a dropped connection, Azure's client repeats the head without the body, and then waits for a minute.
-            may_lack_body = head.length and head.get(b"x-ms-version") and target in self._dropped_targets
-            if may_lack_body and not client.has_data_within(_MISSING_BODY_SECONDS):
-                request.ended = time.monotonic()
-                client.send(b"HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
-                return False
             if fault == "cut" and (head.chunked or head.length):
                 client.read(head.length // 2)
                 return False
@@ -263,16 +253,6 @@ class _Connection:
     def send(self, data):
         if data:
             self.socket.sendall(data)
-
-    def has_data_within(self, seconds):
-        """Waits for the next byte. If that does not come, the connection cannot be read again."""
-        self.socket.settimeout(seconds)
-        try:
-            return bool(self.reader.peek(1))
-        except TimeoutError:
-            return False
-        finally:
-            self.socket.settimeout(None)
 
     def read(self, size):
         data = self.reader.read(size)

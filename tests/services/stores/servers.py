@@ -11,6 +11,7 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import tempfile
 import threading
@@ -18,6 +19,7 @@ import time
 import uuid
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
@@ -39,7 +41,7 @@ _PROGRAMS = {
 }
 _START_SECONDS = 120
 
-# Azure's client waits for many seconds if "100 Continue" and the reply arrive together, as they can for a request
+# pyarrow's client waits for many seconds if "100 Continue" and the reply arrive together, as they can for a request
 # without a body. It also waits if the server has closed an idle connection, and Azurite's flag for that has no effect.
 _AZURITE_SETUP = """
 const http = require("http");
@@ -176,10 +178,7 @@ def server(kind):
     """Returns the server of a kind, and starts it if needed. Skips the test if its program is not installed."""
     with _starting:
         if kind not in _servers:
-            program = find_program(kind)
-            if not program:
-                pytest.skip(f"the {kind} tests need {_PROGRAMS[kind][0]} on the PATH; .ci/run installs it")
-            _servers[kind] = _start(kind, program)
+            _servers[kind] = _start(kind, *_SETUPS[kind])
             running.callback(_servers.pop, kind)
         return _servers[kind]
 
@@ -193,12 +192,27 @@ def new_place(kind):
     return Place(f"{parent}/store")
 
 
-def _start(kind, program):
-    configure, create_bucket = {
-        "s3": (_configure_seaweedfs, _create_s3_bucket),
-        "gcs": (_configure_fake_gcs, _create_gcs_bucket),
-        "azure": (_configure_azurite, _create_azure_container),
-    }[kind]
+def start_azure_with_tls(pem):
+    """Starts another server for Azure, which also accepts tokens. `pem` is a file with a key and its certificate."""
+
+    def configure(home):
+        port, arguments, variables = _configure_azurite(home)
+        return port, [*arguments, "--oauth", "basic", "--cert", str(pem), "--key", str(pem)], variables
+
+    return _start("azure", configure, partial(_create_azure_container, tls=ssl.create_default_context(cafile=pem)))
+
+
+def azure_with_key(port, key=ACCOUNT_KEY):
+    """Returns pyarrow's file system for the whole account on Azurite."""
+    settings = {f"{api}_storage_authority": f"{HOST}:{port}" for api in ("blob", "dfs")}
+    settings |= {f"{api}_storage_scheme": "http" for api in ("blob", "dfs")}
+    return fs.AzureFileSystem(ACCOUNT, account_key=base64.b64encode(key).decode(), **settings)
+
+
+def _start(kind, configure, create_bucket):
+    program = find_program(kind)
+    if not program:
+        pytest.skip(f"the {kind} tests need {_PROGRAMS[kind][0]} on the PATH; .ci/run installs it")
     home = Path(tempfile.mkdtemp(prefix=f"{kind}-"))
     running.callback(shutil.rmtree, home)
     port, arguments, variables = configure(home)
@@ -308,12 +322,20 @@ def _create_gcs_bucket(port):
     _request(port, "POST", "/storage/v1/b", json.dumps({"name": BUCKET}))
 
 
-def _create_azure_container(port):
-    _request(port, "PUT", f"/{ACCOUNT}/{BUCKET}?restype=container&{urlencode(_ACCOUNT_SAS)}")
+def _create_azure_container(port, tls=None):
+    _request(port, "PUT", f"/{ACCOUNT}/{BUCKET}?restype=container&{urlencode(_ACCOUNT_SAS)}", tls=tls)
 
 
-def _request(port, method, target, body=None):
-    with closing(http.client.HTTPConnection(HOST, port, timeout=_START_SECONDS)) as connection:
+_SETUPS = {
+    "s3": (_configure_seaweedfs, _create_s3_bucket),
+    "gcs": (_configure_fake_gcs, _create_gcs_bucket),
+    "azure": (_configure_azurite, _create_azure_container),
+}
+
+
+def _request(port, method, target, body=None, tls=None):
+    connect = partial(http.client.HTTPSConnection, context=tls) if tls else http.client.HTTPConnection
+    with closing(connect(HOST, port, timeout=_START_SECONDS)) as connection:
         connection.request(method, target, body)
         reply = connection.getresponse()
         if reply.status >= 300:
