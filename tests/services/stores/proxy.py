@@ -51,8 +51,8 @@ class Proxy:
     - "stall": the request waits. `release` sends it on to the server, and closing the proxy drops it.
 
     The threads need Python's lock, so a client in this process hangs for good if it holds that lock during a request.
-    pyarrow does so in the first call of any method of a GCS file from `open_input_file`, and when it drops an Azure
-    output stream whose `close` failed. `ProxyProcess` does not have this limit.
+    pyarrow does so in the first call of any method of a GCS file from `open_input_file`. `ProxyProcess` does not
+    have this limit.
     """
 
     def __init__(self, server_port, latency=0.0, fault=None):
