@@ -1,5 +1,6 @@
 """Defines `Location`, a path on a store. Its methods send requests, and raise errors that name it."""
 
+import builtins
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -139,11 +140,11 @@ class Location:
         return self.read_local_ranges(memory, [start], [len(memory)], expected)
 
     def read_local_ranges(
-        self, memory: Array, starts: Sequence[int], sizes: Sequence[int], expected: Stamp
+        self, memory: Array, starts: builtins.list[int], sizes: builtins.list[int], expected: Stamp
     ) -> tuple[int, Stamp]:
         """Works like `read_into` for several ranges of a local file, which fill `memory` one after the other."""
         with self.translate_errors():
-            count, stamp = local.read_ranges(self.path, memory.data, list(starts), list(sizes))
+            count, stamp = local.read_ranges(self.path, memory.data, starts, sizes)
         self.check_unchanged(expected, stamp)
         return count, stamp
 

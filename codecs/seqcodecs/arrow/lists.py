@@ -40,16 +40,27 @@ def starts_and_sizes(lists: pa.Array) -> tuple[Array, Array]:
     if not count or isinstance(type_, pa.FixedSizeListType):
         size = getattr(type_, "list_size", 0)
         return (lists.offset + np.arange(count)) * size, np.full(count, size, np.int64)
-    dtype = np.dtype(np.int64 if isinstance(type_, pa.LargeListType | pa.LargeListViewType) else np.int32)
-
-    def read_buffer(index: int, length: int) -> Array:
-        return np.frombuffer(lists.buffers()[index], dtype, length, lists.offset * dtype.itemsize).astype(np.int64)
-
-    # Buffer 1 has the offsets. A list view also has the sizes, in buffer 2.
     if isinstance(type_, pa.ListViewType | pa.LargeListViewType):
-        return read_buffer(1, count), read_buffer(2, count)
-    offsets = read_buffer(1, count + 1)
+        return _read_buffer(lists, 1, count).astype(np.int64), _read_buffer(lists, 2, count).astype(np.int64)
+    offsets = stored_offsets(lists).astype(np.int64)
     return offsets[:-1], np.diff(offsets)
+
+
+def stored_offsets(lists: pa.Array) -> Array:
+    """Returns the offsets of a list, large list or map array that is not empty, without a copy."""
+    return _read_buffer(lists, 1, len(lists) + 1)
+
+
+def take_validity(array: pa.Array, positions: Array) -> pa.Buffer | None:
+    """Returns the validity bitmap of the entries at `positions`."""
+    # The data buffer of a boolean array has the same format as a validity bitmap.
+    return array.is_valid().take(positions).buffers()[1] if array.null_count else None
+
+
+def _read_buffer(lists: pa.Array, index: int, length: int) -> Array:
+    """Buffer 1 has the offsets. A list view also has the sizes, in buffer 2."""
+    dtype = np.dtype(np.int64 if isinstance(lists.type, pa.LargeListType | pa.LargeListViewType) else np.int32)
+    return np.frombuffer(lists.buffers()[index], dtype, length, lists.offset * dtype.itemsize)
 
 
 def _take(array: pa.Array, positions: Array) -> pa.Array:
@@ -58,8 +69,7 @@ def _take(array: pa.Array, positions: Array) -> pa.Array:
         return _take(array.storage, positions)
     if not array.type.num_fields:
         return array.cast(arrow_types.without_view(array.type)).take(positions)
-    # The data buffer of a boolean array has the same format as a validity bitmap.
-    validity = array.is_valid().take(positions).buffers()[1] if array.null_count else None
+    validity = take_validity(array, positions)
     if isinstance(array, pa.StructArray):
         children = [_take(array.field(index), positions) for index in range(array.type.num_fields)]
         type_ = pa.struct([(field.name, child.type) for field, child in zip(array.type, children, strict=True)])

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from seqcodecs import _native
+from seqcodecs.arrow.lists import stored_offsets, take_validity
 from seqcodecs.columns import Array, concatenate_ranges, offsets_of
 
 _MIN_NUMBERS_PER_ROW = 8  # With fewer, Arrow is as fast.
@@ -37,13 +38,12 @@ def _take_lists_of_numbers(array: pa.Array, positions: Array) -> pa.Array | None
     starts, stops = positions.astype(np.int64), positions.astype(np.int64) + 1
     new_offsets = []
     for lists in levels:
-        dtype = np.dtype(np.int64 if pa.types.is_large_list(lists.type) else np.int32)
-        offsets = np.frombuffer(lists.buffers()[1], dtype, len(lists) + 1, lists.offset * dtype.itemsize)
+        offsets = stored_offsets(lists)
         entries = concatenate_ranges(starts, stops - starts)
         taken_offsets = offsets_of(offsets[1:][entries] - offsets[entries])
-        if taken_offsets[-1] > np.iinfo(dtype.name).max:
+        if taken_offsets[-1] > np.iinfo(offsets.dtype.name).max:
             return None
-        new_offsets.append(taken_offsets.astype(dtype))
+        new_offsets.append(taken_offsets.astype(offsets.dtype))
         starts, stops = offsets[starts].astype(np.int64), offsets[stops].astype(np.int64)
 
     width = numbers.type.byte_width
@@ -51,7 +51,6 @@ def _take_lists_of_numbers(array: pa.Array, positions: Array) -> pa.Array | None
     data = pa.py_buffer(_native.copy_records(addresses, (stops - starts) * width))
     taken = pa.Array.from_buffers(numbers.type, data.size // width, [None, data])
     for lists, offsets in zip(reversed(levels), reversed(new_offsets), strict=True):
-        # The data buffer of a boolean array has the same format as a validity bitmap.
-        validity = lists.is_valid().take(positions).buffers()[1] if lists.null_count else None
+        validity = take_validity(lists, positions)
         taken = pa.Array.from_buffers(lists.type, len(offsets) - 1, [validity, pa.py_buffer(offsets)], children=[taken])
     return taken
