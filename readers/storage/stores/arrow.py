@@ -4,6 +4,7 @@ import posixpath
 import re
 import threading
 import uuid
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,6 +18,7 @@ from readers.storage.stores.process import keep_forever, native_request, prepare
 _MAX_CACHED_HANDLES = 4096
 _MAX_S3_COPY_BYTES = 5_000_000_000
 _S3_TIMEOUT_SECONDS = 10
+_OPEN_WAIT_SECONDS = 1  # How long a thread waits for another one that is opening the same file.
 _pool_lock = threading.Lock()
 
 # These clients give no error numbers, so their messages are matched. Each pattern leads to advice for the user.
@@ -158,12 +160,11 @@ class ObjectClient(FileSystemClient):
     def __init__(self, filesystem: fs.FileSystem) -> None:
         super().__init__(filesystem)
         self._handles: dict[str, tuple[pa.NativeFile, Stamp]] = {}
+        self._open_locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
 
     @_request()
     def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
-        file, stamp = self._handles.get(path, (None, None))
-        if not (stamp and expected and length and expected.matches(stamp)):
-            file, stamp = self._open(path)
+        file, stamp = self._reuse_or_open(path, expected) if expected and length else self._open(path)
         try:
             data = _read_range(file, start, length)
         except OSError:
@@ -176,9 +177,23 @@ class ObjectClient(FileSystemClient):
             _, stamp = self._open(path)
         return data, stamp
 
+    def _reuse_or_open(self, path: str, expected: Stamp) -> tuple[pa.NativeFile, Stamp]:
+        """Reads of one file often start together. The first one opens it for all, unless its request stalls."""
+        lock = self._open_locks.setdefault(path, threading.Lock())
+        is_locked = lock.acquire(timeout=_OPEN_WAIT_SECONDS)
+        try:
+            handle = self._handles.get(path)
+            return handle if handle and expected.matches(handle[1]) else self._open(path)
+        finally:
+            if is_locked:
+                lock.release()
+
     def _open(self, path: str) -> tuple[pa.NativeFile, Stamp]:
-        self._handles.pop(path, None)
-        file = self._filesystem.open_input_file(path)
+        try:
+            file = self._filesystem.open_input_file(path)
+        except OSError:
+            self._handles.pop(path, None)
+            raise
         stamp = Stamp(file.size(), file.metadata().get("ETag", b"").decode())
         if len(self._handles) >= _MAX_CACHED_HANDLES:
             self._handles = {}

@@ -13,7 +13,9 @@ import pytest
 import readers
 from pipelines import describe, restore, verify
 from readers.sources import parquet as parquet_source
-from readers.storage.stores import retry
+from readers.storage.locations import locate
+from readers.storage.stores import arrow, retry
+from readers.storage.stores.client import Stamp
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 from tests.helpers.converting import convert, ids, rows
@@ -226,3 +228,29 @@ def test_every_command_takes_its_limit(tmp_path, capsys):
             proxy.fault = lambda request, failing=failing: "refuse" if failing in request.target else None
             assert main([*map(str, arguments), "--retry-seconds", "0"]) == 1
             assert "503" in capsys.readouterr().err
+
+
+def test_reads_that_start_together_open_an_object_on_s3_once_and_do_not_wait_for_one_that_stalls(monkeypatch):
+    place = new_place("s3")
+    for name in "ab":
+        (place / name).write(b"01234567")
+    with Proxy(place.server.port, latency=0.1) as proxy, ThreadPoolExecutor(8) as pool:
+        (folder,) = locate([str(place.through(proxy))])
+
+        def read(name, start):
+            return (folder / name).read_range(start, 1, Stamp(8))[0]
+
+        monkeypatch.setattr(arrow, "_OPEN_WAIT_SECONDS", 60)
+        assert b"".join(pool.map(read, "a" * 8, range(8))) == b"01234567"
+        assert [request.method for request in proxy.requests] == ["HEAD"] + 8 * ["GET"]
+
+        monkeypatch.setattr(arrow, "_OPEN_WAIT_SECONDS", 0.1)
+        proxy.clear()
+        proxy.fault = lambda request: "stall" if request.number == 0 else None
+        stalled = pool.submit(read, "b", 0)
+        wait_until(lambda: proxy.requests)
+        assert read("b", 1) == b"1"
+        assert [request.method for request in proxy.requests] == ["HEAD", "HEAD", "GET"]
+        assert not stalled.done()
+        proxy.release()
+        assert stalled.result() == b"0"
