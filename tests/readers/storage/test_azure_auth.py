@@ -66,6 +66,7 @@ class TokenHandler(http.server.BaseHTTPRequestHandler):
         self.server.queries.append(query)
         expiry = int(time.time()) + 3600
         token = {"access_token": make_token(query["resource"]), "expires_on": expiry, "token_type": "Bearer"}
+        token["resource"] = query["resource"]
         body = json.dumps({"message": "no such identity"} if query.get("client_id") == "unknown" else token).encode()
         self.send_response(400 if query.get("client_id") == "unknown" else 200)
         self.send_header("Content-Length", str(len(body)))
@@ -97,8 +98,10 @@ def answer_az(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
 
     def answer(token, seconds=3600):
-        text = json.dumps({"accessToken": token, "expires_on": int(time.time()) + seconds}) if token else "offline"
-        (tmp_path / "answer").write_text(text)
+        expiry = int(time.time()) + seconds
+        local_expiry = time.strftime("%Y-%m-%d %H:%M:%S.000000", time.localtime(expiry))
+        text = json.dumps({"accessToken": token, "expires_on": expiry, "expiresOn": local_expiry})
+        (tmp_path / "answer").write_text(text if token else "offline")
 
     return answer
 
