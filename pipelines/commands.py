@@ -5,8 +5,10 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from typing import NoReturn
 
 from readers.sources.factory import LoadOptions
+from readers.storage.stores.urls import hide_url_secrets
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
 
@@ -16,8 +18,13 @@ from .job.options import add_flags, make_options
 _SOURCE_OPTIONS = ("types", "input_split", "retry_seconds")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(hide_url_secrets(message))
+
+
 def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(prog=f"seqrecords {name}", description=description, allow_abbrev=False)
+    return _Parser(prog=f"seqrecords {name}", description=description, allow_abbrev=False)
 
 
 def add_source_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +46,11 @@ def run(command: Callable[[], int | None]) -> int:
             exit_code = command() or 0
             sys.stdout.flush()
             return exit_code
+        except UsageError as error:  # It may repeat an argument, which may be a URL in the wrong place.
+            print(f"error: {hide_url_secrets(str(error))}", file=sys.stderr)
+            return 2
         except Error as error:
             print(f"error: {error}", file=sys.stderr)
-            return 2 if isinstance(error, UsageError) else 1
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)
         except OSError as error:

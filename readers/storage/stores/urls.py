@@ -19,6 +19,8 @@ _URL = re.compile(
 )
 # `pathlib.Path` turns the two slashes of a URL into one.
 _URL_WITH_ONE_SLASH = re.compile(r"(s3[an]?|gs|gcs|abfss?|wasbs?|az|adl|viewfs|https?|hf):/(?!/)", re.I)
+_URL_IN_TEXT = re.compile(r"[a-zA-Z][\w+]+://\S+")
+_SECRET_KEY = re.compile(r"//[^/@]*:(?!\d+/)[^@]*@")
 _SCHEME_ALIASES = {"s3a": "s3", "s3n": "s3"}
 
 
@@ -83,6 +85,11 @@ class Resolver:
             return Address(LOCAL, _make_absolute(os.path.expanduser(path)), display_path)
         assert self._given
         return Address(self._given, path.rstrip("/") or "/", display_path)
+
+
+def hide_url_secrets(text: str) -> str:
+    """Removes the secret key and the settings from each URL in a message that repeats a user's arguments."""
+    return _URL_IN_TEXT.sub(lambda url: hide_secrets(_SECRET_KEY.sub("//", url[0], count=1), ()), text)
 
 
 def _normalize(text: str) -> str:
