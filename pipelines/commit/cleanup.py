@@ -27,6 +27,10 @@ def clean_up(output: Location, contents: Contents, work: Location) -> None:
     if contents.specs:
         needed.add(layout.HISTORY)
 
+    # If a folder was renamed, by hand or by the store, it has the only copy of a shard that seems to be missing.
+    missing_names = {basename(path) for path in shards - contents.own_files.keys()}
+    needed |= {path for path in contents.own_files if basename(path) in missing_names}
+
     if unneeded := _find_removable(output, contents.own_files.keys() - needed, shards):
         replaced = sorted(unneeded & history.kept.keys())
         parallel_map(partial(_keep, output, contents, work), replaced)

@@ -117,3 +117,11 @@ def test_new_files_and_folders_are_synced_before_an_old_shard_is_removed(command
         assert file.stat().st_ino in synced_before or file.suffix == ".shard", file  # A kept shard is an old file.
         for path in [file, *file.parents[:-2]]:
             assert path.name in synced_before[path.parent.stat().st_ino], path
+
+
+def test_the_only_copy_of_a_shard_is_not_removed_from_a_renamed_folder():
+    convert(rows(0, 4, days=["Inc.", "b"]), "out", partition_by="day")
+    os.rename("out/day=Inc.", "out/day=Inc")  # Copying the dataset to Azure does this.
+    convert(rows(4, 5, days=["c"]), "out", mode="append")
+    os.rename("out/day=Inc", "out/day=Inc.")
+    assert sorted(ids("out")) == [0, 1, 2, 3, 4]
