@@ -153,10 +153,10 @@ def split_of(shard_path: str) -> str:
 
 def find_split_parent(folder: Location, spec: Spec) -> Location | None:
     """Returns the output folder that has `folder` as one of its splits, if there is one. `folder` may be a link."""
-    if spec.split == folder.name:
+    if layout.is_split_folder(folder, spec):
         return folder.parent
     resolved = folder.resolved()
-    return replace(resolved, display_path=resolved.path).parent if spec.split == resolved.name else None
+    return replace(resolved, display_path=resolved.path).parent if layout.is_split_folder(resolved, spec) else None
 
 
 def shard_paths(specs: Mapping[str, Spec]) -> set[str]:

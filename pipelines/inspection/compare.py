@@ -63,7 +63,7 @@ def compare_with_source(discovered: Discovered, against: list[str], options: Loa
     datasets = discovered.datasets
     # The records may be inside their source's folder, so `open_input` needs their location to skip them.
     output: Location = datasets[0].folder if datasets else discovered.files[0].location
-    if datasets and datasets[0].spec.split:
+    if datasets and datasets[0].spec.split and not output.is_bucket:
         output = output.parent
     # The shapes make lists of another tool's keys that have one value, where the records have lists.
     lists = {column.name: (None,) for column in records.spec.plan.children[-1] if column.type is Type.LIST}
