@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from posixpath import basename, dirname
+from posixpath import basename
 
 from readers.storage import layout, partitions
 from readers.storage.delete import is_behind_link
@@ -82,29 +82,30 @@ def is_repeated_append(stored: Mapping[str, Spec], records: str) -> bool:
 def plan_change(job: Job, stored: Mapping[str, Spec], total: Receipt, new_appends: tuple[str, ...]) -> Change:
     """Returns what the job's mode does with the new shards. `stored` has only the specs that the mode keeps."""
     added = total.shards
-    replaced: Collection[str] = ()
+    replaced: Collection[partitions.PartitionValues] = ()
     if job.options.mode == "overwrite-partitions":
         # A partition that gets new rows in any split is replaced in all splits.
         old = _by_partition((split, shard) for split, spec in stored.items() for shard in spec.shards)
         new = _by_partition(added)
-        replaced = {folder for folder in new if not _has_same_shards(job, old.get(folder, []), new[folder])}
-        added = [(split, shard) for split, shard in added if dirname(shard.path) in replaced]
+        replaced = {values for values in new if not _has_same_shards(job, old.get(values, []), new[values])}
+        added = [(split, shard) for split, shard in added if partitions.parse(shard.path) in replaced]
 
     final_spec = replace(job.contract.final_spec(total.profile), split_rule=job.options.split_rule)
     specs = {}
     for split in job.options.splits:
         old_spec = stored.get(split, final_spec)  # `final_spec` has no shards and no appends, like a new dataset.
-        shards = [shard for shard in old_spec.shards if dirname(shard.path) not in replaced]
+        shards = [shard for shard in old_spec.shards if partitions.parse(shard.path) not in replaced]
         shards += [shard for shard_split, shard in added if shard_split == split]
         spec = replace(final_spec, appends=old_spec.appends + new_appends, split=split or None)
         specs[split] = with_shards(spec, shards)
     return Change(specs, added, rows_added=sum(shard.rows for _, shard in added))
 
 
-def _by_partition(shards: Iterable[tuple[str, Shard]]) -> dict[str, list[tuple[str, Shard]]]:
+def _by_partition(shards: Iterable[tuple[str, Shard]]) -> dict[partitions.PartitionValues, list[tuple[str, Shard]]]:
+    """Groups by values instead of folders, because a dataset from Azure spells the final dot of a value as %2E."""
     grouped = defaultdict(list)
     for split, shard in sorted(shards, key=lambda split_and_shard: split_and_shard[0]):
-        grouped[dirname(shard.path)].append((split, shard))
+        grouped[partitions.parse(shard.path)].append((split, shard))
     return grouped
 
 

@@ -22,7 +22,10 @@ _MAX_FOLDER_NAME_BYTES = 255
 class Router:
     """Groups the records of a batch by their split and partition."""
 
-    def __init__(self, spec: Spec, split_fractions: Mapping[str, float], split_by: Sequence[str]) -> None:
+    def __init__(
+        self, spec: Spec, split_fractions: Mapping[str, float], split_by: Sequence[str], store_kind: str
+    ) -> None:
+        self._escape_final_dot = store_kind == "abfs"  # Azure would remove it from the name of the folder.
         # The splits are sorted by name, so that the order in which the user gave them does not matter.
         names = sorted(split_fractions)
         self._splits = names or [""]
@@ -83,7 +86,7 @@ class Router:
         path = ""
         for key, column in zip(self._partition_plan.schema, partition_texts, strict=True):
             try:
-                name = _folder_name(key.name, key.type, column[row].as_py())
+                name = _folder_name(key.name, key.type, column[row].as_py(), self._escape_final_dot)
             except UnicodeDecodeError:
                 raise RowError(row, key.name, "its text is not UTF-8, so it cannot name a folder") from None
             except Error as error:
@@ -93,13 +96,15 @@ class Router:
 
 
 @lru_cache(4096)
-def _folder_name(key: str, type_: pa.DataType, text: str | None) -> str:
+def _folder_name(key: str, type_: pa.DataType, text: str | None, escape_final_dot: bool) -> str:
     """Returns the name key=value, after checking that the value can be read back and that the name is not too long."""
     try:
         partitions.cast_values([text], type_)
     except pa.ArrowInvalid:
         raise Error(f"{text} cannot name a folder, since it would not be read back; filter it out") from None
     name = partitions.folder_name(key, text)
+    if escape_final_dot and name.endswith("."):
+        name = f"{name[:-1]}%2E"
     if len(name) > _MAX_FOLDER_NAME_BYTES:
         raise Error(f"its folder's name would take {len(name)} bytes, and the limit is {_MAX_FOLDER_NAME_BYTES}")
     return name

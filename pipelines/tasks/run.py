@@ -117,7 +117,7 @@ class RowEncoder:
         self._job = job
         self._write = write
         self._encoder = Encoder(job.contract.spec.plan)
-        self._router = Router(job.contract.spec, job.options.split, job.options.split_by)
+        self._router = Router(job.contract.spec, job.options.split, job.options.split_by, job.output.store.kind)
         self.receipt = Receipt(number)
 
     def add(self, batch: pa.RecordBatch, origin: str, first_row: int) -> None:

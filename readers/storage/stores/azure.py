@@ -6,7 +6,9 @@ needs six times the CPU for a large read.
 """
 
 import base64
+import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from email.utils import formatdate, parsedate_to_datetime
@@ -28,6 +30,19 @@ _MAX_BLOCKS = 50_000
 _UPLOAD_THREADS = 8
 # An account with a hierarchical namespace shows each folder as an empty blob with this metadata.
 _FOLDER_KEY = "hdi_isfolder"
+_SIGNATURE = re.compile(r"(?<=[?&]sig=)[^&\s\"']+")
+
+
+def _hide_signature(record: logging.LogRecord) -> bool:
+    text, count = _SIGNATURE.subn("...", record.getMessage())
+    if count:
+        record.msg, record.args = text, ()
+    return True
+
+
+# urllib3 logs the URL of each request at the level DEBUG, and that of a malformed reply as a warning.
+for _logger in ("urllib3.connectionpool", "urllib3.connection"):
+    logging.getLogger(_logger).addFilter(_hide_signature)
 
 
 class _FolderNotEmptyError(OSError):
@@ -51,6 +66,8 @@ class AzureClient:
         self._session.headers.update({"x-ms-version": _API_VERSION, "Accept-Encoding": "identity"})
         self._session.auth = azure_auth.choose(settings)
         rest.configure_session(self._session, self._endpoint)
+        # For the spool and the path of each unfinished upload, the ids of its stored blocks, by their offsets.
+        self._stored_blocks: dict[tuple[str, str], dict[int, str]] = {}
 
     def info(self, path: str) -> fs.FileInfo:
         if "/" in path and (entry := self._find(path)):
@@ -62,9 +79,10 @@ class AzureClient:
         return fs.FileInfo(path, fs.FileType.NotFound)
 
     def list(self, path: str, recursive: bool) -> list[fs.FileInfo]:
-        entries: list[_Entry] = []
-        with suppress(FileNotFoundError):
-            entries += self._list_blobs(path) if recursive else self._list_blobs(path, delimiter="/")
+        try:
+            entries = list(self._list_blobs(path) if recursive else self._list_blobs(path, delimiter="/"))
+        except FileNotFoundError:
+            return []
         folders = rest.implied_folders(path, (key if file else f"{key}/" for key, file in entries))
         return [*folders, *(file for _, file in entries if file)]
 
@@ -82,10 +100,12 @@ class AzureClient:
         return b"", Stamp(int(response.headers["Content-Length"]), response.headers["ETag"])
 
     def put(self, spool: str, path: str, scratch: str) -> None:
+        if "./" in f"{path}/":
+            raise BadRequestError("Azure removes the dot at the end of a name, so choose a name without it")
         with pa.memory_map(spool) as file:
             data = memoryview(file.read_buffer())
             if len(data) > _BLOCK_BYTES:
-                self._put_blocks(data, path)
+                self._put_blocks(data, spool, path)
             else:
                 self._call("PUT", path, headers={"x-ms-blob-type": "BlockBlob"}, data=data or b"")
 
@@ -123,17 +143,21 @@ class AzureClient:
             return _Entry(path, None)
         return _file_entry(path, response.headers)
 
-    def _put_blocks(self, data: memoryview, path: str) -> None:
-        """Uploads the blocks at the same time. The blob changes only with the last request, which lists them."""
+    def _put_blocks(self, data: memoryview, spool: str, path: str) -> None:
+        """Uploads the blocks that no earlier attempt has stored. The blob changes only with the last request."""
         size = max(_BLOCK_BYTES, -(-len(data) // _MAX_BLOCKS))
-        upload_id = os.urandom(6)  # All ids of a blob must be equally long, and those of pyarrow have 11 bytes.
+        starts = range(0, len(data), size)
+        stored = self._stored_blocks.setdefault((spool, path), {})
 
-        def put_block(start: int) -> str:
-            block_id = base64.b64encode(upload_id + (start // size).to_bytes(5)).decode()
+        def put_block(start: int) -> None:
+            # All ids of a blob must be equally long, and those of pyarrow have 11 bytes.
+            block_id = base64.b64encode(os.urandom(11)).decode()
             self._call("PUT", path, {"comp": "block", "blockid": block_id}, data=data[start : start + size])
-            return f"<Uncommitted>{block_id}</Uncommitted>"
+            stored[start] = block_id
 
-        blocks = "".join(parallel_map(put_block, range(0, len(data), size), _UPLOAD_THREADS))
+        parallel_map(put_block, [start for start in starts if start not in stored], _UPLOAD_THREADS)
+        del self._stored_blocks[spool, path]  # If the last request fails, the store may no longer have the blocks.
+        blocks = "".join(f"<Uncommitted>{stored[start]}</Uncommitted>" for start in starts)
         text = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'
         self._call("PUT", path, {"comp": "blocklist"}, data=text.encode())
 
@@ -209,5 +233,5 @@ def _error(response: requests.Response) -> OSError:
     if code == "DirectoryIsNotEmpty":
         return _FolderNotEmptyError(cause)
     # If two tasks upload the same shard, the first to finish discards the blocks of the other, which can try again.
-    is_permanent = (status == 400 and code != "InvalidBlockList") or code == "BlobArchived"
-    return BadRequestError(cause) if is_permanent else OSError(cause)
+    may_pass = status >= 500 or status in (408, 429) or code == "InvalidBlockList"
+    return OSError(cause) if may_pass else BadRequestError(cause)

@@ -55,11 +55,13 @@ class GcsClient:
         bucket, _, _ = path.partition("/")
         files = []
         names = []
-        with suppress(FileNotFoundError):
+        try:
             for page in self._list_pages(path, delimiter=None if recursive else "/"):
                 items = page.get("items", ())
                 files += [_file_info(bucket, item) for item in items if not item["name"].endswith("/")]
                 names += [*page.get("prefixes", ()), *(item["name"] for item in items)]
+        except FileNotFoundError:
+            return []
         return [*rest.implied_folders(path, (f"{bucket}/{name}" for name in names)), *files]
 
     def read_all(self, path: str) -> bytes:

@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from urllib.parse import quote, urlencode
 
+import pyarrow.compute as pc
 import pytest
 import requests
 from hypothesis import given, settings
@@ -70,7 +71,7 @@ def test_any_name_is_stored_listed_and_removed_as_it_is_written(credentials):
         place = new_place("azure")
         filesystem = azure_with_key(place.server.port) if credentials == "key" else None
         (root,) = locate([f"{BUCKET}/{place.path}" if filesystem else place], filesystem)
-        folder, name = (f"{name}." for name in names)
+        folder, name = (f"{name}-" for name in names)
         publish_bytes(b"0123", root / folder / name, root)
         assert place.files() == {f"{folder}/{name}": b"0123"}
         assert list((root / folder).list()) == [name]
@@ -87,6 +88,24 @@ def test_a_path_that_a_url_would_change_is_refused(place, path):
     with pytest.raises(Error, match=r"a path on Azure .* cannot have // or the names \. and \.\."):
         convert(rows(0, 4), place / path)
     assert not place.files()
+
+
+def test_a_name_that_ends_with_a_dot_is_never_written(place, tmp_path):
+    """Azure would remove the dot, although Azurite does not."""
+    with pytest.raises(Error, match="Azure removes the dot at the end of a name"):
+        convert(rows(0, 4), place / "v1.")
+    assert not place.files()
+    table = rows(0, 4, days=["Inc.", "Inc", "..", "a.b"])
+    spec = convert(table, place, partition_by="day")
+    assert {shard.path.split("/")[0] for shard in spec.shards} == {"day=Inc%2E", "day=Inc", "day=.%2E", "day=a.b"}
+    assert ids(place, where=pc.field("day") == "Inc.") == [0]
+
+    # On another store the dot is not escaped, and both spellings are the same partition.
+    for path, data in place.files().items():
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).write_bytes(data)
+    convert(rows(4, 5, days=["Inc."]), tmp_path, mode="overwrite-partitions")
+    assert sorted(ids(tmp_path)) == [1, 2, 3, 4]
 
 
 def test_the_folders_of_a_hierarchical_namespace_are_not_files_and_are_removed_when_empty(place):
@@ -132,6 +151,8 @@ def test_a_listing_has_all_its_pages(place, monkeypatch):
         proxy.fault = lambda request: "cut" if "marker=" in request.target else None
         with pytest.raises(Error, match="cannot read"):
             readers.load(place.through(proxy), retry_seconds=0)
+        proxy.fault = lambda request: "miss" if "marker=" in request.target else None
+        assert not locate([place.through(proxy)])[0].list()
 
 
 def test_a_container_is_read_without_asking_for_another_one(place):
@@ -171,6 +192,25 @@ def test_an_upload_in_blocks_changes_the_blob_only_at_its_end_and_survives_a_riv
         assert sum("blockid=" in request.target for request in proxy.requests) == 2 * 7
     assert seen == [b"old", b"rival"]
     assert place.read() == data
+
+
+def test_an_upload_goes_on_from_the_blocks_that_are_stored(place, monkeypatch):
+    monkeypatch.setattr(azure, "_BLOCK_BYTES", 100)
+    data = os.urandom(2000)
+    with Proxy(place.server.port, fault=lambda request: "refuse" if request.number in (5, 17) else None) as proxy:
+        (file,) = locate([place.through(proxy)])
+        publish_bytes(data, file, file.parent)
+        assert sum("blockid=" in request.target for request in proxy.requests) == 20 + 2
+    assert place.read() == data
+
+
+def test_a_refusal_that_will_not_pass_is_not_tried_again(place):
+    shard = convert(rows(0, 4), place).shards[0].path
+    requests.put(f"{blob_url(place / shard)}&comp=snapshot").raise_for_status()
+    with Proxy(place.server.port) as proxy:
+        with pytest.raises(Error, match=r"(?s)SnapshotsPresent.*The new data is committed"):
+            convert(rows(4, 8), place.through(proxy), mode="overwrite", retry_seconds=5)
+        assert sum(request.method == "DELETE" and shard in request.target for request in proxy.requests) == 1
 
 
 def test_an_overwrite_mends_a_damaged_shard_of_the_same_size(place):

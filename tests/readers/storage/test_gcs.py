@@ -205,6 +205,8 @@ def test_a_listing_has_all_its_pages(place, monkeypatch):
         proxy.fault = lambda request: "cut" if "pageToken=" in request.target else None
         with pytest.raises(Error, match="cannot read"):
             readers.load(place.through(proxy), retry_seconds=0)
+        proxy.fault = lambda request: "miss" if "pageToken=" in request.target else None
+        assert not locate([place.through(proxy)])[0].list()
 
 
 def test_an_object_with_the_content_encoding_gzip_is_read_as_it_is_stored(place):

@@ -1,5 +1,6 @@
 """URLs: their secrets are never shown, and one that is not understood never becomes a local path."""
 
+import logging
 import traceback
 from pathlib import Path
 from urllib.parse import quote
@@ -24,7 +25,8 @@ def require_no_secret(text):
 
 
 @pytest.mark.parametrize("kind", ["s3", "azure"])
-def test_no_output_and_no_file_has_a_secret(kind, capsys):
+def test_no_output_no_log_and_no_file_has_a_secret(kind, capsys, caplog):
+    caplog.set_level(logging.DEBUG)
     place = new_place(kind)
     (place / "in/a.parquet").write(parquet_bytes(rows(0, 4)))
     source, first, second = (str(place / name) for name in ("in", "first", "second"))
@@ -51,8 +53,13 @@ def test_no_output_and_no_file_has_a_secret(kind, capsys):
         ["verify", second, "--against", source],
     ]
     assert [main(command) for command in failing] == [1] * len(failing)
+    misplaced = [["convert", "--input", source, "--output", first, second], ["drop", second, first]]
+    assert [main(command) for command in misplaced] == [2] * len(misplaced)
+    with pytest.raises(SystemExit):
+        main(["compact", first, second])
     data = readers.load(first)
     require_no_secret("".join(capsys.readouterr()))
+    require_no_secret(caplog.text)
     require_no_secret(repr([data, data.spec, data.batches(2), *locate([first]), readers.load(source).spec]))
     require_no_secret(b"".join(place.files().values()).decode("latin-1"))
 

@@ -9,9 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 HOST = "127.0.0.1"
-FAULTS = ("refuse", "deny", "cut", "lose", "stall")
+FAULTS = ("refuse", "deny", "miss", "cut", "lose", "stall")
 
-_STATUS_LINES = {"refuse": b"HTTP/1.1 503 Service Unavailable", "deny": b"HTTP/1.1 403 Forbidden"}
+_STATUS_LINES = {
+    "refuse": b"HTTP/1.1 503 Service Unavailable",
+    "deny": b"HTTP/1.1 403 Forbidden",
+    "miss": b"HTTP/1.1 404 Not Found",
+}
 _PIECE_BYTES = 1 << 18
 _MAX_IDLE_SECONDS = 2  # A server may close a connection that has been idle for longer.
 
@@ -44,7 +48,7 @@ class Proxy:
     `latency` is the seconds that each request waits. `fault` is None, or a function that is called with each `Request`,
     from many threads. Both can be changed at any time. The function returns None, or one of these:
 
-    - "refuse", "deny": the reply is a 503 or a 403, and the server never sees the request.
+    - "refuse", "deny", "miss": the reply is a 503, a 403 or a 404, and the server never sees the request.
     - "cut": the connection is closed halfway through. A request with a body never reaches the server. Any other request
       does, and the client gets half of the reply's body, or no reply if that has no body.
     - "lose": the server does the request, and the connection is closed with no reply.
