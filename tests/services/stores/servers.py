@@ -43,7 +43,10 @@ _START_SECONDS = 120
 
 # pyarrow's client waits for many seconds if "100 Continue" and the reply arrive together, as they can for a request
 # without a body. It also waits if the server has closed an idle connection, and Azurite's flag for that has no effect.
+# Every ten minutes Azurite collects its garbage, and with many blobs it then answers no request for a long time.
 _AZURITE_SETUP = """
+const main = require("fs").realpathSync(process.argv[1]);
+require(require("path").join(main, "../utils/constants")).DEFAULT_GC_INTERVAL_MS = 24 * 60 * 60 * 1000;
 const http = require("http");
 const createServer = http.createServer;
 http.createServer = (...options) => {
