@@ -54,7 +54,11 @@ def test_splits_and_partitions_may_have_odd_characters(store, disk):
     options = {"partition_by": "day", "split": {"train": 0.5, "test": 0.5}, "split_by": "id"}
     for output in (store, disk):
         convert(rows(0, 20, days=ODD_DAYS), output / "a b+é", **options)
-    assert data_files(store) == data_files(disk)
+    dots = "day=.%2E/" if str(store).startswith("abfs:") else "day=../"  # Azure would remove a final dot.
+    assert data_files(store) == {
+        path.replace("day=../", dots): data.replace(b"day=../", dots.encode())
+        for path, data in data_files(disk).items()
+    }
     assert sorted(ids(store / "a b+é/train") + ids(store / "a b+é/test")) == list(range(20))
     assert sorted(ids(store / "a b+é", where=pc.field("day") == ODD_DAYS[2])) == [2, 7, 12, 17]
     assert sorted(ids(store / "a b+é/*/day=c%20d%2B%2520")) == [1, 6, 11, 16]
