@@ -17,6 +17,7 @@ from readers.sources.base import Rebatcher, Rows
 from readers.sources.discovery import Discovered
 from readers.sources.factory import LoadOptions, open_records
 from readers.sources.records import RecordSource
+from readers.storage.layout import is_split_folder
 from readers.storage.locations import Location
 from seqcodecs import Error
 from seqcodecs.arrow import vectors
@@ -76,7 +77,7 @@ def compare_with_source(discovered: Discovered, against: list[str], options: Loa
 
     parquet_rows = sum(map(len, parquet.fragments))
     if parquet_rows != records.rows:
-        is_single_split = len(datasets) == 1 and datasets[0].spec.split
+        is_single_split = len(datasets) == 1 and is_split_folder(datasets[0].folder, datasets[0].spec)
         hint = f"; they are one split, so verify {output}, which has all" if is_single_split else ""
         raise Error(f"the records have {pluralize(records.rows, 'row')}, and the source has {parquet_rows:,}{hint}")
 

@@ -16,6 +16,7 @@ import requests
 from pyarrow import fs
 
 import readers
+from pipelines import compact, describe, drop, verify
 from readers.storage.locations import locate
 from readers.storage.stores import gcs
 from readers.storage.upload import publish_bytes
@@ -218,3 +219,24 @@ def test_an_object_with_the_content_encoding_gzip_is_read_as_it_is_stored(place)
     assert file.read() == stored
     assert file.read_range(5, 10)[0] == stored[5:15]
     assert ids(place) == list(range(50))
+
+
+def test_a_split_that_was_copied_to_a_bucket_of_its_name_is_a_dataset_of_its_own(place, tmp_path, capsys):
+    source = tmp_path / "source.parquet"
+    source.write_bytes(parquet_bytes(rows(0, 8)))
+    convert(source, place, split={"train": 1}, split_by="id", partition_by="day", shards=2)
+    endpoint = f"http://{HOST}:{place.server.port}"
+    requests.post(f"{endpoint}/storage/v1/b", json={"name": "train"}).raise_for_status()
+    for name, data in (place / "train").files().items():
+        query = {"uploadType": "media", "name": name}
+        requests.post(f"{endpoint}/upload/storage/v1/b/train/o", params=query, data=data).raise_for_status()
+    with Proxy(place.server.port) as proxy:
+        bucket = f"gs://anonymous@train?scheme=http&endpoint_override={HOST}:{proxy.port}"
+        assert describe.main([bucket, "--history"]) == 0
+        assert verify.main([bucket, "--against", str(source)]) == 0
+        assert compact.main([bucket]) == 0
+        assert drop.main([bucket, "day=a"]) == 0
+        assert set(readers.load(bucket).to_arrow()["day"].to_pylist()) == {"b"}
+        assert verify.main([bucket, "--against", str(source)]) == 1
+        assert "which has all" not in capsys.readouterr().err
+        assert all("/b/train" in request.target for request in proxy.requests)
