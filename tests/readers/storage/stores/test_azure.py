@@ -1,4 +1,4 @@
-"""What the client for Azure does by itself: names, folders, pages, blocks and encodings."""
+"""What the client for Azure does by itself: names, folders, blocks and encodings."""
 
 import gzip
 import os
@@ -133,26 +133,6 @@ def test_the_markers_of_pyarrow_are_removed_only_if_no_file_is_below_them(place)
         remove_if_empty(root, name)
     assert list(root.list()) == ["c", "c/file", "empty"]
     assert is_blob(place / "c/")
-
-
-def test_a_listing_has_all_its_pages(place, monkeypatch):
-    for number in range(7):
-        (place / f"day={number // 2}/{number}.parquet").write(parquet_bytes(rows(number, number + 1)))
-    list_items = azure.AzureClient._list_items
-
-    def list_small_pages(client, container, parameters):
-        return list_items(client, container, {"maxresults": "2"} | parameters)
-
-    monkeypatch.setattr(azure.AzureClient, "_list_items", list_small_pages)
-    with Proxy(place.server.port) as proxy:
-        assert ids(place.through(proxy)) == ids(place.through(proxy) / "day=*/*") == list(range(7))
-        assert any("marker=" in request.target for request in proxy.requests)
-        # A failure on a later page must not look like the end of the listing.
-        proxy.fault = lambda request: "cut" if "marker=" in request.target else None
-        with pytest.raises(Error, match="cannot read"):
-            readers.load(place.through(proxy), retry_seconds=0)
-        proxy.fault = lambda request: "miss" if "marker=" in request.target else None
-        assert not locate([place.through(proxy)])[0].list()
 
 
 def test_a_container_is_read_without_asking_for_another_one(place):

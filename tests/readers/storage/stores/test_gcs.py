@@ -1,4 +1,4 @@
-"""What the client for Google Cloud Storage does by itself: endpoints, credentials, pages and encodings."""
+"""What the client for Google Cloud Storage does by itself: endpoints, credentials and encodings."""
 
 import gzip
 import http.server
@@ -186,28 +186,6 @@ def test_a_public_bucket_is_read_with_tls(monkeypatch):
     with pytest.raises(Error, match="nothing is sent"):
         readers.load("gs://anonymous@bucket/path")
     assert urls == ["https://storage.googleapis.com/storage/v1/b/bucket/o/path"]
-
-
-def test_a_listing_has_all_its_pages(place, monkeypatch):
-    for number in range(7):
-        (place / f"day={number // 2}/{number}.parquet").write(parquet_bytes(rows(number, number + 1)))
-    request = gcs.AuthorizedSession.request
-
-    def request_small_pages(session, method, url, **options):
-        if url.endswith("/o"):
-            options["params"] = {"maxResults": 2} | options["params"]
-        return request(session, method, url, **options)
-
-    monkeypatch.setattr(gcs.AuthorizedSession, "request", request_small_pages)
-    with Proxy(place.server.port) as proxy:
-        assert ids(place.through(proxy)) == ids(place.through(proxy) / "day=*/*") == list(range(7))
-        assert any("pageToken=" in request.target for request in proxy.requests)
-        # A failure on a later page must not look like the end of the listing.
-        proxy.fault = lambda request: "cut" if "pageToken=" in request.target else None
-        with pytest.raises(Error, match="cannot read"):
-            readers.load(place.through(proxy), retry_seconds=0)
-        proxy.fault = lambda request: "miss" if "pageToken=" in request.target else None
-        assert not locate([place.through(proxy)])[0].list()
 
 
 def test_an_object_with_the_content_encoding_gzip_is_read_as_it_is_stored(place):

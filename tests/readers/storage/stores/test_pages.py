@@ -1,0 +1,44 @@
+"""The clients for GCS and Azure follow the pages of a listing themselves."""
+
+import pytest
+
+import readers
+from readers.storage.locations import locate
+from readers.storage.stores import azure, gcs
+from seqcodecs import Error
+from tests.helpers.converting import ids, rows
+from tests.services.dataflow import loopback_only
+from tests.services.stores.proxy import Proxy
+from tests.services.stores.samples import parquet_bytes
+from tests.services.stores.servers import new_place
+
+
+@pytest.fixture(autouse=True)
+def _small_pages(monkeypatch):
+    list_items, list_pages = azure.AzureClient._list_items, gcs.GcsClient._list_pages
+
+    def list_on_azure(client, container, parameters):
+        return list_items(client, container, {"maxresults": "2"} | parameters)
+
+    def list_on_gcs(client, path, **parameters):
+        return list_pages(client, path, **{"maxResults": 2} | parameters)
+
+    monkeypatch.setattr(azure.AzureClient, "_list_items", list_on_azure)
+    monkeypatch.setattr(gcs.GcsClient, "_list_pages", list_on_gcs)
+    monkeypatch.delenv("CLOUD_STORAGE_EMULATOR_ENDPOINT", raising=False)
+
+
+@pytest.mark.parametrize(("kind", "later_page"), [("gcs", "pageToken="), ("azure", "marker=")])
+def test_a_listing_has_all_its_pages(kind, later_page):
+    place = new_place(kind)
+    for number in range(7):
+        (place / f"day={number // 2}/{number}.parquet").write(parquet_bytes(rows(number, number + 1)))
+    with loopback_only(), Proxy(place.server.port) as proxy:
+        assert ids(place.through(proxy)) == ids(place.through(proxy) / "day=*/*") == list(range(7))
+        assert any(later_page in request.target for request in proxy.requests)
+        # A failure on a later page must not look like the end of the listing.
+        proxy.fault = lambda request: "cut" if later_page in request.target else None
+        with pytest.raises(Error, match="cannot read"):
+            readers.load(place.through(proxy), retry_seconds=0)
+        proxy.fault = lambda request: "miss" if later_page in request.target else None
+        assert not locate([place.through(proxy)])[0].list()
