@@ -58,7 +58,8 @@ def _analyze(args: argparse.Namespace, beam_options: list[str]) -> None:
     old = Preprocessor()
     if args.extend is not None:
         old = read_preprocessor(locate([args.extend], retry_seconds=load_options.retry_seconds)[0])
-    source = open_source(args.path, load_options)
+    opened = open_source(args.path, load_options)
+    opened.require_one_split()
     # A wrong output is noticed before the long pass.
     (output,) = locate([args.output], retry_seconds=load_options.retry_seconds)
     require_bucket(output)
@@ -67,7 +68,7 @@ def _analyze(args: argparse.Namespace, beam_options: list[str]) -> None:
     if _is_another_file(output):
         raise UsageError(f"--output would replace {output}, which is not a preprocessor; remove it, or name another")
     make_folder(output.parent, output)
-    preprocessor = fit(Chain(source), request, old, options, beam_options)
+    preprocessor = fit(Chain(opened.source), request, old, options, beam_options)
     publish_bytes(preprocessor.to_json().encode(), output, output.parent, durable=True)
     if not options.quiet:
         print(f"\nWrote {output}.")

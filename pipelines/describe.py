@@ -4,7 +4,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from readers.sources.discovery import as_locations
+from readers.discovery.discover import as_locations
 from readers.sources.factory import LoadOptions, open_source
 from seqcodecs.errors import UsageError
 
@@ -49,7 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _describe(paths: list[str], output_format: str, head: int, options: LoadOptions) -> None:
     if head < 0 or (head and output_format != "text"):
         raise UsageError("--head takes a number of rows, and goes only with --format text")
-    source = open_source(paths, options)
+    opened = open_source(paths, options)
+    source = opened.source
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # A spec must be UTF-8 in every locale.
     if output_format == "text":
@@ -69,7 +70,7 @@ def _describe(paths: list[str], output_format: str, head: int, options: LoadOpti
     if output_format == "python":
         print(parser_source(spec.as_stored(), compression_name(source)), end="")
     elif output_format == "json":
-        print(spec.to_json(), end="")
+        print(opened.pin(spec).to_json(), end="")
     else:
         print(tfmd_schema(spec.as_stored()), end="")
 

@@ -8,8 +8,9 @@ from functools import partial
 from tqdm import tqdm
 
 from readers.batching.chain import Chain
-from readers.sources.discovery import discover
+from readers.discovery.discover import as_locations, discover
 from readers.sources.factory import LoadOptions, open_records
+from readers.storage.layout import ALL_SPLITS
 from readers.threads import ThreadGroup, cpu_count
 from seqcodecs import Error
 
@@ -32,7 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _verify(paths: list[str], against: list[str] | None, options: LoadOptions) -> int:
     # With --against, the split is that of the source, as it was for convert.
-    discovered = discover(paths, retry_seconds=options.retry_seconds, split=None if against else options.split)
+    split = ALL_SPLITS if against or options.split is None else options.split
+    discovered = discover(as_locations(paths, retry_seconds=options.retry_seconds), split=split)
     if kind := discovered.table_format:
         raise Error(f"{discovered.files[0].location} is {kind}; verify takes records, and their {kind} after --against")
     shards = list(shards_to_check(discovered))

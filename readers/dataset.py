@@ -21,6 +21,7 @@ from readers.derived.single_rows import RowReader
 from readers.derived.windows import cut_windows
 from readers.padding import Pad
 from readers.ranks import find_rank
+from readers.sources.factory import Opened
 from readers.threads import lazy_property, require_same_process, without_keys
 from readers.udf.function import Function
 from seqcodecs import Preprocessor, Spec
@@ -48,6 +49,7 @@ class Dataset:
 
     _declared: Chain  # It may have the share of `shard()`, which is looked up each time that it is needed.
     _chosen_columns: Sequence[str] | None = None  # The argument `columns` of `load`.
+    _opened: Opened | None = None  # What `load` found.
 
     @property
     def _chain(self) -> Chain:
@@ -67,7 +69,8 @@ class Dataset:
     @property
     def spec(self) -> Spec:
         """The spec of everything that was loaded. A slice or `shard` does not change it."""
-        return self._declared.decoder.spec
+        spec = self._declared.decoder.spec
+        return self._opened.pin(spec) if self._opened else spec
 
     @property
     def skipped(self) -> int:
@@ -133,6 +136,10 @@ class Dataset:
             for row in table.to_pylist():
                 yield row
                 require_same_process(pid)
+
+    def _require_one_split(self) -> None:
+        if self._opened:
+            self._opened.require_one_split()
 
     def _then(self, operation: Operation) -> "Dataset":
         return replace(self, _declared=self._declared.then(operation))
@@ -275,7 +282,8 @@ class Dataset:
             preprocess: Gives int64 ids for the columns that have a vocabulary in this preprocessor, and float32 for
                 those that it standardizes. It is applied after any `map`, and before padding.
         """
-        transforms = match(preprocess, self.spec, self._chosen_columns)
+        self._require_one_split()
+        transforms = match(preprocess, self._declared.decoder.spec, self._chosen_columns)
         return Batches(self._declared, size, epochs, start, remainder, pad, bucket_by, floats, transforms)
 
 
@@ -293,6 +301,8 @@ def mix(datasets: Sequence[Dataset], *, weights: Sequence[float] | None = None, 
     if not isinstance(datasets, Sequence) or not datasets or not all(isinstance(data, Dataset) for data in datasets):
         raise UsageError("mix takes a list of datasets, as readers.load returns them")
     rows = None if rows is None else require_int("rows", rows, 1)
+    for data in datasets:
+        data._require_one_split()
     chosen = None
     if any(data._chosen_columns for data in datasets):
         chosen = [name for data in datasets for name in data._chosen_columns or data.schema.names]

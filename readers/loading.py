@@ -63,7 +63,7 @@ def load(
             outage, and 0 switches retries off.
         types: The Arrow type to which to cast a leaf or a folder key, by its name: `{"user": pa.int64()}`. A float may
             be rounded to a narrower float. Any other loss is an error that names its row.
-        split: The split to read, of a TFDS folder or of a folder of converted splits.
+        split: The split to read, of a folder that has several. "all" mixes them.
         version: The commit of a converted dataset to read, as `seqrecords describe --history` numbers them. Its shards
             must still be there, or kept.
     """
@@ -92,7 +92,8 @@ def load(
         split=split,
         version=None if version is None else require_int("version", version, 1),
     )
-    return Dataset(Chain(open_source(source, options, filesystem)), options.columns)
+    opened = open_source(source, options, filesystem)
+    return Dataset(Chain(opened.source), options.columns, opened)
 
 
 def _open_cache(folder: PathLike | None, max_bytes: int | None) -> Cache | None:

@@ -167,6 +167,8 @@ class lazy_property(Generic[T]):
             owner.__getstate__ = lambda instance: vars(instance).copy()
 
     def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:  # It was asked of the class.
+            return self  # type: ignore[return-value]
         return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 

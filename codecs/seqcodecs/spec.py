@@ -53,6 +53,9 @@ class Spec:
     inferred: str | None = None  # "sample" or "scan", if the spec was inferred and not written with the data.
     split_rule: str | None = None  # How --split chose the rows. An append must use the same rule.
     casts: tuple[Cast, ...] = ()  # Only for records that were opened with `types`. A dataset's own spec has none.
+    folder_columns: tuple[str, ...] = ()  # The columns that key=value folders give, because the records lack them.
+    # Digests of the source and of its content, if the spec was saved from files that have no spec of their own.
+    pin: tuple[str, ...] = field(default=(), compare=False)
 
     def __repr__(self) -> str:
         inferred = f", inferred from a {self.inferred}" if self.inferred else ""
@@ -103,7 +106,15 @@ class Spec:
 
     def as_stored(self) -> "Spec":
         """Returns the spec with the keys, lists and types that the records have."""
-        return self.without_casts().without_placements()
+        return self.without_folder_columns().without_casts().without_placements()
+
+    def without_folder_columns(self) -> "Spec":
+        if not self.folder_columns:
+            return self
+        names = [name for name in self.schema.names if name not in self.folder_columns]
+        if not names:
+            raise Error(f"records do not have {', '.join(self.schema.names)}, which comes from the names of folders")
+        return replace(self.view(names), folder_columns=())
 
     def without_placements(self) -> "Spec":
         """Returns the spec with the keys and the flat lists that the records have."""
@@ -127,6 +138,8 @@ class Spec:
             "foreign": self.layout.foreign,
             "sequence": self.layout.sequence,
             "partition_by": self.partition_by,
+            "folder_columns": [name for name in self.folder_columns if name in self.plan.by_name],
+            "pin": self.pin,
             "split": self.split,
             "split_rule": self.split_rule,
             "appends": self.appends,
@@ -185,6 +198,8 @@ def _parse_spec(document: dict[str, Any]) -> Spec:
         split=document.get("split"),
         appends=_parse_names(document, "appends"),
         inferred=document.get("inferred"),
+        folder_columns=_parse_names(document, "folder_columns"),
+        pin=_parse_names(document, "pin"),
         split_rule=document.get("split_rule"),
         casts=_parse_casts(document.get("stored_types", {}), schema),
     )

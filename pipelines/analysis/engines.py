@@ -8,9 +8,8 @@ from readers.batching.chain import Chain
 from readers.derived.mixing import Mix
 from readers.derived.selection import Selection
 from readers.derived.windows import Windows
-from readers.sources.ipc import IpcSource
-from readers.sources.parquet import ParquetSource
 from readers.sources.records import RecordSource
+from readers.sources.table_files import TableFilesSource
 from readers.storage.locations import Location
 from readers.threads import check_cancelled, cpu_count, parallel_map
 from seqcodecs.errors import needs_extra
@@ -66,6 +65,4 @@ def _files_of(chain: Chain) -> list[Location]:
     source = chain.source
     if isinstance(source, RecordSource):
         return [shard.location for shard in source.shards]
-    if isinstance(source, IpcSource):
-        return [file.location for file in source.files.files]
-    return [footer.file.location for footer in source.files.footers] if isinstance(source, ParquetSource) else []
+    return [file.location for file in source.files] if isinstance(source, TableFilesSource) else []

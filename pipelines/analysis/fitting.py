@@ -60,6 +60,7 @@ def fit_preprocessor(
     elif not isinstance(extend, Preprocessor | None):
         raise UsageError(f"extend is a Preprocessor or the path of its file, not {type(extend).__name__}")
     data = source if isinstance(source, Dataset) else load(source, columns=request.leaves)
+    data._require_one_split()
     return fit(data._chain, request, extend or Preprocessor(), options, beam_options)
 
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 import readers
 from readers.batching.chain import Chain
 from readers.batching.order import Slice
+from readers.discovery.discover import as_locations
 from readers.sources.base import Rows
 from readers.sources.decoders import RecordDecoder
-from readers.sources.discovery import as_locations
 from readers.sources.records import RecordSource
 from readers.storage.locations import PathLike
 from readers.tfrecord.shard_indexes import ShardIndexes
@@ -60,14 +60,9 @@ class ReadRecords(beam.PTransform):
             shown = ", ".join(map(str, as_locations(self._path)))
             raise Error(f"{shown} holds no TFRecords; read Parquet with beam.io.ReadFromParquetBatched")
         stage_package(begin.pipeline.runner, begin.pipeline.options, [shard.location for shard in source.shards])
-        # The specs are sent without their lists of shards, so that nothing sent to a worker grows with the dataset.
+        # The specs are sent only once, and without their lists of shards.
         stored, wanted = (replace(spec, shards=(), appends=()) for spec in (source.decoder.stored, source.decoder.spec))
-        ranges = [
-            block_range
-            for shards, _, view in source.group_by_stored_types()
-            for shard in shards
-            for block_range in _divide_shard(shard, view.casts)
-        ]
+        ranges = [piece for own in source.shard_decoders() for piece in _divide_shard(own.shards[0], own.spec.casts)]
         decode = beam.FlatMap(_read_range, stored, wanted, source.damage.skip, source.decoder.strict)
         return begin | "Pieces" >> Distribute(ranges) | "Decode" >> decode.with_output_types(pa.Table)
 
@@ -92,7 +87,9 @@ def _read_range(pickled: bytes, stored: Spec, wanted: Spec, skip_damaged: bool, 
     block_range = pickle.loads(pickled)
     shard = block_range.shard
     stored, wanted = (replace(spec, casts=block_range.casts) for spec in (stored, wanted))
-    source = RecordSource(ShardIndexes([shard], DamagePolicy(skip_damaged)), RecordDecoder(stored, wanted, strict))
+    source = RecordSource(
+        ShardIndexes([shard], DamagePolicy(skip_damaged)), RecordDecoder(stored, wanted, strict, [shard])
+    )
     tables = _read_blocks(source, block_range) if shard.index else _read_whole_file(source, shard)
     for table in tables:
         increment_counters(rows_read=len(table))

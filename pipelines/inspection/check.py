@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from readers.sources.discovery import Discovered, StoredDataset
+from readers.discovery.datasets import StoredDataset
+from readers.discovery.discover import Discovered
 from readers.sources.factory import LoadOptions, open_records
 from readers.storage import layout
 from readers.storage.listing import list_files
@@ -50,7 +51,7 @@ def shards_to_check(discovered: Discovered) -> Iterator[tuple[ShardFile, Decoder
     for dataset in discovered.datasets:
         decoder = Decoder(dataset.spec, dataset.spec)
         for shard in dataset.shards:
-            yield ShardFile.in_dataset(dataset.folder, shard), decoder
+            yield dataset.file_of(shard), decoder
 
 
 def check_shard(shard: ShardFile, decoder: Decoder | None) -> Findings:
@@ -100,8 +101,8 @@ def check_folder(dataset: StoredDataset) -> Findings:
     if dataset.shards != dataset.spec.shards:  # The user asked for only some of the shards.
         return findings
     listed = {(folder / shard.path).resolved() for shard in dataset.shards}
-    for file in list_files([folder]).files:
-        if file.location.resolved() not in listed:
+    for file in list_files([folder]):
+        if not file.hidden and file.location.resolved() not in listed:
             findings.problems.append(Problem("stray", f"{file.location} is not among the shards that the spec lists"))
     if not (folder / layout.SPEC).exists():
         findings.notes.append(

@@ -3,7 +3,6 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -12,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from readers.batching.chain import Chain
+from readers.discovery.discover import Discovered
 from readers.parquet.footers import leaf_names
 from readers.sources.base import Rebatcher, Rows
-from readers.sources.discovery import Discovered
 from readers.sources.factory import LoadOptions, open_records
 from readers.sources.records import RecordSource
 from readers.storage.layout import is_split_folder
@@ -100,10 +99,8 @@ def compare_with_source(discovered: Discovered, against: list[str], options: Loa
     if doubles_rounded:
         caveats += ", with doubles rounded to float32"
     print(f"Every value in {pluralize(len(records.decoder.schema), 'column')} equals the source's{caveats}.")
-    with suppress(Error):  # The Parquet files may disagree about the columns that were not converted.
-        omitted = list(_omitted_names(open_input(against, output, source_options).schema, records.decoder.spec.plan))
-        if omitted:
-            print(f"Only the source has: {', '.join(map(printable, omitted))}.")
+    if omitted := list(_omitted_names(schemas.without_index(parquet.full_schema), records.decoder.spec.plan)):
+        print(f"Only the source has: {', '.join(map(printable, omitted))}.")
 
 
 def _open_records(discovered: Discovered, options: LoadOptions) -> RecordSource:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -11,14 +11,13 @@ import pyarrow as pa
 from readers.batching.chain import Chain
 from readers.batching.order import Slice
 from readers.sources.base import Rows, Source
+from readers.sources.decoders import RecordDecoder
 from readers.sources.records import RecordSource
-from readers.storage.locations import Location
 from readers.tfrecord.infer import sample
 from readers.tfrecord.shards import DamagePolicy, ShardRecords
 from seqcodecs.columns import Columns, offsets_of
 from seqcodecs.plan import Type
 from seqcodecs.profile import Profile
-from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.encoder import Encoder
 from seqcodecs.wire.infer import Survey
 from seqcodecs.wire.records import FRAME_BYTES, HEADER_BYTES, Records, address_of
@@ -78,19 +77,17 @@ def _collect_record_stats(source: RecordSource, scan: bool) -> Stats:
         if source.decoder.stored_by_shard:  # A key that is cast may have another kind in each shard.
             stats.survey.forget_kinds(stats.survey.keys)
         with shard_records.locate_errors():
-            stats.observe(decoder.columns(shard_records.records), shard_records.records)
+            rows = Rows(shard_records.records, shard_records.numbers)
+            stats.observe(decoder.columns(rows, decoder.spec), shard_records.records)
     # Files of other tools have no row count. If they are uncompressed, their size shows whether all rows were read.
     read_all_bytes = stats.record_bytes == sum(shard.size for shard in source.shards)
     stats.complete = scan or read_all_bytes or stats.rows == source.decoder.spec.rows
     return stats
 
 
-def _sample_records(source: RecordSource, scan: bool) -> Iterator[tuple[Decoder, ShardRecords]]:
+def _sample_records(source: RecordSource, scan: bool) -> Iterator[tuple[RecordDecoder, ShardRecords]]:
     """Yields the records of `sample`, each time with their decoder."""
-    decoders: dict[Location, Decoder] = {}
-    for shards, stored, view in source.group_by_stored_types():
-        decoder = Decoder(stored, view, strict=source.decoder.strict, check_profile=False)
-        decoders |= dict.fromkeys((shard.location for shard in shards), decoder)
+    decoders = {own.shards[0].location: replace(own, check_profile=False) for own in source.shard_decoders()}
     for shard_records in sample(source.shards, DamagePolicy(), scan=scan):
         yield decoders[shard_records.shard.location], shard_records
 
@@ -143,5 +140,5 @@ def _read_tables(source: Source, max_rows: int) -> Iterator[pa.Table]:
         return
     for decoder, shard_records in _sample_records(source, scan=True):
         with shard_records.locate_errors():
-            table = decoder.table(shard_records.records[:max_rows])
+            table = decoder.table(Rows(shard_records.records, shard_records.numbers)[:max_rows])
         yield table

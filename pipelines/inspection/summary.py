@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from readers.sources.base import Source
-from readers.sources.ipc import IpcSource
-from readers.sources.parquet import ParquetSource
 from readers.sources.records import RecordSource
+from readers.sources.table_files import TableFilesSource
 from readers.tfrecord.decompress import Compression
 from readers.tfrecord.shards import detect_compression
 from seqcodecs import Spec
@@ -49,13 +48,10 @@ def _format_headline(name: str, source: Source, spec: Spec, stats: Stats) -> str
             kind += " of TFDS"
         elif spec.layout.foreign:
             kind += " of another tool"
-    elif isinstance(source, IpcSource):
-        file_sizes = [file.stamp.size for file in source.files.files]
-        kind = "Arrow IPC"
     else:
-        assert isinstance(source, ParquetSource)
-        file_sizes = [footer.file.stamp.size for footer in source.files.footers]
-        kind = "Parquet"
+        assert isinstance(source, TableFilesSource)
+        file_sizes = [file.stamp.size for file in source.files]
+        kind = source.format_name
     facts = [kind]
     rows = stats.rows if stats.complete else spec.rows
     if rows is not None:

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from readers.batching.chain import Chain
+from readers.discovery.discover import as_locations, discover
 from readers.sources.base import Rows
-from readers.sources.discovery import discover
 from readers.sources.factory import LoadOptions, open_records
 from readers.sources.records import RecordSource
 from readers.storage import layout
@@ -38,7 +38,7 @@ def to_parquet(paths: list[str], output: Location, options: LoadOptions, quiet: 
     # Some clones of S3 still list a subfolder for a while after its last file is gone.
     if output_existed and (output.info().is_file or output.list(recursive=False)):
         raise Error(f"the output {output} exists and is not an empty folder; remove it, or choose another")
-    discovered = discover(paths, retry_seconds=options.retry_seconds, split=options.split)
+    discovered = discover(as_locations(paths, retry_seconds=options.retry_seconds), split=options.split)
     if discovered.table_format:
         raise Error(f"{discovered.files[0].location} is {discovered.table_format} already; restore takes records")
     source = open_records(discovered, options)

@@ -10,7 +10,7 @@ from posixpath import basename
 
 import pyarrow as pa
 
-from readers.sources.discovery import split_needs_folder
+from readers.discovery.splits import split_needs_folder
 from readers.storage import committed, layout, log
 from readers.storage.delete import is_behind_link
 from readers.storage.locations import Location, MissingFileError, locate

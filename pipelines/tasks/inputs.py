@@ -1,29 +1,23 @@
 """Opens the input of a conversion, and divides it into fragments."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate, islice
 from typing import Any, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
 
-from readers.ipc import huggingface
-from readers.ipc.index import IpcFiles, index_files
-from readers.parquet.footers import read_footers
-from readers.parquet.row_groups import list_row_groups
-from readers.sources.discovery import IPC, as_locations, detect_table_format, split_needs_folder
-from readers.sources.factory import LoadOptions, open_source
-from readers.sources.records import RecordSource
-from readers.storage import committed, layout, partitions
-from readers.storage.listing import File
+from readers.discovery.discover import Discovered, as_locations
+from readers.discovery.splits import split_needs_folder
+from readers.sources.factory import LoadOptions, open_discovered, open_records
+from readers.sources.table_files import TableFilesSource
+from readers.storage import committed
 from readers.storage.locations import Location
-from readers.tfds.folder import find_infos
 from readers.udf.frames import as_table, is_frame
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
-from seqcodecs.errors import RowError
+from seqcodecs.errors import RowError, UsageError
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.schema import arrow_types, leaf_types, schemas
 from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
@@ -31,7 +25,7 @@ from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
 from ..job.options import Options
 from ..modes.fingerprints import InputFile, source_path
 from ..modes.rules import APPENDING_MODES
-from .overlap import is_in_folder, is_in_place, list_input, require_no_input_in_output
+from .overlap import discover_input
 from .records import list_record_ranges
 
 _MAX_SAMPLED_FRAGMENTS = 16
@@ -104,8 +98,12 @@ class Input:
     sizes: list[int]  # The approximate size of each fragment, in bytes.
     files: list[InputFile] | None  # The fingerprints cover their paths and their state. It is None for a Table.
     sources: list[str]  # What the history calls the input.
-    all_columns: Sequence[str]  # It includes those that are not selected.
+    full_schema: pa.Schema  # It includes the columns that are not selected.
     stored_spec: Spec | None = None  # The spec of the input, if it is a converted dataset.
+
+    @property
+    def all_columns(self) -> list[str]:
+        return list(self.full_schema.names)
 
     @property
     def shard_names(self) -> list[str]:
@@ -132,67 +130,41 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
             raise split_needs_folder("a table in memory")
         return _open_table(as_table(source, options.columns), options)
     locations = as_locations(source, retry_seconds=options.retry_seconds)
-    sources = list(dict.fromkeys(map(source_path, locations)))
-    if is_in_place(locations, output, options):
-        return _open_records(source, options, sources, exclude=None)
-    listing = list_input(locations, output)
-    files, has_splits = huggingface.select_data_files(listing.files, options.input_split)
-    has_datasets = any(marker.name == layout.SPEC for marker in listing.markers)
-    if not files and not has_datasets:
-        raise Error(f"there are no input files in {', '.join(map(str, locations))}")
-    table_format = None if find_infos(files) else detect_table_format(files)
-    if table_format is None and (has_datasets or any(file.size for file in files)):
-        require_no_input_in_output(locations, listing, output)
-        return _open_records(source, options, sources, exclude=partial(is_in_folder, output))
-    if options.input_split is not None and not has_splits:
-        raise split_needs_folder(str(files[0].location))
-    keyed_files, key_schema = _add_partition_keys(files, output, options)
-    if table_format == IPC:
-        return ipc_input(index_files(keyed_files, key_schema, options.columns, options.types), sources)
-    parquet = read_footers(keyed_files, key_schema, options.columns, options.types)
-    row_groups = list(list_row_groups(parquet))
-    fragments = [fragment for fragment, _ in row_groups]
-    # Only the selected columns count. Adding 1 keeps every size above 0.
-    sizes = [int(size * parquet.column_fraction) + 1 for _, size in row_groups]
-    all_columns = (parquet.all_columns or parquet.schema).names
-    return Input(parquet.schema, fragments, sizes, [footer.file for footer in parquet.footers], sources, all_columns)
-
-
-def ipc_input(files: IpcFiles, sources: list[str]) -> Input:
-    fraction = len(files.schema) / max(len(files.all_columns), 1)
-    sizes = [int(len(block.batches) * fraction) + 1 for block in files.blocks]
-    return Input(files.schema, files.blocks, sizes, list(files.files), sources, files.all_columns.names)
-
-
-def _open_records(
-    paths: Any, options: Options, sources: list[str], exclude: Callable[[Location], bool] | None
-) -> Input:
+    discovered = discover_input(locations, output, options)
+    if discovered.mixed_splits and not options.split:
+        raise UsageError(discovered.mixed_splits)
+    if not discovered.datasets and not discovered.tfds and not any(file.size for file in discovered.files):
+        raise Error(f"there are no data files in {', '.join(map(str, locations))}, only empty ones")
+    # A key=value folder above all the sources normally gives no column. It does if the output needs that column.
+    stored_types = _stored_types(discovered, output, options)
+    discovered = discovered.with_outer_keys({*stored_types, *(options.partition_by or ())})
     load_options = LoadOptions(
         columns=None if options.columns is None else list(options.columns),
         scan=True,  # A key or a null that a sample lacks would stop the conversion.
-        retry_seconds=options.retry_seconds,
         types=options.types,
-        split=options.input_split,
-        exclude=exclude,
+        key_types={name: arrow_types.plain(type_) for name, type_ in stored_types.items() if type_ != pa.null()},
     )
+    sources = list(dict.fromkeys(map(source_path, locations)))
+    opened = open_discovered(discovered, load_options)
+    if isinstance(opened, TableFilesSource):
+        return table_files_input(opened, sources)
 
-    def open_with(**changes: Any) -> RecordSource:
-        source = open_source(paths, replace(load_options, **changes))
-        if not isinstance(source, RecordSource):
-            raise Error(f"the files in {', '.join(sources)} changed while they were listed")
-        return source
-
-    source = open_with()
-    all_columns = source.decoder.stored.schema.names
-    if source.decoder.spec.layout.foreign and not options.transform:
+    decoder = opened.decoder
+    if decoder.spec.layout.foreign and not options.transform:
         # A key with one value in each record is inferred as a scalar. It must be read as a list to get a shape.
-        scalars = [field.name for field in source.decoder.schema if not field.type.num_fields]
+        scalars = [key.name for key in decoder.schema if not key.type.num_fields and key not in decoder.folder_keys]
         if shapes := {name: (None,) for name in scalars if options.shape.get(name)}:
-            source = open_with(spec=source.decoder.stored, shapes=shapes)
-    files, ranges = list_record_ranges(source)
-    stored_spec = None if source.decoder.spec.layout.foreign else replace(source.decoder.spec, rows=0, shards=())
+            opened = open_records(discovered, replace(load_options, spec=decoder.stored, shapes=shapes))
+    files, ranges = list_record_ranges(opened)
+    stored_spec = None if decoder.spec.layout.foreign else replace(decoder.spec, rows=0, shards=(), folder_columns=())
     fragments, sizes = [fragment for fragment, _ in ranges], [size for _, size in ranges]
-    return Input(source.decoder.schema, fragments, sizes, list(files), sources, all_columns, stored_spec)
+    return Input(opened.decoder.schema, fragments, sizes, list(files), sources, decoder.stored.schema, stored_spec)
+
+
+def table_files_input(source: TableFilesSource, sources: list[str]) -> Input:
+    sizes = (source.stored_bytes.astype(np.int64) + 1).tolist()  # Adding 1 keeps every size above 0.
+    schema = source.opened.schema
+    return Input(schema, source.blocks, sizes, list(source.files), sources, source.opened.all_columns or schema)
 
 
 def read_fragments(fragments: Sequence[Fragment], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
@@ -221,28 +193,13 @@ def _open_table(table: pa.Table | pa.RecordBatch, options: Options) -> Input:
     fragments = [TableFragment(batch, first_row) for batch, first_row in zip(batches, first_rows, strict=False)]
     schema = select_schema(table.schema, options)
     sizes = [estimate_record_bytes(batch) for batch in batches]
-    return Input(schema, fragments, sizes, files=None, sources=["a table in memory"], all_columns=table.schema.names)
+    return Input(schema, fragments, sizes, files=None, sources=["a table in memory"], full_schema=table.schema)
 
 
-def _add_partition_keys(files: list[File], output: Location, options: Options) -> tuple[list[File], pa.Schema]:
-    """Returns the files with the values of their key=value folders, and the schema of those keys.
-
-    A key=value folder above all the sources normally gives no column. It does if the output needs that column.
-    """
-    stored = None
-    if options.mode in APPENDING_MODES and any("=" in file.location.path for file in files):
-        stored = committed.read_spec(output / options.splits[0])
-    stored_types = {field.name: field.type for field in stored.schema if not field.type.num_fields} if stored else {}
-    needed_keys = {*stored_types, *(options.partition_by or ())}
-
-    def add_needed_keys(file: File) -> File:
-        from_full_path = {key: text for key, text in partitions.parse(file.location.path) if key in needed_keys}
-        return replace(file, partition=tuple((from_full_path | dict(file.partition)).items()))
-
-    if needed_keys:
-        files = [add_needed_keys(file) for file in files]
-    inferred = partitions.infer([file.partition for file in files])
-    # A key has the type that the user chose, or that of its stored column. Otherwise the folder names decide.
-    known_types = {name: arrow_types.plain(type_) for name, type_ in stored_types.items() if type_ != pa.null()}
-    known_types |= options.types
-    return files, pa.schema({key.name: known_types.get(key.name, key.type) for key in inferred})
+def _stored_types(discovered: Discovered, output: Location, options: Options) -> dict[str, pa.DataType]:
+    """Returns the scalar columns of the dataset that is added to, if a key=value folder could give one of them."""
+    places = [*(file.location for file in discovered.files), *(dataset.folder for dataset in discovered.datasets)]
+    if options.mode not in APPENDING_MODES or not any("=" in place.path for place in places):
+        return {}
+    stored = committed.read_spec(output / options.splits[0])
+    return {field.name: field.type for field in stored.schema if not field.type.num_fields} if stored else {}

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from readers.sources.discovery import as_locations
+from readers.discovery.discover import Discovered, as_locations, discover
 from readers.storage import layout
-from readers.storage.listing import Listing, list_files
+from readers.storage.listing import File
 from readers.storage.locations import Location
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
@@ -25,7 +25,7 @@ def is_in_folder(folder: Location, location: Location) -> bool:
     return (location.resolved() / "_").relative_to(folder.resolved()) is not None
 
 
-def is_in_place(sources: list[Location], output: Location, options: Options) -> bool:
+def _is_in_place(sources: list[Location], output: Location, options: Options) -> bool:
     """Returns whether the input is exactly the dataset that the output has. Only an overwrite may do that."""
     if any(source.resolved() != output.resolved() for source in sources):
         return False
@@ -34,12 +34,12 @@ def is_in_place(sources: list[Location], output: Location, options: Options) -> 
         return False
     if options.mode != "overwrite":
         raise Error(f"the output {output} is also the input; choose another folder, or --mode overwrite to replace it")
-    if options.input_split is not None:
+    if options.input_split not in (None, layout.ALL_SPLITS) or options.input_split in splits:
         raise Error(f"the output {output} holds the input, and its other splits would be lost; choose another folder")
-    if splits != [""] and not options.split:
+    if splits != [""] and not options.split and options.input_split is None:
         raise Error(
             f"the output {output} is also the input, and its splits {', '.join(splits)} would be merged; give --split"
-            " and --split-by, or choose another folder"
+            " and --split-by, or --input-split all"
         )
     return True
 
@@ -62,37 +62,37 @@ def outdated_by_compaction(source: Any, output: Location, options: Options) -> I
         raise
 
 
-def list_input(sources: list[Location], output: Location) -> Listing:
-    """Lists the files of the sources. The output may be inside a source, but no input may be inside the output."""
+def discover_input(sources: list[Location], output: Location, options: Options) -> Discovered:
+    """Finds the files of the sources. The output may be inside a source, but no input may be inside the output."""
+    if _is_in_place(sources, output, options):
+        return discover(sources, split=layout.ALL_SPLITS)
     _require_outside(output, sources)
-    listing = list_files(sources)
-    files = [file for file in listing.files if file.size or file.named]
-    files = [file for file in files if not (_is_shard(file.location) and is_in_folder(output, file.location))]
-    _require_outside(output, (file.location for file in files))
-    return Listing(files, [marker for marker in listing.markers if not is_in_folder(output, marker)])
+    own_shards: list[File] = []
 
+    def is_own(entry: File) -> bool:
+        is_shard = _is_shard(entry.location)
+        own = (is_shard or entry.hidden) and is_in_folder(output, entry.location)
+        if own and is_shard:
+            own_shards.append(entry)
+        return own
 
-def require_no_input_in_output(sources: list[Location], listing: Listing, output: Location) -> None:
-    """Refuses an output that may belong to the input, because it is among the converted datasets of a source.
-
-    `listing` is the result of `list_input`.
-    """
-    datasets = [marker.parent for marker in listing.markers if marker.name == layout.SPEC]
-    shards = [file.location for file in listing.files if _is_shard(file.location)]
-    if not datasets and not shards:
-        return
-    for dataset in datasets:
-        inside = output.resolved().relative_to(dataset.resolved())
+    discovered = discover(sources, split=options.input_split, exclude=is_own)
+    _require_outside(output, (file.location for file in discovered.files))
+    folders = [dataset.folder for dataset in discovered.datasets]
+    for folder in folders:
+        inside = output.resolved().relative_to(folder.resolved())
         if inside and "=" in inside.partition("/")[0]:
-            raise Error(f"the output {output} is a partition's folder in the input {dataset}; choose another folder")
-    # A dataset's folder gives only the shards that its spec lists.
-    folders = [source for source in sources if source not in datasets]
-    found = list_files(folders).files if folders and read_snapshot(output).specs else []
-    if any(_is_shard(file.location) and is_in_folder(output, file.location) for file in found):
+            raise Error(f"the output {output} is a partition's folder in the input {folder}; choose another folder")
+    # A dataset's folder gives only the shards that its spec lists. Any other folder would give the output's too.
+    is_beside = own_shards and not any(is_in_folder(source, output) for source in sources if source in folders)
+    if any(is_in_folder(output, folder) for folder in folders) or (
+        folders and is_beside and read_snapshot(output).specs
+    ):
         raise Error(
             f"the output {output} is one of the datasets in the input; choose another folder, or name the input's"
             " datasets one by one"
         )
+    return discovered
 
 
 def _is_shard(location: Location) -> bool:

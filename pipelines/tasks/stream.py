@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from readers.dataset import Dataset
-from readers.sources.discovery import split_needs_folder
+from readers.discovery.splits import split_needs_folder
 from readers.udf.frames import as_table, is_frame, is_instance
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch

@@ -10,7 +10,10 @@ from itertools import chain
 
 import pyarrow as pa
 
-from readers.ipc.index import index_files
+from readers.discovery.discover import Discovered
+from readers.discovery.formats import IPC
+from readers.sources.factory import LoadOptions, open_discovered
+from readers.sources.table_files import TableFilesSource
 from readers.storage.listing import File
 from readers.storage.locations import locate
 from readers.storage.upload import temporary_spool
@@ -19,7 +22,7 @@ from seqcodecs.wire.batches import regroup
 from seqcodecs.wire.encoder import Encoded
 
 from ..job.job import Job, Receipt, sum_receipts
-from .inputs import Input, ipc_input
+from .inputs import Input, table_files_input
 from .run import RowEncoder
 from .shard_set import Destination, ShardSet
 from .stream import NAME, Stream
@@ -103,4 +106,6 @@ def spool_stream(job: Job, stream: Stream) -> Iterator[Input]:
                 with location.translate_errors("write"):
                     writer.write(pa.concat_batches([batch]))  # pyarrow 19 writes wrong offsets for some slices.
         file = File(replace(location, display_path=NAME), location.stamp().size)
-        yield replace(ipc_input(index_files([file], pa.schema([]), None, {}), []), schema=stream.schema, files=None)
+        source = open_discovered(Discovered(files=[file], table_format=IPC), LoadOptions())
+        assert isinstance(source, TableFilesSource)
+        yield replace(table_files_input(source, []), schema=stream.schema, files=None)

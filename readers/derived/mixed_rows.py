@@ -113,7 +113,8 @@ class MixDecoder(ArrowDecoder):
         for chain in self.chains:
             spec = chain.decoder.spec
             gives_records = isinstance(chain.decoder.empty_rows().data, Records)
-            if not gives_records or spec.layout.foreign or spec.casts or set(spec.plan.by_name) != names:
+            is_plain = not (spec.layout.foreign or spec.casts or spec.folder_columns)
+            if not gives_records or not is_plain or set(spec.plan.by_name) != names:
                 return None
         # The records may also have columns that were not loaded.
         return RecordDecoder(self.spec, self.spec, strict=False) if self._has_one_layout else None

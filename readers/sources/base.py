@@ -1,7 +1,6 @@
 """Defines the interface of a source, and the undecoded rows that a source returns."""
 
 import hashlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -102,16 +101,6 @@ class Rebatcher:
                 self._leftover = None
             count -= len(chunks[-1])
         return chunks
-
-
-def warn_if_not_pinned(given: Spec, rows: int) -> None:
-    """Warns if a spec that was saved from files without a spec of their own has another number of rows."""
-    if given.inferred and given.rows not in (None, rows):
-        warnings.warn(
-            f"the given spec has {given.rows:,} rows, and the files have {rows:,}; only converted records are pinned by"
-            " a spec, so here it gives only the types and shapes",
-            stacklevel=2,
-        )
 
 
 def identity_with_types(identity: str, types: LeafTypes) -> str:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from readers.sources.base import RowDecoder, Rows
 from readers.tfrecord.blocks import placeholder_records
+from readers.tfrecord.folder_columns import FolderColumnsDecoder
 from readers.tfrecord.infer import SAMPLE_REMEDY, sample
 from readers.tfrecord.shards import DamagePolicy, ShardFile
 from readers.threads import lazy_property, without_keys
@@ -24,6 +25,8 @@ from seqcodecs.schema import schemas
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.mixed_types import MixedTypesDecoder
 from seqcodecs.wire.records import Records
+
+AnyDecoder = Decoder | MixedTypesDecoder | FolderColumnsDecoder
 
 _MEASURED_ROWS = 4
 _MAX_CACHED_DECODERS = 4
@@ -82,8 +85,9 @@ class RecordDecoder:
     stored: Spec  # Everything that the records contain.
     spec: Spec  # The columns to decode.
     strict: bool = True  # If False, the records may also contain keys that `stored` lacks.
-    shards: Sequence[ShardFile] = ()  # Where to find some records to measure.
+    shards: Sequence[ShardFile] = ()  # Where the records are from.
     stored_by_shard: Sequence[Spec] = ()  # The spec of each shard, if a leaf that is cast has several stored types.
+    check_profile: bool = True
 
     def __getstate__(self) -> dict[str, Any]:
         return without_keys(vars(self), "_by_view")
@@ -91,6 +95,15 @@ class RecordDecoder:
     @property
     def schema(self) -> pa.Schema:
         return self.spec.schema
+
+    @lazy_property
+    def folder_keys(self) -> list[pa.Field]:
+        return [column for column in self.schema if column.name in self.spec.folder_columns]
+
+    @property
+    def needs_tags(self) -> bool:
+        """Whether each record must be tagged with the position of its shard."""
+        return bool(self.stored_by_shard) or (bool(self.folder_keys) and len(self.shards) > 1)
 
     @lazy_property
     def expanded_row_bytes(self) -> float:
@@ -104,21 +117,26 @@ class RecordDecoder:
         return 0
 
     @lazy_property
-    def _by_view(self) -> dict[int, Decoder | MixedTypesDecoder]:
-        """The newest decoders, by the id of their view. A decoder keeps its view alive, so that id is not reused."""
+    def _by_view(self) -> dict[int, tuple[Spec, AnyDecoder]]:
+        """The newest decoders, by the id of their view. The view is kept alive, so that its id is not reused."""
         return {}
 
-    def _for_view(self, view: Spec) -> Decoder | MixedTypesDecoder:
-        decoder = self._by_view.get(id(view))
-        if decoder is None:
-            if self.stored_by_shard:
-                decoder = MixedTypesDecoder(self.stored_by_shard, view, strict=self.strict)
-            else:
-                decoder = Decoder(self.stored, view, strict=self.strict)
-            self._by_view[id(view)] = decoder
+    def _for_view(self, view: Spec) -> AnyDecoder:
+        entry = self._by_view.get(id(view))
+        if entry is None:
+            entry = self._by_view[id(view)] = view, self._make_decoder(view)
             for old in list(self._by_view)[:-_MAX_CACHED_DECODERS]:
                 self._by_view.pop(old, None)  # Another thread may have been faster.
-        return decoder
+        return entry[1]
+
+    def _make_decoder(self, view: Spec) -> AnyDecoder:
+        names = set(view.schema.names)
+        if not names.isdisjoint(view.folder_columns):
+            inner = None if names.issubset(view.folder_columns) else self._make_decoder(view.without_folder_columns())
+            return FolderColumnsDecoder(inner, view, self.shards)
+        if self.stored_by_shard:
+            return MixedTypesDecoder(self.stored_by_shard, view, strict=self.strict)
+        return Decoder(self.stored, view, strict=self.strict, check_profile=self.check_profile)
 
     def empty_rows(self) -> Rows:
         return Rows(placeholder_records(0), np.zeros(0, np.int64))

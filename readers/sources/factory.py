@@ -1,31 +1,33 @@
-"""Opens a Table, or the files that `discovery` found, as a Source."""
+"""Opens a Table, or what `discover` found, as a Source."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from posixpath import basename
 from typing import Any
 
 import pyarrow as pa
 
-from readers.ipc.index import IpcFiles, index_files
+from readers.discovery.datasets import StoredDataset
+from readers.discovery.discover import Discovered, as_locations, discover
+from readers.discovery.formats import IPC
+from readers.discovery.splits import split_needs_folder
+from readers.ipc.index import index_files
 from readers.parquet.footers import read_footers
-from readers.sources.base import Source, warn_if_not_pinned
+from readers.sources.base import Source
 from readers.sources.decoders import RecordDecoder
-from readers.sources.discovery import IPC, Discovered, StoredDataset, discover, split_needs_folder
 from readers.sources.ipc import IpcSource
 from readers.sources.parquet import ParquetSource
-from readers.sources.pinning import find_pinned_shards
+from readers.sources.pinning import digest_request, find_pinned_shards, pin_files, require_pinned_files
 from readers.sources.records import RecordSource
 from readers.sources.table import TableSource
+from readers.sources.table_files import TableFilesSource
 from readers.storage import layout, partitions
 from readers.storage.cache import Cache
-from readers.storage.listing import File
-from readers.storage.locations import Location
 from readers.storage.stores import retry
 from readers.tfds.folder import TfdsSplit
 from readers.tfds.spec import read_spec
 from readers.tfrecord.infer import SAMPLE_REMEDY, infer_spec
-from readers.tfrecord.kinds import specs_by_file
+from readers.tfrecord.kinds import first_types, specs_by_file
 from readers.tfrecord.shard_indexes import ShardIndexes
 from readers.tfrecord.shards import DamagePolicy, ShardFile
 from readers.udf.frames import as_table, is_frame
@@ -35,7 +37,7 @@ from seqcodecs.merge import merge_specs
 from seqcodecs.placements.declaring import fold_plan
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile, declare
-from seqcodecs.schema import leaf_types, schemas
+from seqcodecs.schema import arrow_types, leaf_types, schemas
 from seqcodecs.schema.folding import fold_schema
 
 
@@ -55,12 +57,15 @@ class LoadOptions:
     types: leaf_types.LeafTypes = field(default_factory=dict)
     split: str | None = None
     version: int | None = None
-    exclude: Callable[[Location], bool] | None = None  # Tells which files to leave out, such as a conversion's output.
+    key_types: leaf_types.LeafTypes = field(default_factory=dict)  # For the folder keys that `types` does not name.
 
     @property
     def cast_types(self) -> leaf_types.LeafTypes:
         """`types`, and those with which the given spec was opened."""
         return {cast.name: cast.chosen for cast in self.spec.casts} | dict(self.types) if self.spec else self.types
+
+    def folder_keys(self, values: Sequence[partitions.PartitionValues]) -> pa.Schema:
+        return partitions.infer(values, {**self.key_types, **self.cast_types})
 
     def folded_plan(self, schema: pa.Schema) -> Plan:
         """Returns the plan of Arrow data, with the lists that `shapes` adds."""
@@ -88,25 +93,47 @@ class LoadOptions:
         return profile
 
 
-def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> Source:
+@dataclass(frozen=True)
+class Opened:
+    """A source, with what the user asked for."""
+
+    source: Source
+    request: str = ""  # The result of `digest_request`, if the source is files that have no spec of their own.
+    mixed_splits: str | None = None  # As in `Discovered`.
+
+    def pin(self, spec: Spec) -> Spec:
+        """Returns a spec of the source as users get it, to save it."""
+        return pin_files(spec, self.source, self.request)
+
+    def require_one_split(self) -> None:
+        """Keeps the rows that were held out from training."""
+        if self.mixed_splits:
+            raise UsageError(self.mixed_splits)
+
+
+def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> Opened:
     """Opens anything that `load` accepts."""
     if is_frame(source):
         _refuse_cache(options, "a table in memory needs none")
-        if options.split is not None:
+        if options.split not in (None, layout.ALL_SPLITS):
             raise split_needs_folder("a table in memory")
         if options.version is not None:
             raise UsageError("version is a commit of a converted dataset, and a table in memory has none")
-        return _open_table(as_table(source, options.columns), options)
-    allow_missing_spec = options.spec is not None
-    discovered = discover(
-        source,
-        filesystem,
-        allow_missing_spec=allow_missing_spec,
-        retry_seconds=options.retry_seconds,
-        split=options.split,
-        exclude=options.exclude,
-        version=options.version,
-    )
+        return Opened(_open_table(as_table(source, options.columns), options))
+    sources = as_locations(source, filesystem, options.retry_seconds)
+    spec = options.spec
+    discovered = discover(sources, split=options.split, version=options.version, allow_missing_spec=spec is not None)
+    opened = open_discovered(discovered.with_outer_keys(spec.folder_columns if spec else ()), options)
+    if discovered.datasets or discovered.tfds:  # These list their shards. The pin of one split selects only that.
+        return Opened(opened, mixed_splits=None if spec and spec.split else discovered.mixed_splits)
+    request = digest_request(sources, options.split, options.where)
+    if spec:
+        require_pinned_files(spec, opened, request, sources)
+    is_given = spec is not None and not discovered.table_format  # Tables get a spec of their own.
+    return Opened(opened, "" if is_given else request, discovered.mixed_splits)
+
+
+def open_discovered(discovered: Discovered, options: LoadOptions) -> RecordSource | TableFilesSource:
     if discovered.files:
         _refuse_cache(options, f"{discovered.files[0].location} could change without getting a new name; convert it")
     return _open_table_files(discovered, options) if discovered.table_format else open_records(discovered, options)
@@ -118,7 +145,7 @@ def open_records(discovered: Discovered, options: LoadOptions) -> RecordSource:
         return _open_datasets(discovered.datasets, options)
     if discovered.tfds:
         return _open_tfds(discovered.tfds, options)
-    return _open_foreign(discovered.files, options)
+    return _open_foreign(discovered.shards, options)
 
 
 def _refuse_cache(options: LoadOptions, reason: str) -> None:
@@ -139,52 +166,71 @@ def _open_table(table: pa.Table, options: LoadOptions) -> Source:
     return TableSource(table, plan, options.declared_profile(full_schema, plan))
 
 
-def _open_table_files(discovered: Discovered, options: LoadOptions) -> Source:
+def _open_table_files(discovered: Discovered, options: LoadOptions) -> TableFilesSource:
     """Opens Parquet or Arrow IPC files."""
-    files = [file for file in discovered.files if file.size or file.named]
-    keys = partitions.infer([file.partition for file in files], options.types)
-    selected = _filter_files(files, keys, options.where)
+    files = discovered.files
+    keys = options.folder_keys([file.partition for file in files])
+    selected = [files[i] for i in _matching([file.partition for file in files], keys, options.where)]
     columns = options.columns
     if columns is None and options.spec is not None:
         columns = options.spec.schema.names
     # If `where` selects no file, the source has no rows, and its schema comes from the first file.
-    open_files = index_files if discovered.table_format == IPC else read_footers
-    opened = open_files(selected or files[:1], keys, columns, options.types)
+    is_ipc = discovered.table_format == IPC
+    opened: Any = (index_files if is_ipc else read_footers)(selected or files[:1], keys, columns, options.types)
     schema = opened.schema if options.spec is None else options.spec.view(columns).schema
     schema = leaf_types.with_types(schema, options.types)
     plan = options.folded_plan(schema)
     full_schema = (opened.all_columns or schema) if options.spec is None else options.spec.schema
     declared = options.declared_profile(full_schema, plan)
-    source: Source
-    if isinstance(opened, IpcFiles):
-        source = IpcSource(opened if selected else replace(opened, files=[], blocks=[]), plan, declared, options.scan)
-    else:
-        source = ParquetSource(opened if selected else replace(opened, footers=[]), plan, declared, options.scan)
-    if options.spec is not None:
-        warn_if_not_pinned(options.spec, source.rows)
-    return source
+    source = (IpcSource if is_ipc else ParquetSource)(opened, plan, declared, options.scan)
+    return source if selected else source.with_files([])
 
 
-def _open_foreign(files: list[File], options: LoadOptions) -> RecordSource:
+def _open_foreign(shards: list[ShardFile], options: LoadOptions) -> RecordSource:
     """Opens TFRecord files that belong to no converted dataset."""
-    keys = partitions.infer([file.partition for file in files], options.types)
-    selected = _filter_files(files, keys, options.where)
+    values = [shard.partition for shard in shards]
+    keys = options.folder_keys(values)
+    selected = [shards[i] for i in _matching(values, keys, options.where)]
     # If `where` selects no file, the source has no rows, and its spec is inferred from all files.
-    shards = [ShardFile(file.location, file.size) for file in selected or files]
     spec = options.spec or infer_spec(
-        shards, options.damage, scan=options.scan, columns=options.columns, cast=options.types
+        selected or shards, options.damage, scan=options.scan, columns=options.columns, cast=options.types
     )
-    folder_keys = partitions.key_names(file.location.path for file in files)
+    if options.spec:
+        unmarked = [name for name in keys.names if name in spec.schema.names and name not in spec.folder_columns]
+        in_records = first_types(max(shards, key=lambda shard: shard.size)) if unmarked else {}
+        spec = replace(spec, folder_columns=(*spec.folder_columns, *(key for key in unmarked if key not in in_records)))
     try:
-        leaf_types.require_leaves(options.types, spec.schema, folder_keys)
-        spec = spec.with_types(options.types)
-        source = _make_record_source(shards if selected else [], spec, spec, options, strict=options.columns is None)
+        leaf_types.require_leaves(options.types, spec.schema, partitions.key_names(one.location.path for one in shards))
+        spec = _with_types_and_keys(spec, None if options.spec else keys, values, options)
+        source = _make_record_source(selected, spec, spec, options, strict=options.columns is None)
     except NoSuchColumnError as error:
         if spec.inferred != "sample":
             raise
         raise Error(f"{error}. Later records may have that key, as {SAMPLE_REMEDY}") from None
     check_all = options.scan or options.spec is not None
-    return source.with_stored_specs(specs_by_file(source.shards, spec, options.cast_types, check_all=check_all))
+    types = {name: type_ for name, type_ in options.cast_types.items() if name not in spec.folder_columns}
+    return source.with_stored_specs(specs_by_file(source.shards, spec, types, check_all=check_all))
+
+
+def _with_types_and_keys(
+    spec: Spec, keys: pa.Schema | None, values: Sequence[partitions.PartitionValues], options: LoadOptions
+) -> Spec:
+    """Applies the user's types, and adds a column for each folder key that the records lack.
+
+    `values` has the partition of each file. A folder's text is parsed as the column's type, so it needs no cast.
+    """
+    types = options.cast_types
+    added = [key for key in keys or () if key.name not in spec.schema.names]
+    parsed = {name: types[name] for name in spec.folder_columns if name in types}
+    if added or parsed:
+        columns = [*spec.schema, *(key.with_type(arrow_types.plain(key.type)) for key in added)]
+        schema = leaf_types.with_types(pa.schema(columns), parsed)
+        distinct = [dict(partition) for partition in set(values)]
+        nulls = {(key.name, 0) for key in added if any(row.get(key.name) is None for row in distinct)}
+        profile = spec.profile.finalized(make_plan(schema, spec.layout), Profile(nulls=nulls))
+        names = (*spec.folder_columns, *(key.name for key in added))
+        spec = replace(spec, schema=schema, profile=profile, folder_columns=names)
+    return spec.with_types({name: type_ for name, type_ in types.items() if name not in spec.folder_columns})
 
 
 def _open_tfds(split: TfdsSplit, options: LoadOptions) -> RecordSource:
@@ -202,7 +248,7 @@ def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> Recor
     types = options.cast_types
     specs = {str(dataset.folder): dataset.spec.with_types(types) for dataset in datasets}
     stored = merge_specs(specs, suggest_types=True)
-    pinned = options.spec and options.spec.with_types(types)
+    pinned = options.spec and _with_types_and_keys(options.spec, None, (), options)
     selected = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
     has_kept_shards = False
     if pinned is not None:
@@ -211,8 +257,13 @@ def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> Recor
             stored = pinned
         else:  # An append may have widened the stored types.
             pinned = replace(pinned, casts=stored.casts)
-    outer_keys = partitions.key_names(f"{dataset.folder.path}/" for dataset in datasets)
-    leaf_types.require_leaves(options.types, stored.schema, outer_keys)
+    key_names = partitions.key_names(f"{dataset.folder.path}/" for dataset in datasets)
+    leaf_types.require_leaves(options.types, stored.schema, key_names)
+    if pinned is None:
+        outer_values = [dataset.partition for dataset in datasets]
+        if outer_keys := options.folder_keys(outer_values):
+            with_keys = _with_types_and_keys(stored, outer_keys, outer_values, options)
+            stored = replace(with_keys, casts=stored.casts)
     if options.where is not None:
         values = [dataset.partition + partitions.parse(shard.path) for dataset, shard in selected]
         keys = partitions.infer(values, types)
@@ -226,7 +277,7 @@ def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> Recor
     for dataset, shard in selected:
         if options.cache and not layout.SHARD.fullmatch(basename(shard.path)):
             _refuse_cache(options, f"the name of {dataset.folder / shard.path} has no digest of its content")
-    files = [ShardFile.in_dataset(dataset.folder, shard) for dataset, shard in selected]
+    files = [dataset.file_of(shard) for dataset, shard in selected]
     shards = tuple(shard for _, shard in selected)
     full_spec = replace(pinned or stored, shards=shards, rows=sum(shard.rows for shard in shards))
     # A spec that was saved after `columns` lacks some keys of the records.
@@ -249,10 +300,8 @@ def _make_record_source(
     return RecordSource(indexes, RecordDecoder(stored, spec, strict, shards), options.cast_types)
 
 
-def _filter_files(files: list[File], keys: pa.Schema, where: Any) -> list[File]:
-    if where is None:
-        return files
-    return [files[i] for i in partitions.matching([file.partition for file in files], keys, where)]
+def _matching(values: Sequence[partitions.PartitionValues], keys: pa.Schema, where: Any) -> Iterable[int]:
+    return range(len(values)) if where is None else partitions.matching(values, keys, where).tolist()
 
 
 def _partition_keys(datasets: list[StoredDataset], stored: Spec, folder_keys: pa.Schema) -> pa.Schema:

@@ -1,14 +1,51 @@
-"""Finds the shards that a saved spec lists, among the current and the kept shards of datasets."""
+"""Makes a saved spec give the rows that it was saved from, or fail.
 
+The spec of a converted dataset lists its shards, which may be current or kept. That of other files has their digest.
+"""
+
+import json
+from collections.abc import Sequence
 from dataclasses import replace
 from posixpath import basename
 
-from readers.sources.discovery import StoredDataset
+from readers.discovery.datasets import StoredDataset
+from readers.sources.base import Source
+from readers.sources.records import RecordSource
+from readers.sources.table_files import TableFilesSource
 from readers.storage import committed, layout
 from readers.storage.locations import Location
+from readers.storage.snapshot import short_digest
 from readers.threads import parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.spec import Shard
+
+
+def digest_request(sources: Sequence[Location], split: str | None, where: object) -> str:
+    """Covers the arguments of `load` that choose the files."""
+    paths = [(source.store.kind, source.resolved().path) for source in sources]
+    is_in_memory = sources[0].store.kind == "memory"
+    return "" if is_in_memory else short_digest(json.dumps([paths, split, str(where)]).encode())
+
+
+def pin_files(spec: Spec, source: Source, request: str) -> Spec:
+    """Adds the digests of the files. A sample of records says nothing about all rows, so its spec gets none."""
+    if not request or spec.rows is None:
+        return spec
+    assert isinstance(source, RecordSource | TableFilesSource)
+    return replace(spec, pin=(request, source.content_digest[:32]))
+
+
+def require_pinned_files(spec: Spec, source: Source, request: str, sources: Sequence[Location]) -> None:
+    """Raises if the spec was saved from these very paths, and their files have changed since.
+
+    A spec of other paths gives only types and shapes, as that of the training data does for the evaluation.
+    """
+    if request in spec.pin and pin_files(spec, source, request).pin != spec.pin:
+        raise Error(
+            f"the files in {', '.join(map(str, sources[:3]))} have changed since the given spec was saved from them,"
+            " and only a converted dataset keeps its earlier rows. To use the spec just for its types and shapes,"
+            ' remove "pin" from its JSON'
+        )
 
 
 def find_pinned_shards(pinned: Spec, datasets: list[StoredDataset]) -> tuple[list[tuple[StoredDataset, Shard]], bool]:

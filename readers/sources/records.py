@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from readers.sources.base import Rows, identity_with_types, merge_adjacent_spans, warn_if_not_pinned
+from readers.sources.base import Rows, identity_with_types, merge_adjacent_spans
 from readers.sources.decoders import RecordDecoder
 from readers.sources.pushdown import ChooseFiles
 from readers.storage import partitions
@@ -24,6 +24,7 @@ from readers.threads import lazy_property, without_keys
 from seqcodecs import Spec
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.schema.leaf_types import LeafTypes
+from seqcodecs.spec import Cast
 from seqcodecs.wire.records import allocate, group_by_size
 
 # One work item reads blocks up to this total size, or one larger block. With the padding of `allocate`, it is 8 MiB.
@@ -65,12 +66,10 @@ class RecordSource:
     def picker(self) -> RecordPicker | None:
         if self.sends_requests or self.indexes.cache:
             return None
-        return RecordPicker(self.shards, self._shard_offsets, self.indexes.find)
+        return RecordPicker(self.shards, self._shard_offsets, self.indexes.find, self.decoder.needs_tags)
 
     @lazy_property
     def _shard_offsets(self) -> Array:
-        if not self.indexes.are_counted and self.visible is None:
-            warn_if_not_pinned(self.decoder.spec, int(self.indexes.offsets[-1]))
         return self.indexes.offsets
 
     @property
@@ -119,6 +118,11 @@ class RecordSource:
         digests = [index.digest for index in self.indexes.find()]
         return hashlib.sha256(b"".join([self.identity_v1.encode(), *digests])).hexdigest()
 
+    @property
+    def content_digest(self) -> str:
+        files = [(shard.partition, index.digest) for shard, index in zip(self.shards, self.indexes.find(), strict=True)]
+        return hashlib.sha256(repr(files).encode()).hexdigest()
+
     def with_stored_specs(self, stored_by_shard: Sequence[Spec]) -> "RecordSource":
         return replace(self, decoder=replace(self.decoder, stored_by_shard=stored_by_shard))
 
@@ -135,7 +139,7 @@ class RecordSource:
         return replace(self, decoder=replace(self.decoder, spec=self.decoder.spec.view(columns)))
 
     def select_files(self, choose: ChooseFiles) -> "RecordSource":
-        if not self.indexes.have_row_counts or not self.shards:  # The folders of other tools' files give no columns.
+        if not self.indexes.have_row_counts or not self.shards:  # A spec lists no shards of other tools.
             return self
         spec, stored_by_shard = self.decoder.spec, self.decoder.stored_by_shard
         values = [partitions.parse(shard.path) for shard in spec.shards]
@@ -155,16 +159,24 @@ class RecordSource:
         damage = DamagePolicy(self.damage.skip)  # The rows get other numbers.
         return RecordSource(ShardIndexes(shards, damage, self.indexes.cache), decoder, self.types)
 
+    def shard_decoders(self) -> Iterator[RecordDecoder]:
+        """Yields a decoder for each shard, which knows nothing about the others. They share their specs."""
+        decoder = self.decoder
+        by_casts: dict[tuple[Cast, ...], list[Spec]] = {}
+        for position, shard in enumerate(self.shards):
+            stored = decoder.stored_by_shard[position] if decoder.stored_by_shard else decoder.stored
+            if stored.casts not in by_casts:
+                view = replace(decoder.spec, casts=stored.casts) if decoder.stored_by_shard else decoder.spec
+                by_casts[stored.casts] = [replace(spec, shards=(), rows=None, appends=()) for spec in (stored, view)]
+            stored, view = by_casts[stored.casts]
+            yield RecordDecoder(stored, view, decoder.strict, [shard])
+
     def split_by_file(self) -> Iterator[tuple[OpenedFile, "RecordSource"]]:
-        """Yields each file, with a source that has only its rows and knows nothing about the other files."""
-        indexes = iter(self.indexes.find())
-        for shards, *specs in self.group_by_stored_types():
-            stored, spec = (replace(spec, shards=(), rows=None, appends=()) for spec in specs)
-            for shard, index in zip(shards, indexes, strict=False):
-                decoder = RecordDecoder(stored, spec, self.decoder.strict, [shard])
-                source = RecordSource(ShardIndexes([shard], self.damage, known={0: index}), decoder, self.types)
-                stamp = index.stamp if index.stamp and shard.rows is None else Stamp(shard.size)
-                yield OpenedFile(shard.location, (), stamp, index.digest), source
+        """Yields each file, with a source that has only its rows."""
+        for shard, index, decoder in zip(self.shards, self.indexes.find(), self.shard_decoders(), strict=True):
+            source = RecordSource(ShardIndexes([shard], self.damage, known={0: index}), decoder, self.types)
+            stamp = index.stamp if index.stamp and shard.rows is None else Stamp(shard.size)
+            yield OpenedFile(shard.location, shard.partition, stamp, index.digest), source
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         # A compressed block can be read only from its start, so consecutive spans of one block are read as one.
@@ -201,7 +213,7 @@ class RecordSource:
         records, first_row = numbered
         numbers = np.arange(first_row, first_row + len(records))
         # A selection gives the rows other numbers, so those cannot tell their shard later.
-        if self.decoder.stored_by_shard:
+        if self.decoder.needs_tags:
             records = replace(records, tags=np.searchsorted(self._shard_offsets, numbers, "right") - 1)
         return Rows(records, numbers)
 
@@ -209,16 +221,6 @@ class RecordSource:
         shard = self.shards[position]
         stamp = self.indexes.known[position].stamp or Stamp(shard.size)
         return BlockReader(shard, stamp, self.damage, self.indexes.cache)
-
-    def group_by_stored_types(self) -> Iterator[tuple[Sequence[ShardFile], Spec, Spec]]:
-        """Yields consecutive shards that one Decoder can read, with the two specs that it needs."""
-        decoder = self.decoder
-        if not decoder.stored_by_shard:
-            yield self.shards, decoder.stored, decoder.spec
-            return
-        for _, group in groupby(zip(self.shards, decoder.stored_by_shard, strict=True), lambda pair: pair[1].casts):
-            shards, (stored, *_) = zip(*group, strict=True)
-            yield shards, stored, replace(decoder.spec, casts=stored.casts)
 
     def locate_row(self, number: int) -> str:
         position = int(np.searchsorted(self._shard_offsets, number, "right")) - 1

@@ -48,7 +48,9 @@ def read_version(folder: Location, version: int) -> dict[str, Spec]:
     specs = _parse_in_order(snapshot, output)
     if output != folder:
         split = folder.resolved().name
-        specs = {split: specs[layout.choose_split(output, list(specs), split)]}
+        if split not in specs:
+            raise Error(f"version {version} of {output} has no split {split!r}; its splits are {', '.join(specs)}")
+        specs = {split: specs[split]}
     if gone := shards_by_path(specs).keys() - shards_by_path(newest.parse_specs(output)) - newest.kept.keys():
         raise Error(
             f"version {version} of {output} has the shard {min(gone)}, which a later write removed. Writes with --keep"

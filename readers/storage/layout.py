@@ -13,6 +13,7 @@ INDEXES = "_index"
 LOG = "_log"
 KEPT = "_kept"  # The folder for shards that were replaced, but that running readers may still need.
 WORK = "_work"  # The folder for the leases and temporary files of unfinished writes.
+ALL_SPLITS = "all"  # The value of `split` that asks for every split, unless one has this name.
 SHARD = re.compile(r"part-(?P<number>\d{5,})-[0-9a-f]{20,}\.tfrecord(\.gz|\.zlib)?")
 
 
@@ -40,13 +41,22 @@ def parent_folders(paths: Iterable[str]) -> set[str]:
     return {parent[:i] for parent in parents for i, character in enumerate(parent) if character == "/"} - {""}
 
 
-def choose_split(folder: Location, names: Sequence[str], split: str | None) -> str:
-    """Returns `split` if it is among the folder's splits. Without `split`, the folder must have only one."""
+def choose_splits(folder: Location, names: Sequence[str], split: str | None) -> Sequence[str]:
+    """Returns those of the folder's splits that `split` asks for. Without it, the folder must have only one."""
+    if split is not None and split in names:
+        return [split]
     if split is None and len(names) > 1:
-        raise UsageError(f"{folder} has the splits {', '.join(names)}; choose one with split= or --input-split")
-    if split is not None and split not in names:
+        raise UsageError(ask_for_split(folder, names))
+    if split not in (None, ALL_SPLITS):
         raise UsageError(f"{folder} has no split {split!r}; its splits are {', '.join(names)}")
-    return names[0] if split is None else split
+    return names
+
+
+def ask_for_split(folder: Location, names: Sequence[str]) -> str:
+    return (
+        f"{folder} has the splits {', '.join(names)}; choose one with split= or --input-split, or mix their rows with"
+        f' "{ALL_SPLITS}"'
+    )
 
 
 def is_split_folder(folder: Location, spec: Spec) -> bool:

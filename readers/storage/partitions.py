@@ -92,25 +92,33 @@ def typed_values(partitions: Iterable[PartitionValues], keys: Sequence[pa.Field]
     return typed
 
 
+def as_table(partitions: Sequence[PartitionValues], keys: Iterable[pa.Field]) -> pa.Table:
+    """Returns a row for each partition. A key that a partition lacks is null."""
+    rows = [dict(partition) for partition in partitions]
+    columns = {}
+    for key in keys:
+        texts = [row.get(key.name) for row in rows]
+        try:
+            columns[key.name] = cast_values(texts, key.type)
+        except CAST_ERRORS:
+            index, cause = find_loss(pa.array(texts, pa.string()), arrow_types.plain(key.type))
+            raise Error(f"the folder {folder_name(key.name, texts[index])}: {cause}") from None
+    return pa.table(columns)
+
+
 def matching(partitions: Sequence[PartitionValues], keys: pa.Schema, where: pc.Expression) -> Array:
     """Returns the indices of the partitions for which `where` is true."""
     if not isinstance(where, pc.Expression):
         raise Error('where takes a pyarrow expression, such as pyarrow.compute.field("day") >= "2024-05-01"')
     if not len(keys):
         raise Error("where chooses among key=value folders, and this data has none")
-    rows = [dict(partition) for partition in partitions]
-    types = {key.name: pa.string() if arrow_types.plain(key.type) == pa.string_view() else key.type for key in keys}
-    columns = {}
-    for name, type_ in types.items():
-        texts = [row.get(name) for row in rows]
-        try:
-            columns[name] = cast_values(texts, type_)
-        except CAST_ERRORS:
-            index, cause = find_loss(pa.array(texts, pa.string()), arrow_types.plain(type_))
-            raise Error(f"the folder {folder_name(name, texts[index])}: {cause}") from None
-    index_column = "#" * (1 + max(map(len, columns)))  # This name is longer than every key, so it cannot conflict.
+    keys = pa.schema(
+        {key.name: pa.string() if arrow_types.plain(key.type) == pa.string_view() else key.type for key in keys}
+    )
+    index_column = "#" * (1 + max(map(len, keys.names)))  # This name is longer than every key, so it cannot conflict.
+    table = as_table(partitions, keys).append_column(index_column, pa.array(np.arange(len(partitions))))
     try:
-        return pa.table({**columns, index_column: np.arange(len(rows))}).filter(where)[index_column].to_numpy()
+        return table.filter(where)[index_column].to_numpy()
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         key_list = ", ".join(f"{key.name} ({arrow_types.format_type(key.type)})" for key in keys)
         cause = "it names another column" if "No match for" in str(error) else str(error).splitlines()[0]

@@ -114,7 +114,9 @@ def _field_specs(fields: list[Field], rows: int | None) -> Specs:
 
 
 def _open_files(files: Any, wanted: list[Field] | None, rows: int | None) -> _OpenedFiles:
-    full_source = open_source(files, LoadOptions())
+    opened = open_source(files, LoadOptions())
+    opened.require_one_split()
+    full_source = opened.source
     if wanted is None:
         return _OpenedFiles(full_source, [], specs_of(make_batch_spec(full_source.decoder.spec, False, None), rows))
     plan = make_plan(full_source.decoder.schema)
@@ -128,7 +130,7 @@ def _open_files(files: Any, wanted: list[Field] | None, rows: int | None) -> _Op
         shapes={leaf.name: (None,) * leaf.depth for leaf in leaves},
         nullable=[leaf.column for leaf in leaves],
     )
-    source = open_source(files, options)
+    source = open_source(files, options).source
     inferred_specs = (
         specs_of(make_batch_spec(source.decoder.spec.view(name_only), False, None), rows) if name_only else {}
     )
@@ -144,7 +146,7 @@ def _resolve_field(field: Field, files: Any, plan: Plan, origin: str) -> Field:
     leaf = plan.nodes_named(field.name)[-1]
     if field.dtype is None:
         if leaf.depth and not field.ragged_rank and field.shape is None:
-            spec = open_source(files, LoadOptions(columns=[field.name])).decoder.spec
+            spec = open_source(files, LoadOptions(columns=[field.name])).source.decoder.spec
             shape = spec.shape(spec.plan.nodes_named(field.name)[-1])
             # Every level down to the innermost one of varying length is ragged.
             rank = max((level + 1 for level, length in enumerate(shape) if length is None), default=0)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from readers.storage.layout import choose_split
+from readers.storage.layout import choose_splits
 from readers.storage.listing import File
 from readers.storage.locations import Location
 from readers.tfrecord.shards import ShardFile
@@ -21,8 +21,9 @@ _MAX_FOLDERS_SHOWN = 3
 
 @dataclass(frozen=True)
 class TfdsSplit:
+    """The shards of one split, or of all."""
+
     folder: Location
-    name: str
     shards: list[ShardFile]
 
     @property
@@ -32,7 +33,7 @@ class TfdsSplit:
         return sum(counts) if len(counts) == len(self.shards) else None
 
 
-def find_infos(files: Sequence[File]) -> dict[Location, dict[str, Any]]:
+def _find_infos(files: Sequence[File]) -> dict[Location, dict[str, Any]]:
     """Returns the parsed `dataset_info.json` of each TFDS folder that `files` contain."""
     candidates = [file.location for file in files if file.location.name == INFO]
     return {location: info for location in candidates if (info := _read_info(location))}
@@ -40,7 +41,7 @@ def find_infos(files: Sequence[File]) -> dict[Location, dict[str, Any]]:
 
 def find_split(files: Sequence[File], split: str | None) -> TfdsSplit | None:
     """Returns a split of the TFDS folder that `files` contain, or None if they contain no such folder."""
-    infos = find_infos(files)
+    infos = _find_infos(files)
     if not infos:
         return None
     (location, info), *others = infos.items()
@@ -95,9 +96,14 @@ def _read_split(location: Location, info: dict[str, Any], name: str | None, file
     splits = {split["name"]: split for split in info["splits"]}
     if not splits:
         raise Error(f"{location} lists no splits")
-    name = choose_split(folder, list(splits), name)
+    chosen = [splits[name] for name in choose_splits(folder, list(splits), name)]
+    return TfdsSplit(folder, [shard for split in chosen for shard in _list_shards(folder, info, split, files)])
 
-    split = splits[name]
+
+def _list_shards(
+    folder: Location, info: dict[str, Any], split: dict[str, Any], files: dict[str, File]
+) -> list[ShardFile]:
+    name = split["name"]
     counts = [int(count) for count in split.get("shardLengths", ())]
     if any(not 0 <= count < 2**48 for count in counts):
         raise ValueError(f"the shardLengths of {name} are out of range")
@@ -110,7 +116,7 @@ def _read_split(location: Location, info: dict[str, Any], name: str | None, file
         if path not in files:
             raise Error(f"{folder}/{path} is missing from the source, though {INFO} lists it")
         shards[path] = ShardFile(files[path].location, files[path].size, listed_rows=counts[index] if counts else None)
-    return TfdsSplit(folder, name, list(shards.values()))
+    return list(shards.values())
 
 
 def _shard_path(template: str, dataset: str, split: str, index: int, count: int) -> str:

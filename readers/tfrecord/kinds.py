@@ -28,7 +28,7 @@ def specs_by_file(shards: Sequence[ShardFile], spec: Spec, types: LeafTypes, *, 
 
     def casts_of(shard: ShardFile) -> tuple[Cast, ...]:
         casts = dict(usual_casts)
-        for name, type_ in _first_types(shard).items():
+        for name, type_ in first_types(shard).items():
             if name in usual_casts and _kind(type_) == _kind(usual_casts[name].stored):
                 continue
             if name in usual_casts or types.get(name, type_) != type_:
@@ -48,7 +48,8 @@ def _kind(type_: pa.DataType) -> Kind:
     return make_plan(pa.schema({"any": type_}), Layout(foreign=True)).keys[0].kind
 
 
-def _first_types(shard: ShardFile) -> dict[str, pa.DataType]:
+def first_types(shard: ShardFile) -> dict[str, pa.DataType]:
+    """Returns the type of each key in the first records of a file."""
     for read in read_shard(shard, DamagePolicy(skip=True)) if shard.size else ():
         if len(read.records):
             return stored_types(read.records)

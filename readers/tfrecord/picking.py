@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -39,8 +40,13 @@ class RecordPicker:
     """
 
     def __init__(
-        self, shards: Sequence[ShardFile], shard_offsets: Array, find_indexes: Callable[[range], list[Index]]
+        self,
+        shards: Sequence[ShardFile],
+        shard_offsets: Array,
+        find_indexes: Callable[[range], list[Index]],
+        tags: bool,
     ) -> None:
+        self._tags = tags  # Whether to tag each record with the position of its shard.
         self._shards = shards
         self._shard_offsets = shard_offsets.data
         self._find_indexes = find_indexes
@@ -63,7 +69,7 @@ class RecordPicker:
             records = self._pick_in_shard(after - 1, [number - first_row for number in group])
             if records is None:
                 return None
-            picked.append(records)
+            picked.append(replace(records, tags=np.full(len(records), after - 1)) if self._tags else records)
         return picked[0] if len(picked) == 1 else Records.join(picked)
 
     def _pick_in_shard(self, position: int, rows: list[int]) -> Records | None:

@@ -13,6 +13,7 @@ from readers.storage import layout
 from readers.storage.cache import Cache
 from readers.storage.files import check_local_file, open_file, with_fallback
 from readers.storage.locations import Location
+from readers.storage.partitions import PartitionValues
 from readers.storage.stores.client import Stamp
 from readers.tfrecord.decompress import Chunk, Compression, read_chunks, sniff
 from readers.tfrecord.index import Index, scan_index
@@ -32,10 +33,12 @@ class ShardFile:
     rows: int | None = None  # `rows` and `index` are known only for shards written by seqrecords.
     index: Location | None = None
     listed_rows: int | None = None  # The number of records that a TFDS folder lists for the file.
+    partition: PartitionValues = ()  # The values of the key=value folders above it, or above its dataset.
 
     @classmethod
-    def in_dataset(cls, folder: Location, shard: Shard) -> "ShardFile":
-        return cls(folder / shard.path, shard.bytes, shard.rows, folder / layout.index_path(shard.path))
+    def in_dataset(cls, folder: Location, shard: Shard, partition: PartitionValues = ()) -> "ShardFile":
+        index = folder / layout.index_path(shard.path)
+        return cls(folder / shard.path, shard.bytes, shard.rows, index, partition=partition)
 
     @property
     def expected_rows(self) -> int | None:

@@ -3,6 +3,10 @@
 import gzip
 import struct
 import zlib
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from tests.helpers.messages import Example, Feature, FeatureList, SequenceExample
 
@@ -52,3 +56,15 @@ def sequence_example(context, **lists):
         context={"feature": {key: feature(held) for key, held in context.items()}},
         feature_lists={"feature_list": {key: FeatureList(feature=map(feature, steps)) for key, steps in lists.items()}},
     ).SerializeToString()
+
+
+def put(path, data=b""):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(data.encode() if isinstance(data, str) else data)
+
+
+def put_ids(path, *ids):
+    """Writes a file with the column `id`: Parquet if its name says so, and otherwise records."""
+    put(path, framed(*(example(id=id_) for id_ in ids)))
+    if ".parquet" in str(path):
+        pq.write_table(pa.table({"id": pa.array(ids, pa.int64())}), path)

@@ -169,7 +169,7 @@ def test_sizes_have_units(text, size):
     [
         ("--input missing", "missing does not exist"),
         ("--input table/*.orc", r"table/\*.orc matches no files"),
-        ("--input empty", "no input files in empty"),
+        ("--input empty", "no data files in empty"),
         ("--input table notes.txt", "notes.txt is not a valid Parquet file"),
         ("--input cut.parquet", "cut.parquet is not a valid Parquet file"),
         ("--input table damaged.parquet --shards 4", "damaged.parquet is not a valid Parquet file"),

@@ -36,7 +36,7 @@ def plan_and_commit(source: str, output: str) -> Trial:
 
 
 def footers(source: str) -> Trial:
-    files = list_files(locate([source])).files
+    files = [file for file in list_files(locate([source])) if not file.hidden]
 
     def read() -> int:
         return sum(sum(footer.rows) for footer in read_footers(files, pa.schema([]), None, {}).footers)

@@ -47,7 +47,7 @@ class Decoder:
     """
 
     def __init__(self, stored: Spec, view: Spec, *, strict: bool = True, check_profile: bool = True) -> None:
-        self.spec = view
+        self.spec = view = view.without_folder_columns()
         self._check_profile = check_profile
         self._plan = plan = view.as_stored().plan
         self._nested_plan = view.without_casts().plan

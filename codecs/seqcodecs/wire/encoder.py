@@ -27,6 +27,7 @@ def encode(table: Any, spec: Spec) -> list[bytes]:
     Only the columns that are in both the table and the spec are encoded. So a table for serving may omit the label.
     """
     table = table if isinstance(table, pa.Table) else pa.table(table)
+    spec = spec.without_folder_columns()
     table_names = set(table.column_names)
     common_names = [name for name in spec.schema.names if name in table_names]
     if not common_names:

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 
-from readers.sources.discovery import PARQUET, discover
+from readers.discovery.discover import as_locations, discover
+from readers.discovery.formats import PARQUET
+from readers.sources.factory import LoadOptions, open_records
 from readers.storage import partitions
-from readers.tfds.spec import read_spec
 from readers.tfrecord.infer import infer_spec
 from readers.tfrecord.shards import DamagePolicy, ShardFile
 from seqcodecs import Error, Spec
 from seqcodecs.arrow import vectors
-from seqcodecs.merge import merge_specs
 from seqcodecs.plan import Layout, Plan, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types
@@ -27,7 +27,7 @@ from ..bootstrap import Deployment
 from ..shipping import ShippedObject
 from ..types import arrow_schema, spark_schema
 from .options import check_option_names, is_byte_array, parse_paths
-from .scan import InputFile, Scan, read_file, relax_spec
+from .scan import Scan, read_file, relax_spec
 
 # These two are Spark's defaults for its own file sources.
 _MAX_TASK_BYTES = 128 << 20
@@ -41,8 +41,8 @@ def infer_schema(spark_options: Mapping[str, str]) -> Any:
     if is_byte_array(spark_options):
         schema = pa.schema({"byteArray": pa.binary()})
     else:
-        schema = (stored or _sample_spec(files)).schema
-    partition_fields = partitions.infer([file.partition_values for file in files])
+        schema = (stored or infer_spec(files, DamagePolicy())).schema
+    partition_fields = partitions.infer([file.partition for file in files])
     return spark_schema(pa.schema([*schema, *(field for field in partition_fields if field.name not in schema.names)]))
 
 
@@ -51,7 +51,7 @@ def make_reader(deployment: Deployment, spark_options: Mapping[str, str], schema
     files, stored = _find_files(spark_options)
     output_schema = arrow_schema(schema)
     wanted = vectors.as_lists(output_schema, schema.json())
-    partition_columns = {key for file in files for key, _ in file.partition_values}
+    partition_columns = {key for file in files for key, _ in file.partition}
     if is_byte_array(spark_options):
         record_types = [field.type for field in wanted if field.name not in partition_columns]
         if record_types != [pa.binary()]:
@@ -64,7 +64,7 @@ def make_reader(deployment: Deployment, spark_options: Mapping[str, str], schema
     if stored is None:
         sampled = None
         with suppress(Error):  # The user may have supplied a schema because none can be inferred.
-            sampled = _sample_spec(files)
+            sampled = infer_spec(files, DamagePolicy())
         partition_columns -= set(sampled.schema.names if sampled else ())
         _check_name_case(wanted, sampled.plan.by_name if sampled else ())
         record_fields = [field for field in wanted if field.name not in partition_columns]
@@ -98,28 +98,16 @@ def _check_casts(wanted: pa.Schema, stored: Plan) -> None:
             raise Error(f"column {leaf.name} is {stored_type}, which {leaf.arrow} cannot hold; read it, then cast it")
 
 
-def _find_files(spark_options: Mapping[str, str]) -> tuple[list[InputFile], Spec | None]:
-    """Returns the files to read, and their spec if they belong to converted datasets or to a TFDS folder."""
+def _find_files(spark_options: Mapping[str, str]) -> tuple[list[ShardFile], Spec | None]:
+    """Returns the files to read, and the spec of their records if they are converted datasets or a TFDS folder."""
     check_option_names(spark_options, "reading", "input_split")
-    found = discover(parse_paths(spark_options), split=spark_options.get("input_split"))
+    found = discover(as_locations(parse_paths(spark_options)), split=spark_options.get("input_split"))
     if found.table_format:
         remedy = "use spark.read.parquet" if found.table_format == PARQUET else "convert it first"
         raise Error(f"{found.files[0].location} is {found.table_format}, not TFRecord; {remedy}")
-    if found.tfds:
-        spec = read_spec(found.tfds, DamagePolicy(), scan=False, columns=None)
-        return [InputFile(shard, ()) for shard in found.tfds.shards], relax_spec(spec)
-    if not found.datasets:
-        return [InputFile(ShardFile(file.location, file.size), file.partition) for file in found.files], None
-    files = [
-        InputFile(ShardFile.in_dataset(dataset.folder, shard), dataset.partition)
-        for dataset in found.datasets
-        for shard in dataset.shards
-    ]
-    return files, relax_spec(merge_specs({str(dataset.folder): dataset.spec for dataset in found.datasets}))
-
-
-def _sample_spec(files: list[InputFile]) -> Spec:
-    return infer_spec([file.shard for file in files], DamagePolicy())
+    if not found.datasets and not found.tfds:  # The user may give a schema, so none is inferred yet.
+        return found.shards, None
+    return found.shards, relax_spec(open_records(found, LoadOptions()).decoder.stored.without_folder_columns())
 
 
 def _foreign_spec(schema: pa.Schema, sampled: Spec | None) -> Spec:
@@ -150,13 +138,13 @@ def _make_nullable(field: pa.Field) -> pa.Field:
 @dataclass(frozen=True)
 class _Reader(ShippedObject, DataSourceReader):
     scan: Scan
-    files: list[InputFile]
+    files: list[ShardFile]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"files": []}  # A task gets only its own files, in its InputPartition.
 
     def partitions(self) -> list[InputPartition]:
-        sizes = np.array([file.shard.size + _OPEN_COST_BYTES for file in self.files], np.int64)
+        sizes = np.array([file.size + _OPEN_COST_BYTES for file in self.files], np.int64)
         max_bytes = int(np.clip(sizes.sum() // _MIN_TASKS, 4 * _OPEN_COST_BYTES, _MAX_TASK_BYTES))
         return [InputPartition(self.files[group]) for group in group_by_size(sizes, max_bytes)]
 

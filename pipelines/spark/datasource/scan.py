@@ -22,12 +22,6 @@ from seqcodecs.wire.records import Records
 _ADVICE = "; supply a schema that fits with .schema(...)"
 
 
-@dataclass(frozen=True, slots=True)
-class InputFile:
-    shard: ShardFile
-    partition_values: partitions.PartitionValues
-
-
 def relax_spec(spec: Spec) -> Spec:
     """Removes the fixed lengths, which Spark's arrays do not have, and the list of shards, which no task needs."""
     return replace(
@@ -75,8 +69,7 @@ class Scan:
         return f"{cause}; supply one that does with .schema(...)"
 
 
-def read_file(scan: Scan, file: InputFile) -> Iterator[pa.RecordBatch]:
-    shard = file.shard
+def read_file(scan: Scan, shard: ShardFile) -> Iterator[pa.RecordBatch]:
     rows_read = 0
     for read in read_shard(shard, DamagePolicy()):
         with read.locate_errors(scan.remedy, _ADVICE):
@@ -84,7 +77,7 @@ def read_file(scan: Scan, file: InputFile) -> Iterator[pa.RecordBatch]:
         first_row = 0
         for batch in batches:
             with read.locate_errors(scan.remedy, _ADVICE, first_row):
-                yield _cast_to_output(scan, _add_partition_columns(scan, batch, file))
+                yield _cast_to_output(scan, _add_partition_columns(scan, batch, shard))
             first_row += len(batch)
         rows_read += len(read.records)
     if shard.expected_rows not in (None, rows_read):
@@ -99,18 +92,10 @@ def _decode(scan: Scan, records: Records) -> pa.Table:
     return pa.table({name: pa.array(values, pa.binary())})
 
 
-def _add_partition_columns(scan: Scan, batch: pa.RecordBatch, file: InputFile) -> pa.RecordBatch:
-    for key, text in file.partition_values:
-        if key in scan.partition_columns and key in scan.wanted.names:
-            type_ = scan.wanted.field(key).type
-            try:
-                column = pa.repeat(partitions.cast_values([text], type_)[0], len(batch))
-            except pa.ArrowException:
-                raise Error(f"the folder {key}={text} cannot be read as {type_}") from None
-            if key in batch.schema.names:
-                batch = batch.drop_columns([key])
-            batch = batch.append_column(key, column)
-    return batch
+def _add_partition_columns(scan: Scan, batch: pa.RecordBatch, shard: ShardFile) -> pa.RecordBatch:
+    values = tuple((key, text) for key, text in shard.partition if key in scan.partition_columns)
+    stored = batch.select([name for name in batch.schema.names if name not in scan.partition_columns])
+    return partitions.add_columns(stored, values, scan.plan)
 
 
 def _cast_to_output(scan: Scan, batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -91,6 +91,8 @@ def _require_plain_records(config: BatchConfig) -> RecordSource:
         unsupported, remedy = 'on_error="skip"', "leave it out"
     elif source.decoder.spec.casts:
         unsupported, remedy = "types", "convert with it"
+    elif source.decoder.folder_keys:
+        unsupported, remedy = "a column from key=value folders", "leave it out with columns="
     elif source.indexes.cache:
         unsupported, remedy = "cache", "leave it out"
     else:

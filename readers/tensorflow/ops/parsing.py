@@ -62,7 +62,7 @@ def parse(
     """
     _require_spec(spec)
     columns = None if columns is None else as_names(columns)
-    spec = spec.view(columns)
+    spec = spec.without_folder_columns().view(columns)
     batch_spec = make_batch_spec(spec, pad, floats, transforms=match(preprocess, spec, columns))
     warn_of_long_integers(spec)
     refuse_random_crops(batch_spec, "parse")

@@ -8,7 +8,6 @@ from unittest import mock
 import pyarrow as pa
 import pytest
 
-import pipelines
 from pipelines.tasks import run
 from readers.storage.stores.local import LocalClient
 from seqcodecs import Error
@@ -176,11 +175,3 @@ def test_an_input_that_is_named_twice_is_converted_once():
     os.symlink("table", "alias")
     convert(["table", "./table", "table/", "alias", "table/0.parquet", "table/*.parquet"], "out")
     assert ids("out") == [0, 1, 2, 3]
-
-
-def test_a_spec_of_parquet_warns_that_it_does_not_pin_the_files():
-    parquet("table/0.parquet", rows(0, 4))
-    saved = pipelines.load("table").spec.to_json()
-    parquet("table/1.parquet", rows(4, 8))
-    with pytest.warns(UserWarning, match="only converted records are pinned"):
-        assert len(ids("table", spec=saved)) == 8

@@ -122,7 +122,7 @@ def test_neither_a_failure_nor_a_second_run_in_place_changes_anything(ours):
         ("days", "link", "append", "also the input"),
         ("days/day=a", "days", "overwrite", "holds the input"),
         ("days/*/part-*", "link", "overwrite", "holds the input"),
-        ("d*/*/part-*", "days", "overwrite", "no input files"),
+        ("d*/*/part-*", "days", "overwrite", "no data files"),
         ("days sets", "days", "overwrite", "holds the input"),
         ("days", "days/day=a", "overwrite", "a partition's folder"),
         ("sets", "sets", "overwrite", "would be merged"),

@@ -162,7 +162,7 @@ def test_other_tools_records(tmp_path):
         (tmp_path / f"month={month}/part").write_bytes(framed(example(text="é".encode(), flag=flag, x=[1.0, 2.0])))
     types = {"text": "string", "flag": "bool", "x": "int8", "month": "int8"}
     data = readers.load(tmp_path, types=types, where=pc.field("month") < 9)
-    assert list(data) == [{"flag": True, "text": "é", "x": [1, 2]}]
+    assert list(data) == [{"flag": True, "text": "é", "x": [1, 2], "month": 8}]
     with pytest.raises(Error, match=r"month=10/part, record 0, column flag: 2 \(int64\) cannot be cast to bool"):
         readers.load(tmp_path, types=types).to_arrow()
 

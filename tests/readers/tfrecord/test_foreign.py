@@ -39,7 +39,7 @@ def field(number, content):
 def test_examples_are_detected_by_content(tmp_path, compression):
     rows = [{"id": n - 2, "raw": b"\xff\0" * n, "w": [0.5, float(n)], "ids": list(range(n))} for n in range(6)]
     write(tmp_path / "a.gz", [example(**row) for row in rows[:2]], compression)
-    write(tmp_path / "b-00000-of-00002", [], compression)
+    write(tmp_path / "b-00000-of-00001", [], compression)
     write(tmp_path / "c.parquet", [example(**row) for row in rows[2:]], compression)
     data = readers.load(tmp_path)
     assert data.to_arrow().to_pylist() == rows
@@ -175,7 +175,7 @@ def test_where_chooses_among_folders(tmp_path):
         write(tmp_path / f"day={day}" / "part-0", [example(id=day)])
     (tmp_path / "_SUCCESS").touch()
     (tmp_path / "day=1" / ".part-0.crc").write_bytes(b"crc")
-    assert rows_of(tmp_path, where=pc.field("day") > 1) == [{"id": 10}, {"id": 2}]
+    assert rows_of(tmp_path, where=pc.field("day") > 1) == [{"id": 10, "day": 10}, {"id": 2, "day": 2}]
     assert rows_of(tmp_path, where=pc.field("day") > 10) == []
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from readers.storage.layout import choose_split
+from readers.storage.layout import choose_splits
 from readers.storage.listing import File
 from readers.storage.locations import Location
 from seqcodecs.errors import Error
@@ -26,10 +26,11 @@ def select_data_files(files: Sequence[File], split: str | None) -> tuple[list[Fi
         if splits := _read_list(marker, "splits"):
             has_splits = True
             folder = marker.location.parent
-            chosen = folder / choose_split(folder, [str(name) for name in splits], split)
-            files = [file for file in files if not _is_in(file, folder) or _is_in(file, chosen)]
-            if not any(file.location == chosen / _STATE for file in files):
-                raise Error(f"{chosen / _STATE} is missing, though {marker.location} lists that split")
+            chosen = [folder / name for name in choose_splits(folder, [str(name) for name in splits], split)]
+            files = [file for file in files if not _is_in(file, folder) or any(_is_in(file, own) for own in chosen)]
+            for state in (own / _STATE for own in chosen):
+                if not any(file.location == state for file in files):
+                    raise Error(f"{state} is missing, though {marker.location} lists that split")
     for marker in [file for file in files if file.location.name == _STATE and not file.named]:
         entries = _read_list(marker, "_data_files")
         if entries is not None:

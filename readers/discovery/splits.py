@@ -1,0 +1,121 @@
+"""Recognizes splits by the names of folders and files, and chooses among them.
+
+Splits count only below a folder that the user named. Several that are named in a list or a glob are the user's choice.
+"""
+
+import re
+from collections.abc import Iterable
+from posixpath import splitext
+from typing import NamedTuple
+
+from readers.discovery.commits import CHOOSE_FILES
+from readers.discovery.datasets import StoredDataset
+from readers.storage import layout
+from readers.storage.listing import File
+from readers.storage.locations import Location
+from seqcodecs import Error
+from seqcodecs.errors import UsageError
+
+# The usual names of splits, each with its purpose.
+_PURPOSES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("eval", "evaluation", "holdout"), "eval"),
+}
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(_PURPOSES)})(?![a-z])", re.IGNORECASE)
+_HUB_FILE = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
+_TFX_FOLDER = re.compile(r"Split-(.+)")
+
+
+class _Split(NamedTuple):
+    name: str
+    purpose: str | None  # None if the name does not say that it is a split.
+    folder: Location  # The folder that has the splits.
+    is_plain_folder: bool = False
+
+
+def split_needs_folder(source: object) -> Error:
+    return UsageError(f"{source} has no splits; split= and --input-split need a folder that has some")
+
+
+def select_datasets(datasets: list[StoredDataset], split: str | None) -> tuple[list[StoredDataset], str | None]:
+    """Returns the datasets of `split`, and `Discovered.mixed_splits`."""
+    if split is None:
+        splits = (_split_of_dataset(dataset) for dataset in datasets if dataset.shards)
+        return datasets, _describe_mixed(splits)
+    by_parent: dict[Location, list[str]] = {}
+    for dataset in datasets:
+        by_parent.setdefault(dataset.folder.parent, []).append(dataset.folder.name)
+    chosen = set()
+    for parent, names in by_parent.items():
+        if len(names) == 1 and split not in (*names, layout.ALL_SPLITS):
+            raise UsageError(f"{parent / names[0]} is one dataset, and not the split {split!r}")
+        chosen |= {parent / name for name in layout.choose_splits(parent, names, split)}
+    return [dataset for dataset in datasets if dataset.folder in chosen], None
+
+
+def select_files(files: list[File], split: str | None) -> tuple[list[File], str | None]:
+    """Returns the files of `split`, and `Discovered.mixed_splits`. Raises if there are splits that need a choice."""
+    if split is None:
+        splits = [_split_of_file(file) for file in files if file.path_in_folder and file.size]
+        mixed = _describe_mixed(splits)
+        # Like converted splits, folders such as train/ and eval/ may be looked at together.
+        if mixed and not all(found.is_plain_folder for found in splits if found and found.purpose):
+            raise UsageError(mixed)
+        return files, mixed
+    by_file = {file: found for file in files if (found := _split_of_file(file))}
+    names = list(dict.fromkeys(found.name for found in by_file.values()))
+    if split == layout.ALL_SPLITS and split not in names:
+        return files, None
+    if not names:
+        raise split_needs_folder(files[0].location)
+    layout.choose_splits(next(iter(by_file.values())).folder, names, split)
+    chosen = [file for file, found in by_file.items() if found.name == split]
+    extensions = {splitext(file.location.name)[1] for file in chosen}
+    for file in files:
+        if file.size and file not in by_file and splitext(file.location.name)[1] in extensions:
+            raise Error(f"the name of {file.location} does not say whether it is in the split {split}; {CHOOSE_FILES}")
+    return chosen, None
+
+
+def _describe_mixed(candidates: Iterable[_Split | None]) -> str | None:
+    splits = {found.name: found for found in candidates if found}
+    certain = [found for found in splits.values() if found.purpose]
+    # train_2025 and train_2026 are not held out from each other.
+    if not certain or len({found.purpose or found.name for found in splits.values()}) < 2:
+        return None
+    return layout.ask_for_split(certain[0].folder, list(splits))
+
+
+def _split_of_dataset(dataset: StoredDataset) -> _Split | None:
+    if not dataset.is_below_source:
+        return None
+    if dataset.spec.split:
+        return _Split(dataset.folder.name, dataset.spec.split, dataset.folder.parent)
+    return _split_of_folder(dataset.folder)
+
+
+def _split_of_file(file: File) -> _Split | None:
+    """A folder such as train/ goes before the name of the file, and that before a folder such as test_run/."""
+    folder, name = file.location.parent, file.location.name
+    of_folders = []
+    for _ in range(file.path_in_folder.count("/")):
+        if found := _split_of_folder(folder):
+            if not found.is_plain_folder or found.name.lower() in _PURPOSES:
+                return found
+            of_folders.append(found)
+        folder = folder.parent
+    word, hub_name = _WORD.search(name), _HUB_FILE.fullmatch(name)
+    if word:
+        return _Split((hub_name or word)[1], _PURPOSES[word[1].lower()], file.location.parent)
+    if of_folders:
+        return of_folders[0]
+    return _Split(hub_name[1], None, file.location.parent) if hub_name else None
+
+
+def _split_of_folder(folder: Location) -> _Split | None:
+    if match := _TFX_FOLDER.fullmatch(folder.name):
+        return _Split(match[1], match[1], folder.parent)
+    word = None if "=" in folder.name else _WORD.search(folder.name)
+    return _Split(folder.name, _PURPOSES[word[1].lower()], folder.parent, is_plain_folder=True) if word else None

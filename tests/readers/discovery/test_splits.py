@@ -1,0 +1,139 @@
+"""`split` chooses among the splits of a folder, and nothing mixes them for training unasked."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+import pipelines
+import readers
+from pipelines import analyze, describe, restore, verify
+from seqcodecs import Error
+from tests.helpers.converting import convert, ids, parquet
+from tests.helpers.tfrecords import example, framed, put, put_ids
+
+TABLE = pa.table({"id": range(40)})
+
+
+def test_a_split_is_chosen_in_each_folder(tmp_path, capsys):
+    convert(TABLE, tmp_path / "a", split={"train": 0.5, "eval": 0.5}, split_by="id")
+    convert(TABLE, tmp_path / "b", split={"train": 0.5, "test": 0.5}, split_by="id")
+    train = ids(tmp_path / "a/train")
+    assert len(readers.load(tmp_path / "a")) == 40 > len(train) > 0
+    assert ids(tmp_path / "a", split="train") == ids(tmp_path / "a/train", split="train") == train
+    assert ids(tmp_path, split="train") == ids([tmp_path / "a/train", tmp_path / "b/train"])
+    with pytest.raises(Error, match="b has no split 'eval'; its splits are test, train"):
+        readers.load(tmp_path, split="eval")
+    assert describe.main([str(tmp_path / "a"), "--input-split", "train"]) == 0
+    assert f"{len(train)} rows" in capsys.readouterr().out
+
+
+def test_verify_chooses_the_split_of_the_source(tmp_path):
+    convert(TABLE, tmp_path / "sets", split={"train": 0.5, "eval": 0.5}, split_by="id")
+    convert(tmp_path / "sets", tmp_path / "out", input_split="train")
+    flags = [str(tmp_path / "out"), "--against", str(tmp_path / "sets"), "--input-split"]
+    assert (verify.main([*flags, "train"]), verify.main([*flags, "eval"])) == (0, 1)
+
+
+def test_a_source_without_splits_refuses_the_option(tmp_path):
+    convert(TABLE, tmp_path / "records")
+    parquet(tmp_path / "a.parquet", TABLE)
+    (tmp_path / "a.tfrecord").write_bytes(framed(example(id=1)))
+    for source in (TABLE, tmp_path / "a.parquet", tmp_path / "a.tfrecord", tmp_path / "records"):
+        with pytest.raises(Error, match=r"has no splits|not the split 'train'"):
+            readers.load(source, split="train")
+    for source in (TABLE, tmp_path / "a.parquet"):
+        with pytest.raises(Error, match="has no splits"):
+            convert(source, tmp_path / "output", input_split="train")
+
+
+@pytest.mark.parametrize(
+    ("train", "other", "name"),
+    [
+        ("train-00000-of-00001.parquet", "validation-00000-of-00001.parquet", "validation"),
+        ("data/train-00000-of-00001.parquet", "data/unlabeled-00000-of-00001.parquet", "unlabeled"),
+        ("Split-train/data-00000-of-00001.gz", "Split-serving/data-00000-of-00001.gz", "serving"),
+        ("coco_train.record", "coco_val.record", "val"),
+        ("train0001.tfrecord", "validate0001.tfrecord", "validate"),
+        ("test_run/train.parquet", "test_run/dev.parquet", "dev"),
+    ],
+)
+def test_the_names_of_other_tools_files_give_splits(read, train, other, name):
+    put_ids(f"t/{train}", 1)
+    put_ids(f"t/{other}", 2)
+    with pytest.raises(Error, match=f"has the splits (train, {name}|{name}, train); choose one"):
+        read("t")
+    assert (read("t", split="train"), read("t", split=name)) == ([1], [2])
+    assert sorted(read("t", split="all")) == sorted(read("t/**/*.*")) == read([f"t/{train}", f"t/{other}"]) == [1, 2]
+    with pytest.raises(Error, match="has no split 'holdout'"):
+        read("t", split="holdout")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train_2025-00000-of-00001", "train_2026-00000-of-00001"],
+        ["clicks-00000-of-00001", "views-00000-of-00001"],
+        ["latest.parquet", "training.parquet"],
+        ["split=eval/a.parquet", "split=train/a.parquet"],
+    ],
+)
+def test_other_names_give_no_splits(read, names):
+    for id_, name in enumerate(names):
+        put_ids(f"t/{name}", id_)
+    assert read("t") == [0, 1]
+    assert len(readers.load("t").batches(2)) == 1
+
+
+def test_a_file_of_no_split_is_not_dropped_in_silence(read):
+    put_ids("t/train00.tfrecord", 1)
+    put_ids("t/validate00.tfrecord", 2)
+    put("t/README.md", "About these files.")
+    assert read("t", split="train") == [1]
+    put_ids("t/trainaB.tfrecord", 3)
+    with pytest.raises(Error, match=r"trainaB.tfrecord does not say whether it is in the split train"):
+        read("t", split="train")
+
+
+def make_sets(kind):
+    if kind == "splits":
+        convert(TABLE, "sets", split={"train": 0.5, "eval": 0.5}, split_by="id")
+        return
+    for name, table in {"train": TABLE[:20], "eval": TABLE[20:]}.items():
+        convert(table, f"sets/{name}") if kind == "datasets" else parquet(f"sets/{name}/a.parquet", table)
+
+
+@pytest.mark.parametrize("kind", ["splits", "datasets", "parquet"])
+def test_training_on_the_folder_above_the_splits_needs_all(kind, capsys):
+    make_sets(kind)
+    data = readers.load("sets")
+    assert len(data) == len(data.to_arrow()) == 40
+    assert describe.main(["sets"]) == 0
+    for use in (
+        lambda: data.batches(4),
+        lambda: data.filter(pc.field("id") > 1)[:30].shuffle(0).shard().batches(4),
+        lambda: readers.load(".").batches(4),
+        lambda: readers.mix([data, data]),
+        lambda: pipelines.fit_preprocessor("sets", standardize=["id"]),
+        lambda: pipelines.fit_preprocessor(data[:30], standardize=["id"]),
+        lambda: convert("sets", "merged"),
+    ):
+        with pytest.raises(Error, match=r'sets has the splits (train, eval|eval, train); choose one.*"all"'):
+            use()
+    flags = ["sets", "--standardize", "id", "--output", "p.json", "--quiet"]
+    assert (analyze.main(flags), analyze.main([*flags, "--input-split", "all"])) == (2, 0)
+    for chosen in (
+        readers.load("sets", split="all"),
+        readers.load(["sets/train", "sets/eval"]),
+        readers.load("sets/*"),
+    ):
+        assert len(chosen.batches(4)) == 10
+    assert convert("sets", "merged", input_split="all").rows == 40
+
+
+def test_a_version_of_all_splits_is_refused_and_the_pin_of_one_is_not():
+    make_sets("splits")
+    with pytest.raises(Error, match="has the splits"):
+        readers.load("sets", version=1).batches(4)
+    train = readers.load("sets/train")
+    assert len(readers.load("sets", spec=train.spec).batches(1)) == len(train)
+    assert verify.main(["sets"]) == restore.main(["--input", "sets", "--output", "restored", "--quiet"]) == 0
