@@ -234,7 +234,7 @@ class Options:
         {}, parse_types, "cast columns, fields or folder keys as they are read: user=int64", "COL=TYPE"
     )
     input_split: str | None = _option(
-        None, _parse_text, "read this split of a TFDS folder, or of a folder of splits", "NAME"
+        None, _parse_text, "read this split of a folder that has several, or all", "NAME"
     )
 
     @property

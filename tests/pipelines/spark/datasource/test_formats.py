@@ -11,6 +11,8 @@ import pytest
 import pipelines
 import readers
 from seqcodecs import Error
+from tests.helpers.converting import parquet
+from tests.helpers.tfrecords import put_ids
 from tests.services.spark_frames import RICH, ids_in, rich_frame, rows_in
 from tests.services.spark_sessions import spark  # noqa: F401
 
@@ -294,3 +296,24 @@ def test_a_split_of_a_tfds_folder_has_its_declared_types(session):
     found = load(session, folder, input_split="val").toArrow().to_pylist()
     expected = readers.load(folder, split="val").to_arrow().to_pylist()
     assert sorted(found, key=str) == sorted(expected, key=str)
+
+
+def test_only_the_files_that_a_streaming_job_committed_are_read(session, tmp_path):
+    parquet(tmp_path / "in/a.parquet", pa.table({"id": [1, 2], "day": ["a b", "c:%d"]}))
+    stream = session.readStream.schema("id long, day string").parquet(str(tmp_path / "in")).writeStream
+    stream = stream.partitionBy("day").option("checkpointLocation", str(tmp_path / "checkpoint"))
+    stream.trigger(availableNow=True).start(str(tmp_path / "sink")).awaitTermination()
+    for file in list((tmp_path / "sink").glob("*/part-*")):
+        file.with_name("part-00000-failed.c000.snappy.parquet").write_bytes(file.read_bytes())
+    expected = rows(session.read.parquet(str(tmp_path / "sink")))
+    assert list(readers.load((tmp_path / "sink").rename(tmp_path / "moved"))) == expected
+    assert len(expected) == 2
+
+
+def test_the_reader_follows_the_rules_for_folders(session, tmp_path):
+    for id_, name in enumerate(["Split-train/_0.tfrecord", "Split-train/beam-temp-1/a", "Split-eval/x-00000-of-00002"]):
+        put_ids(tmp_path / name, id_)
+    assert rows(load(session, tmp_path, input_split="train")) == [{"id": 0}]
+    for options, message in [({}, "has the splits eval, train"), ({"input_split": "all"}, "lacks x-00001-of-00002")]:
+        with pytest.raises(Exception, match=message):
+            rows(load(session, tmp_path, **options))
