@@ -222,7 +222,10 @@ PyObject* py_read_ranges(PyObject* args) {
 PyObject* py_masked_crc(PyObject* object) {
   BufferBorrower borrow;
   const View data = borrow(object);
-  return PyLong_FromUnsignedLong(masked_crc(data.as<uint8_t>(), data.size * data.width));
+  const size_t size = data.size * data.width;
+  const auto checksum = [&] { return masked_crc(data.as<uint8_t>(), size); };
+  // For a small input, getting the GIL back would take longer than the work.
+  return PyLong_FromUnsignedLong(size < (1 << 20) ? checksum() : without_gil(checksum));
 }
 
 PyObject* py_allocate(PyObject* size) {
