@@ -18,7 +18,8 @@ FOR_S3 = ("botocore", "urllib3")
 FOR_GCS = ("google-auth", "requests", "urllib3")
 FOR_AZURE = ("requests", "urllib3")
 FOR_AZURE_TOKENS = ("azure-identity",)
-_NOT_ALWAYS_NEEDED = {*FOR_REMOTE_STORES, *FOR_S3, *FOR_GCS, *FOR_AZURE, *FOR_AZURE_TOKENS}
+NOT_ALWAYS_NEEDED = frozenset({*FOR_REMOTE_STORES, *FOR_S3, *FOR_GCS, *FOR_AZURE, *FOR_AZURE_TOKENS})
+UNUSED_MARKER = '; extra == "stores"'  # In the wheel that a job stages, this marks those that the job does not use.
 
 
 def check_libraries(names: Collection[str] | None = None) -> None:
@@ -29,7 +30,7 @@ def check_libraries(names: Collection[str] | None = None) -> None:
     problems = []
     to_install = []
     bounds = oldest_versions()
-    for name in names or [name for name in bounds if name not in _NOT_ALWAYS_NEEDED]:
+    for name in names or [name for name in bounds if name not in NOT_ALWAYS_NEEDED]:
         needed = bounds.get(name, "0")
         try:
             installed = metadata.version(name)
@@ -54,6 +55,7 @@ def oldest_versions() -> dict[str, str]:
         requirements = metadata.requires("seqrecords") or []
     except metadata.PackageNotFoundError:
         return {}
+    requirements = [requirement.removesuffix(UNUSED_MARKER) for requirement in requirements]
     # The requirements of the extras have a condition after a semicolon.
     matches = (re.fullmatch(r"([\w.-]+)[^;]*>=([\d.]+)[^;]*", requirement) for requirement in requirements)
     return {match[1]: match[2] for match in matches if match}
