@@ -18,11 +18,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode
 from xml.etree import ElementTree
 
-import pyarrow as pa
 import requests
 from pyarrow import fs
 
-from readers.storage.stores import azure_auth, rest
+from readers.storage.stores import azure_auth, rest, retry
 from readers.storage.stores.client import BadRequestError, ConditionError, Stamp
 from readers.threads import parallel_map
 
@@ -110,15 +109,8 @@ class AzureClient:
         self._upload(spool, path, {})
 
     def put_if(self, spool: str, path: str, scratch: str, version: str | None) -> bool:
-        try:
-            self._upload(spool, path, {"If-Match": version} if version else {"If-None-Match": "*"})
-        except ConditionError:
-            return False
-        except FileNotFoundError:
-            if version is None:
-                raise
-            return False
-        return True
+        condition = {"If-Match": version} if version else {"If-None-Match": "*"}
+        return rest.try_conditional_put(lambda: self._upload(spool, path, condition), version)
 
     def copy(self, source: str, target: str, size: int) -> bool:
         return False  # Azure copies in the background, and the target is empty until then.
@@ -157,30 +149,35 @@ class AzureClient:
     def _upload(self, spool: str, path: str, condition: dict[str, str]) -> None:
         if "./" in f"{path}/":
             raise BadRequestError("Azure removes the dot at the end of a name, so choose a name without it")
-        with pa.memory_map(spool) as file:
-            data = memoryview(file.read_buffer())
-            if len(data) > rest.PART_BYTES and not condition:
-                self._put_blocks(data, spool, path)
-            else:
-                self._call("PUT", path, headers={"x-ms-blob-type": "BlockBlob", **condition}, data=data or b"")
+        data = rest.map_file(spool)
+        if len(data) > rest.PART_BYTES and not condition:
+            self._put_blocks(data, spool, path)
+        else:
+            self._send(path, data, {}, {"x-ms-blob-type": "BlockBlob", **condition})
 
     def _put_blocks(self, data: memoryview, spool: str, path: str) -> None:
         """Uploads the blocks that no earlier attempt has stored. The blob changes only with the last request."""
         size = max(rest.PART_BYTES, -(-len(data) // _MAX_BLOCKS))
         starts = range(0, len(data), size)
         stored = self._stored_blocks.setdefault((spool, path), {})
+        progress = retry.stored_parts()
 
         def put_block(start: int) -> None:
             # All ids of a blob must be equally long, and those of pyarrow have 11 bytes.
             block_id = base64.b64encode(os.urandom(11)).decode()
-            self._call("PUT", path, {"comp": "block", "blockid": block_id}, data=data[start : start + size])
+            self._send(path, data[start : start + size], {"comp": "block", "blockid": block_id}, {})
             stored[start] = block_id
+            progress.add(start)
 
         parallel_map(put_block, [start for start in starts if start not in stored], rest.UPLOAD_THREADS)
         del self._stored_blocks[spool, path]  # If the last request fails, the store may no longer have the blocks.
         blocks = "".join(f"<Uncommitted>{stored[start]}</Uncommitted>" for start in starts)
         text = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'
-        self._call("PUT", path, {"comp": "blocklist"}, data=text.encode())
+        self._send(path, text.encode(), {"comp": "blocklist"}, {})
+
+    def _send(self, path: str, data: bytes | memoryview, parameters: dict[str, str], headers: dict[str, str]) -> None:
+        """Puts `data` with its checksum, which the store verifies."""
+        self._call("PUT", path, parameters, headers | {"Content-MD5": rest.content_md5(data)}, rest.Body(data))
 
     def _list_blobs(self, path: str, **parameters: str) -> Iterator[_Entry]:
         container, _, name = path.partition("/")
@@ -256,5 +253,5 @@ def _error(response: requests.Response) -> OSError:
     if code == "DirectoryIsNotEmpty":
         return _FolderNotEmptyError(cause)
     # If two tasks upload the same shard, the first to finish discards the blocks of the other, which can try again.
-    may_pass = status >= 500 or status in (408, 429) or code == "InvalidBlockList"
+    may_pass = status >= 500 or status in (408, 429) or code in ("InvalidBlockList", "Md5Mismatch")
     return OSError(cause) if may_pass else BadRequestError(cause)

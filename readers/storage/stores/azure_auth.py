@@ -4,15 +4,15 @@ import base64
 import binascii
 import hmac
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
-
-from requests import PreparedRequest
-from requests.auth import AuthBase
 
 from readers.storage.stores.client import importing
 from seqcodecs import libraries
+
+if TYPE_CHECKING:
+    from requests import PreparedRequest
 
 ADVICE = "check the SAS token, or the credentials in use"
 
@@ -24,18 +24,22 @@ _SIGNED_HEADERS = (
 )
 
 
-def choose(settings: Mapping[str, Any]) -> AuthBase | None:
+def needs_token(settings: Mapping[str, Any]) -> bool:
+    return not (
+        settings.get("sas_token") or settings.get("account_key") or settings.get("credential_kind") == "anonymous"
+    )
+
+
+def choose(settings: Mapping[str, Any]) -> "Callable[[PreparedRequest], PreparedRequest] | None":
     """Returns None if a request needs no header: a SAS token is part of its URL."""
-    if settings.get("sas_token") or settings.get("credential_kind") == "anonymous":
-        return None
-    if settings.get("account_key"):
-        return _SharedKey(settings["account_name"], settings["account_key"])
+    if not needs_token(settings):
+        return _SharedKey(settings["account_name"], settings["account_key"]) if settings.get("account_key") else None
     if settings["blob_storage_scheme"] != "https":
         raise PermissionError("without TLS, Azure needs a SAS token, an account key or credential_kind=anonymous")
     return _BearerToken(settings)
 
 
-class _SharedKey(AuthBase):
+class _SharedKey:
     """Signs a request with the key of the account, as Azure's "Authorize with Shared Key" describes."""
 
     def __init__(self, account: str, key: str) -> None:
@@ -45,7 +49,7 @@ class _SharedKey(AuthBase):
         except binascii.Error:
             raise PermissionError("the account key is not valid base64") from None
 
-    def __call__(self, request: PreparedRequest) -> PreparedRequest:
+    def __call__(self, request: "PreparedRequest") -> "PreparedRequest":
         url = urlsplit(request.path_url)
         headers = {name.lower(): value for name, value in request.headers.items()}
         if headers.get("content-length") == "0":
@@ -62,7 +66,7 @@ class _SharedKey(AuthBase):
         return request
 
 
-class _BearerToken(AuthBase):
+class _BearerToken:
     """Adds a token of Microsoft Entra ID. azure-identity keeps it, and renews it before it expires."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -75,7 +79,7 @@ class _BearerToken(AuthBase):
         self._lock = threading.Lock()  # Otherwise each waiting request would fetch a token of its own.
         self._had_token = False
 
-    def __call__(self, request: PreparedRequest) -> PreparedRequest:
+    def __call__(self, request: "PreparedRequest") -> "PreparedRequest":
         from azure.core.exceptions import AzureError
 
         try:

@@ -4,30 +4,40 @@ pyarrow's client cannot read a range without also starting a download of the who
 GIL. It also leaves out folders that have no marker, and reports some failed listings as "not found".
 """
 
+import base64
 import builtins
+import json
 import os
 import posixpath
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import google.auth
-import pyarrow as pa
 import requests
 from google.auth import credentials, exceptions, impersonated_credentials
 from google.auth.transport.requests import AuthorizedSession
 from google.oauth2.credentials import Credentials
 from pyarrow import fs
 
-from readers.storage.stores import rest
+from readers.storage.stores import rest, retry
 from readers.storage.stores.client import BadRequestError, ConditionError, Stamp
+from seqcodecs.wire.records import masked_crc
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _ADVICE = "check GOOGLE_APPLICATION_CREDENTIALS, or the account of this machine"
 _ANONYMOUS_ADVICE = "check that the bucket is public, because no credentials were sent"
+_CONTENT_TYPE = "application/octet-stream"
+_UPLOAD_INCOMPLETE = 308
+_CRC_MASK = 0xA282EAD8
+
+
+class _UploadLostError(OSError):
+    """The store cannot finish this upload, but a new one may succeed."""
 
 
 class GcsClient:
@@ -42,6 +52,7 @@ class GcsClient:
         # After a 401, the session renews its token. Without credentials, that would only hide the store's answer.
         self._session = AuthorizedSession(found, refresh_status_codes=() if is_anonymous else (401,))
         rest.configure_session(self._session, self._endpoint)
+        self._unfinished_uploads: dict[tuple[str, str], str] = {}  # The URL of each, by its spool and its path.
 
     def info(self, path: str) -> fs.FileInfo:
         bucket, _, name = path.partition("/")
@@ -91,14 +102,21 @@ class GcsClient:
         return b"", Stamp(int(item.get("size", 0)), item["generation"])
 
     def put(self, spool: str, path: str, scratch: str) -> None:
-        self._upload(spool, path)
+        data = rest.map_file(spool)
+        if len(data) <= rest.PART_BYTES:
+            self._put_at_once(data, path)
+            return
+        try:
+            self._put_parts(data, spool, path)
+        except _UploadLostError:
+            self._unfinished_uploads.pop((spool, path), None)
+            raise
 
     def put_if(self, spool: str, path: str, scratch: str, version: str | None) -> bool:
-        try:
-            self._upload(spool, path, ifGenerationMatch=version or "0")
-        except ConditionError:
-            return False
-        return True
+        data = rest.map_file(spool)
+        return rest.try_conditional_put(
+            lambda: self._put_at_once(data, path, ifGenerationMatch=version or "0"), version
+        )
 
     def copy(self, source: str, target: str, size: int) -> bool:
         url = f"{_object_url(source)}/rewriteTo{_object_url(target).removeprefix('/storage/v1')}"
@@ -120,13 +138,56 @@ class GcsClient:
     def remove_if_empty(self, path: str) -> None:
         """Does nothing, because this client never writes a marker."""
 
-    def _upload(self, spool: str, path: str, **parameters: str) -> None:
-        bucket, _, name = path.partition("/")
-        url = f"/upload/storage/v1/b/{quote(bucket)}/o?uploadType=media&name={quote(name, safe='')}"
-        # Unlike a file object, a buffer can be sent again if the session has to renew its credentials.
-        with pa.memory_map(spool) as file:
-            data = memoryview(file.read_buffer()) or b""
-            self._call("POST", url, params=parameters, data=data, headers={"Content-Type": "application/octet-stream"})
+    def _put_at_once(self, data: memoryview, path: str, **parameters: str) -> None:
+        """Sends the metadata and the bytes in one request. The store verifies the checksum in the metadata."""
+        metadata = _metadata(path, data)
+        boundary = uuid.uuid4().hex
+        head = (
+            f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n{json.dumps(metadata)}\r\n"
+            f"--{boundary}\r\nContent-Type: {_CONTENT_TYPE}\r\n\r\n"
+        )
+        self._call(
+            "POST",
+            _upload_url(path),
+            params={"uploadType": "multipart", "name": metadata["name"], **parameters},
+            headers={"Content-Type": f"multipart/related; boundary={boundary}"},
+            data=rest.Body(head.encode(), data, f"\r\n--{boundary}--".encode()),
+        )
+
+    def _put_parts(self, data: memoryview, spool: str, path: str) -> None:
+        """Uploads the bytes that no earlier attempt has stored. The object changes only with the last request."""
+        metadata = _metadata(path, data)
+        if url := self._unfinished_uploads.get((spool, path)):
+            response = self._put_part(url, data, len(data))  # An empty part asks how much the store has.
+        else:
+            parameters = {"uploadType": "resumable", "name": metadata["name"]}
+            response = self._call("POST", _upload_url(path), params=parameters, json=metadata)
+            # The store may name another host than the endpoint that the user chose.
+            url = f"{_upload_url(path)}?{urlsplit(response.headers['Location']).query}"
+            self._unfinished_uploads[spool, path] = url
+            response = self._put_part(url, data, 0)
+        while response.status_code == _UPLOAD_INCOMPLETE:
+            if (start := _stored_bytes(response)) >= len(data):
+                raise OSError("the store has all bytes of the upload, but has not finished it")
+            response = self._put_part(url, data, start)
+        # An emulator can take the question above for the end of the upload, and then stores too little.
+        if response.json().get("crc32c") != metadata["crc32c"]:
+            raise _UploadLostError("the stored object has another checksum than the file")
+        del self._unfinished_uploads[spool, path]
+
+    def _put_part(self, url: str, data: memoryview, start: int) -> requests.Response:
+        part = data[start : start + rest.PART_BYTES]
+        span = f"{start}-{start + len(part) - 1}" if part else "*"
+        headers = {"Content-Range": f"bytes {span}/{len(data)}"}
+        try:
+            response = self._call("PUT", url, headers=headers, data=rest.Body(part))
+        except FileNotFoundError as error:
+            raise _UploadLostError(f"the store no longer has the unfinished upload ({error})") from None
+        if part:
+            if response.status_code == _UPLOAD_INCOMPLETE and _stored_bytes(response) <= start:
+                raise OSError("the store has kept nothing of a part of the upload")
+            retry.stored_parts().add(start // rest.PART_BYTES)
+        return response
 
     def _list_pages(self, path: str, **parameters: Any) -> Iterator[dict[str, Any]]:
         bucket, _, name = path.partition("/")
@@ -158,6 +219,8 @@ class GcsClient:
             cause += f": {response.json()['error']['message']}"
         if response.status_code == 404:
             raise FileNotFoundError(cause)
+        if response.status_code == 410 or "match calculated CRC32C" in cause:
+            raise _UploadLostError(cause)
         if response.status_code == 412:
             raise ConditionError(cause)
         if response.status_code in (401, 403):
@@ -191,6 +254,25 @@ def _credentials(settings: dict[str, Any]) -> credentials.Credentials:
 def _object_url(path: str) -> str:
     bucket, _, name = path.partition("/")
     return f"/storage/v1/b/{quote(bucket)}/o/{quote(name, safe='')}"
+
+
+def _upload_url(path: str) -> str:
+    bucket, _, _ = path.partition("/")
+    return f"/upload/storage/v1/b/{quote(bucket)}/o"
+
+
+def _metadata(path: str, data: memoryview) -> dict[str, str]:
+    """Describes a new object. Its checksum is the CRC-32C of TFRecord files, without their mask and rotation."""
+    rotated = (masked_crc(data) - _CRC_MASK) & 0xFFFFFFFF
+    crc = (rotated << 15 | rotated >> 17) & 0xFFFFFFFF
+    _, _, name = path.partition("/")
+    return {"name": name, "contentType": _CONTENT_TYPE, "crc32c": base64.b64encode(crc.to_bytes(4, "big")).decode()}
+
+
+def _stored_bytes(response: requests.Response) -> int:
+    """Returns how much of an incomplete upload the store has. That may be less than was sent."""
+    stored = response.headers.get("Range")  # For example "bytes=0-99".
+    return int(stored.rpartition("-")[2]) + 1 if stored else 0
 
 
 def _file_info(bucket: str, item: dict[str, Any]) -> fs.FileInfo:

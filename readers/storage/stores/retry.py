@@ -89,6 +89,17 @@ def _serve(inbox: SimpleQueue[_Work]) -> None:
             _idle_threads.append(inbox)
 
 
+_stored_parts: contextvars.ContextVar[set[int]] = contextvars.ContextVar("stored_parts")
+
+
+def stored_parts() -> set[int]:
+    """Returns the set to which the running upload adds the position of each part that the store has confirmed.
+
+    A new part shows that an outage has ended. So the failures of a long upload do not count as one long outage.
+    """
+    return _stored_parts.get(set())
+
+
 def run(request: Callable[[], T], seconds: float, stall_seconds: float | None, explain: Callable[[OSError], str]) -> T:
     """Calls `request` until it succeeds, or until it has been failing for `seconds`. `explain` describes a failure.
 
@@ -100,9 +111,15 @@ def run(request: Callable[[], T], seconds: float, stall_seconds: float | None, e
 
     running: list[Future[T]] = []
     first_failure: float | None = None
+    parts: set[int] = set()
+    parts_at_first_failure = 0
+
+    def request_with_parts() -> T:
+        _stored_parts.set(parts)
+        return request()
 
     def attempt() -> T:
-        running.append(_submit(request))
+        running.append(_submit(request_with_parts))
         limit = stall_seconds * len(running) if stall_seconds and seconds else float("inf")
         finished = threads.wait_for_any(running, limit, only_if_interrupted=stall_seconds is None)
         if finished is None:
@@ -111,8 +128,9 @@ def run(request: Callable[[], T], seconds: float, stall_seconds: float | None, e
         return finished.result()
 
     def should_stop(state: tenacity.RetryCallState) -> bool:
-        nonlocal first_failure
-        first_failure = first_failure or time.monotonic()
+        nonlocal first_failure, parts_at_first_failure
+        if first_failure is None or len(parts) > parts_at_first_failure:
+            first_failure, parts_at_first_failure = time.monotonic(), len(parts)
         if time.monotonic() - first_failure >= seconds:
             return True
         assert state.outcome

@@ -3,10 +3,8 @@
 pyarrow's client cannot put conditionally. It also holds a global lock during each request, which hangs a forked child.
 """
 
-import base64
 import builtins
 import encodings.idna  # noqa: F401 (the first request would import it, and a fork at that moment could hang the child)
-import hashlib
 import mmap
 import os
 import posixpath
@@ -26,14 +24,13 @@ from botocore import UNSIGNED, credentials, exceptions, httpsession, loaders, pa
 from botocore.config import Config
 from pyarrow import fs
 
-from readers.storage.stores import rest
+from readers.storage.stores import rest, retry
 from readers.storage.stores.client import MAX_REQUESTS, BadRequestError, ConditionError, Stamp, delaying_forks
 from readers.storage.stores.s3_settings import S3Settings
 from readers.threads import parallel_map
 
 _MAX_PARTS = 10_000
 _MAX_COPY_BYTES = 5_000_000_000
-_CONNECT_SECONDS = 10
 # A server may say nothing while it copies an object or joins the parts of one.
 _SLOW_OPERATIONS = (".CopyObject", ".CompleteMultipartUpload")
 _SLOW_SECONDS = 600
@@ -134,17 +131,12 @@ class S3Client:
 
     def put_if(self, spool: str, path: str, scratch: str, version: str | None) -> bool:
         condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+        put = partial(self._send, "put_object", spool, 0, os.path.getsize(spool), **_object(path), **condition)
         try:
-            self._send("put_object", spool, 0, os.path.getsize(spool), **_object(path), **condition)
-        except ConditionError:
-            return False
-        except FileNotFoundError:
-            if version is None:
-                raise
-            return False
+            return rest.try_conditional_put(put, version)
         except _UnsupportedError:
             self.put(spool, path, scratch)
-        return True
+            return True
 
     def copy(self, source: str, target: str, size: int) -> bool:
         if size > _MAX_COPY_BYTES:
@@ -190,10 +182,12 @@ class S3Client:
         """Uploads a file in parts. The object changes only with the last request."""
         part_bytes = rest.PART_BYTES * -(-size // (rest.PART_BYTES * _MAX_PARTS))
         upload = _object(path) | {"UploadId": self._call("create_multipart_upload", **_object(path))["UploadId"]}
+        progress = retry.stored_parts()
 
         def put_part(start: int) -> dict[str, Any]:
             number = start // part_bytes + 1
             reply = self._send("upload_part", spool, start, min(part_bytes, size - start), PartNumber=number, **upload)
+            progress.add(start)
             return {"PartNumber": number, "ETag": reply["ETag"]}
 
         try:
@@ -208,8 +202,9 @@ class S3Client:
         """Calls an operation whose body is a range of a file."""
         with _map_range(spool, start, length) as body:
             # Every clone knows this checksum, unlike botocore's default, and a bucket with Object Lock needs one.
-            digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
-            return self._call(operation, Body=body, ContentLength=length, ContentMD5=digest, **parameters)
+            return self._call(
+                operation, Body=body, ContentLength=length, ContentMD5=rest.content_md5(body), **parameters
+            )
 
     def _list_keys(self, path: str, **parameters: Any) -> Iterator[str]:
         return (item["Key"] for page in self._list_pages(path, **parameters) for item in page.get("Contents", ()))
@@ -300,7 +295,8 @@ class _HttpSession(httpsession.URLLib3Session):
 
     def __init__(self, settings: S3Settings, tls: ssl.SSLContext, proxies: dict[str, str], read_seconds: float) -> None:
         self._tls = tls
-        timeouts = (settings.connect_seconds or _CONNECT_SECONDS, read_seconds)
+        # urllib3 also uses the first timeout for sending each piece of a body.
+        timeouts = (settings.connect_seconds or rest.TIMEOUT_SECONDS, read_seconds)
         super().__init__(settings.verify_certificates, proxies, timeouts, 2 * MAX_REQUESTS, _NO_DELAY)
 
     def _get_ssl_context(self) -> ssl.SSLContext:

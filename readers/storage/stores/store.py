@@ -10,24 +10,30 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote
 
 import pyarrow as pa
 from pyarrow import fs
 
-from readers.storage.stores import arrow, retry, s3_settings
+from readers.storage.stores import arrow, azure_auth, retry, s3_settings
 from readers.storage.stores.client import Client, importing
 from readers.storage.stores.local import LocalClient
 from seqcodecs import Error, libraries
 
 T = TypeVar("T")
 
+_IN_PROCESS = ("local", "memory")
 _OBJECT_STORES = ("s3", "gcs", "abfs")
 # pyarrow's settings for Azure. It takes any other part of a URL's query for a SAS token.
 _AZURE_SETTINGS = {
     *("blob_storage_authority", "dfs_storage_authority", "enable_tls", "background_writes"),
     *("credential_kind", "tenant_id", "client_id", "client_secret"),
 }
+# The host of an account in any of Azure's clouds, or of OneLake. pyarrow knows only those of the public cloud.
+_AZURE_ACCOUNT_URL = re.compile(
+    r"(?P<scheme>abfss?)://(?:(?P<container>[^:@/]+)@)?"
+    r"(?P<account>[^.@/]+)(?P<domain>(?:\.[^.@/]+)*\.(?:dfs|blob|onelake)\.[^@/]+)/"
+)
 _URL_QUERY = re.compile(r"\?\w+=[^\s'\"]*")
 
 _live_clients: weakref.WeakSet[Client] = weakref.WeakSet()
@@ -51,6 +57,7 @@ class Store:
     connect: Callable[[], Client]
     retry_seconds: float = retry.DEFAULT_SECONDS
     secrets: tuple[str, ...] = ()
+    client_libraries: tuple[str, ...] = ()  # What a process must have to connect, beside what it needs to retry.
     _has_answered: bool = False
     _clients: dict[int, Client] = field(default_factory=dict)  # By process id.
     _connect_locks: dict[int, threading.Lock] = field(default_factory=dict)
@@ -67,6 +74,11 @@ class Store:
         """Whether a file can be replaced without being missing for a moment. On HDFS, pyarrow first removes it."""
         return self.kind == "local" or self.is_object_store
 
+    @property
+    def needed_libraries(self) -> tuple[str, ...]:
+        """The libraries that this store needs, of those that are not always needed."""
+        return () if self.kind in _IN_PROCESS else (*libraries.FOR_REMOTE_STORES, *self.client_libraries)
+
     def with_brief_retries(self) -> "Store":
         store = copy.copy(self)
         store.retry_seconds = min(self.retry_seconds, retry.BRIEF_SECONDS)
@@ -78,7 +90,7 @@ class Store:
 
         `subject` starts the warning about an outage, as in "cannot read s3://bucket/path".
         """
-        if self.kind in ("local", "memory"):
+        if self.kind in _IN_PROCESS:
             return call(self._client())
         # Until the store has answered, a failure is more likely a wrong address than an outage.
         seconds = self.retry_seconds if self._has_answered else min(self.retry_seconds, retry.BRIEF_SECONDS)
@@ -126,34 +138,47 @@ def hide_secrets(text: str, secrets: tuple[str, ...]) -> str:
 
 def open_url(url: str, retry_seconds: float, secrets: tuple[str, ...]) -> tuple[Store, str]:
     """Returns the store that a URL names, and the path that it names there."""
+    settings: Any
     if url.startswith("s3:"):
-        settings, bucket = s3_settings.from_url(url)
-        return Store("s3", url, partial(_connect_to_s3, settings), retry_seconds, secrets), bucket
-    filesystem, root = retry.run(partial(arrow.parse_url, url), 0, None, str)  # Ctrl-C need not wait for HDFS.
-    connect: Callable[[], Client]
-    if filesystem.type_name == "gcs":
-        connect = partial(_connect_to_gcs, arrow.settings_of(filesystem))
-    elif filesystem.type_name == "abfs":
-        connect = partial(_connect_to_azure, arrow.settings_of(filesystem) | _azure_credentials(url))
+        kind = "s3"
+        settings, root = s3_settings.from_url(url)
+    elif url.startswith(("abfs:", "abfss:")):
+        kind = "abfs"
+        settings, root = _parse_azure_url(url)
     else:
-        connect = partial(arrow.connect_to_url, url)
-    return Store(filesystem.type_name, url, connect, retry_seconds, secrets), root
+        filesystem, root = retry.run(partial(arrow.parse_url, url), 0, None, str)  # Ctrl-C need not wait for HDFS.
+        kind = filesystem.type_name
+        if kind != "gcs":
+            return Store(kind, url, partial(arrow.connect_to_url, url), retry_seconds, secrets), root
+        settings = arrow.settings_of(filesystem)
+    return _object_store(kind, url, settings, retry_seconds, secrets), root
 
 
 def open_filesystem(filesystem: fs.FileSystem, retry_seconds: float) -> Store:
     """Returns the store for a file system that the user passed."""
-    if filesystem.type_name == "local":
+    kind = filesystem.type_name
+    if kind == "local":
         return LOCAL
-    connect: Callable[[], Client]
-    if filesystem.type_name == "s3":
-        connect = partial(_connect_to_s3, s3_settings.from_pyarrow(arrow.settings_of(filesystem)))
-    elif filesystem.type_name == "gcs":
-        connect = partial(_connect_to_gcs, arrow.settings_of(filesystem))
-    elif filesystem.type_name == "abfs" and not arrow.hides_settings(filesystem):
-        connect = partial(_connect_to_azure, arrow.settings_of(filesystem))
+    if kind not in _OBJECT_STORES or (kind == "abfs" and arrow.hides_settings(filesystem)):
+        return Store(kind, kind, _GivenFileSystem(filesystem), retry_seconds)
+    settings = arrow.settings_of(filesystem)
+    return _object_store(
+        kind, kind, s3_settings.from_pyarrow(settings) if kind == "s3" else settings, retry_seconds, ()
+    )
+
+
+def _object_store(kind: str, address: str, settings: Any, retry_seconds: float, secrets: tuple[str, ...]) -> Store:
+    connect: Callable[[Any], Client]
+    needed: tuple[str, ...]
+    if kind == "s3":
+        connect, needed = _connect_to_s3, libraries.FOR_S3
+    elif kind == "gcs":
+        connect, needed = _connect_to_gcs, libraries.FOR_GCS
     else:
-        connect = _GivenFileSystem(filesystem)
-    return Store(filesystem.type_name, filesystem.type_name, connect, retry_seconds)
+        connect, needed = _connect_to_azure, libraries.FOR_AZURE
+        if azure_auth.needs_token(settings):
+            needed += libraries.FOR_AZURE_TOKENS
+    return Store(kind, address, partial(connect, settings), retry_seconds, secrets, needed)
 
 
 def open_bytes(data: pa.Buffer) -> Store:
@@ -172,6 +197,18 @@ def _connect_to_gcs(settings: dict[str, Any]) -> Client:
         from readers.storage.stores.gcs import GcsClient
 
     return GcsClient(settings)
+
+
+def _parse_azure_url(url: str) -> tuple[dict[str, Any], str]:
+    """Returns the settings of the client, and the container if the host names one."""
+    match = _AZURE_ACCOUNT_URL.match(url)
+    if not match:  # The host is a container, or a server such as Azurite.
+        filesystem, root = arrow.parse_url(url)
+        return arrow.settings_of(filesystem) | _azure_credentials(url), root
+    # pyarrow checks the query, and provides the defaults.
+    filesystem, _ = arrow.parse_url(f"{match['scheme']}://account.blob.core.windows.net/{url[match.end() :]}")
+    host = {"account_name": match["account"], "blob_storage_authority": match["domain"].replace(".dfs.", ".blob.", 1)}
+    return arrow.settings_of(filesystem) | host | _azure_credentials(url), unquote(match["container"] or "")
 
 
 def _azure_credentials(url: str) -> dict[str, str]:

@@ -4,14 +4,18 @@ import builtins
 import errno
 import os
 import re
+import socket
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
 
 from pipelines import restore
 from readers.storage.locations import locate
+from readers.storage.stores import rest, retry
 from readers.storage.upload import new_spool, publish_bytes
 from seqcodecs import Error
 from tests.helpers.converting import convert, ids, rows
@@ -45,7 +49,7 @@ def test_a_failed_upload_is_never_a_success_and_leaves_no_partial_object():
         (kind, data, fault, failing_number)
         for kind in REMOTE_KINDS
         for data, fault, numbers in [(small, "refuse", 3), (small, "cut", 3), (large, "deny", 5)]
-        for failing_number in range(numbers if kind != "gcs" else 1)
+        for failing_number in range(numbers if kind != "gcs" or data is large else 1)
     ]
 
     def check(case):
@@ -66,6 +70,69 @@ def test_a_failed_upload_is_never_a_success_and_leaves_no_partial_object():
 
     with ThreadPoolExecutor(len(cases)) as pool:
         list(pool.map(check, cases))
+
+
+def test_an_upload_on_a_slow_network_does_not_time_out(remote_store, monkeypatch):
+    """The timeout of a socket is a deadline for each `sendall`. This network takes no real time."""
+    bytes_per_second, sendall = 10_000, socket.socket.sendall
+
+    def send_slowly(connection, data):
+        if len(data) / bytes_per_second > connection.gettimeout():
+            raise TimeoutError("timed out")
+        sendall(connection, data)
+
+    monkeypatch.setattr(socket.socket, "sendall", send_slowly)
+    monkeypatch.setattr(rest, "PART_BYTES", 5 << 20)
+    (folder,) = locate([remote_store], retry_seconds=0)
+    files = {"at-once": os.urandom(1 << 20), "in-parts": os.urandom(6 << 20)}
+    for name, data in files.items():
+        publish_bytes(data, folder / name, folder)
+    assert remote_store.files() == files
+
+
+@pytest.mark.parametrize("size", [10_000, 6 << 20], ids=["at once", "in parts"])
+def test_bytes_that_change_on_their_way_are_never_stored(remote_store, monkeypatch, size):
+    monkeypatch.setattr(rest, "PART_BYTES", 5 << 20)
+    data, once = os.urandom(size), threading.Lock()
+
+    def damage_once(request):
+        has_data = request.method == "PUT" or "uploadType=multipart" in request.target
+        return "damage" if has_data and once.acquire(blocking=False) else None
+
+    with Proxy(remote_store.server.port, fault=damage_once) as proxy:
+        (file,) = locate([remote_store.through(proxy) / "file"], retry_seconds=0)
+        with pytest.raises(Error, match="HTTP 400"):
+            publish_bytes(data, file, file.parent)
+        assert not remote_store.files()
+        if remote_store.kind != "azure":  # Azurite has another code for this than the service.
+            once.release()
+            (file,) = locate([remote_store.through(proxy) / "file"])
+            publish_bytes(data, file, file.parent)
+            assert remote_store.files() == {"file": data}
+
+
+@pytest.mark.parametrize("kind", ["gcs", "azure"])
+def test_the_failures_of_a_long_upload_are_separate_outages(kind, monkeypatch):
+    clock = SimpleNamespace(now=1)
+    monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(retry, "_MAX_WAIT_SECONDS", 0)
+    monkeypatch.setattr(rest, "PART_BYTES", 100)
+    monkeypatch.setattr(rest, "UPLOAD_THREADS", 1)
+    place, data = new_place(kind), os.urandom(1000)
+
+    def take_long(request):
+        clock.now += retry.DEFAULT_SECONDS
+        return "refuse" if request.number in failing else None
+
+    with Proxy(place.server.port, fault=take_long) as proxy:
+        (file,) = locate([place.through(proxy)])
+        failing = (3, 7, 11)
+        publish_bytes(data, file, file.parent)
+        assert place.read() == data
+        proxy.clear()
+        failing = (3, 4)
+        with pytest.raises(Error, match="503"):
+            publish_bytes(data, file, file.parent)
 
 
 def test_a_restore_that_fails_leaves_nothing(remote_store, tmp_path, capsys):

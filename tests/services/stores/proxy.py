@@ -1,6 +1,7 @@
 """Records, delays and fails the HTTP requests that a client sends to a server on loopback."""
 
 import math
+import re
 import socket
 import threading
 import time
@@ -9,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 HOST = "127.0.0.1"
-FAULTS = ("refuse", "deny", "miss", "cut", "lose", "stall")
+FAULTS = ("refuse", "deny", "miss", "cut", "lose", "stall", "damage")
 
 _STATUS_LINES = {
     "refuse": b"HTTP/1.1 503 Service Unavailable",
@@ -49,8 +50,10 @@ class Proxy:
     from many threads. Both can be changed at any time. The function returns None, or one of these:
 
     - "refuse", "deny", "miss": the reply is a 503, a 403 or a 404, and the server never sees the request.
-    - "cut": the connection is closed halfway through. A request with a body never reaches the server. Any other request
-      does, and the client gets half of the reply's body, or no reply if that has no body.
+    - "cut": the connection is closed halfway through. A request with a body never reaches the server, but a resumable
+      upload keeps that half. Any other request does, and the client gets half of the reply's body, or no reply if that
+      has no body.
+    - "damage": one bit in the middle of the request's body changes.
     - "lose": the server does the request, and the connection is closed with no reply.
     - "stall": the request waits. `release` sends it on to the server, and closing the proxy drops it.
 
@@ -149,18 +152,24 @@ class Proxy:
             # Without a body, the reply could arrive together with this line, which makes pyarrow hang on Azure.
             if head.get(b"expect").lower() == b"100-continue" and (head.length or head.chunked):
                 client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+            is_resumable = method == "PUT" and "uploadType=resumable" in target
             if fault == "cut" and (head.chunked or head.length):
-                client.read(head.length // 2)
+                half = client.read(head.length // 2)
+                if is_resumable:
+                    self._uploads.keep(target, head, half)
                 return False
             body = b"".join(client.read_body(head))
+            if fault == "damage":
+                middle = len(body) // 2
+                body = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
             if fault == "stall" and not self._closed.is_set():
                 released.wait()
             if self._closed.wait(self.latency):
                 return False
             if fault in _STATUS_LINES:
                 reply = _Reply(_Head([_STATUS_LINES[fault], b"Content-Length: 0"]))
-            elif method == "PUT" and "uploadType=resumable" in target:
-                reply = self._uploads.put(target, head, lambda: upstream.forward(method, head, body))
+            elif is_resumable:
+                reply = self._uploads.put(target, head, body, upstream)
             else:
                 reply = upstream.forward(method, head, body)
             stays_open = self._send_reply(request, fault, reply, client)
@@ -204,10 +213,11 @@ class _Head:
     def get(self, name):
         return self._headers.get(name, b"")
 
-    def without(self, name):
-        """Returns the bytes of this head, less one header."""
-        kept = [line for line in self._header_lines if not line.lower().startswith(name + b":")]
-        return b"\r\n".join([self.first_line, *kept, b"", b""])
+    def replacing(self, headers):
+        """Returns this head with other values for some headers. None removes a header."""
+        kept = [line for line in self._header_lines if line.partition(b":")[0].lower() not in headers]
+        added = [name + b": " + value for name, value in headers.items() if value is not None]
+        return _Head([self.first_line, *kept, *added])
 
 
 @dataclass(frozen=True)
@@ -222,28 +232,36 @@ class _Reply:
 
 
 class _ResumableUploads:
-    """Answers the retries of uploads to GCS as the real service does.
+    """Collects the parts of uploads to GCS as the real service does, and gives each upload to the server whole.
 
     fake-gcs-server takes a question about an upload's progress for the end of that upload, and stores a truncated
-    object. It also appends a repeated chunk twice, and forgets a finished upload. So it must see none of these.
+    object. It also appends a repeated part twice, forgets a finished upload, and verifies no checksum after the first
+    part.
     """
 
     def __init__(self):
-        self._last = {}  # For each upload, the Content-Range of the last chunk that was stored, and the reply to it.
+        self._stored = {}  # The bytes of each unfinished upload.
+        self._last_replies = {}  # Of the finished ones.
 
-    def put(self, target, head, forward):
-        """Returns the reply to a PUT, and calls `forward` only if the PUT has a new chunk."""
-        nothing_stored = _Reply(_Head([b"HTTP/1.1 308 Resume Incomplete", b"Content-Length: 0"]))
-        content_range = head.get(b"content-range")
-        last_range, last_reply = self._last.get(target, (None, nothing_stored))
-        asks_for_progress = content_range == b"bytes */*" and not (head.length or head.chunked)
-        if asks_for_progress or content_range == last_range or last_reply.status == 200:
-            return last_reply
-        reply = forward()
-        reply = replace(reply, pieces=list(reply.pieces))
-        if reply.status in (200, 308):
-            self._last[target] = content_range, reply
-        return reply
+    def keep(self, target, head, body):
+        """Adds the bytes that the upload does not have yet, and returns all that it has."""
+        stored = self._stored.setdefault(target, bytearray())
+        if (start := re.match(rb"bytes (\d+)-", head.get(b"content-range"))) and int(start[1]) <= len(stored):
+            stored += body[len(stored) - int(start[1]) :]
+        return stored
+
+    def put(self, target, head, body, upstream):
+        if target in self._last_replies:
+            return self._last_replies[target]
+        stored = self.keep(target, head, body)
+        size = b"%d" % len(stored)
+        if head.get(b"content-range").rpartition(b"/")[2] != size:
+            progress = [b"Range: bytes=0-%d" % (len(stored) - 1)] if stored else []
+            return _Reply(_Head([b"HTTP/1.1 308 Resume Incomplete", b"Content-Length: 0", *progress]))
+        whole = head.replacing({b"content-range": None, b"content-length": size})
+        reply = upstream.forward("PUT", whole, self._stored.pop(target))
+        self._last_replies[target] = replace(reply, pieces=list(reply.pieces))
+        return self._last_replies[target]
 
 
 class _Connection:
@@ -309,7 +327,7 @@ class _Upstream:
             self._connection = _Connection(socket.create_connection((HOST, self._port)))
         self._last_used = time.monotonic()
         server = self._connection
-        server.send(head.without(b"expect"))
+        server.send(bytes(head.replacing({b"expect": None})))
         server.send(body)
         reply = _Reply(server.read_head())
         if method == "HEAD" or reply.status in (204, 304):

@@ -24,6 +24,7 @@ from tests.services.dataflow import loopback_only
 from tests.services.killing import run_command
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.samples import parquet_bytes, tfrecord_bytes
+from tests.services.stores.scripted import scripted_server
 from tests.services.stores.servers import ACCOUNT, BUCKET, HOST, SAS, azure_with_key, new_place
 
 FOLDER = {"x-ms-meta-hdi_isfolder": "true"}
@@ -182,6 +183,14 @@ def test_an_upload_goes_on_from_the_blocks_that_are_stored(place, monkeypatch):
         publish_bytes(data, file, file.parent)
         assert sum("blockid=" in request.target for request in proxy.requests) == 20 + 2
     assert place.read() == data
+
+
+def test_an_upload_that_arrived_damaged_is_sent_again():
+    replies = [(400, {"x-ms-error-code": "Md5Mismatch"}, b""), (201, {}, b"")]
+    with scripted_server(lambda request: replies.pop(0)) as server:
+        (file,) = locate([f"abfs://me@{server.address}/data/a?enable_tls=false&sig=1"])
+        publish_bytes(b"0123", file, file.parent)
+    assert [request.body for request in server.requests] == [b"0123"] * 2
 
 
 def test_a_refusal_that_will_not_pass_is_not_tried_again(place):

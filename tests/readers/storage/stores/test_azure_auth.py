@@ -184,7 +184,22 @@ def test_a_given_file_system_that_hides_its_settings_is_used_itself_but_not_afte
         data.to_arrow()
 
 
-def test_the_url_of_an_account_leads_to_its_blob_endpoint(monkeypatch):
+@pytest.mark.parametrize(
+    ("root", "endpoint"),
+    [
+        ("abfss://data@me.dfs.core.windows.net", "me.blob.core.windows.net"),
+        ("abfss://data@me.blob.core.windows.net", "me.blob.core.windows.net"),
+        ("abfs://me.blob.core.windows.net/data", "me.blob.core.windows.net"),
+        ("abfss://data@me.dfs.core.chinacloudapi.cn", "me.blob.core.chinacloudapi.cn"),
+        ("abfss://me.dfs.core.usgovcloudapi.net/data", "me.blob.core.usgovcloudapi.net"),
+        ("abfss://data@dfs.z12.dfs.storage.azure.net:443", "dfs.z12.blob.storage.azure.net:443"),
+        ("abfss://data@onelake.dfs.fabric.microsoft.com", "onelake.blob.fabric.microsoft.com"),
+        ("abfss://data@westus-onelake.dfs.fabric.microsoft.com", "westus-onelake.blob.fabric.microsoft.com"),
+        ("abfss://data@api.onelake.fabric.microsoft.com", "api.onelake.fabric.microsoft.com"),
+        ("abfs://me@127.0.0.1:1/data", "127.0.0.1:1/me"),
+    ],
+)
+def test_the_url_of_an_account_leads_to_its_blob_endpoint(monkeypatch, root, endpoint):
     urls = []
 
     def record(session, method, url, **options):
@@ -192,7 +207,8 @@ def test_the_url_of_an_account_leads_to_its_blob_endpoint(monkeypatch):
         raise PermissionError("nothing is sent")
 
     monkeypatch.setattr("requests.Session.request", record)
-    for root in ("abfss://data@me.dfs.core.windows.net", "abfs://me.blob.core.windows.net/data"):
-        with pytest.raises(Error, match="nothing is sent"):
-            locate([f"{root}/a b?sv=1&sig=a%2Bb"])[0].read()
-    assert urls == ["https://me.blob.core.windows.net/data/a%20b?sv=1&sig=a%2Bb"] * 2
+    (file,) = locate([f"{root}/a b?sv=1&sig=a%2Bb"])
+    assert (file.path, str(file)) == ("data/a b", f"{root}/a b")
+    with pytest.raises(Error, match="nothing is sent"):
+        file.read()
+    assert urls == [f"https://{endpoint}/data/a%20b?sv=1&sig=a%2Bb"]

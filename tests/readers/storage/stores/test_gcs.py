@@ -3,6 +3,7 @@
 import gzip
 import http.server
 import json
+import os
 import pickle
 import ssl
 import threading
@@ -18,7 +19,7 @@ from pyarrow import fs
 import readers
 from pipelines import compact, describe, drop, verify
 from readers.storage.locations import locate
-from readers.storage.stores import gcs
+from readers.storage.stores import gcs, rest
 from readers.storage.upload import publish_bytes
 from seqcodecs import Error
 from tests.helpers.converting import convert, ids, rows
@@ -197,6 +198,39 @@ def test_an_object_with_the_content_encoding_gzip_is_read_as_it_is_stored(place)
     assert file.read() == stored
     assert file.read_range(5, 10)[0] == stored[5:15]
     assert ids(place) == list(range(50))
+
+
+@pytest.mark.parametrize("fault", ["refuse", "cut", "lose", "miss"])
+def test_an_upload_goes_on_from_the_bytes_that_are_stored(place, monkeypatch, fault):
+    monkeypatch.setattr(rest, "PART_BYTES", 100)
+    data, sent = os.urandom(350), []
+    body = rest.Body
+    monkeypatch.setattr(rest, "Body", lambda part: sent.append(len(part)) or body(part))
+    for failing, size in enumerate([100, 100, 100, 50], start=1):  # The first request starts the upload.
+        sent.clear()
+        with Proxy(place.server.port, fault=lambda request, n=failing: fault if request.number == n else None) as proxy:
+            (file,) = locate([place.through(proxy) / str(failing)])
+            publish_bytes(data, file, file.parent)
+        assert (place / str(failing)).read() == data
+        # After a 404, the store no longer has the upload.
+        sent_twice = {"refuse": size, "cut": size // 2, "lose": 0, "miss": 100 * (failing - 1) + size}[fault]
+        assert sum(sent) == len(data) + sent_twice
+
+
+def test_an_upload_that_an_emulator_ends_too_early_starts_again(place, monkeypatch):
+    monkeypatch.setattr(rest, "PART_BYTES", 100)
+    data, parts = os.urandom(350), []
+
+    def fail_once(part, body=rest.Body):
+        parts.append(part)
+        if len(parts) == 2:
+            raise ConnectionResetError
+        return body(part)
+
+    monkeypatch.setattr(rest, "Body", fail_once)
+    (file,) = locate([place])
+    publish_bytes(data, file, file.parent)
+    assert place.read() == data
 
 
 def test_a_split_that_was_copied_to_a_bucket_of_its_name_is_a_dataset_of_its_own(place, tmp_path, capsys):
