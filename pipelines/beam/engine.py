@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -20,6 +19,7 @@ from ..job.job import Job, Receipt
 from ..modes.transaction import Transaction
 from ..remote import package
 from ..remote.errors import from_text
+from ..remote.stop import StopSignal
 from ..tasks.engine import DeferredJob, RunTasks
 from ..tasks.plan import Task
 from . import steps
@@ -63,28 +63,28 @@ def _run_tasks(
     tasks: Sequence[Task],
     on_rows: Callable[[int], object],
 ) -> list[Receipt]:
-    stop_file = job.work / f"stop-{uuid.uuid4().hex}"
-    steps.add_tasks(pipeline, Payload.of(job, sources), tasks, stop_file, remote=not is_local(pipeline.runner))
+    stop = StopSignal.new(job.work)
+    steps.add_tasks(pipeline, Payload.of(job, sources), tasks, stop, remote=not is_local(pipeline.runner))
     rows_by_receipt = {f"{part.number}.json": part.rows for task in tasks for part in task}
     with _report_progress(job.work, dict(rows_by_receipt), on_rows), translate_errors(pipeline):
         try:
             state = pipeline.run().wait_until_finish()
         except KeyboardInterrupt:
             # The store may be stalled, and Ctrl-C must not wait for it.
-            wait_for_any([Scope().submit(partial(steps.request_stop, stop_file))], _STOP_WAIT_SECONDS)
+            wait_for_any([Scope().submit(stop.set)], _STOP_WAIT_SECONDS)
             raise
         except Exception:
-            _raise_worker_error(stop_file)
+            _raise_worker_error(stop)
             raise
-    _raise_worker_error(stop_file)
+    _raise_worker_error(stop)
     if state != PipelineState.DONE:
         raise TransientError(f"the Beam job ended as {state}")
     return parallel_map(partial(_read_receipt, job), list(rows_by_receipt))
 
 
-def _raise_worker_error(stop_file: Location) -> None:
-    """Raises the error that a worker wrote to the stop file, if there is one."""
-    if error := from_text((stop_file.read() or b"").decode()):
+def _raise_worker_error(stop: StopSignal) -> None:
+    """Raises the error that a worker has stored, if there is one."""
+    if error := from_text(stop.read_reason()):
         raise error from None
 
 

@@ -47,13 +47,14 @@ def run_on_beam(
         raise UsageError(f"{type(runner).__name__} needs --temp_location: a folder that its workers can write to")
     sources = {path: text for function in functions for path, text in package.user_sources(function.call).items()}
     payload = Payload.of(job, sources)
-    stage_package(runner, options, inputs)
+    scratch_parent = locate([parent])[0]
+    stage_package(runner, options, inputs if scratch_parent.is_local else [*inputs, scratch_parent])
     try:
         pipeline = beam.Pipeline(runner, options)
     except ValueError as error:
         raise UsageError(str(error)) from None
     tasks = job.max_tasks if remote else min(job.max_tasks, workers or cpu_count())
-    with _scratch_folder(parent) as folder:
+    with _scratch_folder(scratch_parent) as folder:
         _ = pipeline | "Tasks" >> Distribute(range(tasks)) | "Run" >> beam.Map(_run, tasks, payload, folder, remote)
         with translate_errors(pipeline):
             state = pipeline.run().wait_until_finish()
@@ -63,8 +64,8 @@ def run_on_beam(
 
 
 @contextmanager
-def _scratch_folder(parent: str) -> Iterator[Location]:
-    folder = locate([parent])[0] / f"seqrecords-{uuid.uuid4().hex}"
+def _scratch_folder(parent: Location) -> Iterator[Location]:
+    folder = parent / f"seqrecords-{uuid.uuid4().hex}"
     make_folder(folder, folder.parent)
     try:
         yield folder

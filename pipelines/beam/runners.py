@@ -5,7 +5,7 @@ import difflib
 import re
 import tempfile
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,6 +33,9 @@ from ..remote import package
 # The newest symbol versions in Debian 12, which Beam's containers are built on.
 _WORKER_LIBRARIES = {"GLIBC": (2, 36), "GLIBCXX": (3, 4, 30), "CXXABI": (1, 3, 13)}
 _ARM_MACHINES = re.compile(r"(t2a|c4a|n4a|a4x)-")
+
+_libraries_by_wheel: dict[str, frozenset[str]] = {}  # What each wheel that was built here asks for, for its stores.
+_folders: list[object] = []
 
 
 def is_dataflow(runner: PipelineRunner) -> bool:
@@ -122,7 +125,7 @@ def _describe_unknown_flags(arguments: list[str]) -> str:
     return "".join(messages)
 
 
-def stage_package(runner: PipelineRunner, options: PipelineOptions, locations: Iterable[Location]) -> None:
+def stage_package(runner: PipelineRunner, options: PipelineOptions, locations: Collection[Location]) -> None:
     """Adds a wheel of this package to the options, if the workers need it. Each transform may call this again.
 
     `locations` are the files and folders that the workers will read or write.
@@ -138,7 +141,8 @@ def stage_package(runner: PipelineRunner, options: PipelineOptions, locations: I
                 )
     setup = options.view_as(SetupOptions)
     packages = setup.extra_packages or []
-    if any(Path(path).name.startswith("seqrecords-") for path in packages):
+    staged = _find_package(packages, "seqrecords")
+    if staged and staged not in _libraries_by_wheel:  # It is the user's own wheel.
         return
     if dataflow and (mismatch := _find_incompatibility(options)):
         if options.view_as(WorkerOptions).sdk_container_image:
@@ -147,8 +151,16 @@ def stage_package(runner: PipelineRunner, options: PipelineOptions, locations: I
             f"this build of seqrecords cannot run on Dataflow's workers: {mismatch}. Give --sdk_container_image an"
             " image that has seqrecords, or --extra_package a wheel of it that was built for the workers"
         )
-    wheel, _ = _cached_wheel()
-    setup.extra_packages = [str(wheel), *packages]  # The wheel is first, because the others may depend on it.
+    used = {library for location in locations for library in location.store.needed_libraries}
+    wheel = _build_wheel(_libraries_by_wheel.get(staged, frozenset()).union(used))
+    # Beam's container has all that a job on GCS needs, except isal. Its workers may reach no package index.
+    isal = _find_package(packages, "isal") or (_repack_isal() if dataflow else "")
+    others = [path for path in packages if path not in (staged, isal)]
+    setup.extra_packages = [*filter(None, [isal]), wheel, *others]  # Each may depend on those before it.
+
+
+def _find_package(packages: Sequence[str], name: str) -> str:
+    return next((path for path in packages if Path(path).name.startswith(f"{name}-")), "")
 
 
 def _find_incompatibility(options: PipelineOptions) -> str | None:
@@ -170,10 +182,19 @@ def _find_incompatibility(options: PipelineOptions) -> str | None:
 
 
 @cache
-def _cached_wheel() -> tuple[Path, object]:
-    """Builds the wheel, and returns it with its temporary folder.
+def _build_wheel(used_libraries: frozenset[str]) -> str:
+    wheel = str(package.build_wheel(_new_folder(), used_libraries))
+    _libraries_by_wheel[wheel] = used_libraries
+    return wheel
 
-    The cache keeps the folder until Python exits, because Beam reads the file only when a pipeline is run.
-    """
+
+@cache
+def _repack_isal() -> str:
+    return str(package.repack_library(_new_folder(), "isal") or "")
+
+
+def _new_folder() -> Path:
+    """The folder is kept until Python exits, because Beam reads a wheel only when a pipeline is run."""
     folder = tempfile.TemporaryDirectory(prefix="seqrecords-")
-    return package.build_wheel(Path(folder.name)), folder
+    _folders.append(folder)
+    return Path(folder.name)

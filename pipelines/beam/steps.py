@@ -2,13 +2,10 @@
 
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
-from readers.storage.locations import Location
-from readers.storage.upload import publish_bytes
 from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
 
@@ -17,20 +14,21 @@ from ..commit.protocol import give_up
 from ..job.job import Job, Receipt
 from ..modes.transaction import Transaction, begin_without_driver, commit
 from ..remote.errors import as_text
+from ..remote.stop import StopSignal
 from ..tasks.plan import Task
 from ..tasks.run import run_task
 from .transport import Distribute, Payload
 
 
 def add_tasks(
-    pipeline: beam.Pipeline, job: Payload[Job], tasks: Sequence[Task], stop_file: Location, remote: bool
+    pipeline: beam.Pipeline, job: Payload[Job], tasks: Sequence[Task], stop: StopSignal, remote: bool
 ) -> None:
     """Adds the steps that run the tasks, for a driver that waits and then commits.
 
     `remote` means that the runner is a service, which retries a failed bundle.
     """
-    errors = pipeline | "Tasks" >> Distribute(tasks) | "Convert" >> beam.ParDo(_RunTasks(job, stop_file, remote))
-    _ = errors | "Errors" >> beam.GroupByKey() | "Fail" >> beam.Map(_report_error, stop_file, remote)
+    errors = pipeline | "Tasks" >> Distribute(tasks) | "Convert" >> beam.ParDo(_RunTasks(job, stop, remote))
+    _ = errors | "Errors" >> beam.GroupByKey() | "Fail" >> beam.Map(_report_error, stop, remote)
 
 
 class _RunTasks(beam.DoFn):
@@ -39,22 +37,22 @@ class _RunTasks(beam.DoFn):
     The job then fails only after all tasks have ended, so no task still writes while the driver cleans up.
     """
 
-    def __init__(self, job: Payload[Job], stop_file: Location, remote: bool) -> None:
+    def __init__(self, job: Payload[Job], stop: StopSignal, remote: bool) -> None:
         super().__init__()
         self._payload = job
-        self._stop_file = stop_file
+        self._stop = stop
         self._remote = remote
         self._job: Job | None = None
 
     def process(self, task: bytes) -> Iterator[tuple[int, str]]:
         try:
-            if not self._stop_file.exists():
+            if not self._stop.is_set():
                 self._job = self._job or self._payload.open()
                 _run_and_count(self._job, pickle.loads(task))
         except Error as error:
             if self._remote and isinstance(error, TransientError):
                 raise RuntimeError(as_text(error)) from error  # The runner retries the bundle.
-            request_stop(self._stop_file)
+            self._stop.set()
             yield 0, as_text(error)
 
 
@@ -66,23 +64,15 @@ def _run_and_count(job: Job, task: Task) -> list[Receipt]:
     return receipts
 
 
-def request_stop(stop_file: Location, reason: str = "") -> bool:
-    """Writes the file that tells the workers to start no more tasks. Returns whether it could be written."""
-    with suppress(Error):
-        publish_bytes(reason.encode(), stop_file, stop_file.parent)
-        return True
-    return False
+def _report_error(group: tuple[int, Iterable[str]], stop: StopSignal, remote: bool) -> None:
+    """Stores one of the errors where the driver reads it.
 
-
-def _report_error(group: tuple[int, Iterable[str]], stop_file: Location, remote: bool) -> None:
-    """Writes one of the errors to the stop file, where the driver reads it.
-
-    A remote job also fails, so that the service shows the error. A local job fails only if the file cannot be
-    written, because its workers would print a traceback.
+    A remote job also fails, so that the service shows the error. A local job fails only if the error cannot be
+    stored, because its workers would print a traceback.
     """
     _, errors = group
     text = min(errors)
-    if not request_stop(stop_file, text) or remote:
+    if not stop.write_reason(text) or remote:
         raise RuntimeError(text)
 
 

@@ -68,6 +68,8 @@ class WriteRecords(beam.PTransform):
             like = locate([options.like])[0]
             if like.is_local:  # Remote workers cannot read this path, so they get the spec itself.
                 options = replace(options, like=like.path if is_local(pipeline.runner) else committed.find_spec(like))
+            else:
+                stage_package(pipeline.runner, pipeline.options, [like])
         function = transforms.load_transform(options)
         options = replace(options, transform=function.call if function else None)
         if not is_build_only(pipeline.options):

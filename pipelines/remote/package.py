@@ -17,7 +17,7 @@ from typing import Any
 
 import readers
 import seqcodecs
-from seqcodecs import _native
+from seqcodecs import _native, libraries
 from seqcodecs.import_names import is_our_folder, is_ours
 
 _PACKAGES = {
@@ -25,6 +25,7 @@ _PACKAGES = {
     "readers": Path(readers.__file__).parent,
     "seqrecords": Path(__file__).parents[1],
 }
+_INSTALLER_FILES = ("INSTALLER", "RECORD", "REQUESTED", "direct_url.json")
 
 
 def platform_tag() -> str:
@@ -38,8 +39,11 @@ def library_versions() -> dict[str, tuple[int, ...]]:
     return dict(sorted((library.decode(), tuple(map(int, version.split(b".")))) for library, version in names))
 
 
-def build_wheel(folder: Path) -> Path:
-    """Packs the files that are running, so the wheel has this exact code, however it was installed."""
+def build_wheel(folder: Path, used_libraries: Collection[str] = libraries.NOT_ALWAYS_NEEDED) -> Path:
+    """Packs the files that are running, so the wheel has this exact code, however it was installed.
+
+    Of the libraries that only some stores need, the wheel asks only for `used_libraries`.
+    """
     files = {}
     for package, root in _PACKAGES.items():
         for path in sorted(root.rglob("*")):
@@ -49,14 +53,44 @@ def build_wheel(folder: Path) -> Path:
         files["pipelines/__init__.py"] = files["seqrecords/__init__.py"]
     installed = metadata.distribution("seqrecords")
     name, tag = f"seqrecords-{installed.version}", f"cp311-abi3-{platform_tag()}"
+    description = installed.read_text("METADATA") or installed.read_text("PKG-INFO") or ""
     dist_info = {
-        "METADATA": installed.read_text("METADATA") or installed.read_text("PKG-INFO") or "",
+        "METADATA": _require_only(used_libraries, description),
         "WHEEL": f"Wheel-Version: 1.0\nGenerator: seqrecords\nRoot-Is-Purelib: false\nTag: {tag}\n",
         "entry_points.txt": installed.read_text("entry_points.txt") or "",
     }
     if licence := installed.read_text("licenses/LICENSE"):
         dist_info["licenses/LICENSE"] = licence
     files |= {f"{name}.dist-info/{file}": text.encode() for file, text in dist_info.items()}
+    return _write_wheel(folder, name, tag, files)
+
+
+def _require_only(used_libraries: Collection[str], description: str) -> str:
+    """Moves the unused libraries of the stores to an extra. pip then leaves them out, but their versions stay known."""
+
+    def mark(requirement: re.Match[str]) -> str:
+        is_unused = requirement[2] in libraries.NOT_ALWAYS_NEEDED and requirement[2] not in used_libraries
+        return requirement[1] + (libraries.UNUSED_MARKER if is_unused else "")
+
+    pattern = rf"^(Requires-Dist: ([\w.-]+)[^;\n]*)(?:{re.escape(libraries.UNUSED_MARKER)})?$"
+    return re.sub(pattern, mark, description, flags=re.MULTILINE)
+
+
+def repack_library(folder: Path, library: str) -> Path | None:
+    """Makes a wheel of an installed library again. Returns None unless it came from a wheel for any Linux."""
+    installed = next(iter(metadata.distributions(name=library)), None)
+    tag = re.search(r"^Tag: (\S+-manylinux\S+)", (installed and installed.read_text("WHEEL")) or "", re.MULTILINE)
+    if not installed or not installed.files or not tag:
+        return None
+    files = {
+        path.as_posix(): path.read_binary()
+        for path in sorted(installed.files)
+        if path.suffix != ".pyc" and path.name not in _INSTALLER_FILES
+    }
+    return _write_wheel(folder, f"{library}-{installed.version}", tag[1], files)
+
+
+def _write_wheel(folder: Path, name: str, tag: str, files: dict[str, bytes]) -> Path:
     record = io.StringIO()
     csv.writer(record).writerows([(path, f"sha256={_digest(data)}", len(data)) for path, data in files.items()])
     files[f"{name}.dist-info/RECORD"] = f"{record.getvalue()}{name}.dist-info/RECORD,,\r\n".encode()

@@ -1,47 +1,42 @@
 """Sends the outcome of a Spark task, which is its receipts or its error, back to the driver."""
 
 import pickle
-import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
 
 import pyarrow as pa
 
-from readers.storage.upload import publish_bytes
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 
 from ..commit.state import lease_file
 from ..job.job import Job, Receipt
 from ..remote.errors import as_text, from_text
+from ..remote.stop import StopSignal
 
 SCHEMA = "outcome binary"
 
 
-@dataclass(frozen=True)
 class TaskRunner:
     """Runs the Spark tasks of one job."""
 
-    job: Job
-    stop_file_name: str = field(default_factory=lambda: f"failed-{uuid.uuid4().hex}")
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._stop = StopSignal.new(job.work)
 
     def run(self, write: Callable[[], list[Receipt]]) -> bytes:
         """Calls `write`, and returns its receipts or the message of its error, pickled.
 
         A transient error is raised, so that Spark retries the task. Any other seqrecords error would happen again, so
-        it is returned, and a stop file makes later tasks do nothing.
+        it is returned, and later tasks do nothing.
         """
-        job = self.job
         try:
-            check_shared_output(job)
-            is_stopped = (job.work / self.stop_file_name).exists()
-            return pickle.dumps([] if is_stopped else write())
+            check_shared_output(self.job)
+            return pickle.dumps([] if self._stop.is_set() else write())
         except TransientError as error:
             raise RuntimeError(as_text(error)) from error
         except Error as error:
-            with suppress(Error):
-                publish_bytes(b"", job.work / self.stop_file_name, job.work)
+            self._stop.set()
             return pickle.dumps(str(error))
 
 

@@ -10,10 +10,10 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 import threading
 import venv
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
 
@@ -108,15 +108,17 @@ def service():
 
 
 class Worker:
-    """A fresh virtual environment that sees the packages of this one, all but seqrecords."""
+    """A fresh virtual environment that sees the packages of this one, all but seqrecords and `LACKING`."""
+
+    LACKING = ("azure", "botocore", "isal")  # Beam's container does not have these.
 
     def __init__(self, home):
         self.home = home
         venv.create(home, symlinks=True)
         (home / "others").mkdir()
-        for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        for entry in Path(metadata.distribution("pip").locate_file("")).iterdir():
             ours = "seqrecords" in entry.name or entry.name in ("seqcodecs", "readers", "pipelines")
-            if not ours and entry.suffix != ".pth":
+            if not ours and entry.suffix != ".pth" and not entry.name.startswith(self.LACKING):
                 (home / "others" / entry.name).symlink_to(entry)
         (next(home.glob("lib/*/site-packages")) / "others.pth").write_text(str(home / "others"))
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from pipelines.beam.runners import stage_package
 from pipelines.remote.errors import from_text
 from readers.storage.locations import locate
 from seqcodecs import Error, _native
+from seqcodecs.libraries import oldest_versions
 from tests.services import dataflow
 from tests.services.beam_pipelines import own_transform  # noqa: F401
 from tests.services.stores.samples import parquet_bytes
@@ -73,6 +76,8 @@ def test_a_conversion_is_submitted_and_runs_on_what_it_staged(gs, source, servic
     assert table.select(["id", "x"]) == TABLE
     assert table["twice"].to_pylist() == list(range(0, 80, 2))
     assert os.getpid() not in table["process"].to_pylist()
+    bounds = worker.python("-c", "from seqcodecs.libraries import *; print(oldest_versions())").stdout
+    assert bounds == f"{oldest_versions()}\n"
     (job,) = service.jobs
     (pool,) = job["environment"]["workerPools"]
     assert pool["autoscalingSettings"]["maxNumWorkers"] == 7
@@ -114,8 +119,9 @@ with beam.Pipeline(argv={flags!r}) as pipeline:
 """,
     )
     assert readers.load(gs / "out").to_arrow().sort_by("id") == TABLE
-    (first,), (second,) = service.staging.glob("*.whl"), again.glob("*.whl")
-    assert (first.name, first.read_bytes()) == (second.name, second.read_bytes())
+    first, second = ({path.name: path.read_bytes() for path in each.glob("*.whl")} for each in (service.staging, again))
+    assert first == second
+    assert sorted(name.partition("-")[0] for name in first) == ["isal", "seqrecords"]
 
 
 def test_a_template_writes_nothing_until_it_runs_and_then_commits(gs, source, service, tmp_path):
@@ -198,5 +204,27 @@ def test_the_machine_type_says_which_architecture_is_needed(monkeypatch):
     monkeypatch.setenv("_PYTHON_HOST_PLATFORM", "linux-x86_64")
     with pytest.raises(Error, match="they are linux_aarch64"):
         staged("--machine_type=t2a-standard-4")
-    ours, theirs = staged("--machine_type=n2-standard-4", "--sdk_container_image=mine", "--extra_package=theirs.whl")
-    assert (ours.partition("-")[0], theirs) == ("seqrecords", "theirs.whl")
+    names = staged("--machine_type=n2-standard-4", "--sdk_container_image=mine", "--extra_package=theirs.whl")
+    assert [name.partition("-")[0] for name in names] == ["isal", "seqrecords", "theirs.whl"]
+
+
+def test_the_users_own_isal_is_installed_first():
+    isal, _, theirs = staged("--extra_package=theirs.whl", "--extra_package=isal-9-mine.whl")
+    assert (isal, theirs) == ("isal-9-mine.whl", "theirs.whl")
+
+
+def test_the_wheel_asks_only_for_the_libraries_of_the_jobs_stores():
+    options, runner = PipelineOptions([]), create_runner("DataflowRunner")
+    expected = {"isal", "numpy", "pyarrow", "tqdm"}
+    for url, more in [
+        ("gs://anonymous@bucket/a?endpoint_override=127.0.0.1:1", {"tenacity", "google-auth", "requests", "urllib3"}),
+        ("abfs://me@127.0.0.1:1/data/a?sig=1", set()),
+        ("s3://anonymous@bucket/a?endpoint_override=127.0.0.1:1&region=here", {"botocore"}),
+        ("abfs://me@127.0.0.1:1/data/a", {"azure-identity"}),
+    ]:
+        stage_package(runner, options, locate([url]))  # As each transform of a pipeline does.
+        _, wheel = options.view_as(SetupOptions).extra_packages
+        with zipfile.ZipFile(wheel) as archive:
+            (text,) = (archive.read(name).decode() for name in archive.namelist() if name.endswith("/METADATA"))
+        expected |= more
+        assert set(re.findall(r"(?m)^Requires-Dist: ([\w-]+)[^;\n]*$", text)) == expected

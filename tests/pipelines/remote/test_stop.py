@@ -1,0 +1,25 @@
+"""The signal by which a failing task stops the others."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from pipelines.commit.cleanup import remove_work
+from pipelines.remote.stop import StopSignal
+from readers.storage.locations import locate
+from readers.storage.upload import make_folder
+
+
+def test_no_two_tasks_write_the_same_name_and_all_files_go_with_the_work_folder(store):
+    (output,) = locate([store])
+    work = output / "_work/0123456789ab"
+    make_folder(work, output)
+    stop = StopSignal.new(work)
+    assert not stop.is_set()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(StopSignal.set, [stop] * 8))
+    assert (stop.is_set(), stop.read_reason()) == (True, "")
+    assert not StopSignal.new(work).is_set()
+    assert stop.write_reason("why")
+    assert stop.read_reason() == "why"
+    assert len(store.files()) == 8 + 1
+    remove_work(output, work)
+    assert not output.list()
