@@ -1,4 +1,4 @@
-"""Settings for all tests: loopback only, seeded properties, and no skips in CI."""
+"""Settings for all tests: loopback only, a shared GPU, seeded properties, and no skips in CI."""
 
 import os
 
@@ -10,6 +10,8 @@ pytest_plugins = ["tests.helpers.tensorflow_devices", "tests.services.stores.ser
 # Cloud clients ask a metadata address for credentials and regions unless told not to.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Otherwise the first of JAX and TensorFlow takes most of a GPU's memory, and leaves none for the other tests.
+os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)

@@ -1,12 +1,14 @@
-"""A training loop whose steps take a fixed time, fed by each framework's adapter."""
+"""A training loop whose steps take a fixed time, fed by each framework's adapter, and the adapters' copies alone."""
 
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
@@ -14,6 +16,7 @@ import readers
 from benchmarks.child import Trial
 
 CACHED_BATCHES = 8
+COPIED_BATCHES = 64
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,69 @@ def steps_of(
             raise ValueError(f"the squares of an epoch's frames add up to {found}, and those of the source to {wanted}")
 
     return Trial(run, check, counts=totals.copy)
+
+
+def copies_of_batches(folder: str, framework: str, gpu: bool, batch_size: int) -> Trial:
+    """Time what the prefetching thread does with a batch that is already decoded."""
+    batches = _batches_to_copy(folder, batch_size)
+    if framework == "torch":
+        import torch
+
+        from readers.torch import DeviceCopier
+
+        copier = DeviceCopier(torch.device("cuda" if gpu else "cpu"))
+
+        def copy(batch: dict[str, Any]) -> dict[str, Any]:
+            return copier.mark_in_use(copier.copy(batch))
+    else:
+        loader = readers.load(folder).batches(batch_size).to_jax(device="gpu" if gpu else "cpu")
+        copy = partial(loader._copy_batch, False, None)
+
+    def run() -> None:
+        for batch in batches:
+            copy(batch)
+
+    def check() -> None:
+        for batch in batches:
+            for found, wanted in zip(_arrays(copy(batch)), _arrays(batch), strict=True):
+                np.testing.assert_array_equal(found.cpu() if framework == "torch" else found, wanted)
+
+    return Trial(run, check, counts={"bytes": sum(map(_byte_count, batches))}.copy)
+
+
+def copies_of_one_buffer(folder: str, gpu: bool, batch_size: int, refill: bool) -> Trial:
+    """Time the same number of bytes from pinned memory. With `refill`, they first come from ordinary memory."""
+    import torch
+
+    sources = [
+        np.concatenate([a.ravel().view(np.uint8) for a in _arrays(b)]) for b in _batches_to_copy(folder, batch_size)
+    ]
+    largest = max(map(len, sources))
+    pinned = torch.ones(largest, dtype=torch.uint8, pin_memory=gpu)
+    target = torch.zeros(largest, dtype=torch.uint8, device="cuda" if gpu else "cpu")
+    views = [
+        (source, pinned.numpy()[: len(source)], pinned[: len(source)], target[: len(source)]) for source in sources
+    ]
+
+    def run() -> None:
+        for source, array, on_host, on_device in views:
+            if refill:
+                array[:] = source
+            on_device.copy_(on_host)  # This returns when the copy is complete.
+
+    def check() -> None:
+        np.testing.assert_array_equal(target.cpu(), pinned)
+
+    return Trial(run, check, counts={"bytes": sum(map(len, sources))}.copy)
+
+
+def _batches_to_copy(folder: str, batch_size: int) -> list[dict[str, Any]]:
+    batches = readers.load(folder, columns=["label", "frames"]).batches(batch_size)
+    return list(itertools.islice(batches, COPIED_BATCHES))
+
+
+def _byte_count(batch: dict[str, Any]) -> int:
+    return sum(array.nbytes for array in _arrays(batch))
 
 
 def _hold_the_lock(seconds: float) -> None:
