@@ -46,7 +46,7 @@ def _outcome(outcome: Outcome, columns: tuple[str, ...]) -> str:
 
 
 def _figure(figure: Figure) -> str:
-    digits = 2 if figure.unit == "x" else 0
+    digits = {"x": 2, "%": 1}.get(figure.unit, 0)
     line = f"{median(figure.values):9.{digits}f} {figure.unit:<2}"
     spread = f"({min(figure.values):.{digits}f} to {max(figure.values):.{digits}f})" if len(figure.values) > 1 else ""
     if figure.met is None:

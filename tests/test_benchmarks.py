@@ -24,6 +24,17 @@ def test_a_small_run_checks_every_contenders_values(tmp_path):
     assert all(outcome["samples"] for section in sections for outcome in section["outcomes"].values())
 
 
+@pytest.mark.slow
+def test_a_small_run_of_the_wait_suite_has_a_value_for_every_figure(tmp_path):
+    flags = "wait --workloads frames --scale 0.02 --repeats 1 --no-peers --data"
+    subprocess.run(
+        [sys.executable, "-m", "benchmarks", *flags.split(), tmp_path], cwd=Path(__file__).parents[1], check=True
+    )
+    sections = json.loads((tmp_path / "results.json").read_text())["sections"]
+    assert {"frames in torch", "frames, copied"} <= {section["workload"] for section in sections}
+    assert all(figure["values"] for section in sections for figure in section["figures"])
+
+
 def test_results_are_added_only_to_those_of_the_same_conditions(tmp_path):
     path, settings = tmp_path / "results.json", Settings(tmp_path, tmp_path, (), 1, 3, False, None, (), ())
     for suite, method in [("write", "old"), ("read", "old"), ("write", "new")]:
