@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal
 
+import numpy as np
+
 from seqcodecs.errors import UsageError
 
 
@@ -12,8 +14,8 @@ from seqcodecs.errors import UsageError
 class Pad:
     """Options for padding lists, to pass as `pad` to `Dataset.batches`.
 
-    The keys of `sizes` and `fill` are names of columns or struct fields. An entry applies to everything inside that
-    column or field.
+    The keys of `sizes`, `fill` and `multiple_of` are names of columns or struct fields. An entry applies to everything
+    inside that column or field.
 
     Attributes:
         sizes: The padded size of each list dimension, outermost first. A dimension whose size is None or omitted is
@@ -23,6 +25,8 @@ class Pad:
             crop at a random place. With None, such a list causes an error.
         seed: The seed of random crops. A crop also depends on the epoch and on the row's position.
         side: "right" pads after the elements of a list, and "left" pads in front of them.
+        multiple_of: Every size that is not fixed is rounded up to a multiple of this number, so that a compiler such
+            as XLA sees few shapes. It is one number for all columns, or a number for each.
 
     Example:
         Pad(sizes={"frames": (64, 32)}, fill={"frames": -1}, truncate="keep_last")
@@ -33,6 +37,7 @@ class Pad:
     truncate: Literal["keep_first", "keep_last", "random"] | None = None
     seed: int = 0
     side: Literal["right", "left"] = "right"
+    multiple_of: Mapping[str, int] | int | None = None
 
     def __post_init__(self) -> None:
         _check_column_mapping("sizes", self.sizes, example='{"frames": (64, 32)}')
@@ -43,6 +48,17 @@ class Pad:
             raise UsageError(f"seed is a whole number, not {self.seed!r}")
         if self.side not in ("right", "left"):
             raise UsageError(f'side is "right" or "left", not {self.side!r}')
+        if isinstance(self.multiple_of, Mapping):
+            _check_column_mapping("multiple_of", self.multiple_of, example='{"frames": 16}')
+            for multiple in self.multiple_of.values():
+                _check_multiple(multiple)
+        elif self.multiple_of is not None:
+            _check_multiple(self.multiple_of)
+
+
+def _check_multiple(value: Any) -> None:
+    if not isinstance(value, int | np.integer) or isinstance(value, bool) or not 1 <= value < 2**31:
+        raise UsageError(f"multiple_of is a whole number from 1 to 2**31 - 1, or one for each column, not {value!r}")
 
 
 def _check_column_mapping(option: str, value: Any, example: str) -> None:

@@ -376,9 +376,9 @@ Group parse_group(PyObject* tuple, BufferBorrower& borrow) {
   Group group;
   for_each(dimensions, [&](PyObject* item) {
     PyObject* offsets;
-    long long size;
-    checked(PyArg_ParseTuple(item, "OL", &offsets, &size));
-    group.dimensions.push_back({borrow(offsets), size});
+    long long size, multiple;
+    checked(PyArg_ParseTuple(item, "OLL", &offsets, &size, &multiple));
+    group.dimensions.push_back({borrow(offsets), size, multiple});
   });
   for_each(arrays, [&](PyObject* item) {
     PyObject* values;

@@ -29,6 +29,8 @@ int64_t multiply(int64_t a, int64_t b) {
   return product;
 }
 
+int64_t round_up(int64_t size, int64_t multiple) { return multiply(size / multiple + (size % multiple > 0), multiple); }
+
 // Checks the offsets of the lists in `runs`, and returns the length of the longest list.
 int64_t longest_list(Runs runs, View offset_view) {
   const int64_t* const offsets = offset_view.as<int64_t>();
@@ -97,7 +99,7 @@ class Layout {
     for (size_t level = 0; level < group_.dimensions.size(); ++level) {
       const Dimension& dimension = group_.dimensions[level];
       const int64_t longest = longest_list(lists, dimension.offsets);
-      const int64_t size = dimension.size ? dimension.size : longest;
+      const int64_t size = dimension.size ? dimension.size : round_up(longest, dimension.multiple);
       if (longest > size && options.truncate == Truncate::Never) throw mismatch("a list is too long", "");
       shapes_.push(size);
       cells = multiply(cells, size);
@@ -208,6 +210,7 @@ void check_arguments(const std::vector<Group>& groups, View edge_view, const Pad
   for (const Group& group : groups) {
     for (const Dimension& dimension : group.dimensions) {
       if (dimension.offsets.width != 8 || dimension.size < 0) throw Fault{"each dimension needs offsets and a size"};
+      if (dimension.multiple < 1) throw Fault{"each dimension needs a multiple"};
     }
     for (const Items& items : group.arrays) {
       if (items.item_bytes < 1) throw Fault{"each item needs a size"};

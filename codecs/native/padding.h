@@ -12,8 +12,9 @@ enum class Truncate { Never, KeepFirst, KeepLast, Random };
 
 // One level of lists.
 struct Dimension {
-  View offsets;  // int64
-  int64_t size;  // The padded size, or 0 for the longest list in each batch.
+  View offsets;      // int64
+  int64_t size;      // The padded size, or 0 for the longest list in each batch.
+  int64_t multiple;  // Without a size, the length of the longest list is rounded up to a multiple of this.
 };
 
 // The items that the innermost lists contain. An item is a number, or a dense array of numbers.

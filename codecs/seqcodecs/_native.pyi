@@ -66,8 +66,8 @@ def pad(
 ) -> list[tuple[Any, list[Any]]]:
     """Pads the first batches that fit in `max_bytes`, as padding.h describes. Returns (shapes, arrays) for each group.
 
-    A group is (dimensions, arrays). A dimension is (offsets, size or 0). An array is (values or None for a mask, bytes
-    of an item, 8 bytes of fill).
+    A group is (dimensions, arrays). A dimension is (offsets, size or 0, multiple). An array is (values or None for a
+    mask, bytes of an item, 8 bytes of fill).
     """
 
 def make_table(numbers: Any, offsets: Any, text: Any, /) -> object:

@@ -21,6 +21,7 @@ class Dimension(NamedTuple):
 
     offsets: Array
     size: int | None  # The padded size, or None for the longest list in each batch.
+    multiple: int = 1  # Without a size, the length of the longest list is rounded up to a multiple of this.
 
 
 class Items(NamedTuple):
@@ -61,7 +62,10 @@ def pad_groups(
     row. With `in_front`, the padding of a list comes before its elements.
     """
     native_groups = [
-        ([(offsets, size or 0) for offsets, size in group.dimensions], list(map(_native_items, group.arrays)))
+        (
+            [(offsets, size or 0, multiple) for offsets, size, multiple in group.dimensions],
+            list(map(_native_items, group.arrays)),
+        )
         for group in groups
     ]
     remaining_edges = np.array(edges, np.int64)

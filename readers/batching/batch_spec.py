@@ -1,5 +1,6 @@
 """Determines the keys, types and shapes of batches from the spec, before any batch is read."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from dataclasses import field as dataclass_field
@@ -29,6 +30,7 @@ class BatchField:
     ragged_rank: int  # How many outer dimensions of a row have row splits, before any padding.
     fill: Any  # The value that is used for padding.
     mask: str | None  # The key of the field's padding mask.
+    multiples: tuple[int, ...]  # For each dimension of `shape`: the number to which padding rounds a size of None up.
 
     @property
     def ragged_lists(self) -> tuple[int, ...]:
@@ -131,10 +133,12 @@ def make_batch_spec(
     padding = pad or None
     sizes = _resolve_sizes(spec.plan, padding.sizes) if padding else {}
     fills = _resolve_fills(spec.plan, padding.fill, transforms) if padding else {}
+    multiple_by_list = _resolve_multiples(spec.plan, padding.multiple_of if padding else None)
     fields = []
     for node in spec.plan.nodes:
         stored_shape = spec.shape(node)
         shape = tuple(sizes.get(index, length) for index, length in zip(node.lists, stored_shape, strict=True))
+        multiples = tuple(multiple_by_list[index] for index in node.lists)
         # Row splits are needed down to the innermost dimension that varies, or that is padded to another size.
         ragged_rank = 0
         for axis, stored_length in enumerate(stored_shape):
@@ -144,10 +148,10 @@ def make_batch_spec(
             dtype = _result_dtype(node, transforms)
             fill = fills.get(node.index, b"" if dtype.kind == "O" else 0)
             mask = f"{node.name}.mask" if padding and ragged_rank else None
-            fields.append(BatchField(node.name, node, False, dtype, shape, ragged_rank, fill, mask))
+            fields.append(BatchField(node.name, node, False, dtype, shape, ragged_rank, fill, mask, multiples))
         if node.id in spec.profile.nulls:
             key = f"{node.name}.null{node.depth}"
-            fields.append(BatchField(key, node, True, np.dtype(np.bool_), shape, ragged_rank, fill=False, mask=None))
+            fields.append(BatchField(key, node, True, np.dtype(np.bool_), shape, ragged_rank, False, None, multiples))
     _check_unique_keys(fields, has_row_mask=bool(rows))
     return BatchSpec(spec, tuple(fields), padding, rows, transforms)
 
@@ -186,6 +190,20 @@ def _resolve_sizes(plan: Plan, sizes_by_name: Mapping[str, Sequence[int | None] 
             if sizes.setdefault(index, int(size)) != size:
                 raise UsageError(f"sizes gives the list {plan.nodes[index].name} two different sizes")
     return sizes
+
+
+def _resolve_multiples(plan: Plan, multiple_of: Mapping[str, int] | int | None) -> list[int]:
+    """Returns the multiple of each list node, by its index. A list that several fields share satisfies all of them."""
+    if not isinstance(multiple_of, Mapping):
+        return [int(multiple_of or 1)] * len(plan.nodes)
+    multiples = [1] * len(plan.nodes)
+    for name, multiple in multiple_of.items():
+        lists = {index for node in plan.subtree(plan.nodes_named(name)[0]) for index in node.lists}
+        if not lists:
+            raise UsageError(f"multiple_of names {name}, which has no lists")
+        for index in lists:
+            multiples[index] = math.lcm(multiples[index], multiple)
+    return multiples
 
 
 def _resolve_fills(plan: Plan, fills_by_name: Mapping[str, Any], transforms: Mapping[str, Transform]) -> dict[int, Any]:

@@ -79,10 +79,11 @@ def _make_groups(
     positions: dict[str, tuple[Lists, int]] = {}
     first_masks: dict[Lists, str] = {}
 
-    def add(key: str, lists: Lists, sizes: tuple[int | None, ...], items: Items) -> None:
+    def add(key: str, field: BatchField | None, items: Items) -> None:
+        lists = field.ragged_lists if field else ()
         if lists not in groups:
             offsets = [columns.nodes[index].offsets for index in lists]
-            groups[lists] = Group(list(map(Dimension, offsets, sizes)), [])
+            groups[lists] = Group(list(map(Dimension, offsets, field.shape, field.multiples)) if field else [], [])
         positions[key] = lists, len(groups[lists].arrays)
         groups[lists].arrays.append(items)
 
@@ -90,14 +91,14 @@ def _make_groups(
     for field in batch_spec.fields:
         lists = field.ragged_lists
         if batch_spec.pad if lists else has_short_batch:
-            add(field.key, lists, field.shape, _items(columns, field))
+            add(field.key, field, _items(columns, field))
         if field.mask and share_masks and lists in first_masks:
             positions[field.mask] = positions[first_masks[lists]]
         elif field.mask:
             first_masks[lists] = field.mask
-            add(field.mask, lists, field.shape, Items(None))
+            add(field.mask, field, Items(None))
     if batch_spec.rows:
-        add(ROW_MASK, (), (), Items(None))
+        add(ROW_MASK, None, Items(None))
     return groups, positions
 
 

@@ -63,9 +63,10 @@ def random_pad_options(data, rng):
     fills = {"O": [b"", b"<pad>"], "b": [True], "u": [1, 200], "i": [-1, 7], "f": [-0.0, 0.5, -np.inf, np.nan]}
     fill = {leaf.name: rng.choice(fills[leaf.dtype.kind]) for leaf in plan.leaves if rng.random() < 0.5}
     side = rng.choice(["right", "left"])
-    pad = readers.Pad(sizes=sizes, fill=fill, truncate=rng.choice(["keep_first", "keep_last", "random"]), side=side)
+    shared = {"fill": fill, "side": side, "multiple_of": rng.choice([None, None, 2, 3])}
+    pad = readers.Pad(sizes=sizes, truncate=rng.choice(["keep_first", "keep_last", "random"]), **shared)
     options = {
-        "pad": rng.choice([False, True, readers.Pad(fill=fill, side=side), pad, pad, pad]),
+        "pad": rng.choice([False, True, readers.Pad(**shared), pad, pad, pad]),
         "remainder": rng.choice(["keep", "pad"]),
         "floats": floats,
     }

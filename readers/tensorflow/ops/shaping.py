@@ -72,11 +72,11 @@ def _pad_lists(
     the last real one: an empty list, or the fill value at the innermost level.
     """
     positions = tf.range(tf.size(nested_splits[0], tf.int64) - 1)
-    for level, (splits, size) in enumerate(zip(nested_splits, field.shape, strict=False)):
+    for level, (splits, size, multiple) in enumerate(zip(nested_splits, field.shape, field.multiples, strict=False)):
         all_lengths = lengths_of(splits)
         starts, lengths = tf.gather(splits, positions), tf.gather(tf.pad(all_lengths, [[0, 1]]), positions)
         if size is None:
-            size = tf.maximum(tf.reduce_max(lengths), 0)
+            size = (tf.maximum(tf.reduce_max(lengths), 0) + (multiple - 1)) // multiple * multiple
         elif pad.truncate is None:
             cause = f"a list is longer than its padded size of {size}; raise that, or pass truncate=keep_last"
             checks.fail_if(all_lengths > size, nested_splits[:level], field.node.name, cause)

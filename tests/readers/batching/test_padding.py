@@ -1,5 +1,6 @@
 """Native padding, against a plain reference, and the memory that padded batches have."""
 
+import math
 import random
 
 import numpy as np
@@ -56,9 +57,9 @@ def _pad_value(value, rows, field, pad, first_row):
         flat = flat.reshape(count * length, *inner_shape)
     shape = [rows]
     entries = {(row,): row for row in range(len(value))}  # Maps a place in the result to an entry of the current level.
-    for splits, size in zip(nested_splits, field.shape, strict=False):
+    for splits, size, multiple in zip(nested_splits, field.shape, field.multiples, strict=False):
         lists = {place: range(splits[entry], splits[entry + 1]) for place, entry in entries.items()}
-        size = size or max(map(len, lists.values()), default=0)
+        size = size or math.ceil(max(map(len, lists.values()), default=0) / multiple) * multiple
         shape.append(size)
         entries = {}
         for place, elements in lists.items():
@@ -116,6 +117,33 @@ def test_lists_of_any_length_leave_the_padding_around_them_intact(dtype, longest
     data = readers.load(pa.table({"x": pa.LargeListArray.from_arrays(np.r_[0, lengths.cumsum()], values)}))
     for pad in (readers.Pad(), readers.Pad(fill={"x": 1})):
         assert_identical(list(data.batches(64, pad=pad)), reference_batches(data, 64, pad=pad))
+
+
+@pytest.mark.parametrize(
+    ("options", "shapes"),
+    [
+        ({"multiple_of": 4}, [(4, 8), (4, 2), (4,), (4, 4), (0,)]),
+        ({"multiple_of": np.int8(4), "sizes": {"grid": 3}}, [(3, 8), (4, 2), (4,), (4, 4), (0,)]),
+        ({"multiple_of": {"grid": 2, "events": 3}}, [(2, 6), (1, 2), (3,), (3, 3), (0,)]),
+        ({"multiple_of": {"events.n": 4, "events.tags": 6}}, [(2, 5), (1, 2), (12,), (12, 6), (0,)]),
+    ],
+)
+def test_multiple_of_rounds_each_size_that_is_not_fixed(options, shapes):
+    columns = {
+        "grid": [[[1] * 5, [2]], []],
+        "pairs": [[[1, 2]], []],
+        "events": [[{"n": 1, "tags": ["a", "b"]}, {"n": 2, "tags": []}], []],
+        "empty": pa.array([[], []], pa.list_(pa.int8())),
+    }
+    (batch,) = readers.load(pa.table(columns)).batches(2, pad=readers.Pad(**options))
+    assert [batch[key].shape[1:] for key in ("grid", "pairs", "events.n", "events.tags", "empty")] == shapes
+    assert batch["grid"][batch["grid.mask"]].tolist() == [1, 1, 1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("multiple", [0, 2**31, True, 2.0, (2, 2), {"x": 0}, {"x": None}, {0: 2}, {"y": 2}, {"n": 2}])
+def test_a_wrong_multiple_is_refused(multiple):
+    with pytest.raises(Error, match=r"multiple_of|\by\b"):
+        readers.load(pa.table({"x": [[1], []], "n": [1, 2]})).batches(2, pad=readers.Pad(multiple_of=multiple))
 
 
 def test_the_first_batch_with_a_long_list_is_named_then_its_first_field_then_its_outer_list():

@@ -123,6 +123,12 @@ def test_padding_in_a_graph_has_static_shapes_and_numpys_values(table, layout):
     ]
 
 
+@pytest.mark.parametrize("pad", [Pad(multiple_of=8, side="left"), Pad(multiple_of={"frames": 5}, sizes={"point": 3})])
+def test_sizes_are_rounded_as_numpys_are(table, pad):
+    spec = spec_of(table)
+    assert_same_batch(parse(seqcodecs.encode(table, spec), spec, pad=pad), numpy_batch(table, pad=pad))
+
+
 def test_no_records_give_an_empty_batch(table):
     assert {value.shape[0] for value in parse(tf.zeros([0], tf.string), spec_of(table), pad=True).values()} == {0}
 
