@@ -9,10 +9,11 @@ from readers.sources.factory import LoadOptions, open_source
 from seqcodecs.errors import UsageError
 
 from . import commands
-from .inspection.export import parser_source, tfmd_schema
+from .commit.parser import parser_source
+from .inspection.export import tfmd_schema
 from .inspection.history import print_history
 from .inspection.stats import collect_stats, first_rows
-from .inspection.summary import compression_name, summarize
+from .inspection.summary import summarize
 from .inspection.text import format_row
 
 
@@ -68,7 +69,7 @@ def _describe(paths: list[str], output_format: str, head: int, options: LoadOpti
     if spec.casts and output_format != "json":
         print("note: this describes the records as they are stored, without --types", file=sys.stderr)
     if output_format == "python":
-        print(parser_source(spec.as_stored(), compression_name(source)), end="")
+        print(parser_source(spec), end="")
     elif output_format == "json":
         print(opened.pin(spec).to_json(), end="")
     else:

@@ -58,7 +58,7 @@ def assert_same_dataset(written, golden):
         appends, golden_appends = spec.pop("appends"), golden_spec.pop("appends")
         assert (spec, appends[-1]) == (golden_spec, golden_appends[-1])
         assert [digest for digest in golden_appends if digest in appends] == appends
-    assert files == golden_files
+    assert {path: data for path, data in files.items() if "_parser.py" not in path} == golden_files
 
 
 @histories

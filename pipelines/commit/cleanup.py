@@ -32,7 +32,8 @@ _DATA_FILE = re.compile(
     rf"{layout.INDEXES}/{_STEM}\.index|{layout.KEPT}/{_STEM}\.shard|{_PARTITIONS}{layout.SHARD.pattern}"
 )
 _DATA_FOLDER = re.compile(rf"{layout.INDEXES}/|{layout.KEPT}/|{_PARTITIONS}")
-_MARKER = re.compile(rf"{re.escape(layout.SPEC)}|{layout.SUCCESS}")
+_PARSER_CACHE = r"__pycache__/_parser\.[^/]+\.pyc"  # Python writes this file when it imports the parser.
+_MARKER = re.compile(rf"{re.escape(layout.SPEC)}|{re.escape(layout.PARSER)}|{_PARSER_CACHE}|{layout.SUCCESS}")
 # These are relative to the output folder.
 _WORK_PATH = re.compile(rf"{layout.WORK}/([0-9a-f]{{{ID_DIGITS}}})(\.lease|/.*)?", re.S)
 _LOG_FILE = re.compile(rf"{layout.LOG}/\d+\.json")
@@ -40,7 +41,7 @@ _MAX_PASSES = 50  # For one snapshot.
 
 
 def clean_up(output: Location, work: Location, snapshot: Snapshot, *, sweep: bool, is_checked: bool = False) -> None:
-    """Copies the newest specs to their files, removes what is not needed, and writes or removes the _SUCCESS files.
+    """Publishes the newest specs and their parsers, removes what is not needed, and writes or removes _SUCCESS.
 
     A slow request can undo what a faster writer did. So this looks again after each change, until all is right.
     It lists the shards if `sweep` is set. The last write to end does so too, unless `snapshot` is still the newest and
@@ -63,12 +64,19 @@ def clean_up(output: Location, work: Location, snapshot: Snapshot, *, sweep: boo
         remove_work(output, work)
     if snapshot.specs and cleaner.obstacle:
         warnings.warn(f"{output} has no {layout.SUCCESS}, because {cleaner.obstacle}", stacklevel=2)
+    for path in sorted(cleaner.users_parsers):
+        warnings.warn(
+            f"{output / path} is not as seqrecords wrote it, so it is left alone and may not fit the data; move it"
+            " away, and run `seqrecords clean` to get the current parser",
+            stacklevel=2,
+        )
 
 
 class _Cleaner:
     def __init__(self, output: Location, work: Location, snapshot: Snapshot, sweeps: bool, checked: int) -> None:
         self.snapshot = snapshot  # The newest that it has seen.
         self.obstacle: str | None = None  # Why there can be no _SUCCESS.
+        self.users_parsers: set[str] = set()  # Those that stand where a dataset's parser belongs.
         self._output, self._work = output, work
         self._older_specs = len(snapshot.spec_digests) - len(snapshot.specs)
         self._sweeps = sweeps  # Whether the next pass lists the shards.
@@ -83,6 +91,7 @@ class _Cleaner:
         is_listing_current, self.snapshot, others = state.snapshot == self.snapshot, state.snapshot, state.unfinished
         if not self.snapshot.number:
             return True
+        self.users_parsers = {path for path in state.users_parsers if dirname(path) in self.snapshot.specs}
         make_folder(work, output)
         if expired := [lease for lease in others if lease.expires < time.time()]:
             self.snapshot = try_commit(output, work, self.snapshot, partial(end, leases=expired, outcome=End.EXPIRED))
@@ -92,7 +101,8 @@ class _Cleaner:
             self.obstacle = f"this write is unfinished: {describe_write(others[0])}"
             if listing is None and not state.successes and _has_published(state, self._older_specs):
                 return True  # The newer commits are left to their own writers.
-        if not _publish_specs(output, work, state):
+        stale_files = state.stale_files()
+        if not _publish(output, work, state, stale_files):
             return False
         if listing is not None:
             listed = shards_by_path(self.snapshot.parse_specs(output))
@@ -109,7 +119,7 @@ class _Cleaner:
             self.obstacle = self._mismatch
         wanted = {"", *self.snapshot.specs} if self.snapshot.specs and not self.obstacle else set()
         _mark_success(output, work, state.successes, wanted)
-        return state.successes == wanted and not state.stale_splits
+        return state.successes == wanted and not stale_files
 
 
 def remove_successes(output: Location, splits: Collection[str]) -> None:
@@ -148,7 +158,7 @@ def find_own(state: State, listing: Listing, pattern: re.Pattern[str] = _DATA_FI
     unrelated = tuple(  # Another dataset may be inside this folder.
         f"{folder}/"
         for folder, _, name in (path.rpartition("/") for path in listing)
-        if folder and (name in (layout.LOG, layout.WORK) or (name == layout.SPEC and folder not in state.spec_files))
+        if folder and name in (layout.LOG, layout.WORK, layout.SPEC) and f"{folder}/{name}" not in state.published
     )
     own = set()
     for path, info in listing.items():
@@ -160,7 +170,7 @@ def find_own(state: State, listing: Listing, pattern: re.Pattern[str] = _DATA_FI
 
 def find_unknown(state: State, listing: Listing) -> list[str]:
     """Returns the files that seqrecords did not write, except hidden ones such as .DS_Store."""
-    own = find_own(state, listing) | find_own(state, listing, _MARKER)
+    own = find_own(state, listing) | (find_own(state, listing, _MARKER) - state.users_parsers)
     files = (path for path, info in listing.items() if info.is_file and path not in own and basename(path)[0] != ".")
     return [path for path in files if not any(p.fullmatch(path) for p in (_WORK_PATH, _LOG_FILE, legacy.FILES))]
 
@@ -188,23 +198,24 @@ def _split_of(shard_path: str) -> str:
 
 
 def _has_published(state: State, older: int) -> bool:
-    """Returns whether each split has a spec file, and it is none of the first `older` specs that were committed."""
+    """Returns whether each split has a spec file that is none of the first `older` specs, and the parser for it."""
     newer = state.snapshot.spec_digests[older:]
-    texts = (state.spec_files.get(split, (b"", None))[0] for split in state.snapshot.specs)
-    return all(short_digest(text) in newer for text in texts)
+    specs = {split: state.text_of(path_in_split(split, layout.SPEC)) or b"" for split in state.snapshot.specs}
+    if not all(short_digest(text) in newer for text in specs.values()):
+        return False
+    return not any(state.stale_files(specs).values())
 
 
-def _publish_specs(output: Location, work: Location, state: State) -> bool:
-    """Replaces the stale spec files, and removes those of former splits. Returns False if another writer was faster."""
+def _publish(output: Location, work: Location, state: State, stale_files: Mapping[str, bytes | None]) -> bool:
+    """Replaces the stale files, and removes those of former splits. Returns False if another writer was faster."""
 
-    def publish(split: str) -> bool:
-        _, version = state.spec_files.get(split, (b"", None))
-        return publish_bytes_if(specs[split].encode(), output / split / layout.SPEC, work, version)
+    def publish(path: str, text: bytes) -> bool:
+        _, version = state.published.get(path, (b"", None))
+        return publish_bytes_if(text, output / path, work, version)
 
-    specs = state.snapshot.specs
-    current = [split for split in state.stale_splits if split in specs]
-    is_done = all(parallel_map(publish, current, 1 if output.is_local else output.max_requests))
-    remove(output, [path_in_split(split, layout.SPEC) for split in state.stale_splits if split not in specs])
+    puts = [partial(publish, path, text) for path, text in stale_files.items() if text is not None]
+    is_done = all(output.run_together(*puts))
+    remove(output, [path for path, text in stale_files.items() if text is None])
     return is_done
 
 

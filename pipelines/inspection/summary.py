@@ -33,7 +33,7 @@ def summarize(name: str, source: Source, stats: Stats) -> list[str]:
     return lines
 
 
-def compression_name(source: Source) -> str:
+def _compression_name(source: Source) -> str:
     """Returns TensorFlow's name for the compression of the first non-empty shard, or "" if there is no compression."""
     shards = source.shards if isinstance(source, RecordSource) else ()
     compression = next((detect_compression(shard) for shard in shards if shard.size), Compression.NONE)
@@ -58,7 +58,7 @@ def _format_headline(name: str, source: Source, spec: Spec, stats: Stats) -> str
         facts.append(pluralize(rows, "row"))
     facts.append(pluralize(len(file_sizes), "file" if spec.inferred else "shard"))
     facts.append(format_bytes(sum(file_sizes)))
-    if compression := compression_name(source):
+    if compression := _compression_name(source):
         facts.append(compression.lower())
     if spec.partition_by:
         facts.append(f"partitioned by {', '.join(spec.partition_by)}")

@@ -8,6 +8,7 @@ from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
 
 SPEC = "_spec.json"
+PARSER = "_parser.py"
 SUCCESS = "_SUCCESS"
 INDEXES = "_index"
 LOG = "_log"

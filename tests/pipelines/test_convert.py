@@ -217,7 +217,7 @@ def test_no_rows_give_an_empty_dataset_and_a_warning(flags, capsys):
     parquet("none.parquet", TABLE[:0])
     assert run(f"--input none.parquet --output out {flags}") == 0
     assert capsys.readouterr().err == "warning: out is an empty dataset: there were no rows to write\n"
-    assert set(tree("out")) == {"_spec.json", "_SUCCESS"}
+    assert set(tree("out")) == {"_spec.json", "_parser.py", "_SUCCESS"}
     assert readers.load("out").to_arrow().schema.names == TABLE.schema.names
     assert list(readers.load("out").batches(2)) == []
 

@@ -33,6 +33,7 @@ TABLE = pa.table(
     }
 )
 HOSTILE = ['"]\nraise SystemExit("run")#', "'''\"\"\"\\", "{x} %s \x1b[31m\r", "日本\u2028"]
+IMPORTS = ["hashlib", "json", "os", "tensorflow as tf"]
 
 
 @pytest.fixture
@@ -126,9 +127,9 @@ def test_json_is_the_spec(tmp_path, run):
 
 
 def generated(source):
-    assert re.findall(r"^(?:import|from) .*", source, re.M) == ["import tensorflow as tf"]
+    assert re.findall(r"^(?:import|from) .*", source, re.M) == [f"import {name}" for name in IMPORTS]
     exec(source, names := {})
-    return names["parse"]
+    return names
 
 
 def values(tensor):
@@ -141,10 +142,7 @@ def test_the_python_parser_gives_the_values_with_exact_doubles(tmp_path, run, op
     for name in HOSTILE:
         table = table.append_column(name, pa.array([[0.1]] * 4))
     convert(table, tmp_path, **options)
-    source = run(tmp_path, "--format", "python")
-    files = list(map(str, tmp_path.glob("part-*")))
-    # Run the usage example from the docstring of the generated code.
-    (batch,) = eval(re.search("dataset = (.*)", source)[1], {"tf": tf, "files": files, "parse": generated(source)})
+    (batch,) = generated(run(tmp_path, "--format", "python"))["dataset"](tmp_path, 256)
     for name in ("id", "frames", "grid", "cube", *HOSTILE):
         assert values(batch[name]) == table[name].to_pylist()
     assert values(batch["weight"]) == [[0.1], [], [1e-310], [-1e300]]
@@ -157,7 +155,7 @@ def test_the_python_parser_takes_a_record_without_exact_values(tmp_path, run):
     table = TABLE.select(["frames"])
     spec, narrow = convert(table, tmp_path / "a"), convert(table, tmp_path / "b", doubles="float32")
     records = seqcodecs.encode(table[:2], narrow) + seqcodecs.encode(table[3:], spec)
-    batch = generated(run(tmp_path / "a", "--format", "python"))(tf.constant(records))
+    batch = generated(run(tmp_path / "a", "--format", "python"))["parse"](tf.constant(records))
     assert values(batch["frames"]) == [[np.float32([0.1, 0.2]).tolist()], [], [[0.7, 0.8]]]
 
 
@@ -168,7 +166,7 @@ def test_another_tools_files_are_described(tmp_path, run):
     assert re.search(r"Example records of another tool, 3 rows, 1 file, \d+ B, zlib", text)
     assert text.endswith("row 2\n  id   2\n  ids  [7, 7]\n")
     assert Spec.from_json(run(tmp_path, "--format", "json")) == readers.load(tmp_path).spec
-    assert values(generated(run(tmp_path, "--format", "python"))(records)["ids"]) == [[], [7], [7, 7]]
+    assert values(generated(run(tmp_path, "--format", "python"))["parse"](records)["ids"]) == [[], [7], [7, 7]]
 
 
 def test_tfmd_is_a_schema_that_tensorflow_metadata_parses(tmp_path, run):

@@ -14,6 +14,7 @@ import pytest
 
 import readers
 from pipelines import compact_shards, verify
+from pipelines.commit.parser import parser_source
 from readers.storage import committed
 from readers.storage.locations import locate
 from readers.storage.stores.store import Store
@@ -110,6 +111,7 @@ def check_folder(output):
     assert_globs_are_right(output)
     for split, spec in committed.read_specs(folder).items():
         assert held[f"{split}/_spec.json".lstrip("/")].decode() == spec.to_json()
+        assert held[f"{split}/_parser.py".lstrip("/")].decode() == parser_source(spec)
     entries = history(output)
     assert [entry["number"] for entry in entries] == list(range(1, len(entries) + 1))
     assert sum(entry["rows_added"] - entry["rows_removed"] for entry in entries) == len(readers.load(output))

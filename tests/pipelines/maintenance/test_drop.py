@@ -100,7 +100,7 @@ def test_a_dataset_whose_partitions_were_all_dropped_takes_appends():
     convert(rows(0, 4), "out", partition_by="day")
     assert drop_partitions("out", where="day>=a").rows == 0
     assert ids("out") == []
-    assert sorted(os.listdir("out")) == ["_SUCCESS", "_log", "_spec.json"]
+    assert sorted(os.listdir("out")) == ["_SUCCESS", "_log", "_parser.py", "_spec.json"]
     convert(rows(4, 6), "out", mode="append")
     assert ids("out") == [4, 5]
 

@@ -61,7 +61,7 @@ def test_a_training_goes_on_after_compact_drop_and_overwrite(store):
     check()
     assert ids(store) == ["other"]
     compact_shards(store, keep=0)
-    assert len(files(store)) == 4  # The spec, _SUCCESS, a shard and its index.
+    assert len(files(store)) == 5  # The spec, its parser, _SUCCESS, a shard and its index.
 
 
 @pytest.mark.parametrize("before", [{}, SPLIT], ids=["whole", "split"])
