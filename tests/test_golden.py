@@ -15,7 +15,7 @@ import pytest
 import readers
 from pipelines import convert, verify
 from tests.helpers.comparing import assert_same_table
-from tests.helpers.converting import tree
+from tests.helpers.converting import files, without_parsers
 
 CASES = sorted(path.parent for path in Path(__file__).parent.glob("golden/*/flags.txt"))
 INFLATE = {".tfrecord": bytes, ".gz": gzip.decompress, ".zlib": zlib.decompress}
@@ -28,7 +28,7 @@ def contents(folder):
     specs = {path.parent: json.loads(path.read_bytes()) for path in sorted(folder.glob("**/_spec.json"))}
     shards = [above / shard["path"] for above, spec in specs.items() for shard in spec["shards"]]
     if shards[0].suffix == ".tfrecord":
-        return {path: data for path, data in tree(folder).items() if data is not None and "_parser.py" not in path}
+        return without_parsers(files(folder))
     unnamed = [spec | {"shards": [shard["rows"] for shard in spec["shards"]]} for spec in specs.values()]
     return unnamed, [INFLATE[path.suffix](path.read_bytes()) for path in shards]
 

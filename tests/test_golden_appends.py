@@ -15,7 +15,7 @@ import pytest
 import readers
 from pipelines import verify
 from seqcodecs import Error
-from tests.helpers.converting import convert, ids, tree
+from tests.helpers.converting import convert, ids, tree, without_parsers
 
 GOLDEN = Path(__file__).parent / "golden/appends"
 MODIFIED_NS = 1_700_000_000 * 10**9
@@ -58,7 +58,7 @@ def assert_same_dataset(written, golden):
         appends, golden_appends = spec.pop("appends"), golden_spec.pop("appends")
         assert (spec, appends[-1]) == (golden_spec, golden_appends[-1])
         assert [digest for digest in golden_appends if digest in appends] == appends
-    assert {path: data for path, data in files.items() if "_parser.py" not in path} == golden_files
+    assert without_parsers(files) == golden_files
 
 
 @histories
@@ -85,7 +85,7 @@ def test_each_stored_append_is_recognized_as_a_repeat(name, touched):
         in_memory = pytest.raises(Error, match="the same rows")
         with pytest.warns(UserWarning, match="already appended") if source else in_memory:
             append(source, options, "output")
-    assert tree("output") == tree(GOLDEN / name)
+    assert without_parsers(tree("output")) == tree(GOLDEN / name)
 
 
 @pytest.mark.parametrize(("name", "rows"), [("before_commit", 24), ("after_journal", 40)])

@@ -65,6 +65,11 @@ def tree(folder):
     return {path: (top / path).read() if info.is_file else None for path, info in entries.items()}
 
 
+def without_parsers(entries):
+    """Leaves the generated parsers out of a tree, to compare it with a golden dataset."""
+    return {path: data for path, data in entries.items() if basename(path) != "_parser.py"}
+
+
 def contents(folder):
     """Works like `files`, but names shards by their content alone. Their numbers and ids depend on earlier writes."""
 
