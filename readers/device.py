@@ -1,10 +1,13 @@
-"""Copies batches to a device for the Torch and JAX adapters: packs arrays into a few buffers, and prefetches."""
+"""Helps the adapters to use a device: packs arrays into a few buffers, prefetches, and notices an unusable GPU."""
 
+import glob
+import os
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +19,7 @@ from seqcodecs.columns import Array
 
 PREFETCH_BATCHES = 3  # How many batches are copied before the user asks for them.
 _ALIGNMENT = 64  # In bytes. With a smaller alignment, vectorised kernels are slower, or copy their input first.
+_NVIDIA_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")  # The second is for WSL.
 
 T = TypeVar("T")
 
@@ -35,6 +39,17 @@ class Packing:
 
     slots: list[Slot]  # One for each array.
     sizes: dict[np.dtype[Any], int]  # How many items each buffer needs.
+
+
+@cache
+def warn_of_unusable_gpu(framework: str, remedy: str) -> None:
+    """Warns once if the machine has an NVIDIA GPU that the user has not hidden. It is for a framework that sees none."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not is_hidden and any(map(glob.glob, _NVIDIA_FILES)):
+        warnings.warn(
+            f'this machine has an NVIDIA GPU that {framework} cannot use, so device="auto" stays on the CPU; {remedy}',
+            stacklevel=2,
+        )
 
 
 def numeric_arrays(batch: Batch) -> list[Array]:

@@ -13,7 +13,7 @@ from readers.batching.assemble import Batch
 from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.batching.order import count_rows
-from readers.device import convert_arrays, prefetch_batches
+from readers.device import convert_arrays, prefetch_batches, warn_of_unusable_gpu
 from readers.loops.epochs import Loop
 from readers.loops.keras import for_keras_too
 from readers.loops.loader import Loader
@@ -39,11 +39,15 @@ class JaxBatches(Loader):
         self, request: BatchRequest, supervised_keys: SupervisedKeys, reshuffle: bool | None, device: Any
     ) -> None:
         super().__init__(request, supervised_keys, reshuffle)
-        self._device = device
+        self._device = _find_device(device)
+        self._wants_gpu = device == "auto"
 
     def _batches(self, loop: Loop) -> Generator[Batch, None, None]:
         if _spans_processes(self._device):  # A loaded state may have changed the last batches.
             _require_fixed_shapes(loop.config)
+        # This starts JAX's back end, so it waits for the loop: `jax.distributed.initialize` must come first.
+        if self._wants_gpu and jax.default_backend() == "cpu" and jax.config.jax_platforms != "cpu":
+            warn_of_unusable_gpu("JAX", "run: pip install 'jax[cuda12]'")
         # Both settings may be thread-local, so they are read here and passed to the thread that copies.
         x64 = jax.config.jax_enable_x64
         default_device = jax.config.jax_default_device
@@ -88,7 +92,7 @@ def to_jax(request: BatchRequest, supervised_keys: SupervisedKeys, reshuffle: bo
         for key, (dtype, _, ragged_rank) in request.batch_spec.signature().items():
             if ragged_rank and dtype.kind != "O":
                 raise UsageError(f"{key} is ragged, so a sharding cannot divide its rows; use batches(..., pad=...)")
-    return for_keras_too(JaxBatches)(request, supervised_keys, reshuffle, _find_device(device))
+    return for_keras_too(JaxBatches)(request, supervised_keys, reshuffle, device)
 
 
 def _require_fixed_shapes(config: BatchConfig) -> None:

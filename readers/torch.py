@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from readers.batching.assemble import Batch, cut_batches
 from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig, iterate_batches
-from readers.device import Packing, convert_arrays, pack, plan_packing, prefetch_batches
+from readers.device import Packing, convert_arrays, pack, plan_packing, prefetch_batches, warn_of_unusable_gpu
 from readers.loops.epochs import MAX_WORKERS, Loop, Worker
 from readers.loops.keras import for_keras_too
 from readers.loops.loader import Loader
@@ -125,8 +125,19 @@ def to_torch(
 
 def _find_device(name: Any) -> torch.device | None:
     """Returns the device for `name`, or None to stay on the host. "auto" means the GPU, if there is one."""
-    if name is None or name == "auto":
-        return torch.device("cuda") if name and torch.cuda.is_available() else None
+    if name is None:
+        return None
+    if name == "auto":
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        if torch.version.cuda:
+            remedy = (
+                f"it was built for CUDA {torch.version.cuda}, so update the driver if `nvidia-smi` shows an older one"
+            )
+        else:
+            remedy = "it was built without CUDA, so run: pip install --force-reinstall torch"
+        warn_of_unusable_gpu("Torch", remedy)
+        return None
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError) as error:
@@ -189,6 +200,12 @@ def _unpack(packing: Packing, buffers: Buffers) -> list[torch.Tensor]:
     ]
 
 
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    """Returns the stream on which all loops copy to a device. Torch caches freed memory for each stream separately."""
+    return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
+
+
 class DeviceCopier:
     """Copies batches to a device through staging buffers, on a separate stream. Only one thread may call `copy`.
 
@@ -204,7 +221,7 @@ class DeviceCopier:
         if self._is_cuda and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self._device = device
-        self._stream = self._backend.Stream(device) if self._is_cuda else self._backend.Stream()
+        self._stream = _copy_stream(device)
         self._staging: Buffers = {}
 
     def copy(self, batch: Batch) -> tuple[Batch, Buffers]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from readers.device import warn_of_unusable_gpu
 from readers.tensorflow.eager import ragged_without_checks
 from seqcodecs.errors import UsageError
 
@@ -26,6 +27,8 @@ def _find_device(device: Any) -> str | None:
     if device is None:
         return None
     if isinstance(device, str) and device == "auto":
+        if not tf.config.list_physical_devices("GPU"):  # These include a GPU that the program has made invisible.
+            warn_of_unusable_gpu("TensorFlow", "run: pip install 'tensorflow[and-cuda]'")
         return next((gpu.name for gpu in tf.config.list_logical_devices("GPU")), None)
     text = device.to_string() if isinstance(device, tf.DeviceSpec) else getattr(device, "name", device)
     try:

@@ -131,6 +131,16 @@ def test_a_missing_device_is_refused_immediately(batches, device, complaint):
 
 
 @on_each_device
+def test_all_loops_copy_on_one_stream(batches, device, monkeypatch):
+    backend, streams = getattr(torch, device), []
+    use_stream = backend.stream
+    monkeypatch.setattr(backend, "stream", lambda stream: streams.append(stream) or use_stream(stream))
+    for _ in range(3):
+        list(batches.to_torch(device=device))
+    assert (len(streams), len(set(streams))) == (3 * 20, 1)
+
+
+@on_each_device
 def test_200_features_reach_the_device_in_one_aligned_copy_for_each_type(device):
     batches = wide(20).batches(7)
     found = list(batches.to_torch(device=device))
