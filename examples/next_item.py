@@ -56,7 +56,7 @@ def make_model(ids: int) -> keras.Model:
     hidden = keras.layers.Conv1D(64, 3, padding="causal", activation="relu")(events)
     model = keras.Model(inputs, keras.layers.Dense(ids)(hidden))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(0.02), loss, weighted_metrics=["accuracy"])
+    model.compile(keras.optimizers.Adam(0.02), loss, weighted_metrics=["accuracy"], jit_compile=True)
     return model
 
 
@@ -67,9 +67,11 @@ def examples(users: readers.Dataset, preprocessor: seqcodecs.Preprocessor, epoch
         inputs = {name: batch[name][:, :-1] for name in ("videos", "seconds")}
         return inputs, batch["videos"][:, 1:], tf.cast(batch["videos.mask"][:, :-1], tf.float32)
 
-    windows = users.windows(["videos", "seconds"], HISTORY + 1, stride=HISTORY).shuffle(0)
-    batches = windows.batches(64, epochs=epochs, pad=readers.Pad(side="left"), preprocess=preprocessor)
-    return batches.to_tensorflow().map(shift)
+    columns = ["videos", "seconds"]
+    windows = users.windows(columns, HISTORY + 1, stride=HISTORY).shuffle(0)
+    pad = readers.Pad(sizes=dict.fromkeys(columns, HISTORY + 1), side="left")  # XLA compiles again for each new size.
+    batches = windows.batches(64, epochs=epochs, pad=pad, preprocess=preprocessor)
+    return readers.tensorflow.prefetch(batches.to_tensorflow().map(shift), "auto")
 
 
 def export(model: keras.Model, spec: seqcodecs.Spec, preprocessor: seqcodecs.Preprocessor, folder: Path) -> None:

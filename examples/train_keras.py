@@ -25,9 +25,10 @@ def make_model() -> keras.Model:
         "series": keras.Input((None, 2), name="series"),
         "series.mask": keras.Input((None,), dtype="bool", name="series.mask"),
     }
-    state = keras.layers.GRU(8)(inputs["series"], mask=inputs["series.mask"])
+    # On a GPU, cuDNN would refuse the mask of an empty series, and XLA could not compile the model.
+    state = keras.layers.GRU(8, use_cudnn=False)(inputs["series"], mask=inputs["series.mask"])
     model = keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(state))
-    model.compile(keras.optimizers.Adam(0.02), "binary_crossentropy")
+    model.compile(keras.optimizers.Adam(0.02), "binary_crossentropy", jit_compile=True)
     return model
 
 
@@ -36,7 +37,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         pipelines.to_records(make_table(2000), Path(folder) / "records", quiet=True)
         data = readers.load(Path(folder) / "records").shuffle(0)
-        dataset = data.batches(64, pad=True, floats="float32").to_tensorflow(label="label", device="auto")
+        pad = readers.Pad(multiple_of=16)  # XLA compiles again for each new length.
+        dataset = data.batches(64, pad=pad, floats="float32").to_tensorflow(label="label", device="auto")
         losses = make_model().fit(dataset, epochs=4, shuffle=False, verbose=0).history["loss"]
 
     print(f"The loss fell from {losses[0]:.2f} to {losses[-1]:.2f}.")
