@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from readers.device import warn_of_unusable_gpu
 from readers.tensorflow.eager import ragged_without_checks
+from readers.tensorflow.wrapper import DatasetWrapper, wrapped_again
 from seqcodecs.errors import UsageError
 
 _PREFETCH_ELEMENTS = 3
@@ -84,11 +85,11 @@ class _ComponentsSpec(tf.TypeSpec):
     _from_compatible_tensor_list = _from_components
 
 
-class _Prefetched(tf.data.Dataset):
+class _Prefetched(DatasetWrapper):
     """A dataset whose iterators run on the device. For every other use it is the host dataset, with its usual specs."""
 
     def __init__(self, host: tf.data.Dataset, device: str) -> None:
-        self._host, self._device = host, device
+        self._device = device
         self._copied = host.map(_flatten_to_components).apply(
             tf.data.experimental.prefetch_to_device(device, _PREFETCH_ELEMENTS)
         )
@@ -98,35 +99,22 @@ class _Prefetched(tf.data.Dataset):
                 lambda spec: _ComponentsSpec(spec) if isinstance(spec, _COMPOSITE_SPECS) else spec, host.element_spec
             ),
         )
-        super().__init__(tf.data.experimental.to_variant(host))
-
-    def _inputs(self) -> list[tf.data.Dataset]:
-        return [self._host]
-
-    @property
-    def element_spec(self) -> Any:
-        return self._host.element_spec
+        super().__init__(host)
 
     def __iter__(self) -> tf.data.Iterator:
         iterator = iter(self._on_device)
         iterator.seqrecords_owner = self  # A variant does not keep its dataset's Python functions alive.
         return iterator
 
+    def _wrap(self, host: tf.data.Dataset, operation: str) -> tf.data.Dataset:
+        return _Prefetched(host, self._device)
+
     # These operations do not change the elements, so they can be applied on the host, before the copy.
-    def take(self, count: Any, name: str | None = None) -> tf.data.Dataset:
-        return _Prefetched(self._host.take(count, name), self._device)
-
-    def skip(self, count: Any, name: str | None = None) -> tf.data.Dataset:
-        return _Prefetched(self._host.skip(count, name), self._device)
-
-    def repeat(self, count: Any = None, name: str | None = None) -> tf.data.Dataset:
-        return _Prefetched(self._host.repeat(count, name), self._device)
-
-    def prefetch(self, buffer_size: Any, name: str | None = None) -> tf.data.Dataset:
-        return _Prefetched(self._host.prefetch(buffer_size, name), self._device)
-
-    def with_options(self, options: tf.data.Options, name: str | None = None) -> tf.data.Dataset:
-        return _Prefetched(self._host.with_options(options, name), self._device)
+    prefetch = wrapped_again("prefetch")
+    repeat = wrapped_again("repeat")
+    skip = wrapped_again("skip")
+    take = wrapped_again("take")
+    with_options = wrapped_again("with_options")
 
 
 @tf.autograph.experimental.do_not_convert

@@ -13,6 +13,7 @@ from tensorflow.python.ops.ragged.row_partition import RowPartition, _row_partit
 
 from readers.batching.batch_spec import BatchSpec, SupervisedKeys
 from readers.tensorflow.tensors import assemble
+from readers.tensorflow.wrapper import DatasetWrapper
 
 
 def ragged_without_checks(values: tf.Tensor, nested_splits: Sequence[tf.Tensor]) -> tf.RaggedTensor:
@@ -22,19 +23,12 @@ def ragged_without_checks(values: tf.Tensor, nested_splits: Sequence[tf.Tensor])
     return values
 
 
-class EagerDataset(tf.data.Dataset):
+class EagerDataset(DatasetWrapper):
     """The same dataset of batches, with a faster iterator."""
 
     def __init__(self, dataset: tf.data.Dataset, batch_spec: BatchSpec, supervised_keys: SupervisedKeys) -> None:
-        self._dataset, self._batch_spec, self._supervised_keys = dataset, batch_spec, supervised_keys
-        super().__init__(tf.data.experimental.to_variant(dataset))
-
-    def _inputs(self) -> list[tf.data.Dataset]:
-        return [self._dataset]
-
-    @property
-    def element_spec(self) -> Any:
-        return self._dataset.element_spec
+        self._batch_spec, self._supervised_keys = batch_spec, supervised_keys
+        super().__init__(dataset)
 
     def __iter__(self) -> tf.data.Iterator:
         if not tf.executing_eagerly():
