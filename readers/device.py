@@ -43,7 +43,7 @@ class Packing:
 
 @cache
 def warn_of_unusable_gpu(framework: str, remedy: str) -> None:
-    """Warns once if the machine has an NVIDIA GPU that the user has not hidden. It is for a framework that sees none."""
+    """For a framework that sees no GPU: warns once if the machine has one of NVIDIA that the user has not hidden."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if not is_hidden and any(map(glob.glob, _NVIDIA_FILES)):
         warnings.warn(

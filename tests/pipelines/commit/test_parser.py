@@ -45,7 +45,7 @@ found = {}
 for folder in sys.argv[1:]:
     parser = importlib.import_module(folder.replace("/", ".") + "._parser")
     (batch,) = parser.dataset(folder, 100_000)
-    found[folder] = {key: v.to_list() if isinstance(v, tf.RaggedTensor) else v.numpy().tolist() for key, v in batch.items()}
+    found[folder] = {key: v.numpy().tolist() if isinstance(v, tf.Tensor) else v.to_list() for key, v in batch.items()}
 with open("found.pickle", "wb") as file:
     pickle.dump(found, file)
 """
