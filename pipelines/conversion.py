@@ -43,7 +43,8 @@ def to_records(
     - Paths, globs or URLs of Parquet, Arrow IPC or TFRecord files, or of their folders.
     - A pyarrow Table, a pandas or polars DataFrame, or a dict of columns.
     - A stream: an object with `__arrow_c_stream__`, a `pyarrow.dataset`, a `readers.Dataset`, or an iterable of
-      batches, tables or dicts of columns. It is read once, by the calling thread. If it raises, the old data stays.
+      batches, tables, dicts of arrays or rows. It is read once, by the calling thread. If it raises, the old data
+      stays.
 
     The options are the flags of `seqrecords convert` in snake_case. `beam_options` are Beam's own flags.
     """
@@ -79,6 +80,7 @@ def _convert(source: Any, output: Location, options: Options, beam_options: Sequ
                 all_columns=input_.all_columns,
                 input_spec=input_.stored_spec,
                 input_shards=input_.shard_names,
+                stream_origin=input_.origin if isinstance(input_, Stream) else None,
             )
         if not transaction.needs_writing:
             return report(transaction, finish_without_writing(transaction), [], start_time)

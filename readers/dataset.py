@@ -223,11 +223,12 @@ class Dataset:
         schema: pa.Schema | None = None,
         nullable: Iterable[str] = (),
         seed: int | None = None,
+        per_batch: bool = False,
     ) -> "Dataset":
         """Returns a dataset that applies `function` to batches of rows.
 
-        The function is called once immediately, on the first rows, to infer the types and shapes of its results.
-        Later it is called as rows are read, possibly from several threads at the same time.
+        The function is called immediately on the first rows, to infer the types and shapes of its results, and on
+        their two halves. Later it is called as rows are read, possibly from several threads at the same time.
 
         Args:
             function: Takes a batch of rows, and returns a Table, a DataFrame or a dict of arrays. The result must
@@ -237,6 +238,7 @@ class Dataset:
             nullable: The result columns that may contain nulls, even if the first rows have none.
             seed: With a seed, the function is called as `function(rows, seeds)`. `seeds` has one uint64 for each row,
                 which depends only on this seed, the epoch and the row's position.
+            per_batch: Whether the result is meant to depend on which rows share a batch. Otherwise that is refused.
         """
         # Every worker must infer the same spec, so the sample uses only the slices before the first shuffle or shard.
         slices = takewhile(lambda operation: isinstance(operation, Slice), self._declared.ordering)
@@ -246,7 +248,8 @@ class Dataset:
         if seed is not None:
             use = 1 + sum(operation.draws is not None for operation in self._declared.maps)  # Crops have the use 0.
             draws = self._declared.make_draws(require_int("seed", seed, None), use)
-        return self._then(make_map(self._declared.decoder, sample, Function(function, format), schema, nullable, draws))
+        decoder = self._declared.decoder
+        return self._then(make_map(decoder, sample, Function(function, format), schema, nullable, draws, per_batch))
 
     def to_arrow(self) -> pa.Table:
         """Returns all rows as a Table. For a converted dataset, this equals the table that was converted."""

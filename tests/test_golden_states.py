@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import readers
-from seqcodecs import Error
+from seqcodecs import Error, Preprocessor
 from tests.helpers.training import ids_of
 
 GOLDEN = Path(__file__).parent / "golden/states"
@@ -69,3 +69,12 @@ def test_a_saved_state_dict_still_loads():
     loader = readers.load(GOLDEN / "records").shuffle(7).shard(1, 3).batches(8).to_jax()
     loader.load_state_dict(saved["state"])
     assert [ids_of(loader), ids_of(loader)] == saved["ids"]
+
+
+def test_a_saved_state_still_knows_its_preprocessor():
+    folder = GOLDEN.parent / "preprocessor"
+    data, text = readers.load(folder / "input.parquet"), (folder / "version-1.json").read_text()
+    state = json.loads((folder / "state.json").read_text())
+    assert len(data.batches(1, preprocess=Preprocessor.from_json(text), start=state)) == len(data) - 1
+    with pytest.raises(Error, match="the preprocessor has changed"):
+        data.batches(1, preprocess=Preprocessor.from_json(text.replace("[-1, -2]", "[-2, -1]")), start=state)

@@ -13,6 +13,7 @@ import pyarrow as pa
 from readers.batching.chain import Chain
 from readers.dataset import Dataset
 from readers.loading import load
+from readers.ranks import Rank
 from readers.storage.locations import Location, PathLike, locate
 from seqcodecs import Error, Preprocessor
 from seqcodecs.errors import UsageError
@@ -61,7 +62,8 @@ def fit_preprocessor(
         raise UsageError(f"extend is a Preprocessor or the path of its file, not {type(extend).__name__}")
     data = source if isinstance(source, Dataset) else load(source, columns=request.leaves)
     data._require_one_split()
-    return fit(data._chain, request, extend or Preprocessor(), options, beam_options)
+    # Every rank must get the same ids, so `shard()` does not count.
+    return fit(data._declared.for_rank(Rank(0, 1)), request, extend or Preprocessor(), options, beam_options)
 
 
 def engine_options(values: Mapping[str, Any], beam_options: Sequence[str]) -> Options:
@@ -103,7 +105,8 @@ def fit(
     for goal in goals:
         vocabularies[goal.start.leaves[0]], covered_by_leaf = _make_vocabulary(goal, tally)
         covered |= covered_by_leaf
-    moments = {name: tally.moments[name].total(width or 1) for name, width in widths.items()}
+    widths = {name: width or tally.found_width(name) for name, width in widths.items()}
+    moments = {name: tally.moments[name, width].total(width or 1) for name, width in widths.items()}
     scalings = list(old.scalings)
     for name, width in widths.items():  # In Python 3.11, a comprehension would change the stack level of the warning.
         scalings.append(_make_scaling(leaves[name], width, moments[name]))

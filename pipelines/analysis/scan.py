@@ -1,10 +1,9 @@
 """Divides the rows into parts, and tallies the named leaves in them. This is the work that an engine runs."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +13,11 @@ from readers.batching.chain import Chain
 from readers.derived.scanning import without_shuffles
 from readers.derived.selection import prepare_for_shuffle
 from readers.sources import pushdown
+from readers.sources.base import Rows
 from seqcodecs import Spec
-from seqcodecs.columns import offsets_of
+from seqcodecs.columns import Array, Columns, offsets_of
+from seqcodecs.errors import ShapeError
+from seqcodecs.plan import Node
 from seqcodecs.profile import Profile
 
 from ..tally.counts import Counts, ValueCounter, valid_values
@@ -29,7 +31,14 @@ class Tally:
     rows: int = 0
     entries: Counter[str] = field(default_factory=Counter)  # These include the nulls.
     counts: dict[str, Counts] = field(default_factory=dict)
-    moments: dict[str, MomentsTree] = field(default_factory=dict)
+    # These are keyed by the name and the width, which is None for all values together.
+    moments: defaultdict[tuple[str, int | None], MomentsTree] = field(default_factory=lambda: defaultdict(MomentsTree))
+    # For a leaf whose width the spec cannot give: each length of its innermost lists, or None for several.
+    lengths: defaultdict[str, set[int | None]] = field(default_factory=lambda: defaultdict(set))
+
+    def found_width(self, name: str) -> int | None:
+        """Returns the length of the leaf's innermost lists, if all that are not null have the same."""
+        return next(iter(self.lengths[name])) if len(self.lengths[name]) == 1 else None
 
 
 def in_storage_order(chain: Chain, columns: Sequence[str]) -> Chain:
@@ -50,7 +59,8 @@ class Scan:
     edges: Sequence[int]  # The first row of each part, and then the end of the last part.
     view: Spec  # The spec of only the named leaves.
     value_types: Mapping[str, pa.DataType]  # The leaves to count, with the type of their vocabulary's values.
-    widths: Mapping[str, int | None]  # The leaves to measure.
+    widths: Mapping[str, int | None]  # The leaves to measure, with the width that the spec gives.
+    nullable_lists: Collection[str]  # Those whose innermost lists may be null, so that only the data has the width.
 
     @property
     def parts(self) -> int:
@@ -58,39 +68,63 @@ class Scan:
 
     def run(self, task: int, tasks: int, on_rows: Callable[[int], object] | None = None) -> Tally:
         """Returns the tally of one of `tasks` equal shares of the parts."""
-        tally = Tally(moments={name: MomentsTree() for name in self.widths})
+        tally = Tally()
         counters = self._make_counters()
         for part in range(self.parts * task // tasks, self.parts * (task + 1) // tasks):
-            builders = {name: MomentsBuilder(width or 1) for name, width in self.widths.items()}
+            builders: dict[tuple[str, int | None], MomentsBuilder] = {}
             chain = self.chain.then(order.Slice(self.edges[part], self.edges[part + 1]))
-            for columns in chain.stream(partial(chain.decoder.columns, view=self.view)):
+            for columns in chain.stream(self._decode):
                 for leaf in columns.plan.leaves:
                     column = columns.nodes[leaf.index]
                     tally.entries[leaf.name] += columns.entries(leaf)
                     if leaf.name in counters:
                         counters[leaf.name].add_values(valid_values(column, self.value_types[leaf.name]))
-                    elif column.nulls is None:
-                        builders[leaf.name].add(column.values)
-                    else:  # A null keeps its position in the width. Like any NaN, it is left out of the figures.
-                        builders[leaf.name].add(np.where(column.nulls, np.nan, column.values))
+                        continue
+                    # A null keeps its position in the width. Like any NaN, it is left out of the figures.
+                    values = column.values if column.nulls is None else np.where(column.nulls, np.nan, column.values)
+                    for width in self._possible_widths(columns, leaf, tally):
+                        builders.setdefault((leaf.name, width), MomentsBuilder(width or 1)).add(values)
                 tally.rows += columns.rows
                 if on_rows:
                     on_rows(columns.rows)
-            for name, builder in builders.items():
-                tally.moments[name].add(part, builder.finish())
+            for key, builder in builders.items():
+                tally.moments[key].add(part, builder.finish())
         tally.counts = {name: counter.table() for name, counter in counters.items()}
         return tally
 
+    def _decode(self, rows: Rows) -> Columns:
+        columns = self.chain.decoder.columns(rows, self.view)
+        for leaf in columns.plan.leaves:
+            if width := self.widths.get(leaf.name):
+                lists, lengths, entries = _innermost_lists(columns, leaf)
+                if (lengths != width).any():
+                    wrong = int((lengths != width).argmax())
+                    cause = f"a list has {lengths[wrong]} elements, where the shape says {width}"
+                    raise ShapeError(columns.row_of(lists, entries[wrong]), leaf.name, cause, lists.depth)
+        return columns
+
+    def _possible_widths(self, columns: Columns, leaf: Node, tally: Tally) -> set[int | None]:
+        """Returns the widths with which to measure the leaf. Adds the lengths of its lists to the tally."""
+        if leaf.name not in self.nullable_lists:
+            return {self.widths[leaf.name]}
+        _, lengths, _ = _innermost_lists(columns, leaf)
+        if not len(lengths):
+            return {None}
+        tally.lengths[leaf.name].add(int(lengths[0]) if 0 < lengths.min() == lengths.max() else None)
+        return {None, tally.found_width(leaf.name)}
+
     def merge(self, tallies: Iterable[Tally]) -> Tally:
-        total = Tally(moments={name: MomentsTree() for name in self.widths})
+        total = Tally()
         counters = self._make_counters()
         for tally in tallies:
             total.rows += tally.rows
             total.entries += tally.entries
             for name, table in tally.counts.items():
                 counters[name].add_table(table)
-            for name, tree in tally.moments.items():
-                total.moments[name].update(tree)
+            for key, tree in tally.moments.items():
+                total.moments[key].update(tree)
+            for name, lengths in tally.lengths.items():
+                total.lengths[name] |= lengths
         total.counts = {name: counter.table() for name, counter in counters.items()}
         return total
 
@@ -98,14 +132,23 @@ class Scan:
         return {name: ValueCounter(name, type_, len(self.value_types)) for name, type_ in self.value_types.items()}
 
 
+def _innermost_lists(columns: Columns, leaf: Node) -> tuple[Node, Array, Array]:
+    """Returns their node, and the lengths and the positions of those that are not null."""
+    node = columns.plan.nodes[leaf.lists[-1]]
+    _, offsets, _, nulls = columns.nodes[node.index]
+    entries = np.arange(len(offsets) - 1) if nulls is None else np.flatnonzero(~nulls)
+    return node, np.diff(offsets)[entries], entries
+
+
 def plan_scan(chain: Chain, value_types: Mapping[str, pa.DataType], widths: Mapping[str, int | None]) -> Scan:
     """Takes a result of `in_storage_order`."""
     view = chain.decoder.spec.view([*value_types, *widths])
-    # Only the widths are checked. A spec that comes from a sample may miss other lengths and nulls, which do no harm.
-    innermost_lists = {view.plan.nodes_named(name)[-2].id: width for name, width in widths.items() if width}
-    lengths = dict.fromkeys(view.profile.lengths) | innermost_lists
-    view = replace(view, profile=Profile(lengths, {node.id for node in view.plan.nodes}), shards=())
-    return Scan(replace(chain, operations=tuple(chain.maps)), _divide(chain), view, value_types, widths)
+    in_lists = [leaf for leaf in view.plan.leaves if leaf.depth and leaf.name in widths]
+    nullable = {leaf.name for leaf in in_lists if view.plan.nodes[leaf.lists[-1]].id in view.profile.nulls}
+    # The scan checks the widths. A spec that comes from a sample may miss other lengths and nulls, which do no harm.
+    profile = Profile(dict.fromkeys(view.profile.lengths), {node.id for node in view.plan.nodes})
+    view = replace(view, profile=profile, shards=())
+    return Scan(replace(chain, operations=tuple(chain.maps)), _divide(chain), view, value_types, widths, nullable)
 
 
 def _divide(chain: Chain) -> list[int]:

@@ -8,10 +8,11 @@ from apache_beam.portability.api import schema_pb2
 from apache_beam.typehints.arrow_type_compatibility import arrow_schema_from_beam_schema
 from apache_beam.typehints.schemas import schema_from_element_type
 
+from readers.udf.rows import unify_inferred
 from seqcodecs import Error
 from seqcodecs.arrow import vectors
 from seqcodecs.schema import arrow_types, schemas
-from seqcodecs.schema.arrow_types import children, format_type, plain, with_children
+from seqcodecs.schema.arrow_types import children, format_type, plain
 from seqcodecs.schema.casts import cast_loss
 
 
@@ -63,35 +64,11 @@ def unify_schemas(batch_schemas: Iterable[pa.Schema | None], cast: Collection[st
         if result is None:
             result = schema
         elif not result.equals(schema):
-            left, right = pa.struct(result), pa.struct(schema)
             try:
-                result = schemas.unify(
-                    pa.schema(_promote_integers(left, right)), pa.schema(_promote_integers(right, left)), cast
-                )
+                result = unify_inferred(result, schema, cast)
             except schemas.TypeConflictError as conflict:
                 raise conflict.with_sources("some elements", "others", (conflict.first, conflict.second)) from None
     return result
-
-
-def _promote_integers(type_: pa.DataType, other: pa.DataType) -> pa.DataType:
-    """Replaces int64 in `type_` with float64 or uint64, wherever `other` has a float or uint64.
-
-    A mix of Python numbers then gets the same type however it is divided into batches. The cast checks every value.
-    """
-    if type_ == pa.int64() and (pa.types.is_floating(other) or other == pa.uint64()):
-        return other if other == pa.uint64() else pa.float64()
-    if type_ == other or not children(type_) or not children(other):
-        return type_
-    if arrow_types.is_list(plain(type_)):
-        other_element = children(other)[0].type
-        fields = [field.with_type(_promote_integers(field.type, other_element)) for field in children(type_)]
-    else:
-        other_types = {field.name: field.type for field in children(other)}
-        fields = [
-            field.with_type(_promote_integers(field.type, other_types.get(field.name, field.type)))
-            for field in children(type_)
-        ]
-    return with_children(type_, fields)
 
 
 def check_batch(

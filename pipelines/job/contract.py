@@ -19,6 +19,7 @@ from seqcodecs.schema.folding import fold_schema
 
 from .conditions import select_partitions
 from .options import Options
+from .renaming import rename_spec
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def make_contract(
     transform, the output keeps the layout, shapes and null masks of `input_spec`.
     """
     references = {**stored, **like}
-    inherited = None if references or options.transform else input_spec
+    inherited = None if references or options.transform or not input_spec else rename_spec(input_spec, options.rename)
     if inherited:
         options = _inherit_options(options, inherited, schema)
     reference = merge_specs(references) if references else None
@@ -100,7 +101,7 @@ def make_contract(
             reference.plan,
             reference_name,
             options.widen,
-            transformed=options.transform is not None,
+            transformed=options.transform is not None or bool(options.rename),
         )
     plan = make_plan(schema, layout)
     for column in layout.sequence:
@@ -159,6 +160,7 @@ def rebase(
 
 def inherit_layout(options: Options, spec: Spec, schema: pa.Schema) -> Options:
     """Returns the options for converting the dataset of `spec` in place, to rows of `schema`."""
+    spec = rename_spec(spec, options.rename)
     if options.partition_by is None:
         options = replace(options, partition_by=tuple(key for key in spec.partition_by if key in schema.names))
     return options if options.like else _inherit_options(options, spec, schema)

@@ -31,7 +31,8 @@ class Job:
     contract: Contract
     source_schema: pa.Schema  # The schema of the rows before the transform.
     transform: Function | None
-    written_schema: pa.Schema  # The schema of the rows after the transform.
+    transformed_schema: pa.Schema  # The schema of the rows after the transform.
+    written_schema: pa.Schema  # The same after --rename.
     write_id: str
     # These two are set when the write begins, and keep the names of its shards apart from those of all other writes.
     first_shard_number: int = 0

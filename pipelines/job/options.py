@@ -52,6 +52,13 @@ def _parse_count(value: Any) -> int:
     return require_int("it", value, 1)
 
 
+def _parse_seed(value: Any) -> int:
+    seed = require_int("it", int(value) if isinstance(value, str) and value.isdecimal() else value, 0)
+    if seed >= 2**64:
+        raise ValueError("it must be below 2**64")
+    return seed
+
+
 def _parse_bool(value: Any) -> bool:
     text = str(value).lower()
     if text not in ("true", "false"):
@@ -121,6 +128,13 @@ def _parse_shapes(value: Any) -> dict[str, tuple[int | None, ...]]:
         except (ValueError, TypeError):
             raise ValueError(f"{name} needs a length of at least 1, or N, for each list, not {shape!r}") from None
     return shapes
+
+
+def _parse_renames(value: Any) -> dict[str, str]:
+    renames = _parse_pairs(value, "rgb=image/encoded")
+    if not all(isinstance(name, str) for name in renames) or not all(map(_parse_text, renames.values())):
+        raise ValueError("it takes old and new names, as in rgb=image/encoded")
+    return renames
 
 
 def _parse_splits(value: Any) -> dict[str, float]:
@@ -196,6 +210,7 @@ class Options:
         {}, _parse_splits, "write one dataset for each share: train=0.9 eval=0.1", "NAME=SHARE"
     )
     split_by: tuple[str, ...] = _option((), _parse_names, "the columns whose hash picks a row's split", "COL")
+    split_seed: int | None = _option(None, _parse_seed, "a number that gives the keys other splits", "N")
     # The history must not show it, because a URL may contain secrets. Fingerprints cover its spec instead.
     like: Spec | str | None = _option(
         None, _parse_dataset, "require the spec of this dataset", "DATASET", shapes_output=False
@@ -211,6 +226,12 @@ class Options:
     )
     transform: Any = _option(None, _parse_function, "apply this function to batches of rows first", "MODULE:FUNCTION")
     transform_format: str = _option("arrow", FORMATS, "what the transform receives (default: arrow)")
+    per_batch: bool = _option(
+        False, _parse_bool, "allow the transform to depend on which rows share a batch", shapes_output=False
+    )
+    rename: Mapping[str, str] = _option(
+        {}, _parse_renames, "rename columns, or lift out struct fields: rgb=image/encoded", "OLD=NEW"
+    )
     workers: int | None = _option(
         None, _parse_count, "how many tasks run at once (default: all cores)", "N", shapes_output=False
     )
@@ -248,7 +269,12 @@ class Options:
         if not self.split:
             return None
         fractions = " ".join(f"{name}={fraction}" for name, fraction in sorted(self.split.items()))
-        return f"--split {fractions} --split-by {shlex.join(self.split_by)}"
+        seed = f" --split-seed {self.split_seed}" if self.split_seed else ""
+        return f"--split {fractions}{seed} --split-by {shlex.join(self.split_by)}"
+
+    def name_in_input(self, name: str) -> str:
+        """Returns the name that a column of the output has before --rename."""
+        return next((old for old, new in self.rename.items() if new == name), name)
 
 
 def make_options(values: Mapping[str, Any]) -> Options:
@@ -267,6 +293,10 @@ def make_options(values: Mapping[str, Any]) -> Options:
         raise UsageError("give --shards or --shard-size, not both")
     if bool(options.split) != bool(options.split_by):
         raise UsageError("--split and --split-by go together: the hash of those columns picks each row's split")
+    if options.split_seed is not None and not options.split:
+        raise UsageError("--split-seed goes with --split")
+    if options.per_batch and options.transform is None:
+        raise UsageError("--per-batch goes with --transform")
     for name, mode in (("append_id", "append"), ("replace", "overwrite-partitions")):
         if name in parsed and options.mode != mode:
             raise UsageError(f"{flag(name)} goes with --mode {mode}")
@@ -292,6 +322,7 @@ def without_unselected(options: Options, selected: Sequence[str], all_columns: S
     def is_in(name: str, columns: Sequence[str]) -> bool:
         return any(may_refer_to(name, column) for column in columns)
 
+    selected = [*selected, *options.rename.values()]
     dropped = {
         name for name in (*options.shape, *options.nullable) if is_in(name, all_columns) and not is_in(name, selected)
     }
@@ -312,8 +343,8 @@ def format_flags(options: Options) -> str:
         words.append(flag(option.name))
         if option.name == "shape":
             words += [f"{name}={','.join(str(length or 'N') for length in shape)}" for name, shape in value.items()]
-        elif option.name == "split":
-            words += [f"{name}={fraction}" for name, fraction in value.items()]
+        elif option.name in ("split", "rename"):
+            words += [f"{name}={item}" for name, item in value.items()]
         elif option.name == "types":
             words += format_types(value)
         elif isinstance(value, tuple):
@@ -346,7 +377,8 @@ def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = N
 
 def takes_multiple_values(option: dataclasses.Field[Any]) -> bool:
     """Returns whether an option accepts several values."""
-    return option.metadata["parse"] in (_parse_names, _parse_shapes, _parse_splits, parse_types, parse_conditions)
+    parsers = (_parse_names, _parse_renames, _parse_shapes, _parse_splits, parse_types, parse_conditions)
+    return option.metadata["parse"] in parsers
 
 
 def flag(name: str) -> str:

@@ -3,19 +3,24 @@
 import inspect
 import pkgutil
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 
 import pyarrow as pa
 
+from readers.udf.dependence import find_dependence
+from readers.udf.frames import copy_of
 from readers.udf.function import Function
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 from seqcodecs.schema import arrow_types, schemas
+from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes
 
 from .options import Options
 
 _MAX_SAMPLE_BATCHES = 64
+_MIN_CHECKED_ROWS, _MAX_CHECKED_ROWS = 256, 1024
 _LIBRARY_FILES = (__file__, inspect.getfile(Function))  # A traceback passes through these before the user's code.
 
 
@@ -44,16 +49,21 @@ def apply(function: Function, table: pa.Table, description: str) -> pa.Table:
         raise TransientError(f"{description}: {function} raised {type(error).__name__}{line}: {error}") from error
 
 
-def infer_schema(function: Function, source_schema: pa.Schema, sample: Iterable[pa.RecordBatch]) -> pa.Schema:
-    """Returns the schema of the transform's results.
+def infer_schema(
+    function: Function, source_schema: pa.Schema, sample: Iterable[pa.RecordBatch], *, per_batch: bool
+) -> pa.Schema:
+    """Returns the schema of the transform's results. Without `per_batch`, they must not depend on the batches.
 
     It calls the transform on more batches of the sample as long as the results have no rows or contain the null type.
     """
     schema = None
-    for batch in islice(sample, _MAX_SAMPLE_BATCHES):
-        result = apply(function, pa.Table.from_batches([batch]), "a sample of the rows")
+    batches = islice(sample, _MAX_SAMPLE_BATCHES)
+    for table in _as_tables(batches, 1 if per_batch else _MIN_CHECKED_ROWS):
+        result = apply(function, table, "a sample of the rows")
         if not result.num_rows:
             continue
+        if schema is None and not per_batch:
+            _require_independence(function, table, result)
         try:
             result_schema = schemas.normalize(result.schema)
             schema = schemas.unify(schema or result_schema, result_schema)
@@ -65,3 +75,29 @@ def infer_schema(function: Function, source_schema: pa.Schema, sample: Iterable[
         return schema
     empty_table = pa.Table.from_batches([], source_schema)
     return schemas.normalize(apply(function, empty_table, "a table with no rows").schema)
+
+
+def _as_tables(batches: Iterator[pa.RecordBatch], min_rows: int) -> Iterator[pa.Table]:
+    """Joins small batches, because a few rows would not show how a function treats a batch."""
+    for batch in batches:
+        while len(batch) < min_rows and estimate_record_bytes(batch) < BATCH_BYTES:
+            following = next(batches, None)
+            if following is None:
+                break
+            try:
+                batch = pa.concat_batches([batch, following])
+            except pa.ArrowException:  # The joined dictionary may be too large for its index type.
+                yield pa.Table.from_batches([batch])
+                batch = following
+        yield pa.Table.from_batches([batch])
+
+
+def _require_independence(function: Function, table: pa.Table, result: pa.Table) -> None:
+    if len(table) > _MAX_CHECKED_ROWS:
+        with suppress(Exception):  # As for the halves, a failure proves nothing.
+            head = copy_of(table[:_MAX_CHECKED_ROWS])
+            if len(head_result := function(head)):
+                table, result = head, head_result
+    dependence = find_dependence(lambda rows, _: function(rows), table, result, may_reorder=True)
+    if dependence.difference:
+        raise Error(dependence.explain(function, "--per-batch (in Python, per_batch=True)"))

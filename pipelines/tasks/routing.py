@@ -1,6 +1,6 @@
 """Assigns each row to its split and partition."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
@@ -16,25 +16,27 @@ from seqcodecs.plan import make_plan
 from seqcodecs.schema import arrow_types
 from seqcodecs.wire.encoder import Encoded, Encoder
 
+from ..job.options import Options
+
 _MAX_FOLDER_NAME_BYTES = 255
+_SEED_STEP = 0x9E3779B97F4A7C15  # That of SplitMix64. docs/format.md has the hash, which never changes.
 
 
 class Router:
     """Groups the records of a batch by their split and partition."""
 
-    def __init__(
-        self, spec: Spec, split_fractions: Mapping[str, float], split_by: Sequence[str], store_kind: str
-    ) -> None:
+    def __init__(self, spec: Spec, options: Options, store_kind: str) -> None:
         self._escape_final_dot = store_kind == "abfs"  # Azure would remove it from the name of the folder.
         # The splits are sorted by name, so that the order in which the user gave them does not matter.
-        names = sorted(split_fractions)
+        names = sorted(options.split)
         self._splits = names or [""]
-        self._split_by = list(split_by)
-        self._split_boundaries = np.cumsum([split_fractions[name] for name in names])[:-1]
+        self._split_by = options.split_by
+        self._salt = np.uint64((options.split_seed or 0) * _SEED_STEP % 2**64)
+        self._split_boundaries = np.cumsum([options.split[name] for name in names])[:-1]
 
         # The hash of a split key is the checksum of a record that has only the key, with numbers as column names.
         # So neither the names of the key's columns nor the width of its integers changes the hash.
-        key_types = {str(i): spec.schema.field(name).type for i, name in enumerate(split_by)}
+        key_types = {str(i): spec.schema.field(name).type for i, name in enumerate(options.split_by)}
         self._key_encoder = Encoder(make_plan(pa.schema(key_types))) if key_types else None
 
         partition_types = {name: arrow_types.plain(spec.schema.field(name).type) for name in spec.partition_by}
@@ -69,7 +71,7 @@ class Router:
         missing = [name for name in self._split_by if name not in batch.schema.names]
         columns = [pa.nulls(len(batch)) if name in missing else batch[name] for name in self._split_by]
         keys = self._key_encoder.flatten(pa.record_batch(columns, self._key_encoder.plan.schema.names))
-        hashes = mix_bits(self._key_encoder.encode(keys).checksums)
+        hashes = mix_bits(self._key_encoder.encode(keys).checksums.astype(np.uint64) + self._salt)
         fractions = (hashes >> np.uint64(11)) / 2.0**53  # The top 53 bits give a double in [0, 1).
         return np.searchsorted(self._split_boundaries, fractions, "right")
 

@@ -18,6 +18,7 @@ from seqcodecs.wire.encoder import Encoded, Encoder, split_by_size
 from ..commit.protocol import check_not_ended
 from ..job import transforms
 from ..job.job import Job, Receipt
+from ..job.renaming import rename_batch
 from .inputs import read_fragments
 from .plan import Task
 from .routing import Router
@@ -122,7 +123,7 @@ class RowEncoder:
         self._job = job
         self._write = write
         self._encoder = Encoder(job.contract.spec.plan)
-        self._router = Router(job.contract.spec, job.options.split, job.options.split_by, job.output.store.kind)
+        self._router = Router(job.contract.spec, job.options, job.output.store.kind)
         self.receipt = Receipt(number)
 
     def add(self, batch: pa.RecordBatch, origin: str, first_row: int) -> None:
@@ -148,7 +149,7 @@ class RowEncoder:
         function = self._job.transform
         assert function
         result = transforms.apply(function, pa.Table.from_batches([batch]), description)
-        expected_schema = self._job.written_schema
+        expected_schema = self._job.transformed_schema
         if result.num_rows and not result.schema.equals(expected_schema):
             if set(result.column_names) != set(expected_schema.names):
                 raise Error(f"{description}: {function} returned other columns than it did for a sample of the rows")
@@ -160,6 +161,10 @@ class RowEncoder:
 
     def _write_batch(self, batch: pa.RecordBatch, origin: str) -> None:
         receipt = self.receipt
+        if renames := self._job.options.rename:
+            if not batch.schema.equals(self._job.transformed_schema):  # A struct of nulls may have no fields to lift.
+                batch = cast_batch(batch, make_plan(self._job.transformed_schema))
+            batch = rename_batch(batch, renames)
         if folded_plan := self._job.contract.folded_plan:
             batch = cast_batch(batch, folded_plan)
         columns = self._encoder.flatten(batch)

@@ -2,9 +2,10 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, islice
 from posixpath import basename
 from typing import Any, NamedTuple
 
@@ -12,8 +13,11 @@ import pyarrow as pa
 
 from readers.dataset import Dataset
 from readers.discovery.splits import split_needs_folder
-from readers.udf.frames import as_table, is_frame, is_instance
-from seqcodecs import Error
+from readers.udf.frames import as_table, copy_of, is_frame
+from readers.udf.rows import RowBatcher, unify_inferred
+from readers.udf.to_arrow import is_scalar
+from readers.udf.values import Converter, is_instance
+from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError, UsageError
 from seqcodecs.merge import first_loss
@@ -30,12 +34,14 @@ NAME = "the stream"  # What errors call it.
 # The schema of an iterable comes from its first items, up to these limits. A transform is tried on them too.
 _HEAD_BYTES = 32_000_000
 _HEAD_ITEMS = 1024
+_END = object()
 _SCAN_BATCH_ROWS = 1024  # The default of pyarrow.dataset would be gigabytes of large rows.
 
 
 class _Item(NamedTuple):
     table: pa.Table
     first_row: int
+    is_from_rows: bool  # Then an integer column may be a float column of another item.
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Stream:
     _rest: Iterator[_Item]
     _options: Options
     shard_names: Sequence[str]  # Those of a Dataset of converted records.
+    origin: Spec | None  # The spec of what a Dataset was loaded from.
     sources = ("a stream",)
     files = None
     stored_spec = None
@@ -63,12 +70,13 @@ class Stream:
     def _conform(self, items: Iterable[_Item], types: LeafTypes) -> Iterator[pa.RecordBatch]:
         plan = make_plan(self.schema, types=types)
         checked = self.schema
-        for table, first_row in items:
+        for item in items:
+            table, first_row, _ = item
             if table.schema.equals(self.schema):
                 yield from table.to_batches()
                 continue
             if table.num_rows and not table.schema.equals(checked):
-                self._check_schema(table.schema, first_row)
+                self._check_schema(item)
                 checked = table.schema
             for batch in split_by_size(table):
                 try:
@@ -80,15 +88,14 @@ class Stream:
                     raise Error(f"{NAME}, {rows}: {error}; its first rows set the types, so give types=") from None
                 first_row += len(batch)
 
-    def _check_schema(self, item_schema: pa.Schema, first_row: int) -> None:
+    def _check_schema(self, item: _Item) -> None:
         """Refuses an item whose values a cast to the schema would drop, round or give another meaning."""
-        schema = _item_schema(item_schema, self._options, first_row)
-        schema = select_schema(_unify(self.schema, schema, self._options, first_row), self._options)
+        schema = select_schema(_unify(self.schema, item, self._options), self._options)
         new_column = next((f"a column {name}" for name in schema.names if name not in self.schema.names), None)
         if loss := new_column or first_loss(make_plan(schema), make_plan(self.schema)):
             raise Error(
-                f"{NAME}, row {first_row}: unlike its first rows, it has {loss}; give all batches the same columns, and"
-                " the same types or types="
+                f"{NAME}, row {item.first_row}: unlike its first rows, it has {loss}; give all batches the same"
+                " columns, and the same types or types="
             )
 
 
@@ -123,7 +130,8 @@ def open_stream(source: Any, options: Options) -> Iterator[Stream]:
         schema = _infer_schema(head, options) if declared is None else declared
         shards = source.spec.shards if isinstance(source, Dataset) else ()
         names = [basename(shard.path) for shard in shards]
-        yield Stream(select_schema(schema, options), schema.names, head, items, options, names)
+        origin = source._chain.source.decoder.spec if isinstance(source, Dataset) and options.split else None
+        yield Stream(select_schema(schema, options), schema.names, head, items, options, names, origin)
     finally:
         if isinstance(source, Dataset) and isinstance(values, Generator):
             values.close()
@@ -134,7 +142,7 @@ def _iterate(source: Any, columns: Sequence[str] | None) -> tuple[pa.Schema | No
     if isinstance(source, Dataset):
         return source.schema, source._chain.tables(background=True)
     if is_instance(source, "datasets", "Dataset") or is_instance(source, "datasets", "IterableDataset"):
-        # Its rows are dicts, which could be mistaken for dicts of columns.
+        # Its rows are dicts, which have lost their types.
         raise UsageError('for a Hugging Face dataset, pass dataset.with_format("arrow").iter(1000)')
     if is_instance(source, "polars", "LazyFrame"):
         return as_table(source.clear().collect(), columns).schema, source.collect_batches(
@@ -157,22 +165,51 @@ def _scan(dataset: Any) -> Iterator[pa.RecordBatch]:
 
 
 def _number_items(values: Iterable[Any], columns: Sequence[str] | None, *, must_copy: bool) -> Iterator[_Item]:
+    """The first value says whether all are rows or batches. With `must_copy`, the source may reuse their arrays."""
+    values = iter(values)
+    head = list(islice(values, 1))
+    are_rows = any(map(_is_row, head))
+    batcher = RowBatcher(Converter(), pa.schema([]), columns)
     first_row = 0
-    for value in values:
-        if not is_frame(value) and not hasattr(value, "__arrow_c_array__"):
-            raise UsageError(
-                f"{NAME}, row {first_row}: an iterable must give batches, tables, DataFrames or dicts of columns, not"
-                f" {type(value).__name__}" + ("; pass paths in a list" if isinstance(value, str | os.PathLike) else "")
-            )
+    for value in chain(head, values, [_END]):
         try:
-            table = as_table(value, columns) if is_frame(value) else pa.table(value)
+            if value is _END:
+                tables = batcher.flush()
+            elif not are_rows:
+                tables = [_as_table(value, columns, must_copy)]
+            elif isinstance(value, Mapping):
+                tables = batcher.add(value, copy=must_copy)
+            else:
+                raise UsageError(f"it began with dicts that are rows, so it cannot give a {type(value).__name__}")
         except (Error, pa.ArrowInvalid) as error:
-            raise Error(f"{NAME}, row {first_row}: {error}") from None
-        if must_copy:
-            # Arrow shares the memory of NumPy arrays, which a generator may fill again while its rows are encoded.
-            table = pa.Table.from_batches([pa.concat_batches([batch]) for batch in table.to_batches()], table.schema)
-        yield _Item(table, first_row)
-        first_row += table.num_rows
+            where = f"from row {first_row} on" if are_rows else f"row {first_row}"
+            raise (UsageError if isinstance(error, UsageError) else Error)(f"{NAME}, {where}: {error}") from None
+        for table in tables:
+            yield _Item(pa.Table.from_batches([table]) if are_rows else table, first_row, are_rows)
+            first_row += table.num_rows
+
+
+def _is_row(value: Any) -> bool:
+    """Returns whether an item of an iterable is one row, and not a batch. Refuses a dict that could be either."""
+    if not isinstance(value, Mapping):
+        return False
+    if value and all(isinstance(column, list | tuple) for column in value.values()):
+        raise UsageError(
+            f"the first item of {NAME} is a dict of lists, which could be one row or a batch of columns. For rows, pass"
+            " pyarrow.Table.from_pylist(rows). For batches, pass map(pyarrow.table, batches)"
+        )
+    return any(map(is_scalar, value.values()))
+
+
+def _as_table(value: Any, columns: Sequence[str] | None, must_copy: bool) -> pa.Table:
+    if not is_frame(value) and not hasattr(value, "__arrow_c_array__"):
+        advice = "; pass paths in a list" if isinstance(value, str | os.PathLike) else ""
+        raise UsageError(
+            f"an iterable must give batches, tables, DataFrames or dicts, not {type(value).__name__}{advice}"
+        )
+    table = as_table(value, columns) if is_frame(value) else pa.table(value)
+    # Arrow shares the memory of NumPy arrays, which a generator may fill again while its rows are encoded.
+    return copy_of(table) if must_copy else table
 
 
 def _read_head(items: Iterator[_Item]) -> deque[_Item]:
@@ -194,10 +231,10 @@ def _infer_schema(head: deque[_Item], options: Options) -> pa.Schema:
     items = [item for item in head if item.table.num_rows] or head
     previous = items[0].table.schema
     schema = _item_schema(previous, options, 0)
-    for table, first_row in items:
-        if not table.schema.equals(previous):
-            schema = _unify(schema, _item_schema(table.schema, options, first_row), options, first_row)
-        previous = table.schema
+    for item in items:
+        if not item.table.schema.equals(previous):
+            schema = _unify(schema, item, options)
+        previous = item.table.schema
     if options.columns is None:
         return schema
     # An error about an unknown column can suggest the columns that were not selected.
@@ -211,9 +248,10 @@ def _item_schema(schema: pa.Schema, options: Options, first_row: int) -> pa.Sche
         raise Error(f"{NAME}, row {first_row}: {error}") from None
 
 
-def _unify(earlier: pa.Schema, schema: pa.Schema, options: Options, first_row: int) -> pa.Schema:
+def _unify(earlier: pa.Schema, item: _Item, options: Options) -> pa.Schema:
+    unify = unify_inferred if item.is_from_rows else schemas.unify
     try:
-        return schemas.unify(earlier, schema, options.types)
+        return unify(earlier, _item_schema(item.table.schema, options, item.first_row), options.types)
     except schemas.TypeConflictError as conflict:
-        sources = f"the first rows of {NAME}", f"its batch from row {first_row}"
+        sources = f"the first rows of {NAME}", f"its batch from row {item.first_row}"
         raise conflict.with_sources(*sources, [conflict.first, conflict.second]) from None

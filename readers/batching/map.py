@@ -10,6 +10,7 @@ import pyarrow as pa
 from readers.batching.draws import Draws
 from readers.sources.base import RowDecoder, Rows
 from readers.sources.decoders import ArrowDecoder, quote_name
+from readers.udf.dependence import Dependence, find_dependence
 from readers.udf.function import Function
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.flatten import flatten
@@ -38,6 +39,7 @@ class Map(ArrowDecoder):
     row_bytes: float  # The average size of a row that the function returns.
     declared_columns: frozenset[str]  # The columns whose types the user gave.
     draws: Draws | None  # Gives the seeds of the rows, if the function takes them.
+    random_columns: frozenset[str]  # Those that two calls on the sample gave other values.
 
     @property
     def spec(self) -> Spec:
@@ -114,14 +116,22 @@ def make_map(
     schema: pa.Schema | None,
     nullable: Iterable[str],
     draws: Draws | None,
+    per_batch: bool,
 ) -> Map:
     """Returns the Map for a function. It calls the function on `sample` to infer the spec of the results."""
     if schema is not None and not isinstance(schema, pa.Schema):
         raise UsageError(f"schema is a pyarrow Schema of some or all of the columns, not {type(schema).__name__}")
-    result = _call_and_check_rows(function, sample, draws.at(np.arange(len(sample)), 0) if draws else None)
+
+    def call(rows: pa.Table, start: int) -> pa.Table:
+        return _call_and_check_rows(function, rows, draws.at(start + np.arange(len(rows)), 0) if draws else None)
+
+    result = call(sample, 0)
     result_schema = result.schema if schema is None else _override_types(function, result.schema, schema)
     plan = make_plan(schemas.normalize(result_schema))
     batches = _cast_result(function, result, plan)
+    dependence = Dependence() if per_batch else find_dependence(call, sample, result, may_reorder=False)
+    if dependence.difference:
+        raise Error(dependence.explain(function, "per_batch=True"))
 
     result_profile = _profile_batches(batches, plan)
     sample_profile = _profile_batches(sample.to_batches(), input_decoder.spec.plan)
@@ -143,7 +153,7 @@ def make_map(
         plan.schema, plan.layout, result_profile.finalized(plan, declared), input_decoder.spec.rows, inferred="sample"
     )
     row_bytes = sum(map(estimate_record_bytes, batches)) / max(sample.num_rows, 1)
-    return Map(function, plan, spec, row_bytes, frozenset(declared_columns), draws)
+    return Map(function, plan, spec, row_bytes, frozenset(declared_columns), draws, dependence.random_columns)
 
 
 def _call_and_check_rows(function: Function, table: pa.Table, seeds: Array | None) -> pa.Table:

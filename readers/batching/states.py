@@ -10,6 +10,7 @@ from readers.batching.schedule import REMAINDERS
 from readers.batching.timeline import Phase, Timeline
 from seqcodecs import Error
 from seqcodecs.errors import UsageError, require_int
+from seqcodecs.preprocess.figures import Scaling, digest_of
 
 _VERSION = 2
 _ORDER = "order of slice, shuffle and shard"
@@ -33,6 +34,8 @@ def make_state(config: BatchConfig, step: int, version: int = _VERSION, *, all_k
         "remainder": config.remainder,
         "bucket_by": config.bucket_by,
     }
+    if config.batch_spec.transforms or all_keys:
+        state["preprocessor"] = _describe_preprocessor(config)
     timeline = config.timeline
     if timeline.first_step or all_keys:
         if step < timeline.first_step:
@@ -40,6 +43,28 @@ def make_state(config: BatchConfig, step: int, version: int = _VERSION, *, all_k
         earlier_phases = [list(phase) for phase in timeline.phases[:-1]]
         state["changed"] = {"step": timeline.first_step, "epoch": timeline.first_epoch, "before": earlier_phases}
     return state
+
+
+def _describe_preprocessor(config: BatchConfig) -> list[list[Any]]:
+    """Returns the name of each leaf, its number of values or means, and their digest."""
+    entries = []
+    for name, figures in sorted(config.batch_spec.transforms.items()):
+        count = len(figures.means if isinstance(figures, Scaling) else figures.values)
+        entries.append([name, count, digest_of(figures, count)])
+    return entries
+
+
+def _find_changed_leaf(config: BatchConfig, state: Mapping[str, Any]) -> str | None:
+    """Returns a leaf of the batches whose ids or figures do not extend those that the state was saved with."""
+    try:
+        saved = [(str(name), int(count), digest) for name, count, digest in state.get("preprocessor", ())]
+    except (TypeError, ValueError):
+        raise UsageError(_NOT_A_STATE) from None
+    for name, count, digest in saved:
+        figures = config.batch_spec.transforms.get(name)
+        if name in config.batch_spec.spec.plan.by_name and not (figures and digest_of(figures, count) == digest):
+            return name
+    return None
 
 
 def _worker_counts(config: BatchConfig) -> list[int]:
@@ -57,10 +82,15 @@ def resume(config: BatchConfig, state: Mapping[str, Any]) -> tuple[int, Timeline
         raise UsageError(_NOT_A_STATE)
     step = require_int("step", state["step"], 0)
     current = make_state(config, step, state["version"])
-    changed = [name for name, value in current.items() if state.get(name) != value]
+    changed = [name for name, value in current.items() if state.get(name) != value and name != "preprocessor"]
     unsharded, share = _split_off_share(config.chain.ordering)
     is_divided_anew = not has_same_division(config, state)
     advice = "To go on anyway, " + ("do not load it" if "epoch" in state else "pass its step as start")
+    if (leaf := _find_changed_leaf(config, state)) is not None:
+        raise Error(
+            f"cannot resume from this state: the preprocessor has changed, and the column {leaf} would get other ids or"
+            f" figures. Pass the preprocessor of that run, or one that extends it. {advice}"
+        )
     if is_divided_anew:
         has_one_last_share = not any(isinstance(operation, order.WorkerShare) for operation in unsharded)
         if has_one_last_share and str(state.get(_ORDER)).removesuffix("shard").strip() == order.describe(unsharded):

@@ -1,19 +1,14 @@
 """Converts frames in memory to Arrow tables. It imports neither pandas nor polars."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from readers.udf.to_arrow import CONVERSION_ERRORS, to_arrow
+from readers.udf.to_arrow import to_arrow
+from readers.udf.values import CONVERSION_ERRORS, is_instance
 from seqcodecs import Error
 from seqcodecs.schema.schemas import may_refer_to
-
-
-def is_instance(value: Any, module: str, class_name: str) -> bool:
-    """Works like `isinstance` for a class of a library. If the library was not imported, it has no instances."""
-    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 
 def is_frame(data: Any) -> bool:
@@ -52,3 +47,8 @@ def index_columns(frame: Any) -> list[tuple[Any, Any]]:
         return []
     index_only = [name for name in frame.index.names if name is not None and name not in frame.columns]
     return [(name, frame.index.get_level_values(name).to_series(index=frame.index)) for name in index_only]
+
+
+def copy_of(table: pa.Table) -> pa.Table:
+    """Returns a table that shares no memory with another. The `values` of its lists are those of its own rows."""
+    return pa.Table.from_batches([pa.concat_batches([batch]) for batch in table.to_batches()], table.schema)

@@ -6,9 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from readers.udf.frames import as_table, index_columns, is_instance
+from readers.udf.frames import as_table, index_columns
 from readers.udf.pandas import PandasRoundTrip
-from readers.udf.to_arrow import CONVERSION_ERRORS, to_arrow
+from readers.udf.to_arrow import to_arrow
+from readers.udf.values import CONVERSION_ERRORS, is_instance
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
 

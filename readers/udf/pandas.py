@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from readers.udf.to_arrow import CONVERSION_ERRORS, to_arrow
+from readers.udf.to_arrow import to_arrow
+from readers.udf.values import CONVERSION_ERRORS
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch, cast_table
 from seqcodecs.plan import make_plan

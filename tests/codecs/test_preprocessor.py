@@ -15,6 +15,7 @@ from seqcodecs import Error, Preprocessor
 from seqcodecs.preprocess.figures import VALUE_TYPES, Scaling, Vocabulary
 
 GOLDEN = (Path(__file__).parents[1] / "golden/preprocessor/version-1.json").read_text()
+WITH_DIGEST = (Path(__file__).parents[1] / "golden/preprocessor/version-1-digest.json").read_text()
 
 VALUES = {
     "string": st.text().map(str.encode) | st.binary(),
@@ -43,7 +44,17 @@ def test_the_golden_file_is_read_and_written_as_before():
     assert (p.vocabulary("small"), p.vocabulary("big")) == ([-1, -2], [2**64 - 1, 0])
     assert (p.size("target"), p.mean("weight"), p.std("weight")) == (6, 2.0, 1.0)
     assert (p.mean("pair").tolist(), p.std("pair").tolist()) == ([2.0, 5.0], [1.0, 1.0])
-    assert p.to_json() == GOLDEN
+    assert p.to_json() == WITH_DIGEST
+    assert Preprocessor.from_json(WITH_DIGEST) == p
+
+
+@pytest.mark.parametrize("ids", [[2**53 + 1, 5], [-(2**62) - 1], [2**60 + 1, 2**60 + 2]])
+def test_long_ids_that_a_json_tool_has_rounded_are_refused(ids):
+    p = Preprocessor((Vocabulary(("user",), "int64", pa.array(ids)),))
+    assert Preprocessor.from_json(json.dumps(json.loads(p.to_json()), indent=1, sort_keys=True)) == p
+    rounded = json.loads(p.to_json(), parse_int=lambda digits: int(float(digits)))
+    with pytest.raises(Error, match=r"vocabulary of user .* rounded"):
+        Preprocessor.from_json(json.dumps(rounded))
 
 
 def test_it_cannot_be_changed():

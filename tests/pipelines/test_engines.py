@@ -57,7 +57,9 @@ def source(tmp_path):
             "types": {"id": "string"},
             "partition_by": "day",
             "split": {"train": 0.5, "eval": 0.5},
-            "split_by": "id",
+            "split_by": "key",
+            "split_seed": 7,
+            "rename": {"id": "key"},
         },
     ],
     ids=lambda options: " ".join(options),
@@ -87,6 +89,7 @@ def test_a_failure_keeps_the_old_data_and_the_next_run_keeps_the_finished_shards
     (tmp_path / f"{module}.py").write_text(STEPS.format(folder=str(tmp_path)))
     monkeypatch.syspath_prepend(tmp_path)
     options = {"engine": engine, "mode": "overwrite", "shards": 4, "workers": 1, "transform": f"{module}:fragile"}
+    options["per_batch"] = True  # The sample then has only the first row group.
     convert(rows(100, 103), location("out"))
 
     (tmp_path / "broken").touch()

@@ -11,9 +11,10 @@ import numpy as np
 
 from seqcodecs import _native
 from seqcodecs.columns import Array, Column, Columns
+from seqcodecs.errors import RowError
 from seqcodecs.plan import Node
-from seqcodecs.preprocess.figures import UNKNOWN_ID, Scaling, Vocabulary
-from seqcodecs.preprocess.matching import Transform, has_other_sign, means_of
+from seqcodecs.preprocess.figures import UNKNOWN_ID, Scaling, Vocabulary, column_of
+from seqcodecs.preprocess.matching import Transform, has_other_sign, means_of, wrong_width
 
 _MIN_FIGURES = 256  # Fewer figures are repeated, so that the native loop is long enough for vector instructions.
 
@@ -41,22 +42,20 @@ class Applier:
         for name, function in self._functions.items():
             leaf = columns.plan.by_name[name][-1]
             column = nodes[leaf.index]
+            transform = self._transforms[name]
+            if isinstance(transform, Scaling) and transform.width:
+                _check_width(columns, leaf, transform.width)
             nodes[leaf.index] = Column(function(leaf, column), nulls=column.nulls)
         return replace(columns, nodes=nodes)
 
 
-def column_of(vocabulary: Vocabulary) -> Column:
-    """Returns the values without a copy. Integers are viewed as int64, and the offsets of strings may start above 0."""
-    values = vocabulary.values
-    if vocabulary.kind in ("int64", "uint64"):
-        return Column(values.to_numpy().view(np.int64))
-    if not len(values):  # An empty array may have no buffers.
-        return Column(offsets=np.zeros(1, np.int64), text=np.zeros(0, np.uint8))
-    _, offsets, text = values.buffers()
-    return Column(
-        offsets=np.frombuffer(offsets, np.int64, len(values) + 1, 8 * values.offset),
-        text=np.frombuffer(text or b"", np.uint8),
-    )
+def _check_width(columns: Columns, leaf: Node, width: int) -> None:
+    """The spec has no length for lists that may be null. A null list is empty, so it shifts no later value."""
+    lists = columns.plan.nodes[leaf.lists[-1]]
+    lengths = np.diff(columns.nodes[lists.index].offsets)
+    wrong = (lengths != width) & (lengths != 0)
+    if wrong.any():
+        raise RowError(columns.row_of(lists, int(wrong.argmax())), leaf.name, wrong_width(width))
 
 
 def _prepare(transform: Transform) -> Callable[[Node, Column], Array]:

@@ -10,18 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from seqcodecs.errors import Error
-from seqcodecs.preprocess.figures import VALUE_TYPES, Scaling, Vocabulary
+from seqcodecs.preprocess.figures import VALUE_TYPES, Scaling, Vocabulary, digest_of
 
 VERSION = 1
+_MAX_EXACT = 2**53  # JavaScript and jq read JSON's numbers as doubles, which round larger integers.
 
 
 def write(vocabularies: Sequence[Vocabulary], scalings: Sequence[Scaling]) -> str:
     """Returns the text, with one line for each vocabulary and scaling. It is ASCII, so any encoding can store it."""
     sections: dict[str, list[dict[str, Any]]] = {
-        "vocabularies": [
-            {"leaves": each.leaves, "kind": each.kind, "count": len(each.values), "values": _plain_values(each.values)}
-            for each in vocabularies
-        ],
+        "vocabularies": list(map(_write_vocabulary, vocabularies)),
         "standardize": [
             {"leaf": each.leaf, "type": each.type, "width": each.width, "mean": each.means, "std": each.deviations}
             for each in scalings
@@ -32,6 +30,14 @@ def write(vocabularies: Sequence[Vocabulary], scalings: Sequence[Scaling]) -> st
         lines = ",".join(f"\n    {json.dumps(entry, allow_nan=False)}" for entry in entries)
         members.append(f'"{name}": [{lines}\n  ]')
     return "{\n  " + ",\n  ".join(members) + "\n}\n"
+
+
+def _write_vocabulary(vocabulary: Vocabulary) -> dict[str, Any]:
+    values = _plain_values(vocabulary.values)
+    entry = {"leaves": vocabulary.leaves, "kind": vocabulary.kind, "count": len(values)}
+    if pa.types.is_integer(vocabulary.values.type) and max(map(abs, values), default=0) > _MAX_EXACT:
+        entry["digest"] = digest_of(vocabulary, len(values))
+    return entry | {"values": values}
 
 
 def _plain_values(values: pa.Array) -> list[Any]:
@@ -97,9 +103,14 @@ def _parse_vocabulary(entry: dict[str, Any]) -> Vocabulary:
         values = pa.array(items, type_)
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"{subject} has a value that is not of the kind {kind}: {error}") from None
+    vocabulary = Vocabulary(leaves, kind, values)
+    if "digest" in entry and entry["digest"] != digest_of(vocabulary, len(values)):
+        raise ValueError(
+            f"{subject} does not match its digest, so a JSON tool may have rounded its long integers; use the original"
+        )
     if _has_repeats(items, values):
         raise ValueError(f"{subject} has a value twice")
-    return Vocabulary(leaves, kind, values)
+    return vocabulary
 
 
 def _parse_hex(digits: str) -> bytes:

@@ -57,6 +57,10 @@ def means_of(scaling: Scaling) -> list[float]:
     return [mean if abs(mean) >= np.finfo(np.float64).tiny else 0.0 for mean in scaling.means]
 
 
+def wrong_width(width: int) -> str:
+    return f"a list does not have the {width} elements for which the preprocessor has figures"
+
+
 def _check(spec: Spec, node: Node, transform: Transform) -> None:
     if isinstance(transform, Vocabulary):
         is_text = transform.kind in ("string", "binary")
@@ -71,6 +75,8 @@ def _check(spec: Spec, node: Node, transform: Transform) -> None:
             " cast the column, or analyze this data"
         )
     width = spec.shape(node)[-1] if node.depth else None
+    if node.depth and spec.plan.nodes[node.lists[-1]].id in spec.profile.nulls:
+        return  # The spec cannot give the length of lists that may be null, so each batch is checked.
     if isinstance(transform, Scaling) and transform.width not in (None, width):
         found = f"lists of length {width}" if width else "lists of varying length" if node.depth else "no lists"
         raise Error(

@@ -121,6 +121,32 @@ def test_a_fixed_innermost_length_gets_figures_for_each_position():
 
 
 @pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.parametrize("workers", [1, 3])
+def test_null_frames_do_not_cost_the_figures_of_each_channel(tmp_path, converted, workers):
+    frames = [None] * 3 + [[i % 2, 1000.0 + 100 * (i % 2)] for i in range(20)]
+    columns = {"flat": frames, "deep": [[frame, None] for frame in frames], "ragged": [*frames[:-1], [7.0]]}
+    source = chunked(2, **columns)
+    if converted:
+        convert(source, tmp_path, shards=5)
+    data = readers.load(tmp_path if converted else source)
+    p = fit(data, standardize=list(columns), workers=workers)
+    for name in ("flat", "deep"):
+        assert (p.mean(name), p.std(name)) == (pytest.approx([0.5, 1050]), pytest.approx([0.5, 50]))
+    assert p.mean("ragged") == pytest.approx(statistics.mean(flat(columns["ragged"])))
+    (batch,) = data[2:5].batches(3, preprocess=p)
+    assert batch["flat"].to_list() == [[], [-1, -1], [1, 1]]
+    assert batch["deep"].to_list() == [[[], []], [[-1, -1], []], [[1, 1], []]]
+    with pytest.raises(Error, match="row 22, column flat: a list does not have the 2 elements"):
+        list(readers.load(columns | {"flat": columns["ragged"]}).batches(30, preprocess=p))
+
+
+def test_every_rank_fits_the_same_preprocessor(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert fit(readers.load({"x": [1, 2, 3, 4]}).shard(), vocabulary="x").vocabulary("x") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("converted", [False, True])
 def test_leaves_of_structs_maps_dictionaries_and_other_numbers(tmp_path, converted):
     table = pa.table(
         {

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from apache_beam.utils.timestamp import Timestamp
 
-from pipelines.beam.rows import to_batch
+from pipelines.beam.rows import CONVERTER
 from pipelines.beam.schema import check_batch, unify_schemas
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
@@ -29,7 +29,7 @@ def written(values, type_=None, *, each=False):
     """Returns the column that WriteRecords would encode. With `each`, every value is in a separate batch."""
     given = pa.schema([]) if type_ is None else pa.schema([type_ if isinstance(type_, pa.Field) else ("c", type_)])
     rows = [{"c": value} for value in values]
-    batches = [to_batch(some, given) for some in ([[row] for row in rows] if each else [rows])]
+    batches = [CONVERTER.to_batch(some, given) for some in ([[row] for row in rows] if each else [rows])]
     schema = given or unify_schemas(batch.schema for batch in batches)
     for batch in batches:
         check_batch(batch, schema, columns_selected=False)
@@ -55,6 +55,7 @@ def written(values, type_=None, *, each=False):
         ([Point(1), beam.Row(x=2), {"x": 3}], pa.struct({"x": pa.int64()}), [{"x": 1}, {"x": 2}, {"x": 3}]),
         ([np.eye(2, dtype="f4"), None], pa.list_(pa.list_(pa.float32())), [[[1, 0], [0, 1]], None]),
         ([np.array([1], "i1"), (300,)], pa.list_(pa.int64()), [[1], [300]]),
+        ([np.ma.array([1, 2], mask=[0, 1]), {4, 3}], pa.list_(pa.int64()), [[1, None], [3, 4]]),
         ([NOON, pd.Timestamp(1)], pa.timestamp("ns"), None),
         ([dt.timedelta(1), pd.Timedelta(1)], pa.duration("ns"), None),
         (
@@ -91,10 +92,8 @@ def test_inference_does_not_depend_on_where_batches_end(values, type_, expected,
         [["a"], "abc"],
         [Decimal("0.1"), 0.1],
         [{1: "a"}],
-        [{"a"}],
-        [np.ma.array([1, 2], mask=[0, 1])],
+        [object()],
     ],
-    ids=repr,
 )
 def test_values_without_a_common_type_are_refused(values, each):
     with pytest.raises(Error, match=r"(column|key) c\b"):

@@ -187,6 +187,19 @@ def test_a_transform_and_splits(tmp_path):
     assert sorted(train + held_out, key=lambda row: row["id"]) == [{"id": i, "half": 0.5} for i in range(50)]
 
 
+def test_rename_and_a_transform_that_depends_on_the_batches(tmp_path):
+    def center(table):
+        return table.append_column("x", pc.subtract(table["id"], pc.mean(table["id"])))
+
+    elements = [{"id": i, "image": {"encoded": b"x"}} for i in range(40)]
+    options = {"transform": center, "rename": {"image.encoded": "image/encoded"}}
+    with pytest.raises(Exception, match="center depends on which rows share a batch"):
+        write(elements, tmp_path, **options)
+    write(elements, tmp_path, per_batch=True, **options)
+    assert readers.load(tmp_path).schema.names == ["id", "image/encoded", "x"]
+    assert {row["image/encoded"] for row in rows_of(tmp_path)} == {b"x"}
+
+
 def test_wrong_use_is_refused(tmp_path):
     with pytest.raises(Error, match="unbounded"):
         new_pipeline() | test_stream.TestStream().add_elements([{"id": 1}]) | WriteRecords(tmp_path / "out")

@@ -181,6 +181,6 @@ def test_a_later_result_is_refused_rather_than_truncated_or_rounded(first, later
 
     source = parquet(tmp_path / "in.parquet", rows(0, 600), row_group_size=300)
     with pytest.raises(Error, match=message):
-        convert(source, tmp_path / "out", transform=changing, shards=2)
+        convert(source, tmp_path / "out", transform=changing, per_batch=True, shards=2)
     with pytest.raises(Error, match=message):
-        readers.load(source).map(changing)[300:].to_arrow()
+        readers.load(source).map(changing, per_batch=True)[300:].to_arrow()

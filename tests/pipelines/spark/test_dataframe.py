@@ -202,3 +202,11 @@ def test_vectors_stay_sparse_if_their_fields_are_chosen(spark, tmp_path):
     assert rows_in(tmp_path / "frame") == rows_in(tmp_path / "files") == expected
     assert sum(shard.bytes for shard in spec.shards) < 5000
     assert verify.main([str(tmp_path / "files"), "--against", source, "--types", "id=int8"]) == 0
+
+
+def test_rename_and_a_transform_that_depends_on_the_batches(spark, tmp_path):
+    options = {"transform": lambda table: table.sort_by([("id", "descending")]), "rename": {"id": "key"}}
+    with pytest.raises(Error, match="depends on which rows share a batch"):
+        write(numbers(spark), tmp_path / "out", **options)
+    write(numbers(spark), tmp_path / "out", per_batch=True, **options)
+    assert sorted(row["key"] for row in readers.load(tmp_path / "out")) == list(range(20))

@@ -14,8 +14,10 @@ import pyarrow.compute as pc
 import pytest
 
 import readers
+import seqcodecs
 from seqcodecs import Error
 from tests.helpers.converting import convert, ids, parquet, rows, tree
+from tests.helpers.tfrecords import framed
 
 
 @pytest.fixture(autouse=True)
@@ -182,3 +184,79 @@ def test_an_append_must_split_as_the_dataset_did(change):
     with pytest.raises(Error, match="give the same"):
         convert(rows(20, 40), "out", mode="append", **options | change)
     assert tree("out") == before
+
+
+TENTH = {"split": {"train": 0.9, "eval": 0.1}, "split_by": "id"}
+
+
+def keys(start, stop):
+    return pa.table({"id": range(start, stop), "day": ["a", "b"] * ((stop - start) // 2)})
+
+
+def held_out(folder):
+    return set(ids(f"{folder}/eval"))
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2**64 - 1])
+def test_the_hash_is_the_one_in_the_manual(seed):
+    def fraction(key):
+        (record,) = seqcodecs.encode(pa.table({"0": [key]}), readers.load({"0": [key]}).spec)
+        x = (int.from_bytes(framed(record)[-4:], "little") + seed * 0x9E3779B97F4A7C15) % 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return ((x ^ x >> 31) >> 11) / 2**53
+
+    convert(keys(0, 100), "out", split_seed=seed, **TENTH)
+    assert held_out("out") == {key for key in range(100) if fraction(key) < 0.1}
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        (lambda: "a/train", {}),
+        (lambda: "a/train", {"split_seed": 0}),
+        (lambda: "a/train", {"like": "a/train"}),
+        (lambda: "a/train", {"rename": {"id": "key"}, "split_by": "key"}),
+        (lambda: ["a/train", "b/train"], {}),
+        (lambda: readers.load("a/train").filter(pc.field("id") > 9).map(lambda table: table), {}),
+    ],
+)
+def test_splitting_a_split_again_gives_the_shares(source, options):
+    convert(keys(0, 4000), "a", partition_by="day", **TENTH)
+    convert(keys(4000, 5000), "b", partition_by="day", **TENTH)
+    for output in ("second", "third"):
+        total = convert(source(), output, **TENTH | options).rows
+        assert len(readers.load(f"{output}/eval")) / total == pytest.approx(0.1, abs=0.02)
+        source, options = lambda: "second/train", {"split_by": options.get("split_by", "id")}
+
+
+def test_a_dataset_keeps_its_seed():
+    convert(keys(0, 400), "all", split_seed=5, **TENTH)
+    convert(keys(0, 200), "out", split_seed=5, **TENTH)
+    with pytest.raises(Error, match="--split-seed 5 --split-by id; give the same"):
+        convert(keys(200, 400), "out", mode="append", split_seed=6, **TENTH)
+    convert(keys(200, 400), "out", mode="append", **TENTH)
+    assert held_out("out") == held_out("all")
+    convert("out", "out", mode="overwrite", shards=1, **TENTH)
+    convert(["out/train", "out/eval"], "copy", **TENTH)
+    convert(keys(0, 400), "like", like="out/train", **TENTH)
+    assert held_out("out") == held_out("copy") == held_out("like") == held_out("all")
+
+
+def test_an_append_from_a_split_routes_as_the_dataset_does():
+    convert(keys(0, 200), "out", **TENTH)
+    convert(keys(200, 400), "other", **TENTH)
+    before = held_out("out")
+    convert("other/eval", "out", mode="append", **TENTH)
+    assert held_out("out") == before | held_out("other")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"split": {"train": 0.9, "valid": 0.1}}, {"split": {"train": 0.8, "eval": 0.2}}, {"split_by": ["id", "day"]}],
+)
+def test_like_a_split_refuses_a_rule_that_would_hold_out_its_training_rows(change):
+    convert(keys(0, 200), "old", **TENTH)
+    with pytest.raises(Error, match=r"--like was written with --split eval=0\.1 train=0\.9 .*--split-seed"):
+        convert(keys(0, 200), "new", like="old/train", **TENTH | change)
+    assert convert(keys(0, 200), "new", like="old/train", split_seed=1, **TENTH | change).rows == 200

@@ -58,7 +58,9 @@ SOURCES = {
     "Dataset": readers.load,
     "list of batches": lambda path: TABLE.to_batches(7),
     "tables": lambda path: pieces(TABLE),
-    "dicts": lambda path: (piece.to_pydict() for piece in pieces(TABLE, 1)),
+    "dicts": lambda path: (piece.to_pydict() | {"id": piece["id"].to_numpy()} for piece in pieces(TABLE, 1)),
+    "list of rows": lambda path: TABLE.to_pylist(),
+    "rows": lambda path: iter(TABLE.to_pylist()),
     "frames": lambda path: map(pl.from_arrow, pieces(TABLE)),
     "Batches": lambda path: ({**batch, "day": batch["day"].astype(str)} for batch in readers.load(path).batches(7)),
 }
@@ -68,6 +70,46 @@ SOURCES = {
 def test_every_kind_of_source_gives_the_rows(kind, tmp_path):
     convert(SOURCES[kind](parquet(tmp_path / "in.parquet", TABLE)), tmp_path / "out")
     assert readers.load(tmp_path / "out").to_arrow().to_pylist() == TABLE.to_pylist()
+
+
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_items_of_only_lists_are_refused_with_two_spellings_that_work(wrap, tmp_path):
+    items = [{"ids": [5, 6, 7]}, {"ids": [8, 9]}]
+    with pytest.raises(UsageError, match=r"Table.from_pylist\(rows\).*map\(pyarrow.table, batches\)"):
+        convert(wrap(items), tmp_path / "out")
+    assert convert(pa.Table.from_pylist(items), tmp_path / "rows").rows == 2
+    assert convert(map(pa.table, items), tmp_path / "batches").rows == 5
+    assert convert(items[0], tmp_path / "columns").rows == 3
+
+
+def test_rows_get_one_schema_however_they_are_divided(tmp_path):
+    items = [{"id": i, "x": 1} for i in range(20)] + [{"ids": [8, 9]}, {"x": 0.5, "point": {"a": 1}}]
+    convert(items + items[:20] * 10, tmp_path / "a")
+    assert readers.load(tmp_path / "a")[20] == {"id": None, "x": None, "ids": [8, 9], "point": None}
+    assert readers.load(tmp_path / "a").to_arrow()["x"].to_pylist() == [1] * 20 + [None, 0.5] + [1] * 200
+    convert([{"id": 1, "odd": object()}], tmp_path / "b", columns="id")
+    assert ids(tmp_path / "b") == [1]
+
+
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [({"id": "a"}, "from row 0 on: .* column id: it has int and str"), (TABLE, "dicts that are rows.* Table")],
+    ids=["type", "table"],
+)
+def test_a_wrong_row_is_refused(later, message, tmp_path):
+    with pytest.raises(Error, match=message):
+        convert([{"id": 1}, later], tmp_path)
+
+
+def test_a_generator_may_fill_one_row_again_and_again(tmp_path):
+    def reusing():
+        row = {"id": 0, "array": np.zeros(1, np.int64), "nested": {"list": [[0]]}}
+        for value in range(3):
+            row["id"] = row["array"][0] = row["nested"]["list"][0][0] = value
+            yield row
+
+    convert(reusing(), tmp_path)
+    assert list(readers.load(tmp_path)) == [{"id": i, "array": [i], "nested": {"list": [[i]]}} for i in range(3)]
 
 
 def test_a_pandas_index_is_a_column_only_if_it_has_a_name(tmp_path):
@@ -169,7 +211,7 @@ def test_if_the_source_raises_the_old_data_stays(failure, shards, tmp_path, tiny
 
 
 def test_an_error_names_the_first_wrong_row_and_stops_reading(tmp_path, tiny_batches):
-    items = iter([{"x": [[1.0] * (1 if row < 5 else 2)]} for row in range(100)])
+    items = iter([{"x": np.ones((1, 1 if row < 5 else 2))} for row in range(100)])
     with pytest.raises(Error, match="the stream, row 5, column x: a list has 2 elements"):
         convert(items, tmp_path / "out", shape={"x": (1,)}, workers=3)
     assert len(list(items)) > 50
@@ -178,7 +220,7 @@ def test_an_error_names_the_first_wrong_row_and_stops_reading(tmp_path, tiny_bat
 
 def test_later_nulls_lengths_and_narrower_types_are_taken(tmp_path, tiny_batches):
     later = [{"n": np.array([2], "i1"), "x": [[1.0]]}, {"n": np.array([]), "x": []}, {"x": [None]}, {"n": [None]}]
-    convert([{"n": [1], "x": [[1.0, 2.0]]}, *later], tmp_path)
+    convert([{"n": np.array([1]), "x": [[1.0, 2.0]]}, *later], tmp_path)
     assert readers.load(tmp_path).to_arrow().to_pydict() == {"n": [1, 2, None, None], "x": [[1, 2], [1], None, None]}
 
 
@@ -205,7 +247,7 @@ def test_the_first_items_give_the_schema_together(tmp_path):
 )
 def test_a_later_batch_never_loses_a_value(first, later, message, tmp_path, tiny_batches):
     with pytest.raises(Error, match=message):
-        convert(iter([{"x": first}, later]), tmp_path / "out")
+        convert(iter([pa.table({"x": first}), later]), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -224,7 +266,7 @@ def test_numpys_masks_and_multiplied_units_are_kept():
 
 
 def test_columns_that_are_not_selected_may_change(tmp_path, tiny_batches):
-    convert([{"id": [1], "x": [1]}, {"id": [2], "x": ["a"], "y": [3]}], tmp_path, columns="id")
+    convert([{"id": np.array([1]), "x": [1]}, {"id": [2], "x": ["a"], "y": [3]}], tmp_path, columns="id")
     assert ids(tmp_path) == [1, 2]
 
 
@@ -254,7 +296,7 @@ def test_the_caller_reads_a_bounded_way_ahead_of_all_workers(tmp_path, tiny_batc
         for row in range(30):
             assert threading.current_thread() is threading.main_thread()
             assert row - len(done) <= 4
-            yield {"id": [row]}
+            yield {"id": np.array([row])}
 
     convert(generate(), tmp_path, workers=3, transform=meet)
     assert ids(tmp_path) == list(range(30))
@@ -266,7 +308,7 @@ def test_memory_does_not_grow_with_the_stream(tmp_path, tiny_batches):
     def generate():
         for _ in range(40):
             assert pa.total_allocated_bytes() - before < 8 * 100_000
-            yield {"x": [bytes(100_000)]}
+            yield pa.table({"x": [bytes(100_000)]})
 
     assert convert(generate(), tmp_path, workers=2).rows == 40
 
@@ -320,7 +362,7 @@ def test_what_is_no_table_is_refused(source, message, tmp_path):
 
 @pytest.mark.parametrize("shards", [None, 2])
 def test_types_cast_each_batch(shards, tmp_path, tiny_batches):
-    items = [{"x": [None], "y": ["a"]}, {"x": [4]}, pd.DataFrame({"x": [9.0, None]}), {"x": ["7"]}]
+    items = [{"x": [None], "y": np.array(["a"])}, {"x": [4]}, pd.DataFrame({"x": [9.0, None]}), {"x": ["7"]}]
     convert(items, tmp_path / "out", types={"x": "int16"}, shards=shards)
     assert readers.load(tmp_path / "out").to_arrow()["x"] == pa.chunked_array([[None, 4, 9, None, 7]], pa.int16())
     with pytest.raises(Error, match=r"the stream, row 6, column x: 1\.5"):

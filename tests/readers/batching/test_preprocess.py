@@ -83,6 +83,37 @@ def test_the_order_and_the_state_do_not_depend_on_it(source, bucket_by):
     assert plain(data.batches(4, preprocess=P, start=raw.state(3), **options)) == plain(batches)[3:]
 
 
+SAVED = vocabulary("name", ["n1", "n2"], "string"), vocabulary("ids", [1, 2]), scaling("frames", 0.5, 2.0)
+
+
+@pytest.mark.parametrize(
+    ("parts", "column"),
+    [
+        ([vocabulary("name", ["n2", "n1"]), *SAVED[1:]], "name"),
+        ([vocabulary("name", ["n", "1n2"]), *SAVED[1:]], "name"),
+        ([SAVED[0], vocabulary("ids", [1]), SAVED[2]], "ids"),
+        ([*SAVED[:2], scaling("frames", 0.5, 3.0)], "frames"),
+        (SAVED[1:], "name"),
+        ([], "frames"),
+    ],
+)
+def test_a_state_is_refused_with_another_preprocessor(parts, column):
+    data = readers.load(TABLE)
+    saved, other = (data.batches(4, preprocess=preprocessor(*each)) for each in (SAVED, parts))
+    with pytest.raises(Error, match=f"the preprocessor has changed, and the column {column} "):
+        data.batches(4, preprocess=preprocessor(*parts), start=saved.state(3))
+    with pytest.raises(Error, match="the preprocessor has changed"):
+        other.to_jax().load_state_dict(saved.to_jax().state_dict())
+
+
+def test_a_state_resumes_with_an_extended_preprocessor():
+    data = readers.load(TABLE)
+    state = data.batches(4, preprocess=preprocessor(*SAVED)).state(3)
+    extended = preprocessor(vocabulary("name,tags", ["n1", "n2", "t1"]), vocabulary("ids", [1, 2, 0]), SAVED[2])
+    resumed = data.batches(4, preprocess=extended, start=state)
+    assert plain(resumed) == plain(data.batches(4, preprocess=extended))[3:]
+
+
 def test_the_table_is_built_once_and_again_after_pickling(monkeypatch):
     built, make_table = [], _native.make_table
     monkeypatch.setattr(_native, "make_table", lambda *values: built.append(1) or make_table(*values))

@@ -164,7 +164,7 @@ def test_unchanged_columns_keep_the_inputs_shapes_and_nullability():
 )
 def test_a_wrong_result_is_explained(function, message):
     with pytest.raises(Error, match=message):
-        list(readers.load(TABLE).map(function).batches(64))
+        list(readers.load(TABLE).map(function, per_batch=True).batches(64))
 
 
 def test_the_functions_own_error_reaches_the_caller(data):

@@ -317,3 +317,12 @@ def test_the_reader_follows_the_rules_for_folders(session, tmp_path):
     for options, message in [({}, "has the splits eval, train"), ({"input_split": "all"}, "lacks x-00001-of-00002")]:
         with pytest.raises(Exception, match=message):
             rows(load(session, tmp_path, **options))
+
+
+def test_rename_and_the_seed_of_a_split_are_options(session, tmp_path):
+    frame = session.range(0, 40, 1, 1).selectExpr("id", "named_struct('encoded', id + 1) image")
+    options = {"split": "a=0.5 b=0.5", "split_by": "key", "split_seed": 3}
+    save(frame, tmp_path / "out", rename="id=key image.encoded=image/encoded", **options)
+    table = pa.table({"key": range(40), "image/encoded": range(1, 41)})
+    pipelines.to_records(table, tmp_path / "expected", quiet=True, **options | {"split": {"a": 0.5, "b": 0.5}})
+    assert list(readers.load(tmp_path / "out/a")) == list(readers.load(tmp_path / "expected/a"))

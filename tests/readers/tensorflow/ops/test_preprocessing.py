@@ -170,3 +170,13 @@ def test_saved_models_have_their_tables_where_there_is_only_tensorflow(tmp_path)
     ids = [[2, 3, 4, 5, 6, 7, 8], [1, 0, 0, 0, 0, 0, 0]]
     expected = {"words": ids, "n": [1, 2], "x": [0.5, 0], "embedded": model(np.array(ids)).numpy().tolist()}
     assert json.loads(output) == [expected] * 3
+
+
+def test_lists_that_may_be_null_are_checked_against_the_width():
+    table = pa.table({"x": [[[1.0, 10.0], None], [[3.0, 30.0]], [[1.0], [2.0]]]})
+    spec, p = readers.load(table).spec, preprocessor(scaling("x", [2.0, 20.0], [1.0, 10.0]))
+    records = tf.constant(seqcodecs.encode(table, spec))
+    for run in (parse, tf.function(parse)):
+        assert run(records[:2], spec, preprocess=p)["x"].to_list() == [[[-1, -1], []], [[1, 1]]]
+        with pytest.raises(tf.errors.InvalidArgumentError, match="2, column x: a list does not have the 2 elements"):
+            run(records, spec, preprocess=p)
