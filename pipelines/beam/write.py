@@ -141,7 +141,7 @@ def _begin(
         schema = select_schema(schema, options)
     else:
         schema = _existing_schema(output, options)
-        options = replace(options, transform=None)  # That schema already describes the transform's result.
+        options = replace(options, transform=None, rename={})  # That schema already describes their result.
     plan = make_plan(schema, types=options.types)
     batches = (cast_batch(fragment.batch, plan) for fragment in sample)
     transaction = prepare(

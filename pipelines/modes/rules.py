@@ -167,8 +167,9 @@ def _choose_replaced(
 
     typed = dict(zip([*before, *after], partitions.typed_values([*before, *after], keys), strict=True))
     named: dict[PartitionValues, bool] = {}  # The folders of the input, and whether the input has all of each.
+    names = {job.options.name_in_input(key): key for key in keys.names}
     for file in intent.files:
-        folder = tuple(pair for pair in partitions.parse(file.location.path) if pair[0] in keys.names)
+        folder = tuple((names[key], text) for key, text in partitions.parse(file.location.path) if key in names)
         (wanted,) = partitions.typed_values([folder], keys)
         for values in map(partitions.parse, total.partitions.get(str(file.location), ())):
             if not wanted.items() <= typed[values].items():
@@ -177,7 +178,7 @@ def _choose_replaced(
                     " otherwise. Filter it out, or append it. With --replace, it would replace that whole partition"
                 )
         if wanted:
-            named[folder] = named.get(folder) or _is_whole_folder(file, keys.names, intent.sources)
+            named[folder] = named.get(folder) or _is_whole_folder(file, names, intent.sources)
 
     for folder, wanted in zip(named, partitions.typed_values(named, keys), strict=True):
         inside = {values for values in typed if wanted.items() <= typed[values].items()}

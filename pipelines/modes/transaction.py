@@ -27,9 +27,10 @@ from ..commit.changes import Change, End, Lease, Origin, OutdatedError, is_seale
 from ..commit.cleanup import find_own, find_unknown
 from ..commit.protocol import Committed, Write
 from ..commit.state import State, read_state
-from ..job import code, contract, transforms
+from ..job import code, contract, splits, transforms
 from ..job.job import Job, Receipt, sum_receipts
 from ..job.options import Options, format_flags, without_unselected
+from ..job.renaming import rename_schema
 from . import repeats, rules
 from .fingerprints import InputFile, command_digest, digest, identify
 from .rules import APPENDING_MODES, Intent
@@ -60,12 +61,14 @@ def prepare(
     all_columns: Sequence[str] = (),
     input_spec: Spec | None = None,
     input_shards: Collection[str] | None = None,
+    stream_origin: Spec | None = None,
 ) -> Transaction:
     """Checks everything that can be checked before any work is done, and changes nothing.
 
     `sources` name the input in the history. A transform is called on `sample`, to infer the schema of its results.
     `all_columns` includes those that `schema` leaves out. `input_spec` is the spec of a converted input.
     `input_shards` has the names of its shards. If they are those of the output, it is converted in place.
+    `stream_origin` is the spec of what a stream reads, which may be a split.
     """
     if options.input_split is not None and files is None:
         raise split_needs_folder(", ".join(sources) or "the input")
@@ -76,10 +79,21 @@ def prepare(
     state = read_state(output)
     snapshot = state.snapshot
     _check_folder(output, state, options)
-    written_schema = transforms.infer_schema(transform, schema, sample) if transform else schema
+    transformed = schema
+    if transform:
+        transformed = transforms.infer_schema(transform, schema, sample, per_batch=options.per_batch)
+    written_schema = rename_schema(transformed, options.rename)
+    own_specs = snapshot.parse_specs(output) if input_shards and options.mode == "overwrite" else {}
+    is_in_place = bool(own_specs) and set(input_shards or ()) == set(map(basename, shards_by_path(own_specs)))
+    if options.split:
+        inputs = list(own_specs.values()) if is_in_place else [stream_origin] if stream_origin else []
+        if input_spec and not inputs:
+            inputs = splits.find_specs((file.location for file in files or ()), len(input_spec.partition_by))
+        added_to = snapshot.parse_specs(output) if options.mode in APPENDING_MODES else {}
+        options = splits.with_seed(options, added_to.values(), like.values(), inputs)
 
     columns = None if set(options.columns or all_columns) >= set(all_columns) else sorted(options.columns or ())
-    recipe = digest(columns, transform and code.identify(transform.call))
+    recipe = digest(columns, transform and code.identify(transform.call), *sorted(options.rename.items()))
     left_out: set[InputFile] = set()
     if options.mode == "append" and options.append_id is None:
         left_out = set(repeats.find_known(snapshot.ledger, {file: identify(file) for file in files or ()}, recipe))
@@ -102,11 +116,9 @@ def prepare(
 
     # An append that was done is no error, even if its rows would not fit the spec any more.
     stored = {} if is_done and options.mode == "append" else _stored_specs(output, snapshot, options)
-    own_specs = snapshot.parse_specs(output) if input_shards and options.mode == "overwrite" else {}
-    is_in_place = bool(own_specs) and set(input_shards or ()) == set(map(basename, shards_by_path(own_specs)))
     if not is_in_place and any(file.location.relative_to(output) for file in new_files):
         raise OutdatedError(f"another write has changed {output} meanwhile; run this again")
-    changes_own_rows = is_in_place and (transform is not None or files is None)
+    changes_own_rows = is_in_place and (transform is not None or files is None or bool(options.rename))
     if changes_own_rows and stopped and stopped.command == command:
         raise Error(
             f"an earlier run has committed this conversion of {output} in place, and a second would change the rows"
@@ -132,9 +144,8 @@ def prepare(
         may_be_repeated=(options.mode != "append" or files is not None or has_id) and not changes_own_rows,
         creates_output=output.is_local and not output.exists(),
     )
-    job = Job(
-        output, replace(options, like=None, transform=None), job_contract, schema, transform, written_schema, lease.id
-    )
+    job_options = replace(options, like=None, transform=None)
+    job = Job(output, job_options, job_contract, schema, transform, transformed, written_schema, lease.id)
     file_ids = {} if is_done or is_in_place else {file: identify(file) for file in new_files}
     intent = Intent(file_ids, left_out, sources, recipe, snapshot.version if is_in_place else None, follows_commit)
     return Transaction(job, write, intent, like, snapshot.specs, not is_done)
@@ -187,7 +198,10 @@ def commit(transaction: Transaction, receipts: Iterable[Receipt], *, rows: int |
     result = protocol.commit(write, plan, written, has_strays=has_strays)
     for split, spec in result.specs.items():
         if not spec.rows:
-            warnings.warn(f"{job.folder_of(split)} is an empty dataset: there were no rows to write", stacklevel=2)
+            cause = "there were no rows to write"
+            if split and total.rows_kept:
+                cause = "no key went to it. If the input was itself split by this key, give a new --split-seed"
+            warnings.warn(f"{job.folder_of(split)} is an empty dataset: {cause}", stacklevel=2)
     return result
 
 
