@@ -137,7 +137,7 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
         raise Error(f"there are no data files in {', '.join(map(str, locations))}, only empty ones")
     # A key=value folder above all the sources normally gives no column. It does if the output needs that column.
     stored_types = _stored_types(discovered, output, options)
-    discovered = discovered.with_outer_keys({*stored_types, *(options.partition_by or ())})
+    discovered = discovered.with_outer_keys({*stored_types, *map(options.name_in_input, options.partition_by or ())})
     load_options = LoadOptions(
         columns=None if options.columns is None else list(options.columns),
         scan=True,  # A key or a null that a sample lacks would stop the conversion.
@@ -153,7 +153,7 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     if decoder.spec.layout.foreign and not options.transform:
         # A key with one value in each record is inferred as a scalar. It must be read as a list to get a shape.
         scalars = [key.name for key in decoder.schema if not key.type.num_fields and key not in decoder.folder_keys]
-        if shapes := {name: (None,) for name in scalars if options.shape.get(name)}:
+        if shapes := {name: (None,) for name in scalars if options.shape.get(options.rename.get(name, name))}:
             opened = open_records(discovered, replace(load_options, spec=decoder.stored, shapes=shapes))
     files, ranges = list_record_ranges(opened)
     stored_spec = None if decoder.spec.layout.foreign else replace(decoder.spec, rows=0, shards=(), folder_columns=())
@@ -202,4 +202,5 @@ def _stored_types(discovered: Discovered, output: Location, options: Options) ->
     if options.mode not in APPENDING_MODES or not any("=" in place.path for place in places):
         return {}
     stored = committed.read_spec(output / options.splits[0])
-    return {field.name: field.type for field in stored.schema if not field.type.num_fields} if stored else {}
+    scalars = [field for field in stored.schema if not field.type.num_fields] if stored else []
+    return {options.name_in_input(field.name): field.type for field in scalars}
