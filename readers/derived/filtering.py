@@ -29,6 +29,12 @@ def filter_rows(chain: Chain, expression: pc.Expression) -> Chain:
         raise UsageError('filter takes a pyarrow expression, such as pyarrow.compute.field("label") == 1')
     require_fixed_rows(chain, "filter")
     columns = _find_columns(expression, chain.decoder.schema)
+    for operation in chain.maps:
+        if random := operation.random_columns.intersection(columns):
+            raise UsageError(
+                f"{operation.function} gives the column {min(random)} other values each time, so the chosen rows would"
+                " not match the filter when they are read; convert the data first"
+            )
     is_first = not chain.operations
     if is_first:
         choose_files = partial(_possible_files, expression, chain.source.decoder.schema)

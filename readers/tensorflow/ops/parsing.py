@@ -83,7 +83,7 @@ def parse_batch(
     a row came from.
     """
     with Checks(locate_row) as checks:
-        decoded = preprocess_entries(decode(serialized, batch_spec.spec, checks), batch_spec)
+        decoded = preprocess_entries(decode(serialized, batch_spec.spec, checks), batch_spec, checks)
         return shape_batch(decoded, tf.size(serialized, tf.int64), batch_spec, specs_of(batch_spec, rows), checks)
 
 

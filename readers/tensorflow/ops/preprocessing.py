@@ -1,33 +1,33 @@
 """Applies vocabularies and scaling with stock ops, giving the same bits as the native core."""
 
-import hashlib
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import tensorflow as tf
 
 from readers.batching.batch_spec import BatchSpec
+from readers.tensorflow.ops.checks import Checks
 from readers.tensorflow.ops.decoding import Decoded
 from seqcodecs.plan import Node
-from seqcodecs.preprocess.applying import column_of
-from seqcodecs.preprocess.figures import FIRST_ID, UNKNOWN_ID, Scaling, Vocabulary
-from seqcodecs.preprocess.matching import has_other_sign, means_of
+from seqcodecs.preprocess.figures import FIRST_ID, UNKNOWN_ID, Scaling, Vocabulary, column_of, digest_of
+from seqcodecs.preprocess.matching import has_other_sign, means_of, wrong_width
 
 _MIN_NORMAL = 2.0**-126  # The smallest float32 that is not a denormal.
 _MIN_DENORMAL = 2.0**-149
 _SIGN_BIT, _MIN_NORMAL_BITS = -(1 << 31), 1 << 23
 
-_table_names: WeakKeyDictionary[Vocabulary, str] = WeakKeyDictionary()
 
-
-def preprocess_entries(decoded: Decoded, batch_spec: BatchSpec) -> Decoded:
+def preprocess_entries(decoded: Decoded, batch_spec: BatchSpec, checks: Checks) -> Decoded:
     """Returns the entries with ids or standardized values, for each field that has a transform."""
     values = dict(decoded.values)
     tables: dict[Vocabulary, tf.Tensor] = {}
     for name, transform in batch_spec.transforms.items():
         leaf = batch_spec.spec.plan.nodes_named(name)[-1]
         if isinstance(transform, Scaling):
+            if transform.width and not batch_spec.spec.shape(leaf)[-1]:  # Its innermost lists may be null.
+                *outer, splits = (decoded.splits[index] for index in leaf.lists)
+                lengths = splits[1:] - splits[:-1]
+                checks.fail_if((lengths != transform.width) & (lengths != 0), outer, name, wrong_width(transform.width))
             result = _standardize(values[leaf.index], transform)
         elif not len(transform.values):  # TensorFlow has no empty tables.
             result = tf.fill(tf.shape(values[leaf.index]), tf.constant(UNKNOWN_ID, tf.int64))
@@ -48,7 +48,9 @@ def _open_table(vocabulary: Vocabulary) -> tf.Tensor:
     each table to it. Two threads may fill the table at the same time: TensorFlow then ignores the second.
     """
     key_dtype = tf.string if vocabulary.kind in ("string", "binary") else tf.int64
-    handle = tf.raw_ops.HashTableV2(key_dtype=key_dtype, value_dtype=tf.int64, shared_name=_table_name(vocabulary))
+    # All graphs of a process share the table of one name, so the name must depend on the values.
+    name = f"vocabulary_{vocabulary.kind}_{digest_of(vocabulary, len(vocabulary.values))}"
+    handle = tf.raw_ops.HashTableV2(key_dtype=key_dtype, value_dtype=tf.int64, shared_name=name)
 
     def fill() -> tf.Tensor:
         # The graph only captures the keys. If they were inside it, the optimizer would copy them many times.
@@ -62,17 +64,6 @@ def _open_table(vocabulary: Vocabulary) -> tf.Tensor:
     is_empty = tf.equal(tf.raw_ops.LookupTableSizeV2(table_handle=handle), 0)
     with tf.control_dependencies([tf.identity(tf.cond(is_empty, fill, lambda: tf.constant(False)))]):
         return tf.identity(handle)
-
-
-def _table_name(vocabulary: Vocabulary) -> str:
-    """Returns a name that depends on the values, because all graphs of a process share the table of one name."""
-    if vocabulary not in _table_names:
-        digest = hashlib.sha256(f"{vocabulary.kind} {len(vocabulary.values)}".encode())
-        for array in column_of(vocabulary):
-            if array is not None:
-                digest.update(array)
-        _table_names[vocabulary] = f"vocabulary_{digest.hexdigest()}"
-    return _table_names[vocabulary]
 
 
 def _keys(vocabulary: Vocabulary) -> tf.Tensor:
