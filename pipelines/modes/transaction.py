@@ -61,14 +61,14 @@ def prepare(
     all_columns: Sequence[str] = (),
     input_spec: Spec | None = None,
     input_shards: Collection[str] | None = None,
-    stream_origin: Spec | None = None,
+    input_splits: Iterable[tuple[str, str]] = (),
 ) -> Transaction:
     """Checks everything that can be checked before any work is done, and changes nothing.
 
     `sources` name the input in the history. A transform is called on `sample`, to infer the schema of its results.
     `all_columns` includes those that `schema` leaves out. `input_spec` is the spec of a converted input.
     `input_shards` has the names of its shards. If they are those of the output, it is converted in place.
-    `stream_origin` is the spec of what a stream reads, which may be a split.
+    `input_splits` has the rule and the name of each split that the input is read from.
     """
     if options.input_split is not None and files is None:
         raise split_needs_folder(", ".join(sources) or "the input")
@@ -83,14 +83,9 @@ def prepare(
     if transform:
         transformed = transforms.infer_schema(transform, schema, sample, per_batch=options.per_batch)
     written_schema = rename_schema(transformed, options.rename)
-    own_specs = snapshot.parse_specs(output) if input_shards and options.mode == "overwrite" else {}
-    is_in_place = bool(own_specs) and set(input_shards or ()) == set(map(basename, shards_by_path(own_specs)))
     if options.split:
-        inputs = list(own_specs.values()) if is_in_place else [stream_origin] if stream_origin else []
-        if input_spec and not inputs:
-            inputs = splits.find_specs((file.location for file in files or ()), len(input_spec.partition_by))
         added_to = snapshot.parse_specs(output) if options.mode in APPENDING_MODES else {}
-        options = splits.with_seed(options, added_to.values(), like.values(), inputs)
+        options = splits.with_seed(options, added_to.values(), like.values(), input_splits)
 
     columns = None if set(options.columns or all_columns) >= set(all_columns) else sorted(options.columns or ())
     recipe = digest(columns, transform and code.identify(transform.call), *sorted(options.rename.items()))
@@ -116,6 +111,8 @@ def prepare(
 
     # An append that was done is no error, even if its rows would not fit the spec any more.
     stored = {} if is_done and options.mode == "append" else _stored_specs(output, snapshot, options)
+    own_specs = snapshot.parse_specs(output) if input_shards and options.mode == "overwrite" else {}
+    is_in_place = bool(own_specs) and set(input_shards or ()) == set(map(basename, shards_by_path(own_specs)))
     if not is_in_place and any(file.location.relative_to(output) for file in new_files):
         raise OutdatedError(f"another write has changed {output} meanwhile; run this again")
     changes_own_rows = is_in_place and (transform is not None or files is None or bool(options.rename))

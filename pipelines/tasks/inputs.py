@@ -100,6 +100,7 @@ class Input:
     sources: list[str]  # What the history calls the input.
     full_schema: pa.Schema  # It includes the columns that are not selected.
     stored_spec: Spec | None = None  # The spec of the input, if it is a converted dataset.
+    split_rules: Collection[tuple[str, str]] = ()  # As in `Discovered`.
 
     @property
     def all_columns(self) -> list[str]:
@@ -158,7 +159,8 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     files, ranges = list_record_ranges(opened)
     stored_spec = None if decoder.spec.layout.foreign else replace(decoder.spec, rows=0, shards=(), folder_columns=())
     fragments, sizes = [fragment for fragment, _ in ranges], [size for _, size in ranges]
-    return Input(opened.decoder.schema, fragments, sizes, list(files), sources, decoder.stored.schema, stored_spec)
+    schema, full_schema = opened.decoder.schema, decoder.stored.schema
+    return Input(schema, fragments, sizes, list(files), sources, full_schema, stored_spec, discovered.split_rules)
 
 
 def table_files_input(source: TableFilesSource, sources: list[str]) -> Input:

@@ -44,6 +44,12 @@ class Discovered:
             dataset.file_of(shard) for dataset in self.datasets for shard in dataset.shards
         ]
 
+    @property
+    def split_rules(self) -> frozenset[tuple[str, str]]:
+        """The rule and the name of each converted dataset that is a split."""
+        specs = (dataset.spec for dataset in self.datasets)
+        return frozenset((spec.split_rule, spec.split) for spec in specs if spec.split_rule and spec.split)
+
     def with_outer_keys(self, keys: Collection[str]) -> "Discovered":
         """Lets the key=value folders of these keys count, even if they are above all sources."""
 

@@ -100,6 +100,7 @@ class Opened:
     source: Source
     request: str = ""  # The result of `digest_request`, if the source is files that have no spec of their own.
     mixed_splits: str | None = None  # As in `Discovered`.
+    split_rules: frozenset[tuple[str, str]] = frozenset()  # As in `Discovered`.
 
     def pin(self, spec: Spec) -> Spec:
         """Returns a spec of the source as users get it, to save it."""
@@ -125,7 +126,7 @@ def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> Op
     discovered = discover(sources, split=options.split, version=options.version, allow_missing_spec=spec is not None)
     opened = open_discovered(discovered.with_outer_keys(spec.folder_columns if spec else ()), options)
     if discovered.datasets or discovered.tfds:  # These list their shards. The pin of one split selects only that.
-        return Opened(opened, mixed_splits=None if spec and spec.split else discovered.mixed_splits)
+        return Opened(opened, "", None if spec and spec.split else discovered.mixed_splits, discovered.split_rules)
     request = digest_request(sources, options.split, options.where)
     if spec:
         require_pinned_files(spec, opened, request, sources)
