@@ -80,7 +80,7 @@ def _convert(source: Any, output: Location, options: Options, beam_options: Sequ
                 all_columns=input_.all_columns,
                 input_spec=input_.stored_spec,
                 input_shards=input_.shard_names,
-                stream_origin=input_.origin if isinstance(input_, Stream) else None,
+                input_splits=input_.split_rules,
             )
         if not transaction.needs_writing:
             return report(transaction, finish_without_writing(transaction), [], start_time)

@@ -254,9 +254,7 @@ class Options:
     types: LeafTypes = _option(
         {}, parse_types, "cast columns, fields or folder keys as they are read: user=int64", "COL=TYPE"
     )
-    input_split: str | None = _option(
-        None, _parse_text, "read this split of a folder that has several, or all", "NAME"
-    )
+    input_split: str | None = _option(None, _parse_text, "read this split of a folder that has several, or all", "NAME")
 
     @property
     def splits(self) -> list[str]:

@@ -8,9 +8,6 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from readers.storage import committed
-from readers.storage.locations import Location
-from readers.threads import parallel_map
 from seqcodecs import Error, Spec
 
 from .options import Options
@@ -33,28 +30,17 @@ def _parse(text: str) -> _Rule:
     return _Rule({pair.partition("=")[0] for pair in match[1].split()}, int(match[2] or 0), shlex.split(match[3]))
 
 
-def find_specs(shards: Iterable[Location], partition_keys: int) -> list[Spec]:
-    """Returns the specs of the datasets that have these shards."""
-    folders = {}
-    for shard in shards:
-        folder = shard.parent
-        for _ in range(partition_keys):
-            folder = folder.parent if "=" in folder.name else folder
-        folders[str(folder)] = folder
-    return [spec for spec in parallel_map(committed.read_spec, list(folders.values())) if spec]
-
-
-def with_seed(options: Options, stored: Iterable[Spec], like: Iterable[Spec], inputs: Iterable[Spec]) -> Options:
+def with_seed(
+    options: Options, stored: Iterable[Spec], like: Iterable[Spec], inputs: Iterable[tuple[str, str]]
+) -> Options:
     """Returns the options with the seed to use.
 
-    `stored` has the specs that the rows are added to, and `inputs` those of the converted datasets that they come from.
+    `stored` has the specs that the rows are added to, and `inputs` the rule and name of each split that they are from.
     """
-    if not options.split:
-        return options
     splits_by_rule = defaultdict(set)
-    for spec in inputs:
-        if spec.split_rule and _may_have_same_key(options, _parse(spec.split_rule).keys):
-            splits_by_rule[spec.split_rule].add(spec.split)
+    for rule, split in inputs:
+        if _may_have_same_key(options, _parse(rule).keys):
+            splits_by_rule[rule].add(split)
     partial_rules = sorted(rule for rule, splits in splits_by_rule.items() if splits != _parse(rule).names)
 
     if stored_rules := [spec.split_rule for spec in stored]:

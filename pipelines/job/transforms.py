@@ -10,7 +10,6 @@ from itertools import islice
 import pyarrow as pa
 
 from readers.udf.dependence import find_dependence
-from readers.udf.frames import copy_of
 from readers.udf.function import Function
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
@@ -58,12 +57,14 @@ def infer_schema(
     """
     schema = None
     batches = islice(sample, _MAX_SAMPLE_BATCHES)
-    for table in _as_tables(batches, 1 if per_batch else _MIN_CHECKED_ROWS):
-        result = apply(function, table, "a sample of the rows")
+    read_ahead: list[pa.RecordBatch] = []
+    while (batch := read_ahead.pop(0) if read_ahead else next(batches, None)) is not None:
+        result = apply(function, pa.Table.from_batches([batch]), "a sample of the rows")
         if not result.num_rows:
             continue
         if schema is None and not per_batch:
-            _require_independence(function, table, result)
+            read_ahead = _take_more(batch, batches)
+            _require_independence(function, [batch, *read_ahead], result)
         try:
             result_schema = schemas.normalize(result.schema)
             schema = schemas.unify(schema or result_schema, result_schema)
@@ -77,25 +78,23 @@ def infer_schema(
     return schemas.normalize(apply(function, empty_table, "a table with no rows").schema)
 
 
-def _as_tables(batches: Iterator[pa.RecordBatch], min_rows: int) -> Iterator[pa.Table]:
-    """Joins small batches, because a few rows would not show how a function treats a batch."""
-    for batch in batches:
-        while len(batch) < min_rows and estimate_record_bytes(batch) < BATCH_BYTES:
-            following = next(batches, None)
-            if following is None:
-                break
-            try:
-                batch = pa.concat_batches([batch, following])
-            except pa.ArrowException:  # The joined dictionary may be too large for its index type.
-                yield pa.Table.from_batches([batch])
-                batch = following
-        yield pa.Table.from_batches([batch])
+def _take_more(first: pa.RecordBatch, batches: Iterator[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """Returns the batches to add to a small one. A few rows would not show how a function treats a batch."""
+    more = []
+    rows, size = len(first), estimate_record_bytes(first)
+    while rows < _MIN_CHECKED_ROWS and size < BATCH_BYTES and (batch := next(batches, None)) is not None:
+        more.append(batch)
+        rows, size = rows + len(batch), size + estimate_record_bytes(batch)
+    return more
 
 
-def _require_independence(function: Function, table: pa.Table, result: pa.Table) -> None:
-    if len(table) > _MAX_CHECKED_ROWS:
-        with suppress(Exception):  # As for the halves, a failure proves nothing.
-            head = copy_of(table[:_MAX_CHECKED_ROWS])
+def _require_independence(function: Function, batches: list[pa.RecordBatch], result: pa.Table) -> None:
+    """`result` is that of the first batch, which is checked as it is if no better sample gives rows."""
+    table = pa.Table.from_batches(batches[:1])
+    if len(batches) > 1 or len(table) > _MAX_CHECKED_ROWS:
+        with suppress(Exception):  # As for the halves, a failure is left for the task that has these rows.
+            rows = pa.Table.from_batches(batches)[:_MAX_CHECKED_ROWS]
+            head = pa.Table.from_batches([pa.concat_batches(rows.to_batches())])
             if len(head_result := function(head)):
                 table, result = head, head_result
     dependence = find_dependence(lambda rows, _: function(rows), table, result, may_reorder=True)

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -17,7 +17,7 @@ from readers.udf.frames import as_table, copy_of, is_frame
 from readers.udf.rows import RowBatcher, unify_inferred
 from readers.udf.to_arrow import is_scalar
 from readers.udf.values import Converter, is_instance
-from seqcodecs import Error, Spec
+from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError, UsageError
 from seqcodecs.merge import first_loss
@@ -54,7 +54,7 @@ class Stream:
     _rest: Iterator[_Item]
     _options: Options
     shard_names: Sequence[str]  # Those of a Dataset of converted records.
-    origin: Spec | None  # The spec of what a Dataset was loaded from.
+    split_rules: Collection[tuple[str, str]]  # Those of the splits that a Dataset was loaded from.
     sources = ("a stream",)
     files = None
     stored_spec = None
@@ -130,8 +130,8 @@ def open_stream(source: Any, options: Options) -> Iterator[Stream]:
         schema = _infer_schema(head, options) if declared is None else declared
         shards = source.spec.shards if isinstance(source, Dataset) else ()
         names = [basename(shard.path) for shard in shards]
-        origin = source._chain.source.decoder.spec if isinstance(source, Dataset) and options.split else None
-        yield Stream(select_schema(schema, options), schema.names, head, items, options, names, origin)
+        rules = source._opened.split_rules if isinstance(source, Dataset) and source._opened else ()
+        yield Stream(select_schema(schema, options), schema.names, head, items, options, names, rules)
     finally:
         if isinstance(source, Dataset) and isinstance(values, Generator):
             values.close()

@@ -239,6 +239,8 @@ def test_a_dataset_keeps_its_seed():
     assert held_out("out") == held_out("all")
     convert("out", "out", mode="overwrite", shards=1, **TENTH)
     convert(["out/train", "out/eval"], "copy", **TENTH)
+    convert(readers.load("out", split="all"), "stream", **TENTH)
+    assert held_out("stream") == held_out("all")
     convert(keys(0, 400), "like", like="out/train", **TENTH)
     assert held_out("out") == held_out("copy") == held_out("like") == held_out("all")
 
