@@ -11,7 +11,7 @@ from pipelines.convert import main
 from seqcodecs import Error
 from tests.helpers.converting import contents, convert, history, parquet
 
-IMAGES = [{"encoded": b"a", "size": {"w": 1, "h": 2}}, None, {"encoded": None, "size": None}]
+IMAGES = [{"encoded": b"a", "size": {"h": 2, "w": 1}}, None, {"encoded": None, "size": None}]
 TABLE = pa.table({"id": [0, 1, 2], "image": IMAGES, "events": [[{"n": 1}], [], None], "v": [[1], [2], [3]]})
 
 
