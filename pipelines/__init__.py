@@ -20,6 +20,7 @@ __all__ = [
     "Spec",
     "__version__",
     "compact_shards",
+    "delete_rows",
     "drop_partitions",
     "fit_preprocessor",
     "load",
@@ -35,6 +36,7 @@ _PUBLIC_MODULES = (
     "clean",
     "compact",
     "convert",
+    "delete",
     "describe",
     "drop",
     "restore",
@@ -44,7 +46,7 @@ _PUBLIC_MODULES = (
 _IS_ALIAS = __name__ == "pipelines" and is_ours("seqrecords")
 
 if __name__ == "pipelines":
-    __all__ = ["compact_shards", "drop_partitions", "fit_preprocessor", "to_records"]
+    __all__ = ["compact_shards", "delete_rows", "drop_partitions", "fit_preprocessor", "to_records"]
     warn_of_conflicts(__name__, [*__all__, *_PUBLIC_MODULES])
     # If a project has its own `seqrecords`, our modules are loaded as `pipelines.*` instead. In a wheel, only the
     # folder `seqrecords` has all of them.
@@ -71,6 +73,7 @@ else:
     from .analysis.fitting import fit_preprocessor
     from .conversion import to_records
     from .maintenance.compaction import compact_shards
+    from .maintenance.deletion import delete_rows
     from .maintenance.partitions import drop_partitions
 
 __version__: str

@@ -11,6 +11,7 @@ COMMANDS = {
     "analyze": "fit vocabularies, means and standard deviations, for training and serving",
     "verify": "check every checksum and count, or every value against the source",
     "drop": "remove partitions from a dataset",
+    "delete": "erase rows from a dataset, and from what it keeps",
     "compact": "join a dataset's small shards",
     "clean": "shut out a dataset's unfinished writes, and remove their files",
     "restore": "records back to Parquet",

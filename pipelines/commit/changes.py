@@ -62,6 +62,7 @@ class Change:
     rows_added: int = 0
     ledger: Ledger | None = None
     shuts_out: End | None = None  # If set, it ends the writes that had begun before this one.
+    erased: frozenset[str] | None = None  # Only for a delete: the current and kept shards that had its rows.
 
     @property
     def rows_removed(self) -> int:
@@ -93,11 +94,13 @@ def apply(snapshot: Snapshot, change: Change, lease: Lease, origin: Origin, now:
             version=version,
             entries=(entry,),
             specs=texts,
-            fingerprint=lease.fingerprint,
+            fingerprint=lease.fingerprint if change.erased is None else lease.id,
             rows_version=version if change.rows_added or change.rows_removed else snapshot.rows_version,
             spec_digests=[*snapshot.spec_digests, *(short_digest(text.encode()) for text in texts.values())],
         )
     snapshot = replace(with_kept(snapshot, origin, removed, now), ledger=change.ledger or snapshot.ledger)
+    if change.erased:
+        snapshot = replace(snapshot, kept={path: at for path, at in snapshot.kept.items() if path not in change.erased})
     times = snapshot.times  # A file was replaced when the next one was written. This commit adds one more.
     while len(times) >= _WHOLE_FILES and times[1] + snapshot.keep_seconds <= now:
         times = times[1:]

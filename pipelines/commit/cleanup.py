@@ -185,16 +185,11 @@ def remove_dataset(output: Location) -> None:
 
 def index_path(shard_path: str) -> str:
     """Returns the path of a shard's index. Both paths are relative to the output folder."""
-    return path_in_split(_split_of(shard_path), layout.index_path(shard_path))
+    return path_in_split(layout.split_of(shard_path), layout.index_path(shard_path))
 
 
 def _kept_path(shard_path: str) -> str:
-    return path_in_split(_split_of(shard_path), layout.kept_path(shard_path))
-
-
-def _split_of(shard_path: str) -> str:
-    top_folder, slash, _ = shard_path.partition("/")
-    return top_folder if slash and "=" not in top_folder else ""
+    return path_in_split(layout.split_of(shard_path), layout.kept_path(shard_path))
 
 
 def _has_published(state: State, older: int) -> bool:

@@ -135,7 +135,12 @@ def _begin(write: Write, shuts_out: End | None) -> Write:
 
 
 def commit(
-    write: Write, plan: Callable[[Snapshot], Change] | None, written: Mapping[str, Shard], *, has_strays: bool = False
+    write: Write,
+    plan: Callable[[Snapshot], Change] | None,
+    written: Mapping[str, Shard],
+    *,
+    has_strays: bool = False,
+    before_clean_up: Callable[[Snapshot], None] | None = None,
 ) -> Committed:
     """Commits what `plan` makes of the newest snapshot, and cleans up. Without a plan, no dataset changes.
 
@@ -194,6 +199,8 @@ def commit(
     )
     is_quiet = write.found_clean and snapshot.number == write.state.snapshot.number + 1
     try:
+        if before_clean_up:
+            before_clean_up(snapshot)
         output.run_together(
             partial(expire_snapshots, output, write.work, range(expired_files + 1, snapshot.expired_files + 1)),
             partial(clean_up, output, write.work, snapshot, sweep=has_garbage or output.is_local, is_checked=is_quiet),

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
@@ -18,7 +18,7 @@ from seqcodecs.schema import arrow_types
 
 Conditions: TypeAlias = tuple[str, ...] | pc.Expression
 
-_OPERATORS = {
+OPERATORS = {
     "<=": operator.le,
     ">=": operator.ge,
     "!=": operator.ne,
@@ -61,36 +61,44 @@ def _select(condition: str, keys: pa.Schema, among: list[PartitionValues]) -> se
     def matching(expression: pc.Expression) -> set[PartitionValues]:
         return select_partitions(expression, keys, among)
 
-    name, symbol, text = _split(condition, keys)
-    compare, column = _OPERATORS[symbol], pc.field(name)
+    name, symbol, text = split_condition(condition, keys.names, "partition keys")
+    compare, column = OPERATORS[symbol], pc.field(name)
     type_ = arrow_types.plain(keys.field(name).type)
     if text == partitions.NULL:
         equal, selected = column.is_null(), column.is_valid() if symbol == "!=" else column.is_null()
     elif type_ in arrow_types.STRINGS and compare not in (operator.eq, operator.ne):
         texts = {dict(values).get(name) for values in among}
-        chosen = _compare_texts(condition, compare, [key for key in texts if key is not None], text)
+        chosen = compare_texts(condition, compare, [key for key in texts if key is not None], text)
         return {values for values in among if dict(values).get(name) in chosen}
     else:
-        try:
-            (value,) = partitions.cast_values([text], pa.string() if type_ == pa.string_view() else type_)
-        except pa.ArrowException:
-            raise UsageError(
-                f"in {condition!r}, {text!r} is not a value of type {arrow_types.format_type(type_)}"
-            ) from None
+        value = parse_value(condition, text, pa.string() if type_ == pa.string_view() else type_)
         equal, selected = column == value, compare(column, value)
     if symbol == "!=" and among and not matching(equal):
         raise UsageError(f"{condition!r} would hold for every partition, because none has the {name} {text!r}")
     return matching(selected)
 
 
-def _split(condition: str, keys: pa.Schema) -> tuple[str, str, str]:
-    """Returns the key, the operator and the value. A key and a value may contain any character."""
-    names = "|".join(map(re.escape, sorted(keys.names, key=len, reverse=True)))
-    match = re.fullmatch(f"({names})({'|'.join(_OPERATORS)})(.*)", condition, re.S)
+def parse_value(condition: str, text: str, type_: pa.DataType) -> pa.Scalar:
+    zone = getattr(type_, "tz", None)
+    # A time without an offset is clear only if the column is in UTC.
+    for candidate in (type_, pa.timestamp(type_.unit)) if zone in ("UTC", "Etc/UTC", "+00:00") else (type_,):
+        with suppress(pa.ArrowException):
+            return partitions.cast_values([text], candidate)[0].cast(arrow_types.plain(type_))
+    advice = "; give a time with its offset, as in 2025-01-01T00:00+01:00" if zone else ""
+    raise UsageError(f"in {condition!r}, {text!r} is not a value of type {arrow_types.format_type(type_)}{advice}")
+
+
+def split_condition(condition: str, keys: Sequence[str], kind: str) -> tuple[str, str, str]:
+    """Returns the key, the operator and the value. A key and a value may contain any character.
+
+    `kind` is what an error calls the keys.
+    """
+    names = "|".join(map(re.escape, sorted(keys, key=len, reverse=True)))
+    match = re.fullmatch(f"({names})({'|'.join(OPERATORS)})(.*)", condition, re.S)
     if not match:
         raise UsageError(
-            f"{condition!r} is not a condition such as {keys.names[0]}=VALUE, without spaces around the operator. The"
-            f" partition keys are {', '.join(keys.names)}, and the operators are = != < <= > >="
+            f"{condition!r} is not a condition such as {keys[0]}=VALUE, without spaces around the operator. The"
+            f" {kind} are {', '.join(keys[:30])}, and the operators are = != < <= > >="
         )
     name, symbol, text = match.groups()
     if (text == partitions.NULL and symbol[0] in "<>") or _looks_like_a_mistake(symbol, text):
@@ -110,13 +118,13 @@ def _looks_like_a_mistake(symbol: str, text: str) -> bool:
     return symbol != "=" and (not text or text.endswith(" ") or any(character in text for character in "<>="))
 
 
-def _compare_texts(condition: str, compare: Callable[[Any, Any], bool], texts: Collection[str], value: str) -> set[str]:
+def compare_texts(condition: str, compare: Callable[[Any, Any], bool], texts: Collection[str], value: str) -> set[str]:
     """Returns the values of a string key for which `<` or its kin holds. Dates and numbers are compared as such."""
     by_kind = {_parse(text)[0]: text for text in sorted(texts, reverse=True)}
     kind, parsed = _parse(value)
     if len(by_kind) > 1 or any(_YEAR_LAST.match(text) for text in texts):
         examples = " and ".join(map(repr, by_kind.values()))
-        raise UsageError(f"{condition!r} cannot order keys such as {examples}; name each partition with =")
+        raise UsageError(f"{condition!r} cannot order keys such as {examples}; name each value with =")
     if by_kind and kind not in by_kind:
         ((other_kind, example),) = by_kind.items()
         raise UsageError(f"in {condition!r}, {value!r} is not {other_kind}, as {example!r} and the other keys are")
@@ -124,7 +132,7 @@ def _compare_texts(condition: str, compare: Callable[[Any, Any], bool], texts: C
         if compare(text, value) != compare(_parse(text)[1], parsed):
             raise UsageError(
                 f"whether {condition!r} holds for {text!r} depends on the case of letters or on the length of numbers;"
-                " name each partition with ="
+                " name each value with ="
             )
     return {text for text in texts if compare(_parse(text)[1], parsed)}
 

@@ -1,1 +1,1 @@
-"""Changes a dataset without converting rows: drops its partitions, or joins its small shards."""
+"""Changes a dataset without converting rows: drops its partitions, deletes rows, or joins its small shards."""

@@ -1,40 +1,29 @@
 """Joins the small shards of each partition by copying their records."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from posixpath import basename, dirname, join
-from typing import TypeVar
-
-import numpy as np
+from posixpath import basename, dirname
 
 from readers.storage import layout
 from readers.storage.locations import Location, PathLike
 from readers.storage.snapshot import Snapshot, shards_by_path
-from readers.storage.stores.client import Stamp
-from readers.tfrecord.decompress import Chunk, Compression
-from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, find_index, read_shard
-from readers.threads import check_cancelled, cpu_count, parallel_map
-from seqcodecs import Error, Spec
+from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index
+from readers.threads import cpu_count, parallel_map
+from seqcodecs import Spec
 from seqcodecs.spec import Shard
-from seqcodecs.wire.encoder import Encoded
-from seqcodecs.wire.records import allocate, split_frames
 
 from ..commit import protocol
 from ..commit.changes import Change, combine_splits, with_shards
 from ..commit.protocol import Write
-from ..commit.state import read_snapshot
 from ..job.options import Options, make_options
 from ..reporting import pluralize
 from ..tasks.shard_set import DEFAULT_SHARD_BYTES
-from ..tasks.shard_writer import EXTENSIONS, ShardWriter
+from .copying import compression_of, copy_shards, unless_removed
 from .rewrite import open_write
 
-T = TypeVar("T")
-
-_READ_BYTES = (2 << 20) - 64  # With the padding of `allocate`, it is 2 MiB.
 _MAX_WORKERS = 8  # Each one has a whole shard in a temporary file.
 
 
@@ -79,7 +68,7 @@ def compact(path: PathLike, options: Options) -> Spec:
     if groups:
         with protocol.under_lease(write, resumable=False) as write:
             workers = min(cpu_count(), _MAX_WORKERS) if output.is_local else _MAX_WORKERS
-            shards = parallel_map(lambda group: _unless_removed(write, group, partial(_join, write)), groups, workers)
+            shards = parallel_map(partial(_join, write), groups, workers)
             joined = {group: shard for group, shard in zip(groups, shards, strict=True) if shard}
             written = {layout.path_in_split(group.split, shard.path): shard for group, shard in joined.items()}
             result = protocol.commit(write, partial(_plan, output, joined), written)
@@ -94,15 +83,9 @@ def compact(path: PathLike, options: Options) -> Spec:
     return combine_splits(result.specs)
 
 
-def _unless_removed(write: Write, group: _Group, read: Callable[[_Group], T]) -> T | None:
-    """Returns `read(group)`, or None if that fails because another write has removed a shard of the group."""
-    try:
-        return read(group)
-    except Error:
-        spec = read_snapshot(write.output).parse_specs(write.output).get(group.split)
-        if spec and set(group.shards) <= set(spec.shards):
-            raise
-        return None
+def _join(write: Write, group: _Group) -> Shard | None:
+    copy = partial(copy_shards, write.output / group.split, group.shards, write.work)
+    return unless_removed(write.output, group.split, group.shards, copy)
 
 
 def _group_shards(write: Write, split: str, spec: Spec, max_bytes: int) -> Iterator[tuple[Shard, ...]]:
@@ -111,16 +94,16 @@ def _group_shards(write: Write, split: str, spec: Spec, max_bytes: int) -> Itera
     A run that is cut because it is full has more than half of `max_bytes`, so a second compaction changes nothing.
     """
 
-    def raw_size(group: _Group) -> int:
-        _, raw_bytes, _ = find_index(ShardFile.in_dataset(folder, group.shards[0]), DamagePolicy()).blocks.T
+    def raw_size(shard: Shard) -> int:
+        _, raw_bytes, _ = find_index(ShardFile.in_dataset(folder, shard), DamagePolicy()).blocks.T
         return int(raw_bytes.sum())
 
     def size_if_small(shard: Shard) -> int | None:
         size = shard.bytes
         if not layout.SHARD.fullmatch(basename(shard.path)):  # Someone else listed this file, so it is not removed.
             return None
-        if _compression_of(shard) and 2 * size < max_bytes:
-            size = _unless_removed(write, _Group(split, (shard,)), raw_size) or max_bytes
+        if compression_of(shard) and 2 * size < max_bytes:
+            size = unless_removed(write.output, split, [shard], partial(raw_size, shard)) or max_bytes
         return size if 2 * size < max_bytes else None
 
     folder = write.output / split
@@ -133,7 +116,7 @@ def _group_shards(write: Write, split: str, spec: Spec, max_bytes: int) -> Itera
         run_bytes = 0
         for shard, size in shards_and_sizes:
             if run and (
-                size is None or run_bytes + size > max_bytes or _compression_of(shard) != _compression_of(run[0])
+                size is None or run_bytes + size > max_bytes or compression_of(shard) != compression_of(run[0])
             ):
                 yield tuple(run)
                 run = []
@@ -142,11 +125,6 @@ def _group_shards(write: Write, split: str, spec: Spec, max_bytes: int) -> Itera
                 run.append(shard)
                 run_bytes += size
         yield tuple(run)
-
-
-def _compression_of(shard: Shard) -> Compression:
-    _, _, extension = shard.path.rpartition(".tfrecord")
-    return next(compression for compression, text in EXTENSIONS.items() if text == extension)
 
 
 def _plan(output: Location, joined: Mapping[_Group, Shard], snapshot: Snapshot) -> Change:
@@ -163,45 +141,3 @@ def _plan(output: Location, joined: Mapping[_Group, Shard], snapshot: Snapshot) 
         for split, spec in old.items()
     }
     return Change(old, new) if replacements else Change()
-
-
-def _join(write: Write, group: _Group) -> Shard:
-    folder = write.output / group.split
-    first = group.shards[0]
-    number, _, _ = basename(first.path).rpartition("-")
-    # Two groups may have equal records and equal numbers, so the names of their shards go into the digest.
-    salt = " ".join(shard.path for shard in group.shards).encode()
-    prefix = join(dirname(first.path), f"{number}-0000")
-    writer = ShardWriter(folder, prefix, _compression_of(first), write.work, salt, write.lease.id)
-    try:
-        for shard in group.shards:
-            rows = 0
-            for chunk in _read_chunks(ShardFile.in_dataset(folder, shard), _compression_of(shard)):
-                check_cancelled()
-                offsets = np.append(chunk.frames.offsets, chunk.frames.consumed_bytes)
-                writer.add(Encoded(chunk.data, offsets, chunk.checksums()))
-                rows += len(chunk.frames.offsets)
-            if rows != shard.rows:
-                raise Error(f"{folder / shard.path} holds {rows} records, and the spec says {shard.rows}")
-        return writer.close()
-    finally:
-        writer.discard()
-
-
-def _read_chunks(shard: ShardFile, compression: Compression) -> Iterator[Chunk]:
-    """Yields the checked frames of a shard. A plain local shard is read directly, which saves a copy of its bytes."""
-    damage = DamagePolicy()
-    if compression or not shard.location.is_local:
-        yield from (shard_records.chunk for shard_records in read_shard(shard, damage))
-        return
-    position = 0
-    next_frame_bytes = 0
-    while position < shard.size:
-        memory = allocate(min(max(_READ_BYTES, next_frame_bytes), shard.size - position))
-        _, stamp = shard.location.read_into(memory, position, Stamp(shard.size))
-        check_size(shard, damage, stamp)
-        chunk = Chunk(memory, split_frames(memory, last=position + len(memory) == shard.size), 0)
-        damage.check_chunk(shard, compression, position, chunk)
-        yield chunk
-        position += chunk.frames.consumed_bytes
-        next_frame_bytes = chunk.frames.next_frame_bytes

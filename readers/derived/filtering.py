@@ -28,7 +28,7 @@ def filter_rows(chain: Chain, expression: pc.Expression) -> Chain:
     if not isinstance(expression, pc.Expression):
         raise UsageError('filter takes a pyarrow expression, such as pyarrow.compute.field("label") == 1')
     require_fixed_rows(chain, "filter")
-    columns = _find_columns(expression, chain.decoder.schema)
+    columns = find_columns(expression, chain.decoder.schema, "filter")
     for operation in chain.maps:
         if random := operation.random_columns.intersection(columns):
             raise UsageError(
@@ -37,16 +37,13 @@ def filter_rows(chain: Chain, expression: pc.Expression) -> Chain:
             )
     is_first = not chain.operations
     if is_first:
-        choose_files = partial(_possible_files, expression, chain.source.decoder.schema)
+        choose_files = partial(possible_files, expression, chain.source.decoder.schema)
         chain = replace(chain, source=pushdown.select_files(chain.source, choose_files))
     chain = without_shuffles(chain)
 
     def choose(decoder: RowDecoder, rows: Rows) -> Array:
         table = decoder.table(rows)
-        try:
-            return rows.numbers[_evaluate(expression, table).fill_null(False).to_numpy(zero_copy_only=False)]
-        except _EXPRESSION_ERRORS as error:
-            raise _expression_error(expression, error) from None
+        return rows.numbers[row_mask(expression, table, "filter")]
 
     numbers = np.concatenate([np.zeros(0, np.int64), *scan_columns(chain, columns, "filter", choose)])
     numbers.sort(kind="stable")  # It takes one pass if they are already sorted.
@@ -74,7 +71,7 @@ def _without_unused_files(source: Source, numbers: Array) -> tuple[Source, Array
     return pushdown.select_files(source, choose), numbers
 
 
-def _evaluate(expression: pc.Expression, table: pa.Table) -> pa.ChunkedArray:
+def evaluate(expression: pc.Expression, table: pa.Table) -> pa.ChunkedArray:
     from pyarrow import acero  # Importing it takes time.
 
     steps = [
@@ -84,15 +81,24 @@ def _evaluate(expression: pc.Expression, table: pa.Table) -> pa.ChunkedArray:
     return acero.Declaration.from_sequence(steps).to_table(use_threads=False)[0]  # One thread keeps the order.
 
 
-def _expression_error(expression: pc.Expression, error: Exception) -> Error:
-    return Error(f"filter cannot use {expression}: {str(error).splitlines()[0]}")
+def row_mask(expression: pc.Expression, table: pa.Table, user: str) -> Array:
+    """Returns True where the expression is true. `user` is the operation that an error names."""
+    try:
+        mask: Array = evaluate(expression, table).fill_null(False).to_numpy(zero_copy_only=False)
+    except _EXPRESSION_ERRORS as error:
+        raise _expression_error(expression, error, user) from None
+    return mask
 
 
-def _find_columns(expression: pc.Expression, schema: pa.Schema) -> list[str]:
+def _expression_error(expression: pc.Expression, error: Exception, user: str) -> Error:
+    return Error(f"{user} cannot use {expression}: {str(error).splitlines()[0]}")
+
+
+def find_columns(expression: pc.Expression, schema: pa.Schema, user: str) -> list[str]:
     """Checks the expression, and returns the columns that it uses. pyarrow can only tell whether some are enough."""
 
     def evaluate_with(fields: list[pa.Field]) -> pa.ChunkedArray:
-        return _evaluate(expression, pa.Table.from_batches([], pa.schema(fields)))
+        return evaluate(expression, pa.Table.from_batches([], pa.schema(fields)))
 
     def needed(candidates: list[pa.Field], others: list[pa.Field]) -> list[str]:
         try:
@@ -109,16 +115,16 @@ def _find_columns(expression: pc.Expression, schema: pa.Schema) -> list[str]:
     except _EXPRESSION_ERRORS as error:
         if "No match for" in str(error):
             columns = ", ".join(schema.names[:30])
-            raise Error(f"filter cannot use {expression}: it names a missing column; there are {columns}") from None
-        raise _expression_error(expression, error) from None
+            raise Error(f"{user} cannot use {expression}: it names a missing column; there are {columns}") from None
+        raise _expression_error(expression, error, user) from None
     if result_type != pa.bool_():
-        raise UsageError(f"filter needs a condition, and {expression} gives {result_type}")
+        raise UsageError(f"{user} needs a condition, and {expression} gives {result_type}")
     if "FieldPath(" in str(expression):  # It refers to a column by its position.
         return schema.names
     return needed(list(schema), [])
 
 
-def _possible_files(
+def possible_files(
     expression: pc.Expression,
     schema: pa.Schema,
     values: Sequence[partitions.PartitionValues],

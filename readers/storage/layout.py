@@ -36,6 +36,12 @@ def path_in_split(split: str, path: str) -> str:
     return f"{split}/{path}" if split else path
 
 
+def split_of(shard_path: str) -> str:
+    """Returns the split of a shard, given its path in the output folder."""
+    top_folder, slash, _ = shard_path.partition("/")
+    return top_folder if slash and "=" not in top_folder else ""
+
+
 def parent_folders(paths: Iterable[str]) -> set[str]:
     """Returns every folder above the paths: "a" and "a/b" for "a/b/c"."""
     parents = {path.rpartition("/")[0] + "/" for path in paths}

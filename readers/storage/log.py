@@ -66,7 +66,17 @@ def create(output: Location, snapshot: Snapshot, work: Location) -> bool:
 def expire(output: Location, number: int, work: Location) -> None:
     """Cuts a file down to its part of the history. It is never deleted, so that its number stays taken."""
     if snapshot := _read(output, number, _parse_snapshot):
-        publish_bytes(_encode(snapshot), _file(output, number), work)
+        cut_down(output, snapshot, work)
+
+
+def cut_down(output: Location, snapshot: Snapshot, work: Location) -> None:
+    """Replaces a file that is not the newest with one that has only the version and the entries of `snapshot`."""
+    publish_bytes(_encode(snapshot), _file(output, snapshot.number), work)
+
+
+def read_file(output: Location, number: int) -> tuple[Snapshot, Snapshot | None]:
+    """Returns what remains of a file when it expires, and the whole snapshot if it has not."""
+    return _read(output, number, lambda *parsed: (_parse_head(*parsed), _parse_snapshot(*parsed)))
 
 
 def describe_removal(output: Location) -> str:
@@ -112,10 +122,14 @@ def _parse_entries(document: dict[str, Any], number: int) -> tuple[Entry, ...]:
     return tuple(Entry(**entry) for entry in document["entries"])
 
 
+def _parse_head(document: dict[str, Any], number: int) -> Snapshot:
+    return Snapshot(number, _parse_version(document, number), _parse_entries(document, number))
+
+
 def _parse_snapshot(document: dict[str, Any], number: int) -> Snapshot | None:
     if "state" not in document:
         return None
-    start = Snapshot(number, _parse_version(document, number), _parse_entries(document, number))
+    start = _parse_head(document, number)
     ledger = document["state"]["ledger"]
     groups = [FileGroup(**group | {"files": list(map(FileId._make, group["files"]))}) for group in ledger["groups"]]
     state = document["state"] | {"ledger": Ledger(**ledger | {"groups": groups})}

@@ -23,6 +23,7 @@ from pipelines import conversion
 from pipelines.clean import clean
 from pipelines.job.options import make_options
 from pipelines.maintenance.compaction import compact
+from pipelines.maintenance.deletion import delete
 from pipelines.maintenance.partitions import drop
 from pipelines.tasks import run
 from readers.storage import upload
@@ -91,12 +92,12 @@ def _convert(request):
 
 
 def run_command(source, output, options):
-    """Converts `source`. If that is "drop", "compact" or "clean", runs this command instead."""
-    if not isinstance(source, str) or source not in ("drop", "compact", "clean"):
+    """Converts `source`. If that is "drop", "delete", "compact" or "clean", runs this command instead."""
+    if not isinstance(source, str) or source not in ("drop", "delete", "compact", "clean"):
         return convert(source, output, workers=1, **options)
     options = options | {"quiet": True}
-    if source == "drop":
-        return drop(output, options.pop("where"), make_options(options))
+    if source in ("drop", "delete"):
+        return (drop if source == "drop" else delete)(output, options.pop("where"), make_options(options))
     return (compact if source == "compact" else clean)(output, make_options(options))
 
 

@@ -32,6 +32,7 @@ CASES = {
     "overwrite-partitions": (DAYS, NEW_ROWS, {"mode": "overwrite-partitions", "keep": "1d"}),
     "splits": (SPLIT, NEW_ROWS, SPLIT | {"mode": "overwrite"}),
     "adding splits": ({}, NEW_ROWS, SPLIT | {"mode": "overwrite", "keep": "1d"}),
+    "delete": (DAYS, "delete", {"where": "id=1"}),
     "drop": (DAYS, "drop", {"where": "day=a", "keep": "1d"}),
     "compact": ({"shards": 2}, "compact", {"keep": "1d"}),
 }

@@ -46,8 +46,10 @@ class Command:
     options: dict
     removes: str = ""  # The days whose rows it removes.
     adds: list = field(default_factory=list)
+    deletes: int | None = None  # The id of the row that it deletes.
 
     def after(self, old):
+        old = [row for row in old if row[1] != self.deletes]
         return [row for row in old if row[0] not in self.removes and row not in self.adds] + self.adds
 
 
@@ -67,12 +69,13 @@ def make_commands(folder, layout, output, start):
         write("overwrite", "ab", "abcd", mode="overwrite"),
         Command("in place", str(output), layout | {"mode": "overwrite"}),
         Command("drop", "drop", {"where": "day=a"}, removes="a"),
+        Command("delete", "delete", {"where": f"id={start // 100}"}, deletes=start // 100),
         Command("compact", "compact", {}),
         Command("clean", "clean", {}),
     ]
 
 
-NAMES = ["append", "append from memory", "replace", "overwrite", "in place", "drop", "compact", "clean"]
+NAMES = ["append", "append from memory", "replace", "overwrite", "in place", "drop", "delete", "compact", "clean"]
 
 
 def may_fail(command, other, message):

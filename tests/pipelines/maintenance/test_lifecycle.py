@@ -6,6 +6,7 @@ For a longer run, set SEQRECORDS_LIFECYCLES to the number of random sequences.
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -39,7 +40,7 @@ kill_steps = st.none() | st.integers(0, 40)
 
 @dataclass(frozen=True)
 class Command:
-    name: str  # A mode of convert, "drop", "compact" or "clean".
+    name: str  # A mode of convert, "drop", "delete", "compact" or "clean".
     source: str  # What `run_command` takes.
     options: dict
     rows: tuple = ()  # The (day, id) of each input row.
@@ -52,7 +53,8 @@ class Model:
     rows: tuple = ()  # The (day, id) of each row, in the order in which they were written.
     read: frozenset = frozenset()  # The files that were read since the last overwrite.
 
-    def refuses(self, command):
+    def may_refuse(self, command):
+        """A file whose rows are all gone is refused, unless a delete left other rows in one of its partitions."""
         return command.name == "append" and command.source in self.read and not set(command.rows) & set(self.rows)
 
     def after(self, command):
@@ -61,6 +63,8 @@ class Model:
             return self, 0
         if command.name == "drop":
             return replace(self, rows=tuple(row for row in self.rows if f"day={row[0]}" != command.options["where"])), 0
+        if command.name == "delete":
+            return replace(self, rows=tuple(row for row in self.rows if f"id={row[1]}" != command.options["where"])), 0
         if command.name == "append":
             return Model(self.rows + command.rows, self.read | {command.source}), len(command.rows)
         if command.name == "overwrite":
@@ -115,6 +119,12 @@ class Lifecycle(RuleBasedStateMachine):
     def drop(self, day, keep, step):
         self.run(Command("drop", "drop", {"where": f"day={day}", "keep": keep}), step)
 
+    @precondition(lambda self: self.model.rows)
+    @rule(position=st.integers(0, 100), step=kill_steps)
+    def delete(self, position, step):
+        _, id_ = self.model.rows[position % len(self.model.rows)]
+        self.run(Command("delete", "delete", {"where": f"id={id_}"}), step)
+
     @rule(keep=keeps, step=kill_steps)
     def compact(self, keep, step):
         self.run(Command("compact", "compact", {"keep": keep}), step)
@@ -141,9 +151,10 @@ class Lifecycle(RuleBasedStateMachine):
 
     def run(self, command, step):
         """Runs a command, and kills it if it reaches `step`. Then the model follows if the specs have changed."""
-        if self.model.refuses(command):
-            with pytest.raises(Error, match="dropped or replaced since"):
-                run_command(command.source, self.output, command.options)
+        if self.model.may_refuse(command):
+            has_deleted = any(earlier.name == "delete" for earlier in self.commands)
+            with suppress(Error) if has_deleted else pytest.raises(Error, match="dropped or replaced since"):
+                run_command(command.source, self.output, command.options | {"keep": None})
             return
         self.commands.append(command)
         specs_before, shards_before = self.committed_specs(), readers.load(self.output).spec.shards
@@ -160,13 +171,16 @@ class Lifecycle(RuleBasedStateMachine):
             if command.name.startswith("overwrite"):  # What already has the new shards keeps them.
                 added = sum(shard.rows for shard in shards if shard not in shards_before)
             total = len(self.model.rows)
-            name = command.name if command.name in ("drop", "compact") else "convert"
+            name = command.name if command.name in ("drop", "delete", "compact") else "convert"
             self.entries.append((name, added, len(old.rows) + added - total, total))
         self.may_have_leases = not finished or (self.may_have_leases and command.name != "clean")
         if not self.may_have_leases:
             assert (self.output / "_SUCCESS").exists()
             assert not (self.output / "_work").exists()
 
+        if command.name == "delete":  # Only the trainings that lack the row go on.
+            where = command.options["where"]
+            self.trainings = [each for each in self.trainings if all(f"id={id_}" != where for _, id_ in each[2])]
         keep = command.options.get("keep")
         if keep == 0:  # Even a killed run may have stored this.
             self.keeps_shards = False

@@ -1,0 +1,108 @@
+"""Copies records from stored shards to a new one. It checks every checksum, and decodes nothing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from posixpath import basename, dirname, join
+from typing import TypeVar
+
+import numpy as np
+
+from readers.storage.locations import Location
+from readers.storage.stores.client import Stamp
+from readers.tfrecord.decompress import Chunk, Compression
+from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, read_shard
+from readers.threads import check_cancelled
+from seqcodecs import Error
+from seqcodecs.columns import Array, offsets_of
+from seqcodecs.spec import Shard
+from seqcodecs.wire.encoder import Encoded
+from seqcodecs.wire.records import allocate, split_frames
+
+from ..commit.state import read_snapshot
+from ..tasks.shard_writer import EXTENSIONS, ShardWriter
+
+T = TypeVar("T")
+
+_READ_BYTES = (2 << 20) - 64  # With the padding of `allocate`, it is 2 MiB.
+
+
+def copy_shards(folder: Location, shards: Sequence[Shard], work: Location, wanted: Array | None = None) -> Shard:
+    """Returns a shard for the place of the first of `shards`. It has their records, or those that are `wanted`.
+
+    `folder` is that of their dataset, and `work` that of the write.
+    """
+    first = shards[0]
+    number, _, _ = basename(first.path).rpartition("-")
+    # Two groups may have equal records and equal numbers, so the names of their shards go into the digest.
+    salt = " ".join(shard.path for shard in shards).encode()
+    writer = ShardWriter(
+        folder, join(dirname(first.path), f"{number}-0000"), compression_of(first), work, salt, work.name
+    )
+    try:
+        row = 0
+        for shard in shards:
+            for chunk in read_chunks(folder, shard):
+                count = len(chunk.frames.offsets)
+                records = Encoded(
+                    chunk.data, np.append(chunk.frames.offsets, chunk.frames.consumed_bytes), chunk.checksums()
+                )
+                writer.add(records if wanted is None else _select(records, wanted[row : row + count]))
+                row += count
+        return writer.close()
+    finally:
+        writer.discard()
+
+
+def read_chunks(folder: Location, shard: Shard) -> Iterator[Chunk]:
+    """Yields the checked frames of a shard. A plain local shard is read directly, which saves a copy of its bytes."""
+    file = ShardFile.in_dataset(folder, shard)
+    if compression_of(shard) or not folder.is_local:
+        chunks: Iterator[Chunk] = (shard_records.chunk for shard_records in read_shard(file, DamagePolicy()))
+    else:
+        chunks = _read_directly(file)
+    rows = 0
+    for chunk in chunks:
+        check_cancelled()
+        rows += len(chunk.frames.offsets)
+        yield chunk
+    if rows != shard.rows:
+        raise Error(file.describe_wrong_count(rows))
+
+
+def compression_of(shard: Shard) -> Compression:
+    _, _, extension = shard.path.rpartition(".tfrecord")
+    return next(compression for compression, text in EXTENSIONS.items() if text == extension)
+
+
+def unless_removed(output: Location, split: str, shards: Sequence[Shard], read: Callable[[], T]) -> T | None:
+    """Returns `read()`, or None if that fails because another write has removed one of the shards."""
+    try:
+        return read()
+    except Error:
+        spec = read_snapshot(output).parse_specs(output).get(split)
+        if spec and set(shards) <= set(spec.shards):
+            raise
+        return None
+
+
+def _select(records: Encoded, wanted: Array) -> Encoded:
+    if wanted.all():
+        return records
+    sizes = np.diff(records.offsets)
+    data = records.data[records.offsets[0] : records.offsets[-1]][np.repeat(wanted, sizes)]
+    return Encoded(data, offsets_of(sizes[wanted]), records.checksums[wanted])
+
+
+def _read_directly(shard: ShardFile) -> Iterator[Chunk]:
+    damage = DamagePolicy()
+    position = 0
+    next_frame_bytes = 0
+    while position < shard.size:
+        memory = allocate(min(max(_READ_BYTES, next_frame_bytes), shard.size - position))
+        _, stamp = shard.read(partial(Location.read_into, memory=memory, start=position, expected=Stamp(shard.size)))
+        check_size(shard, damage, stamp)
+        chunk = Chunk(memory, split_frames(memory, last=position + len(memory) == shard.size), 0)
+        damage.check_chunk(shard, Compression.NONE, position, chunk)
+        yield chunk
+        position += chunk.frames.consumed_bytes
+        next_frame_bytes = chunk.frames.next_frame_bytes

@@ -1,0 +1,258 @@
+"""Deletes rows, so that no file in the dataset's folder has them any more."""
+
+import pickle
+import shlex
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from posixpath import basename
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from readers.storage import layout, log, partitions
+from readers.storage.locations import Location, MissingFileError, PathLike
+from readers.storage.snapshot import Snapshot, shards_by_path, short_digest
+from readers.threads import cpu_count, parallel_map
+from seqcodecs import Error, Spec
+from seqcodecs.columns import Array
+from seqcodecs.errors import RowError, TransientError, UsageError, needs_extra
+from seqcodecs.spec import Shard
+from seqcodecs.wire.decoder import Decoder
+
+from ..commit import protocol
+from ..commit.changes import Change, OutdatedError, combine_splits, with_shards
+from ..commit.protocol import Committed, Write
+from ..commit.state import read_snapshot
+from ..job.conditions import Conditions, parse_conditions
+from ..job.options import Options, make_options
+from ..modes import repeats
+from ..remote.map_reduce import MapReduce
+from ..reporting import pluralize
+from .copying import copy_shards, read_chunks, unless_removed
+from .redaction import redact_log
+from .rewrite import open_write
+from .row_filters import RowFilter, make_filter
+
+_MAX_ROUNDS = 50  # Each one searches the shards that other writes have committed meanwhile.
+
+Replacements = dict[str, Shard | None]
+"""For each shard that was searched, by its path in the output: itself, its copy without the rows, or None."""
+
+
+def delete_rows(
+    path: PathLike,
+    *,
+    where: Any,
+    note: str | None = None,
+    engine: str = "local",
+    workers: int | None = None,
+    beam_options: Sequence[str] = (),
+) -> Spec:
+    """Erases rows from a dataset, or from all splits in a folder, in one commit. Returns the new spec.
+
+    Args:
+        path: The dataset's folder or URL.
+        where: A pyarrow expression, or conditions such as "user=17" that must all hold.
+        note: A text for the dataset's history, which gets no value of the condition.
+        engine: "local", "spark" or "beam".
+        workers: How many shards are searched at once. The default is all cores.
+        beam_options: Beam's own flags.
+    """
+    return delete(
+        path, where, make_options({"note": note, "engine": engine, "workers": workers, "quiet": True}), beam_options
+    )
+
+
+def delete(path: PathLike, where: Any, options: Options, beam_options: Sequence[str] = ()) -> Spec:
+    if beam_options and options.engine != "beam":
+        raise UsageError(f"unrecognized arguments: {' '.join(beam_options)}")
+    try:
+        conditions = parse_conditions(where)
+    except ValueError as error:
+        raise UsageError(f"where: {error}") from None
+    write, specs = open_write(path, "delete", options)
+    output = write.output
+    row_filter = make_filter(conditions, combine_splits(specs))
+    # Only the lease has this digest. The log must not, because a short value could be guessed from it.
+    fingerprint = short_digest(pickle.dumps(conditions))
+    lease = replace(write.lease, command=f"delete by {shlex.join(row_filter.columns)}", fingerprint=fingerprint)
+    with protocol.under_lease(replace(write, lease=lease), resumable=False) as write:
+        result = _search_and_commit(write, conditions, options, beam_options)
+
+    after, removed = combine_splits(result.specs), result.change.rows_removed
+    if not removed and not result.change.erased:
+        description = shlex.join(conditions) if isinstance(conditions, tuple) else "the condition"
+        warnings.warn(f"no row of {output} matches {description}; nothing was deleted", stacklevel=3)
+    elif not options.quiet:
+        shards = pluralize(len(result.change.erased or ()), "shard")
+        print(
+            f"Deleted {pluralize(removed, 'row')} from {output}; {after.rows:,} remain.\nThis ends the pins to"
+            f" {shards}. Readers' caches and the input files are not reached."
+        )
+    return after
+
+
+def _search_and_commit(
+    write: Write, conditions: Conditions, options: Options, beam_options: Sequence[str]
+) -> Committed:
+    output, snapshot = write.output, write.state.snapshot
+    replacements: Replacements = {}
+    for _ in range(_MAX_ROUNDS):
+        whole = combine_splits(snapshot.parse_specs(output))
+        row_filter = make_filter(conditions, whole)
+        for spec, shards, are_kept in _unsearched(output, snapshot, replacements, row_filter):
+            search = _Search(output, write.work, spec, row_filter, are_kept)
+            replacements |= search.run(shards, options, beam_options)
+        written = {new.path: new for path, new in replacements.items() if new and new.path != path}
+        plan = partial(_plan, output, replacements, row_filter)
+        redact = partial(redact_log, output, write.work, where=row_filter)
+        try:
+            return protocol.commit(write, plan, written, has_strays=True, before_clean_up=redact)
+        except OutdatedError:
+            snapshot = read_snapshot(output)
+    raise TransientError(f"other writes changed {output} each time that it had been searched")
+
+
+class _Shards(NamedTuple):
+    spec: Spec | None  # It is None if they cannot be searched.
+    shards: list[Shard]  # Their paths are relative to the output.
+    are_kept: bool
+
+
+def _unsearched(output: Location, snapshot: Snapshot, done: Replacements, where: RowFilter) -> Iterable[_Shards]:
+    """Yields the current shards, and the kept ones with the specs that they were written for."""
+    current = combine_splits(snapshot.parse_specs(output))
+    yield _Shards(current, [shard for shard in current.shards if shard.path not in done], False)
+    kept = snapshot.kept.keys() - done.keys()
+    number = snapshot.number
+    while kept and (number := number - 1) > snapshot.expired_files:
+        _, earlier = log.read_file(output, number)
+        if earlier and earlier.specs:
+            spec = combine_splits(earlier.parse_specs(output))
+            shards = [shard for shard in spec.shards if shard.path in kept]
+            kept -= {shard.path for shard in shards}
+            yield _Shards(spec if _has_columns(spec, current, where) else None, shards, True)
+    yield _Shards(None, [Shard(path, 0, 0) for path in kept], True)
+
+
+def _has_columns(spec: Spec, current: Spec, where: RowFilter) -> bool:
+    try:
+        return bool(spec.view(where.columns).schema == current.view(where.columns).schema)
+    except Error:
+        return False
+
+
+@dataclass(frozen=True)
+class _Search:
+    """Searches shards, and copies those that have rows to delete. A kept shard is not copied, but given up."""
+
+    output: Location
+    work: Location
+    spec: Spec | None
+    where: RowFilter
+    are_kept: bool
+
+    def run(self, shards: list[Shard], options: Options, beam_options: Sequence[str]) -> Replacements:
+        if self.spec is None or not shards:  # What cannot be searched may have the rows.
+            return dict.fromkeys(shard.path for shard in shards)
+        keys = pa.schema([self.spec.schema.field(name) for name in self.spec.partition_by])
+        possible = {partitions.parse(shard.path) for shard in self.spec.shards}
+        # A condition such as day!=3 needs a partition with that value, which an earlier spec may lack.
+        with suppress(UsageError) if self.are_kept else nullcontext():
+            possible = self.where.possible_partitions(keys, possible)
+        suspects = [shard for shard in shards if partitions.parse(shard.path) in possible]
+        found: Replacements = {shard.path: shard for shard in shards if partitions.parse(shard.path) not in possible}
+        if not suspects or set(self.where.columns) <= set(keys.names):
+            return found | dict.fromkeys(shard.path for shard in suspects)
+        run = partial(replace(self, spec=replace(self.spec, shards=(), appends=()))._run_task, suspects)
+        return found | _run_on_engine(MapReduce(run, _merge, len(suspects)), self.output, options, beam_options)
+
+    def _run_task(self, shards: list[Shard], task: int, tasks: int) -> Replacements:
+        assert self.spec
+        decoder = Decoder(self.spec, self.spec.view(self.where.columns))
+        found: Replacements = {}
+        for shard in shards[task::tasks]:
+            split = layout.split_of(shard.path)
+            own = replace(shard, path=shard.path.removeprefix(f"{split}/"))
+            search = partial(self._search, decoder, split, own)
+            if self.are_kept:
+                found[shard.path] = shard if self._is_clean(decoder, split, own) else None
+            elif result := unless_removed(self.output, split, [own], search):
+                found |= result
+        return found
+
+    def _search(self, decoder: Decoder, split: str, shard: Shard) -> Replacements:
+        path = layout.path_in_split(split, shard.path)
+        mask = self._find_rows(decoder, split, shard)
+        if mask.any() and not layout.SHARD.fullmatch(basename(path)):
+            raise Error(
+                f"{self.output / path} has such rows, but seqrecords did not write it; convert the dataset again"
+            )
+        if mask.all():
+            return {path: None}
+        new = copy_shards(self.output / split, [shard], self.work, ~mask) if mask.any() else shard
+        return {path: replace(new, path=layout.path_in_split(split, new.path))}
+
+    def _is_clean(self, decoder: Decoder, split: str, shard: Shard) -> bool:
+        try:
+            return not self._find_rows(decoder, split, shard).any()
+        except Error as error:
+            if isinstance(error, TransientError) and not isinstance(error, MissingFileError):
+                raise
+            return False
+
+    def _find_rows(self, decoder: Decoder, split: str, shard: Shard) -> Array:
+        tables: list[pa.Table] = []
+        try:
+            for chunk in read_chunks(self.output / split, shard):
+                tables.append(decoder.table(chunk.records()))
+        except RowError as error:
+            row = sum(map(len, tables)) + error.row
+            raise error.with_location(f"{self.output / split / shard.path}, record {row}") from None
+        return self.where.mask(pa.concat_tables(tables)) if tables else np.zeros(0, np.bool_)
+
+
+def _merge(results: Iterable[Replacements]) -> Replacements:
+    return {path: shard for result in results for path, shard in result.items()}
+
+
+def _run_on_engine(
+    job: MapReduce[Replacements], output: Location, options: Options, beam_options: Sequence[str]
+) -> Replacements:
+    if options.engine == "spark":
+        with needs_extra("spark"):
+            from ..spark.map_reduce import run_on_spark
+        return run_on_spark(job, [], options.workers)
+    if options.engine == "beam":
+        with needs_extra("beam"):
+            from ..beam.map_reduce import run_on_beam
+        return run_on_beam(job, [], options.workers, [output], beam_options)
+    tasks = min(job.max_tasks, options.workers or (cpu_count() if output.is_local else 8))
+    return job.merge(parallel_map(lambda task: job.run(task, tasks), range(tasks), tasks))
+
+
+def _plan(output: Location, replacements: Mapping[str, Shard | None], where: RowFilter, snapshot: Snapshot) -> Change:
+    old = snapshot.parse_specs(output)
+    current = shards_by_path(old)
+    if any(path not in replacements for path in (*current, *snapshot.kept)):
+        raise OutdatedError(f"{output} has shards that were not searched")
+    erased = frozenset(
+        path for path in (*current, *snapshot.kept) if not (new := replacements[path]) or new.path != path
+    )
+    if erased.isdisjoint(current):
+        return Change(erased=erased)
+
+    def remaining(split: str, spec: Spec) -> list[Shard]:
+        copies = (replacements[layout.path_in_split(split, shard.path)] for shard in spec.shards)
+        return [replace(shard, path=shard.path.removeprefix(f"{split}/")) for shard in copies if shard]
+
+    specs = {split: with_shards(spec, remaining(split, spec)) for split, spec in old.items()}
+    left = {partitions.parse(path) for path in shards_by_path(specs)}
+    if not left and where.has_not_equal:
+        raise UsageError(f"the conditions hold for every row of {output}, so the value after != is probably wrong")
+    emptied = {partitions.parse(path) for path in current} - left
+    return Change(old, specs, ledger=repeats.without_partitions(snapshot.ledger, emptied), erased=erased)
