@@ -19,9 +19,9 @@ from readers.storage.upload import make_folder, publish_bytes, require_bucket
 from seqcodecs import Preprocessor
 from seqcodecs.errors import UsageError
 
-from . import commands
 from .analysis.fitting import engine_options, fit, read_preprocessor
 from .analysis.request import make_request
+from .job import commands
 from .job.options import add_flags
 
 _OPTIONS = ("shape", "engine", "workers", "quiet")

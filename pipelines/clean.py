@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Sequence
 
-from . import commands
 from .commit import protocol
 from .commit.changes import End
 from .inspection.text import printable
+from .job import commands
 from .job.options import Options, add_flags, make_options
 from .maintenance.rewrite import open_write
 from .reporting import pluralize

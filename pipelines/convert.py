@@ -9,8 +9,8 @@ if __name__ == "__main__" and not __package__:  # spark-submit runs this file as
 
     sys.exit(installed_main())
 
-from . import commands
 from .conversion import to_records
+from .job import commands
 from .job.options import add_flags
 
 

@@ -8,7 +8,7 @@ if __name__ == "__main__" and not __package__:  # spark-submit runs this file as
 
     sys.exit(installed_main())
 
-from . import commands
+from .job import commands
 from .job.options import add_flags, make_options
 from .maintenance.deletion import delete
 

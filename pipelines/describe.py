@@ -8,13 +8,13 @@ from readers.discovery.discover import as_locations
 from readers.sources.factory import LoadOptions, open_source
 from seqcodecs.errors import UsageError
 
-from . import commands
 from .commit.parser import parser_source
 from .inspection.export import tfmd_schema
 from .inspection.history import print_history
 from .inspection.stats import collect_stats, first_rows
 from .inspection.summary import summarize
 from .inspection.text import format_row
+from .job import commands
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from . import commands
+from .job import commands
 from .job.options import add_flags, make_options
 from .maintenance.partitions import drop
 

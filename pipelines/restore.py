@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from readers.storage.locations import locate
 
-from . import commands
 from .inspection.to_parquet import to_parquet
+from .job import commands
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -14,9 +14,9 @@ from readers.storage.layout import ALL_SPLITS
 from readers.threads import ThreadGroup, cpu_count
 from seqcodecs import Error
 
-from . import commands
 from .inspection.check import Findings, check_folder, check_shard, shards_to_check
 from .inspection.compare import compare_with_source
+from .job import commands
 from .reporting import format_bytes, pluralize
 
 
