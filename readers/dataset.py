@@ -281,7 +281,7 @@ class Dataset:
                 for each padded value. A `Pad` can also set fixed sizes. With False, such lists are `Ragged`.
             bucket_by: The name of a list or string column. The rows of 32 batches at a time are grouped by their
                 length in this column, which reduces padding.
-            floats: "float32" gives doubles and decimals as float32. With None, they are float64.
+            floats: "float32" gives doubles, and decimals that have a fraction, as float32 instead of float64.
             preprocess: Gives int64 ids for the columns that have a vocabulary in this preprocessor, and float32 for
                 those that it standardizes. It is applied after any `map`, and before padding.
         """

@@ -146,9 +146,18 @@ class Node:
         """Whether the node is an integer or a float. Arrow stores such values in the same way as NumPy."""
         return pa.types.is_integer(self.arrow) or pa.types.is_floating(self.arrow)
 
+    @property
+    def is_whole_decimal(self) -> bool:
+        return self.type is Type.DECIMAL and self.arrow.scale <= 0
+
+    @property
+    def batch_dtype(self) -> np.dtype[Any]:
+        """The NumPy type of a leaf's values in a batch."""
+        return np.dtype("int64") if self.is_whole_decimal else self.dtype
+
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """The NumPy type of a leaf's values."""
+        """The NumPy type of a leaf's values in a Column."""
         if pa.types.is_integer(self.arrow):
             return np.dtype(str(self.arrow))
         if pa.types.is_floating(self.arrow):

@@ -48,6 +48,7 @@ class BatchSpec:
     """The keys, types and shapes that every batch has."""
 
     spec: Spec
+    exact_spec: Spec  # The same columns, before `floats` narrowed any.
     fields: tuple[BatchField, ...]
     pad: Pad | None
     rows: int | None  # If this is set, a short batch is padded to this number of rows.
@@ -127,7 +128,10 @@ def make_batch_spec(
     if not isinstance(pad, bool | Pad):
         raise UsageError(f"pad is True, False or a readers.Pad, not {pad!r}")
     transforms = transforms or {}
-    spec = spec.view(narrow=floats is not None, keep=transforms)  # Standardizing starts from the exact values.
+    exact_spec = spec
+    if floats is not None:  # Standardizing starts from the exact values, and whole decimals are integers.
+        keep = {*transforms, *(leaf.name for leaf in spec.plan.leaves if leaf.is_whole_decimal)}
+        spec = spec.view(narrow=True, keep=keep)
     if pad is True:
         pad = Pad()
     padding = pad or None
@@ -153,11 +157,11 @@ def make_batch_spec(
             key = f"{node.name}.null{node.depth}"
             fields.append(BatchField(key, node, True, np.dtype(np.bool_), shape, ragged_rank, False, None, multiples))
     _check_unique_keys(fields, has_row_mask=bool(rows))
-    return BatchSpec(spec, tuple(fields), padding, rows, transforms)
+    return BatchSpec(spec, exact_spec, tuple(fields), padding, rows, transforms)
 
 
 def _result_dtype(leaf: Node, transforms: Mapping[str, Transform]) -> np.dtype[Any]:
-    return RESULT_DTYPES[type(transforms[leaf.name])] if leaf.name in transforms else leaf.dtype
+    return RESULT_DTYPES[type(transforms[leaf.name])] if leaf.name in transforms else leaf.batch_dtype
 
 
 def _check_unique_keys(fields: list[BatchField], *, has_row_mask: bool) -> None:

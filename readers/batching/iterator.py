@@ -249,7 +249,7 @@ def _make_batches(
         if bucket is None:
             rows = chain.apply_maps(rows, epoch)
         columns = chain.decoder.columns(rows, config.batch_spec.spec)
-        config.loss_checker.check(rows, columns)
+        columns = config.loss_checker.check(rows, columns)
         if config.applier:
             columns = config.applier.apply(columns)
         columns = fill_null_labels(columns, config.batch_spec)

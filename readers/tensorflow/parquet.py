@@ -151,12 +151,12 @@ def _resolve_field(field: Field, files: Any, plan: Plan, origin: str) -> Field:
             # Every level down to the innermost one of varying length is ragged.
             rank = max((level + 1 for level, length in enumerate(shape) if length is None), default=0)
             field = replace(field, ragged_rank=rank, shape=[length for length in shape[rank:] if length])
-        field = replace(field, dtype=dtype_of(leaf.dtype))
-    same_type = leaf.is_leaf and (field.dtype == dtype_of(leaf.dtype) or leaf.arrow == pa.null())
+        field = replace(field, dtype=dtype_of(leaf.batch_dtype))
+    same_type = leaf.is_leaf and (field.dtype == dtype_of(leaf.batch_dtype) or leaf.arrow == pa.null())
     if not _is_untyped(leaf) and (not same_type or field.ragged_rank + len(field.shape or ()) != leaf.depth):
         file_type = "list<" * leaf.depth + arrow_types.format_type(leaf.arrow) + ">" * leaf.depth
         suggestion = (
-            f"{dtype_of(leaf.dtype).name} with ragged_rank={leaf.depth}" if leaf.is_leaf else "each of its fields"
+            f"{dtype_of(leaf.batch_dtype).name} with ragged_rank={leaf.depth}" if leaf.is_leaf else "each of its fields"
         )
         raise Error(
             f"{origin}, column {field.name}: its Field is {describe_field(field)}, and the file has {file_type};"

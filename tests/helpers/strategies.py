@@ -84,19 +84,22 @@ def schemas(leaves=None, levels=4, columns=4):
 
 
 @st.composite
-def tables(draw, leaves=None, *, levels=4, columns=4, min_rows=0, max_rows=9):
+def tables(draw, leaves=None, *, levels=4, columns=4, min_rows=0, max_rows=9, trainable=False):
     """Draws a sliced and chunked table with garbage under its nulls. `leaves` lists the allowed leaf types."""
     schema = draw(schemas(leaves, levels, columns))
     rows = draw(st.sampled_from(range(max_rows, min_rows - 1, -1)))
-    return make_table(schema, rows, draw(st.integers(0, 2**32)))
+    return make_table(schema, rows, draw(st.integers(0, 2**32)), trainable)
 
 
-def make_table(schema, rows, seed=0):
-    """Returns random rows of any schema. Only some nodes have nulls or vary in length, so strict specs occur too."""
+def make_table(schema, rows, seed=0, trainable=False):
+    """Returns random rows of any schema. Only some nodes have nulls or vary in length, so strict specs occur too.
+
+    With `trainable`, all values fit their types in batches, also with floats="float32".
+    """
     rng = random.Random(seed)
     columns = []
     for field in schema:
-        maker = _Maker(rng, rng.random(), rng.choice([0, 0.3, 1]))
+        maker = _Maker(rng, rng.random(), rng.choice([0, 0.3, 1]), trainable)
         edges = [0, *sorted(rng.randint(0, rows) for _ in range(rng.choice([0, 0, 1, 2]))), rows]
         columns.append(pa.chunked_array([maker.array(field, stop - start) for start, stop in pairwise(edges)]))
     return pa.Table.from_arrays(columns, schema=schema)
@@ -107,6 +110,7 @@ class _Maker:
     rng: random.Random
     seed: float
     null_node_share: float  # The share of nodes that hold nulls.
+    trainable: bool
 
     def array(self, field, count):
         """Returns a random array of `count` values, which may be a slice of a longer array."""
@@ -123,7 +127,7 @@ class _Maker:
         valid = [self.rng.random() >= share for _ in range(count)]
         validity = _pack(valid) if share else None
         if pa.types.is_dictionary(type_):
-            values = _categories(type_.value_type, column_rng if type_.ordered else self.rng)
+            values = _categories(type_.value_type, column_rng if type_.ordered else self.rng, self.trainable)
             indices = [self.rng.randrange(len(values)) if real else None for real in valid]
             return pa.DictionaryArray.from_arrays(pa.array(indices, type_.index_type), values, ordered=type_.ordered)
         if pa.types.is_struct(type_):
@@ -135,7 +139,7 @@ class _Maker:
             return self._lists(
                 type_, count, validity, column_rng.choice([[0, 0, 1, 2, 3], [0, 1, 4], [1, 2], [2], [0]])
             )
-        return _leaves(type_, [_value(type_, self.rng) for _ in range(count)], validity)
+        return _leaves(type_, [_value(type_, self.rng, self.trainable) for _ in range(count)], validity)
 
     def _lists(self, type_, count, validity, lengths):
         sizes = [self.rng.choice(lengths) for _ in range(count)]
@@ -157,8 +161,8 @@ def _pack(bits):
     return pa.py_buffer(np.packbits(np.array(bits, bool), bitorder="little"))
 
 
-def _categories(type_, rng):
-    return _leaves(type_, list(dict.fromkeys(_value(type_, rng) for _ in range(rng.randint(1, 6)))), None)
+def _categories(type_, rng, trainable):
+    return _leaves(type_, list(dict.fromkeys(_value(type_, rng, trainable) for _ in range(rng.randint(1, 6)))), None)
 
 
 def _leaves(type_, values, validity):
@@ -171,7 +175,7 @@ def _leaves(type_, values, validity):
     return pa.Array.from_buffers(type_, len(values), [validity, *buffers])
 
 
-def _value(type_, rng):
+def _value(type_, rng, trainable):
     """Returns one random value. A value of a fixed-width type, except bool, is returned as its bytes."""
     if type_ == pa.bool_():
         return rng.random() < 0.5
@@ -182,8 +186,13 @@ def _value(type_, rng):
     if pa.types.is_fixed_size_binary(type_):
         return rng.randbytes(type_.byte_width)
     if pa.types.is_floating(type_):
-        return _float(type_.byte_width, rng)
+        value = _float(type_.byte_width, rng)
+        overflows = type_ == pa.float64() and 3.4028235677973366e38 <= abs(struct.unpack("<d", value)[0]) < math.inf
+        return bytes(8) if trainable and overflows else value
     minimum, maximum, step = _range(type_)
+    if trainable and pa.types.is_decimal(type_):
+        maximum = min(maximum, (2**53 - 1) * 10**type_.scale if type_.scale > 0 else (2**63 - 1) // 10**-type_.scale)
+        minimum = -maximum
     power = 2 ** rng.randint(0, maximum.bit_length())
     number = rng.choice([minimum, maximum, 0, -1, power, power - 1, *(rng.randint(-power, power) for _ in range(3))])
     return (min(max(number, minimum), maximum) * step).to_bytes(type_.byte_width, "little", signed=minimum < 0)

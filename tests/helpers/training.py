@@ -12,6 +12,7 @@ from pyarrow import fs
 
 import pipelines
 import readers
+from readers.batching.batch_spec import make_batch_spec
 from seqcodecs.plan import Type
 
 FILE_KINDS = ("records", "gzip", "parquet")
@@ -57,11 +58,11 @@ def heavy(rows):
 def random_pad_options(data, rng):
     """Returns a batch size and options for `data.batches`. With them, no list is too long."""
     floats = rng.choice([None, "float32"])
-    plan = data.spec.view(narrow=floats is not None).plan
+    plan = make_batch_spec(data.spec, False, floats).spec.plan
     list_sizes = {node.index: rng.choice([None, None, 1, 2, 3, 6]) for node in plan.nodes if node.type is Type.LIST}
     sizes = {leaf.name: [list_sizes[index] for index in leaf.lists] for leaf in plan.leaves}
     fills = {"O": [b"", b"<pad>"], "b": [True], "u": [1, 200], "i": [-1, 7], "f": [-0.0, 0.5, -np.inf, np.nan]}
-    fill = {leaf.name: rng.choice(fills[leaf.dtype.kind]) for leaf in plan.leaves if rng.random() < 0.5}
+    fill = {leaf.name: rng.choice(fills[leaf.batch_dtype.kind]) for leaf in plan.leaves if rng.random() < 0.5}
     side = rng.choice(["right", "left"])
     shared = {"fill": fill, "side": side, "multiple_of": rng.choice([None, None, 2, 3])}
     pad = readers.Pad(sizes=sizes, truncate=rng.choice(["keep_first", "keep_last", "random"]), **shared)

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow as pa
 from seqcodecs import _native
 from seqcodecs.arrow.flatten import cast_leaf, flatten, flatten_leaf
 from seqcodecs.categories import dictionary_encode, positions
-from seqcodecs.columns import Array, Columns
+from seqcodecs.columns import Array, Column, Columns
 from seqcodecs.errors import Error, MismatchError, NullError, RowError, rows_start_at
 from seqcodecs.plan import Node, NodeId, Plan, Type, make_plan
 from seqcodecs.schema import arrow_types, schemas
@@ -197,26 +198,23 @@ def _build_leaf(columns: Columns, node: Node, validity: pa.Buffer | None) -> pa.
     return pa.Array.from_buffers(type_, count, [validity, data])
 
 
+def unscaled_decimals(column: Column, type_: pa.DataType, count: int | None = None) -> Any:
+    """Returns the buffer in which Arrow stores the first `count` decimals, or None if one does not fit the type."""
+    values = column.values[:count]
+    offsets = np.zeros(len(values) + 1, np.int64) if column.offsets is None else column.offsets[: len(values) + 1]
+    with suppress(_native.Fault):
+        return _native.parse_decimals(values, offsets, column.text, type_.byte_width, type_.precision, type_.scale)
+    return None
+
+
 def _parse_decimals(columns: Columns, node: Node) -> object:
-    """Returns the buffer of unscaled integers in which Arrow stores the decimals."""
-    type_ = node.arrow
-    values, offsets, text, _ = columns.nodes[node.index]
-    if offsets is None:
-        offsets = np.zeros(len(values) + 1, np.int64)
-
-    def parse_first(count: int) -> object | None:
-        """Parses the first `count` entries. Returns None if one of them does not fit the type."""
-        with suppress(_native.Fault):
-            return _native.parse_decimals(
-                values[:count], offsets[: count + 1], text, type_.byte_width, type_.precision, type_.scale
-            )
-        return None
-
-    unscaled = parse_first(len(values))
+    column = columns.nodes[node.index]
+    unscaled = unscaled_decimals(column, node.arrow)
     if unscaled is None:
         # A binary search finds the first entry that does not fit.
-        entry = bisect_left(range(len(values)), True, key=lambda last: parse_first(last + 1) is None)
-        raise RowError(columns.row_of(node, entry), node.name, f"a value does not fit {type_}")
+        entries = range(len(column.values))
+        entry = bisect_left(entries, True, key=lambda last: unscaled_decimals(column, node.arrow, last + 1) is None)
+        raise RowError(columns.row_of(node, entry), node.name, f"a value does not fit {node.arrow}")
     return unscaled
 
 

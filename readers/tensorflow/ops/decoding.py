@@ -1,17 +1,20 @@
 """Decodes records into flat columns with stock ops, following the same rules as the native decoder."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
+from readers.batching.batch_spec import BatchSpec
+from readers.sources.losses import FLOAT32_REMEDY, MAX_WHOLE_DOUBLE, decimal_loss
 from readers.tensorflow.ops.checks import Checks
 from readers.tensorflow.ops.nesting import fold_splits, group_splits
 from readers.tensorflow.ops.presence import find_absent, find_absent_time_steps
-from readers.tensorflow.ops.values import restore_exact_values, restore_type
+from readers.tensorflow.ops.values import restore_exact_values, restore_integers, restore_type
 from seqcodecs import Error, Spec
 from seqcodecs.features import DTYPES
-from seqcodecs.plan import Key, Node, Plan, Role, Type
+from seqcodecs.plan import Key, Kind, Layout, Node, Plan, Role, Type
 
 _UNEXPECTED_NULL = "it is null or missing, and the spec has no nulls there"
 
@@ -25,12 +28,13 @@ class Decoded:
     nulls: dict[int, tf.Tensor]  # The null mask of each node where the spec allows nulls.
 
 
-def decode(serialized: tf.Tensor, spec: Spec, checks: Checks) -> Decoded:
+def decode(serialized: tf.Tensor, batch_spec: BatchSpec, checks: Checks) -> Decoded:
+    spec = batch_spec.spec
     for name, placement in spec.plan.placements.items():
         if placement.tensor:
             raise Error(f"stock ops do not decode the encoded tensors of {name}; leave it out, or convert the data")
     stored_spec = spec.without_placements()
-    stored = _Decoder(serialized, stored_spec, checks).run()
+    stored = _Decoder(serialized, stored_spec, batch_spec, checks).run()
     return (
         _nest(stored, stored_spec.plan, spec, tf.size(serialized, tf.int64), checks) if spec.plan.placements else stored
     )
@@ -74,14 +78,14 @@ def lengths_of(splits: tf.Tensor) -> tf.Tensor:
     return splits[1:] - splits[:-1]
 
 
-def _parse_keys(serialized: tf.Tensor, spec: Spec) -> dict[str, tf.RaggedTensor]:
+def _parse_keys(serialized: tf.Tensor, keys: Iterable[Key], layout: Layout) -> dict[str, tf.RaggedTensor]:
     """Parses every key as ragged, whatever its shape, so that a mismatch is reported by this module's own checks."""
     context: dict[str, Any] = {}
     sequence: dict[str, Any] = {}
-    for key in spec.plan.keys:
+    for key in keys:
         feature = tf.io.RaggedFeature(tf.as_dtype(DTYPES[key.kind]), row_splits_dtype=tf.int64)
         (sequence if key.in_feature_lists else context)[key.name] = feature
-    if spec.layout.example:
+    if layout.example:
         return tf.io.parse_example(serialized, context)
     parsed_context, parsed_sequence, _ = tf.io.parse_sequence_example(serialized, context, sequence)
     return parsed_context | parsed_sequence
@@ -90,9 +94,11 @@ def _parse_keys(serialized: tf.Tensor, spec: Spec) -> dict[str, tf.RaggedTensor]
 class _Decoder:
     """Builds the ops that check the parsed keys of a vector of records, and combine them into a `Decoded`."""
 
-    def __init__(self, serialized: tf.Tensor, spec: Spec, checks: Checks) -> None:
+    def __init__(self, serialized: tf.Tensor, spec: Spec, batch_spec: BatchSpec, checks: Checks) -> None:
         self.serialized, self.spec, self.plan, self.fail_if = serialized, spec, spec.plan, checks.fail_if
-        self.parsed = _parse_keys(serialized, spec)
+        self.exact_types = {leaf.name: leaf.type for leaf in batch_spec.exact_spec.plan.leaves}
+        self.transforms = batch_spec.transforms
+        self.parsed = _parse_keys(serialized, spec.plan.keys, spec.layout)
         self.row_edges = tf.range(tf.size(serialized, tf.int64) + 1)
         self.decoded = Decoded({}, {}, {})
 
@@ -233,5 +239,37 @@ class _Decoder:
             exact_counts, entry_counts = exact.row_lengths(), lengths_of(self._row_splits(node))
             invalid = (exact_counts > 0) & tf.not_equal(exact_counts, entry_counts)
             self.fail_if(invalid, [], f"{node.name}#exact", "it does not have one value for each entry")
-            values = restore_exact_values(values, exact.values, exact_counts > 0, entry_counts)
+        if node.type is Type.DECIMAL and node.name not in self.transforms:
+            values = self._finish_decimals(node, values, exact)
+        elif self.exact_types.get(node.name, node.type) is not node.type and not self.spec.layout.foreign:
+            self._refuse_overflows(node, values)
+        else:
+            values = self._restore(node, values, exact)
         self.decoded.values[node.index] = values
+
+    def _restore(self, node: Node, values: tf.Tensor, exact: tf.RaggedTensor | None) -> tf.Tensor:
+        if exact is None:
+            return values
+        return restore_exact_values(values, exact.values, exact.row_lengths() > 0, lengths_of(self._row_splits(node)))
+
+    def _finish_decimals(self, node: Node, widened: tf.Tensor, exact: tf.RaggedTensor | None) -> tf.Tensor:
+        if node.is_whole_decimal:
+            values, too_large = restore_integers(widened, self._restore(node, tf.fill(tf.shape(widened), b""), exact))
+        else:
+            values = self._restore(node, widened, exact)
+            too_large = ~(tf.abs(values) < MAX_WHOLE_DOUBLE)
+        self.fail_if(too_large, self._outer_splits(node), node.name, f"a value {decimal_loss(node)}")
+        return values
+
+    def _refuse_overflows(self, node: Node, floats: tf.Tensor) -> None:
+        """Checks a leaf that is narrowed to float32. Its #exact key is parsed only if some value is infinite."""
+        overflows = is_infinite = tf.math.is_inf(floats)
+
+        def find_finite_doubles() -> tf.Tensor:
+            key = Key(f"{node.name}#exact", False, Kind.INT, Role.EXACT, node.index)
+            exact = _parse_keys(self.serialized, [key], self.spec.layout)[key.name]
+            return is_infinite & tf.math.is_finite(self._restore(node, tf.cast(floats, tf.float64), exact))
+
+        if self.exact_types[node.name] is Type.DOUBLE:  # No decimal is infinite.
+            overflows = tf.cond(tf.reduce_any(is_infinite), find_finite_doubles, lambda: is_infinite)
+        self.fail_if(overflows, self._outer_splits(node), node.name, f"a value does not fit float32; {FLOAT32_REMEDY}")

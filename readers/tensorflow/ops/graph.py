@@ -15,7 +15,6 @@ from readers.batching.schedule import Schedule
 from readers.derived.mixing import Mix
 from readers.derived.selection import Selection
 from readers.derived.windows import Windows
-from readers.sources.losses import warn_of_long_integers
 from readers.sources.records import RecordSource
 from readers.storage.locations import Location
 from readers.storage.stores.client import Stamp
@@ -41,7 +40,6 @@ def read_in_graph(config: BatchConfig, supervised_keys: SupervisedKeys, rows: in
     """Returns the batches as a dataset of stock ops. `rows` is the static size of a batch, or None if it varies."""
     refuse_random_crops(config.batch_spec, 'decoder="graph"')
     shards, schedule = _inspect_shards(_require_plain_records(config).shards), config.schedule
-    warn_of_long_integers(config.chain.source.decoder.spec)
     selected = order.contiguous_range(config.chain.source.rows, config.chain.ordering)
     assert selected
     read_epoch = partial(_read_epoch, shards, selected.start, schedule)

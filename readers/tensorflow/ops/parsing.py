@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from readers.batching.batch_spec import BatchSpec, make_batch_spec
 from readers.padding import Pad
-from readers.sources.losses import warn_of_long_integers
 from readers.tensorflow.ops.checks import Checks
 from readers.tensorflow.ops.decoding import decode
 from readers.tensorflow.ops.preprocessing import preprocess_entries
@@ -64,7 +63,6 @@ def parse(
     columns = None if columns is None else as_names(columns)
     spec = spec.without_folder_columns().view(columns)
     batch_spec = make_batch_spec(spec, pad, floats, transforms=match(preprocess, spec, columns))
-    warn_of_long_integers(spec)
     refuse_random_crops(batch_spec, "parse")
     _refuse_casts(batch_spec.spec)
     serialized = tf.convert_to_tensor(serialized, tf.string)
@@ -83,7 +81,7 @@ def parse_batch(
     a row came from.
     """
     with Checks(locate_row) as checks:
-        decoded = preprocess_entries(decode(serialized, batch_spec.spec, checks), batch_spec, checks)
+        decoded = preprocess_entries(decode(serialized, batch_spec, checks), batch_spec, checks)
         return shape_batch(decoded, tf.size(serialized, tf.int64), batch_spec, specs_of(batch_spec, rows), checks)
 
 

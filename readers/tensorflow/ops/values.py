@@ -30,9 +30,14 @@ def restore_type(node: Node, stored: tf.Tensor, nulls: tf.Tensor | None) -> tupl
 def restore_exact_values(
     widened: tf.Tensor, exact: tf.Tensor, has_exact: tf.Tensor, entries_per_row: tf.Tensor
 ) -> tf.Tensor:
-    """Corrects the doubles in the rows that have an #exact key, which holds residual bits or a decimal's digits."""
+    """Corrects the doubles in the rows that have an #exact key, which holds residual bits or a decimal's digits.
+
+    If `widened` has strings, these are replaced with the digits.
+    """
 
     def correct(values: tf.Tensor) -> tf.Tensor:
+        if values.dtype == tf.string:
+            return exact
         if exact.dtype == tf.string:
             return tf.strings.to_number(exact, tf.float64)
         return tf.bitcast(tf.bitwise.bitwise_xor(tf.bitcast(values, tf.int64), exact), tf.float64)
@@ -42,3 +47,22 @@ def restore_exact_values(
         return tf.tensor_scatter_nd_update(widened, entries, correct(tf.gather_nd(widened, entries)))
 
     return tf.cond(tf.equal(tf.size(exact), tf.size(widened)), lambda: correct(widened), correct_some_rows)
+
+
+def restore_integers(widened: tf.Tensor, digits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns whole decimals as int64, and a mask of those that do not fit. Without digits, the double counts."""
+    has_digits = tf.strings.length(digits) > 0
+    # Parsing a number that does not fit would fail without naming its row. Its first digits tell whether it fits.
+    is_large = ~(tf.abs(widened) < 2.0**63)
+    is_at_limit = has_digits & tf.equal(tf.abs(widened), 2.0**63)
+    limit_digits = tf.where(is_at_limit, digits, b"00")
+    all_but_last = tf.strings.length(limit_digits) - 1
+    tens = tf.strings.to_number(tf.strings.substr(limit_digits, tf.zeros_like(all_but_last), all_but_last), tf.int64)
+    last = tf.strings.to_number(tf.strings.substr(limit_digits, -1, 1), tf.int64)
+    max_tens, max_last = divmod(2**63 - 1, 10)
+    fits = (tf.abs(tens) < max_tens) | (
+        tf.equal(tf.abs(tens), max_tens) & (last <= max_last + tf.cast(tens < 0, tf.int64))
+    )
+    too_large = is_large & ~(is_at_limit & fits) & (has_digits | tf.not_equal(widened, -(2.0**63)))
+    parsed = tf.strings.to_number(tf.where(has_digits & ~too_large, digits, b"0"), tf.int64)
+    return tf.where(has_digits, parsed, tf.cast(tf.round(widened), tf.int64)), too_large

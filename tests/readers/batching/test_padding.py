@@ -98,7 +98,7 @@ def contents(array):
 
 
 @settings(derandomize=True, max_examples=120, deadline=None)
-@given(tables(min_rows=1, max_rows=12), st.integers(0, 2**32))
+@given(tables(min_rows=1, max_rows=12, trainable=True), st.integers(0, 2**32))
 def test_any_table_is_padded_as_the_reference_pads_it(table, seed):
     rng = random.Random(seed)
     data = readers.load(table)

@@ -31,7 +31,7 @@ ROWS = 300
 @pytest.fixture(scope="module")
 def table():
     """Returns a random table, rebuilt through the codec: older pyarrow cannot write lists with values under a null."""
-    made = make_table(SCHEMA, ROWS, seed=3)
+    made = make_table(SCHEMA, ROWS, seed=3, trainable=True)
     return decode(encode(made, spec_of(made)), spec_of(made)).append_column("id", pa.array(range(ROWS)))
 
 

@@ -15,7 +15,7 @@ from tests.helpers.training import random_pad_options
 
 
 @settings(derandomize=True, max_examples=20, deadline=None)
-@given(tables(min_rows=1, max_rows=12), st.integers(0, 2**32))
+@given(tables(min_rows=1, max_rows=12, trainable=True), st.integers(0, 2**32))
 def test_any_table_gives_numpys_padded_batches(table, seed):
     rng = random.Random(seed)
     data = readers.load(table)

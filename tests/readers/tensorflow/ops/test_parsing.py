@@ -66,7 +66,7 @@ def test_stock_tensorflow_reads_the_sources_values_with_the_features(layout, com
 
 
 @settings(max_examples=80)
-@given(table=tables(min_rows=1), choices=st.data())
+@given(table=tables(min_rows=1, trainable=True), choices=st.data())
 def test_graph_and_native_decoders_agree_on_any_table(table, choices, tmp_path_factory):
     listed = [name for name, nodes in spec_of(table).plan.by_name.items() if nodes[-1].depth and nodes[-1].is_leaf]
     columns = sorted({leaf.column for leaf in spec_of(table).plan.leaves if leaf.depth == 1})
@@ -78,7 +78,7 @@ def test_graph_and_native_decoders_agree_on_any_table(table, choices, tmp_path_f
 
 
 @settings(max_examples=25)
-@given(table=tables(min_rows=1), size=st.integers(1, 4))
+@given(table=tables(min_rows=1, trainable=True), size=st.integers(1, 4))
 def test_any_table_gives_the_same_batches_in_tf_data_and_numpy(table, size):
     batches = readers.load(table).batches(size)
     assert_same_batches(batches.to_tensorflow(), batches)
@@ -88,7 +88,9 @@ def test_every_leaf_type_comes_through_a_dataset_with_either_decoder(tmp_path):
     types = {
         str(type_).partition("(")[0].partition("[")[0]: type_ for type_ in LEAVES if "dictionary" not in str(type_)
     }
-    table = make_table(pa.schema([(name, pa.list_(type_)) for name, type_ in types.items()]), 40, seed=1)
+    table = make_table(
+        pa.schema([(name, pa.list_(type_)) for name, type_ in types.items()]), 40, trainable=True, seed=1
+    )
     pipelines.to_records(table, tmp_path / "r", quiet=True)
     batches = readers.load(tmp_path / "r").batches(40)
     for decoder in ("native", "graph"):

@@ -48,7 +48,7 @@ def random_transform(spec, leaf, values, rng):
 
 @settings(max_examples=30)
 @given(
-    table=tables(FLOATS * 3 + INTEGERS + STRINGS + BINARIES + DECIMALS + DICTIONARIES, min_rows=1),
+    table=tables(FLOATS * 3 + INTEGERS + STRINGS + BINARIES + DECIMALS + DICTIONARIES, min_rows=1, trainable=True),
     seed=st.integers(0, 999),
 )
 def test_stock_ops_the_native_core_and_plain_python_agree_on_any_table(table, seed):
