@@ -31,12 +31,23 @@ def positions(values: pa.Array, categories: pa.Array) -> pa.Array:
     return pc.index_in(_to_hashable(values), _to_hashable(categories))
 
 
+def is_same(first: pa.Array, second: pa.Array) -> bool:
+    return first.type == second.type and _to_hashable(first).equals(_to_hashable(second))
+
+
 def merge_categories(known: dict[NodeId, pa.Array], new: Mapping[NodeId, pa.Array]) -> None:
     """Adds the `new` categories to `known`, in an order that agrees with the orders of both.
 
-    This is needed because each file of a dataset may have only some of the categories.
+    This is needed because each file of a dataset may have only some of the categories. `new` may have repeats.
     """
-    for node_id, values in new.items():
+    for node_id, dictionary in new.items():
+        if node_id in known and is_same(known[node_id], dictionary):  # Each batch of a file has the same, large or not.
+            continue
+        values = distinct(dictionary)
+        try:
+            values.validate(full=True)
+        except pa.ArrowInvalid as error:
+            raise Error(f"column {node_id[0]} has a category that is not valid: {error}") from None
         type_ = known.setdefault(node_id, values).type
         first, second = _to_hashable(known[node_id]), _to_hashable(values.cast(type_))
         if first.equals(second):

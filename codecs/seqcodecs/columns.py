@@ -52,7 +52,7 @@ class Columns:
     plan: Plan
     rows: int
     nodes: list[Column]  # In the same order as `plan.nodes`.
-    categories: dict[NodeId, pa.Array] = field(default_factory=dict)  # The categories of ordered dictionaries.
+    categories: dict[NodeId, pa.Array] = field(default_factory=dict)  # The ordered dictionaries, with any repeats.
 
     def entries(self, node: Node) -> int:
         """Returns the number of entries that the node has in all rows together."""
@@ -91,6 +91,17 @@ def fold_lists(flat: Column, shape: Shape, error: Callable[[int, str], Exception
         return [flat]
     outermost = counts // product if shape[0] is None else np.full(len(counts), shape[0])
     return nested_offsets(flat.nulls, [outermost, *(length or counts // product for length in shape[1:])])
+
+
+def view_as_numbers(
+    strings: Column, dtype: np.dtype[Any], error: Callable[[int, str], Exception]
+) -> tuple[Column, Array]:
+    """Reads the bytes of each string as a flat list of little-endian numbers. Returns the lists and the numbers."""
+    counts, extra_bytes = np.divmod(strings.offsets, dtype.itemsize)
+    if extra_bytes.any():
+        raise error(np.flatnonzero(extra_bytes)[0] - 1, f"its bytes are not a whole number of {dtype} values")
+    data = strings.text[: strings.offsets[-1]]
+    return Column(offsets=counts, nulls=strings.nulls), data != 0 if dtype == np.bool_ else data.view(dtype)
 
 
 def nested_offsets(nulls: Array | None, lengths: Sequence[Any]) -> list[Column]:

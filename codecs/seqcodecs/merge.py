@@ -10,6 +10,7 @@ from seqcodecs.plan import Node, Plan, Type, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types, schemas
 from seqcodecs.schema.casts import cast_loss
+from seqcodecs.schema.conflicts import refuse_conflicts
 from seqcodecs.spec import Spec
 
 
@@ -18,6 +19,7 @@ def merge_specs(specs: Mapping[str, Spec], *, suggest_types: bool = False) -> Sp
     (first_name, first), *others = specs.items()
     if not others:
         return first
+    refuse_conflicts((name, spec.schema) for name, spec in specs.items())
     schema = first.schema
     for name, spec in others:
         if spec.layout != first.layout:
@@ -71,6 +73,30 @@ def _is_wire_compatible(old: Node, new: Node) -> bool:
     if pa.types.is_temporal(old.arrow):
         return old.arrow == new.arrow
     return old.type is new.type or (old.type, new.type) == (Type.FLOAT, Type.DOUBLE)
+
+
+def require_same_meaning(given: Spec, stored: Spec, name: str) -> None:
+    """Refuses a spec from the user whose types would give the stored values of the dataset `name` another meaning.
+
+    Its types may be narrower or wider than the stored ones, because decoding checks those values.
+    """
+    refuse_conflicts([("the given spec", given.schema), (name, stored.schema)])
+    stored_types = {leaf.name: leaf.arrow for leaf in stored.without_placements().plan.leaves}
+    for leaf in given.without_placements().plan.leaves:
+        if _reinterprets(stored_types.get(leaf.name, leaf.arrow), leaf.arrow):
+            raise Error(
+                f"the given spec has {leaf.name} as {leaf.arrow}, and {name} stores it as {stored_types[leaf.name]};"
+                " to read it in another type, leave the spec as it was saved, and use types"
+            )
+
+
+def _reinterprets(stored: pa.DataType, given: pa.DataType) -> bool:
+    if stored == given or pa.null() in (stored, given):
+        return False
+    if pa.types.is_temporal(stored) and pa.types.is_temporal(given):
+        return True
+    # A uint64 is stored as the int64 with the same bits.
+    return pa.uint64() in (stored, given) and not all(map(pa.types.is_unsigned_integer, (stored, given)))
 
 
 def first_loss(source: Plan, target: Plan) -> str | None:

@@ -77,13 +77,19 @@ class Placement:
     """How the records store a leaf, if that is not what docs/format.md says for its type.
 
     With a `key`, the leaf's lists are those of `lengths`, then those of `shape`, and then those of `tensor`.
+    Without one, those of `shape` and of `tensor` are its innermost lists.
     """
 
     leaf: str
     shape: Shape  # The lists that are stored as one flat list. At most one length is open.
     key: str | None = None  # The key that has the values of all lists. Without it, the flat list has the usual keys.
     lengths: tuple[str, ...] = ()  # The keys that have the lengths of the lists at depth 1, 2, ...
-    tensor: RawTensor | None = None  # Set if each value of `key` is a whole tensor.
+    tensor: RawTensor | None = None  # Set if each stored value is a whole tensor.
+
+    @property
+    def depth(self) -> int:
+        """The number of lists that this placement describes."""
+        return len(self.lengths) + len(self.shape) + len(self.tensor.shape if self.tensor else ())
 
     @property
     def keys(self) -> list[str]:
@@ -244,7 +250,7 @@ class Plan:
         """
         if self.placements:
             name = next(iter(self.placements))
-            raise Error(f"this spec is only for reading, because {name} is folded or comes from TFDS; convert the data")
+            raise Error(f"this spec is only for reading, because {name} is folded or stored raw; convert the data")
         nodes = [(int(node.type), node.lists[-1] if node.lists else -1) for node in self.nodes]
         keys = [
             (key.name, key.in_feature_lists, int(key.kind), int(key.role), key.node, key.level) for key in self.keys

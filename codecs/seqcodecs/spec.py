@@ -12,7 +12,7 @@ from seqcodecs import columns_json
 from seqcodecs.errors import Error
 from seqcodecs.features import parse_features
 from seqcodecs.placements import as_json
-from seqcodecs.placements.declaring import fold_plan
+from seqcodecs.placements.declaring import fold_plan, read_as_numbers
 from seqcodecs.placements.stored import stored_form
 from seqcodecs.plan import Layout, Node, Plan, make_plan
 from seqcodecs.profile import Profile
@@ -91,7 +91,11 @@ class Spec:
     def with_types(self, types: leaf_types.LeafTypes) -> "Spec":
         """Returns the spec that reads the same records, and casts the named leaves to `types`."""
         stored = self.without_casts()
+        if lists := {name: type_ for name, type_ in types.items() if type_.num_fields}:
+            plan, profile = read_as_numbers(stored.plan, stored.profile, lists)
+            stored = replace(stored, schema=plan.schema, layout=plan.layout, profile=profile)
         types = {cast.name: cast.chosen for cast in self.casts} | dict(types)
+        types = {name: type_ for name, type_ in types.items() if name not in lists}
         schema = leaf_types.with_types(stored.schema, types)
         if schema.equals(stored.schema):
             return stored

@@ -27,7 +27,7 @@ from seqcodecs.errors import RowError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import Node, Plan, Type, make_plan
 from seqcodecs.schema import schemas
-from seqcodecs.schema.leaf_types import LeafTypes, types_of
+from seqcodecs.schema.leaf_types import LeafTypes
 from seqcodecs.wire.encoder import Encoder
 
 from ..job.options import Options
@@ -59,7 +59,7 @@ class _LocatedRows:
 
 def compare_with_source(discovered: Discovered, against: list[str], options: LoadOptions) -> None:
     """Raises an Error if the records differ from the Parquet at the paths `against`. Otherwise prints a summary."""
-    records = _open_records(discovered, options)
+    records = open_records(discovered, replace(options, types={}))  # A cast could make unequal values equal.
     datasets = discovered.datasets
     # The records may be inside their source's folder, so `open_input` needs their location to skip them.
     output: Location = datasets[0].folder if datasets else discovered.files[0].location
@@ -101,18 +101,6 @@ def compare_with_source(discovered: Discovered, against: list[str], options: Loa
     print(f"Every value in {pluralize(len(records.decoder.schema), 'column')} equals the source's{caveats}.")
     if omitted := list(_omitted_names(schemas.without_index(parquet.full_schema), records.decoder.spec.plan)):
         print(f"Only the source has: {', '.join(map(printable, omitted))}.")
-
-
-def _open_records(discovered: Discovered, options: LoadOptions) -> RecordSource:
-    """Opens the records with those of the source's `types` that apply to them."""
-    specs = [dataset.spec for dataset in discovered.datasets]
-    if not specs:  # Only a scan can tell which keys another tool's records have.
-        return open_records(discovered, replace(options, types=types_of(schemas.narrow(pa.schema(options.types)))))
-    names = {name for spec in specs for name in spec.plan.by_name}
-    chosen = pa.schema({name: type_ for name, type_ in options.types.items() if name in names})
-    if any(spec.doubles == "float32" for spec in specs):
-        chosen = schemas.narrow(chosen)
-    return open_records(discovered, replace(options, types=types_of(chosen)))
 
 
 def _sparse_vector_fields(plan: Plan) -> Iterator[str]:

@@ -16,7 +16,7 @@ def ranges_of(group: pq.RowGroupMetaData, leaves: Sequence[int], file_size: int)
     The columns are decoded side by side, so the ranges with the start of each column come first.
     """
     ranges: list[tuple[float, ByteRange]] = []  # Each range, after the fraction of its column that comes before it.
-    for start, size in sorted(_extent(group.column(leaf)) for leaf in leaves):
+    for start, size in sorted(extent(group.column(leaf)) for leaf in leaves):
         if not 0 <= start <= start + size <= file_size:  # The footer is damaged, which the reader will report.
             return ()
         count = -(-size // _MAX_REQUEST_BYTES)  # Rounds up.
@@ -43,7 +43,7 @@ def join_small_groups(groups: Iterable[Sequence[ByteRange]]) -> list[ByteRange]:
     return ranges
 
 
-def _extent(column: pq.ColumnChunkMetaData) -> tuple[int, int]:
+def extent(column: pq.ColumnChunkMetaData) -> tuple[int, int]:
     """Returns the offset and the size of a column chunk, as pyarrow's reader computes them."""
     start = column.data_page_offset
     if column.has_dictionary_page and 0 < column.dictionary_page_offset < start:

@@ -16,7 +16,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from readers.parquet.byte_ranges import ranges_of
-from readers.parquet.stored_schema import TRAILER_BYTES, hide_schema, without_fixed_sizes
+from readers.parquet.large_rows import large_dictionary_bytes
+from readers.parquet.stored_schema import TRAILER_BYTES, hide_schema, with_simpler_types
 from readers.storage.files import ByteRange, open_file
 from readers.storage.listing import File
 from readers.storage.locations import Location
@@ -25,7 +26,10 @@ from readers.storage.stores.client import Stamp
 from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.arrow import vectors
+from seqcodecs.arrow.dictionaries import has_dictionary
 from seqcodecs.schema import leaf_types, schemas
+from seqcodecs.schema.arrow_types import children
+from seqcodecs.schema.conflicts import refuse_conflicts
 from seqcodecs.schema.leaf_types import LeafTypes
 
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
@@ -129,10 +133,18 @@ def parse_footer(footer: bytes, int96_unit: str = "ns") -> pq.ParquetFile:
         raise pa.ArrowNotImplementedError(cause) from None
 
 
-def parse_for_reading(footer: bytes) -> pq.FileMetaData:
-    """Returns the metadata with which pyarrow can read all rows. It has plain lists in place of fixed-size lists."""
-    metadata = parse_footer(footer).metadata
-    edited = without_fixed_sizes(footer, metadata)
+def parse_for_reading(footer: bytes, *, large_dictionaries: bool = True) -> pq.FileMetaData:
+    """Returns the metadata with which pyarrow can read all rows. It has plain lists in place of fixed-size lists.
+
+    Without `large_dictionaries`, such columns are read as plain strings, which is far faster for a few rows.
+    """
+    parquet = parse_footer(footer)
+    metadata = parquet.metadata
+    plain_leaves = set()
+    if not large_dictionaries and (leaves := dictionary_leaves(parquet.schema_arrow)):
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        plain_leaves = {leaf for group in groups for leaf in leaves if large_dictionary_bytes(group.column(leaf))}
+    edited = with_simpler_types(footer, metadata, plain_leaves)
     return metadata if edited is None else parse_footer(edited).metadata
 
 
@@ -160,6 +172,7 @@ def read_footers(
     read_footer = partial(_read_footer, normalize=normalize, schema_cache=schema_cache, first_file=files[0])
     threads = files[0].location.max_requests
     parsed_footers = parallel_map(partial(read_footer, int96_unit="ns"), files, threads)
+    refuse_conflicts(((str(each.footer.file.location), each.stored) for each in parsed_footers if each.stored), columns)
     int96_files = [
         (parsed.footer.file, parsed.int96_leaves) for parsed in parsed_footers if parsed.int96_leaves is not None
     ]
@@ -324,6 +337,18 @@ def leaf_indices(stored: pa.Schema, columns: Sequence[str]) -> list[int]:
     selected = set(columns)
     top_level_names = [field.name for field in stored for _ in leaf_names(field, field.name)]
     return [index for index, name in enumerate(top_level_names) if name in selected]
+
+
+def dictionary_leaves(stored: pa.Schema) -> list[int]:
+    """Returns the indices of the Parquet columns that pyarrow reads as dictionaries."""
+
+    def flags(type_: pa.DataType) -> list[bool]:
+        nested = [flag for child in children(type_) for flag in flags(child.type)]
+        return nested or [has_dictionary(type_)]
+
+    if "dictionary" not in str(stored.types):
+        return []
+    return [index for index, flag in enumerate(chain.from_iterable(map(flags, stored.types))) if flag]
 
 
 def _choose_int96_unit(files: list[tuple[ParquetFile, list[int]]]) -> str:

@@ -15,6 +15,7 @@ from readers.parquet.footers import ParquetFile, fetch_footer, leaf_names, parse
 from readers.parquet.row_groups import RowGroupReader, RowRange
 from readers.threads import parallel_map
 from seqcodecs.arrow.flatten import flatten
+from seqcodecs.errors import RowError
 from seqcodecs.plan import Node, NodeId, Plan, Type
 from seqcodecs.profile import Profile
 from seqcodecs.wire.encoder import estimate_record_bytes
@@ -35,7 +36,7 @@ class Sample:
     row_bytes: float = 0  # The mean size of a row in memory.
 
     def observe(self, batch: pa.RecordBatch, plan: Plan) -> None:
-        columns = flatten(batch, plan)
+        columns = flatten(batch, plan, for_profile=True)
         self.profile.observe(columns)
         for node, column in zip(plan.nodes, columns.nodes, strict=True):
             if node.type is Type.LIST and node.id not in self.empty_lists and not np.diff(column.offsets).all():
@@ -58,16 +59,20 @@ def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, exhaustive: bool)
     observed = Sample(complete=exhaustive or sum(size for _, size in groups) <= _FULL_SCAN_BYTES)
     group_indices: Sequence[int]
     if observed.complete:
-        reader = RowGroupReader(plan)
+        reader = RowGroupReader(plan, is_sample=True)
         group_indices = range(len(groups))
     else:
-        reader = RowGroupReader(plan, batch_bytes=_SAMPLE_BYTES)
+        reader = RowGroupReader(plan, batch_bytes=_SAMPLE_BYTES, is_sample=True)
         group_indices = sorted({0, len(groups) // 2, len(groups) - 1})
     total_rows = total_bytes = 0
-    for _, batches in reader.read_each((groups[index][0] for index in group_indices), _PREFETCH_BYTES):
-        bytes_before = total_bytes
+    for row_range, batches in reader.read_each((groups[index][0] for index in group_indices), _PREFETCH_BYTES):
+        bytes_before, first_row = total_bytes, row_range.first_row
         for batch in batches:
-            observed.observe(batch, plan)
+            try:
+                observed.observe(batch, plan)
+            except RowError as error:
+                raise error.with_location(f"{row_range.file.location}, row {first_row + error.row}") from None
+            first_row += len(batch)
             total_rows += len(batch)
             total_bytes += estimate_record_bytes(batch)
             if not observed.complete and total_bytes - bytes_before >= _SAMPLE_BYTES // 2:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import tee
 
 import numpy as np
@@ -15,18 +16,23 @@ from readers.parquet.byte_ranges import join_small_groups
 from readers.parquet.footers import (
     ParquetFile,
     ParquetFiles,
+    dictionary_leaves,
     leaf_indices,
     parse_for_reading,
     range_indexes,
     translate_parquet_errors,
 )
-from readers.parquet.large_rows import min_decoded_bytes, read_carefully
+from readers.parquet.large_rows import RowLimit, large_dictionary_bytes, min_decoded_bytes, read_carefully
+from readers.parquet.legacy_calendar import find_legacy_calendar
+from readers.parquet.repeats import repeated_bytes
 from readers.storage import partitions
 from readers.storage.files import ByteRange, Prefetcher, ReadPlan, check_local_file
 from readers.storage.stores.client import Stamp
 from seqcodecs import Error
+from seqcodecs.arrow.dictionaries import ROW_TOO_LARGE
 from seqcodecs.arrow.rebuild import cast_batch
-from seqcodecs.errors import RowError
+from seqcodecs.columns import Array
+from seqcodecs.errors import RowError, rows_start_at
 from seqcodecs.plan import Plan
 from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes, split_by_size
 
@@ -35,6 +41,7 @@ _MAX_BATCH_ROWS = 1 << 16
 _MAX_BATCH_ROWS_IN_NEW_FILE = 512  # The limit for the first batch of each later file, whose rows may be larger.
 _GROWTH_FACTOR = 128  # A batch has at most this many times the rows of the previous batch.
 _BUFFER_BYTES = 32 << 20  # The size of the read buffers of all columns together.
+_BYTES_PER_COPIED_BYTE = 4
 _MAX_CACHED_FOOTERS = 16
 _PREFETCH_BYTES = 64 << 20
 
@@ -126,9 +133,13 @@ class RowGroupReader:
     """Reads row ranges in batches of about `batch_bytes`.
 
     Footers do not predict decoded sizes, so the reader starts with small batches and learns how many rows fit.
+    With `is_sample`, a batch need not have all the categories of a large, unordered dictionary.
     """
 
-    def __init__(self, plan: Plan, *, threads: bool = False, batch_bytes: int = BATCH_BYTES) -> None:
+    def __init__(
+        self, plan: Plan, *, threads: bool = False, batch_bytes: int = BATCH_BYTES, is_sample: bool = False
+    ) -> None:
+        self._is_sample = is_sample
         self._plan = plan
         self._use_threads = threads
         # Each column has a fixed cost in Python for each batch, so wide tables get batches up to 4 times as large.
@@ -160,7 +171,7 @@ class RowGroupReader:
         try:
             with translate_parquet_errors(location), prefetcher.open_next() as handle:
                 metadata = self._get_metadata(handle, row_range.file, stamp)
-                for batch in self._read_in_smaller_batches_if_needed(handle, metadata, row_range):
+                for batch in self._read_in_smaller_batches_if_needed(prefetcher, handle, metadata, row_range):
                     check_local_file(location, stamp)
                     yield batch
         except Error:
@@ -173,20 +184,24 @@ class RowGroupReader:
             footer = handle.read_at(file.footer_bytes, stamp.size - file.footer_bytes)
             if hashlib.sha256(footer).digest() != file.footer_digest:
                 raise file.location.changed_error()
-            metadata = parse_for_reading(footer)
+            metadata = parse_for_reading(footer, large_dictionaries=not self._is_sample)
         self._footers = dict([*self._footers.items(), ((file, stamp), metadata)][-_MAX_CACHED_FOOTERS:])
         return metadata
 
     def _read_in_smaller_batches_if_needed(
-        self, handle: pa.NativeFile, metadata: pq.FileMetaData, row_range: RowRange
+        self, prefetcher: Prefetcher, handle: pa.NativeFile, metadata: pq.FileMetaData, row_range: RowRange
     ) -> Iterator[pa.RecordBatch]:
         max_batch_rows = _MAX_BATCH_ROWS
         next_row = row_range.start
         while next_row < row_range.stop:
             try:
-                for batch in self._read_range(handle, metadata, replace(row_range, start=next_row), max_batch_rows):
+                for batch in self._read_range(
+                    prefetcher, handle, metadata, replace(row_range, start=next_row), max_batch_rows
+                ):
                     next_row += batch.num_rows
                     yield batch
+            except RowError as error:
+                raise error.with_location(f"{row_range.file.location}, row {error.row}") from None
             except pa.ArrowNotImplementedError as error:
                 # The rows grew so suddenly that a batch overflowed Arrow's offsets. pyarrow's reader cannot continue
                 # after that, so retry with a new reader and smaller batches.
@@ -194,17 +209,22 @@ class RowGroupReader:
                     raise
                 if self._batch_rows == 1:
                     row = row_range.first_row + next_row
-                    raise Error(f"{row_range.file.location}, row {row}: it is over the limit of 2 GB") from None
+                    raise Error(f"{row_range.file.location}, row {row}: {ROW_TOO_LARGE}") from None
                 self._batch_rows = max(self._batch_rows // _GROWTH_FACTOR, 1)
                 max_batch_rows = self._batch_rows
 
     def _read_range(
-        self, handle: pa.NativeFile, metadata: pq.FileMetaData, row_range: RowRange, max_batch_rows: int
+        self,
+        prefetcher: Prefetcher,
+        handle: pa.NativeFile,
+        metadata: pq.FileMetaData,
+        row_range: RowRange,
+        max_batch_rows: int,
     ) -> Iterator[pa.RecordBatch]:
         """Yields the rows of the range, cast to the plan's schema, and adjusts the batch size after each batch."""
         location = row_range.file.location
         rows_decoded = 0
-        for decoded in self._decode(handle, metadata, row_range):
+        for decoded in self._decode(prefetcher, handle, metadata, row_range):
             batch = decoded[max(row_range.start - rows_decoded, 0) : row_range.stop - rows_decoded]
             rows_decoded += decoded.num_rows
             try:
@@ -232,7 +252,7 @@ class RowGroupReader:
         )
 
     def _decode(
-        self, handle: pa.NativeFile, metadata: pq.FileMetaData, row_range: RowRange
+        self, prefetcher: Prefetcher, handle: pa.NativeFile, metadata: pq.FileMetaData, row_range: RowRange
     ) -> Iterator[pa.RecordBatch]:
         """Yields pyarrow's batches for the range's row groups, from the start of the first group."""
         file = row_range.file
@@ -257,12 +277,24 @@ class RowGroupReader:
             self._last_file = file
 
         # pyarrow cannot put the dictionaries of two row groups into one nested array, so read one group at a time.
-        has_dictionary = "dictionary" in str(stored.types)
+        dictionaries = set(dictionary_leaves(stored))
+        has_dictionary = bool(dictionaries)
         reads: Sequence[Sequence[int]] = [[i] for i in row_range.groups] if has_dictionary else [row_range.groups]
         pandas_indexes = range_indexes(stored, metadata.num_rows)
         # If pyarrow's own threads waited for a store, the main thread could not react to Ctrl-C.
         use_threads = self._use_threads and (is_local or threading.current_thread() is not threading.main_thread())
         row = row_range.first_row
+        calendar = find_legacy_calendar(metadata, leaves)
+        strings = [
+            leaf
+            for leaf in leaves
+            if leaf not in dictionaries and metadata.schema.column(leaf).physical_type == "BYTE_ARRAY"
+        ]
+
+        def measure(group: int) -> Array | None:
+            with prefetcher.peeking():
+                return repeated_bytes(handle, metadata, group, strings)
+
         for group_indices in reads:
             groups = [metadata.row_group(i) for i in group_indices]
             group_rows = [group.num_rows for group in groups]
@@ -270,13 +302,26 @@ class RowGroupReader:
             # The sizes in the footer give a limit for the first batch.
             row_bytes = max(size / max(rows, 1) for size, rows in zip(group_bytes, group_rows, strict=True))
             self._batch_rows = int(max(1, min(self._batch_rows, 2 * self._batch_bytes // max(row_bytes, 1))))
+            limit = RowLimit(group_indices, group_rows, group_bytes, measure, self._batch_bytes)
             if has_dictionary:  # Each small piece would have a copy of the whole dictionary, so there are no pieces.
                 group_bytes = [0]
-            batches = parquet.reader.iter_batches(self._batch_rows, group_indices, leaves, use_threads)
-            for batch in read_carefully(
-                parquet.reader, batches, group_rows, group_bytes, lambda: self._batch_rows, self._batch_bytes
-            ):
-                for name, values in pandas_indexes.items():
-                    batch = batch.append_column(name, pa.array(values[row] + values.step * np.arange(len(batch))))
-                row += len(batch)
-                yield batch
+            # pyarrow copies the dictionaries for each batch, so that must have several times their size.
+            copied_bytes = sum(
+                large_dictionary_bytes(groups[0].column(leaf)) for leaf in dictionaries.intersection(leaves)
+            )
+            min_rows = int(_BYTES_PER_COPIED_BYTE * copied_bytes / max(row_bytes, 1))
+            batch_rows = partial(self._next_batch_rows, limit, min_rows)
+            with rows_start_at(row):
+                batches = parquet.reader.iter_batches(batch_rows(0), group_indices, leaves, use_threads)
+                for batch in read_carefully(
+                    parquet.reader, batches, group_rows, group_bytes, batch_rows, self._batch_bytes
+                ):
+                    if calendar:
+                        batch = calendar.convert(batch)
+                    for name, values in pandas_indexes.items():
+                        batch = batch.append_column(name, pa.array(values[row] + values.step * np.arange(len(batch))))
+                    row += len(batch)
+                    yield batch
+
+    def _next_batch_rows(self, limit: RowLimit, min_rows: int, row: int) -> int:
+        return limit.rows_that_fit(row, max(self._batch_rows, min_rows))

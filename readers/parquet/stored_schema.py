@@ -5,6 +5,8 @@ pyarrow has no option to ignore or replace that schema, so this edits the bytes 
 
 import base64
 import re
+from collections.abc import Container, Iterator
+from itertools import count
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,18 +22,21 @@ def hide_schema(footer: bytes) -> bytes:
     return footer.replace(_KEY, _KEY.swapcase())
 
 
-def without_fixed_sizes(footer: bytes, metadata: pq.FileMetaData) -> bytes | None:
-    """Returns the footer with plain lists for its fixed-size lists, or None if it has none.
+def with_simpler_types(footer: bytes, metadata: pq.FileMetaData, plain_leaves: Container[int] = ()) -> bytes | None:
+    """Returns the footer with plain lists for its fixed-size lists, or None if nothing changes.
 
     pyarrow 25 and older cannot read a fixed-size list that is null, or that is in a null struct.
+    The columns `plain_leaves` lose their dictionary type, unless that is ordered.
     """
     old = (metadata.metadata or {}).get(_KEY)
     if not old:
         return None
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(old)))
-    if not re.search("fixed_size_list|extension", str(schema.types)):  # This is much faster for wide tables.
+    # This is much faster for wide tables.
+    if not plain_leaves and not re.search("fixed_size_list|extension", str(schema.types)):
         return None
-    relaxed = pa.schema(map(_without_fixed_sizes, schema), schema.metadata)
+    is_plain = (leaf in plain_leaves for leaf in count())
+    relaxed = pa.schema([_simplify(field, is_plain) for field in schema], schema.metadata)
     if relaxed.equals(schema):
         return None
     new = base64.b64encode(relaxed.serialize())
@@ -39,9 +44,11 @@ def without_fixed_sizes(footer: bytes, metadata: pq.FileMetaData) -> bytes | Non
     return edited + len(edited).to_bytes(4, "little") + footer[-4:]
 
 
-def _without_fixed_sizes(field: pa.Field) -> pa.Field:
+def _simplify(field: pa.Field, is_plain: Iterator[bool]) -> pa.Field:
     children = arrow_types.children(field.type)
-    relaxed = [_without_fixed_sizes(child) for child in children]
+    if not children and next(is_plain) and isinstance(field.type, pa.DictionaryType) and not field.type.ordered:
+        return field.with_type(field.type.value_type)
+    relaxed = [_simplify(child, is_plain) for child in children]
     if pa.types.is_fixed_size_list(arrow_types.plain(field.type)):
         return pa.field(field.name, pa.list_(relaxed[0]), field.nullable)
     if relaxed == children:

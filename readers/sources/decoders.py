@@ -151,7 +151,7 @@ class RecordDecoder:
 
     def remedy(self, error: MismatchError) -> str:
         if any(error.column in (placement.leaf, *placement.keys) for placement in self.stored.layout.placements):
-            remedy = "features.json, or the spec or the shapes that were given, do not describe this record"
+            remedy = "features.json, or the spec, types or shapes that were given, do not describe this record"
             return f"{remedy}; if it is optional, name it in nullable=" if isinstance(error, NullError) else remedy
         if self.stored.inferred == "sample":
             return SAMPLE_REMEDY

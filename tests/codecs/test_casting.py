@@ -130,7 +130,7 @@ def test_types_are_spelled_as_in_a_spec():
         {"x": int},
         {1: "int8"},
         5,
-        {"x": pa.list_(pa.int8())},
+        {"x": pa.list_(pa.string())},
         {"x": pa.dictionary(pa.int8(), pa.string())},
     ],
 )

@@ -76,7 +76,8 @@ def _slots(array):
         # The format keeps the payload of a NaN only for doubles.
         any_nan = {2: Bits(0x7E00, 16), 4: Bits(0x7FC00000, 32)}.get(width)
         return [any_nan if any_nan and math.isnan(float(bits)) else bits for bits in floats]
-    return [value.encode() if isinstance(value, str) else value for value in array.to_pylist()]
+    is_text = type_ in (pa.string(), pa.large_string(), pa.string_view())
+    return (array.cast(pa.large_binary()) if is_text else array).to_pylist()
 
 
 def plain_rows(table):

@@ -1,5 +1,6 @@
 """Converts Arrow arrays to Columns. Fields are matched to the plan by name, and numbers stay in Arrow's buffers."""
 
+import shlex
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,30 @@ import pyarrow as pa
 from seqcodecs import _native
 from seqcodecs.arrow import vectors
 from seqcodecs.arrow.casting import CAST_ERRORS, cast_exactly, find_loss
+from seqcodecs.arrow.dictionaries import MAX_ROW_BYTES, ROW_TOO_LARGE, decoded_bytes
 from seqcodecs.arrow.lists import elements_of, values_of
-from seqcodecs.categories import distinct, merge_categories
-from seqcodecs.columns import Array, Column, Columns, fold_lists
+from seqcodecs.columns import Array, Column, Columns, fold_lists, offsets_of, view_as_numbers
 from seqcodecs.errors import Error, RowError
 from seqcodecs.plan import Node, Plan, Type
 from seqcodecs.profile import is_ordered
 from seqcodecs.schema import arrow_types, schemas
+from seqcodecs.schema.casts import cast_loss
+from seqcodecs.schema.leaf_types import dtype_name, value_type
 
 
-def flatten(batch: pa.RecordBatch, plan: Plan, *, keep_doubles: bool = False, check_overflow: bool = False) -> Columns:
+def flatten(
+    batch: pa.RecordBatch,
+    plan: Plan,
+    *,
+    keep_doubles: bool = False,
+    check_overflow: bool = False,
+    for_profile: bool = False,
+) -> Columns:
     """Returns the rows of the batch as Columns. A field that is missing from the batch is null.
 
     With `keep_doubles`, doubles are not rounded for a float32 leaf, because the encoder will round them.
     With `check_overflow`, it is an error if a finite number would become infinite in a narrower float type.
+    With `for_profile`, a dictionary-encoded leaf may have only its nulls, because decoding its values is slow.
     """
     columns = Columns(plan, batch.num_rows, [])
     # The arrays that are not flattened yet, by the index of their parent node and then by field name. A list's
@@ -32,6 +43,9 @@ def flatten(batch: pa.RecordBatch, plan: Plan, *, keep_doubles: bool = False, ch
         siblings = pending[node.parent]
         parent_is_list = None in siblings
         array = siblings.pop(None if parent_is_list else node.field.name, None)
+        if for_profile and _has_own_nulls(array, node):
+            columns.nodes.append(Column(nulls=_null_mask(array)))
+            continue
         try:
             array = _unwrap(array, node, columns)
             if node.type is Type.LIST:
@@ -43,9 +57,11 @@ def flatten(batch: pa.RecordBatch, plan: Plan, *, keep_doubles: bool = False, ch
                 pending[node.index] = dict(zip([field.name for field in array.type], array.flatten(), strict=True))
             else:
                 column = flatten_leaf(array, node, keep_doubles)
+                if keep_doubles and node.arrow == pa.float32() and getattr(array.type, "scale", None) == 0:
+                    _refuse_rounded_ids(columns, node, column.values)
                 if check_overflow and node.type is Type.FLOAT and array.type != node.arrow:
                     refuse_overflow(columns, node, _flatten_numbers(array, column.nulls).values, "choose a wider type")
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        except (*CAST_ERRORS, pa.ArrowIndexError) as error:
             raise Error(
                 f"column {node.name} cannot be read as {arrow_types.format_type(node.arrow)}: {error}"
             ) from None
@@ -63,6 +79,22 @@ def refuse_overflow(columns: Columns, node: Node, values: Array, remedy: str) ->
         raise RowError(columns.row_of(node, entry), node.name, cause)
 
 
+def _refuse_rounded_ids(columns: Columns, node: Node, whole_decimals: Array) -> None:
+    """Refuses whole decimals, which are often ids, if float32 could make two of them equal."""
+    too_large = np.abs(whole_decimals) > 2**24
+    if too_large.any():
+        flag = shlex.quote(f"{node.name}=int64")
+        cause = f"float32 would round this whole decimal; use --types {flag}, or --doubles exact"
+        raise RowError(columns.row_of(node, int(too_large.argmax())), node.name, cause)
+
+
+def _has_own_nulls(array: pa.Array | None, node: Node) -> bool:
+    """Returns whether the array is an unordered dictionary of the node's type, with nulls only in its indices."""
+    if not isinstance(array, pa.DictionaryArray) or array.type.ordered:
+        return False
+    return node.is_leaf and array.type.value_type == node.arrow and not array.dictionary.null_count
+
+
 def _unwrap(array: pa.Array | None, node: Node, columns: Columns) -> pa.Array:
     """Returns the array without extension or dictionary encoding, and checks that it is the node's kind of array.
 
@@ -76,15 +108,21 @@ def _unwrap(array: pa.Array | None, node: Node, columns: Columns) -> pa.Array:
             continue
         values = array.dictionary.cast(arrow_types.without_view(array.dictionary.type))
         if array.type.ordered and is_ordered(node):
-            merge_categories(columns.categories, {node.id: distinct(values).cast(node.arrow)})
+            columns.categories[node.id] = values.cast(node.arrow)
+        if node.depth and values.get_total_buffer_size() * len(array) >= MAX_ROW_BYTES:
+            _refuse_huge_rows(array, node, columns)
         array = values.take(array.indices)
     if array is None or array.type == pa.null() or (columns.plan.types and array.null_count == len(array)):
         placeholder_type = {Type.LIST: pa.list_(pa.null()), Type.STRUCT: pa.struct([])}.get(node.type, node.arrow)
         return pa.nulls(columns.entries(node), placeholder_type)
     if node.type is Type.LIST and vectors.is_vector(array.type):
         return vectors.densify(array)
-    if node.is_leaf and node.name in columns.plan.types and not array.type.num_fields:
-        return cast_leaf(array, columns.plan.types[node.name], node, columns)
+    chosen = columns.plan.types.get(node.name)
+    if chosen is not None and not array.type.num_fields:
+        if node.is_leaf:
+            return cast_leaf(array, value_type(chosen), node, columns)
+        if node.type is Type.LIST and chosen.num_fields and arrow_types.is_bytes(array.type):
+            return _read_raw_numbers(array, value_type(chosen), node, columns)
     if (
         arrow_types.is_list(array.type) != (node.type is Type.LIST)
         or pa.types.is_struct(array.type) != (node.type is Type.STRUCT)
@@ -95,9 +133,35 @@ def _unwrap(array: pa.Array | None, node: Node, columns: Columns) -> pa.Array:
             row = columns.row_of(node, array.is_valid().index(True).as_py())
             raise RowError(row, node.name, f"{held} cannot be cast to {arrow_types.format_type(node.arrow)}")
         raise pa.ArrowTypeError(f"it holds {held}")
-    if node.arrow in arrow_types.STRINGS and array.type not in arrow_types.STRINGS:
-        return cast_leaf(array, node.arrow, node, columns)  # This checks that the bytes are UTF-8.
+    must_be_utf8 = node.arrow in arrow_types.STRINGS and array.type not in arrow_types.STRINGS
+    if must_be_utf8 or (node.is_leaf and cast_loss(array.type, node.arrow) == "meaning"):
+        return cast_leaf(array, node.arrow, node, columns)
     return array
+
+
+def _refuse_huge_rows(array: pa.DictionaryArray, node: Node, columns: Columns) -> None:
+    """Refuses a row whose lists repeat long values of a dictionary too often, before these are copied."""
+    sizes = decoded_bytes(array)
+    if sizes.sum() < MAX_ROW_BYTES:
+        return
+    edges = np.arange(columns.rows + 1)
+    for index in node.lists:
+        edges = columns.nodes[index].offsets[edges]
+    too_large = np.diff(offsets_of(sizes)[edges]) >= MAX_ROW_BYTES
+    if too_large.any():
+        raise RowError(int(too_large.argmax()), node.name, ROW_TOO_LARGE)
+
+
+def _read_raw_numbers(strings: pa.Array, type_: pa.DataType, node: Node, columns: Columns) -> pa.Array:
+    """Returns a flat list for each string, with the numbers that its bytes spell."""
+    lists, numbers = view_as_numbers(
+        _flatten_strings(strings, _null_mask(strings)),
+        np.dtype(dtype_name(type_)),
+        lambda entry, cause: RowError(columns.row_of(node, entry), node.name, cause),
+    )
+    numbers = np.require(numbers, requirements="A")  # The bytes of a slice can start at any address.
+    mask = None if lists.nulls is None else pa.array(lists.nulls)
+    return pa.LargeListArray.from_arrays(lists.offsets, numbers, mask=mask)
 
 
 def cast_leaf(values: pa.Array, type_: pa.DataType, node: Node, columns: Columns) -> pa.Array:

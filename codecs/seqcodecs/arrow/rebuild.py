@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from seqcodecs import _native
 from seqcodecs.arrow.flatten import cast_leaf, flatten, flatten_leaf
-from seqcodecs.categories import dictionary_encode, positions
+from seqcodecs.categories import dictionary_encode, distinct, is_same, positions
 from seqcodecs.columns import Array, Column, Columns
 from seqcodecs.errors import Error, MismatchError, NullError, RowError, rows_start_at
 from seqcodecs.plan import Node, NodeId, Plan, Type, make_plan
@@ -43,7 +43,11 @@ def cast_batch(
     if batch.schema.equals(plan.schema) and not categories:
         return batch
     arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-    ordered_columns = {plan.nodes_named(name)[0].column for name, _ in categories or ()}
+    ordered_columns = {
+        plan.nodes_named(name)[0].column
+        for (name, _), values in (categories or {}).items()
+        if not (isinstance(arrays.get(name), pa.DictionaryArray) and is_same(arrays[name].dictionary, values))
+    }
     fields_to_cast = [
         field
         for field in plan.schema
@@ -52,10 +56,11 @@ def cast_batch(
     if fields_to_cast:
         cast_plan = plan if len(fields_to_cast) == len(plan.schema) else plan.with_schema(pa.schema(fields_to_cast))
         columns = flatten(batch, cast_plan, check_overflow=True)
+        own_categories = {node_id: distinct(values) for node_id, values in columns.categories.items()}
         try:
-            rebuilt = rebuild(columns, {**columns.categories, **(categories or {})})
+            rebuilt = rebuild(columns, {**own_categories, **(categories or {})})
         except _UnknownCategoryError:
-            rebuilt = rebuild(columns, columns.categories)
+            rebuilt = rebuild(columns, own_categories)
         arrays.update(zip(rebuilt.schema.names, rebuilt.columns, strict=True))
     return pa.RecordBatch.from_arrays([arrays[name] for name in plan.schema.names], schema=plan.schema)
 
@@ -112,19 +117,25 @@ def build_array(columns: Columns, node: Node, categories: Mapping[NodeId, pa.Arr
 def _build_validity(columns: Columns, node: Node) -> pa.Buffer | None:
     """Returns the node's validity bitmap, or None if it needs none.
 
-    A required field may be null only where its struct is null. Arrow expects a valid placeholder value there.
+    Where the struct of a required field is null, Arrow expects a valid placeholder value.
     """
     nulls = columns.nodes[node.index].nulls
     if nulls is None:
         return None
+    refuse_forbidden_nulls(columns, node)
+    return _pack_bits(~nulls) if node.field.nullable or node.parent < 0 else None
+
+
+def refuse_forbidden_nulls(columns: Columns, node: Node) -> None:
+    """Checks a node that has nulls. A required field may be null only where its struct is null."""
     if node.field.nullable or node.parent < 0:  # A record may leave out any column, even a required one.
-        return _pack_bits(~nulls)
+        return
+    nulls = columns.nodes[node.index].nulls
     in_struct = columns.plan.nodes[node.parent].type is Type.STRUCT
     struct_nulls = columns.nodes[node.parent].nulls if in_struct else None
     forbidden = nulls if struct_nulls is None else nulls & ~struct_nulls
     if forbidden.any():
         raise NullError(columns.row_of(node, int(forbidden.argmax())), node.name, "it is null, which its type forbids")
-    return None
 
 
 def _pack_bits(bits: Array) -> pa.Buffer:
@@ -207,14 +218,20 @@ def unscaled_decimals(column: Column, type_: pa.DataType, count: int | None = No
     return None
 
 
+def find_long_decimal(column: Column, type_: pa.DataType) -> int | None:
+    """Returns the first entry that does not fit the type, or None."""
+    if unscaled_decimals(column, type_) is not None:
+        return None
+    entries = range(len(column.values))
+    return bisect_left(entries, True, key=lambda last: unscaled_decimals(column, type_, last + 1) is None)
+
+
 def _parse_decimals(columns: Columns, node: Node) -> object:
     column = columns.nodes[node.index]
     unscaled = unscaled_decimals(column, node.arrow)
     if unscaled is None:
-        # A binary search finds the first entry that does not fit.
-        entries = range(len(column.values))
-        entry = bisect_left(entries, True, key=lambda last: unscaled_decimals(column, node.arrow, last + 1) is None)
-        raise RowError(columns.row_of(node, entry), node.name, f"a value does not fit {node.arrow}")
+        row = columns.row_of(node, find_long_decimal(column, node.arrow) or 0)
+        raise RowError(row, node.name, f"a value does not fit {node.arrow}")
     return unscaled
 
 

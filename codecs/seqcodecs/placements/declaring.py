@@ -1,13 +1,14 @@
-"""Applies the shapes that a user declares to the plan of stored records, by adding placements to it."""
+"""Applies a user's shapes and list types to the plan of stored records, by adding placements to it."""
 
 from dataclasses import replace
 
 import pyarrow as pa
 
 from seqcodecs.errors import Error
-from seqcodecs.plan import Node, Placement, Plan, make_plan
+from seqcodecs.plan import Node, Placement, Plan, RawTensor, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.schema.folding import Shape, Shapes, check_foldable, fixed_product, fold_schema, parse_shape
+from seqcodecs.schema.leaf_types import LeafTypes, dtype_name, list_shape, with_types
 
 
 def fold_plan(plan: Plan, profile: Profile, shapes: Shapes) -> tuple[Plan, Profile]:
@@ -30,6 +31,18 @@ def fold_plan(plan: Plan, profile: Profile, shapes: Shapes) -> tuple[Plan, Profi
             categories[new.id] = categories.pop(old.id)
     folded = make_plan(folded.schema, replace(plan.layout, placements=tuple(placements.values())))
     return folded, Profile(lengths, nulls, categories).finalized(folded)
+
+
+def read_as_numbers(plan: Plan, profile: Profile, types: LeafTypes) -> tuple[Plan, Profile]:
+    """Returns the plan that reads the bytes of each leaf with a list type as numbers, and the profile for it."""
+    schema = with_types(plan.schema, types)
+    placements = dict(plan.placements)
+    for old, new in zip(plan.leaves, make_plan(schema).leaves, strict=True):
+        if new.depth > old.depth:
+            tensor = RawTensor(dtype_name(new.arrow), list_shape(types[old.name]))
+            placements[old.name] = replace(placements.get(old.name, Placement(old.name, ())), tensor=tensor)
+    nested = make_plan(schema, replace(plan.layout, placements=tuple(placements.values())))
+    return nested, profile.finalized(nested)
 
 
 def _as_list(plan: Plan, column: Node, shapes: Shapes) -> pa.Field:

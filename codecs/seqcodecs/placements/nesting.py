@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from seqcodecs.columns import Array, Column, Columns, fold_lists, nested_offsets, offsets_of
+from seqcodecs.columns import Array, Column, Columns, fold_lists, nested_offsets, offsets_of, view_as_numbers
 from seqcodecs.errors import MismatchError
 from seqcodecs.plan import Node, Placement, Plan, RawTensor, Type
 from seqcodecs.schema.folding import fixed_product
@@ -46,7 +46,7 @@ def _nest_leaf(stored: Columns, leaf: Node, placement: Placement | None) -> list
     def error(node: Node, entry: int, cause: str) -> MismatchError:
         return MismatchError(stored.row_of(node, entry), leaf.name, cause)
 
-    if lists:
+    if placement.shape:
         list_error = partial(error, stored.plan.nodes[source.lists[-1]])
         lists[-1:] = fold_lists(lists[-1], placement.shape, list_error)
         for key in reversed(placement.lengths):
@@ -87,7 +87,6 @@ def _group_lists(rows: Column, row_offsets: Array, lengths: Array, key: str, err
 def _read_tensors(strings: Column, tensor: RawTensor, error: _MakeError) -> tuple[Column, Array]:
     """Returns a flat list of numbers for each string, and the numbers."""
     dtype = np.dtype(tensor.dtype)
-    offsets, data = strings.offsets, strings.text
     if tensor.zlib:
         max_bytes = _MAX_TENSOR_BYTES if None in tensor.shape else fixed_product(tensor.shape) * dtype.itemsize
         parts = []
@@ -95,12 +94,8 @@ def _read_tensors(strings: Column, tensor: RawTensor, error: _MakeError) -> tupl
             is_null = strings.nulls is not None and strings.nulls[entry]
             parts.append(b"" if is_null else _decompress(compressed, max_bytes, partial(error, entry)))
         offsets = offsets_of(np.fromiter(map(len, parts), np.int64, len(parts)))
-        data = np.frombuffer(bytearray().join(parts), np.uint8)
-    counts, extra_bytes = np.divmod(offsets, dtype.itemsize)
-    if extra_bytes.any():
-        raise error(np.flatnonzero(extra_bytes)[0] - 1, f"its bytes are not a whole number of {dtype} values")
-    data = data[: offsets[-1]]
-    return Column(offsets=counts, nulls=strings.nulls), data != 0 if dtype == np.bool_ else data.view(dtype)
+        strings = strings._replace(offsets=offsets, text=np.frombuffer(bytearray().join(parts), np.uint8))
+    return view_as_numbers(strings, dtype, error)
 
 
 def _decompress(compressed: bytes, max_bytes: int, error: Callable[[str], Exception]) -> bytes:

@@ -41,12 +41,12 @@ def _check_placement(plan: Plan, leaf: Node, placement: Placement) -> None:
     if tensor and tensor.shape_key is None:
         check_foldable(leaf.name, tensor.shape)
     if placement.key is None:
-        folded = leaf.lists[-len(placement.shape) :]
-        is_valid = placement.shape and not placement.lengths and not tensor and len(folded) == len(placement.shape)
+        folded = leaf.lists[-placement.depth :]
+        is_valid = bool(folded) and not placement.keys and len(folded) == placement.depth
         is_valid = is_valid and folded[0] + len(folded) == leaf.index  # No struct is between the lists and the leaf.
     else:
-        depth = len(placement.lengths) + len(placement.shape) + len(tensor.shape if tensor else ())
-        is_valid = plan.layout.foreign and depth == leaf.depth and (not placement.lengths or placement.shape)
+        has_shape = bool(placement.shape) or not placement.lengths
+        is_valid = plan.layout.foreign and placement.depth == leaf.depth and has_shape
     if not is_valid:
         raise Error(f"the placement of {leaf.name} does not fit its lists")
     if tensor:
@@ -75,20 +75,25 @@ def _key_columns(plan: Plan, leaf: Node, profile: Profile, stored: Profile) -> I
 
 
 def _unfold_profile(plan: Plan, leaf: Node, profile: Profile, stored: Profile) -> None:
-    folded = [plan.nodes[index] for index in leaf.lists[-len(plan.placements[leaf.name].shape) :]]
-    stored.lengths[folded[0].id] = _count_values(tuple(profile.lengths[node.id] for node in folded))
+    placement = plan.placements[leaf.name]
+    folded = [plan.nodes[index] for index in leaf.lists[-placement.depth :]]
+    if not placement.shape:  # The stored string has the id of the tensor's outermost list, and so its nulls.
+        return
+    flat_lists = folded[: len(placement.shape)]
+    stored.lengths[folded[0].id] = _count_values(tuple(profile.lengths[node.id] for node in flat_lists))
     stored_leaf_id = (leaf.name, folded[0].depth + 1)
     stored.nulls.discard(stored_leaf_id)
-    if leaf.id in profile.nulls:
+    if (leaf.name, folded[0].depth + len(flat_lists)) in profile.nulls:
         stored.nulls.add(stored_leaf_id)
 
 
 def _unfold_field(plan: Plan, node: Node) -> pa.Field:
-    """Returns the node's field with one flat list instead of the lists that each placement folds."""
+    """Returns the node's field with one flat list for the lists that a placement folds, and bytes for a tensor."""
     placement = plan.placements.get(node.name)
     leaf = plan.by_name[node.name][-1]
-    if placement and node.index == leaf.lists[-len(placement.shape)]:
-        return node.field.with_type(pa.list_(leaf.field))
+    if placement and node.index == leaf.lists[-placement.depth]:
+        value = pa.field("item", pa.binary()) if placement.tensor else leaf.field
+        return node.field.with_type(pa.list_(value) if placement.shape else value.type)
     if node.is_leaf:
         return node.field
     fields = [_unfold_field(plan, child) for child in plan.children[node.index]]

@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from seqcodecs.errors import Error, NoSuchColumnError, as_names
-from seqcodecs.schema.arrow_types import children, is_list, no_such_column, plain, with_children
+from seqcodecs.schema.arrow_types import MAX_LEVELS, children, is_bytes, is_list, no_such_column, plain, with_children
 
 LeafTypes = Mapping[str, pa.DataType]
-"""A type for each of some leaves or partition keys, by name."""
+"""A type for each of some leaves or partition keys, by name. A list type reads the bytes of a leaf as numbers."""
 
 # The leaf types that `pa.type_for_alias` cannot parse. Each function takes the groups of its pattern.
 _PARAMETERIZED_TYPES = {
@@ -23,6 +23,7 @@ _PARAMETERIZED_TYPES = {
 }
 # Both a name and a type may contain "=", but a type has it only inside brackets.
 _NAME_AND_TYPE = re.compile(r"(.*?)=(timestamp\[\w+, ?tz=.*|[^=]*)", re.DOTALL)
+_LIST = re.compile(r"(?:list<(?:\w+: )?(.+)>|fixed_size_list<(?:\w+: )?(.+)>\[(\d{1,9})\])")
 _EXAMPLES = "int64, double, string, date32, timestamp[us, tz=UTC] or decimal128(10, 2)"
 
 
@@ -51,11 +52,47 @@ def _parse_chosen_type(name: str, given: Any) -> pa.DataType:
     type_ = given
     if isinstance(given, str):
         with suppress(ValueError, OverflowError):
-            type_ = parse_type(given)
+            type_ = _parse_nested_type(given)
+    if isinstance(type_, pa.DataType) and is_list(type_):
+        return _check_list_type(name, type_)
     is_plain_leaf = isinstance(type_, pa.DataType) and not pa.types.is_nested(type_) and type_ == plain(type_)
     if not is_plain_leaf or pa.types.is_null(type_) or pa.types.is_interval(type_):
         raise ValueError(f"{name} needs the Arrow type of its single values, such as {_EXAMPLES}, and not {given}")
     return type_
+
+
+def _parse_nested_type(text: str, level: int = 1) -> pa.DataType:
+    match = _LIST.fullmatch(text) if level < MAX_LEVELS else None
+    if not match:
+        return parse_type(text)
+    return pa.list_(_parse_nested_type(match[1] or match[2], level + 1), int(match[3] or -1))
+
+
+def _check_list_type(name: str, type_: pa.DataType) -> pa.DataType:
+    """Returns the type with plain lists and the usual field names, so that its text can be parsed again."""
+    shape, result = list_shape(type_), value_type(type_)
+    if not (pa.types.is_integer(result) or pa.types.is_floating(result)) or shape.count(None) > 1 or 0 in shape:
+        raise ValueError(
+            f"{name} needs the Arrow type of its single values or, for bytes, a list of integers or floats with at"
+            f" most one open length, such as list<int16>, and not {type_}"
+        )
+    for length in reversed(shape):
+        result = pa.list_(result, length or -1)
+    return result
+
+
+def list_shape(type_: pa.DataType) -> tuple[int | None, ...]:
+    """Returns the length of each of the nested lists of a type, or None where it is open."""
+    return (getattr(type_, "list_size", None), *list_shape(children(type_)[0].type)) if is_list(type_) else ()
+
+
+def value_type(type_: pa.DataType) -> pa.DataType:
+    """Returns the type inside all lists."""
+    return value_type(children(type_)[0].type) if is_list(type_) else type_
+
+
+def dtype_name(number_type: pa.DataType) -> str:
+    return f"float{number_type.bit_width}" if pa.types.is_floating(number_type) else str(number_type)
 
 
 def format_types(types: LeafTypes) -> list[str]:
@@ -82,16 +119,24 @@ def with_types(schema: pa.Schema, types: LeafTypes) -> pa.Schema:
     return pa.schema([_with_types(field, field.name, types) for field in schema]) if types else schema
 
 
-def _with_types(field: pa.Field, name: str, types: LeafTypes) -> pa.Field:
+def _with_types(field: pa.Field, name: str, types: LeafTypes, is_element: bool = False) -> pa.Field:
     type_ = types.get(name, field.type)
     if child_fields := children(field.type):
         in_list = is_list(plain(field.type))
-        retyped = [_with_types(child, name if in_list else f"{name}.{child.name}", types) for child in child_fields]
+        names = [name if in_list else f"{name}.{child.name}" for child in child_fields]
+        retyped = [_with_types(*pair, types, in_list) for pair in zip(child_fields, names, strict=True)]
         type_ = field.type if retyped == child_fields else with_children(field.type, retyped)
         if isinstance(
             tensor := field.type, pa.FixedShapeTensorType
         ):  # A cast keeps its shape and the order of its axes.
             type_ = pa.fixed_shape_tensor(retyped[0].type, tensor.shape, tensor.dim_names, tensor.permutation)
+    elif type_.num_fields and not is_bytes(plain(field.type)) and field.type != pa.null():
+        if is_element and field.type == value_type(type_):  # It has these numbers already.
+            return field
+        raise Error(
+            f"types: a list type reads bytes as numbers, and {name} has values of {plain(field.type)}; to cast those,"
+            f" give the type of a single value, such as {value_type(type_)}"
+        )
     return field if type_ == field.type else pa.field(field.name, type_, field.nullable or field.type == pa.null())
 
 

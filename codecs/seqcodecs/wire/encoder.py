@@ -9,16 +9,21 @@ import numpy as np
 import pyarrow as pa
 
 from seqcodecs import _native
+from seqcodecs.arrow.dictionaries import LARGE_DICTIONARY_BYTES, decoded_bytes, dictionaries_of, has_dictionary
 from seqcodecs.arrow.flatten import flatten, refuse_overflow
+from seqcodecs.arrow.validity import refuse_invalid
 from seqcodecs.columns import Array, Column, Columns
 from seqcodecs.errors import Error, RowError
 from seqcodecs.plan import Node, Plan, Type
 from seqcodecs.profile import check
+from seqcodecs.schema.conflicts import refuse_conflicts
 from seqcodecs.spec import Spec
 from seqcodecs.wire.records import FRAME_BYTES, HEADER_BYTES
 
 BATCH_BYTES = 8 << 20
 """The size of a batch to encode: large enough that Python's overhead is small, but small enough for the CPU cache."""
+
+_MAX_UNDERESTIMATE = 8  # The mean size of a dictionary's values is not used if it is this far off.
 
 
 def encode(table: Any, spec: Spec) -> list[bytes]:
@@ -28,6 +33,7 @@ def encode(table: Any, spec: Spec) -> list[bytes]:
     """
     table = table if isinstance(table, pa.Table) else pa.table(table)
     spec = spec.without_folder_columns()
+    refuse_conflicts([("the table", table.schema), ("the spec", spec.schema)])
     table_names = set(table.column_names)
     common_names = [name for name in spec.schema.names if name in table_names]
     if not common_names:
@@ -84,7 +90,9 @@ class Encoder:
         self._native_plan = plan.compile()
 
     def flatten(self, batch: pa.RecordBatch) -> Columns:
-        return flatten(batch, self.plan, keep_doubles=True)
+        columns = flatten(batch, self.plan, keep_doubles=True)
+        refuse_invalid(columns)
+        return columns
 
     def encode(self, columns: Columns) -> Encoded:
         wire = [_widen_for_wire(node, column) for node, column in zip(self.plan.nodes, columns.nodes, strict=True)]
@@ -127,22 +135,39 @@ def split_by_size(table: pa.Table | pa.RecordBatch, max_bytes: int = BATCH_BYTES
             sliced = batch.slice(start, rows_per_slice)
             # Rows differ in size, so a slice may still be too large. But if the slice is hardly smaller than the
             # batch, its size may come from shared data such as a dictionary, and cutting it again would not help.
-            if estimate_record_bytes(sliced) < size * 0.9:
+            if estimate_record_bytes(sliced) < size * 0.9 or _decoded_bytes(sliced) > 2 * max_bytes:
                 yield from split_by_size(sliced, max_bytes)
             else:
                 yield sliced
 
 
 def estimate_record_bytes(batch: pa.RecordBatch) -> int:
-    """Estimates how many bytes the rows take as records."""
+    """Estimates how many bytes the rows take as records.
+
+    The estimate decides the blocks of a shuffle. So for ordinary dictionaries, it must stay the same to the byte.
+    """
+    size = _buffer_bytes(batch) + batch.num_rows * (FRAME_BYTES + 8 * batch.num_columns)
+    encoded = [batch.column(index) for index, type_ in enumerate(batch.schema.types) if has_dictionary(type_)]
+    if not encoded:
+        return size
+    # A record stores the value and not its index, so add an average value for each row.
+    estimate = size + sum(
+        len(batch) * array.dictionary.get_total_buffer_size() // len(array.dictionary)
+        for array in encoded
+        if isinstance(array, pa.DictionaryArray) and len(array.dictionary)
+    )
+    shared_bytes = sum(_buffer_bytes(dictionary) for array in encoded for dictionary in dictionaries_of(array))
+    measured = max(size - shared_bytes, len(batch)) + _decoded_bytes(batch)
+    is_ordinary = shared_bytes <= LARGE_DICTIONARY_BYTES and measured <= _MAX_UNDERESTIMATE * estimate
+    return estimate if is_ordinary else measured
+
+
+def _decoded_bytes(batch: pa.RecordBatch) -> int:
+    return sum(int(decoded_bytes(array).sum()) for array in batch.columns if has_dictionary(array.type))
+
+
+def _buffer_bytes(data: pa.RecordBatch | pa.Array) -> int:
     try:
-        size = batch.nbytes
+        return data.nbytes
     except pa.ArrowTypeError:  # Arrow cannot compute the size of a slice of view arrays.
-        size = batch.get_total_buffer_size()
-    for index, type_ in enumerate(batch.schema.types):
-        if isinstance(type_, pa.DictionaryType):
-            dictionary = batch.column(index).dictionary
-            if len(dictionary):  # A record stores the value and not its index, so add an average value for each row.
-                size += len(batch) * dictionary.get_total_buffer_size() // len(dictionary)
-    overhead_per_row = FRAME_BYTES + 8 * batch.num_columns
-    return size + batch.num_rows * overhead_per_row
+        return data.get_total_buffer_size()

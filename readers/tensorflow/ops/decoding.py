@@ -11,12 +11,13 @@ from readers.sources.losses import FLOAT32_REMEDY, MAX_WHOLE_DOUBLE, decimal_los
 from readers.tensorflow.ops.checks import Checks
 from readers.tensorflow.ops.nesting import fold_splits, group_splits
 from readers.tensorflow.ops.presence import find_absent, find_absent_time_steps
-from readers.tensorflow.ops.values import restore_exact_values, restore_integers, restore_type
+from readers.tensorflow.ops.values import decode_raw, restore_exact_values, restore_integers, restore_type
 from seqcodecs import Error, Spec
 from seqcodecs.features import DTYPES
 from seqcodecs.plan import Key, Kind, Layout, Node, Plan, Role, Type
 
 _UNEXPECTED_NULL = "it is null or missing, and the spec has no nulls there"
+_OVERFLOW = f"a value does not fit float32; {FLOAT32_REMEDY}"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Decoded:
 def decode(serialized: tf.Tensor, batch_spec: BatchSpec, checks: Checks) -> Decoded:
     spec = batch_spec.spec
     for name, placement in spec.plan.placements.items():
-        if placement.tensor:
+        if placement.tensor and (placement.key is not None or placement.tensor.zlib):
             raise Error(f"stock ops do not decode the encoded tensors of {name}; leave it out, or convert the data")
     stored_spec = spec.without_placements()
     stored = _Decoder(serialized, stored_spec, batch_spec, checks).run()
@@ -48,11 +49,20 @@ def _nest(stored: Decoded, stored_plan: Plan, spec: Spec, rows: tf.Tensor, check
         placement = plan.placements.get(leaf.name)
         source = stored_plan.by_name[placement.key if placement and placement.key is not None else leaf.name][-1]
         splits = [stored.splits[index] for index in source.lists]
-        if placement and splits:
+        values = stored.values[source.index]
+        if placement and placement.shape:
             splits = fold_splits(splits, stored.nulls.get(source.lists[-1]), placement.shape, leaf.name, checks)
             for list_node, lengths in (stored_plan.by_name[key] for key in reversed(placement.lengths)):
                 row_splits = stored.splits[list_node.index]
                 splits = group_splits(splits, row_splits, stored.values[lengths.index], leaf.name, checks)
+        if placement and placement.tensor:
+            flat, values = decode_raw(values, splits, placement.tensor.dtype, leaf.name, checks)
+            splits = fold_splits(
+                [*splits, flat], stored.nulls.get(source.index), placement.tensor.shape, leaf.name, checks
+            )
+            if values.dtype != leaf.dtype:
+                values, doubles = tf.cast(values, tf.float32), values
+                checks.fail_if(tf.math.is_inf(values) & tf.math.is_finite(doubles), splits, leaf.name, _OVERFLOW)
         for depth, index in enumerate(leaf.lists):
             if (known := nested.splits.setdefault(index, splits[depth])) is not splits[depth]:
                 cause = "its lengths differ from those of another field of the same list"
@@ -60,9 +70,10 @@ def _nest(stored: Decoded, stored_plan: Plan, spec: Spec, rows: tf.Tensor, check
             if length := spec.profile.lengths[plan.nodes[index].id]:
                 cause = f"a list lacks the length {length} of its shape"
                 checks.fail_if(tf.not_equal(lengths_of(splits[depth]), length), splits[:depth], leaf.name, cause)
-        nested.values[leaf.index] = stored.values[source.index]
+        nested.values[leaf.index] = values
         # The lists that a placement adds come after the stored ones, and are never null.
-        for index, stored_index in (*zip(leaf.lists, source.lists, strict=False), (leaf.index, source.index)):
+        value_index = leaf.lists[-len(placement.tensor.shape)] if placement and placement.tensor else leaf.index
+        for index, stored_index in (*zip(leaf.lists, source.lists, strict=False), (value_index, source.index)):
             if stored_index in stored.nulls:
                 nested.nulls[index] = stored.nulls[stored_index]
     stored_indices = {node.id: node.index for node in stored_plan.nodes if node.type is Type.STRUCT}
@@ -241,7 +252,7 @@ class _Decoder:
             self.fail_if(invalid, [], f"{node.name}#exact", "it does not have one value for each entry")
         if node.type is Type.DECIMAL and node.name not in self.transforms:
             values = self._finish_decimals(node, values, exact)
-        elif self.exact_types.get(node.name, node.type) is not node.type and not self.spec.layout.foreign:
+        elif node.type is Type.FLOAT and not self.spec.layout.foreign and self.exact_types[node.name] is not Type.FLOAT:
             self._refuse_overflows(node, values)
         else:
             values = self._restore(node, values, exact)
@@ -272,4 +283,4 @@ class _Decoder:
 
         if self.exact_types[node.name] is Type.DOUBLE:  # No decimal is infinite.
             overflows = tf.cond(tf.reduce_any(is_infinite), find_finite_doubles, lambda: is_infinite)
-        self.fail_if(overflows, self._outer_splits(node), node.name, f"a value does not fit float32; {FLOAT32_REMEDY}")
+        self.fail_if(overflows, self._outer_splits(node), node.name, _OVERFLOW)

@@ -6,6 +6,7 @@ Floats are only copied and cast here, because TensorFlow's arithmetic would flus
 import pyarrow as pa
 import tensorflow as tf
 
+from readers.tensorflow.ops.checks import Checks
 from readers.tensorflow.tensors import dtype_of
 from seqcodecs.plan import Node, Type
 
@@ -66,3 +67,15 @@ def restore_integers(widened: tf.Tensor, digits: tf.Tensor) -> tuple[tf.Tensor, 
     too_large = is_large & ~(is_at_limit & fits) & (has_digits | tf.not_equal(widened, -(2.0**63)))
     parsed = tf.strings.to_number(tf.where(has_digits & ~too_large, digits, b"0"), tf.int64)
     return tf.where(has_digits, parsed, tf.cast(tf.round(widened), tf.int64)), too_large
+
+
+def decode_raw(
+    strings: tf.Tensor, outer_splits: list[tf.Tensor], dtype: str, name: str, checks: Checks
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Reads the bytes of each string as a flat list of numbers. Returns the row splits and the numbers."""
+    type_ = tf.as_dtype(dtype)
+    lengths = tf.cast(tf.strings.length(strings), tf.int64)
+    checks.fail_if(lengths % type_.size != 0, outer_splits, name, f"its bytes are not a whole number of {dtype} values")
+    data = tf.io.decode_raw(tf.strings.reduce_join(strings), tf.uint8)
+    numbers = tf.reshape(tf.bitcast(tf.reshape(data, [-1, type_.size]), type_), [-1])
+    return tf.pad(tf.cumsum(lengths // type_.size), [[1, 0]]), numbers

@@ -33,7 +33,8 @@ def read(request, tmp_path):
         data = readers.load(source, **options)
         table = data.to_arrow()
         assert len(data) == len(table)
-        assert len(list(data.shuffle(0).batches(2))) == -(-len(table) // 2)
+        floats = "float32" if any(map(pa.types.is_decimal, table.schema.types)) else None  # They may be huge.
+        assert len(list(data.shuffle(0).batches(2, floats=floats))) == -(-len(table) // 2)
         return table
 
     return read

@@ -96,3 +96,11 @@ def test_every_framework_gets_the_ids(tmp_path):
             for f in ("x", readers.tensorflow.Field("x", tf.int64))
         ]
         assert [[as_list(batch["x"]) for batch in loader] for loader in loaders] == [[IDS]] * len(loaders)
+
+
+def test_a_conversion_to_float32_does_not_round_ids(tmp_path):
+    table = pa.table({"x": decimals([2**24, *IDS])})
+    with pytest.raises(seqcodecs.Error, match=r"row 1, column x: float32 would round .* --types x=int64"):
+        convert(table, tmp_path, doubles="float32")
+    convert(table, tmp_path, doubles="float32", types={"x": "int64"})
+    assert readers.load(tmp_path).to_arrow()["x"].to_pylist() == [2**24, *IDS]

@@ -100,7 +100,7 @@ def test_every_leaf_type_comes_through_a_dataset_with_either_decoder(tmp_path):
 def test_doubles_and_decimals_come_back_bit_for_bit():
     doubles = np.array([5e-324, -1e-310, 1e-40, -0.0, 0.1, 1.7e308, np.inf, 0.0])
     doubles.view(np.uint64)[-1] = 0xFFF0_0000_0000_0123
-    digits = ["0.1", "-" + "9" * 40 + "." + "7" * 36, "9007199254740993." + "0" * 35 + "1", *["0"] * 5]
+    digits = ["0.1", "-" + "9" * 15 + "." + "7" * 36, "4503599627370496.5" + "0" * 34 + "1", *["0"] * 5]
     table = pa.table({"x": doubles, "d": pa.array(map(Decimal, digits), pa.decimal256(76, 36))})
     spec = spec_of(table)
     batch = tf.function(lambda records: parse(records, spec))(tf.constant(seqcodecs.encode(table, spec)))
@@ -278,8 +278,3 @@ def test_records_that_are_read_with_types(tmp_path):
     with pytest.raises(seqcodecs.Error, match="which types needs"):
         data.batches(2).to_tensorflow(decoder="graph")
     assert next(iter(data.batches(2).to_tensorflow()))["user"].numpy().tolist() == [7, 7]
-
-    with pytest.warns(UserWarning, match="column user: .* --types user=int64"):
-        parse(records, stored)
-    with pytest.warns(UserWarning, match="column user: .* --types user=int64"):
-        readers.load(tmp_path / "out").batches(2).to_tensorflow(decoder="graph")

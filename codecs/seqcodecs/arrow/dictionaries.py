@@ -1,0 +1,93 @@
+"""Measures dictionary-encoded values as they will be when decoded, in time that depends only on the rows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from seqcodecs.arrow.lists import starts_and_sizes
+from seqcodecs.columns import Array, offsets_of
+
+LARGE_DICTIONARY_BYTES = 1_000_000
+"""A larger dictionary must not be counted, copied or hashed for each small batch."""
+
+MAX_ROW_BYTES = 2**31
+ROW_TOO_LARGE = "it is over the limit of 2 GB"
+
+_SHORT_VALUE_BYTES = 128  # If no value is longer, each counts with the mean size, which is faster.
+_MAX_VALUES_PER_INDEX = 32  # Finding the longest value of a dictionary with more is slower than looking them up.
+_OFFSET_TYPES = {pa.string(): np.int32, pa.binary(): np.int32, pa.large_string(): np.int64, pa.large_binary(): np.int64}
+
+
+def has_dictionary(type_: pa.DataType) -> bool:
+    if isinstance(type_, pa.BaseExtensionType):
+        return has_dictionary(type_.storage_type)
+    fields = map(type_.field, range(type_.num_fields))
+    return isinstance(type_, pa.DictionaryType) or any(has_dictionary(field.type) for field in fields)
+
+
+def dictionaries_of(array: pa.Array) -> Iterator[pa.Array]:
+    """Yields the dictionaries of an array, at any depth."""
+    if isinstance(array, pa.ExtensionArray):
+        yield from dictionaries_of(array.storage)
+    elif isinstance(array, pa.DictionaryArray):
+        yield array.dictionary
+    elif isinstance(array, pa.StructArray):
+        for index in range(array.type.num_fields):
+            yield from dictionaries_of(array.field(index))
+    elif array.type.num_fields and hasattr(array, "values"):
+        yield from dictionaries_of(array.values)
+
+
+def share_memory(first: pa.Array, second: pa.Array) -> bool:
+    """Returns whether two dictionaries are the same one, without looking at their values."""
+
+    def identity(array: pa.Array) -> tuple[object, ...]:
+        return array.offset, len(array), *(buffer and (buffer.address, buffer.size) for buffer in array.buffers())
+
+    return not first.type.num_fields and identity(first) == identity(second)
+
+
+def decoded_bytes(array: pa.Array) -> Array:
+    """Returns, for each entry of an array, the size of the dictionary values that it refers to at any depth."""
+    if not len(array) or not has_dictionary(array.type):
+        return np.zeros(len(array), np.int64)
+    if isinstance(array, pa.ExtensionArray):
+        return decoded_bytes(array.storage)
+    if isinstance(array, pa.DictionaryArray):
+        return _value_bytes(array)
+    if isinstance(array, pa.StructArray):
+        fields = map(array.field, range(array.type.num_fields))
+        return sum(map(decoded_bytes, fields), np.zeros(len(array), np.int64))
+    starts, sizes = starts_and_sizes(array)
+    first, stop = int(starts.min()), int((starts + sizes).max())
+    elements = array.values[first:stop]
+    if isinstance(elements, pa.DictionaryArray) and (mean := _mean_bytes(elements)) is not None:
+        return sizes * mean
+    totals = offsets_of(decoded_bytes(elements))
+    return totals[starts + sizes - first] - totals[starts - first]
+
+
+def _offsets(dictionary: pa.Array) -> Array:
+    dtype = np.dtype(_OFFSET_TYPES[dictionary.type])
+    return np.frombuffer(dictionary.buffers()[1], dtype, len(dictionary) + 1, dictionary.offset * dtype.itemsize)
+
+
+def _mean_bytes(array: pa.DictionaryArray) -> int | None:
+    """Returns the mean size of the dictionary's values, or None if each value should be looked up."""
+    dictionary = array.dictionary
+    if dictionary.type not in _OFFSET_TYPES or not len(dictionary):
+        return dictionary.get_total_buffer_size() // max(len(dictionary), 1)
+    offsets = _offsets(dictionary)
+    if len(dictionary) > _MAX_VALUES_PER_INDEX * len(array) or np.diff(offsets).max() > _SHORT_VALUE_BYTES:
+        return None
+    return int(offsets[-1] - offsets[0]) // len(dictionary)
+
+
+def _value_bytes(array: pa.DictionaryArray) -> Array:
+    if (mean := _mean_bytes(array)) is not None:
+        return np.full(len(array), mean)
+    offsets, indices = _offsets(array.dictionary), array.indices
+    positions = (indices.fill_null(0) if indices.null_count else indices).to_numpy().astype(np.intp)
+    sizes: Array = offsets[1:].take(positions, mode="clip") - offsets[:-1].take(positions, mode="clip")
+    return sizes * indices.is_valid().to_numpy(zero_copy_only=False) if indices.null_count else sizes
