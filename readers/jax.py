@@ -139,7 +139,7 @@ def _find_device(name: Any) -> Any:
 
 
 def _require_32_bits(key: str, value: Any) -> None:
-    """Checks that all integers fit in 32 bits. JAX would silently keep only the low bits of a larger integer."""
+    """Checks that all numbers fit in 32 bits. JAX would keep only an integer's low bits, and make a float infinite."""
     if value.dtype.kind == "O":
         return
     if isinstance(value, Ragged):
@@ -148,6 +148,11 @@ def _require_32_bits(key: str, value: Any) -> None:
     else:
         arrays = [value]
     for array in arrays:
+        if array.dtype == np.float64:
+            with np.errstate(over="ignore"):
+                too_large = array[np.isinf(array.astype(np.float32)) & np.isfinite(array)]
+            if too_large.size:
+                raise Error(f"column {key}: {too_large[0]} does not fit float32; call {_KEEP_64_BITS}, or scale it")
         if array.dtype.kind in "iu" and array.itemsize == 8 and array.size:
             limits = np.iinfo(f"{array.dtype.kind}4")
             for extreme in (int(array.min()), int(array.max())):

@@ -235,6 +235,20 @@ PyObject* py_allocate(PyObject* size) {
   return wrap(buffer);
 }
 
+// Returns the length of the longest string in a buffer in which each string follows its length as a uint32.
+PyObject* py_longest_string(PyObject* args) {
+  PyObject* strings;
+  checked(PyArg_ParseTuple(args, "O", &strings));
+  BufferBorrower borrow;
+  const View data = borrow(strings);
+  uint32_t longest = 0, length = 0;
+  for (int64_t position = 0; position + 4 <= int64_t(data.size); position += int64_t{4} + length) {
+    std::memcpy(&length, data.as<uint8_t>() + position, 4);
+    longest = std::max(longest, length);
+  }
+  return PyLong_FromUnsignedLong(longest);
+}
+
 PyObject* py_spell_decimals(PyObject* args) {
   PyObject *unscaled, *nulls;
   int width, scale;
@@ -487,6 +501,7 @@ PyMethodDef methods[] = {
     METHOD(survey, METH_VARARGS),
     METHOD(split, METH_VARARGS),
     METHOD(read_ranges, METH_VARARGS),
+    METHOD(longest_string, METH_VARARGS),
     METHOD(spell_decimals, METH_VARARGS),
     METHOD(parse_decimals, METH_VARARGS),
     METHOD(fill_strings, METH_VARARGS),

@@ -73,6 +73,15 @@ class Profile:
         return Profile(lengths, nulls, categories)
 
 
+def refuse_too_many_categories(plan: Plan, profile: Profile) -> None:
+    """Checks that the indices of each ordered dictionary can number the categories of all files together."""
+    for leaf in plan.leaves:
+        if leaf.id in profile.categories:
+            index_type = getattr(leaf.field.type, "storage_type", leaf.field.type).index_type
+            if (count := len(profile.categories[leaf.id])) > np.iinfo(str(index_type)).max + 1:
+                raise Error(f"column {leaf.name} has {count:,} categories, more than {index_type} can number; cast it")
+
+
 def is_ordered(node: Node) -> bool:
     """Returns whether the node is an ordered dictionary, or an extension that is stored as one."""
     type_ = getattr(node.field.type, "storage_type", node.field.type)

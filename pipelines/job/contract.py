@@ -8,13 +8,14 @@ import pyarrow as pa
 
 from readers.storage.snapshot import number_after
 from seqcodecs import Error, Spec
-from seqcodecs.categories import positions
+from seqcodecs.categories import is_same, positions
 from seqcodecs.columns import Columns
 from seqcodecs.errors import MismatchError, UsageError
 from seqcodecs.merge import merge_specs, require_readable
 from seqcodecs.plan import Layout, Node, Plan, Type, make_plan
-from seqcodecs.profile import Profile, check, declare, is_ordered
+from seqcodecs.profile import Profile, check, declare, is_ordered, refuse_too_many_categories
 from seqcodecs.schema import arrow_types, schemas
+from seqcodecs.schema.conflicts import refuse_conflicts
 from seqcodecs.schema.folding import fold_schema
 
 from .conditions import select_partitions
@@ -51,9 +52,9 @@ class Contract:
     def _check_categories(self, columns: Columns) -> None:
         for node_id, values in columns.categories.items():
             known = self.spec.profile.categories.get(node_id)
-            if known is None:
+            if known is None or is_same(known, values):
                 continue
-            new = values.filter(positions(values, known).is_null())
+            new = values.filter(positions(values, known).is_null()).drop_null()
             if len(new):
                 name, _ = node_id
                 raise Error(
@@ -65,6 +66,7 @@ class Contract:
         profile = Profile()
         profile.merge(self.existing)
         profile.merge(observed)
+        refuse_too_many_categories(self.spec.plan, profile.finalized(self.spec.plan))
         return replace(self.spec, profile=profile.finalized(self.spec.plan, self.declared))
 
 
@@ -212,6 +214,7 @@ def _choose_doubles(options: Options, reference: Spec | None, reference_name: st
 
 def _fit_schema(input_plan: Plan, reference: Plan, reference_name: str, widen: bool, *, transformed: bool) -> pa.Schema:
     """Returns the schema to write. Narrower types fit the reference, and any other difference needs --widen."""
+    refuse_conflicts([(reference_name, reference.schema), ("the input", input_plan.schema)])
     try:
         unified = make_plan(schemas.unify(reference.schema, input_plan.schema), reference.layout)
     except schemas.TypeConflictError as conflict:

@@ -23,6 +23,7 @@ from seqcodecs.errors import RowError, UsageError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import make_plan
 from seqcodecs.schema import schemas
+from seqcodecs.schema.conflicts import refuse_conflicts
 from seqcodecs.schema.leaf_types import LeafTypes, with_types
 from seqcodecs.wire.encoder import split_by_size
 
@@ -250,8 +251,11 @@ def _item_schema(schema: pa.Schema, options: Options, first_row: int) -> pa.Sche
 
 def _unify(earlier: pa.Schema, item: _Item, options: Options) -> pa.Schema:
     unify = unify_inferred if item.is_from_rows else schemas.unify
+    schema = _item_schema(item.table.schema, options, item.first_row)
+    sources = f"the first rows of {NAME}", f"its batch from row {item.first_row}"
+    if not earlier.equals(schema, check_metadata=True):
+        refuse_conflicts(zip(sources, (earlier, schema), strict=True))
     try:
-        return unify(earlier, _item_schema(item.table.schema, options, item.first_row), options.types)
+        return unify(earlier, schema, options.types)
     except schemas.TypeConflictError as conflict:
-        sources = f"the first rows of {NAME}", f"its batch from row {item.first_row}"
         raise conflict.with_sources(*sources, [conflict.first, conflict.second]) from None

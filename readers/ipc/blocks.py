@@ -12,6 +12,7 @@ from readers.storage import partitions
 from readers.storage.files import OpenedFile, open_file
 from readers.storage.locations import Location
 from seqcodecs import Error
+from seqcodecs.arrow.dictionaries import share_memory
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError
 from seqcodecs.plan import Plan
@@ -85,9 +86,10 @@ class BlockRange:
             fields = [index for index, name in enumerate(names) if name in wanted] or [0]
             options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
             position = 0
+            checked: dict[int, pa.Array] = {}
             for batch in pa.ipc.open_stream(stream, options=options):
                 if position + len(batch) > self.start:
-                    batch.validate(full=True)  # The reader trusts the file's offsets, and a wrong one would crash.
+                    _validate(batch, checked)  # The reader trusts the file's offsets, and a wrong one would crash.
                     yield batch[max(self.start - position, 0) : self.stop - position]
                 position += len(batch)
                 if position >= self.stop:
@@ -115,6 +117,22 @@ class BlockRange:
                 raise location.changed_error()
             position += count
         return stream
+
+
+def _validate(batch: pa.RecordBatch, checked: dict[int, pa.Array]) -> None:
+    """Checks all values, but a column's dictionary only once. `checked` has the latest one of each column."""
+    if not any(isinstance(type_, pa.DictionaryType) for type_ in batch.schema.types):
+        batch.validate(full=True)
+        return
+    batch.validate()
+    for index, array in enumerate(batch.columns):
+        if isinstance(array, pa.DictionaryArray):
+            if index in checked and share_memory(checked[index], array.dictionary):
+                array.indices.validate(full=True)
+                pa.DictionaryArray.from_arrays(array.indices, array.dictionary)  # This checks the bounds.
+                continue
+            checked[index] = array.dictionary
+        array.validate(full=True)
 
 
 def _fill(target: np.ndarray, data: bytes) -> int:

@@ -17,6 +17,7 @@ from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.columns import Array
 from seqcodecs.schema import leaf_types, schemas
+from seqcodecs.schema.conflicts import refuse_conflicts
 
 _BLOCK_BYTES = 1_000_000  # A block ends with the first batch at which it has this size in the file.
 
@@ -88,6 +89,9 @@ def index_files(
             null_keys |= missing
             unusual.add(index.blocks[0])
 
+    first_files = {index.stored.serialize().to_pybytes(): index for index in reversed(indexes)}
+    with translate_ipc_errors(files[0].location):
+        refuse_conflicts(((str(each.file.location), each.stored) for each in reversed(first_files.values())), columns)
     schema = _unify(distinct, types)
     folder_columns = frozenset(keys.names) - set(schema.names)
     schema = pa.schema([*schema, *(key for key in keys if key.name in folder_columns)])

@@ -33,11 +33,12 @@ from readers.tfrecord.shards import DamagePolicy, ShardFile
 from readers.udf.frames import as_table, is_frame
 from seqcodecs import Error, Spec
 from seqcodecs.errors import NoSuchColumnError, UsageError
-from seqcodecs.merge import merge_specs
+from seqcodecs.merge import merge_specs, require_same_meaning
 from seqcodecs.placements.declaring import fold_plan
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile, declare
 from seqcodecs.schema import arrow_types, leaf_types, schemas
+from seqcodecs.schema.conflicts import refuse_conflicts
 from seqcodecs.schema.folding import fold_schema
 
 
@@ -160,6 +161,8 @@ def _open_table(table: pa.Table, options: LoadOptions) -> Source:
     full_schema = (
         schemas.normalize(schemas.without_index(table.schema)) if options.spec is None else options.spec.schema
     )
+    if options.spec is not None:
+        refuse_conflicts([("the table", table.schema), ("the given spec", full_schema)], options.columns)
     leaf_types.require_leaves(options.types, full_schema)
     full_schema = leaf_types.with_types(full_schema, options.types)
     schema = full_schema if options.columns is None else schemas.select(full_schema, options.columns)
@@ -183,6 +186,8 @@ def _open_table_files(discovered: Discovered, options: LoadOptions) -> TableFile
     plan = options.folded_plan(schema)
     full_schema = (opened.all_columns or schema) if options.spec is None else options.spec.schema
     declared = options.declared_profile(full_schema, plan)
+    if options.spec is not None:
+        refuse_conflicts([("the input", opened.schema), ("the given spec", schema)])
     source = (IpcSource if is_ipc else ParquetSource)(opened, plan, declared, options.scan)
     return source if selected else source.with_files([])
 
@@ -257,6 +262,7 @@ def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> Recor
         if has_kept_shards:  # The current spec may describe other columns.
             stored = pinned
         else:  # An append may have widened the stored types.
+            require_same_meaning(pinned, stored, str(datasets[0].folder))
             pinned = replace(pinned, casts=stored.casts)
     key_names = partitions.key_names(f"{dataset.folder.path}/" for dataset in datasets)
     leaf_types.require_leaves(options.types, stored.schema, key_names)

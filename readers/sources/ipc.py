@@ -61,7 +61,7 @@ class IpcSource(TableFilesSource):
         profile = Profile()
         decoded_bytes = 0
         for batch, _, _ in BlockRange.read(blocks, self.plan):
-            profile.observe(flatten(batch, self.plan))
+            profile.observe(flatten(batch, self.plan, for_profile=True))
             decoded_bytes += estimate_record_bytes(batch)
         growth = decoded_bytes / max(sum(len(block.batches) for block in blocks), 1)
         return profile, len(blocks) == len(self.blocks), growth

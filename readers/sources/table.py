@@ -36,7 +36,7 @@ class _TableDecoder(ArrowDecoder):
     @lazy_property
     def spec(self) -> Spec:
         profile = Profile()
-        for columns in _flatten(split_by_size(self.data), self.plan):
+        for columns in _flatten(split_by_size(self.data), self.plan, for_profile=True):
             profile.observe(columns)
         profile = profile.finalized(self.plan, self.declared)
         return Spec(self.schema, self.plan.layout, profile, self.data.num_rows, inferred="scan")
@@ -108,10 +108,10 @@ class TableSource:
         return f"row {number}"
 
 
-def _flatten(batches: Iterable[pa.RecordBatch], plan: Plan) -> Iterator[Columns]:
+def _flatten(batches: Iterable[pa.RecordBatch], plan: Plan, for_profile: bool = False) -> Iterator[Columns]:
     """Flattens batches that have all rows of a table, in order."""
     first_row = 0
     for batch in batches:
         with rows_start_at(first_row):
-            yield flatten(batch, plan)
+            yield flatten(batch, plan, for_profile=for_profile)
         first_row += len(batch)

@@ -95,6 +95,7 @@ class Prefetcher:
         self._waiting: deque[tuple[ReadPlan, _Fetch]] = deque()
         self._held_bytes = 0
         self._held_count = 0
+        self._is_peeking = False
 
     def close(self) -> None:
         self._scope.cancelled = True
@@ -121,6 +122,15 @@ class Prefetcher:
         finally:
             for fetch in planned.fetches:
                 self._count_read(fetch, fetch.unread)
+
+    @contextmanager
+    def peeking(self) -> Iterator[None]:
+        """Keeps the bytes that are read in this block, because they will be read again."""
+        self._is_peeking = True
+        try:
+            yield
+        finally:
+            self._is_peeking = False
 
     def _plan_next(self) -> bool:
         plan = next(self._plans, None)
@@ -164,7 +174,7 @@ class Prefetcher:
                 result, offset = self._scope.submit(partial(planned.plan.fetch, start, end)), start
             threads.wait_for_any([result])
             chunks.append(memoryview(result.result())[start - offset : end - offset])
-            if fetch:
+            if fetch and not self._is_peeking:
                 self._count_read(fetch, end - start)
                 self._start_fetches()
             if len(chunks[-1]) < end - start:  # The file is shorter than its stamp says.

@@ -53,6 +53,9 @@ def infer(partitions: Sequence[PartitionValues], types: LeafTypes | None = None)
         for key, value in partition:
             is_integer[key] = is_integer.get(key, True) and (value is None or bool(_INTEGER.fullmatch(value)))
     keys = dict.fromkeys(key for partition in partitions for key, _ in partition)
+    for key in keys:
+        if key in types and types[key].num_fields:
+            raise Error(f"types: {key} is a key of folders, which cannot have a list type")
     return pa.schema({key: types.get(key, pa.int64() if is_integer[key] else pa.string()) for key in keys})
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from readers.tfrecord.shards import DamagePolicy, ShardFile, ShardRecords, read_shard
 from seqcodecs import Error, Spec
+from seqcodecs.schema.conflicts import refuse_case_conflicts
 from seqcodecs.wire.infer import Survey, stored_types
 
 SAMPLE_FILES = 32
@@ -45,12 +46,15 @@ def survey_records(
 ) -> Survey:
     """Surveys a sample of the records, or all of them. A key in `cast` may have another kind in each file."""
     survey = Survey(is_wanted)
+    keys_by_file: dict[str, set[str]] = {}
     # Sampling skips damage, and the later read reports it. So the result is the same wherever in a file the damage is.
     for shard_records in sample(shards, damage if scan else DamagePolicy(skip=True), scan=scan):
         with shard_records.locate_errors():
             if cast:
                 survey.forget_kinds(key for key in stored_types(shard_records.records) if key in cast)
-            survey.observe(shard_records.records)
+            keys = survey.observe(shard_records.records)
+        keys_by_file.setdefault(str(shard_records.shard.location), set()).update(keys)
+    refuse_case_conflicts(keys_by_file, list(survey.keys))
     return survey
 
 

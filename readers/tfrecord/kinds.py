@@ -20,7 +20,7 @@ def specs_by_file(shards: Sequence[ShardFile], spec: Spec, types: LeafTypes, *, 
 
     The first records of a file decide. Without `check_all`, the other files are read only if the sampled ones differ.
     """
-    types = {name: type_ for name, type_ in types.items() if name in spec.plan.by_name}
+    types = {name: type_ for name, type_ in types.items() if name in spec.plan.by_name and not type_.num_fields}
     if not types:
         return []
     usual_casts = {cast.name: cast for cast in spec.casts}

@@ -60,9 +60,11 @@ def test_a_large_id_is_an_error_without_x64_and_exact_with_it(values, shown):
 
 def test_without_x64_doubles_are_rounded_with_a_warning_unless_that_was_asked_for():
     with pytest.warns(UserWarning, match="float64 values of x are rounded to float32") as caught:
-        rounded = only({"x": [0.1, 1e300]})["x"]
+        rounded = only({"x": [0.1, np.inf]})["x"]
     assert len(caught) == 1
     assert rounded.tolist() == [np.float32(0.1), np.inf]
+    with pytest.warns(UserWarning, match="rounded"), pytest.raises(Error, match=r"x: 1e\+300 does not fit float32"):
+        only({"x": [0.1, 1e300]})
     with warnings.catch_warnings(action="error"):
         assert only({"x": [0.1]}, floats="float32")["x"].tolist() == [np.float32(0.1)]
         with enable_x64(True):

@@ -5,6 +5,7 @@ from itertools import chain
 
 import pyarrow as pa
 
+from seqcodecs.arrow.dictionaries import LARGE_DICTIONARY_BYTES, dictionaries_of, share_memory
 from seqcodecs.schema import schemas
 from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes, split_by_size
 from seqcodecs.wire.records import FRAME_BYTES
@@ -28,11 +29,19 @@ def regroup(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]
         if len(group) == 1 or len(group) * len(schema) * _MAX_JOINED_COLUMN_BYTES < BATCH_BYTES:
             yield group
             continue
-        if can_join is None:  # Concatenating could reorder the categories of a dictionary, or overflow its indices.
-            can_join = not has_dictionaries and schemas.concat_safe(schema).equals(schema)
-        if can_join:
+        if can_join is None:
+            others = pa.schema([field for field in schema if not isinstance(field.type, pa.DictionaryType)])
+            can_join = schemas.concat_safe(others).equals(others)
+        # Concatenating different dictionaries could reorder their categories, or overflow their indices.
+        if can_join and (not has_dictionaries or _share_large_dictionaries(group)):
             group[:] = [pa.concat_batches(group)]  # This frees the small batches at once.
         yield group
+
+
+def _share_large_dictionaries(group: list[pa.RecordBatch]) -> bool:
+    first, *others = ([each for array in batch.columns for each in dictionaries_of(array)] for batch in group)
+    is_large = sum(dictionary.get_total_buffer_size() for dictionary in first) > LARGE_DICTIONARY_BYTES
+    return is_large and all(all(map(share_memory, first, other)) for other in others)
 
 
 def _group(batches: Iterable[pa.RecordBatch], has_dictionaries: bool) -> Iterator[list[pa.RecordBatch]]:
@@ -42,7 +51,9 @@ def _group(batches: Iterable[pa.RecordBatch], has_dictionaries: bool) -> Iterato
         # This is much faster than the estimate, but it counts the whole buffers of a slice.
         size = batch.get_total_buffer_size() + len(batch) * (FRAME_BYTES + 8 * batch.num_columns)
         pieces = [(batch, size)]
-        if has_dictionaries or size > BATCH_BYTES // 2:
+        if has_dictionaries:
+            pieces = [(batch, size := estimate_record_bytes(batch))]
+        if size > BATCH_BYTES // 2:
             pieces = [(piece, estimate_record_bytes(piece)) for piece in split_by_size(batch)]
         for piece, size in pieces:
             group.append(piece)

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from seqcodecs import _native
 from seqcodecs.arrow.rebuild import TooManyRowsError, cast_columns, rebuild
+from seqcodecs.arrow.validity import find_invalid_text
 from seqcodecs.columns import Column, Columns
 from seqcodecs.errors import Error, MismatchError, RowError, rows_start_at
 from seqcodecs.placements.nesting import nest
@@ -139,15 +140,6 @@ def _cast_from_wire(columns: Columns, node: Node) -> None:
 def _check_utf8(columns: Columns) -> None:
     """Checks that all strings are UTF-8, as Arrow requires. Other tools' records may contain any bytes."""
     for node in columns.plan.leaves:
-        if node.arrow in arrow_types.STRINGS:
-            column = columns.nodes[node.index]
-            buffers = [None, pa.py_buffer(column.offsets), pa.py_buffer(column.text)]
-            try:
-                pa.Array.from_buffers(pa.large_string(), len(column.offsets) - 1, buffers).validate(full=True)
-            except pa.ArrowInvalid:
-                entry = next(index for index, value in enumerate(column.strings()) if not _is_utf8(value))
-                raise MismatchError(columns.row_of(node, entry), node.name, "its bytes are not UTF-8 text") from None
-
-
-def _is_utf8(value: bytes) -> bool:
-    return value.decode(errors="replace").encode() == value
+        entry = find_invalid_text(columns.nodes[node.index]) if node.arrow in arrow_types.STRINGS else None
+        if entry is not None:
+            raise MismatchError(columns.row_of(node, entry), node.name, "its bytes are not UTF-8 text")

@@ -49,7 +49,8 @@ class Survey:
         self._is_wanted = is_wanted
         self._has_feature_lists = False
 
-    def observe(self, records: Records) -> None:
+    def observe(self, records: Records) -> list[str]:
+        """Returns the keys that these records have."""
         try:
             results = _native.survey(records.addresses, records.lengths)
         except _native.Fault as fault:
@@ -89,6 +90,7 @@ class Survey:
                 raise Error(f"the key {key!r} holds both {first} and {second}{_LEAVE_OUT}{advice}")
         if len(self.keys) > MAX_LEAVES:
             raise Error(f"the records have more keys than the limit of {MAX_LEAVES:,}")
+        return [name.decode() for name, *_ in results]
 
     def forget_kinds(self, keys: Iterable[str]) -> None:
         """Allows these keys to have another kind in the records that follow."""

@@ -1,7 +1,6 @@
 """The data source's reader: finds the files and their schema, and assigns the files to Spark's tasks."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +20,7 @@ from seqcodecs.plan import Layout, Plan, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.casts import cast_loss
+from seqcodecs.schema.conflicts import NameCaseError
 from seqcodecs.wire.records import group_by_size
 
 from ..bootstrap import Deployment
@@ -63,8 +63,11 @@ def make_reader(deployment: Deployment, spark_options: Mapping[str, str], schema
     # A column that is in both the records and the folder names is read from the records.
     if stored is None:
         sampled = None
-        with suppress(Error):  # The user may have supplied a schema because none can be inferred.
+        try:
             sampled = infer_spec(files, DamagePolicy())
+        except Error as error:  # The user may have supplied a schema because none can be inferred.
+            if isinstance(error, NameCaseError) and not set(error.names).isdisjoint(wanted.names):
+                raise
         partition_columns -= set(sampled.schema.names if sampled else ())
         _check_name_case(wanted, sampled.plan.by_name if sampled else ())
         record_fields = [field for field in wanted if field.name not in partition_columns]
