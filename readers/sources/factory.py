@@ -17,7 +17,13 @@ from readers.sources.base import Source
 from readers.sources.decoders import RecordDecoder
 from readers.sources.ipc import IpcSource
 from readers.sources.parquet import ParquetSource
-from readers.sources.pinning import digest_request, find_pinned_shards, pin_files, require_pinned_files
+from readers.sources.pinning import (
+    digest_request,
+    find_pinned_shards,
+    pin_files,
+    require_pinned_files,
+    require_types_as_written,
+)
 from readers.sources.records import RecordSource
 from readers.sources.table import TableSource
 from readers.sources.table_files import TableFilesSource
@@ -33,7 +39,7 @@ from readers.tfrecord.shards import DamagePolicy, ShardFile
 from readers.udf.frames import as_table, is_frame
 from seqcodecs import Error, Spec
 from seqcodecs.errors import NoSuchColumnError, UsageError
-from seqcodecs.merge import merge_specs, require_same_meaning
+from seqcodecs.merge import merge_specs
 from seqcodecs.placements.declaring import fold_plan
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile, declare
@@ -259,10 +265,10 @@ def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> Recor
     has_kept_shards = False
     if pinned is not None:
         selected, has_kept_shards = find_pinned_shards(pinned, datasets)
+        require_types_as_written(pinned, stored, datasets[0].folder, has_kept_shards)
         if has_kept_shards:  # The current spec may describe other columns.
             stored = pinned
         else:  # An append may have widened the stored types.
-            require_same_meaning(pinned, stored, str(datasets[0].folder))
             pinned = replace(pinned, casts=stored.casts)
     key_names = partitions.key_names(f"{dataset.folder.path}/" for dataset in datasets)
     leaf_types.require_leaves(options.types, stored.schema, key_names)

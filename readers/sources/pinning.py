@@ -12,11 +12,12 @@ from readers.discovery.datasets import StoredDataset
 from readers.sources.base import Source
 from readers.sources.records import RecordSource
 from readers.sources.table_files import TableFilesSource
-from readers.storage import committed, layout
+from readers.storage import committed, layout, log
 from readers.storage.locations import Location
 from readers.storage.snapshot import short_digest
 from readers.threads import parallel_map
 from seqcodecs import Error, Spec
+from seqcodecs.merge import require_same_meaning
 from seqcodecs.spec import Shard
 
 
@@ -84,6 +85,29 @@ def find_pinned_shards(pinned: Spec, datasets: list[StoredDataset]) -> tuple[lis
             " while"
         )
     return selected, bool(replaced)
+
+
+def require_types_as_written(pinned: Spec, current: Spec, folder: Location, has_kept_shards: bool) -> None:
+    """Refuses a pin whose types were edited. If they differ from the current ones, an overwrite may be the cause."""
+    try:
+        require_same_meaning(pinned, current, str(folder))
+        return
+    except Error as error:
+        refusal = None if has_kept_shards else error
+    names = {basename(shard.path) for shard in pinned.shards}
+    output, newest = committed.find_history(folder)
+    for version in range(newest.version, 0, -1):
+        snapshot = log.read_version(output, newest, version)
+        if snapshot is None:  # It has expired, and so have all before it.
+            break
+        for spec in snapshot.parse_specs(output).values():
+            if any(basename(shard.path) in names for shard in spec.shards):
+                try:
+                    return require_same_meaning(pinned.without_casts(), spec, str(folder))
+                except Error as error:
+                    refusal = error
+    if refusal and names:
+        raise refusal
 
 
 def _without_split(shard: Shard) -> Shard:

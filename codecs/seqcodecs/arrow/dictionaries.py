@@ -61,10 +61,7 @@ def decoded_bytes(array: pa.Array) -> Array:
         return sum(map(decoded_bytes, fields), np.zeros(len(array), np.int64))
     starts, sizes = starts_and_sizes(array)
     first, stop = int(starts.min()), int((starts + sizes).max())
-    elements = array.values[first:stop]
-    if isinstance(elements, pa.DictionaryArray) and (mean := _mean_bytes(elements)) is not None:
-        return sizes * mean
-    totals = offsets_of(decoded_bytes(elements))
+    totals = offsets_of(decoded_bytes(array.values[first:stop]))
     return totals[starts + sizes - first] - totals[starts - first]
 
 
@@ -73,21 +70,18 @@ def _offsets(dictionary: pa.Array) -> Array:
     return np.frombuffer(dictionary.buffers()[1], dtype, len(dictionary) + 1, dictionary.offset * dtype.itemsize)
 
 
-def _mean_bytes(array: pa.DictionaryArray) -> int | None:
-    """Returns the mean size of the dictionary's values, or None if each value should be looked up."""
-    dictionary = array.dictionary
-    if dictionary.type not in _OFFSET_TYPES or not len(dictionary):
-        return dictionary.get_total_buffer_size() // max(len(dictionary), 1)
-    offsets = _offsets(dictionary)
-    if len(dictionary) > _MAX_VALUES_PER_INDEX * len(array) or np.diff(offsets).max() > _SHORT_VALUE_BYTES:
-        return None
-    return int(offsets[-1] - offsets[0]) // len(dictionary)
+def has_long_values(dictionary: pa.Array) -> bool:
+    is_text = dictionary.type in _OFFSET_TYPES and len(dictionary) > 0
+    return is_text and np.diff(_offsets(dictionary)).max() > _SHORT_VALUE_BYTES
 
 
 def _value_bytes(array: pa.DictionaryArray) -> Array:
-    if (mean := _mean_bytes(array)) is not None:
-        return np.full(len(array), mean)
-    offsets, indices = _offsets(array.dictionary), array.indices
+    dictionary, indices = array.dictionary, array.indices
+    if dictionary.type not in _OFFSET_TYPES or not len(dictionary):
+        return np.broadcast_to(dictionary.get_total_buffer_size() // max(len(dictionary), 1), len(array))
+    offsets = _offsets(dictionary)
+    if len(dictionary) <= _MAX_VALUES_PER_INDEX * len(array) and not has_long_values(dictionary):
+        return np.broadcast_to(int(offsets[-1] - offsets[0]) // len(dictionary), len(array))
     positions = (indices.fill_null(0) if indices.null_count else indices).to_numpy().astype(np.intp)
     sizes: Array = offsets[1:].take(positions, mode="clip") - offsets[:-1].take(positions, mode="clip")
     return sizes * indices.is_valid().to_numpy(zero_copy_only=False) if indices.null_count else sizes

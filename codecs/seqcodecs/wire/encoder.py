@@ -9,7 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from seqcodecs import _native
-from seqcodecs.arrow.dictionaries import LARGE_DICTIONARY_BYTES, decoded_bytes, dictionaries_of, has_dictionary
+from seqcodecs.arrow.dictionaries import (
+    LARGE_DICTIONARY_BYTES,
+    decoded_bytes,
+    dictionaries_of,
+    has_dictionary,
+    has_long_values,
+)
 from seqcodecs.arrow.flatten import flatten, refuse_overflow
 from seqcodecs.arrow.validity import refuse_invalid
 from seqcodecs.columns import Array, Column, Columns
@@ -156,10 +162,13 @@ def estimate_record_bytes(batch: pa.RecordBatch) -> int:
         for array in encoded
         if isinstance(array, pa.DictionaryArray) and len(array.dictionary)
     )
-    shared_bytes = sum(_buffer_bytes(dictionary) for array in encoded for dictionary in dictionaries_of(array))
+    dictionaries = [dictionary for array in encoded for dictionary in dictionaries_of(array)]
+    shared_bytes = sum(map(_buffer_bytes, dictionaries))
+    is_small = shared_bytes <= LARGE_DICTIONARY_BYTES
+    if is_small and not any(map(has_long_values, dictionaries)):
+        return estimate
     measured = max(size - shared_bytes, len(batch)) + _decoded_bytes(batch)
-    is_ordinary = shared_bytes <= LARGE_DICTIONARY_BYTES and measured <= _MAX_UNDERESTIMATE * estimate
-    return estimate if is_ordinary else measured
+    return estimate if is_small and measured <= _MAX_UNDERESTIMATE * estimate else measured
 
 
 def _decoded_bytes(batch: pa.RecordBatch) -> int:

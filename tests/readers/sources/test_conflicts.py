@@ -122,6 +122,17 @@ def test_a_saved_spec_with_an_edited_type_is_refused(values, edited, tmp_path):
         readers.load(tmp_path, spec=text)
 
 
+@pytest.mark.parametrize("new_value", [5000, 6000])
+def test_the_types_of_replaced_shards_are_those_that_they_were_written_with(new_value, tmp_path):
+    first = pa.table({"x": pa.array([5000], pa.timestamp("ms"))})
+    second = pa.table({"x": pa.array([new_value], pa.timestamp("ns"))})
+    saved = convert(first, tmp_path, keep="1d").to_json()
+    convert(second, tmp_path, mode="overwrite")
+    assert readers.load(tmp_path, spec=saved).to_arrow() == first
+    with pytest.raises(Error, match=r"has x as timestamp\[s\], and .* stores it as timestamp\[ms\]"):
+        readers.load(tmp_path, spec=saved.replace("[ms]", "[s]"))
+
+
 @pytest.mark.parametrize(
     ("value", "type_"), [(datetime(2020, 1, 1, 12), pa.date32()), (2, pa.bool_()), (0.123, pa.decimal128(5, 2))]
 )
