@@ -15,6 +15,7 @@ from seqcodecs.errors import UsageError, needs_extra
 from .commit.changes import OutdatedError
 from .commit.protocol import before_writing
 from .job.job import Receipt
+from .job.misfits import advising_on_casts
 from .job.options import Options, make_options
 from .modes.transaction import Transaction, begun, commit, finish_without_writing, prepare
 from .reporting import progress_bar, report
@@ -64,6 +65,7 @@ def to_records(
 def _convert(source: Any, output: Location, options: Options, beam_options: Sequence[str], start_time: float) -> Spec:
     with ExitStack() as stack:
         with before_writing():
+            stack.enter_context(advising_on_casts(options))
             stack.enter_context(outdated_by_compaction(source, output, options))
             input_: Input | Stream
             if is_stream(source):
@@ -75,7 +77,7 @@ def _convert(source: Any, output: Location, options: Options, beam_options: Sequ
                 input_.schema,
                 options,
                 sources=input_.sources,
-                sample=input_.sample(options.types),
+                sample=input_.sample(options),
                 files=input_.files,
                 all_columns=input_.all_columns,
                 input_spec=input_.stored_spec,

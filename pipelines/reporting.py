@@ -57,6 +57,9 @@ def report(transaction: Transaction, result: Committed, receipts: Sequence[Recei
         print(f"{job.output} already holds a dataset; nothing was written.")
     else:
         print(f"{job.output} already has these rows.")
+    if total.bad_rows:
+        rows = pluralize(total.bad_rows, "bad row")
+        print(f"Set aside {rows} in {transaction.bad_rows_folder}, such as {total.first_bad_row}.")
     print(f"Removed {pluralize(change.rows_removed, 'row')}; the dataset has {spec.rows:,}.")
     return spec
 
@@ -72,7 +75,7 @@ def _format_summary(job: Job, total: Receipt, resumed: Receipt, seconds: float) 
     ]
     if resumed.shards:
         lines.append(f"Kept {pluralize(len(resumed.shards), 'shard')} that an earlier run had finished.")
-    if total.rows_read != total.rows_kept:
+    if job.transform and total.rows_read != total.rows_kept:
         lines.append(f"The transform was given {pluralize(total.rows_read, 'row')}.")
     for split in job.options.split:
         split_rows = sum(shard.rows for shard_split, shard in total.shards if shard_split == split)

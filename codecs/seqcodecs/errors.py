@@ -1,7 +1,7 @@
 """The errors that a user can cause, and the checks of arguments and imports that raise them."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,8 +30,15 @@ class LibraryError(Error, ImportError):
     """A library that seqrecords needs is missing or too old."""
 
 
+class LocatedRowError(Error):
+    """A RowError whose message says where the row is in its file or table."""
+
+
 class RowError(Error):
     """One row of a batch is wrong. Code that knows where the batch came from calls `with_location`."""
+
+    # If the check can tell, this returns an error for each row of the batch that fails it, with this row among them.
+    others: "Callable[[], Iterable[RowError]] | None" = None
 
     def __init__(self, row: int, column: str | None, cause: str) -> None:
         super().__init__(row, column, cause)
@@ -42,8 +49,8 @@ class RowError(Error):
     def with_location(self, location: str) -> Error:
         """Returns an Error whose message starts with `location` instead of the row's index in the batch."""
         if self.column:
-            return Error(f"{location}, column {self.column}: {self.cause}")
-        return Error(f"{location}: {self.cause}")
+            return LocatedRowError(f"{location}, column {self.column}: {self.cause}")
+        return LocatedRowError(f"{location}: {self.cause}")
 
     def __str__(self) -> str:
         return str(self.with_location(f"row {self.row}"))

@@ -199,6 +199,7 @@ class Plan:
     keys: tuple[Key, ...]  # In the order in which they are written. With placements, use `Spec.as_stored`.
     # The types that the user chose, which `schema` already has. `flatten` casts values of any type for these leaves.
     types: LeafTypes = field(default_factory=dict, compare=False)
+    casts_later: bool = field(default=False, compare=False)  # If set, `cast_batch` returns a batch as it is.
 
     def with_schema(self, schema: pa.Schema) -> "Plan":
         """Returns the plan of another schema, with the same layout and the same chosen types."""

@@ -1,14 +1,14 @@
 """The profile of a dataset: which lists have a fixed length, which nodes have nulls, and which categories there are."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from seqcodecs.categories import merge_categories
-from seqcodecs.columns import Columns
-from seqcodecs.errors import Error, NullError, ShapeError
+from seqcodecs.columns import Array, Columns
+from seqcodecs.errors import Error, MismatchError, NullError, ShapeError
 from seqcodecs.plan import Node, NodeId, Plan, Type
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.folding import parse_shape
@@ -121,16 +121,31 @@ def declare(plan: Plan, shapes: Mapping[str, Sequence[int | None]], nullable: It
 
 def check(columns: Columns, lengths: Mapping[NodeId, int | None], nulls: Collection[NodeId] | None) -> None:
     """Checks the lists against `lengths`. Unless `nulls` is None, also checks that only those nodes have nulls."""
+    for error in find_mismatches(columns, lengths, nulls):
+        raise error
+
+
+def find_mismatches(
+    columns: Columns, lengths: Mapping[NodeId, int | None], nulls: Collection[NodeId] | None
+) -> Iterator[MismatchError]:
+    """Yields the errors of `check`, at most two for each node and row."""
     for node, column in zip(columns.plan.nodes, columns.nodes, strict=True):
         if column.nulls is not None and nulls is not None and node.id not in nulls:
-            row = columns.row_of(node, column.nulls.argmax())
-            raise NullError(row, node.name, "it is null or missing, and the spec has no nulls there")
+            for row, _ in _first_in_each_row(columns, node, column.nulls):
+                yield NullError(row, node.name, "it is null or missing, and the spec has no nulls there")
         if expected := lengths.get(node.id):
             actual = np.diff(column.offsets)
             wrong = actual != expected
-            if wrong.any():
-                entry = wrong.argmax()
+            for row, entry in _first_in_each_row(columns, node, wrong) if wrong.any() else ():
                 is_null = column.nulls is not None and column.nulls[entry]
                 problem = "is null" if is_null else f"has {actual[entry]} elements"
-                cause = f"a list {problem}, where the shape says {expected}"
-                raise ShapeError(columns.row_of(node, entry), node.name, cause, node.depth)
+                yield ShapeError(row, node.name, f"a list {problem}, where the shape says {expected}", node.depth)
+
+
+def _first_in_each_row(columns: Columns, node: Node, mask: Array) -> Iterable[tuple[int, int]]:
+    """Returns each row that has a true entry of the node, with the first such entry."""
+    rows = entries = np.flatnonzero(mask)
+    for index in reversed(node.lists):
+        rows = np.searchsorted(columns.nodes[index].offsets, rows, "right") - 1
+    distinct, first = np.unique(rows, return_index=True)
+    return zip(distinct.tolist(), entries[first].tolist(), strict=True)

@@ -10,7 +10,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import StandardOptions
 from apache_beam.runners.runner import PipelineState
 
-from readers.storage.locations import Location
+from readers.storage.locations import Location, locate
 from readers.threads import Cancelled, Scope, parallel_map, wait_for_any
 from seqcodecs import Error
 from seqcodecs.errors import TransientError, UsageError
@@ -34,7 +34,9 @@ def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> Ru
     runner, options = configure_runner(arguments, job.options.workers)
     sources = package.user_sources(job.transform.call) if job.transform else {}
     Payload.of(job, sources)  # This refuses a job that cannot be sent, before anything is written.
-    stage_package(runner, options, [*inputs, job.output])
+    stage_package(
+        runner, options, [*inputs, job.output, *locate([job.options.bad_rows] if job.options.bad_rows else [])]
+    )
     try:
         pipeline = beam.Pipeline(runner, options)
     except ValueError as error:

@@ -14,16 +14,16 @@ from apache_beam.transforms.window import GlobalWindows
 from readers.storage import committed, layout
 from readers.storage.locations import Location, PathLike, locate
 from seqcodecs import Error
-from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import UsageError
-from seqcodecs.plan import make_plan
 from seqcodecs.schema import schemas
 from seqcodecs.schema.leaf_types import with_types
 
 from ..commit.state import read_snapshot
 from ..job import transforms
 from ..job.job import Job, Receipt
+from ..job.misfits import cast_sample
 from ..job.options import Options, make_options
+from ..modes.bad_rows import find_folder
 from ..modes.transaction import Transaction, begin_without_driver, prepare
 from ..remote import package
 from ..tasks.inputs import TableFragment, select_schema
@@ -61,7 +61,8 @@ class WriteRecords(beam.PTransform):
             raise UsageError("WriteRecords commits once all rows are written, so it takes no unbounded PCollection")
         pipeline = elements.pipeline
         options = self._options
-        stage_package(pipeline.runner, pipeline.options, [self._output])
+        folder = find_folder(self._output, options, ())
+        stage_package(pipeline.runner, pipeline.options, [self._output, *([folder] if folder else [])])
         declared = declared_schema(elements.element_type) if self._schema is None else self._schema
         is_schema_known = self._schema is not None or (len(declared) > 0 and pa.null() not in declared.types)
         if isinstance(options.like, str):
@@ -142,8 +143,7 @@ def _begin(
     else:
         schema = _existing_schema(output, options)
         options = replace(options, transform=None, rename={})  # That schema already describes their result.
-    plan = make_plan(schema, types=options.types)
-    batches = (cast_batch(fragment.batch, plan) for fragment in sample)
+    batches = cast_sample((fragment.batch for fragment in sample), schema, options)
     transaction = prepare(
         output, schema, options, sources=["a Beam PCollection"], all_columns=all_columns, sample=batches
     )

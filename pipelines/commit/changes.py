@@ -62,6 +62,7 @@ class Change:
     rows_added: int = 0
     ledger: Ledger | None = None
     shuts_out: End | None = None  # If set, it ends the writes that had begun before this one.
+    bad_rows: int = 0  # The input rows that were set aside.
     erased: frozenset[str] | None = None  # Only for a delete: the current and kept shards that had its rows.
 
     @property
@@ -88,6 +89,7 @@ def apply(snapshot: Snapshot, change: Change, lease: Lease, origin: Origin, now:
             specs=digest_specs(texts),
             version=metadata.version("seqrecords"),
             note=origin.note,
+            bad_rows=change.bad_rows,
         )
         snapshot = replace(
             seal(snapshot, new_paths - old_paths),

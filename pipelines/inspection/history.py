@@ -37,6 +37,7 @@ def _format_entry(entry: Entry) -> list[str]:
     lines = [
         f"{entry.number}  {entry.time}  {printable(entry.command)}",
         f"  rows:     {entry.rows_added:,} added, {entry.rows_removed:,} removed, {entry.rows:,} in all",
+        *([f"  bad rows: {entry.bad_rows:,} set aside"] if entry.bad_rows else []),
         *(f"  source:   {printable(source)}" for source in entry.sources),
         f"  spec:     {', '.join(digests)}",
         f"  release:  {entry.version}",

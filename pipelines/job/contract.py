@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pyarrow as pa
 
@@ -10,10 +11,10 @@ from readers.storage.snapshot import number_after
 from seqcodecs import Error, Spec
 from seqcodecs.categories import is_same, positions
 from seqcodecs.columns import Columns
-from seqcodecs.errors import MismatchError, UsageError
+from seqcodecs.errors import UsageError
 from seqcodecs.merge import merge_specs, require_readable
 from seqcodecs.plan import Layout, Node, Plan, Type, make_plan
-from seqcodecs.profile import Profile, check, declare, is_ordered, refuse_too_many_categories
+from seqcodecs.profile import Profile, declare, find_mismatches, is_ordered, refuse_too_many_categories
 from seqcodecs.schema import arrow_types, schemas
 from seqcodecs.schema.conflicts import refuse_conflicts
 from seqcodecs.schema.folding import fold_schema
@@ -36,18 +37,18 @@ class Contract:
 
     def check(self, columns: Columns) -> None:
         """Raises an error if the rows of a batch break the contract."""
-        try:
-            if self.frozen_dataset:
-                check(columns, self.spec.profile.lengths, self.spec.profile.nulls)
-                self._check_categories(columns)
-            else:
-                check(columns, self.declared.lengths, None)
-        except MismatchError as error:
-            if self.frozen_dataset:
-                remedy = f"the spec of {self.frozen_dataset} changes only with --widen"
-            else:
-                remedy = "write N in --shape for a length that varies"
-            raise error.with_remedy(remedy) from None
+        if self.frozen_dataset:
+            find = partial(find_mismatches, columns, self.spec.profile.lengths, self.spec.profile.nulls)
+            remedy = f"the spec of {self.frozen_dataset} changes only with --widen"
+        else:
+            find = partial(find_mismatches, columns, self.declared.lengths, None)
+            remedy = "write N in --shape for a length that varies"
+        for mismatch in find():
+            error = mismatch.with_remedy(remedy)
+            error.others = find
+            raise error
+        if self.frozen_dataset:
+            self._check_categories(columns)
 
     def _check_categories(self, columns: Columns) -> None:
         for node_id, values in columns.categories.items():

@@ -11,11 +11,12 @@ from readers.storage import layout
 from readers.storage.locations import Location
 from readers.udf.function import Function
 from seqcodecs import columns_json
-from seqcodecs.plan import Plan, make_plan
+from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile
 from seqcodecs.spec import Shard
 
 from .contract import Contract
+from .misfits import input_plan
 from .options import Options
 
 
@@ -37,10 +38,12 @@ class Job:
     # These two are set when the write begins, and keep the names of its shards apart from those of all other writes.
     first_shard_number: int = 0
     shard_suffix: str = ""
+    # The tasks of the local engine add the numbers of their bad rows here, so that the job can fail early.
+    bad_row_counts: list[int] | None = None
 
     @cached_property
     def source_plan(self) -> Plan:
-        return make_plan(self.source_schema, types=self.options.types)
+        return input_plan(self.source_schema, self.options)
 
     @property
     def work(self) -> Location:
@@ -65,6 +68,9 @@ class Receipt:
     profile: Profile = field(default_factory=Profile)
     # For each input file or table, the key=value/ folders that got rows of it. Without partitions, the folder is "".
     partitions: dict[str, set[str]] = field(default_factory=dict)
+    bad_rows: int = 0
+    bad_row_files: list[str] = field(default_factory=list)  # They are relative to the folder of all work folders.
+    first_bad_row: str = ""  # Where it is, and what is wrong with it.
 
     def to_json(self) -> str:
         profile = {
@@ -104,6 +110,9 @@ def sum_receipts(receipts: Iterable[Receipt]) -> Receipt:
         total.record_bytes += receipt.record_bytes
         total.exact_bytes += receipt.exact_bytes
         total.digest = (total.digest + receipt.digest) % 2**64
+        total.bad_rows += receipt.bad_rows
+        total.bad_row_files += receipt.bad_row_files
+        total.first_bad_row = total.first_bad_row or receipt.first_bad_row
         total.profile.merge(receipt.profile)
         for origin, folders in receipt.partitions.items():
             total.partitions.setdefault(origin, set()).update(folders)

@@ -53,7 +53,7 @@ def _parse_count(value: Any) -> int:
 
 
 def _parse_seed(value: Any) -> int:
-    seed = require_int("it", int(value) if isinstance(value, str) and value.isdecimal() else value, 0)
+    seed = _parse_limit(value)
     if seed >= 2**64:
         raise ValueError("it must be below 2**64")
     return seed
@@ -156,6 +156,16 @@ def _parse_dataset(value: Any) -> Spec | str:
     return value if isinstance(value, Spec) else os.fspath(value)
 
 
+def _parse_folder(value: Any) -> str:
+    """A local path is made absolute, because a worker with another working directory may commit."""
+    path = _parse_text(os.fspath(value))
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def _parse_limit(value: Any) -> int:
+    return require_int("it", int(value) if isinstance(value, str) and value.isdecimal() else value, 0)
+
+
 def _parse_function(value: Any) -> Any:
     if not callable(value) and not re.fullmatch(r"[\w.]+:[\w.]+", str(value)):
         raise ValueError(f"{value!r} is not of the form module:function")
@@ -232,6 +242,12 @@ class Options:
     rename: Mapping[str, str] = _option(
         {}, _parse_renames, "rename columns, or lift out struct fields: rgb=image/encoded", "OLD=NEW"
     )
+    bad_rows: str | None = _option(
+        None, _parse_folder, "write the rows that do not fit to this folder, and go on", "DIR", shapes_output=False
+    )
+    max_bad_rows: int = _option(
+        1000, _parse_limit, "fail if more rows than this do not fit (default: 1000)", "N", shapes_output=False
+    )
     workers: int | None = _option(
         None, _parse_count, "how many tasks run at once (default: all cores)", "N", shapes_output=False
     )
@@ -293,6 +309,8 @@ def make_options(values: Mapping[str, Any]) -> Options:
         raise UsageError("--split and --split-by go together: the hash of those columns picks each row's split")
     if options.split_seed is not None and not options.split:
         raise UsageError("--split-seed goes with --split")
+    if "max_bad_rows" in parsed and options.bad_rows is None:
+        raise UsageError("--max-bad-rows goes with --bad-rows")
     if options.per_batch and options.transform is None:
         raise UsageError("--per-batch goes with --transform")
     for name, mode in (("append_id", "append"), ("replace", "overwrite-partitions")):

@@ -31,7 +31,7 @@ from ..job import code, contract, splits, transforms
 from ..job.job import Job, Receipt, sum_receipts
 from ..job.options import Options, format_flags, without_unselected
 from ..job.renaming import rename_schema
-from . import repeats, rules
+from . import bad_rows, repeats, rules
 from .fingerprints import InputFile, command_digest, digest, identify
 from .rules import APPENDING_MODES, Intent
 
@@ -46,6 +46,7 @@ class Transaction:
     like: Mapping[str, Spec]  # The spec of --like, by what errors call it.
     stored: Mapping[str, str]  # The text of the specs from which the contract was made, by split.
     needs_writing: bool = True  # If False, `commit` only cleans up.
+    bad_rows_folder: Location | None = None
     finished: Sequence[Receipt] = ()  # The parts that an earlier run has converted.
     checksums: "Future[dict[InputFile, FileId]] | None" = None  # A driver takes them while the tasks run.
 
@@ -76,6 +77,7 @@ def prepare(
     command = f"convert {format_flags(options)}"
     transform = transforms.load_transform(options)
     like = _find_like(options)
+    bad_rows_folder = bad_rows.find_folder(output, options, sources)
     state = read_state(output)
     snapshot = state.snapshot
     _check_folder(output, state, options)
@@ -145,7 +147,7 @@ def prepare(
     job = Job(output, job_options, job_contract, schema, transform, transformed, written_schema, lease.id)
     file_ids = {} if is_done or is_in_place else {file: identify(file) for file in new_files}
     intent = Intent(file_ids, left_out, sources, recipe, snapshot.version if is_in_place else None, follows_commit)
-    return Transaction(job, write, intent, like, snapshot.specs, not is_done)
+    return Transaction(job, write, intent, like, snapshot.specs, not is_done, bad_rows_folder)
 
 
 @contextmanager
@@ -155,7 +157,8 @@ def begun(transaction: Transaction) -> Iterator[Transaction]:
     checksums = scope.submit(partial(repeats.add_checksums, transaction.intent.files))
     try:
         with protocol.under_lease(transaction.write, resumable=transaction.write.takes_over) as write:
-            yield _name_shards(replace(transaction, write=write, checksums=checksums))
+            job = replace(transaction.job, bad_row_counts=[] if transaction.job.options.engine == "local" else None)
+            yield _name_shards(replace(transaction, job=job, write=write, checksums=checksums))
     finally:
         scope.cancelled = True
 
@@ -188,11 +191,14 @@ def commit(transaction: Transaction, receipts: Iterable[Receipt], *, rows: int |
             stored = _stored_specs(job.output, snapshot, job.options)
             options = replace(job.options, transform=job.transform)
             spec = contract.rebase(spec, total.profile, job.written_schema, options, stored, transaction.like)
-        return rules.plan_change(snapshot, job, intent, total, spec, lambda old: are_intact(tuple(old)))
+        change = rules.plan_change(snapshot, job, intent, total, spec, lambda old: are_intact(tuple(old)))
+        return replace(change, bad_rows=total.bad_rows)
 
     written = {layout.path_in_split(split, shard.path): shard for split, shard in total.shards}
     has_strays = job.options.engine != "local" or not write.has_driver  # Tasks are retried.
-    result = protocol.commit(write, plan, written, has_strays=has_strays)
+    replaces_all = job.options.mode in ("error", "overwrite") and intent.read_version is None
+    with bad_rows.published(job, transaction.bad_rows_folder, total, replaces_all=replaces_all):
+        result = protocol.commit(write, plan, written, has_strays=has_strays)
     for split, spec in result.specs.items():
         if not spec.rows:
             cause = "there were no rows to write"
@@ -292,6 +298,8 @@ def _read_receipt(job: Job, snapshot: Snapshot, file: Location) -> Receipt | Non
         for split, shard in receipt.shards:
             if is_sealed(snapshot, shard.path) or (job.folder_of(split) / shard.path).info().size != shard.bytes:
                 return None
+        if not bad_rows.are_stored(job, receipt):
+            return None
         # A local shard was not synced, so after a power cut it may have its size but not its bytes.
         return receipt if not job.output.is_local or _are_intact(job, receipt.shards) else None
     return None

@@ -12,16 +12,14 @@ from pyspark import TaskContext
 
 from readers.storage.locations import Location, PathLike, locate
 from seqcodecs import Spec
-from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import UsageError, rows_start_at
-from seqcodecs.plan import make_plan
-from seqcodecs.schema.leaf_types import LeafTypes
 from seqcodecs.wire.encoder import split_by_size
 
 from ..commit.protocol import before_writing
 from ..commit.state import read_snapshot
 from ..job import transforms
 from ..job.job import Job, Receipt
+from ..job.misfits import cast_sample
 from ..job.options import Options, make_options
 from ..modes.transaction import begun, commit, finish_without_writing, prepare
 from ..reporting import report
@@ -57,7 +55,7 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
     if len(indices) < len(df.schema) or not all(name.isidentifier() for name in names):
         df = df.toDF(*(f"c{i}" for i in range(len(df.schema)))).select(*(f"c{i}" for i in indices))
     deployment = ship(df.sparkSession, transforms.load_transform(parsed_options))
-    sample = _sample_batches(df, deployment, names, schema, parsed_options.types)
+    sample = _sample_batches(df, deployment, names, schema, parsed_options)
     with before_writing():
         if df.sparkSession.conf.get(_OVERWRITE_MODE).lower() == "dynamic":
             parsed_options = overwrite_dynamically(target, parsed_options)
@@ -108,7 +106,7 @@ def _write_task(runner: TaskRunner, names: list[str], batches: Iterable[pa.Recor
 
 
 def _sample_batches(
-    df: Any, deployment: Deployment, names: list[str], schema: pa.Schema, types: LeafTypes
+    df: Any, deployment: Deployment, names: list[str], schema: pa.Schema, options: Options
 ) -> Iterator[pa.RecordBatch]:
     """Yields the first batches of the DataFrame, on which a transform is tried.
 
@@ -118,7 +116,10 @@ def _sample_batches(
     yielded = 0
     for count in (1, _MAX_SAMPLE_BATCHES):
         head = df.mapInArrow(
-            for_workers(deployment, partial(_first_batches, names, schema, types, count)), outcomes.SCHEMA
+            for_workers(
+                deployment, partial(_first_batches, names, schema, replace(options, transform=None, like=None), count)
+            ),
+            outcomes.SCHEMA,
         )
         with outcomes.unwrap_errors():
             rows = head.take(count)
@@ -129,13 +130,13 @@ def _sample_batches(
 
 
 def _first_batches(
-    names: list[str], schema: pa.Schema, types: LeafTypes, count: int, batches: Iterable[pa.RecordBatch]
+    names: list[str], schema: pa.Schema, options: Options, count: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     """Yields the first `count` batches of a partition, each serialized into one row."""
-    plan = make_plan(schema, types=types)
     small_batches = (small for batch in receive_batches(batches, names, schema) for small in split_by_size(batch))
     first_row = 0
     for batch in islice(small_batches, count):
         with rows_start_at(first_row):
-            yield outcomes.as_batch(cast_batch(batch, plan).serialize().to_pybytes())
+            for cast in cast_sample([batch], schema, options):
+                yield outcomes.as_batch(cast.serialize().to_pybytes())
         first_row += len(batch)

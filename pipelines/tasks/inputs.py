@@ -18,10 +18,11 @@ from readers.udf.frames import as_table, is_frame
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError, UsageError
-from seqcodecs.plan import Plan, make_plan
+from seqcodecs.plan import Plan
 from seqcodecs.schema import arrow_types, leaf_types, schemas
 from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
 
+from ..job.misfits import cast_sample, input_plan
 from ..job.options import Options
 from ..modes.fingerprints import InputFile, source_path
 from ..modes.rules import APPENDING_MODES
@@ -115,13 +116,13 @@ class Input:
         kept = [i for i, fragment in enumerate(self.fragments) if fragment.file not in left_out]
         return replace(self, fragments=[self.fragments[i] for i in kept], sizes=[self.sizes[i] for i in kept])
 
-    def sample(self, types: leaf_types.LeafTypes) -> Iterator[pa.RecordBatch]:
+    def sample(self, options: Options) -> Iterator[pa.RecordBatch]:
         """Yields batches from evenly spaced fragments, because a transform may drop all of the first rows."""
-        plan = make_plan(self.schema, types=types)
+        plan = input_plan(self.schema, options)
         count = min(len(self.fragments), _MAX_SAMPLED_FRAGMENTS)
         for index in np.linspace(0, len(self.fragments) - 1, count).round().astype(int):
-            for batch, _, _ in islice(read_fragments([self.fragments[index]], plan), _MAX_SAMPLED_BATCHES // count):
-                yield batch
+            read = islice(read_fragments([self.fragments[index]], plan), _MAX_SAMPLED_BATCHES // count)
+            yield from cast_sample((batch for batch, _, _ in read), self.schema, options)
 
 
 def open_input(source: Any, output: Location, options: Options) -> Input:
@@ -156,11 +157,15 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
         scalars = [key.name for key in decoder.schema if not key.type.num_fields and key not in decoder.folder_keys]
         if shapes := {name: (None,) for name in scalars if options.shape.get(options.rename.get(name, name))}:
             opened = open_records(discovered, replace(load_options, spec=decoder.stored, shapes=shapes))
+    schema = opened.decoder.schema
+    if options.bad_rows and decoder.spec.casts and not decoder.stored_by_shard:  # The decoder would fail at a bad row.
+        opened = replace(opened, decoder=replace(opened.decoder, spec=opened.decoder.spec.without_casts()))
     files, ranges = list_record_ranges(opened)
     stored_spec = None if decoder.spec.layout.foreign else replace(decoder.spec, rows=0, shards=(), folder_columns=())
     fragments, sizes = [fragment for fragment, _ in ranges], [size for _, size in ranges]
-    schema, full_schema = opened.decoder.schema, decoder.stored.schema
-    return Input(schema, fragments, sizes, list(files), sources, full_schema, stored_spec, discovered.split_rules)
+    return Input(
+        schema, fragments, sizes, list(files), sources, decoder.stored.schema, stored_spec, discovered.split_rules
+    )
 
 
 def table_files_input(source: TableFilesSource, sources: list[str]) -> Input:

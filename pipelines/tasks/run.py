@@ -3,26 +3,30 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from readers.storage.upload import publish_bytes
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
-from seqcodecs.columns import mix_bits
+from seqcodecs.columns import Columns, mix_bits
 from seqcodecs.errors import RowError, TransientError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import make_plan
 from seqcodecs.wire.encoder import Encoded, Encoder, split_by_size
 
 from ..commit.protocol import check_not_ended
-from ..job import transforms
+from ..job import misfits, transforms
 from ..job.job import Job, Receipt
 from ..job.renaming import rename_batch
+from ..modes import bad_rows
 from .inputs import read_fragments
 from .plan import Task
 from .routing import Router
 from .shard_set import Destination, ShardSet
+
+T = TypeVar("T")
 
 
 def run_task(job: Job, task: Task, on_rows: Callable[[int], object] = lambda rows: None) -> list[Receipt]:
@@ -31,7 +35,7 @@ def run_task(job: Job, task: Task, on_rows: Callable[[int], object] = lambda row
     receipts = []
     leftover = None  # The end of a batch that continues into the next part.
     for part in task:
-        with PartWriter(job, part.number) as writer:
+        with PartWriter(job, part.number) as writer, misfits.advising_on_casts(job.options):
             remaining_rows = part.rows
             while remaining_rows:
                 batch, origin, first_row = leftover or next(batches)
@@ -74,7 +78,8 @@ def make_table_adder(job: Job, writer: "PartWriter", origin: str) -> Callable[[p
                 # A batch is divided again after a cast, because sparse vectors grow when they become dense.
                 cast_batches = [batch] if batch.schema.equals(plan.schema) else split_by_size(cast_batch(batch, plan))
             except RowError as error:
-                raise error.with_location(f"{origin}, row {rows_added + error.row}") from None
+                where = f"{origin}, row {rows_added + error.row}"
+                raise Error(f"{error.with_location(where)}. {misfits.ADVICE}") from None
             for cast in cast_batches:
                 writer.add(cast, origin, rows_added)
                 rows_added += len(cast)
@@ -124,25 +129,45 @@ class RowEncoder:
         self._write = write
         self._encoder = Encoder(job.contract.spec.plan)
         self._router = Router(job.contract.spec, job.options, job.output.store.kind)
+        self._cast_plan = replace(job.source_plan, casts_later=False) if job.source_plan.casts_later else None
         self.receipt = Receipt(number)
 
     def add(self, batch: pa.RecordBatch, origin: str, first_row: int) -> None:
+        """With --bad-rows and --types, the batch still has the types of the input."""
         self.receipt.rows_read += len(batch)
-        description = f"{origin}, rows {first_row} to {first_row + len(batch) - 1}"
-        results = list(self._transform(batch, description)) if self._job.transform else [batch]
+        rows = _Rows(batch, origin, first_row)
+        if not self._job.transform:
+            self._write_encoded(self._convert(rows, lambda batch: self._encode(self._cast(batch))), origin)
+            return
+        cast = self._convert(rows, self._cast)
+        results = [] if cast is None else list(self._transform(cast, rows.description))
         # If the transform changed the number of rows, an error cannot name the exact input row.
-        same_row_count = sum(map(len, results)) == len(batch)
+        start = first_row if sum(map(len, results)) == len(batch) else None
         for result in results:
-            try:
-                self._write_batch(result, origin)
-            except RowError as error:
-                where = f"{origin}, row {first_row + error.row}" if same_row_count else f"{description}, transformed"
-                raise error.with_location(where) from None
-            except TransientError:
-                raise
-            except Error as error:
-                raise Error(f"{description}: {error}") from None
-            first_row += len(result)
+            self._write_encoded(self._convert(rows._replace(transformed=result, start=start), self._encode), origin)
+            start = None if start is None else start + len(result)
+
+    def _convert(self, rows: "_Rows", attempt: Callable[[pa.RecordBatch], T]) -> T | None:
+        """Returns `attempt` of the rows. With --bad-rows, it sets aside those that do not fit, which may be all."""
+        options = self._job.options
+        batch = rows.batch if rows.transformed is None else rows.transformed
+        try:
+            if not options.bad_rows:
+                return attempt(batch)
+            result, errors = misfits.separate(batch, attempt, options.max_bad_rows)
+        except RowError as error:
+            raise Error(f"{error.with_location(rows.locate(error.row))}. {misfits.ADVICE}") from None
+        except TransientError:
+            raise
+        except Error as error:
+            raise Error(f"{rows.description}: {error}") from None
+        if errors:
+            numbers = [rows.first_row + row if rows.transformed is None else None for row in errors]
+            bad_rows.set_aside(self._job, self.receipt, batch, errors, rows.origin, numbers)
+        return result
+
+    def _cast(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return cast_batch(batch, self._cast_plan) if self._cast_plan else batch
 
     def _transform(self, batch: pa.RecordBatch, description: str) -> Iterator[pa.RecordBatch]:
         """Applies the transform, and checks its result against the schema that was inferred from the sample."""
@@ -159,8 +184,8 @@ class RowEncoder:
                 )
         return split_by_size(result)
 
-    def _write_batch(self, batch: pa.RecordBatch, origin: str) -> None:
-        receipt = self.receipt
+    def _encode(self, batch: pa.RecordBatch) -> "_EncodedBatch":
+        """It changes nothing, so it can be called again without the rows that it has refused."""
         if renames := self._job.options.rename:
             if not batch.schema.equals(self._job.transformed_schema):  # A struct of nulls may have no fields to lift.
                 batch = cast_batch(batch, make_plan(self._job.transformed_schema))
@@ -169,12 +194,43 @@ class RowEncoder:
             batch = cast_batch(batch, folded_plan)
         columns = self._encoder.flatten(batch)
         self._job.contract.check(columns)
-        receipt.profile.observe(columns)
         records = self._encoder.encode(columns)
-        receipt.rows_kept += len(batch)
+        return _EncodedBatch(columns, records, list(self._router.route(batch, records)))
+
+    def _write_encoded(self, encoded: "_EncodedBatch | None", origin: str) -> None:
+        if encoded is None:
+            return
+        columns, records, routes = encoded
+        receipt = self.receipt
+        receipt.profile.observe(columns)
+        receipt.rows_kept += columns.rows
         receipt.record_bytes += int(records.offsets[-1] - records.offsets[0])
         receipt.exact_bytes += records.exact_bytes
         receipt.digest = (receipt.digest + int(mix_bits(records.checksums).sum())) % 2**64
-        for split, partition_path, routed_records in self._router.route(batch, records):
+        for split, partition_path, routed_records in routes:
             receipt.partitions.setdefault(origin, set()).add(partition_path)
             self._write((split, partition_path), routed_records)
+
+
+class _Rows(NamedTuple):
+    """A batch of the input, and where it is from."""
+
+    batch: pa.RecordBatch
+    origin: str
+    first_row: int
+    transformed: pa.RecordBatch | None = None  # A piece of the transform's result for it.
+    start: int | None = None  # The input row of that piece's first row, if it has one.
+
+    @property
+    def description(self) -> str:
+        return f"{self.origin}, rows {self.first_row} to {self.first_row + len(self.batch) - 1}"
+
+    def locate(self, row: int) -> str:
+        start = self.first_row if self.transformed is None else self.start
+        return f"{self.description}, transformed" if start is None else f"{self.origin}, row {start + row}"
+
+
+class _EncodedBatch(NamedTuple):
+    columns: Columns
+    records: Encoded
+    routes: list[tuple[str, str, Encoded]]  # As `Router.route` gives them.

@@ -21,12 +21,13 @@ from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError, UsageError
 from seqcodecs.merge import first_loss
-from seqcodecs.plan import make_plan
+from seqcodecs.plan import Plan, make_plan
 from seqcodecs.schema import schemas
 from seqcodecs.schema.conflicts import refuse_conflicts
-from seqcodecs.schema.leaf_types import LeafTypes, with_types
+from seqcodecs.schema.leaf_types import with_types
 from seqcodecs.wire.encoder import split_by_size
 
+from ..job.misfits import cast_sample, input_plan
 from ..job.options import Options
 from .inputs import select_schema
 
@@ -60,16 +61,16 @@ class Stream:
     files = None
     stored_spec = None
 
-    def sample(self, types: LeafTypes) -> Iterator[pa.RecordBatch]:
-        return (piece for batch in self._conform(list(self._head), types) for piece in split_by_size(batch))
+    def sample(self, options: Options) -> Iterator[pa.RecordBatch]:
+        batches = self._conform(list(self._head), input_plan(self.schema, options))
+        return cast_sample((piece for batch in batches for piece in split_by_size(batch)), self.schema, options)
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        """Yields all rows, in batches of any size that have the schema. It can be called only once."""
-        yield from self._conform((self._head.popleft() for _ in range(len(self._head))), self._options.types)
-        yield from self._conform(self._rest, self._options.types)
+    def batches(self, plan: Plan) -> Iterator[pa.RecordBatch]:
+        """Yields all rows, in batches of any size that are cast to the plan. It can be called only once."""
+        yield from self._conform((self._head.popleft() for _ in range(len(self._head))), plan)
+        yield from self._conform(self._rest, plan)
 
-    def _conform(self, items: Iterable[_Item], types: LeafTypes) -> Iterator[pa.RecordBatch]:
-        plan = make_plan(self.schema, types=types)
+    def _conform(self, items: Iterable[_Item], plan: Plan) -> Iterator[pa.RecordBatch]:
         checked = self.schema
         for item in items:
             table, first_row, _ = item

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 
 import pyarrow as pa
 
@@ -48,7 +48,9 @@ def write_stream(job: Job, stream: Stream, on_rows: Callable[[int], object]) -> 
 
     try:
         first_row = 0
-        for group in regroup(stream.batches()):
+        # With --bad-rows, batches are not cast yet, so they may differ in their types.
+        runs = groupby(stream.batches(job.source_plan), lambda batch: batch.schema)
+        for group in chain.from_iterable(regroup(run) for _, run in runs):
             wait_until_fewer_than(threads)
             previous_turn, last_turn = last_turn, Future()
             running.add(scope.submit(partial(_write_group, job, shards, group, first_row, previous_turn, last_turn)))
@@ -102,7 +104,7 @@ def spool_stream(job: Job, stream: Stream) -> Iterator[Input]:
         with location.translate_errors("write"):
             writer = pa.ipc.new_stream(spool, stream.schema)
         with writer:
-            for batch in chain.from_iterable(regroup(stream.batches())):
+            for batch in chain.from_iterable(regroup(stream.batches(replace(job.source_plan, casts_later=False)))):
                 with location.translate_errors("write"):
                     writer.write(pa.concat_batches([batch]))  # pyarrow 19 writes wrong offsets for some slices.
         file = File(replace(location, display_path=NAME), location.stamp().size)

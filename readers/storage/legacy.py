@@ -80,7 +80,7 @@ def _read_history(output: Location, specs: dict[str, str]) -> tuple[tuple[Entry,
         return (), 0.0, {}
     try:
         document: dict[str, Any] = json.loads(text)
-        names = list(Entry.__annotations__)[1:]
+        names = [name for name in Entry.__annotations__ if name not in ("number", "bad_rows")]
         entries = tuple(Entry(i, *map(entry.get, names)) for i, entry in enumerate(document["commits"], 1))
         _find_sources(entries)  # This checks the times.
         kept = {path: float(replaced) for path, replaced in document["kept"].items()}

@@ -27,10 +27,11 @@ class Entry:
     specs: dict[str, str]  # The SHA-256 of each spec file after the commit, by split.
     version: str  # That of seqrecords.
     note: str | None
+    bad_rows: int = 0  # The input rows that --bad-rows set aside.
 
     def __post_init__(self) -> None:
         texts = [self.time, self.command, self.version, self.note or "", *self.sources, *self.specs.values()]
-        counts = [self.number, self.rows_added, self.rows_removed, self.rows]
+        counts = [self.number, self.rows_added, self.rows_removed, self.rows, self.bad_rows]
         if not all(isinstance(text, str) for text in texts) or not all(isinstance(count, int) for count in counts):
             raise TypeError("a field of a commit has the wrong type")
 

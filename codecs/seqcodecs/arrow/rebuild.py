@@ -40,7 +40,7 @@ def cast_batch(
     Fields are matched by name at any depth and are cast safely. Missing fields are filled with nulls.
     Ordered dictionaries use the given `categories`, if those include all their values.
     """
-    if batch.schema.equals(plan.schema) and not categories:
+    if plan.casts_later or (batch.schema.equals(plan.schema) and not categories):
         return batch
     arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
     ordered_columns = {
