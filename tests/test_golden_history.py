@@ -61,7 +61,7 @@ def test_the_dataset_its_pin_and_its_history_open():
     assert ids(GOLDEN / "records", spec=GOLDEN / "pin.json") == PINNED_IDS
     assert verify.main([str(GOLDEN / "records")]) == 0
     stored = json.loads((GOLDEN / "records/_history.json").read_text())["commits"]
-    assert history(GOLDEN / "records") == [entry | {"number": i} for i, entry in enumerate(stored, 1)]
+    assert history(GOLDEN / "records") == [entry | {"number": i, "bad_rows": 0} for i, entry in enumerate(stored, 1)]
 
 
 def test_a_pinned_state_resumes_on_kept_shards():

@@ -37,15 +37,15 @@ def start_training(folder, written_spec):
     def batches(data, **options):
         return data.shuffle(1).batches(4, **options)
 
-    expected = ids_of(batches(readers.load(folder)))
-    unread, begun = readers.load(folder), readers.load(folder)
+    expected = ids_of(batches(readers.load(folder, split="all")))
+    unread, begun = readers.load(folder, split="all"), readers.load(folder)
     state = batches(begun).state(2)
     pins = [begun.spec.to_json(), written_spec]
 
     def check():
         assert ids_of(batches(begun)) == expected
         for pin in pins:
-            assert ids_of(batches(readers.load(folder, spec=pin), start=state)) == expected[2:]
+            assert ids_of(batches(readers.load(folder, split="all", spec=pin), start=state)) == expected[2:]
         assert ids_of(batches(unread)) == expected
         assert_globs_are_right(folder)
 

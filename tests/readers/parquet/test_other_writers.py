@@ -215,7 +215,7 @@ def test_hidden_and_empty_files_in_a_folder_are_skipped(read, folder):
     for hidden in ("_temporary/0/part-9.parquet", ".hive-staging/a", "_metadata", "_common_metadata", ".a.parquet"):
         write(folder / hidden, {"x": [9]})
     (folder / ".000000_0.crc").write_bytes(b"crc\0\0\0")
-    for empty in ("_SUCCESS", "0.parquet", "nested_$folder$"):
+    for empty in ("_SUCCESS", "000001_0", "nested_$folder$"):
         (folder / empty).touch()
     assert read(folder)["x"].to_pylist() == [1, 2]
 
