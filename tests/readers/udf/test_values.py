@@ -51,7 +51,6 @@ def column_of(request, tmp_path):
         [np.array([[1]]), np.array([["a"]])],
         [np.datetime64("3000-01-01"), np.datetime64(1, "ns")],
     ],
-    ids=str,
 )
 def test_values_that_no_one_type_holds_are_refused(column_of, values):
     with pytest.raises(Error, match=r"column c\b"):
@@ -71,7 +70,6 @@ def test_values_that_no_one_type_holds_are_refused(column_of, values):
         ([np.full((1, 1), 1.5, ml_dtypes.bfloat16), None], pa.list_(pa.list_(pa.float32())), [[[1.5]], None]),
         ([ml_dtypes.bfloat16(1.5)], pa.float32(), [1.5]),
     ],
-    ids=str,
 )
 def test_values_keep_their_meaning(column_of, values, type_, expected):
     column = column_of(values)
