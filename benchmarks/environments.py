@@ -19,19 +19,14 @@ class Environment:
     requirements: tuple[str, ...]
 
 
-# tfx-bsl brings its own TensorFlow, protobuf and Beam. Beam's checksums are only fast with google-crc32c.
-TFX = Environment("tfx-bsl", ("tfx-bsl==1.21.0", "google-crc32c"))
-TFRECORD = Environment("tfrecord", ("tfrecord==1.14.6", "pyarrow"))
 # seqrecords also runs in this environment, from the checkout, so its dependencies are included.
 SPARK_3_5 = Environment(
     "spark-3.5",
     ("pyspark==3.5.*", "pandas", "pyarrow", "numpy", "isal", "tqdm", "google-auth", "requests", "tenacity", "urllib3"),
 )
-ARROW = Environment("arrow", ("pyarrow==27.0.0", "numpy"))
 DATASETS = Environment("datasets", ("datasets==5.2.0",))
-GRAIN = Environment("grain", ("grain==0.2.19", "array-record==0.10.0", "pyarrow"))
 LANCE = Environment("lance", ("pylance==15.0.0", "numpy"))
-VORTEX = Environment("vortex", ("vortex-data==0.97.0", "numpy"))
+LITDATA = Environment("litdata", ("litdata==0.2.78", "pyarrow"))
 
 
 def interpreter(environment: Environment, cache: Path) -> Path:

@@ -33,7 +33,6 @@ class Contender:
     cannot: str = ""  # Why it cannot do this job at all. It is then listed, but not run.
     timed: bool = True  # If False, it runs once, only to have its values checked.
     process: str = ""  # Contenders that name the same process share it.
-    fraction: float = 1  # The fraction of the rows that it is given. Its times are scaled up to all rows.
 
 
 class Failed(Exception):
@@ -50,11 +49,11 @@ class Child:
             # Cloud clients that the peers import would otherwise look for a metadata server.
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
-            # No peer may contact a hub, or report its use.
+            # No peer may contact a hub, look for a newer version, or report its use.
             "HF_HUB_OFFLINE": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_DATASETS_OFFLINE": "1",
-            "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false",
+            "LITDATA_DISABLE_VERSION_CHECK": "1",
         }
         with log.open("w") as output:
             self.process = subprocess.Popen(
@@ -120,10 +119,6 @@ def measure(
             stack.callback(children[key].close)
         return children[key]
 
-    def sample(contender: Contender) -> dict[str, float]:
-        found = child(contender).ask("sample", contender, seconds)
-        return found | {key: found[key] / contender.fraction for key in ("cpu", "wall")}
-
     def load(group: list[Contender]) -> None:
         for contender in group:
             with attempt(contender):
@@ -159,7 +154,7 @@ def measure(
             for contender in runnable():
                 if contender.timed:
                     with attempt(contender):
-                        samples[contender.name].append(sample(contender))
+                        samples[contender.name].append(child(contender).ask("sample", contender, seconds))
         in_each_process(check)
     return {
         each.name: Outcome(samples[each.name], each.note, each.cannot, errors.get(each.name, "")) for each in entered

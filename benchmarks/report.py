@@ -1,13 +1,12 @@
-"""Show a run's results as text, and store them as JSON."""
+"""Show a run's results as text and as Markdown."""
 
-import json
 import os
 import platform
-from dataclasses import asdict
+import re
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from benchmarks.results import Figure, Outcome, Section
 from benchmarks.settings import Settings
@@ -21,7 +20,7 @@ COLUMNS = {
     "requests": ("requests", ".0f"),
     "round_trips": ("in a row", ".0f"),
 }
-LIBRARIES = {"seqrecords", "pyarrow", "numpy", "tensorflow", "tensorflow_cpu", "tensorflow-cpu"}
+LIBRARIES = ("pyarrow", "numpy", "tensorflow")
 
 
 def text(section: Section) -> str:
@@ -55,39 +54,28 @@ def _figure(figure: Figure) -> str:
     return f"{line} {spread:<18} goal {goal}: {'met' if figure.met else 'MISSED'}"
 
 
-def earlier_sections(path: Path, scale: float, repeats: int) -> list[dict[str, Any]]:
-    """Return the sections in a file of results. Raise ValueError if they were measured under other conditions."""
-    if not path.exists():
-        return []
-    document = json.loads(path.read_text())
-    for key, value in _conditions(scale, repeats).items():
-        if document.get(key) != value:
-            raise ValueError(f"it has {key} {document.get(key)}, and this run has {value}")
-    return document["sections"]
+def markdown(sections: Sequence[Section], settings: Settings) -> str:
+    """Return the medians as a table with a column for each section, and then the conditions of the run."""
+    rows = [["", *(f"`{section.workload}`" for section in sections)], ["---", *["---:"] * len(sections)]]
+    for figures in zip(*(section.figures for section in sections), strict=True):
+        rows.append([figures[0].label, *(rounded(median(each.values)) if each.values else "-" for each in figures)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{conditions(settings)}\n"
 
 
-def save(path: Path, section: Section, settings: Settings) -> None:
-    """Add a section to the file of results. It replaces an earlier one of the same suite and workload."""
-    sections = [*earlier_sections(path, settings.scale, settings.repeats), asdict(section)]
-    latest = {(each["suite"], each["workload"]): each for each in sections}
-    document = _conditions(settings.scale, settings.repeats) | {"sections": list(latest.values())}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(path.name + ".draft")  # An interrupted write must not damage the earlier results.
-    draft.write_text(json.dumps(document, indent=1) + "\n")
-    draft.replace(path)
+def rounded(value: float) -> str:
+    return f"{value:,.{2 if value < 3 else 1 if value < 20 else 0}f}"
 
 
-def _conditions(scale: float, repeats: int) -> dict[str, Any]:
-    return {
-        "machine": {"processor": _processor(), "cores": os.cpu_count(), "system": platform.system()},
-        "versions": {"python": platform.python_version()}
-        | {each.name: each.version for each in metadata.distributions() if each.name in LIBRARIES},
-        "scale": scale,
-        "repeats": repeats,
-    }
+def conditions(settings: Settings) -> str:
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in LIBRARIES)
+    return (
+        f"Medians of {settings.repeats} rounds at scale {settings.scale:g}, on {os.cpu_count()} cores of"
+        f" {_processor()}. Python {platform.python_version()}, {versions}."
+    )
 
 
 def _processor() -> str:
     info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    fields = dict(re.findall(r"(.+?)\s*: (.+)", info.read_text() if info.exists() else ""))
+    # In a virtual machine, the name alone often does not tell the generation.
+    return f"{fields['model name']} (family {fields['cpu family']})" if "model name" in fields else platform.machine()

@@ -8,7 +8,6 @@ from benchmarks import workloads
 CHECKOUT = Path(__file__).resolve().parent.parent
 STORES = ("s3", "gcs", "azure")
 STORE_CASES = ("shards", "parquet", "row", "row-10000", "large", "append", "commits", "writers", "lock", "cache")
-SAMPLE_FRACTION = 0.05
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,3 @@ class Settings:
     def table(self, workload: str, *, times: float = 1, one_row_group: bool = False) -> Path:
         """Return the Parquet folder of a workload, with `times` as many rows as this run's scale has."""
         return workloads.table(self.cache, workload, self.scale * times, one_row_group=one_row_group)
-
-    def sample_table(self, workload: str) -> tuple[Path, float]:
-        """Return a small table for a peer that is slow for each row, and the fraction of the rows that it has."""
-        sample = self.table(workload, times=SAMPLE_FRACTION)
-        return sample, workloads.row_count(sample) / workloads.row_count(self.table(workload))

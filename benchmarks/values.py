@@ -39,6 +39,14 @@ def compare(actual: pa.Table, wanted: pa.Table, *, ordered: bool = True) -> None
             raise Mismatch(f"column {name} differs from the source")
 
 
+def compare_shuffled(actual: pa.Table, wanted: pa.Table) -> None:
+    """Raise unless `actual` has the rows of `wanted`, in a random order."""
+    compare(actual, wanted, ordered=False)
+    # In a random order, about half of the ids are lower than the one before them.
+    if len(actual) > 100 and not 0.3 < np.mean(np.diff(actual["id"].to_numpy()) < 0) < 0.7:
+        raise Mismatch("the rows are not shuffled")
+
+
 def compare_in_parts(rows: Callable[[int, int], pa.Table], count: int, source: str, *, float32: bool) -> None:
     """Raise unless `rows(start, stop)` gives the leaves and null flags of the source, which has `count` rows.
 
@@ -138,7 +146,6 @@ def from_batches(batches: Iterable[Mapping[str, Any]]) -> pa.Table:
 
 def from_keys(keys: pa.Table, like: pa.Table) -> pa.Table:
     """Normalize the raw keys of records: a list for a context key, and a list of lists for a feature list."""
-    keys = leaves(keys)
     columns = {}
     for name in set(like.column_names) & set(keys.column_names):
         levels = depth(like[name].type)
@@ -161,25 +168,14 @@ def with_scalars(table: pa.Table, like: pa.Table) -> pa.Table:
     return table
 
 
-def joined(table: pa.Table) -> pa.Table:
-    """Flatten each leaf to one list per row. The lengths of the inner lists are lost."""
-
-    def join(array: pa.Array) -> pa.Array:
-        splits, flat = _unnest(array)
-        rows = np.arange(len(array) + 1)
-        for level in splits:
-            rows = level[rows]
-        return _nest(flat, [rows])
-
-    return pa.table({name: join(table[name].combine_chunks()) for name in table.column_names})
+def flat_values(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    while pa.types.is_nested(column.type):
+        column = pc.list_flatten(column)
+    return column
 
 
 def depth(kind: pa.DataType) -> int:
     return 1 + depth(kind.value_type) if pa.types.is_nested(kind) else 0
-
-
-def leaf_type(kind: pa.DataType) -> pa.DataType:
-    return leaf_type(kind.value_type) if pa.types.is_nested(kind) else kind
 
 
 def _plain(array: pa.Array) -> pa.Array:

@@ -60,6 +60,10 @@ def _item_id(rng: Generator, count: int) -> pa.Array:
     return pa.array(rng.zipf(1.2, count) % 1_000_000)
 
 
+def _image(rng: Generator, count: int) -> pa.Array:
+    return pa.array(map(rng.bytes, rng.integers(10_000, 30_000, count)), pa.binary())
+
+
 def _event(rng: Generator, count: int) -> pa.Array:
     fields = {
         "at": _below(2**50)(rng, count).cast(pa.timestamp("us", "UTC")),
@@ -105,8 +109,40 @@ def deep(rng: Generator, rows: int) -> dict[str, pa.Array]:
     return columns | {"attrs": pa.MapArray.from_arrays(_offsets(entries), keys, _normal_or_null(rng, len(keys)))}
 
 
+def tokens(rng: Generator, rows: int) -> dict[str, pa.Array]:
+    """A tokenized document, which is one long list of int32 ids, about 2 kB per row."""
+    lengths = rng.lognormal(5.8, 0.9, rows).astype(int).clip(1, 4096)
+    ids = pa.array(rng.zipf(1.1, lengths.sum()) % 50_000, pa.int32())
+    return {"tokens": pa.ListArray.from_arrays(_offsets(lengths), ids)}
+
+
+def embeddings(rng: Generator, rows: int) -> dict[str, pa.Array]:
+    """A list that always has 768 float32 values, 3 kB per row."""
+    numbers = rng.standard_normal(768 * rows, np.float32)
+    return {"embedding": pa.ListArray.from_arrays(_offsets(np.repeat(768, rows)), numbers)}
+
+
+def text(rng: Generator, rows: int) -> dict[str, pa.Array]:
+    """A list of sentences, each a list of short strings, about 1.5 kB per row."""
+    return _columns(rng, rows, {"words": _list_of(_list_of(_word_of(30_000), range(1, 30)), range(1, 20))})
+
+
+def images(rng: Generator, rows: int) -> dict[str, pa.Array]:
+    """The encoded frames of an episode, which is a list of large byte strings, about 100 kB per row."""
+    return _columns(rng, rows, {"images": _list_of(_image, range(1, 10))})
+
+
 # The rows make about 200 MB of Arrow data at scale 1.
-WORKLOADS = {"frames": (frames, 24_000), "clicks": (clicks, 200_000), "deep": (deep, 100_000)}
+WORKLOADS = {
+    "frames": (frames, 24_000),
+    "clicks": (clicks, 200_000),
+    "deep": (deep, 100_000),
+    "tokens": (tokens, 100_000),
+    "embeddings": (embeddings, 64_000),
+    "text": (text, 130_000),
+    "images": (images, 2_000),
+}
+NESTED = ("frames", "clicks", "deep")  # The tables that all suites but the headline state their goals on.
 
 
 def table(cache: Path, name: str, scale: float, *, one_row_group: bool = False) -> Path:

@@ -57,43 +57,6 @@ def copy_shards(folder: str, output: str) -> Trial:
     return Trial(run, check, output, os.sync)
 
 
-def replace_shards(folder: str, output: str) -> Trial:
-    """Copy each shard in a copy of `folder`, wait for the disk, and remove the old shards, as a compaction must."""
-    names = sorted(path.name for path in Path(folder).glob("part-*"))
-
-    def reset() -> None:
-        shutil.copytree(folder, output)
-        os.sync()
-
-    def run() -> None:
-        for name in names:
-            shutil.copyfile(Path(output, name), Path(output, f"new-{name}"))
-        for name in names:
-            with open(Path(output, f"new-{name}"), "rb") as file:
-                os.fsync(file.fileno())
-        for name in names:
-            Path(output, name).unlink()
-
-    def check() -> None:
-        _same_size(sum(path.stat().st_size for path in Path(output).glob("*part-*")), [f"{folder}/{n}" for n in names])
-
-    return Trial(run, check, output, reset)
-
-
-def read_bytes(files: list[str]) -> Trial:
-    buffer = bytearray(CHUNK_BYTES)
-
-    def run() -> int:
-        total = 0
-        for path in files:
-            with open(path, "rb", buffering=0) as file:
-                while count := file.readinto(buffer):
-                    total += count
-        return total
-
-    return Trial(run, lambda: _same_size(run(), files))
-
-
 def _same_size(actual: int, files: list[str]) -> None:
     if actual != (wanted := sum(map(os.path.getsize, files))):
         raise values.Mismatch(f"{actual} bytes instead of {wanted}")

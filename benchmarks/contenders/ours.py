@@ -97,6 +97,19 @@ def numpy_batches(source: str, folder: str, batch_size: int, float32: bool, shuf
     return Trial(lambda: drain(batches()), check)
 
 
+def foreign_file(source: str, file: str, batch_size: int) -> Trial:
+    """Open another tool's file of float32 records, which has no spec and no index, and read it once."""
+
+    def batches() -> Iterator[dict[str, Any]]:
+        return iter(readers.load(file).batches(batch_size))
+
+    def check() -> None:
+        wanted = values.expected(source, float32=True)
+        values.compare(values.from_keys(values.from_batches(batches()), wanted), wanted)
+
+    return Trial(lambda: drain(batches()), check)
+
+
 def bucketed(source: str, folder: str, batch_size: int, column: str) -> Trial:
     batches = readers.load(folder).batches(batch_size, bucket_by=column)
 

@@ -58,5 +58,5 @@ def _loading(settings: Settings) -> Section:
     figures = [
         Figure(f"{kind}: wall time", outcomes[kind].values("wall"), "s", at_most=MAX_LOAD_SECONDS) for kind in outcomes
     ]
-    method = f"Preprocessor.from_json of a file with {size:,} values. The strings have 18 bytes."
+    method = f"from a file with {size:,} values to the first batch. The strings have 18 bytes."
     return Section("analyze", "loading", method, outcomes, figures, ("cpu", "wall", "peak_mb"))

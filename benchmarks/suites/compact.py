@@ -13,7 +13,7 @@ GROWTH = 4
 MAX_COST = 2
 METHOD = (
     f"compact_shards on {SHARDS} plain shards, and on {GROWTH} times as many. Copying is shutil.copyfile of each shard."
-    " Replacing also waits for the disk, and removes the old shards. Neither checks checksums."
+    " It checks no checksums, and does not wait for the disk."
 )
 
 
@@ -28,13 +28,10 @@ def run(settings: Settings) -> Iterator[Section]:
             contenders.append(Contender(label, "ours:compact", options | {"source": source}))
         options = {"folder": settings.scratch / f"{name}-1", "output": settings.scratch / "copy"}
         contenders.append(Contender("copy", "floors:copy_shards", options))
-        contenders.append(Contender("replace", "floors:replace_shards", options | {"output": settings.scratch / "new"}))
         outcomes = measure(f"compact {name}", contenders, settings)
         figures = [
             Figure("CPU relative to copying", ratios(outcomes, "compact", "copy"), at_most=MAX_COST),
             Figure("wall time relative to copying", ratios(outcomes, "compact", "copy", "wall")),
-            Figure("CPU relative to replacing", ratios(outcomes, "compact", "replace")),
-            Figure("wall time relative to replacing", ratios(outcomes, "compact", "replace", "wall")),
             Figure("growth of peak memory", ratios(outcomes, "compact more", "compact", "peak_mb")),
         ]
         yield Section("compact", name, METHOD, outcomes, figures, ("cpu", "wall", "peak_mb"))

@@ -19,15 +19,13 @@ class Tool(NamedTuple):
     note: str = ""
 
 
-OURS, ARRAY_RECORD, DATASETS = "ours", "ArrayRecord", "Hugging Face datasets"
+OURS, DATASETS = "ours", "Hugging Face datasets"
 NO_CHECKSUMS = "less work: checks no checksums"
 TOOLS = {
     OURS: Tool("records", None),
-    "Arrow file": Tool("arrow_file", environments.ARROW, NO_CHECKSUMS),
+    "Arrow file": Tool("arrow_file", None, NO_CHECKSUMS),
     DATASETS: Tool("hugging_face", environments.DATASETS, NO_CHECKSUMS),
     "Lance": Tool("lance_dataset", environments.LANCE, NO_CHECKSUMS),
-    "Vortex": Tool("vortex_file", environments.VORTEX, NO_CHECKSUMS),
-    ARRAY_RECORD: Tool("grain_records", environments.GRAIN, "with an encoding of rows that was written for it"),
 }
 CASES = {"shuffled": "shuffled epoch", "row": "single rows", "listed": "list of rows", "columns": "two columns"}
 FIRST_ROWS = f"first single rows after load, {OURS}"
@@ -75,12 +73,8 @@ def _contenders(workload: str, cases: dict[str, str], settings: Settings) -> lis
 
 def _figures(outcomes: dict[str, Outcome]) -> list[Figure]:
     figures = [
-        Figure(
-            f"{label}, as fast as {name}",
-            ratios(outcomes, f"{label}, {name}", f"{label}, {OURS}"),
-            at_least=1 if (case, name) == ("listed", ARRAY_RECORD) else None,
-        )
-        for case, label in CASES.items()
+        Figure(f"{label}, as fast as {name}", ratios(outcomes, f"{label}, {name}", f"{label}, {OURS}"))
+        for label in CASES.values()
         for name in TOOLS
         if name != OURS
     ]

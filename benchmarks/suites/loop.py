@@ -1,4 +1,4 @@
-"""Compares padded and ragged batches with stock tf.data, when a Python loop takes them, as Keras and JAX do."""
+"""Compares padded batches with stock tf.data, when a Python loop takes them, as Keras and JAX do."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,20 +11,18 @@ from benchmarks.settings import Settings
 
 
 class Case(NamedTuple):
-    pad: bool
     way: str  # "NumPy" or "to_tensorflow"
     batch_size: int
     as_fast_as_stock: dict[str, float]  # The goal for each workload.
 
     def name(self, way: str) -> str:
-        return f"{'padded' if self.pad else 'ragged'} {self.batch_size}, {way}"
+        return f"padded {self.batch_size}, {way}"
 
 
 CASES = (
-    Case(True, "NumPy", 256, {"frames": 3, "clicks": 4, "deep": 2}),
-    Case(True, "to_tensorflow", 256, {"frames": 2, "clicks": 2, "deep": 1.5}),
-    Case(True, "to_tensorflow", 32, {"frames": 1.25, "clicks": 1.25, "deep": 1}),
-    Case(False, "to_tensorflow", 256, {"frames": 3, "clicks": 3, "deep": 2.5}),
+    Case("NumPy", 256, {"frames": 3, "clicks": 4, "deep": 2}),
+    Case("to_tensorflow", 256, {"frames": 2, "clicks": 2, "deep": 1.5}),
+    Case("to_tensorflow", 32, {"frames": 1.25, "clicks": 1.25, "deep": 1}),
 )
 
 STOCK = "stock tf.data"
@@ -38,7 +36,7 @@ def run(settings: Settings) -> Iterator[Section]:
             Figure(
                 f"{case.name(case.way)}, as fast as {STOCK}",
                 ratios(outcomes, case.name(STOCK), case.name(case.way)),
-                at_least=case.as_fast_as_stock[workload],
+                at_least=case.as_fast_as_stock.get(workload),
             )
             for case in CASES
         ]
@@ -46,14 +44,15 @@ def run(settings: Settings) -> Iterator[Section]:
 
 
 def _contenders(source: Path, settings: Settings) -> list[Contender]:
-    folder, files = converted(source, "float32", settings)
+    folder, _ = converted(source, "float32", settings)
     contenders = {}  # By name, because two cases may need the same stock contender.
     for case in CASES:
-        options = {"source": source, "folder": folder, "batch_size": case.batch_size, "pad": case.pad}
+        options = {"source": source, "folder": folder, "batch_size": case.batch_size, "pad": True}
         stock, ours = case.name(STOCK), case.name(case.way)
-        note = "less work: makes no masks" if case.pad else ""
         # Importing TensorFlow takes seconds, so the contenders of each side share a process.
-        contenders[stock] = Contender(stock, "loops:stock", options | {"files": files}, note=note, process="stock")
+        contenders[stock] = Contender(stock, "tf_data:stock", options, note="less work: no masks", process="stock")
         tensorflow = case.way == "to_tensorflow"
-        contenders[ours] = Contender(ours, "loops:ours", options | {"tensorflow": tensorflow}, process="ours")
+        contenders[ours] = Contender(
+            ours, "tf_data:ours", options | {"tensorflow": tensorflow, "float32": True}, process="ours"
+        )
     return list(contenders.values())

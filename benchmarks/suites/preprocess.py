@@ -11,7 +11,6 @@ from benchmarks.settings import Settings
 
 BATCH_SIZE = 256
 MAX_COST, AS_FAST_AS_STOCK = 1.3, 3
-LARGE_VOCABULARY, MAX_LOAD_SECONDS = 10_000_000, 10
 
 # Every column but the id and the label is preprocessed.
 FITS: dict[str, dict[str, Any]] = {
@@ -28,7 +27,7 @@ FITS: dict[str, dict[str, Any]] = {
 
 STOCK = "stock tf.data"
 METHOD = (
-    f"records from the page cache, in batches of {BATCH_SIZE}, with every feature looked up or standardized. Stock uses"
+    f"a Python loop over batches of {BATCH_SIZE} records, with every feature looked up or standardized. Stock uses"
     " StringLookup, IntegerLookup and Normalization. Ratios are of CPU seconds."
 )
 
@@ -37,17 +36,12 @@ def run(settings: Settings) -> Iterator[Section]:
     for workload in settings.workloads:
         if workload in FITS:
             yield _epochs(workload, settings)
-    count = max(round(LARGE_VOCABULARY * settings.scale), 1)
-    contender = Contender("first batch", "preprocess.loading:first_batch", {"count": count})
-    outcomes = measure("preprocess loading", [contender], settings, warmups=0)
-    seconds = Figure("from the text to a batch", outcomes[contender.name].values("cpu"), "s", at_most=MAX_LOAD_SECONDS)
-    yield Section("preprocess", f"{count:,} strings", "a vocabulary of strings of 12 bytes.", outcomes, [seconds])
 
 
 def _epochs(workload: str, settings: Settings) -> Section:
     source, file = settings.table(workload), settings.scratch / f"{workload}.json"
     file.write_text(pipelines.fit_preprocessor(source, **FITS[workload], quiet=True).to_json())
-    folder, files = converted(source, "float32", settings)
+    folder, _ = converted(source, "float32", settings)
     common = {"source": source, "folder": folder, "batch_size": BATCH_SIZE, "file": file}
     ways = {"NumPy": {"tensorflow": False, "float32": True}, "to_tensorflow": {"tensorflow": True, "float32": True}}
     if workload == "frames":  # Only it has doubles.
@@ -56,7 +50,7 @@ def _epochs(workload: str, settings: Settings) -> Section:
             "float32": False,
             "folder": converted(source, "exact", settings)[0],
         }
-    contenders = [Contender(STOCK, "preprocess.epochs:stock", common | {"files": files})]
+    contenders = [Contender(STOCK, "preprocess.epochs:stock", common)]
     for way, options in ways.items():
         contenders += [
             Contender(name, "preprocess.epochs:ours", common | options | {"file": given}, process="ours")

@@ -12,7 +12,7 @@ METHOD = (
     "shuffled epochs in batches of 256, of records with exact doubles and of Parquet. The filter keeps every second"
     " row, and the mix has the two halves of the rows. The windows have 8 elements, with a stride of 8 or 2."
 )
-LIST_COLUMNS = {"frames": "frames", "clicks": "recent0", "deep": "events"}
+LIST_COLUMNS = {"clicks": "recent0", "deep": "events", "embeddings": "embedding", "text": "words"}
 MAX_FILTER, MAX_MIX, MAX_BYTES_PER_ROW = 1, 1.2, 8.1  # The last allows for a few objects besides the array.
 
 
@@ -20,7 +20,7 @@ def run(settings: Settings) -> Iterator[Section]:
     for name in settings.workloads:
         source = workloads.table(settings.cache, name, settings.scale)
         for kind, folder in {"records": converted(source, "exact", settings)[0], "Parquet": source}.items():
-            options = {"source": source, "folder": folder, "column": LIST_COLUMNS[name]}
+            options = {"source": source, "folder": folder, "column": LIST_COLUMNS.get(name, name)}
             operations = ("plain", "filter", "mix", "windows", "overlapping")
             contenders = [Contender(each, "ours:shaped_epoch", options | {"operation": each}) for each in operations]
             contenders += [

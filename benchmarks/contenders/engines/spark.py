@@ -1,26 +1,54 @@
-"""linkedin's spark-tfrecord jar and the two ways in which seqrecords writes from Spark, all in one SparkSession."""
+"""The two ways in which seqrecords writes from Spark, linkedin's jar, and a mapInArrow that does nothing."""
 
+import os
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 
 import pipelines
 from benchmarks import values
 from benchmarks.child import Trial
-from benchmarks.contenders.engines.spark_session import local_session
 from benchmarks.contenders.ours import check_records
 
 
 def _session(jar: str, cores: int) -> SparkSession:
+    """Return the one session of this process. `jar` may be empty."""
+    os.environ |= {"PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
     options = {
-        "spark.jars": jar,
-        "spark.sql.parquet.enableNestedColumnVectorizedReader": "true",
-        # Make the jar faster: Hadoop then writes no .crc files, and renames each output file only once.
-        "spark.hadoop.fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem",
-        "spark.hadoop.mapreduce.fileoutputcommitter.algorithm.version": "2",
+        "spark.driver.memory": "4g",
+        "spark.driver.host": "127.0.0.1",
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
     }
-    return local_session(cores, options)
+    if jar:
+        options |= {
+            "spark.jars": jar,
+            "spark.sql.parquet.enableNestedColumnVectorizedReader": "true",
+            # Make the jar faster: Hadoop then writes no .crc files, and renames each output file only once.
+            "spark.hadoop.fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem",
+            "spark.hadoop.mapreduce.fileoutputcommitter.algorithm.version": "2",
+        }
+    return SparkSession.builder.master(f"local[{cores}]").config(map=options).getOrCreate()
+
+
+def nothing(source: str, jar: str, cores: int) -> Trial:
+    frame = _session(jar, cores).read.parquet(source)
+
+    def count(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        yield pa.record_batch({"rows": [sum(map(len, batches))]})
+
+    def run() -> int:
+        return sum(row.rows for row in frame.mapInArrow(count, "rows long").collect())
+
+    def check() -> None:
+        if run() != frame.count():
+            raise values.Mismatch("mapInArrow was not given every row")
+
+    return Trial(run, check)
 
 
 def jar_write(source: str, output: str, jar: str, cores: int) -> Trial:

@@ -1,1 +1,1 @@
-"""Other formats that training data is stored in. Each module has a function `trial` for the cases of the suite."""
+"""Other formats that training data is stored in, each read by its own library."""

@@ -52,11 +52,7 @@ def _shuffled(reader: Reader, source: str) -> Trial:
     size = {"disk_mb": sum(path.stat().st_size for path in Path(reader.folder).rglob("*") if path.is_file()) / 1e6}
 
     def check() -> None:
-        actual = _normalize(epoch())
-        values.compare(actual, source_leaves(source), ordered=False)
-        # In a random order, about half of the ids are lower than the one before them.
-        if not 0.3 < np.mean(np.diff(actual["id"].to_numpy()) < 0) < 0.7:
-            raise values.Mismatch("the rows are not shuffled")
+        values.compare_shuffled(_normalize(epoch()), source_leaves(source))
 
     return Trial(lambda: drain(epoch()), check, counts=size.copy)
 

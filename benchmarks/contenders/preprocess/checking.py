@@ -24,12 +24,9 @@ def check(
     batches: Iterable[Mapping[str, Any]], source: str, file: str | None, *, float32: bool, tolerance: float = 0
 ) -> None:
     """Compare the values of all leaves, in order. The suite read checks the lists around them."""
-    actual, wanted = (
-        values.joined(values.from_batches(batches)),
-        values.joined(values.expected(source, float32=float32)),
-    )
+    actual, wanted = values.from_batches(batches), values.expected(source, float32=float32)
     vocabularies, scalings = read_figures(file)
-    expected = {name: pc.list_flatten(wanted[name]) for name in wanted.column_names}
+    expected = {name: values.flat_values(wanted[name]) for name in wanted.column_names}
     for vocabulary in vocabularies:
         for name in vocabulary["leaves"]:
             known = pa.array(vocabulary["values"], expected[name].type)
@@ -38,7 +35,7 @@ def check(
         name = scaling["leaf"]
         expected[name] = ((np.asarray(expected[name]) - scaling["mean"]) / scaling["std"]).astype(np.float32)
     for name, column in expected.items():
-        found, column = np.asarray(pc.list_flatten(actual[name])), np.asarray(column)
+        found, column = np.asarray(values.flat_values(actual[name])), np.asarray(column)
         is_close = column.dtype == np.float32 and np.allclose(found, column, rtol=0, atol=tolerance)
         if not is_close and not np.array_equal(found, column):
             raise values.Mismatch(f"column {name} differs from the source")

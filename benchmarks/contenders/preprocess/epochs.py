@@ -1,7 +1,6 @@
 """Epochs with vocabularies and scaling, from seqrecords and from stock tf.data with Keras' layers."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ import readers
 import seqcodecs
 from benchmarks.child import Trial
 from benchmarks.contenders import tf_data
-from benchmarks.contenders.peers import stock_records
 from benchmarks.contenders.preprocess.checking import check, read_figures
 from benchmarks.contenders.tuning import drain
 
@@ -24,11 +22,10 @@ def ours(source: str, folder: str, batch_size: int, file: str | None, tensorflow
     preprocessor = seqcodecs.Preprocessor.from_json(Path(file).read_text()) if file else None
     batches = readers.load(folder).batches(batch_size, preprocess=preprocessor)
     dataset = batches.to_tensorflow() if tensorflow else batches
-    run = stock_records.consumer(dataset) if tensorflow else partial(drain, batches)
-    return Trial(run, lambda: check(dataset, source, file, float32=float32))
+    return Trial(lambda: drain(dataset), lambda: check(dataset, source, file, float32=float32))
 
 
-def stock(source: str, folder: str, files: list[str], batch_size: int, file: str) -> Trial:
+def stock(source: str, folder: str, batch_size: int, file: str) -> Trial:
     vocabularies, scalings = read_figures(file)
     layers: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {}
     for vocabulary in vocabularies:
@@ -48,7 +45,5 @@ def stock(source: str, folder: str, files: list[str], batch_size: int, file: str
         batch = parse(records)
         return batch | {name: tf.ragged.map_flat_values(layer, batch[name]) for name, layer in layers.items()}
 
-    dataset = stock_records.batches(files, batch_size).map(parse_and_preprocess)
-    return Trial(
-        stock_records.consumer(dataset), lambda: check(dataset, source, file, float32=True, tolerance=STOCK_TOLERANCE)
-    )
+    dataset = tf_data.tuned(tf_data.shards(folder), batch_size, parse_and_preprocess)
+    return Trial(lambda: drain(dataset), lambda: check(dataset, source, file, float32=True, tolerance=STOCK_TOLERANCE))

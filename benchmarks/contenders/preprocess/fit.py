@@ -8,25 +8,20 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import pipelines
+import readers
 import seqcodecs
 from benchmarks.child import Trial
-from benchmarks.values import Mismatch
-
-
-def _leaves(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    while pa.types.is_list(column.type):
-        column = pc.list_flatten(column)
-    return column
+from benchmarks.values import Mismatch, flat_values
 
 
 def _true_counts(source: str, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """Return the sorted values, and their counts."""
     columns = pq.read_table(source, columns=names).columns
-    return np.unique(np.concatenate([_leaves(column).to_numpy() for column in columns]), return_counts=True)
+    return np.unique(np.concatenate([flat_values(column).to_numpy() for column in columns]), return_counts=True)
 
 
 def _check_figures(source: str, name: str, mean: float, std: float) -> None:
-    numbers = _leaves(pq.read_table(source, columns=[name])[name]).to_numpy().astype(np.float64)
+    numbers = flat_values(pq.read_table(source, columns=[name])[name]).to_numpy().astype(np.float64)
     if not np.allclose([mean, std], [numbers.mean(), numbers.std()], rtol=1e-9, atol=1e-12):
         raise Mismatch(f"{name} has other figures")
 
@@ -54,9 +49,9 @@ def arrow(source: str, vocabulary: list[list[str]], standardize: list[str]) -> T
 
     def run() -> tuple[list[pa.StructArray], list[tuple[float, float]]]:
         table = pq.read_table(source, columns=[name for names in vocabulary for name in names] + standardize)
-        shared = ([chunk for name in names for chunk in _leaves(table[name]).chunks] for names in vocabulary)
+        shared = ([chunk for name in names for chunk in flat_values(table[name]).chunks] for names in vocabulary)
         counts = [pc.value_counts(pa.chunked_array(chunks)) for chunks in shared]
-        numbers = (_leaves(table[name]) for name in standardize)
+        numbers = (flat_values(table[name]) for name in standardize)
         return counts, [(pc.mean(column).as_py(), pc.stddev(column).as_py()) for column in numbers]
 
     def check() -> None:
@@ -71,14 +66,15 @@ def arrow(source: str, vocabulary: list[list[str]], standardize: list[str]) -> T
 
 
 def load(path: str, size: int, last: str | int) -> Trial:
-    """Read a file whose vocabulary of `item` has `size` values, and ends with `last`."""
-    loaded: list[seqcodecs.Preprocessor] = []
+    """Read a file whose vocabulary of `item` has `size` values, and look up the last of them."""
+    data = readers.load({"item": [last]})
+
+    def run() -> int:
+        (batch,) = data.batches(1, preprocess=seqcodecs.Preprocessor.from_json(Path(path).read_bytes()))
+        return int(batch["item"][0])
 
     def check() -> None:
-        values = loaded[0].vocabulary("item")
-        if (len(values), values[-1]) != (size, last):
-            raise Mismatch("the vocabulary has other values")
+        if run() != size + 1:
+            raise Mismatch("the last value has another id")
 
-    return Trial(
-        lambda: loaded.append(seqcodecs.Preprocessor.from_json(Path(path).read_bytes())), check, reset=loaded.clear
-    )
+    return Trial(run, check)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 
-from benchmarks import workloads
 from benchmarks.harness import Contender, measure
 from benchmarks.results import Figure, Section, ratios
 from benchmarks.settings import Settings
@@ -33,16 +32,13 @@ def _contenders(workload: str, settings: Settings) -> list[Contender]:
     source, output = settings.table(workload), settings.scratch / workload
 
     def in_spark(name: str, function: str, **more: object) -> Contender:
-        options = {"source": source, "cores": CORES, **more}
-        return Contender(name, f"engines.spark_overheads:{function}", options, process="spark")
+        options = {"source": source, "jar": "", "cores": CORES, **more}
+        return Contender(name, f"engines.spark:{function}", options, process="spark")
 
     local = {"source": source, "output": f"{output}-local", "doubles": "exact", "workers": CORES}
     return [
         Contender(LOCAL, "ours:convert", local),
-        in_spark(ENGINE, "engine", output=f"{output}-engine"),
-        in_spark(
-            f"{ENGINE}, one row", "engine", source=workloads.small_files(settings.cache, 1), output=f"{output}-one"
-        ),
+        in_spark(ENGINE, "engine", output=f"{output}-engine", doubles="exact"),
         in_spark(NOTHING, "nothing"),
-        in_spark(WRITE, "dataframe", output=f"{output}-write"),
+        in_spark(WRITE, "dataframe", output=f"{output}-write", doubles="exact"),
     ]
