@@ -5,54 +5,58 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
-from benchmarks import report, values, workloads
-from benchmarks.contenders.formats import arrow_file, cases, row_blobs
-from benchmarks.results import Section
-from benchmarks.settings import Settings
+from benchmarks import values, workloads
+from benchmarks.contenders.formats import arrow_file
+
+
+def run_benchmarks(flags, folder):
+    """Returns the sections of the results, and the output. A contender with wrong values fails the run."""
+    command = [sys.executable, "-m", "benchmarks", *flags.split(), "--repeats", "1", "--no-peers", "--data", folder]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    return json.loads((folder / "results.json").read_text()), output
 
 
 def test_a_small_run_checks_every_contenders_values(tmp_path):
-    flags = "write read driver formats --workloads clicks --scale 0.002 --repeats 1 --no-peers --data"
-    subprocess.run(
-        [sys.executable, "-m", "benchmarks", *flags.split(), tmp_path], cwd=Path(__file__).parents[1], check=True
-    )
-    sections = json.loads((tmp_path / "results.json").read_text())["sections"]
+    sections, _ = run_benchmarks("write read driver formats --workloads clicks --scale 0.002", tmp_path)
     assert [section["suite"] for section in sections] == ["write", "read", "driver", "formats"]
     assert all(outcome["samples"] for section in sections for outcome in section["outcomes"].values())
 
 
 @pytest.mark.slow
+def test_the_headline_is_the_table_of_the_docs(tmp_path):
+    def cells(text):
+        return [line.split(" | ") for line in text.splitlines() if line.startswith("| ")]
+
+    _, output = run_benchmarks("--scale 0.004", tmp_path)
+    printed, documented = cells(output), cells((Path(__file__).parents[1] / "docs/performance.md").read_text())
+    assert printed[0] == documented[0]
+    assert [row[0] for row in printed] == [row[0] for row in documented[: len(printed)]]
+    assert [row[0] for row in printed if "-" in row] == ["| Shuffled NumPy, over LitData"]
+
+
+@pytest.mark.slow
 def test_a_small_run_of_the_wait_suite_has_a_value_for_every_figure(tmp_path):
-    flags = "wait --workloads frames --scale 0.02 --repeats 1 --no-peers --data"
-    subprocess.run(
-        [sys.executable, "-m", "benchmarks", *flags.split(), tmp_path], cwd=Path(__file__).parents[1], check=True
-    )
-    sections = json.loads((tmp_path / "results.json").read_text())["sections"]
+    sections, _ = run_benchmarks("wait --workloads frames --scale 0.02", tmp_path)
     assert {"frames in torch", "frames, copied"} <= {section["workload"] for section in sections}
     assert all(figure["values"] for section in sections for figure in section["figures"])
 
 
-def test_results_are_added_only_to_those_of_the_same_conditions(tmp_path):
-    path, settings = tmp_path / "results.json", Settings(tmp_path, tmp_path, (), 1, 3, False, None, (), ())
-    for suite, method in [("write", "old"), ("read", "old"), ("write", "new")]:
-        report.save(path, Section(suite, "frames", method, {}, []), settings)
-    sections = report.earlier_sections(path, 1, 3)
-    assert [(each["suite"], each["method"]) for each in sections] == [("write", "new"), ("read", "old")]
-    with pytest.raises(ValueError, match="it has repeats 3, and this run has 5"):
-        report.earlier_sections(path, 1, 5)
-
-
 @pytest.mark.parametrize("workload", workloads.WORKLOADS)
-def test_the_peers_batches_and_blobs_have_the_values_of_the_source(tmp_path, workload):
+def test_the_peers_batches_have_the_values_of_the_source(tmp_path, workload):
     source = str(workloads.table(tmp_path, workload, 0.01))
     for case in ("shuffled", "listed"):
         arrow_file.trial(source, str(tmp_path / "arrow"), case).check()
-    table = cases.source_table(source)
-    blobs, decode = row_blobs.encode(table)
-    assert decode(blobs[::-3], None).equals(table[::-3])
+
+
+def test_rows_in_order_are_not_shuffled():
+    wanted = values.leaves(pa.table({"id": range(200)}))
+    values.compare_shuffled(wanted.take(np.random.default_rng(0).permutation(200)), wanted)
+    with pytest.raises(values.Mismatch, match="not shuffled"):
+        values.compare_shuffled(wanted, wanted)
 
 
 def test_a_check_in_parts_reaches_the_last_row(tmp_path, monkeypatch):

@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 Choice = TypeVar("Choice")
-TRIES = 3
-LONG_TRIES = 2  # For choices that each take a whole epoch.
+TRIES = 2
 
 
 def drain(items: Iterable[object]) -> None:
@@ -35,7 +34,7 @@ def fastest(choices: Sequence[Choice], run: Callable[[Choice], object]) -> Choic
 def fastest_iterable(choices: Sequence[Callable[[], Iterable[Choice]]]) -> Callable[[], Iterable[Choice]]:
     """Return the function whose items took the fewest CPU seconds. A try ends once it is slower than the best."""
     best, best_seconds = choices[0], math.inf
-    for choice in list(choices) * LONG_TRIES if len(choices) > 1 else []:
+    for choice in list(choices) * TRIES if len(choices) > 1 else []:
         start = time.process_time()
         for _ in choice():
             if time.process_time() - start > best_seconds:
