@@ -2,6 +2,7 @@
 // so no separate pass has to compute sizes.
 #include "encoder.h"
 
+#include <algorithm>
 #include <cfenv>
 
 #include "framing.h"
@@ -11,7 +12,7 @@
 namespace seqrecords {
 namespace {
 
-enum class ValueSource { Ints, Floats, Doubles, Residuals, Strings, Nulls };
+enum class ValueSource { Ints, Int32s, Floats, Doubles, Residuals, Strings, Nulls };
 
 // Everything that is needed to write one key.
 struct KeyOutput {
@@ -70,7 +71,8 @@ std::vector<int64_t> validate(const Plan& plan, const std::vector<Column<View>>&
     if (type == Type::List) elements[i] = check_offsets(offsets, count);
     if (type == Type::Bytes || type == Type::Decimal) require(check_offsets(offsets, count) <= text.size * text.width);
     if (type != Type::List && type != Type::Struct && type != Type::Bytes) {
-      require(values.size == count && (values.width == 8 || (values.width == 4 && type == Type::Float)));
+      const bool may_be_narrow = type == Type::Float || type == Type::Int;
+      require(values.size == count && (values.width == 8 || (values.width == 4 && may_be_narrow)));
     }
   }
   return entries;
@@ -100,6 +102,22 @@ inline uint8_t* put_bytes(uint8_t* pos, const uint8_t* from, size_t size, bool c
     std::memcpy(pos - size, from, size);
   }
   return pos - size;
+}
+
+// Widens a few values at a time, so that the wide copy stays in the processor's cache.
+uint8_t* put_int32s(uint8_t* pos, const int32_t* values, int64_t begin, int64_t end, const Kernels& kernels) {
+  constexpr int64_t kMaxCount = 64;
+  int64_t wide[kMaxCount];
+  while (end > begin) {
+    const int64_t count = std::min(kMaxCount, end - begin);
+    end -= count;
+    for (int64_t ahead = 1024; ahead < 1024 + 4 * count; ahead += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(values + end) - ahead));
+    }
+    std::copy_n(values + end, count, wide);
+    pos = kernels.put_varints(pos, wide, 0, count);
+  }
+  return pos;
 }
 
 class Writer {
@@ -176,16 +194,18 @@ class Writer {
       output.source = ValueSource::Residuals;
     } else if (key.kind == Kind::Float) {
       output.source = column.values.width == 8 ? ValueSource::Doubles : ValueSource::Floats;
+    } else if (column.values.width == 4) {
+      output.source = ValueSource::Int32s;
     }
     if (key.role != Role::Nulls) output.absent = columns_[lists.empty() ? node : lists[0]].nulls.as<uint8_t>();
     if (!lists.empty()) output.outermost = lists.front(), output.innermost = lists.back();
     for (size_t i = 1; i < lists.size(); ++i) output.inner_offsets.push_back(offsets_of(lists[i]));
 
     output.preamble = Preamble(key, true);
-    output.width = output.source == ValueSource::Floats    ? 4
-                   : output.source == ValueSource::Nulls   ? 1
-                   : output.source == ValueSource::Strings ? 0
-                                                           : 8;
+    output.width = key.role == Role::Lengths ? 8
+                   : key.role == Role::Nulls ? 1
+                   : key.kind == Kind::Bytes ? 0
+                                             : column.values.width;
     output.exact_mask = -int64_t{key.role == Role::Exact};
     output.key_field = Buffer::zeros(16 + 11 + key.name.size());
     uint8_t* const end = output.key_field.data() + output.key_field.size();
@@ -212,6 +232,9 @@ class Writer {
     if (output.source == ValueSource::Doubles) return kernels_.put_as_float32(pos, doubles, begin, end);
     if (output.source == ValueSource::Residuals) return kernels_.put_residuals(pos, doubles, begin, end);
     if (output.source == ValueSource::Nulls) return kernels_.put_positions(pos, bytes, begin, end);
+    if (output.source == ValueSource::Int32s) {
+      return put_int32s(pos, static_cast<const int32_t*>(output.values), begin, end, kernels_);
+    }
     for (; end > begin; --end) {
       const int64_t from = output.offsets[end - 1], to = output.offsets[end];
       pos = put_header(put_bytes(pos, bytes + from, to - from, to >= 16), pos, 0x0A);

@@ -25,7 +25,8 @@ struct Encoded {
   bool overflowed = false;  // Some finite double became an infinite float.
 };
 
-// A null entry of a leaf must hold zero or an empty string. The values of a Float leaf may be doubles.
+// A null entry of a leaf must hold zero or an empty string. The values of a Float leaf may be doubles, and those of an
+// Int leaf may be int32.
 Encoded encode(const Plan& plan, const std::vector<Column<View>>& columns, int64_t rows);
 
 }  // namespace seqrecords

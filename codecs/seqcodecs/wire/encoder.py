@@ -119,9 +119,10 @@ class Encoder:
 
 
 def _widen_for_wire(node: Node, column: Column) -> Column:
-    """Widens small integers to int64 and float16 to float32, which are the types that the native encoder takes."""
+    """Widens numbers to the types that the native encoder takes: int32, 64-bit integers, float32 and float64."""
     if node.type is Type.INT and column.values.itemsize < 8:
-        return column._replace(values=column.values.astype(np.int64))
+        wide = np.promote_types(column.values.dtype, np.int32)  # For uint32, this is int64.
+        return column._replace(values=column.values.astype(wide, copy=False))
     if node.type is Type.FLOAT and column.values.itemsize < 4:
         return column._replace(values=column.values.astype(np.float32))
     return column
