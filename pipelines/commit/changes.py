@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cache
 from importlib import metadata
 
 from readers.storage.snapshot import Entry, Ledger, Snapshot, digest_specs, number_after, shards_by_path, short_digest
@@ -14,6 +15,7 @@ from seqcodecs.spec import Shard
 ID_DIGITS = 12
 _WHOLE_FILES = 100  # This many files of the log stay whole. Older ones expire when the time of --keep is over.
 _OWNER = re.compile(rf"-[0-9a-f]{{20,}}([0-9a-f]{{{ID_DIGITS}}})\.[^/]*$")
+_installed_version = cache(metadata.version)  # It parses the whole README of the package.
 
 
 class OutdatedError(Error):
@@ -87,7 +89,7 @@ def apply(snapshot: Snapshot, change: Change, lease: Lease, origin: Origin, now:
             rows_removed=change.rows_removed,
             rows=count_rows(change.new),
             specs=digest_specs(texts),
-            version=metadata.version("seqrecords"),
+            version=_installed_version("seqrecords"),
             note=origin.note,
             bad_rows=change.bad_rows,
         )

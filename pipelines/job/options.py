@@ -349,10 +349,10 @@ def without_unselected(options: Options, selected: Sequence[str], all_columns: S
 
 def format_flags(options: Options) -> str:
     """Returns the mode, and the other options that shaped the output, as flags for the history."""
-    words = ["--mode", options.mode]
+    words, defaults = ["--mode", options.mode], Options()
     for option in dataclasses.fields(Options):
         value = getattr(options, option.name)
-        default = getattr(Options(), option.name)
+        default = getattr(defaults, option.name)
         is_default = value is None if default is None else value == default
         if is_default or option.name == "mode" or not option.metadata["shapes_output"]:
             continue

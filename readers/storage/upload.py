@@ -4,7 +4,6 @@ A file is first written to a spool, which is a temporary file on this machine. `
 """
 
 import functools
-import glob
 import hashlib
 import os
 import shutil
@@ -69,8 +68,10 @@ def _spool_prefix(work: Location) -> str:
 def discard_spools(work: Location) -> None:
     """Deletes the spools that a killed write with this work folder left in this machine's temporary folder."""
     with suppress(OSError):  # A conversion to a local folder may need no temporary folder, and so may have none.
-        for spool in glob.glob(f"{_spool_prefix(work)}*.tmp", root_dir=tempfile.gettempdir()):
-            discard(os.path.join(tempfile.gettempdir(), spool))
+        folder, prefix = tempfile.gettempdir(), _spool_prefix(work)
+        for name in os.listdir(folder):
+            if name.startswith(prefix):
+                discard(os.path.join(folder, name))
 
 
 def discard(spool: str) -> None:
