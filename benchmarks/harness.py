@@ -53,6 +53,7 @@ class Child:
             "HF_HUB_OFFLINE": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_DATASETS_OFFLINE": "1",
+            "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false",
             "LITDATA_DISABLE_VERSION_CHECK": "1",
         }
         with log.open("w") as output:

@@ -46,6 +46,13 @@ def test_a_row_of_every_depth():
     assert written(pa.Table.from_pylist([EXAMPLE])) == (CONTEXT, STEPS)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32"])
+def test_long_lists_of_narrow_integers_keep_their_signs(dtype):
+    limits, rng = np.iinfo(dtype), np.random.default_rng(0)
+    rows = [rng.integers(limits.min, limits.max, length, dtype, endpoint=True) for length in (0, 1, 63, 64, 65, 300)]
+    written(pa.table({"x": [np.array([limits.min, limits.max], dtype), *rows]}))
+
+
 def test_sequence_makes_each_value_of_a_flat_list_a_time_step():
     context, steps = written(pa.Table.from_pylist([EXAMPLE]), sequence=["events"])
     assert steps == {**STEPS, "events.kind": [[b"x"], [b""]], "events.n": [[1], [0]]}
