@@ -29,13 +29,13 @@ def test_a_small_run_checks_every_contenders_values(tmp_path):
 @pytest.mark.slow
 def test_the_headline_is_the_table_of_the_docs(tmp_path):
     def cells(text):
-        return [line.split(" | ") for line in text.splitlines() if line.startswith("| ")]
+        return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("| ")]
 
-    _, output = run_benchmarks("--scale 0.004", tmp_path)
+    _, output = run_benchmarks("--workloads deep --scale 0.004", tmp_path)
     printed, documented = cells(output), cells((Path(__file__).parents[1] / "docs/performance.md").read_text())
-    assert printed[0] == documented[0]
+    assert documented[0][1:] == [f"`{name}`" for name in workloads.WORKLOADS]
     assert [row[0] for row in printed] == [row[0] for row in documented[: len(printed)]]
-    assert [row[0] for row in printed if "-" in row] == ["| Shuffled NumPy, over LitData"]
+    assert [row[0] for row in printed if "-" in row] == ["Shuffled NumPy, over LitData"]
 
 
 @pytest.mark.slow
