@@ -12,7 +12,7 @@ from readers.storage import partitions
 from readers.storage.files import OpenedFile, open_file
 from readers.storage.locations import Location
 from seqcodecs import Error
-from seqcodecs.arrow.dictionaries import share_memory
+from seqcodecs.arrow.dictionaries import LARGE_DICTIONARY_BYTES, share_memory
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import RowError
 from seqcodecs.plan import Plan
@@ -64,11 +64,11 @@ class BlockRange:
                 yield batch, str(block.file.location), first_row
                 first_row += len(batch)
 
-    def decode(self, plan: Plan) -> Iterator[pa.RecordBatch]:
+    def decode(self, plan: Plan, max_dictionary_bytes: float = LARGE_DICTIONARY_BYTES) -> Iterator[pa.RecordBatch]:
         """Yields the rows in batches of bounded size that have the plan's schema."""
         location = self.file.location
         first_row = self.first_row + self.start
-        for batch in chain.from_iterable(regroup(self._read_batches(plan))):
+        for batch in chain.from_iterable(regroup(self._read_batches(plan), max_dictionary_bytes)):
             try:
                 yield cast_batch(partitions.add_columns(batch, self.file.partition, plan), plan)
             except RowError as error:

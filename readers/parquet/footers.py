@@ -133,19 +133,21 @@ def parse_footer(footer: bytes, int96_unit: str = "ns") -> pq.ParquetFile:
         raise pa.ArrowNotImplementedError(cause) from None
 
 
-def parse_for_reading(footer: bytes, *, large_dictionaries: bool = True) -> pq.FileMetaData:
+def parse_for_reading(footer: bytes, max_dictionary_bytes: int | None = None) -> tuple[pq.FileMetaData, bool]:
     """Returns the metadata with which pyarrow can read all rows. It has plain lists in place of fixed-size lists.
 
-    Without `large_dictionaries`, such columns are read as plain strings, which is far faster for a few rows.
+    A dictionary of more than `max_dictionary_bytes` is read as plain strings, which is far faster for a few rows.
+    The second result says whether there is one.
     """
     parquet = parse_footer(footer)
     metadata = parquet.metadata
     plain_leaves = set()
-    if not large_dictionaries and (leaves := dictionary_leaves(parquet.schema_arrow)):
+    if max_dictionary_bytes and (leaves := dictionary_leaves(parquet.schema_arrow)):
         groups = map(metadata.row_group, range(metadata.num_row_groups))
-        plain_leaves = {leaf for group in groups for leaf in leaves if large_dictionary_bytes(group.column(leaf))}
+        sizes = ((leaf, large_dictionary_bytes(group.column(leaf))) for group in groups for leaf in leaves)
+        plain_leaves = {leaf for leaf, size in sizes if size > max_dictionary_bytes}
     edited = with_simpler_types(footer, metadata, plain_leaves)
-    return metadata if edited is None else parse_footer(edited).metadata
+    return metadata if edited is None else parse_footer(edited).metadata, bool(plain_leaves)
 
 
 def fetch_footer(file: ParquetFile) -> bytes:
@@ -374,7 +376,7 @@ def _probe_int96(file: ParquetFile, leaves: list[int]) -> _Int96Needs:
     wide_range = not leaves  # A file written by Spark has no leaves to probe, and may use the whole range.
     has_nanoseconds = False
     with translate_parquet_errors(file.location), open_file(file.location, file.stamp) as handle:
-        metadata = parse_for_reading(fetch_footer(file)) if leaves else None
+        metadata = parse_for_reading(fetch_footer(file))[0] if leaves else None
         for leaf in leaves:
             readers = [
                 pq.ParquetFile(handle, metadata=metadata, coerce_int96_timestamp_unit=unit, pre_buffer=False)

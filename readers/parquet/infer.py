@@ -14,14 +14,16 @@ import pyarrow as pa
 from readers.parquet.footers import ParquetFile, fetch_footer, leaf_names, parse_footer, translate_parquet_errors
 from readers.parquet.row_groups import RowGroupReader, RowRange
 from readers.threads import parallel_map
+from seqcodecs.arrow.dictionaries import LARGE_DICTIONARY_BYTES
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.errors import RowError
 from seqcodecs.plan import Node, NodeId, Plan, Type
 from seqcodecs.profile import Profile
-from seqcodecs.wire.encoder import estimate_record_bytes
+from seqcodecs.wire.encoder import BATCH_BYTES, dictionary_bytes, estimate_record_bytes
 
 _FULL_SCAN_BYTES = 4 << 20  # Data up to this size, according to its footers, is read completely.
 _SAMPLE_BYTES = 512 << 10  # About this much is read from each of the first, middle and last row groups.
+_MAX_DICTIONARY_BYTES_IN_SHUFFLE = 8 << 20  # Changing it would change the order for a seed.
 _PREFETCH_BYTES = 16 << 20
 _FILES_PER_ROUND = 64  # The footers of this many files are read before their counts are checked.
 
@@ -34,6 +36,7 @@ class Sample:
     profile: Profile = field(default_factory=Profile)
     empty_lists: set[NodeId] = field(default_factory=set)  # The list nodes in which an empty list was seen.
     row_bytes: float = 0  # The mean size of a row in memory.
+    has_large_dictionaries: bool = False  # If so, `row_bytes` leaves them out.
 
     def observe(self, batch: pa.RecordBatch, plan: Plan) -> None:
         columns = flatten(batch, plan, for_profile=True)
@@ -56,14 +59,26 @@ class _Counts:
 
 def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, exhaustive: bool) -> Sample:
     """Samples row groups, each given with its size. Reads all rows if `exhaustive` is true or the data is small."""
+    observed = _read_sample(groups, plan, exhaustive, LARGE_DICTIONARY_BYTES)
+    if not observed.complete:
+        _observe_contradicting_groups(observed, [row_group for row_group, _ in groups], plan)
+    return observed
+
+
+def row_bytes_in_shuffle(observed: Sample, groups: Sequence[tuple[RowRange, int]], plan: Plan) -> float:
+    """Returns the size of a row by which a shuffle makes its buffers. Large dictionaries take a second sample."""
+    if observed.has_large_dictionaries:
+        observed = _read_sample(groups, plan, False, _MAX_DICTIONARY_BYTES_IN_SHUFFLE)
+    return observed.row_bytes
+
+
+def _read_sample(
+    groups: Sequence[tuple[RowRange, int]], plan: Plan, exhaustive: bool, max_dictionary_bytes: int
+) -> Sample:
     observed = Sample(complete=exhaustive or sum(size for _, size in groups) <= _FULL_SCAN_BYTES)
-    group_indices: Sequence[int]
-    if observed.complete:
-        reader = RowGroupReader(plan, is_sample=True)
-        group_indices = range(len(groups))
-    else:
-        reader = RowGroupReader(plan, batch_bytes=_SAMPLE_BYTES, is_sample=True)
-        group_indices = sorted({0, len(groups) // 2, len(groups) - 1})
+    group_indices = range(len(groups)) if observed.complete else sorted({0, len(groups) // 2, len(groups) - 1})
+    batch_bytes = BATCH_BYTES if observed.complete else _SAMPLE_BYTES
+    reader = RowGroupReader(plan, batch_bytes=batch_bytes, is_sample=True, max_dictionary_bytes=max_dictionary_bytes)
     total_rows = total_bytes = 0
     for row_range, batches in reader.read_each((groups[index][0] for index in group_indices), _PREFETCH_BYTES):
         bytes_before, first_row = total_bytes, row_range.first_row
@@ -74,12 +89,12 @@ def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, exhaustive: bool)
                 raise error.with_location(f"{row_range.file.location}, row {first_row + error.row}") from None
             first_row += len(batch)
             total_rows += len(batch)
-            total_bytes += estimate_record_bytes(batch)
+            total_bytes += estimate_record_bytes(batch, max_dictionary_bytes)
+            observed.has_large_dictionaries |= dictionary_bytes(batch) > max_dictionary_bytes
             if not observed.complete and total_bytes - bytes_before >= _SAMPLE_BYTES // 2:
                 break
     observed.row_bytes = total_bytes / max(total_rows, 1)
-    if not observed.complete:
-        _observe_contradicting_groups(observed, [row_group for row_group, _ in groups], plan)
+    observed.has_large_dictionaries |= reader.skipped_dictionaries
     return observed
 
 

@@ -29,7 +29,7 @@ from readers.storage import partitions
 from readers.storage.files import ByteRange, Prefetcher, ReadPlan, check_local_file
 from readers.storage.stores.client import Stamp
 from seqcodecs import Error
-from seqcodecs.arrow.dictionaries import ROW_TOO_LARGE
+from seqcodecs.arrow.dictionaries import LARGE_DICTIONARY_BYTES, ROW_TOO_LARGE
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.columns import Array
 from seqcodecs.errors import RowError, rows_start_at
@@ -42,6 +42,7 @@ _MAX_BATCH_ROWS_IN_NEW_FILE = 512  # The limit for the first batch of each later
 _GROWTH_FACTOR = 128  # A batch has at most this many times the rows of the previous batch.
 _BUFFER_BYTES = 32 << 20  # The size of the read buffers of all columns together.
 _BYTES_PER_COPIED_BYTE = 4
+_MAX_REPEATED_BYTES_IN_SAMPLE = 64 << 20
 _MAX_CACHED_FOOTERS = 16
 _PREFETCH_BYTES = 64 << 20
 
@@ -133,13 +134,22 @@ class RowGroupReader:
     """Reads row ranges in batches of about `batch_bytes`.
 
     Footers do not predict decoded sizes, so the reader starts with small batches and learns how many rows fit.
-    With `is_sample`, a batch need not have all the categories of a large, unordered dictionary.
+    Dictionaries of more than `max_dictionary_bytes` do not count towards the size of a batch. With `is_sample`, a batch
+    need not have all their categories. The batches of a sample decide the order of a shuffle, so they must not change.
     """
 
     def __init__(
-        self, plan: Plan, *, threads: bool = False, batch_bytes: int = BATCH_BYTES, is_sample: bool = False
+        self,
+        plan: Plan,
+        *,
+        threads: bool = False,
+        batch_bytes: int = BATCH_BYTES,
+        is_sample: bool = False,
+        max_dictionary_bytes: int = LARGE_DICTIONARY_BYTES,
     ) -> None:
         self._is_sample = is_sample
+        self._max_dictionary_bytes = max_dictionary_bytes
+        self.skipped_dictionaries = False
         self._plan = plan
         self._use_threads = threads
         # Each column has a fixed cost in Python for each batch, so wide tables get batches up to 4 times as large.
@@ -184,7 +194,8 @@ class RowGroupReader:
             footer = handle.read_at(file.footer_bytes, stamp.size - file.footer_bytes)
             if hashlib.sha256(footer).digest() != file.footer_digest:
                 raise file.location.changed_error()
-            metadata = parse_for_reading(footer, large_dictionaries=not self._is_sample)
+            metadata, has_large = parse_for_reading(footer, self._max_dictionary_bytes if self._is_sample else None)
+            self.skipped_dictionaries |= has_large
         self._footers = dict([*self._footers.items(), ((file, stamp), metadata)][-_MAX_CACHED_FOOTERS:])
         return metadata
 
@@ -234,14 +245,12 @@ class RowGroupReader:
                 raise error.with_location(f"{location}, row {first_row + error.row}") from None
             except Error as error:
                 raise Error(f"{location}: {error}") from None
-            if batch.num_rows:
-                row_bytes = estimate_record_bytes(batch) / batch.num_rows
-            else:  # All the decoded rows are before the start of the range.
-                row_bytes = estimate_record_bytes(decoded) / max(decoded.num_rows, 1)
+            measured = batch if batch.num_rows else decoded  # All decoded rows may be before the start of the range.
+            row_bytes = estimate_record_bytes(measured, self._max_dictionary_bytes) / max(measured.num_rows, 1)
             rows_that_fit = self._batch_bytes // max(row_bytes, 1)
             self._batch_rows = int(max(1, min(rows_that_fit, self._batch_rows * _GROWTH_FACTOR, max_batch_rows)))
             if row_bytes * batch.num_rows > 2 * self._batch_bytes:
-                yield from split_by_size(batch, self._batch_bytes)
+                yield from split_by_size(batch, self._batch_bytes, self._max_dictionary_bytes)
             elif batch.num_rows:
                 yield batch
             if rows_decoded >= row_range.stop:
@@ -278,8 +287,7 @@ class RowGroupReader:
 
         # pyarrow cannot put the dictionaries of two row groups into one nested array, so read one group at a time.
         dictionaries = set(dictionary_leaves(stored))
-        has_dictionary = bool(dictionaries)
-        reads: Sequence[Sequence[int]] = [[i] for i in row_range.groups] if has_dictionary else [row_range.groups]
+        reads: Sequence[Sequence[int]] = [[i] for i in row_range.groups] if dictionaries else [row_range.groups]
         pandas_indexes = range_indexes(stored, metadata.num_rows)
         # If pyarrow's own threads waited for a store, the main thread could not react to Ctrl-C.
         use_threads = self._use_threads and (is_local or threading.current_thread() is not threading.main_thread())
@@ -302,14 +310,16 @@ class RowGroupReader:
             # The sizes in the footer give a limit for the first batch.
             row_bytes = max(size / max(rows, 1) for size, rows in zip(group_bytes, group_rows, strict=True))
             self._batch_rows = int(max(1, min(self._batch_rows, 2 * self._batch_bytes // max(row_bytes, 1))))
-            limit = RowLimit(group_indices, group_rows, group_bytes, measure, self._batch_bytes)
-            if has_dictionary:  # Each small piece would have a copy of the whole dictionary, so there are no pieces.
+            max_repeated_bytes = _MAX_REPEATED_BYTES_IN_SAMPLE if self._is_sample else self._batch_bytes
+            limit = RowLimit(group_indices, group_rows, group_bytes, measure, max_repeated_bytes)
+            if dictionaries:  # Each small piece would have a copy of the whole dictionary, so there are no pieces.
                 group_bytes = [0]
             # pyarrow copies the dictionaries for each batch, so that must have several times their size.
             copied_bytes = sum(
                 large_dictionary_bytes(groups[0].column(leaf)) for leaf in dictionaries.intersection(leaves)
             )
-            min_rows = int(_BYTES_PER_COPIED_BYTE * copied_bytes / max(row_bytes, 1))
+            is_large = copied_bytes > self._max_dictionary_bytes
+            min_rows = int(_BYTES_PER_COPIED_BYTE * copied_bytes / max(row_bytes, 1)) if is_large else 0
             batch_rows = partial(self._next_batch_rows, limit, min_rows)
             with rows_start_at(row):
                 batches = parquet.reader.iter_batches(batch_rows(0), group_indices, leaves, use_threads)

@@ -1,6 +1,7 @@
 """Reads Arrow IPC files as a source."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ from readers.sources.base import Rows
 from readers.sources.table_files import HASHED_PIECE_BYTES, MAX_HASHED_BYTES, TableFilesSource
 from readers.storage.files import OpenedFile
 from readers.threads import lazy_property, parallel_map
+from seqcodecs.arrow.dictionaries import LARGE_DICTIONARY_BYTES
 from seqcodecs.arrow.flatten import flatten
 from seqcodecs.arrow.rebuild import join
 from seqcodecs.columns import Array
@@ -60,9 +62,12 @@ class IpcSource(TableFilesSource):
             blocks = [block for block in blocks if block in chosen]
         profile = Profile()
         decoded_bytes = 0
-        for batch, _, _ in BlockRange.read(blocks, self.plan):
-            profile.observe(flatten(batch, self.plan, for_profile=True))
-            decoded_bytes += estimate_record_bytes(batch)
+        # The order of a shuffle is fixed with each batch counting its dictionaries. Only commands scan all blocks.
+        max_dictionary_bytes = LARGE_DICTIONARY_BYTES if self.exhaustive else math.inf
+        for block in merge_adjacent(blocks):
+            for batch in block.decode(self.plan, max_dictionary_bytes):
+                profile.observe(flatten(batch, self.plan, for_profile=True))
+                decoded_bytes += estimate_record_bytes(batch, max_dictionary_bytes)
         growth = decoded_bytes / max(sum(len(block.batches) for block in blocks), 1)
         return profile, len(blocks) == len(self.blocks), growth
 

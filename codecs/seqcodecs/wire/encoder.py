@@ -128,11 +128,13 @@ def _widen_for_wire(node: Node, column: Column) -> Column:
     return column
 
 
-def split_by_size(table: pa.Table | pa.RecordBatch, max_bytes: int = BATCH_BYTES) -> Iterator[pa.RecordBatch]:
+def split_by_size(
+    table: pa.Table | pa.RecordBatch, max_bytes: int = BATCH_BYTES, max_dictionary_bytes: float = LARGE_DICTIONARY_BYTES
+) -> Iterator[pa.RecordBatch]:
     """Yields the rows in batches of about `max_bytes` or less, without copying. No batch is empty."""
     batches = table.to_batches() if isinstance(table, pa.Table) else [table]
     for batch in batches:
-        size = estimate_record_bytes(batch)
+        size = estimate_record_bytes(batch, max_dictionary_bytes)
         if size <= 2 * max_bytes or batch.num_rows == 1:
             if batch.num_rows:
                 yield batch
@@ -142,16 +144,17 @@ def split_by_size(table: pa.Table | pa.RecordBatch, max_bytes: int = BATCH_BYTES
             sliced = batch.slice(start, rows_per_slice)
             # Rows differ in size, so a slice may still be too large. But if the slice is hardly smaller than the
             # batch, its size may come from shared data such as a dictionary, and cutting it again would not help.
-            if estimate_record_bytes(sliced) < size * 0.9 or _decoded_bytes(sliced) > 2 * max_bytes:
-                yield from split_by_size(sliced, max_bytes)
+            is_smaller = estimate_record_bytes(sliced, max_dictionary_bytes) < size * 0.9
+            if is_smaller or _decoded_bytes(sliced) > 2 * max_bytes:
+                yield from split_by_size(sliced, max_bytes, max_dictionary_bytes)
             else:
                 yield sliced
 
 
-def estimate_record_bytes(batch: pa.RecordBatch) -> int:
-    """Estimates how many bytes the rows take as records.
+def estimate_record_bytes(batch: pa.RecordBatch, max_dictionary_bytes: float = LARGE_DICTIONARY_BYTES) -> int:
+    """Estimates how many bytes the rows take as records. Dictionaries of up to `max_dictionary_bytes` count too.
 
-    The estimate decides the blocks of a shuffle. So for ordinary dictionaries, it must stay the same to the byte.
+    The estimate decides the order of a shuffle, so it must stay the same to the byte, as must each source's limit.
     """
     size = _buffer_bytes(batch) + batch.num_rows * (FRAME_BYTES + 8 * batch.num_columns)
     encoded = [batch.column(index) for index, type_ in enumerate(batch.schema.types) if has_dictionary(type_)]
@@ -163,13 +166,17 @@ def estimate_record_bytes(batch: pa.RecordBatch) -> int:
         for array in encoded
         if isinstance(array, pa.DictionaryArray) and len(array.dictionary)
     )
-    dictionaries = [dictionary for array in encoded for dictionary in dictionaries_of(array)]
-    shared_bytes = sum(map(_buffer_bytes, dictionaries))
-    is_small = shared_bytes <= LARGE_DICTIONARY_BYTES
-    if is_small and not any(map(has_long_values, dictionaries)):
+    dictionaries = (dictionary for array in encoded for dictionary in dictionaries_of(array))
+    shared_bytes = dictionary_bytes(batch)
+    if shared_bytes <= LARGE_DICTIONARY_BYTES and not any(map(has_long_values, dictionaries)):
         return estimate
     measured = max(size - shared_bytes, len(batch)) + _decoded_bytes(batch)
-    return estimate if is_small and measured <= _MAX_UNDERESTIMATE * estimate else measured
+    return estimate if shared_bytes <= max_dictionary_bytes and measured <= _MAX_UNDERESTIMATE * estimate else measured
+
+
+def dictionary_bytes(batch: pa.RecordBatch) -> int:
+    encoded = (batch.column(index) for index, type_ in enumerate(batch.schema.types) if has_dictionary(type_))
+    return sum(_buffer_bytes(dictionary) for array in encoded for dictionary in dictionaries_of(array))
 
 
 def _decoded_bytes(batch: pa.RecordBatch) -> int:
