@@ -3,8 +3,11 @@
 Splits count only below a folder that the user named. Several that are named in a list or a glob are the user's choice.
 """
 
+import operator
 import re
+from collections import Counter
 from collections.abc import Iterable
+from functools import reduce
 from posixpath import splitext
 from typing import NamedTuple
 
@@ -23,7 +26,7 @@ _PURPOSES = {
     **dict.fromkeys(("test", "testing"), "test"),
     **dict.fromkeys(("eval", "evaluation", "holdout"), "eval"),
 }
-_WORD = re.compile(rf"(?<![a-z])({'|'.join(_PURPOSES)})(?![a-z])", re.IGNORECASE)
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(_PURPOSES)})(?:set|data)?(?![a-z])", re.IGNORECASE)
 _HUB_FILE = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 _TFX_FOLDER = re.compile(r"Split-(.+)")
 
@@ -57,14 +60,17 @@ def select_datasets(datasets: list[StoredDataset], split: str | None) -> tuple[l
 
 def select_files(files: list[File], split: str | None) -> tuple[list[File], str | None]:
     """Returns the files of `split`, and `Discovered.mixed_splits`. Raises if there are splits that need a choice."""
+    # In ab_test_train beside ab_test_eval, the word that all names have says nothing.
+    words = filter(None, (Counter(_words_of(file.location.name)) for file in files))
+    common = reduce(operator.and_, words, next(words, Counter()))
     if split is None:
-        splits = [_split_of_file(file) for file in files if file.path_in_folder and file.size]
+        splits = [_split_of_file(file, common) for file in files if file.path_in_folder and file.size]
         mixed = _describe_mixed(splits)
         # Like converted splits, folders such as train/ and eval/ may be looked at together.
         if mixed and not all(found.is_plain_folder for found in splits if found and found.purpose):
             raise UsageError(mixed)
         return files, mixed
-    by_file = {file: found for file in files if (found := _split_of_file(file))}
+    by_file = {file: found for file in files if (found := _split_of_file(file, common))}
     names = list(dict.fromkeys(found.name for found in by_file.values()))
     if split == layout.ALL_SPLITS and split not in names:
         return files, None
@@ -96,7 +102,11 @@ def _split_of_dataset(dataset: StoredDataset) -> _Split | None:
     return _split_of_folder(dataset.folder)
 
 
-def _split_of_file(file: File) -> _Split | None:
+def _words_of(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def _split_of_file(file: File, common_words: Counter[str]) -> _Split | None:
     """A folder such as train/ goes before the name of the file, and that before a folder such as test_run/."""
     folder, name = file.location.parent, file.location.name
     of_folders = []
@@ -106,9 +116,10 @@ def _split_of_file(file: File) -> _Split | None:
                 return found
             of_folders.append(found)
         folder = folder.parent
-    word, hub_name = _WORD.search(name), _HUB_FILE.fullmatch(name)
-    if word:
-        return _Split((hub_name or word)[1], _PURPOSES[word[1].lower()], file.location.parent)
+    hub_name = _HUB_FILE.fullmatch(name)
+    if words := _words_of(name):
+        word = next(iter(Counter(words) - common_words), words[0])
+        return _Split(hub_name[1] if hub_name else word, _PURPOSES[word], file.location.parent)
     if of_folders:
         return of_folders[0]
     return _Split(hub_name[1], None, file.location.parent) if hub_name else None
@@ -117,5 +128,5 @@ def _split_of_file(file: File) -> _Split | None:
 def _split_of_folder(folder: Location) -> _Split | None:
     if match := _TFX_FOLDER.fullmatch(folder.name):
         return _Split(match[1], match[1], folder.parent)
-    word = None if "=" in folder.name else _WORD.search(folder.name)
-    return _Split(folder.name, _PURPOSES[word[1].lower()], folder.parent, is_plain_folder=True) if word else None
+    purposes = set() if "=" in folder.name else {_PURPOSES[word] for word in _words_of(folder.name)}
+    return _Split(folder.name, " ".join(sorted(purposes)), folder.parent, is_plain_folder=True) if purposes else None

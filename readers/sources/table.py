@@ -78,7 +78,9 @@ class TableSource:
 
     @lazy_property
     def block_bytes(self) -> Array:
-        return np.array([estimate_record_bytes(block, max_dictionary_bytes=math.inf) for block in self._blocks], np.int64)
+        return np.array(
+            [estimate_record_bytes(block, max_dictionary_bytes=math.inf) for block in self._blocks], np.int64
+        )
 
     @lazy_property
     def identity(self) -> str:

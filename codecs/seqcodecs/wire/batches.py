@@ -47,7 +47,9 @@ def _share_large_dictionaries(group: list[pa.RecordBatch], max_dictionary_bytes:
     return is_large and all(all(map(share_memory, first, other)) for other in others)
 
 
-def _group(batches: Iterable[pa.RecordBatch], has_dictionaries: bool, max_dictionary_bytes: float) -> Iterator[list[pa.RecordBatch]]:
+def _group(
+    batches: Iterable[pa.RecordBatch], has_dictionaries: bool, max_dictionary_bytes: float
+) -> Iterator[list[pa.RecordBatch]]:
     estimate = partial(estimate_record_bytes, max_dictionary_bytes=max_dictionary_bytes)
     group = []
     group_bytes = 0

@@ -55,6 +55,10 @@ def test_a_source_without_splits_refuses_the_option(tmp_path):
         ("coco_train.record", "coco_val.record", "val"),
         ("train0001.tfrecord", "validate0001.tfrecord", "validate"),
         ("test_run/train.parquet", "test_run/dev.parquet", "dev"),
+        ("trainset.parquet", "testData.parquet", "test"),
+        ("ab_test_train.parquet", "ab_test_eval.parquet", "eval"),
+        ("ab_test_train.parquet", "ab_test_test.parquet", "test"),
+        ("training_data_train.parquet", "training_data_val.parquet", "val"),
     ],
 )
 def test_the_names_of_other_tools_files_give_splits(read, train, other, name):
@@ -82,6 +86,19 @@ def test_other_names_give_no_splits(read, names):
         put_ids(f"t/{name}", id_)
     assert read("t") == [0, 1]
     assert len(readers.load("t").batches(2)) == 1
+
+
+def test_a_split_has_its_files_in_any_case(read):
+    for id_, name in enumerate(["Train_1", "test", "train_2"]):
+        put_ids(f"t/{name}.parquet", id_)
+    assert read("t", split="train") == [0, 2]
+
+
+def test_folders_that_start_with_the_same_word_are_splits():
+    put_ids("t/training_data_train/a.parquet", 1)
+    put_ids("t/training_data_val/a.parquet", 2)
+    with pytest.raises(Error, match="has the splits training_data_train, training_data_val"):
+        readers.load("t").batches(2)
 
 
 def test_a_file_of_no_split_is_not_dropped_in_silence(read):
