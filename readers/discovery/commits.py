@@ -64,7 +64,8 @@ def _refuse_hive_transactions(files: list[File]) -> None:
         ranges = sorted({(int(match["first"] or 0), int(match["last"])) for match in folders.values()})
         overlaps = any(start <= stop for (_, stop), (start, _) in pairwise(ranges))
         kinds = {name.partition("_")[0] for name in folders}
-        if "delete" in kinds or len(kinds) > 1 or (overlaps and all(len(m["last"]) >= 7 for m in folders.values())):
+        is_padded = all(len(match["last"]) == 7 for match in folders.values())  # As Hive does it. A date has 8 digits.
+        if "delete" in kinds or len(kinds) > 1 or (overlaps and is_padded):
             names = sorted(folders)
             raise Error(
                 f"{table} is a transactional table of Hive: {names[0]} and {names[-1]} may hold the same rows, or"

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -11,14 +12,20 @@ from seqcodecs import Error
 
 # The Hugging Face hub adds a digest, which differs for each file. Another compression does not make another set.
 _NAME = re.compile(
-    r"(?P<prefix>.*\D|)(?P<index>\d+)-of-(?P<total>\d+)(-[0-9a-f]{16})?(?P<suffix>.*?)(\.gz|\.zlib)?", re.DOTALL
+    r"(?P<prefix>.*\D|)(?P<index>\d+)(?P<of>-of-|_of_)(?P<total>\d+)(-[0-9a-f]{16})?(?P<suffix>.*?)(\.gz|\.zlib)?",
+    re.DOTALL,
 )
+_YEAR = re.compile(r"199\d|20[1-3]\d")
 _MAX_SHOWN = 3
 
 
 class _Shard(NamedTuple):
     file: File
     name: re.Match[str]
+
+    @property
+    def folder(self) -> str:
+        return self.file.location.parent.path
 
     @property
     def number(self) -> int:
@@ -30,17 +37,30 @@ class _Shard(NamedTuple):
 
 
 def require_complete(files: list[File]) -> None:
-    by_name: dict[tuple[str, str], list[_Shard]] = defaultdict(list)
-    for file in files:
-        if file.path_in_folder and (match := _NAME.fullmatch(file.location.name)):
-            by_name[match["prefix"], match["suffix"]].append(_Shard(file, match))
-    for shards in by_name.values():
-        if _find_problem(shards):  # Otherwise they are one set, which may be spread over several folders.
-            by_folder: dict[str, list[_Shard]] = defaultdict(list)
-            for shard in shards:
-                by_folder[shard.file.location.parent.path].append(shard)
-            if problem := next(filter(None, map(_find_problem, by_folder.values())), None):
-                raise Error(f"{problem}; {CHOOSE_FILES}")
+    matches = ((file, _NAME.fullmatch(file.location.name)) for file in files if file.path_in_folder)
+    shards = [_Shard(file, match) for file, match in matches if match and _counts_shards(match)]
+    # A set may be spread over several folders, and each of its names may end with another id.
+    spread = _in_broken_sets(shards, lambda shard: (shard.name["prefix"], shard.name["suffix"]))
+    with_ids = _in_broken_sets(shards, lambda shard: (shard.name["prefix"], shard.folder))
+    for group in _group(shards, lambda shard: (shard.name["prefix"], shard.name["suffix"], shard.folder)):
+        if group[0] in spread and group[0] in with_ids and (problem := _find_problem(group)):
+            raise Error(f"{problem}; {CHOOSE_FILES}")
+
+
+def _counts_shards(name: re.Match[str]) -> bool:
+    """Tools mostly give both numbers one width. Names such as top_10_of_500 and week-12-of-2025 are a person's."""
+    return len(name["index"]) == len(name["total"]) or (name["of"] == "-of-" and not _YEAR.fullmatch(name["total"]))
+
+
+def _group(shards: list[_Shard], key: Callable[[_Shard], Hashable]) -> Iterable[list[_Shard]]:
+    groups = defaultdict(list)
+    for shard in shards:
+        groups[key(shard)].append(shard)
+    return groups.values()
+
+
+def _in_broken_sets(shards: list[_Shard], key: Callable[[_Shard], Hashable]) -> set[_Shard]:
+    return {shard for group in _group(shards, key) if _find_problem(group) for shard in group}
 
 
 def _find_problem(shards: list[_Shard]) -> str | None:
@@ -58,7 +78,7 @@ def _find_problem(shards: list[_Shard]) -> str | None:
     missing = [number for number in islice(absent, _MAX_SHOWN + 1) if number < start + first.total]
     if not missing:
         return None
-    width, after = len(first.name["index"]), f"-of-{first.name['total']}{first.name['suffix']}"
+    width, after = len(first.name["index"]), f"{first.name['of']}{first.name['total']}{first.name['suffix']}"
     names = [f"{first.name['prefix']}{number:0{width}}{after}" for number in missing[:_MAX_SHOWN]]
     more = " and more" if len(missing) > _MAX_SHOWN else ""
     return f"{first.file.location.parent} lacks {', '.join(names)}{more}. Get the missing shards"

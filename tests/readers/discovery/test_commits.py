@@ -112,6 +112,7 @@ def test_a_job_that_has_not_finished_is_refused(read, extension):
         (["delta_0000001_0000001_0000", "delta_0000001_0000001_0001", "delta_0000002_0000002_0000"], False),
         (["base_0000002"], False),
         (["base_1", "base_2"], False),
+        (["delta_20260101_20260102", "delta_20260102_20260103"], False),
     ],
 )
 def test_a_transactional_table_of_hive_is_refused_if_its_rows_may_repeat(read, folders, is_refused):

@@ -12,7 +12,7 @@ from seqcodecs import Error
 from tests.helpers.tfrecords import put, put_ids
 
 
-@pytest.mark.parametrize("name", ["x.tfrecord-{:05}-of-00003", "x-{:05}-of-00003.parquet"])
+@pytest.mark.parametrize("name", ["x.tfrecord-{:05}-of-00003", "x-{:05}-of-00003.parquet", "x_{}_of_3.parquet"])
 def test_a_missing_shard_is_named(read, name):
     for number in (0, 2):
         put_ids(f"t/{name.format(number)}", number)
@@ -48,6 +48,8 @@ def test_two_sets_of_one_name_are_refused(read, names):
     "names",
     [
         ["x-1-of-2", "x-2-of-2"],
+        ["x-00000-of-00002-a1b2c3.parquet", "x-00001-of-00002-d4e5f6.parquet"],
+        ["top_10_of_500.parquet", "week-12-of-2024.parquet", "week-12-of-2025.parquet"],
         ["a/x-0-of-2", "b/x-1-of-2"],
         ["a/x-0-of-1", "b/x-0-of-2", "b/x-1-of-2"],
         ["x-0-of-1", "y-0-of-2", "y-1-of-2"],
