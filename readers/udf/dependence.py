@@ -22,6 +22,8 @@ Call = Callable[[pa.Table, int], pa.Table]
 # A function that flips one coin for each call gives the same difference this often in about one of 10 million checks.
 _REPEATS = 8
 _TOLERANCE = 1e-4  # A model in float32 sums in another order for another batch size.
+_DOUBLE_TOLERANCE = 1e-12
+_LARGE = 2**24  # A float32 does not hold all integers above this.
 _HALF_TOLERANCE = 2**-5  # For numbers that have no more bits than a float16.
 
 
@@ -145,6 +147,9 @@ def _are_close(first: Array, second: Array) -> bool:
     is_half = not (finite.astype(np.float32).view(np.uint32) & 0x1FFF).any() and (finite % 1).any()
     tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
     typical = np.abs(finite).sum() / max(len(finite), 1)
+    if first.dtype == np.float64 and typical > _LARGE and (finite.astype(np.float32) != finite).any():
+        # Times in seconds are close to one another for their size, so only their spread says what is a difference.
+        return np.allclose(first, second, _DOUBLE_TOLERANCE, tolerance * np.ptp(finite), equal_nan=True)
     return np.allclose(first, second, tolerance, tolerance * typical, equal_nan=True)
 
 

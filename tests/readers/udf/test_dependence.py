@@ -54,6 +54,7 @@ def fails_on_few_rows(table):
 DEPENDENT = {
     "mean": lambda t: {"x": pc.subtract(t["x"], pc.mean(t["x"]))},
     "mean and a time": lambda t: {"x": pc.subtract(t["x"], pc.mean(t["x"])), "at": [time.time_ns()] * len(t)},
+    "first time": lambda t: {"start": np.full(len(t), 1.7e9 + 0.5 + pc.min(t["id"]).as_py())},
     "sort": lambda t: t.sort_by("x"),
     "reverse": lambda t: t.sort_by([("id", "descending")]),
     "sum of a group": lambda t: {"x": t.to_pandas().groupby("user")["x"].transform("sum")},
@@ -70,6 +71,7 @@ INDEPENDENT = {
     "counter": lambda t: {"n": [next(COUNTER) for _ in range(len(t))]},
     "nan": lambda t: {"x": pc.sqrt(t["x"]), "inf": np.full(len(t), np.inf)},
     "rounding": lambda t: {"y": vectors(t) @ WEIGHTS * np.float32(1 + 1e-9 * len(t))},
+    "rounding of times": lambda t: {"at": (1.7e9 + t["x"].to_numpy()) * (1 + 1e-16 * len(t))},
     "half precision": in_half_precision,
     "dictionary": lambda t: {"user": t["user"].cast(pa.string()).dictionary_encode()},
     "late values": lambda t: {"x": [{"a": [i]} if i > 250 else None for i in t["id"].to_pylist()]},
