@@ -14,6 +14,7 @@ from seqcodecs.arrow import vectors
 from seqcodecs.schema import arrow_types, schemas
 from seqcodecs.schema.arrow_types import children, format_type, plain
 from seqcodecs.schema.casts import cast_loss
+from seqcodecs.schema.conflicts import refuse_conflicts
 
 
 def declared_schema(element_type: Any) -> pa.Schema:
@@ -64,6 +65,7 @@ def unify_schemas(batch_schemas: Iterable[pa.Schema | None], cast: Collection[st
         if result is None:
             result = schema
         elif not result.equals(schema):
+            refuse_conflicts([("one element", result), ("another", schema)])
             try:
                 result = unify_inferred(result, schema, cast)
             except schemas.TypeConflictError as conflict:

@@ -20,6 +20,7 @@ from seqcodecs import Error
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import MAX_LEVELS, children, plain
+from seqcodecs.schema.conflicts import refuse_case_conflicts
 
 CONVERSION_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 """The exceptions that conversions between Python values and Arrow values can raise."""
@@ -94,7 +95,8 @@ class Converter:
     def _to_structs(self, rows: Collection[Any], hint: pa.DataType, path: tuple[str, ...], nulls: Any = None) -> Any:
         hints = {child.name: child.type for child in children(hint)}
         arrays = {}
-        for key in dict.fromkeys(chain.from_iterable(filter(None, rows))):  # In the order of their first appearance.
+        keys = dict.fromkeys(chain.from_iterable(filter(None, rows)))  # In the order of their first appearance.
+        for key in keys:
             if not isinstance(key, str):
                 raise ValueError(f"its key {key!r} is not a string; for a map, give its type")
             try:
@@ -104,6 +106,8 @@ class Converter:
                 raise
             except CONVERSION_ERRORS as error:
                 raise _FieldError([*filter(None, path), key], error) from None
+        if len({key.casefold() for key in keys}) < len(keys):
+            _refuse_other_spellings(rows, path)
         if not arrays:
             return pa.array(rows, pa.struct([]))
         return pa.StructArray.from_arrays(list(arrays.values()), list(arrays), mask=nulls)
@@ -139,6 +143,12 @@ class _FieldError(ValueError):
         super().__init__(f"in its field {'.'.join(path)}, {cause}")
         self.path = path
         self.cause = cause
+
+
+def _refuse_other_spellings(rows: Collection[Any], path: tuple[str, ...]) -> None:
+    prefix = "".join(f"{key}." for key in path if key)
+    kinds = dict.fromkeys(tuple(prefix + key for key in row) for row in rows if row)
+    refuse_case_conflicts({f"the dict with the keys {', '.join(keys)}": keys for keys in kinds})
 
 
 def is_instance(value: Any, module: str, class_name: str) -> bool:

@@ -130,3 +130,10 @@ def test_a_given_schema_makes_maps_and_narrower_types():
     column = written([{1: [0.5, 2]}, None, {}, [(2, None)]], type_)
     assert column.type == type_
     assert column.to_pylist() == [[(1, [0.5, 2.0])], None, [], [(2, None)]]
+
+
+@pytest.mark.parametrize("each", [False, True])
+def test_keys_that_differ_only_in_case_are_refused_unless_one_dict_has_both(each):
+    with pytest.raises(Error, match=r"has c\.userId, and .* has c\.userid; these names differ only in case"):
+        written([{"userId": 1}, {"userid": 2}], each=each)
+    assert written([{"x": 1, "X": 2}, {"x": 3}], each=each).to_pylist() == [{"x": 1, "X": 2}, {"x": 3, "X": None}]

@@ -107,3 +107,8 @@ def test_the_python_values_of_any_column_come_back(table):
     for column in table.columns:
         if "map<" not in str(column.type):
             assert to_arrow(column.to_pylist(), column.type).to_pylist() == column.to_pylist()
+
+
+def test_rows_that_spell_a_key_in_different_case_are_refused(tmp_path):
+    with pytest.raises(Error, match=r"has userId, and .* has userid; these names differ only in case"):
+        convert([{"userId": 1}, {"userid": 2}], tmp_path / "records")
