@@ -75,13 +75,13 @@ def index_files(
     """Reads the headers in `files` and unifies their schemas. The arguments are those of `read_footers`."""
     indexes = parallel_map(_index_file, files, files[0].location.max_requests)
     trackers: dict[pa.Schema, _CountTracker] = {}
-    distinct: list[tuple[pa.Schema, str]] = []
+    distinct: list[tuple[str, pa.Schema]] = []
     unusual = set()
     null_keys: set[str] = set()
     for index in indexes:
         if index.stored not in trackers:
             trackers[index.stored] = _CountTracker()
-            distinct.append((leaf_types.with_types(_normalize(index, columns), types), str(index.file.location)))
+            distinct.append((str(index.file.location), leaf_types.with_types(_normalize(index, columns), types)))
         with translate_ipc_errors(index.file.location):
             unusual |= {index.blocks[i] for i, counts in index.unusual if trackers[index.stored].is_new(counts)}
         missing = set(keys.names) - {key for key, text in index.file.partition if text is not None}
@@ -92,7 +92,7 @@ def index_files(
     first_files = {index.stored.serialize().to_pybytes(): index for index in reversed(indexes)}
     with translate_ipc_errors(files[0].location):
         refuse_conflicts(((str(each.file.location), each.stored) for each in reversed(first_files.values())), columns)
-    schema = _unify(distinct, types)
+    schema = schemas.unify_files(distinct, types)
     folder_columns = frozenset(keys.names) - set(schema.names)
     schema = pa.schema([*schema, *(key for key in keys if key.name in folder_columns)])
     with translate_ipc_errors(files[0].location):
@@ -107,17 +107,6 @@ def index_files(
         folder_columns=folder_columns,
         unusual=frozenset(unusual),
     )
-
-
-def _unify(distinct: list[tuple[pa.Schema, str]], types: leaf_types.LeafTypes) -> pa.Schema:
-    unified, first_file = distinct[0]
-    for position, (schema, file) in enumerate(distinct):
-        try:
-            unified = schemas.unify(unified, schema, types)
-        except schemas.TypeConflictError as conflict:
-            earlier = first_file if position == 1 else "the files before"
-            raise conflict.with_sources(earlier, file, [conflict.first, conflict.second]) from None
-    return unified
 
 
 def _normalize(index: _FileIndex, columns: Sequence[str] | None) -> pa.Schema:

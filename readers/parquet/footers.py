@@ -185,7 +185,9 @@ def read_footers(
     distinct: dict[int, tuple[pa.Schema, ParquetFile]] = {}  # Each schema by its id, with the first file that has it.
     for parsed in parsed_footers:
         distinct.setdefault(id(parsed.schema), (parsed.schema, parsed.footer.file))
-    schema = _unify(list(distinct.values()), types)
+    firsts = list(distinct.values())
+    named = [(str(file.location), schema) for schema, file in firsts]
+    schema = schemas.unify_files(named, types, lambda position, leaf: _has_only_nulls(firsts[position][1], leaf))
     folder_columns = frozenset(keys.names) - set(schema.names)
     schema = pa.schema([*schema, *(key for key in keys if key.name in folder_columns)])
     # `types` may name a column or a folder that is not read.
@@ -218,25 +220,6 @@ def narrow_byte_ranges(files: ParquetFiles, columns: Sequence[str]) -> ParquetFi
     if all(footer.file.location.is_local for footer in files.footers):
         return files
     return replace(files, footers=parallel_map(narrow, files.footers, files.footers[0].file.location.max_requests))
-
-
-def _unify(distinct: list[tuple[pa.Schema, ParquetFile]], types: LeafTypes) -> pa.Schema:
-    """Unifies the schemas of files. An error names two files that conflict, if there is such a pair."""
-    unified, _ = distinct[0]
-    for index, (schema, file) in enumerate(distinct):
-        try:
-            unified = schemas.unify(unified, schema, types)
-        except schemas.TypeConflictError as conflict:
-            for earlier_schema, earlier in distinct[:index]:
-                try:
-                    schemas.unify(earlier_schema, schema, types)
-                except schemas.TypeConflictError as pair:
-                    sides = ((pair.first, earlier), (pair.second, file))
-                    cast_to = [type_ for type_, side in sides if not _has_only_nulls(side, pair.name)] or [pair.first]
-                    raise pair.with_sources(str(earlier.location), str(file.location), cast_to) from None
-            cast_to = [conflict.first, conflict.second]
-            raise conflict.with_sources("the files before", str(file.location), cast_to) from None
-    return unified
 
 
 def _has_only_nulls(file: ParquetFile, name: str) -> bool:

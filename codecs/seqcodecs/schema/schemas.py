@@ -201,6 +201,31 @@ def unify(first: pa.Schema, second: pa.Schema, cast: Collection[str] = ()) -> pa
     return first if first.equals(second) else pa.schema(_unify_fields(list(first), list(second), "", cast))
 
 
+def unify_files(
+    files: Sequence[tuple[str, pa.Schema]],
+    cast: Collection[str],
+    has_only_nulls: Callable[[int, str], bool] = lambda position, leaf: False,
+) -> pa.Schema:
+    """Unifies the schemas of named files. An error names two files that conflict, if there is such a pair.
+
+    It does not suggest a cast to the type of a leaf that `has_only_nulls` in the file at some position.
+    """
+    _, unified = files[0]
+    for position, (name, schema) in enumerate(files):
+        try:
+            unified = unify(unified, schema, cast)
+        except TypeConflictError as conflict:
+            for earlier, (earlier_name, earlier_schema) in enumerate(files[:position]):
+                try:
+                    unify(earlier_schema, schema, cast)
+                except TypeConflictError as pair:
+                    sides = ((pair.first, earlier), (pair.second, position))
+                    cast_to = [type_ for type_, side in sides if not has_only_nulls(side, pair.name)] or [pair.first]
+                    raise pair.with_sources(earlier_name, name, cast_to) from None
+            raise conflict.with_sources("the files before", name, [conflict.first, conflict.second]) from None
+    return unified
+
+
 def _unify_fields(first: list[pa.Field], second: list[pa.Field], prefix: str, cast: Collection[str]) -> list[pa.Field]:
     """Unifies the fields that have the same name. A field that only one side has becomes nullable."""
     unmatched = {field.name: field for field in second}
