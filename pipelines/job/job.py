@@ -71,6 +71,7 @@ class Receipt:
     bad_rows: int = 0
     bad_row_files: list[str] = field(default_factory=list)  # They are relative to the folder of all work folders.
     first_bad_row: str = ""  # Where it is, and what is wrong with it.
+    key_bins: int = 0  # Which ranges the hashes of the keys of --split-by are in, as `splits.bins_of` gives them.
 
     def to_json(self) -> str:
         profile = {
@@ -110,6 +111,7 @@ def sum_receipts(receipts: Iterable[Receipt]) -> Receipt:
         total.record_bytes += receipt.record_bytes
         total.exact_bytes += receipt.exact_bytes
         total.digest = (total.digest + receipt.digest) % 2**64
+        total.key_bins |= receipt.key_bins
         total.bad_rows += receipt.bad_rows
         total.bad_row_files += receipt.bad_row_files
         total.first_bad_row = total.first_bad_row or receipt.first_bad_row

@@ -1,6 +1,7 @@
 """Chooses the seed of --split, so that the splits get their shares and no row changes sides unasked."""
 
 import hashlib
+import math
 import re
 import shlex
 from collections import defaultdict
@@ -8,11 +9,17 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from seqcodecs import Error, Spec
+from seqcodecs.columns import Array
 
 from .options import Options
 
 _RULE = re.compile(r"--split (.*?)(?: --split-seed (\d+))? --split-by (.*)", re.DOTALL)
+_BINS = 8192  # Python writes an integer of this many bits to JSON, but not one of twice as many.
+_MAX_CHANCE = 1e-9  # That of refusing keys which were never split.
+_MAX_LOST_FRACTION = 0.05  # Of a split's share.
 
 
 class _Rule(NamedTuple):
@@ -75,3 +82,34 @@ def _seed_for_parts(given: int | None, rules: list[str]) -> int | None:
     if not rules or given not in (None, *(_parse(rule).seed for rule in rules)):
         return given
     return int(hashlib.sha256("\n".join(rules).encode()).hexdigest()[:12], 16)
+
+
+def bins_of(hashes: Array) -> int:
+    """Divides [0, 1) into equal bins, and returns an integer with a set bit for each bin that has one of the hashes."""
+    is_used = np.zeros(_BINS, np.bool_)
+    is_used[(hashes * _BINS).astype(np.intp)] = True
+    return int.from_bytes(np.packbits(is_used, bitorder="little").tobytes(), "little")
+
+
+def require_shares(options: Options, key_bins: int) -> None:
+    """Refuses keys that an earlier split by the same hash has chosen. Their hashes leave a gap that chance would not.
+
+    It looks at distinct keys and not at rows, so a few keys or one frequent key pass.
+    """
+    bits, used = f"{key_bins:0{_BINS}b}"[::-1], key_bins.bit_count()
+    for gap in re.finditer("0+", bits) if used else ():
+        # These are two upper bounds for the chance that `used` random bins all miss one range of this length.
+        length = len(gap[0])
+        log_chance = min(used * math.log1p(-length / _BINS), length * math.log1p(-used / _BINS))
+        if log_chance + math.log(used + 1) > math.log(_MAX_CHANCE):
+            continue
+        start = 0.0
+        for _, share in sorted(options.split.items()):
+            lost = min(start + share, gap.end() / _BINS) - max(start, gap.start() / _BINS)
+            if lost > _MAX_LOST_FRACTION * share:
+                raise Error(
+                    "the splits would not get their shares: the input was itself chosen by a split by"
+                    f" {', '.join(options.split_by)}, with the same seed. Give --split-seed with a number that these"
+                    " rows were never split by; nothing is committed"
+                )
+            start += share

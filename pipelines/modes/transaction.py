@@ -179,6 +179,8 @@ def commit(transaction: Transaction, receipts: Iterable[Receipt], *, rows: int |
         return protocol.commit(write, None, {})
     total = sum_receipts(receipts)
     _check_counts(total, rows)
+    if not (job.options.mode in APPENDING_MODES and transaction.stored):  # A dataset that exists keeps its seed.
+        splits.require_shares(job.options, total.key_bins)
     if transaction.checksums:
         wait_for_any([transaction.checksums])
     files = transaction.checksums.result() if transaction.checksums else repeats.add_checksums(transaction.intent.files)
@@ -203,7 +205,7 @@ def commit(transaction: Transaction, receipts: Iterable[Receipt], *, rows: int |
         if not spec.rows:
             cause = "there were no rows to write"
             if split and total.rows_kept:
-                cause = "no key went to it. If the input was itself split by this key, give a new --split-seed"
+                cause = "none of the keys went to it. Another --split-seed divides them differently"
             warnings.warn(f"{job.folder_of(split)} is an empty dataset: {cause}", stacklevel=2)
     return result
 

@@ -42,12 +42,17 @@ class Router:
         partition_types = {name: arrow_types.plain(spec.schema.field(name).type) for name in spec.partition_by}
         self._partition_plan = make_plan(pa.schema(partition_types)) if partition_types else None
 
-    def route(self, batch: pa.RecordBatch, records: Encoded) -> Iterator[tuple[str, str, Encoded]]:
-        """Yields (split, path of key=value/ folders, records) for each group of rows. A group keeps its row order."""
+    def route(self, batch: pa.RecordBatch, records: Encoded, hashes: Array) -> Iterator[tuple[str, str, Encoded]]:
+        """Yields (split, path of key=value/ folders, records) for each group of rows. A group keeps its row order.
+
+        `hashes` is the result of `hash_keys`.
+        """
         if not self._key_encoder and not self._partition_plan:
             yield "", "", records
             return
-        split_indices = self._assign_splits(batch)
+        split_indices = np.zeros(len(batch), np.int64)
+        if self._key_encoder:
+            split_indices = np.searchsorted(self._split_boundaries, hashes, "right")
         partition_texts = self._partition_texts(batch)
 
         # Two rows get the same group id if they have the same split and the same text in every partition column.
@@ -64,16 +69,15 @@ class Router:
             row = int(order[start])
             yield self._splits[split_indices[row]], self._partition_path(partition_texts, row), records[start:stop]
 
-    def _assign_splits(self, batch: pa.RecordBatch) -> Array:
-        """Returns the index of each row's split."""
+    def hash_keys(self, batch: pa.RecordBatch) -> Array:
+        """Returns, for each row, the number in [0, 1) that decides its split. Without splits, the result is empty."""
         if not self._key_encoder:
-            return np.zeros(len(batch), np.int64)
+            return np.zeros(0)
         missing = [name for name in self._split_by if name not in batch.schema.names]
         columns = [pa.nulls(len(batch)) if name in missing else batch[name] for name in self._split_by]
         keys = self._key_encoder.flatten(pa.record_batch(columns, self._key_encoder.plan.schema.names))
         hashes = mix_bits(self._key_encoder.encode(keys).checksums.astype(np.uint64) + self._salt)
-        fractions = (hashes >> np.uint64(11)) / 2.0**53  # The top 53 bits give a double in [0, 1).
-        return np.searchsorted(self._split_boundaries, fractions, "right")
+        return (hashes >> np.uint64(11)) / 2.0**53  # The top 53 bits give a double in [0, 1).
 
     def _partition_texts(self, batch: pa.RecordBatch) -> list[pa.Array]:
         """Returns the partition columns as strings."""

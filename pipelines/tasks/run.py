@@ -20,6 +20,7 @@ from ..commit.protocol import check_not_ended
 from ..job import misfits, transforms
 from ..job.job import Job, Receipt
 from ..job.renaming import rename_batch
+from ..job.splits import bins_of
 from ..modes import bad_rows
 from .inputs import read_fragments
 from .plan import Task
@@ -195,15 +196,17 @@ class RowEncoder:
         columns = self._encoder.flatten(batch)
         self._job.contract.check(columns)
         records = self._encoder.encode(columns)
-        return _EncodedBatch(columns, records, list(self._router.route(batch, records)))
+        hashes = self._router.hash_keys(batch)
+        return _EncodedBatch(columns, records, list(self._router.route(batch, records, hashes)), bins_of(hashes))
 
     def _write_encoded(self, encoded: "_EncodedBatch | None", origin: str) -> None:
         if encoded is None:
             return
-        columns, records, routes = encoded
+        columns, records, routes, key_bins = encoded
         receipt = self.receipt
         receipt.profile.observe(columns)
         receipt.rows_kept += columns.rows
+        receipt.key_bins |= key_bins
         receipt.record_bytes += int(records.offsets[-1] - records.offsets[0])
         receipt.exact_bytes += records.exact_bytes
         receipt.digest = (receipt.digest + int(mix_bits(records.checksums).sum())) % 2**64
@@ -234,3 +237,4 @@ class _EncodedBatch(NamedTuple):
     columns: Columns
     records: Encoded
     routes: list[tuple[str, str, Encoded]]  # As `Router.route` gives them.
+    key_bins: int  # As in `Receipt`.

@@ -230,6 +230,26 @@ def test_splitting_a_split_again_gives_the_shares(source, options):
         source, options = lambda: "second/train", {"split_by": options.get("split_by", "id")}
 
 
+@pytest.mark.parametrize("shares", [{"train": 0.9, "eval": 0.1}, {"train": 0.8, "eval": 0.2}, {"a": 0.5, "b": 0.5}])
+@pytest.mark.parametrize("kind", ["table", "parts", "stream"])
+def test_a_split_that_has_lost_its_origin_is_split_again_only_with_another_seed(shares, kind):
+    convert(keys(0, 1000), "first", **TENTH)
+    table = readers.load("first/train").to_arrow()
+    source = table.to_batches(100) if kind == "stream" else table
+    options = {"split": shares, "split_by": "id", "shards": 9 if kind == "parts" else None}
+    with pytest.raises(Error, match=r"would not get their shares.*--split-seed"):
+        convert(source, "second", **options)
+    assert not list(Path().glob("second/*/_spec.json"))
+    convert(source, "second", split_seed=1, **options)
+    assert {name: len(ids(f"second/{name}")) / len(table) for name in shares} == pytest.approx(shares, abs=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:.*empty dataset")
+@pytest.mark.parametrize("values", [[1] * 5000, [1, 2, 3] * 2000, [7] * 50_000 + list(range(500))], ids=len)
+def test_few_keys_or_a_frequent_one_are_split_as_they_come(values):
+    assert convert(pa.table({"id": values}), "out", **TENTH).rows == len(values)
+
+
 def test_a_dataset_keeps_its_seed():
     convert(keys(0, 400), "all", split_seed=5, **TENTH)
     convert(keys(0, 200), "out", split_seed=5, **TENTH)
