@@ -13,10 +13,12 @@ from readers.sources.factory import LoadOptions, open_records
 from readers.storage.layout import ALL_SPLITS
 from readers.threads import ThreadGroup, cpu_count
 from seqcodecs import Error
+from seqcodecs.errors import UsageError
 
 from .inspection.check import Findings, check_folder, check_shard, shards_to_check
 from .inspection.compare import compare_with_source
 from .job import commands
+from .job.options import add_flags, make_options
 from .reporting import format_bytes, pluralize
 
 
@@ -27,11 +29,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--against", nargs="+", action="extend", metavar="PARQUET", help="the source, as it was given to convert"
     )
     commands.add_source_flags(parser)
+    add_flags(parser, ["rename"])
     args = parser.parse_args(arguments)
-    return commands.run(lambda: _verify(args.path, args.against, commands.load_options(args, scan=True)))
+    return commands.run(lambda: _verify(args.path, args.against, commands.load_options(args, scan=True), args.rename))
 
 
-def _verify(paths: list[str], against: list[str] | None, options: LoadOptions) -> int:
+def _verify(paths: list[str], against: list[str] | None, options: LoadOptions, rename: list[str] | None) -> int:
+    renames = make_options({"rename": rename}).rename
+    if renames and not against:
+        raise UsageError("--rename gives the columns of a source the names of the records, so it needs --against")
     # With --against, the split is that of the source, as it was for convert.
     split = ALL_SPLITS if against or options.split is None else options.split
     discovered = discover(as_locations(paths, retry_seconds=options.retry_seconds), split=split)
@@ -63,7 +69,7 @@ def _verify(paths: list[str], against: list[str] | None, options: LoadOptions) -
     checked = "checksums and counts" if all(shard.expected_rows is not None for shard, _ in shards) else "checksums"
     print(f"All {checked} are right: {pluralize(rows, 'row')} in {files}.", flush=True)
     if against:
-        compare_with_source(discovered, against, options)
+        compare_with_source(discovered, against, options, renames)
     elif options.types:
         source = open_records(discovered, options)
         deque(Chain(source).stream(partial(source.decoder.columns, view=source.decoder.spec)), maxlen=0)

@@ -31,6 +31,7 @@ from seqcodecs.schema.leaf_types import LeafTypes
 from seqcodecs.wire.encoder import Encoder
 
 from ..job.options import Options
+from ..job.renaming import Renames, rename_batch, rename_schema, renamed_schema
 from ..reporting import pluralize
 from ..tasks.inputs import Input, open_input, read_fragments
 from .text import format_value, printable
@@ -57,7 +58,7 @@ class _LocatedRows:
         return self.origin.locate_row(self.first_row + row)
 
 
-def compare_with_source(discovered: Discovered, against: list[str], options: LoadOptions) -> None:
+def compare_with_source(discovered: Discovered, against: list[str], options: LoadOptions, renames: Renames) -> None:
     """Raises an Error if the records differ from the Parquet at the paths `against`. Otherwise prints a summary."""
     records = open_records(discovered, replace(options, types={}))  # A cast could make unequal values equal.
     datasets = discovered.datasets
@@ -68,11 +69,12 @@ def compare_with_source(discovered: Discovered, against: list[str], options: Loa
     # The shapes make lists of another tool's keys that have one value, where the records have lists.
     lists = {column.name: (None,) for column in records.decoder.spec.plan.children[-1] if column.type is Type.LIST}
     source_options = Options(
-        types=options.types, shape=lists, input_split=options.split, retry_seconds=options.retry_seconds
+        types=options.types, shape=lists, input_split=options.split, rename=renames, retry_seconds=options.retry_seconds
     )
     columns = (*records.decoder.schema.names, *_sparse_vector_fields(records.decoder.spec.plan))
+    columns = tuple(map(source_options.name_in_input, columns))
     parquet = open_input(against, output, replace(source_options, columns=columns))
-    read_parquet = partial(_read_parquet, records, parquet, options.types)
+    read_parquet = partial(_read_parquet, records, parquet, options.types, renames)
 
     parquet_rows = sum(map(len, parquet.fragments))
     if parquet_rows != records.rows:
@@ -84,7 +86,7 @@ def compare_with_source(discovered: Discovered, against: list[str], options: Loa
     doubles_rounded = (
         any(dataset.spec.doubles == "float32" for dataset in datasets) or records.decoder.spec.layout.foreign
     )
-    _refuse_losses(parquet.schema, records.decoder.spec.plan, doubles_rounded)
+    _refuse_losses(rename_schema(parquet.schema, renames), records.decoder.spec.plan, doubles_rounded)
 
     ordered_difference = _compare_in_order(records, read_parquet())
     if ordered_difference:
@@ -99,7 +101,8 @@ def compare_with_source(discovered: Discovered, against: list[str], options: Loa
     if doubles_rounded:
         caveats += ", with doubles rounded to float32"
     print(f"Every value in {pluralize(len(records.decoder.schema), 'column')} equals the source's{caveats}.")
-    if omitted := list(_omitted_names(schemas.without_index(parquet.full_schema), records.decoder.spec.plan)):
+    full_schema = renamed_schema(schemas.without_index(parquet.full_schema), renames)
+    if omitted := list(_omitted_names(full_schema, records.decoder.spec.plan)):
         print(f"Only the source has: {', '.join(map(printable, omitted))}.")
 
 
@@ -137,10 +140,10 @@ def _omitted_names(schema: pa.Schema, plan: Plan) -> Iterator[str]:
             yield from (name for name in leaf_names(field, field.name) if (field.name, name) not in planned_leaves)
 
 
-def _read_parquet(records: RecordSource, parquet: Input, types: LeafTypes) -> Iterator[_LocatedRows]:
+def _read_parquet(records: RecordSource, parquet: Input, types: LeafTypes, renames: Renames) -> Iterator[_LocatedRows]:
     for batch, origin, first_row in read_fragments(parquet.fragments, make_plan(parquet.schema, types=types)):
         try:
-            columns = flatten(batch, records.decoder.spec.plan)
+            columns = flatten(rename_batch(batch, renames), records.decoder.spec.plan)
         except Error as error:
             raise Error(f"{origin} does not have the records' types: {error}") from None
         yield _LocatedRows(columns, origin, first_row)

@@ -28,20 +28,25 @@ def rename_schema(schema: pa.Schema, renames: Renames) -> pa.Schema:
             raise Error(
                 f"--rename cannot lift {name} out of the list {plan.nodes[node.lists[0]].name}; use a transform"
             )
-    renamed = _renamed_schema(schema, renames)
+    renamed = renamed_schema(schema, renames)
     for new in renames.values():
         if renamed.names.count(new) > 1:
             raise Error(f"--rename gives two columns the name {new!r}; rename the other too, or leave it out")
     return renamed
 
 
-def _renamed_schema(schema: pa.Schema, renames: Renames) -> pa.Schema:
+def renamed_schema(schema: pa.Schema, renames: Renames) -> pa.Schema:
+    """Checks nothing, so the schema may have types that no record can store."""
+    if not renames:
+        return schema
     empty = pa.RecordBatch.from_arrays([pa.nulls(0, type_) for type_ in schema.types], schema=schema)
     return rename_batch(empty, renames).schema
 
 
 def rename_batch(batch: pa.RecordBatch, renames: Renames) -> pa.RecordBatch:
     """Copies no values. A lifted field follows its struct, and a struct that has no fields left is dropped."""
+    if not renames:
+        return batch
     columns: list[tuple[pa.Field, pa.Array]] = []
     for field, array in zip(batch.schema, batch.columns, strict=True):
         for name, own_field, own_array in _take_apart(field.name, field, array, renames):
@@ -89,7 +94,7 @@ def rename_spec(spec: Spec, renames: Renames) -> Spec:
     sequence = {columns[leaf.index] for leaf in spec.plan.leaves if leaf.column in spec.layout.sequence}
     return replace(
         spec,
-        schema=_renamed_schema(spec.schema, renames),
+        schema=renamed_schema(spec.schema, renames),
         layout=replace(spec.layout, sequence=tuple(sorted(sequence))),
         profile=Profile(
             {ids[id_]: length for id_, length in spec.profile.lengths.items()},

@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 import pytest
 
 import readers
+from pipelines import verify
 from pipelines.convert import main
 from seqcodecs import Error
 from tests.helpers.converting import contents, convert, history, parquet
@@ -105,3 +106,18 @@ def test_a_converted_dataset_keeps_its_parse_spec_and_its_partitions():
     table = TABLE.rename_columns({"id": "key", "v": "w"})
     convert(table, "expected", shape={"w": (None,)}, nullable="key", sequence="w", partition_by="key")
     assert contents("out") == contents("expected")
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [["id=key"], ["id=image", "image=id"], ["image.size.w=width", "image=rest"], ["image.encoded=image/encoded"]],
+)
+def test_verify_compares_with_the_renamed_source(rename, capsys):
+    parquet("same.parquet", TABLE), parquet("other.parquet", TABLE.set_column(0, "id", [[0, 1, 3]]))
+    flags = ["--types", "id=int8", "--rename", *rename]
+    assert main(["--input", "same.parquet", "--output", "out", *flags]) == 0
+    assert verify.main(["out", "--against", "same.parquet", *flags]) == 0
+    assert "Only the source has" not in capsys.readouterr().out
+    assert verify.main(["out", "--against", "other.parquet", *flags]) == 1
+    assert "2 stands where other.parquet, row 2 has 3" in capsys.readouterr().err
+    assert verify.main(["out", *flags]) == 2
