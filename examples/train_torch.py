@@ -20,7 +20,7 @@ def make_table(rows: int) -> pa.Table:
     odds = np.where(np.arange(WORDS) % TOPICS == np.arange(TOPICS)[:, None], 5.0, 1.0)
     odds /= odds.sum(axis=1, keepdims=True)
     words = [random.choice(WORDS, random.integers(5, 41), p=odds[label]) for label in labels]
-    return pa.table({"words": words, "label": labels})
+    return pa.table({"id": np.arange(rows), "words": words, "label": labels})
 
 
 class Model(torch.nn.Module):
@@ -41,9 +41,9 @@ def main() -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
 
     with tempfile.TemporaryDirectory() as folder:
-        pipelines.to_records(make_table(4000), Path(folder) / "records", quiet=True)
-        data = readers.load(Path(folder) / "records").shuffle(0)
-        held_out, train = data[:500], data[500:].shuffle(1)
+        sets = Path(folder) / "sets"
+        pipelines.to_records(make_table(4000), sets, split={"train": 0.9, "eval": 0.1}, split_by="id", quiet=True)
+        held_out, train = readers.load(sets, split="eval"), readers.load(sets, split="train").shuffle(1)
 
         losses = []
         for features, label in train.batches(128, epochs=4).to_torch(label="label", device=device):
