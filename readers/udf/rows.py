@@ -62,24 +62,28 @@ def _copy(value: Any, levels: int) -> Any:
 
 
 def unify_inferred(first: pa.Schema, second: pa.Schema, cast: Collection[str]) -> pa.Schema:
-    """Works like `schemas.unify`, but gives a mix of Python numbers one type, however it is divided into batches."""
+    """Works like `schemas.unify`, but gives mixed Python numbers or time zones one type, however they are batched."""
     left, right = pa.struct(first), pa.struct(second)
-    return schemas.unify(pa.schema(_promote_integers(left, right)), pa.schema(_promote_integers(right, left)), cast)
+    return schemas.unify(pa.schema(_promote(left, right)), pa.schema(_promote(right, left)), cast)
 
 
-def _promote_integers(type_: pa.DataType, other: pa.DataType) -> pa.DataType:
-    """Replaces int64 with float64 or uint64, wherever `other` has a float or uint64. The cast checks every value."""
+def _promote(type_: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """Replaces int64 with float64 or uint64, wherever `other` has a float or uint64. The cast checks every value.
+
+    A time zone becomes UTC wherever `other` has another.
+    """
+    if pa.types.is_timestamp(type_) and pa.types.is_timestamp(other) and type_.tz and other.tz not in (None, type_.tz):
+        return pa.timestamp(type_.unit, "UTC")
     if type_ == pa.int64() and (pa.types.is_floating(other) or other == pa.uint64()):
         return other if other == pa.uint64() else pa.float64()
     if type_ == other or not children(type_) or not children(other):
         return type_
     if arrow_types.is_list(plain(type_)):
         other_element = children(other)[0].type
-        fields = [field.with_type(_promote_integers(field.type, other_element)) for field in children(type_)]
+        fields = [field.with_type(_promote(field.type, other_element)) for field in children(type_)]
     else:
         other_types = {field.name: field.type for field in children(other)}
         fields = [
-            field.with_type(_promote_integers(field.type, other_types.get(field.name, field.type)))
-            for field in children(type_)
+            field.with_type(_promote(field.type, other_types.get(field.name, field.type))) for field in children(type_)
         ]
     return with_children(type_, fields)

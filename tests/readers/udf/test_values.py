@@ -112,3 +112,11 @@ def test_the_python_values_of_any_column_come_back(table):
 def test_rows_that_spell_a_key_in_different_case_are_refused(tmp_path):
     with pytest.raises(Error, match=r"has userId, and .* has userid; these names differ only in case"):
         convert([{"userId": 1}, {"userid": 2}], tmp_path / "records")
+
+
+def test_rows_whose_time_zone_changes_late_are_in_utc(tmp_path):
+    times = [TOKYO] * 100 + [BERLIN]
+    convert([{"at": time, "all": [time]} for time in times], tmp_path / "records")
+    table = readers.load(tmp_path / "records").to_arrow()
+    assert table["at"].type.tz == "UTC"
+    assert table.to_pylist() == [{"at": time, "all": [time]} for time in times]
