@@ -154,3 +154,11 @@ def test_a_version_of_all_splits_is_refused_and_the_pin_of_one_is_not():
     train = readers.load("sets/train")
     assert len(readers.load("sets", spec=train.spec).batches(1)) == len(train)
     assert verify.main(["sets"]) == restore.main(["--input", "sets", "--output", "restored", "--quiet"]) == 0
+
+
+def test_a_dataset_of_several_splits_is_converted_only_on_request():
+    convert(TABLE, "sets", split={"train": 0.5, "eval": 0.5}, split_by="id")
+    with pytest.raises(Error, match="has the splits eval, train"):
+        convert(readers.load("sets").filter(pc.field("id") > 9), "out")
+    assert convert(readers.load("sets", split="all"), "out").rows == 40
+    assert convert(readers.load("sets"), "again", split={"a": 0.5, "b": 0.5}, split_by="id").rows == 40
