@@ -44,7 +44,7 @@ from seqcodecs.placements.declaring import fold_plan
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile, declare
 from seqcodecs.schema import arrow_types, leaf_types, schemas
-from seqcodecs.schema.conflicts import refuse_conflicts
+from seqcodecs.schema.conflicts import refuse_case_conflicts, refuse_conflicts
 from seqcodecs.schema.folding import fold_schema
 
 
@@ -72,6 +72,8 @@ class LoadOptions:
         return {cast.name: cast.chosen for cast in self.spec.casts} | dict(self.types) if self.spec else self.types
 
     def folder_keys(self, values: Sequence[partitions.PartitionValues]) -> pa.Schema:
+        folders = {tuple(key for key, _ in each): "/".join(f"{key}={text}" for key, text in each) for each in values}
+        refuse_case_conflicts({f"the folder {path}": keys for keys, path in folders.items()}, self.columns)
         return partitions.infer(values, {**self.key_types, **self.cast_types})
 
     def folded_plan(self, schema: pa.Schema) -> Plan:

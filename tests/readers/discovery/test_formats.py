@@ -92,3 +92,12 @@ def test_the_root_of_a_lerobot_dataset_points_to_its_data(read):
     with pytest.raises(Error, match=r"robot is a LeRobot dataset.* robot/data$"):
         read("robot")
     assert read("robot/data") == [1]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.tfrecord"])
+def test_folder_keys_that_differ_only_in_case_are_refused(read, name):
+    put_ids(f"t/Day=1/{name}", 1)
+    put_ids(f"t/day=2/{name}", 2)
+    with pytest.raises(Error, match="the folder Day=1 has Day, and the folder day=2 has day"):
+        read("t")
+    assert len(readers.load("t", columns=["id"])) == 2
