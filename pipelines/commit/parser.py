@@ -59,7 +59,7 @@ def parse(serialized, *, columns=None):
             sizes = tf.abs(tf.strings.to_number(digits.values, tf.float64))
             _fail_if(sizes > 2.0**63, f"column {key}: a value does not fit int64; leave it out with columns=")
             batch[key] = _restore(batch[key], digits)
-    return batch
+    return {key: value for key, value in batch.items() if key not in LENGTHS}
 
 
 def dataset(folder, batch_size, seed=None, *, columns=None):
@@ -133,7 +133,7 @@ def parser_source(spec: Spec) -> str:
     plan = spec.plan
     features = parse_features(plan, spec.profile)
     keys: dict[str, list[str]] = {name: [] for name in spec.schema.names}
-    fixed_steps, doubles, whole_decimals = {}, [], []
+    fixed_steps, doubles = {}, []
     for key in plan.keys:
         node = plan.nodes[key.node]
         if key.name in features["context"] or key.name in features["sequence"]:
@@ -142,16 +142,15 @@ def parser_source(spec: Spec) -> str:
             fixed_steps[key.name] = spec.shape(node)[0]
         if key.role is Role.EXACT and node.type is Type.DOUBLE:
             doubles.append(node.name)
-        elif key.role is Role.EXACT and node.arrow.scale <= 0:
-            whole_decimals.append(node.name)
     constants = {
         "IS_EXAMPLE": ascii(spec.layout.example),
         "CONTEXT": _dict_source({key: _feature_source(feature) for key, feature in features["context"].items()}),
         "SEQUENCE": _dict_source({key: _feature_source(feature) for key, feature in features["sequence"].items()}),
         "KEYS": _dict_source({column: ascii(names) for column, names in keys.items()}),
         "FIXED_STEPS": ascii(fixed_steps),
+        "LENGTHS": ascii([key.name for key in plan.keys if key.role is Role.LENGTHS]),
         "DOUBLES": ascii(doubles),
-        "WHOLE_DECIMALS": ascii(whole_decimals),
+        "WHOLE_DECIMALS": ascii([leaf.name for leaf in plan.leaves if leaf.is_whole_decimal]),
         "FEATURES_DIGEST": ascii(hashlib.sha256(json.dumps(features, sort_keys=True).encode()).hexdigest()),
     }
     body = _HEADER + "".join(f"{name} = {value}\n" for name, value in constants.items()) + _FUNCTIONS

@@ -167,6 +167,11 @@ def test_ids_that_are_decimals_stay_distinct():
         list(dataset("out", 3))
 
 
+def test_a_deep_list_has_no_key_for_its_lengths():
+    convert(pa.table({"deep": [[[[1], [2, 3]]], [[], [[4]]]]}), "out")
+    assert list(next(iter(dataset("out", 2)))) == ["deep"]
+
+
 def test_the_text_depends_only_on_the_parse_spec_and_is_what_describe_prints(capsys):
     convert(rows(0, 4), "a")
     written = os.stat("a/_parser.py")
