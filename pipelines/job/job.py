@@ -67,6 +67,7 @@ class Receipt:
     digest: int = 0  # A digest of the records, which does not depend on their order or their shards.
     profile: Profile = field(default_factory=Profile)
     # For each input file or table, the key=value/ folders that got rows of it. Without partitions, the folder is "".
+    # If all its rows were set aside, it has no folders.
     partitions: dict[str, set[str]] = field(default_factory=dict)
     bad_rows: int = 0
     bad_row_files: list[str] = field(default_factory=list)  # They are relative to the folder of all work folders.

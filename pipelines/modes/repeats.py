@@ -19,6 +19,8 @@ _MAX_LOCAL_BYTES = 1_000_000_000
 _MAX_REMOTE_BYTES = 64_000_000
 
 _REMEDY = "give a new --append-id"
+# In place of the partitions of a file whose rows were all set aside or deleted. An append leaves such a file out.
+_NOWHERE = "-"
 
 
 def add_checksums(files: Mapping[InputFile, FileId]) -> dict[InputFile, FileId]:
@@ -107,11 +109,11 @@ def require_new_to_sources(ledger: Ledger, files: Iterable[InputFile]) -> None:
 def record(
     ledger: Ledger, append_id: str | None, rows: str, recipe: str, files: Iterable[tuple[FileId, Collection[str]]]
 ) -> Ledger:
-    """Adds a write that has rows. `files` has each input file with the folders of the partitions that got its rows."""
+    """Adds a write. `files` has each input file that had rows, with the folders of the partitions that got them."""
     by_partitions = defaultdict(list)
     for file_id, folders in files:
-        if folders:
-            by_partitions[tuple(sorted({_name(partitions.parse(folder)) for folder in folders}))].append(file_id)
+        names = {_name(partitions.parse(folder)) for folder in folders} or {_NOWHERE}
+        by_partitions[tuple(sorted(names))].append(file_id)
     groups = [FileGroup(recipe, list(names), ids) for names, ids in by_partitions.items()]
     return replace(
         ledger,
@@ -125,6 +127,17 @@ def without_partitions(ledger: Ledger, removed: Iterable[partitions.PartitionVal
     names = set(map(_name, removed))
     groups = [replace(group, partitions=[n for n in group.partitions if n not in names]) for group in ledger.groups]
     return replace(ledger, groups=groups)
+
+
+def after_delete(ledger: Ledger, emptied: Iterable[partitions.PartitionValues]) -> Ledger:
+    """Forgets the emptied partitions. Unlike after a drop, appending their files again is no error."""
+    groups = zip(ledger.groups, without_partitions(ledger, emptied).groups, strict=True)
+    return replace(
+        ledger,
+        groups=[
+            replace(new, partitions=[_NOWHERE]) if old.partitions and not new.partitions else new for old, new in groups
+        ],
+    )
 
 
 def with_partitions(ledger: Ledger, new: Iterable[partitions.PartitionValues]) -> Ledger:

@@ -78,16 +78,21 @@ def plan_change(
         shards, added = (stored, []) if _are_same(stored, added, are_intact) else (added, added)
 
     appends = next(iter(old.values())).appends if old and mode in APPENDING_MODES else ()
-    if total.shards and mode == "append" and not intent.always_appends:
+    had_rows = bool(total.shards or total.bad_rows)
+    if had_rows and mode == "append" and not intent.always_appends:
         appends += (append_digest(list(intent.files), job.options, total),)
     spec = replace(spec, split_rule=job.options.split_rule, appends=appends)
     new = {
         split: with_shards(replace(spec, split=split or None), [shard for name, shard in shards if name == split])
         for split in job.options.splits
     }
-    if total.shards:
+    if had_rows:
         files = intent.files.items() if intent.read_version is None else ()
-        routes = [(file_id, total.partitions.get(str(file.location), ())) for file, file_id in files]
+        routes = [
+            (file_id, total.partitions[name])
+            for file, file_id in files
+            if (name := str(file.location)) in total.partitions
+        ]
         ledger = repeats.record(ledger, job.options.append_id, rows_digest(total), intent.recipe, routes)
     shuts_out = End.REPLACED if mode in ("error", "overwrite") else None
     return Change(old, new, sum(shard.rows for _, shard in added), ledger, shuts_out)

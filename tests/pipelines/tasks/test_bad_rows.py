@@ -1,6 +1,7 @@
 """With --bad-rows, each input row is either in the dataset or in the folder of bad rows, exactly once."""
 
 import tempfile
+from decimal import Decimal
 from pathlib import Path
 from unittest import mock
 
@@ -90,9 +91,7 @@ def test_every_engine_divides_the_rows(way, request, tmp_path):
     else:
         convert(source, output, engine=way, shards=3, **options)
     if way == "frame":  # What the transform returned has its types.
-        assert sorted(i for file in Path("bad").glob("*.parquet") for i in pq.read_table(file)["id"].to_pylist()) == [
-            *BAD
-        ]
+        assert sorted(pq.read_table("bad")["id"].to_pylist()) == [*BAD]
         assert len(ids("out")) == 36
     else:
         assert_divided()
@@ -132,8 +131,9 @@ def test_a_transformed_row_has_no_number():
         return table.filter(pc.field("id") > 3)
 
     convert(make_table(bad={2: "user", 4: "xy"}), "out", transform=shorten, bad_rows="bad", **OPTIONS)
-    rejected = [row for file in Path("bad").glob("*.parquet") for row in pq.read_table(file).to_pylist()]
-    assert {row["id"]: row["_row"] for row in rejected} == {2: 2, 4: None}
+    rejected = pq.read_table("bad", columns=["id", "_row", "user", "_input_user"]).sort_by("id")
+    assert rejected.to_pydict() == {"id": [2, 4], "_row": [2, None], "user": [None, 4], "_input_user": ["300", None]}
+    assert len(readers.load("bad").to_arrow()) == 2
     assert ids("out") == list(range(5, 40))
 
 
@@ -202,3 +202,68 @@ def test_a_folder_that_would_be_read_as_data_is_refused(folder):
     with pytest.raises(Error, match=r"is in the (in|out)put"):
         convert("in", "out", bad_rows=folder, **OPTIONS)
     convert("in", "out", bad_rows="in/_bad", **OPTIONS)
+
+
+def rejected_ids():
+    return sorted(pq.read_table("bad")["id"].to_pylist())
+
+
+def test_a_file_with_only_bad_rows_is_set_aside_once_and_counted():
+    table = make_table(3, {1: "xy"})
+    for row in range(3):
+        parquet(f"in/{row}.parquet", table.slice(row, 1))
+        convert("in", "out", mode="append", bad_rows="bad", **OPTIONS)
+    assert (ids("out"), rejected_ids()) == ([0, 2], [1])
+    assert [entry["bad_rows"] for entry in history("out")] == [0, 1, 0]
+    with pytest.warns(UserWarning, match="already appended"):
+        convert("in/1.parquet", "out", mode="append", bad_rows="bad", **OPTIONS)
+
+
+def test_appends_whose_rows_are_all_bad_in_the_same_way_keep_their_own():
+    table = make_table(3, {1: "xy", 2: "xy"})
+    for row in range(3):
+        convert(table.slice(row, 1), "out", mode="append", bad_rows="bad", **OPTIONS)
+    assert (ids("out"), rejected_ids()) == ([0], [1, 2])
+
+
+def test_replacing_a_partition_replaces_its_bad_rows():
+    def write(day, bad):
+        table = make_table(6, bad).append_column("day", [[day] * 6])
+        convert(table, "out", mode="overwrite-partitions", partition_by="day", bad_rows="bad", **OPTIONS)
+        return rejected_ids()
+
+    assert [write("a", {0: "xy"}), write("b", {1: "xy", 2: "xy"})] == [[0], [0, 1, 2]]
+    assert [write("b", {2: "xy"}), write("b", {})] == [[0, 2], [0]]
+
+
+def test_a_column_of_the_input_with_one_of_the_added_names_is_kept():
+    convert(make_table(2, {1: "xy"}).append_column("_source", [["a", "b"]]), "out", bad_rows="bad", **OPTIONS)
+    assert pq.read_table("bad")["_input__source"].to_pylist() == ["b"]
+    with pytest.warns(UserWarning, match="empty dataset"):
+        convert("bad", "again", bad_rows="worse", **OPTIONS)
+    assert pq.read_table("worse").column_names == pq.read_table("bad").column_names
+
+
+@pytest.mark.parametrize("in_list", [False, True])
+@pytest.mark.parametrize(
+    ("raw", "type_"),
+    [
+        (pa.array([b"a", b"b", b"\xff"]), pa.string()),
+        (pa.array(map(Decimal, [1, 2, 10**12]), pa.decimal128(20, 0)), pa.decimal128(3, 0)),
+        (pa.array([1, 2, -1], pa.int32()), pa.time32("ms")),
+    ],
+)
+def test_a_value_that_its_type_does_not_allow_is_kept_and_can_be_read(raw, type_, in_list):
+    column = raw.view(type_)
+    if in_list:
+        raw, column = (pa.ListArray.from_arrays([0, 1, 2, 3], array) for array in (raw, column))
+    convert(make_table(3, {1: "xy"}).append_column("odd", column), "out", bad_rows="bad", shape={"xy": (2,)})
+    rejected = pq.read_table("bad", columns=["odd", "_input_odd"]).to_pydict()
+    assert rejected == {"odd": [column[1].as_py(), None], "_input_odd": [None, raw[2].as_py()]}
+    assert len(readers.load("bad").to_arrow()) == 2
+
+
+def test_a_column_of_only_nulls_gets_the_type_of_the_dataset():
+    convert(pa.table({"id": [0], "xy": [[0.5, 1.0]]}), "out")
+    convert(pa.table({"id": [1], "xy": [None]}), "out", mode="append", bad_rows="bad")
+    assert pq.read_table("bad")["xy"].type == pa.list_(pa.float64())
