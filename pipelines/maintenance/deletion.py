@@ -33,7 +33,7 @@ from ..modes import repeats
 from ..remote.map_reduce import MapReduce
 from ..reporting import pluralize
 from .copying import copy_shards, read_chunks, unless_removed
-from .redaction import redact_log
+from .redaction import Redactor, redact_log
 from .rewrite import open_write
 from .row_filters import RowFilter, make_filter
 
@@ -93,7 +93,27 @@ def delete(path: PathLike, where: Any, options: Options, beam_options: Sequence[
             f"Deleted {pluralize(removed, 'row')} from {output}; {after.rows:,} remain.\nThis ends the pins to"
             f" {shards}. Readers' caches and the input files are not reached."
         )
+    for leftover in _find_leftovers(write, after, row_filter):
+        warnings.warn(f"{output} {leftover}", stacklevel=3)
     return after
+
+
+def _find_leftovers(write: Write, spec: Spec, where: RowFilter) -> Iterable[str]:
+    """Describes what may still tell of the rows, and cannot be removed without harm to other writes."""
+    for lease in write.state.unfinished:
+        yield (
+            f"had an unfinished write, `{lease.command}` on {lease.host}, whose files may have such rows. Delete again"
+            " when it has ended, or after `seqrecords clean`"
+        )
+    for (name, _), categories in spec.profile.categories.items():
+        if name in where.columns and any(where.names_value(name, str(value)) for value in categories.to_pylist()):
+            yield (
+                f"still has the value among the ordered categories of {name}, in its spec and its log. To lose them,"
+                f" convert it to a new folder with --types {name}={categories.type}"
+            )
+    redactor = Redactor(where, [shard.path for shard in spec.shards])
+    if any(redactor.text(append_id) != append_id for append_id in write.state.snapshot.ledger.append_ids):
+        yield "still has the value in an --append-id, so that this append is not repeated"
 
 
 def _search_and_commit(
@@ -104,7 +124,7 @@ def _search_and_commit(
     for _ in range(_MAX_ROUNDS):
         whole = combine_splits(snapshot.parse_specs(output))
         row_filter = make_filter(conditions, whole)
-        for spec, shards, are_kept in _unsearched(output, snapshot, replacements, row_filter):
+        for spec, shards, are_kept in _unsearched(output, snapshot, whole, replacements, row_filter):
             search = _Search(output, write.work, spec, row_filter, are_kept)
             replacements |= search.run(shards, options, beam_options)
         written = {new.path: new for path, new in replacements.items() if new and new.path != path}
@@ -123,9 +143,10 @@ class _Shards(NamedTuple):
     are_kept: bool
 
 
-def _unsearched(output: Location, snapshot: Snapshot, done: Replacements, where: RowFilter) -> Iterable[_Shards]:
+def _unsearched(
+    output: Location, snapshot: Snapshot, current: Spec, done: Replacements, where: RowFilter
+) -> Iterable[_Shards]:
     """Yields the current shards, and the kept ones with the specs that they were written for."""
-    current = combine_splits(snapshot.parse_specs(output))
     yield _Shards(current, [shard for shard in current.shards if shard.path not in done], False)
     kept = snapshot.kept.keys() - done.keys()
     number = snapshot.number
@@ -243,8 +264,9 @@ def _plan(output: Location, replacements: Mapping[str, Shard | None], where: Row
     erased = frozenset(
         path for path in (*current, *snapshot.kept) if not (new := replacements[path]) or new.path != path
     )
+    ledger = Redactor(where, {*current, *snapshot.kept} - erased).ledger(snapshot.ledger)
     if erased.isdisjoint(current):
-        return Change(erased=erased)
+        return Change(ledger=ledger, erased=erased)
 
     def remaining(split: str, spec: Spec) -> list[Shard]:
         copies = (replacements[layout.path_in_split(split, shard.path)] for shard in spec.shards)
@@ -255,4 +277,4 @@ def _plan(output: Location, replacements: Mapping[str, Shard | None], where: Row
     if not left and where.has_not_equal:
         raise UsageError(f"the conditions hold for every row of {output}, so the value after != is probably wrong")
     emptied = {partitions.parse(path) for path in current} - left
-    return Change(old, specs, ledger=repeats.without_partitions(snapshot.ledger, emptied), erased=erased)
+    return Change(old, specs, ledger=repeats.after_delete(ledger, emptied), erased=erased)

@@ -1,5 +1,6 @@
 """Decides which rows a delete is for: by conditions such as user=17, or by a pyarrow expression."""
 
+import operator
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -19,6 +20,16 @@ from seqcodecs.errors import UsageError
 from seqcodecs.schema import arrow_types
 
 from ..job.conditions import OPERATORS, Conditions, compare_texts, parse_value, select_partitions, split_condition
+
+# For each shard, calling a kernel is much faster than evaluating an expression.
+_KERNELS = {
+    operator.eq: "equal",
+    operator.ne: "not_equal",
+    operator.lt: "less",
+    operator.le: "less_equal",
+    operator.gt: "greater",
+    operator.ge: "greater_equal",
+}
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,7 @@ class _Comparison:
         if self.value.type == pa.large_string() and self.symbol[0] in "<>":
             chosen = compare_texts(self.condition, compare, pc.unique(column).drop_null().to_pylist(), self.text)
             return _to_mask(pc.is_in(column, pa.array(chosen, column.type)))
-        return filtering.row_mask(compare(pc.field(self.name), self.value), pa.table({self.name: column}), "delete")
+        return _to_mask(pc.call_function(_KERNELS[compare], [column, self.value]))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """`delete` erases rows from the shards, from the kept shards and from the history, and changes nothing else."""
 
+import json
+import shutil
 import uuid
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -14,7 +16,9 @@ import pipelines
 import readers
 from pipelines import delete, verify
 from pipelines.commit import protocol
+from pipelines.job.options import make_options
 from pipelines.maintenance import deletion
+from pipelines.maintenance.rewrite import open_write
 from readers.storage.locations import locate
 from seqcodecs import Error
 from tests.helpers.converting import assert_globs_are_right, convert, history, ids, parquet, rows
@@ -64,7 +68,7 @@ def test_nothing_of_a_person_remains(store):
     assert verify.main([str(store)]) == 0
     entry = history(store)[-1]
     assert (entry["command"], entry["rows_removed"], entry["note"]) == ("delete by user", 5, "a request")
-    with pytest.raises(Error, match="which a later write removed"):
+    with pytest.raises(Error, match="has expired"):  # It named the partition z.
         readers.load(store, version=2)
     convert(sources, store, mode="append", **options)
     assert list(readers.load(store)) == expected
@@ -221,3 +225,59 @@ def test_a_killed_delete_is_finished_by_running_it_again(kill, tmp_path):
         if not was_killed:
             break
     assert 8 < step < 195
+
+
+def test_the_log_loses_a_partition_that_the_condition_does_not_name():
+    convert(people(0, 3), "out", partition_by="user", keep="7d")
+    convert(people(3, 4), "out", mode="append")
+    pipelines.delete_rows("out", where="id=0")
+    assert (ids("out"), traces("out"), len(history("out"))) == ([1, 2, 3], [], 3)
+
+
+@pytest.mark.parametrize("name", [f"o'{SECRET}", f"a/{SECRET}", f'a "b" {SECRET}'])
+@pytest.mark.parametrize(
+    "form", ["user={}".format, pc.field("user").__eq__, lambda name: pc.field("user").isin([name])]
+)
+def test_the_history_loses_the_value_of_an_earlier_drop(name, form):
+    convert(pa.table({"id": [0, 1, 2], "user": [name, "other", "third"]}), "out", partition_by="user")
+    pipelines.drop_partitions("out", where=form(name))
+    pipelines.drop_partitions("out", where=form("other"))
+    with pytest.warns(UserWarning, match="no row"):
+        pipelines.delete_rows("out", where=f"user={name}")
+    assert not traces("out")
+    assert "other" in history("out")[-1]["command"]
+
+
+def test_the_sources_of_an_earlier_release_lose_the_value_and_are_still_known():
+    source = parquet(f"in/user={SECRET}/a.parquet", rows(0, 1))
+    convert(people(0, 3), "out")
+    (entry,) = history("out")
+    shutil.rmtree("out/_log")
+    commits = [entry | {"sources": [str(Path(source).parent.resolve())]}]
+    Path("out/_history.json").write_text(json.dumps({"commits": commits, "kept": {}, "keep_seconds": 0}))
+    pipelines.delete_rows("out", where=f"user={SECRET}")
+    assert not traces("out")
+    with pytest.raises(Error, match="an earlier release of seqrecords has read"):
+        convert("in", "out", mode="append")
+
+
+def test_appending_a_file_whose_partition_was_emptied_changes_nothing():
+    convert(people(1, 3), "out", partition_by="day")
+    convert(source := parquet("a.parquet", people(5, 6, days="z")), "out", mode="append")
+    pipelines.delete_rows("out", where=f"user={SECRET}")
+    with pytest.warns(UserWarning, match="already appended"):
+        convert(source, "out", mode="append")
+    assert sorted(ids("out")) == [1, 2]
+
+
+def test_what_cannot_be_removed_is_named():
+    users = pa.DictionaryArray.from_arrays([0, 1], [SECRET, "other"], ordered=True)
+    convert(pa.table({"id": [0, 1], "user": users}), "out", mode="append", append_id=f"user={SECRET}")
+    other, _ = open_write("out", "compact", make_options({}))
+    with protocol.under_lease(other, resumable=False), pytest.warns(UserWarning, match="out") as caught:
+        pipelines.delete_rows("out", where=f"user={SECRET}")
+    messages = " ".join(str(warning.message) for warning in caught)
+    for words in ("files may have such rows", "ordered categories of user", "in an --append-id"):
+        assert words in messages
+    convert("out", "new", types={"user": "string"})
+    assert not traces("new")
