@@ -23,7 +23,7 @@ SUITES = {
     **{name: f"engines.{name}" for name in ("spark", "beam", "jar", "driver")},
     **{name: name for name in ("read", "loop", "rows", "preprocess", "wait")},
     **{name: f"sizes.{name}" for name in ("scale", "memory", "extremes", "strings")},
-    **{name: name for name in ("compact", "stores", "formats")},
+    **{name: name for name in ("compact", "repairs", "stores", "formats")},
 }
 
 
