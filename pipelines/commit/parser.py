@@ -56,9 +56,10 @@ def parse(serialized, *, columns=None):
     for key in WHOLE_DECIMALS:
         if key in keys:
             digits = batch[key + "#exact"]
-            sizes = tf.abs(tf.strings.to_number(digits.values, tf.float64))
-            _fail_if(sizes > 2.0**63, f"column {key}: a value does not fit int64; leave it out with columns=")
-            batch[key] = _restore(batch[key], digits)
+            too_large = tf.abs(tf.strings.to_number(digits.values, tf.float64)) > 2.0**63
+            _fail_if(too_large, f"column {key}: a value does not fit int64; leave it out with columns=")
+            # Parsing such digits might fail before that check, and would not name the column.
+            batch[key] = _restore(batch[key], digits.with_values(tf.where(too_large, "0", digits.values)))
     return {key: value for key, value in batch.items() if key not in LENGTHS}
 
 

@@ -163,8 +163,12 @@ def test_ids_that_are_decimals_stay_distinct():
     convert(pa.table({name: pa.array(map(Decimal, v), pa.decimal128(38, 0)) for name, v in decimals.items()}), "out")
     (batch,) = dataset("out", 3, columns=["user"])
     assert (sorted(batch), as_list(batch["user"])) == (["user", "user#exact"], users)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="column hash: a value does not fit int64"):
-        list(dataset("out", 3))
+    for _ in range(3):  # Each graph may run its ops in another order.
+        with pytest.raises(tf.errors.InvalidArgumentError, match="column hash: a value does not fit int64"):
+            list(dataset("out", 3))
+    parse = runpy.run_path("out/_parser.py")["parse"]
+    (records,) = tf.data.TFRecordDataset(list(map(str, Path("out").glob("part-*")))).batch(3)
+    assert as_list(parse(records, columns=["user"])["user"]) == users
 
 
 def test_a_deep_list_has_no_key_for_its_lengths():
