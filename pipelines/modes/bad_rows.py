@@ -102,10 +102,9 @@ def published(job: Job, folder: Location | None, total: Receipt, *, replaces_all
     require_few(job.options, total.bad_rows, total)
     prefix = f"bad-{digest(source_path(job.output.resolved()))[:8]}-"
     earlier = {name for name in folder.list(recursive=False) if re.fullmatch(rf"{prefix}[0-9a-f]+-\d+\.parquet", name)}
-    replaces_partitions = job.options.mode == "overwrite-partitions" and bool(total.shards)
-    if replaces_partitions:
-        prefix += digest(sorted({name for origin, folders in total.partitions.items() for name in folders or [origin]}))
-    names = _publish(job, total, folder, prefix) if total.bad_row_files else []
+    partitions = sorted({name for origin, folders in total.partitions.items() for name in folders or [origin]})
+    own_prefix = prefix + digest(partitions)[:8]
+    names = _publish(job, total, folder, own_prefix) if total.bad_row_files else []
     try:
         yield
     except Error as error:
@@ -113,8 +112,10 @@ def published(job: Job, folder: Location | None, total: Receipt, *, replaces_all
             with suppress(Error):
                 remove(folder, set(names) - earlier)
         raise
-    if replaces_all or replaces_partitions:
-        remove(folder, {name for name in earlier if name.startswith(prefix)} - set(names))
+    if replaces_all:
+        remove(folder, earlier - set(names))
+    elif job.options.mode == "overwrite-partitions" and total.shards:
+        remove(folder, {name for name in earlier if name.startswith(own_prefix)} - set(names))
 
 
 def _publish(job: Job, total: Receipt, folder: Location, prefix: str) -> list[str]:

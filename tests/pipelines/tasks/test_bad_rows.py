@@ -227,12 +227,12 @@ def test_appends_whose_rows_are_all_bad_in_the_same_way_keep_their_own():
 
 
 def test_replacing_a_partition_replaces_its_bad_rows():
-    def write(day, bad):
+    def write(day, bad, mode="overwrite-partitions"):
         table = make_table(6, bad).append_column("day", [[day] * 6])
-        convert(table, "out", mode="overwrite-partitions", partition_by="day", bad_rows="bad", **OPTIONS)
+        convert(table, "out", mode=mode, partition_by="day", bad_rows="bad", **OPTIONS)
         return rejected_ids()
 
-    assert [write("a", {0: "xy"}), write("b", {1: "xy", 2: "xy"})] == [[0], [0, 1, 2]]
+    assert [write("a", {0: "xy"}), write("b", {1: "xy", 2: "xy"}, "append")] == [[0], [0, 1, 2]]
     assert [write("b", {2: "xy"}), write("b", {})] == [[0, 2], [0]]
 
 
