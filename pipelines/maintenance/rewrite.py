@@ -2,6 +2,7 @@
 
 from readers.storage import committed
 from readers.storage.locations import PathLike, locate
+from readers.storage.snapshot import short_digest
 from seqcodecs import Error, Spec
 
 from ..commit.changes import Origin
@@ -21,4 +22,5 @@ def open_write(path: PathLike, command: str, options: Options) -> tuple[Write, d
     if "" in specs and (parent := committed.find_split_parent(output, specs[""])):
         raise Error(f"{output} is one split, and all splits change together; name {parent} instead")
     origin = Origin(note=options.note, keep_seconds=options.keep)
-    return Write(output, new_lease(command, command, list(specs)), origin, state, is_idempotent=True), specs
+    lease = new_lease(command, short_digest(command.encode()), list(specs))  # Later snapshots repeat the fingerprint.
+    return Write(output, lease, origin, state, is_idempotent=True), specs

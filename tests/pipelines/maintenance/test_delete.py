@@ -240,12 +240,12 @@ def test_the_log_loses_a_partition_that_the_condition_does_not_name():
 )
 def test_the_history_loses_the_value_of_an_earlier_drop(name, form):
     convert(pa.table({"id": [0, 1, 2], "user": [name, "other", "third"]}), "out", partition_by="user")
-    pipelines.drop_partitions("out", where=form(name))
     pipelines.drop_partitions("out", where=form("other"))
+    pipelines.drop_partitions("out", where=form(name))
     with pytest.warns(UserWarning, match="no row"):
         pipelines.delete_rows("out", where=f"user={name}")
     assert not traces("out")
-    assert "other" in history("out")[-1]["command"]
+    assert "other" in history("out")[1]["command"]
 
 
 def test_the_sources_of_an_earlier_release_lose_the_value_and_are_still_known():
