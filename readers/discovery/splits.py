@@ -60,17 +60,14 @@ def select_datasets(datasets: list[StoredDataset], split: str | None) -> tuple[l
 
 def select_files(files: list[File], split: str | None) -> tuple[list[File], str | None]:
     """Returns the files of `split`, and `Discovered.mixed_splits`. Raises if there are splits that need a choice."""
-    # In ab_test_train beside ab_test_eval, the word that all names have says nothing.
-    words = filter(None, (Counter(_words_of(file.location.name)) for file in files))
-    common = reduce(operator.and_, words, next(words, Counter()))
+    by_file = _split_files(files)
     if split is None:
-        splits = [_split_of_file(file, common) for file in files if file.path_in_folder and file.size]
+        splits = [found for file, found in by_file.items() if file.path_in_folder and file.size]
         mixed = _describe_mixed(splits)
         # Like converted splits, folders such as train/ and eval/ may be looked at together.
-        if mixed and not all(found.is_plain_folder for found in splits if found and found.purpose):
+        if mixed and not all(found.is_plain_folder for found in splits if found.purpose):
             raise UsageError(mixed)
         return files, mixed
-    by_file = {file: found for file in files if (found := _split_of_file(file, common))}
     names = list(dict.fromkeys(found.name for found in by_file.values()))
     if split == layout.ALL_SPLITS and split not in names:
         return files, None
@@ -102,15 +99,27 @@ def _split_of_dataset(dataset: StoredDataset) -> _Split | None:
     return _split_of_folder(dataset.folder)
 
 
+def _split_files(files: list[File]) -> dict[File, _Split]:
+    """Returns the split of each file that has one."""
+    # In ab_test_train beside ab_test_eval, the word that all names have says nothing.
+    words = filter(None, (Counter(_words_of(file.location.name)) for file in files))
+    common = reduce(operator.and_, words, next(words, Counter()))
+    by_file = {file: found for file in files if (found := _split_of_file(file, common, file.path_in_folder.count("/")))}
+    if len({found.name for found in by_file.values()}) == 1:  # Nor does the folder of dev/train and dev/test.
+        by_name = {file: found for file in by_file if (found := _split_of_file(file, common, 0))}
+        return by_name if _describe_mixed(by_name.values()) else by_file
+    return by_file
+
+
 def _words_of(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
-def _split_of_file(file: File, common_words: Counter[str]) -> _Split | None:
+def _split_of_file(file: File, common_words: Counter[str], folders: int) -> _Split | None:
     """A folder such as train/ goes before the name of the file, and that before a folder such as test_run/."""
     folder, name = file.location.parent, file.location.name
     of_folders = []
-    for _ in range(file.path_in_folder.count("/")):
+    for _ in range(folders):
         if found := _split_of_folder(folder):
             if not found.is_plain_folder or found.name.lower() in _PURPOSES:
                 return found

@@ -10,6 +10,7 @@ from readers.batching.chain import Chain
 from readers.batching.iterator import BatchConfig
 from readers.batching.schedule import make_schedule
 from readers.batching.timeline import Timeline
+from readers.loops.block_sizes import chain_of_state
 from readers.ranks import Rank
 from seqcodecs.errors import UsageError
 from seqcodecs.preprocess.applying import Applier
@@ -44,7 +45,8 @@ class BatchRequest:
 
     def config(self) -> BatchConfig:
         """Returns the config of a run from `start`."""
-        config = self.fresh_config()
+        chain = self.chain if isinstance(self.start, int) else chain_of_state(self.chain, self.start)
+        config = replace(self, chain=chain).fresh_config()
         if isinstance(self.start, int):
             step, timeline = self.start, config.timeline
         else:

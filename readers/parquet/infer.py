@@ -23,7 +23,7 @@ from seqcodecs.wire.encoder import BATCH_BYTES, dictionary_bytes, estimate_recor
 
 _FULL_SCAN_BYTES = 4 << 20  # Data up to this size, according to its footers, is read completely.
 _SAMPLE_BYTES = 512 << 10  # About this much is read from each of the first, middle and last row groups.
-_MAX_DICTIONARY_BYTES_IN_SHUFFLE = 8 << 20  # Changing it would change the order for a seed.
+_MAX_COUNTED_DICTIONARY_BYTES = 8 << 20  # With a larger one, each batch has one row, and the sample takes hours.
 _PREFETCH_BYTES = 16 << 20
 _FILES_PER_ROUND = 64  # The footers of this many files are read before their counts are checked.
 
@@ -65,11 +65,9 @@ def sample(groups: Sequence[tuple[RowRange, int]], plan: Plan, exhaustive: bool)
     return observed
 
 
-def row_bytes_in_shuffle(observed: Sample, groups: Sequence[tuple[RowRange, int]], plan: Plan) -> float:
-    """Returns the size of a row by which a shuffle makes its buffers. Large dictionaries take a second sample."""
-    if observed.has_large_dictionaries:
-        observed = _read_sample(groups, plan, False, _MAX_DICTIONARY_BYTES_IN_SHUFFLE)
-    return observed.row_bytes
+def row_bytes_with_dictionaries(groups: Sequence[tuple[RowRange, int]], plan: Plan) -> float:
+    """Returns the size of a row if each batch of the sample counts its whole dictionaries."""
+    return _read_sample(groups, plan, False, _MAX_COUNTED_DICTIONARY_BYTES).row_bytes
 
 
 def _read_sample(

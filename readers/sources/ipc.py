@@ -62,8 +62,7 @@ class IpcSource(TableFilesSource):
             blocks = [block for block in blocks if block in chosen]
         profile = Profile()
         decoded_bytes = 0
-        # The order of a shuffle is fixed with each batch counting its dictionaries. Only commands scan all blocks.
-        max_dictionary_bytes = LARGE_DICTIONARY_BYTES if self.exhaustive else math.inf
+        max_dictionary_bytes = math.inf if self.counts_dictionaries else LARGE_DICTIONARY_BYTES
         for block in merge_adjacent(blocks):
             for batch in block.decode(self.plan, max_dictionary_bytes):
                 profile.observe(flatten(batch, self.plan, for_profile=True))

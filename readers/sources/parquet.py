@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from readers.parquet.footers import ParquetFile, ParquetFiles, narrow_byte_ranges
-from readers.parquet.infer import Sample, row_bytes_in_shuffle, sample
+from readers.parquet.infer import Sample, row_bytes_with_dictionaries, sample
 from readers.parquet.row_groups import RowGroupReader, RowRange, list_row_groups, merge_adjacent
 from readers.sources.base import Rows, identity_with_types
 from readers.sources.table_files import HASHED_PIECE_BYTES, MAX_HASHED_BYTES, TableFilesSource
@@ -51,7 +51,9 @@ class ParquetSource(TableFilesSource):
 
     @lazy_property
     def block_bytes(self) -> Array:
-        row_bytes = row_bytes_in_shuffle(self._sample, self._row_groups, self.plan)
+        row_bytes = self._sample.row_bytes
+        if self.counts_dictionaries and self._sample.has_large_dictionaries:
+            row_bytes = row_bytes_with_dictionaries(self._row_groups, self.plan)
         # Adding 1 ensures that no block has the size 0.
         return np.maximum(self.block_rows * row_bytes, self.stored_bytes).astype(np.int64) + 1
 

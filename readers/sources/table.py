@@ -24,7 +24,7 @@ from seqcodecs.columns import Array, Columns, offsets_of
 from seqcodecs.errors import rows_start_at
 from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile
-from seqcodecs.wire.encoder import dictionary_bytes, estimate_record_bytes, split_by_size
+from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,7 @@ class TableSource:
     data: pa.Table
     plan: Plan
     declared: Profile  # The shapes and nulls that the user declared.
+    counts_dictionaries: bool = False  # See `loops/block_sizes.py`.
     sends_requests = False
     group_offsets = None
     damage = DamagePolicy()  # Only records can be skipped.
@@ -57,10 +58,14 @@ class TableSource:
     def rows(self) -> int:
         return self.data.num_rows
 
+    @property
+    def _max_dictionary_bytes(self) -> float:
+        return math.inf if self.counts_dictionaries else LARGE_DICTIONARY_BYTES
+
     @lazy_property
     def _blocks(self) -> list[pa.RecordBatch]:
         if "block_rows" not in vars(self):
-            return list(split_by_size(self.data, BLOCK_BYTES, max_dictionary_bytes=math.inf))
+            return list(split_by_size(self.data, BLOCK_BYTES, self._max_dictionary_bytes))
         edges = offsets_of(self.block_rows).tolist()  # This source was unpickled.
         return [block for start, stop in pairwise(edges) for block in self.data[start:stop].to_batches() if len(block)]
 
@@ -78,9 +83,7 @@ class TableSource:
 
     @lazy_property
     def block_bytes(self) -> Array:
-        return np.array(
-            [estimate_record_bytes(block, max_dictionary_bytes=math.inf) for block in self._blocks], np.int64
-        )
+        return np.array([estimate_record_bytes(block, self._max_dictionary_bytes) for block in self._blocks], np.int64)
 
     @lazy_property
     def identity(self) -> str:
@@ -99,17 +102,8 @@ class TableSource:
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         block_offsets = offsets_of(self.block_rows)
-        if not len(spans) or dictionary_bytes(self._blocks[spans[0, 0]]) <= LARGE_DICTIONARY_BYTES:
-            for block, start, stop in spans.tolist():
-                yield partial(self._copy_rows, self._blocks[block][start:stop], block_offsets[block] + start)
-            return
-        # A large dictionary counts towards the size of each block, which then has few rows. So neighbours are joined.
-        starts, stops = (block_offsets[spans[:, :1]] + spans[:, 1:]).T
-        breaks = np.flatnonzero(starts[1:] != stops[:-1])
-        for start, stop in zip(starts[np.r_[0, breaks + 1]].tolist(), stops[np.r_[breaks, -1]].tolist(), strict=True):
-            for batch in split_by_size(self.data[start:stop], BLOCK_BYTES):
-                yield partial(self._copy_rows, batch, start)
-                start += len(batch)
+        for block, start, stop in spans.tolist():
+            yield partial(self._copy_rows, self._blocks[block][start:stop], block_offsets[block] + start)
 
     def _copy_rows(self, batch: pa.RecordBatch, first_row: int) -> Rows:
         """Copies the rows, so that a user who modifies a batch does not change the table. `join` makes the copy."""

@@ -37,6 +37,7 @@ class TableFilesSource(ABC):
     plan: Plan
     declared: Profile  # The shapes and nulls that the user declared.
     exhaustive: bool = False  # Infer shapes and nulls from all rows, not from a sample.
+    counts_dictionaries: bool = False  # See `loops/block_sizes.py`.
 
     @property
     @abstractmethod

@@ -54,6 +54,7 @@ def test_a_source_without_splits_refuses_the_option(tmp_path):
         ("Split-train/data-00000-of-00001.gz", "Split-serving/data-00000-of-00001.gz", "serving"),
         ("coco_train.record", "coco_val.record", "val"),
         ("train0001.tfrecord", "validate0001.tfrecord", "validate"),
+        ("dev/train.parquet", "dev/test.parquet", "test"),
         ("test_run/train.parquet", "test_run/dev.parquet", "dev"),
         ("trainset.parquet", "testData.parquet", "test"),
         ("ab_test_train.parquet", "ab_test_eval.parquet", "eval"),
