@@ -7,6 +7,7 @@ import pytest
 
 import readers
 from readers.batching import iterator
+from readers.batching.steps import buckets
 from tests.helpers.training import KINDS, ids_of, joined, plain, sequences, store
 
 
@@ -43,7 +44,7 @@ def test_buckets_of_large_rows_give_the_same_batches_one_step_at_a_time(kind, tm
     data = readers.load(source)
     runs = [each.batches(3, bucket_by="ids", start=5, remainder="pad") for each in (data, data.shuffle(0))]
     expected = [plain(batches) for batches in runs]
-    monkeypatch.setattr(iterator, "_MAX_BUCKET_ITEM_BYTES", 0)
+    monkeypatch.setattr(buckets, "_MAX_WORK_ITEM_BYTES", 0)
     assert [plain(batches) for batches in runs] == expected
     assert max(map(len, iterator.iterate_batch_groups(runs[0]._config))) == 1
 
@@ -58,5 +59,5 @@ def test_buckets_of_large_rows_leave_out_damaged_records(size, tmp_path, monkeyp
     batches = readers.load(source, on_error="skip").batches(size, bucket_by="ids", pad=True)
     expected = plain(batches)
     assert len(joined(batch["id"] for batch in expected)) == 19
-    monkeypatch.setattr(iterator, "_MAX_BUCKET_ITEM_BYTES", 0)
+    monkeypatch.setattr(buckets, "_MAX_WORK_ITEM_BYTES", 0)
     assert plain(batches) == expected
