@@ -1,6 +1,7 @@
 // The Python module seqcodecs._native. Its interface is documented in _native.pyi.
 #include <Python.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <deque>
 #include <memory>
@@ -11,6 +12,7 @@
 #include "decoder.h"
 #include "encoder.h"
 #include "framing.h"
+#include "grouping/grouping.h"
 #include "kernels.h"
 #include "padding.h"
 #include "preprocess/lookup.h"
@@ -342,6 +344,44 @@ PyObject* py_take_turns(PyObject* args) {
   return wrap(turns);
 }
 
+PyObject* py_group_rows(PyObject* args) {
+  PyObject *length_array, *label_array;
+  int capacity, max_rows;
+  checked(PyArg_ParseTuple(args, "OiiO", &length_array, &capacity, &max_rows, &label_array));
+  BufferBorrower borrow;
+  const View lengths = borrow(length_array), labels = borrow(label_array, PyBUF_ND | PyBUF_WRITABLE);
+  if (lengths.width != 4 || labels.width != 2 || lengths.size != labels.size || capacity < 1 || max_rows < 0) {
+    throw Fault{"each row needs a length and a label"};
+  }
+  const Run run = without_gil([&] {
+    uint16_t* out = const_cast<uint16_t*>(labels.as<uint16_t>());
+    return max_rows ? group_batches(lengths.as<int32_t>(), lengths.size, capacity, max_rows, out)
+                    : group_packs(lengths.as<int32_t>(), lengths.size, capacity, out);
+  });
+  return Py_BuildValue("LL", (long long)run.rows, (long long)run.groups);
+}
+
+PyObject* py_number_segments(PyObject* args) {
+  PyObject *segment_array, *pack_array;
+  checked(PyArg_ParseTuple(args, "OO", &segment_array, &pack_array));
+  BufferBorrower borrow;
+  const View segments = borrow(segment_array), packs = borrow(pack_array);
+  const auto rises = [](View view) {
+    const int64_t* offsets = view.as<int64_t>();
+    return view.width == 8 && view.size && !offsets[0] && std::is_sorted(offsets, offsets + view.size);
+  };
+  if (!rises(segments) || !rises(packs) || packs.as<int64_t>()[packs.size - 1] != segments.size - 1) {
+    throw Fault{"the offsets must rise from 0, and the packs must have all segments"};
+  }
+  const size_t bytes = segments.as<int64_t>()[segments.size - 1] * sizeof(int32_t);
+  Buffer ids(bytes), positions(bytes);
+  without_gil([&] {
+    number_segments(segments.as<int64_t>(), packs.as<int64_t>(), packs.size - 1, ids.as<int32_t>(),
+                    positions.as<int32_t>());
+  });
+  return Py_BuildValue("NN", wrap(ids), wrap(positions));
+}
+
 PyObject* py_zero_nulls(PyObject* args) {
   PyObject *numbers, *flags;
   checked(PyArg_ParseTuple(args, "OO", &numbers, &flags));
@@ -510,6 +550,8 @@ PyMethodDef methods[] = {
     METHOD(widen_offsets, METH_VARARGS),
     METHOD(copy_records, METH_VARARGS),
     METHOD(take_turns, METH_VARARGS),
+    METHOD(group_rows, METH_VARARGS),
+    METHOD(number_segments, METH_VARARGS),
     METHOD(zero_nulls, METH_VARARGS),
     METHOD(make_table, METH_VARARGS),
     METHOD(look_up, METH_VARARGS),
