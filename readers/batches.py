@@ -1,6 +1,7 @@
 """Defines `Batches`, which iterates over a dataset's batches, resumes a run, and converts for each framework."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +10,15 @@ from readers.batching.assemble import Batch
 from readers.batching.batch_spec import SupervisedKeys, make_batch_spec
 from readers.batching.chain import Chain
 from readers.batching.iterator import BatchConfig, iterate_batches
+from readers.batching.order import Slice
 from readers.batching.schedule import REMAINDERS, steps_between
+from readers.derived.budgets import make_budget
 from readers.loops.caller import find_caller
 from readers.loops.request import BatchRequest
 from readers.padding import Pad
+from readers.udf.batch_function import empty_batch, make_batch_function
 from seqcodecs.errors import UsageError, needs_extra, require_int
+from seqcodecs.grouping import require_capacity
 from seqcodecs.preprocess.applying import Applier
 from seqcodecs.preprocess.matching import Transform
 
@@ -29,34 +34,10 @@ class Batches:
     `Dataset.batches`, or loop over the result of a framework's method.
     """
 
-    def __init__(
-        self,
-        chain: Chain,
-        size: int,
-        epochs: int | None,
-        start: int | Mapping[str, Any],
-        remainder: str,
-        pad: bool | Pad,
-        bucket_by: str | None,
-        floats: str | None,
-        transforms: Mapping[str, Transform],
-    ) -> None:
-        size = require_int("the batch size", size, 1)
-        if remainder not in REMAINDERS:
-            raise UsageError(f'remainder is "keep", "drop" or "pad", not {remainder!r}')
-        batch_spec = make_batch_spec(chain.decoder.spec, pad, floats, size if remainder == "pad" else None, transforms)
-        if bucket_by is not None:
-            if not isinstance(bucket_by, str):
-                raise UsageError(f"bucket_by is the name of one column or field, not {bucket_by!r}")
-            node = batch_spec.spec.plan.nodes_named(bucket_by)[-1]
-            if not node.depth and node.dtype.kind != "O":
-                raise UsageError(f"bucket_by needs a list or a string, and {bucket_by} is neither")
-        epochs = None if epochs is None else require_int("epochs", epochs, 0)
-        start = dict(start) if isinstance(start, Mapping) else require_int("start", start, 0)
-        applier = Applier(transforms) if transforms else None
-        self._request = BatchRequest(chain, size, epochs, start, remainder, batch_spec, bucket_by, applier)
+    def __init__(self, request: BatchRequest) -> None:
+        self._request = request
         # The share of `shard()` is known only later: a trainer may make the group after the batches.
-        self._fixed_config = None if chain.has_process_share else self._request.config()
+        self._fixed_config = None if request.chain.has_process_share else request.config()
 
     @property
     def _config(self) -> BatchConfig:
@@ -88,6 +69,36 @@ class Batches:
                 resumed run.
         """
         return states.make_state(self._config, require_int("step", step, 0))
+
+    def map(self, function: Callable[[Batch], Mapping[str, Any]]) -> "Batches":
+        """Returns the same batches, each replaced by what `function` returns for it.
+
+        The function runs in the background threads, after padding, and before `label` and `device` are applied. It is
+        also called immediately on a first batch. All its results must have the keys, types and ranks of that one.
+
+        Args:
+            function: Takes a dict of NumPy arrays, and returns another. It may run in several threads at a time.
+        """
+        if not callable(function):
+            raise UsageError(f"map takes a function, not {type(function).__name__}")
+        batch_spec = self._request.batch_spec
+        made = make_batch_function(function, self._sample(), batch_spec.result_signature())
+        functions = (*batch_spec.functions, made)
+        return Batches(replace(self._request, batch_spec=replace(batch_spec, functions=functions)))
+
+    def _sample(self) -> Batch:
+        """Returns a batch that is cheap to read, and the same on all workers."""
+        request = self._request
+        chain = request.chain.up_to_last_slice
+        request = replace(request, chain=chain, epochs=1, start=0, remainder="keep")
+        if not request.budget:
+            request = replace(request, chain=chain.then(Slice(0, min(request.size, chain.rows))), bucket_by=None)
+        given = replace(request.batch_spec, functions=())
+        with closing(iterate_batches(replace(request, batch_spec=given).config())) as batches:
+            batch = next(batches, None) or empty_batch(given.signature())
+        for function in request.batch_spec.functions:
+            batch = function(batch)
+        return batch
 
     def _supervised(
         self, label: str | Sequence[str] | None, weight: str | None, null_label: Any
@@ -190,3 +201,40 @@ class Batches:
         with needs_extra("jax"):
             from readers.jax import to_jax
         return to_jax(*self._supervised(label, weight, null_label), reshuffle, device)
+
+
+def make_batches(
+    chain: Chain,
+    size: int,
+    epochs: int | None,
+    start: int | Mapping[str, Any],
+    remainder: str,
+    pad: bool | Pad,
+    bucket_by: str | None,
+    max_elements: int | None,
+    floats: str | None,
+    transforms: Mapping[str, Transform],
+) -> Batches:
+    """Checks the arguments of `Dataset.batches`."""
+    size = require_int("the batch size", size, 1)
+    if remainder not in REMAINDERS:
+        raise UsageError(f'remainder is "keep", "drop" or "pad", not {remainder!r}')
+    batch_spec = make_batch_spec(chain.decoder.spec, pad, floats, size if remainder == "pad" else None, transforms)
+    if bucket_by is not None:
+        if not isinstance(bucket_by, str):
+            raise UsageError(f"bucket_by is the name of one column or field, not {bucket_by!r}")
+        node = batch_spec.spec.plan.nodes_named(bucket_by)[-1]
+        if not node.depth and node.dtype.kind != "O":
+            raise UsageError(f"bucket_by needs a list or a string, and {bucket_by} is neither")
+    epochs = None if epochs is None else require_int("epochs", epochs, 0)
+    start = dict(start) if isinstance(start, Mapping) else require_int("start", start, 0)
+    budget = None
+    if max_elements is not None:
+        max_elements = require_capacity("max_elements", max_elements)
+        if bucket_by is None:
+            raise UsageError("max_elements needs bucket_by, which names the column whose elements are counted")
+        if remainder == "pad":
+            raise UsageError('remainder="pad" would fill every batch up to its size, beyond max_elements; leave it out')
+        chain, budget = make_budget(chain, batch_spec, bucket_by, size, max_elements)
+    applier = Applier(transforms) if transforms else None
+    return Batches(BatchRequest(chain, size, epochs, start, remainder, batch_spec, bucket_by, applier, budget))

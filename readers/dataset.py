@@ -10,12 +10,13 @@ from typing import Any, overload
 import numpy as np
 import pyarrow as pa
 
-from readers.batches import Batches
+from readers.batches import Batches, make_batches
 from readers.batching.chain import Chain, Operation
 from readers.batching.map import make_map
 from readers.batching.order import ProcessShare, Shuffle, Slice, WorkerShare
 from readers.derived.filtering import filter_rows
 from readers.derived.mixing import mix_chains
+from readers.derived.packing import pack_rows
 from readers.derived.selection import prepare_for_shuffle, take_rows
 from readers.derived.single_rows import RowReader
 from readers.derived.windows import cut_windows
@@ -27,6 +28,7 @@ from readers.udf.function import Function
 from seqcodecs import Preprocessor, Spec
 from seqcodecs.columns import Array
 from seqcodecs.errors import UsageError, as_names, require_int
+from seqcodecs.grouping import require_capacity
 from seqcodecs.preprocess.matching import match
 
 _MAP_SAMPLE_ROWS = 256
@@ -37,9 +39,9 @@ _MAX_COLUMNS_IN_REPR = 10
 class Dataset:
     """A sequence of rows to train on, as `readers.load` returns it.
 
-    A dataset is immutable, and reads rows only when you ask for them. `filter`, `windows`, `shuffle`, `shard`, `map`
-    and slicing each return a new dataset. Use `batches` to train, and indexing, iteration or `to_arrow` to look at the
-    rows.
+    A dataset is immutable, and reads rows only when you ask for them. `filter`, `windows`, `pack`, `shuffle`, `shard`,
+    `map` and slicing each return a new dataset. Use `batches` to train, and indexing, iteration or `to_arrow` to look
+    at the rows.
 
     Example:
         data = readers.load("records/")
@@ -176,6 +178,24 @@ class Dataset:
             raise UsageError(f'short is "keep" or "drop", not {short!r}')
         return replace(self, _declared=cut_windows(self._declared, as_names(columns), size, stride, short == "keep"))
 
+    def pack(self, columns: str | Sequence[str], length: int, *, long: str = "error") -> "Dataset":
+        """Returns a dataset whose rows are packs: several whole rows, with their lists joined.
+
+        A pack also has the lists "segment_ids", from 1, and "positions", from 0 in each segment. Every other column
+        becomes a list with one entry for each segment. A row with an empty or null list is left out. This reads one
+        column once and immediately, to measure the rows. Call it where you could call `windows`.
+
+        Args:
+            columns: The columns whose outermost lists are joined. In each row, these lists must have the same length.
+            length: The maximum length of a pack.
+            long: What to do with a row that is longer. "error" refuses it. "split" cuts it into pieces of `length`,
+                each of which is a segment. "keep_first" keeps only the first piece.
+        """
+        length = require_capacity("length", length)
+        if long not in ("error", "split", "keep_first"):
+            raise UsageError(f'long is "error", "split" or "keep_first", not {long!r}')
+        return replace(self, _declared=pack_rows(self._declared, as_names(columns), length, long))
+
     def shuffle(self, seed: int, *, buffer_bytes: int = 256 << 20) -> "Dataset":
         """Returns a dataset that has a new random order in each epoch.
 
@@ -265,6 +285,7 @@ class Dataset:
         remainder: str = "keep",
         pad: bool | Pad = False,
         bucket_by: str | None = None,
+        max_elements: int | None = None,
         floats: str | None = None,
         preprocess: Preprocessor | None = None,
     ) -> Batches:
@@ -281,13 +302,18 @@ class Dataset:
                 for each padded value. A `Pad` can also set fixed sizes. With False, such lists are `Ragged`.
             bucket_by: The name of a list or string column. The rows of 32 batches at a time are grouped by their
                 length in this column, which reduces padding.
+            max_elements: With this, a batch has as many rows as fit, up to `size`, when they are padded to the longest
+                in `bucket_by`. That column is read once and immediately, to measure the rows. The batches are the same
+                sets of rows in every epoch, and `shuffle` orders them.
             floats: "float32" gives doubles, and decimals that have a fraction, as float32 instead of float64.
             preprocess: Gives int64 ids for the columns that have a vocabulary in this preprocessor, and float32 for
                 those that it standardizes. It is applied after any `map`, and before padding.
         """
         self._require_one_split()
         transforms = match(preprocess, self._declared.decoder.spec, self._chosen_columns)
-        return Batches(self._declared, size, epochs, start, remainder, pad, bucket_by, floats, transforms)
+        return make_batches(
+            self._declared, size, epochs, start, remainder, pad, bucket_by, max_elements, floats, transforms
+        )
 
 
 def mix(datasets: Sequence[Dataset], *, weights: Sequence[float] | None = None, rows: int | None = None) -> Dataset:

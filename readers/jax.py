@@ -51,7 +51,8 @@ class JaxBatches(Loader):
         # Both settings may be thread-local, so they are read here and passed to the thread that copies.
         x64 = jax.config.jax_enable_x64
         default_device = jax.config.jax_default_device
-        doubles = [key for key, (dtype, _, _) in loop.config.batch_spec.signature().items() if dtype == np.float64]
+        signature = loop.config.batch_spec.result_signature()
+        doubles = [key for key, (dtype, _, _) in signature.items() if dtype == np.float64]
         if doubles and not x64:
             warnings.warn(
                 f"JAX's x64 mode is off, so the float64 values of {', '.join(doubles[:10])} are rounded to float32. Ask"
@@ -89,7 +90,7 @@ def to_jax(request: BatchRequest, supervised_keys: SupervisedKeys, reshuffle: bo
     if _spans_processes(device):
         _require_fixed_shapes(request.for_rank(find_rank()).config())
     if isinstance(device, jax.sharding.Sharding) and not device.is_fully_replicated:
-        for key, (dtype, _, ragged_rank) in request.batch_spec.signature().items():
+        for key, (dtype, _, ragged_rank) in request.batch_spec.result_signature().items():
             if ragged_rank and dtype.kind != "O":
                 raise UsageError(f"{key} is ragged, so a sharding cannot divide its rows; use batches(..., pad=...)")
     return for_keras_too(JaxBatches)(request, supervised_keys, reshuffle, device)
@@ -101,9 +102,11 @@ def _require_fixed_shapes(config: BatchConfig) -> None:
     The result is the same in all processes, so that none of them goes on and waits for the others.
     """
     needs = "a sharding that spans processes needs fixed shapes"
+    if config.budget:
+        raise UsageError(f"the batches of max_elements have different numbers of rows, and {needs}; use pack instead")
     for field in config.batch_spec.fields:
         key = field.mask if field.dtype.kind == "O" else field.key  # Strings stay on the host, but their masks do not.
-        if key and None in field.shape:
+        if key and None in field.shape and all(key in each.unchanged for each in config.batch_spec.functions):
             sizes = ", ".join(str(size or "N") for size in field.shape)
             raise UsageError(
                 f"the shape of {key} varies, and {needs}; leave the column out, or choose each size N in"

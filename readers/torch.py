@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from readers.batching.assemble import Batch, cut_batches
+from readers.batching.assemble import Batch
 from readers.batching.batch_spec import SupervisedKeys
-from readers.batching.iterator import BatchConfig, iterate_batches
+from readers.batching.iterator import BatchConfig, cut_and_map, iterate_batches
 from readers.device import Packing, convert_arrays, pack, plan_packing, prefetch_batches, warn_of_unusable_gpu
 from readers.loops.epochs import MAX_WORKERS, Loop, Worker
 from readers.loops.keras import for_keras_too
@@ -148,8 +148,8 @@ def _find_device(name: Any) -> torch.device | None:
 
 
 def _cut_tensors(*arguments: Any) -> list[Batch]:
-    """Works like `cut_batches`, and wraps the arrays as tensors. So the user's loop does not have to wait for that."""
-    return [convert_arrays(batch, partial(map, torch.from_numpy), TorchRagged) for batch in cut_batches(*arguments)]
+    """Works like `cut_and_map`, and wraps the arrays as tensors. So the user's loop does not have to wait for that."""
+    return [convert_arrays(batch, partial(map, torch.from_numpy), TorchRagged) for batch in cut_and_map(*arguments)]
 
 
 def _free_late(batches: BatchStream) -> BatchStream:
@@ -195,7 +195,7 @@ def _unpack(packing: Packing, buffers: Buffers) -> list[torch.Tensor]:
         for dtype, buffer in buffers.items()
     }
     return [
-        next(views[slot.dtype]).view(slot.shape) if len(slot.shape) > 1 else next(views[slot.dtype])
+        next(views[slot.dtype]).view(slot.shape) if len(slot.shape) != 1 else next(views[slot.dtype])
         for slot in packing.slots
     ]
 

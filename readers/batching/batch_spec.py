@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from readers.padding import Pad
+from readers.udf.batch_function import BatchFunction, Signature
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
 from seqcodecs.plan import Node, Plan
@@ -55,8 +56,13 @@ class BatchSpec:
     transforms: Mapping[str, Transform]  # What a preprocessor does to leaves, by their names. `fields` has the results.
     # For each leaf that is a label, by its index: the value to put in place of a null, or None if a null is an error.
     label_fills: Mapping[int, Any] = dataclass_field(default_factory=dict)
+    functions: tuple[BatchFunction, ...] = ()  # Those of `Batches.map`. `fields` describes what the first one gets.
 
-    def signature(self) -> dict[str, tuple[np.dtype[Any], tuple[int | None, ...], int]]:
+    def result_signature(self) -> Signature:
+        """Works like `signature`, for the batches that the last function returns."""
+        return self.functions[-1].signature if self.functions else self.signature()
+
+    def signature(self) -> Signature:
         """Maps each key of a batch, in order, to its type, the shape of one row, and its ragged rank (0 if dense)."""
         signature = {}
         for field in self.fields:
@@ -79,7 +85,7 @@ class SupervisedKeys:
     def check(self, batch_spec: BatchSpec) -> None:
         if self.weight is not None and self.label is None:
             raise UsageError("weight needs a label too")
-        keys = batch_spec.signature()
+        keys = batch_spec.result_signature()
         for key in self._non_feature_keys():
             if key not in keys:
                 raise Error(f"batches have no key {key!r}; their keys are {', '.join(list(keys)[:50])}")

@@ -81,15 +81,22 @@ class Chain:
     @property
     def is_shuffled(self) -> bool:
         """Whether each epoch has a new order. A slice fixes the order of the shuffles before it."""
-        return any(isinstance(operation, Shuffle) for operation in self._after_slices)
+        return any(isinstance(operation, Shuffle) for operation in self.after_slices)
 
     @property
     def differs_by_epoch(self) -> bool:
         return self.is_shuffled or any(operation.draws for operation in self.maps)
 
     @property
-    def _after_slices(self) -> list[Ordering]:
-        return list(itertools.takewhile(lambda operation: not isinstance(operation, Slice), reversed(self.ordering)))
+    def after_slices(self) -> list[Ordering]:
+        """The shuffles and shares that follow the last slice."""
+        last_first = itertools.takewhile(lambda operation: not isinstance(operation, Slice), reversed(self.ordering))
+        return list(last_first)[::-1]
+
+    @property
+    def up_to_last_slice(self) -> Self:
+        """The chain without the operations of `after_slices`."""
+        return replace(self, operations=(*self.ordering[: len(self.ordering) - len(self.after_slices)], *self.maps))
 
     @property
     def is_share(self) -> bool:

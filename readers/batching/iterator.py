@@ -15,6 +15,7 @@ from readers.batching.draws import Draws
 from readers.batching.read_ahead import decoding_threads
 from readers.batching.schedule import Schedule
 from readers.batching.steps.buckets import RowLengths, steps_by_bucket
+from readers.batching.steps.budgets import Budget, steps_by_budget
 from readers.batching.steps.in_order import Prepare, Run, Stage, Steps, steps_in_order
 from readers.batching.timeline import Timeline
 from readers.sources.losses import LossChecker
@@ -46,6 +47,18 @@ class BatchConfig:
     epochs: int | None = 1  # The number of the epoch before which the batches stop, or None if they repeat forever.
     start: int = 0
     applier: Applier | None = None  # Applies `batch_spec.transforms`.
+    budget: Budget | None = None
+
+    @lazy_property
+    def scheduled(self) -> Chain:
+        """The chain whose rows the timeline counts. With a budget, each of them is a batch."""
+        return self.budget.order_like(self.chain) if self.budget else self.chain
+
+    @property
+    def fixed_rows(self) -> int | None:
+        """The number of rows in every batch, if that is always the same."""
+        are_full = self.schedule.drop_remainder and not self.may_skip_steps and not self.budget
+        return self.schedule.size if self.batch_spec.rows or are_full else None
 
     @property
     def schedule(self) -> Schedule:
@@ -75,8 +88,16 @@ class BatchConfig:
         return self.chain.source.damage.skip and not self.batch_spec.rows
 
 
+def cut_and_map(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws: Array | None) -> list[Batch]:
+    """Works like `cut_batches`, and applies the functions of `Batches.map`."""
+    batches = cut_batches(columns, edges, batch_spec, draws)
+    for function in batch_spec.functions:
+        batches = [function(batch) for batch in batches]
+    return batches
+
+
 def iterate_batches(
-    config: BatchConfig, worker: int = 0, workers: int = 1, *, cut_batches: Cutter = cut_batches
+    config: BatchConfig, worker: int = 0, workers: int = 1, *, cut_batches: Cutter = cut_and_map
 ) -> Generator[Batch, None, None]:
     """Yields the batches `[worker::workers]`, counted from `config.start`. Closing the generator stops its threads."""
     pid = os.getpid()
@@ -89,7 +110,7 @@ def iterate_batches(
 
 
 def iterate_batch_groups(
-    config: BatchConfig, worker: int = 0, workers: int = 1, *, cut_batches: Cutter = cut_batches
+    config: BatchConfig, worker: int = 0, workers: int = 1, *, cut_batches: Cutter = cut_and_map
 ) -> Generator[list[Any], None, None]:
     """Yields the same batches as `iterate_batches`, in one list for each work item.
 
@@ -103,7 +124,7 @@ def iterate_batch_groups(
         first_epoch_steps = config.timeline.schedule_of(config.timeline.first_epoch).steps
         end_epoch = None if config.stop is None else config.epochs or 0
         run = Run(config.chain, config.timeline, config.start, end_epoch, worker, workers, thread_group)
-        work_items = map(lambda item: partial(_make_batches, config, cut_batches, *item), _choose_stage(config, run))
+        work_items = (partial(_make_batches, config, cut_batches, *item) for item in _choose_stage(config, run))
         for steps, batches in thread_group.run(work_items, threads=threads, ahead=threads + 1):
             steps_without_batch = 0 if batches else steps_without_batch + steps
             if (
@@ -115,6 +136,8 @@ def iterate_batch_groups(
 
 
 def _choose_stage(config: BatchConfig, run: Run) -> Stage:
+    if config.budget:
+        return steps_by_budget(run, config.budget, config.remainder, _max_steps(config), _max_bytes(config))
     if config.bucket_by is not None:
         return steps_by_bucket(run, RowLengths(config.batch_spec.spec, config.bucket_by))
     return steps_in_order(run, _max_steps(config), _max_bytes(config))
@@ -128,7 +151,8 @@ def _max_steps(config: BatchConfig) -> int:
     rows = _max_bytes(config) / row_bytes
     if maps:
         rows = min(rows, _MAX_MAPPED_ROWS)
-    return int(np.clip(rows // config.schedule.size, 1, _MAX_STEPS))
+    batch_rows = config.budget.mean_rows if config.budget else config.schedule.size
+    return int(np.clip(rows // batch_rows, 1, _MAX_STEPS))
 
 
 def _max_bytes(config: BatchConfig) -> float:

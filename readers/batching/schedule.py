@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from seqcodecs import Error
 
 REMAINDERS = ("keep", "drop", "pad")
+SPLIT = "split"
+"""What "keep" becomes for `max_elements`. There a row of the schedule is a batch, and some are halved to fill it."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ def make_schedule(rows: int, min_rows: int, max_rows: int, size: int, remainder:
         steps = min_rows // size
         return Schedule(steps, size, steps * size, drop_remainder=True)
     steps = -(-max_rows // size)  # Rounds up.
+    if remainder == SPLIT:
+        return Schedule(steps, size, steps * size)
     if remainder == "pad":
         return Schedule(steps, size, rows)
     if min_rows < steps:

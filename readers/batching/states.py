@@ -6,7 +6,7 @@ from typing import Any
 
 from readers.batching import order
 from readers.batching.iterator import BatchConfig
-from readers.batching.schedule import REMAINDERS
+from readers.batching.schedule import REMAINDERS, SPLIT
 from readers.batching.timeline import Phase, Timeline
 from seqcodecs import Error
 from seqcodecs.errors import UsageError, require_int
@@ -20,12 +20,12 @@ _NOT_A_STATE = "start is a step, or what Batches.state returned"
 
 def make_state(config: BatchConfig, step: int, version: int = _VERSION, *, all_keys: bool = False) -> dict[str, Any]:
     """With `all_keys`, the keys are the same for every run, as `torch.distributed.checkpoint` needs them to be."""
-    operations = config.chain.ordering
+    operations = config.scheduled.ordering
     shuffles = [operation for operation in operations if isinstance(operation, order.Shuffle)]
     state = {
         "version": version,
         "step": step,
-        "data": config.chain.data_digest(version),
+        "data": config.scheduled.data_digest(version),
         "seed": [shuffle.seed for shuffle in shuffles],
         "buffer_bytes": [shuffle.buffer_bytes for shuffle in shuffles],
         "batch size": config.schedule.size,
@@ -34,6 +34,8 @@ def make_state(config: BatchConfig, step: int, version: int = _VERSION, *, all_k
         "remainder": config.remainder,
         "bucket_by": config.bucket_by,
     }
+    if config.budget:
+        state["budget"] = str(config.budget.limits)
     if config.batch_spec.transforms or all_keys:
         state["preprocessor"] = _describe_preprocessor(config)
     timeline = config.timeline
@@ -68,7 +70,7 @@ def _find_changed_leaf(config: BatchConfig, state: Mapping[str, Any]) -> str | N
 
 
 def _worker_counts(config: BatchConfig) -> list[int]:
-    return [operation.count for operation in config.chain.ordering if isinstance(operation, order.WorkerShare)]
+    return [operation.count for operation in config.scheduled.ordering if isinstance(operation, order.WorkerShare)]
 
 
 def has_same_division(config: BatchConfig, state: Mapping[str, Any]) -> bool:
@@ -83,7 +85,9 @@ def resume(config: BatchConfig, state: Mapping[str, Any]) -> tuple[int, Timeline
     step = require_int("step", state["step"], 0)
     current = make_state(config, step, state["version"])
     changed = [name for name, value in current.items() if state.get(name) != value and name != "preprocessor"]
-    unsharded, share = _split_off_share(config.chain.ordering)
+    if state.get("budget") != current.get("budget"):  # Other batches change several other entries too.
+        changed = ["budget"]
+    unsharded, share = _split_off_share(config.scheduled.ordering)
     is_divided_anew = not has_same_division(config, state)
     advice = "To go on anyway, " + ("do not load it" if "epoch" in state else "pass its step as start")
     if (leaf := _find_changed_leaf(config, state)) is not None:
@@ -104,7 +108,7 @@ def resume(config: BatchConfig, state: Mapping[str, Any]) -> tuple[int, Timeline
     if not is_divided_anew and state.get("changed", _UNCHANGED) == _UNCHANGED:
         return step, config.timeline
 
-    total_rows, _, _ = order.count_rows(config.chain.source.rows, unsharded)
+    total_rows, _, _ = order.count_rows(config.scheduled.source.rows, unsharded)
     new = Phase(share.count, config.schedule.size, config.remainder, 0)
     old, timeline = _parse_timeline(state, total_rows)
     if is_divided_anew:
@@ -123,10 +127,10 @@ def _split_off_share(operations: list[order.Ordering]) -> tuple[list[order.Order
 
 def _describe_change(name: str, state: Mapping[str, Any], current: Mapping[str, Any]) -> str | None:
     if name != "data":
-        return f"the {name} has changed from {state.get(name)} to {current[name]}"
+        return f"the {name} has changed from {state.get(name)} to {current.get(name)}"
     if state.get("seed") != current["seed"]:  # Adding or removing a shuffle changes the digest too.
         return None
-    return "the data has changed, or its filter, list of rows, windows or mix"
+    return "the data has changed, or its filter, list of rows, windows, packs or mix"
 
 
 def _parse_timeline(state: Mapping[str, Any], total_rows: int) -> tuple[Phase, Timeline]:
@@ -139,7 +143,7 @@ def _parse_timeline(state: Mapping[str, Any], total_rows: int) -> tuple[Phase, T
         for phase in (*phases, saved):
             for number, minimum in ((phase.workers, 1), (phase.size, 1), (phase.steps, 0)):
                 require_int("a number", number, minimum)
-            if phase.remainder not in REMAINDERS:
+            if phase.remainder not in (*REMAINDERS, SPLIT):
                 raise UsageError(_NOT_A_STATE)
         first_step, first_epoch = require_int("", changed["step"], 0), require_int("", changed["epoch"], 0)
     except (KeyError, TypeError, ValueError):

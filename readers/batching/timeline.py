@@ -12,7 +12,7 @@ import numpy as np
 
 from readers.batching.chain import Segment
 from readers.batching.order import WorkerShare
-from readers.batching.schedule import Schedule, make_schedule
+from readers.batching.schedule import SPLIT, Schedule, make_schedule
 from readers.sources.base import Rows
 from readers.threads import lazy_property
 from seqcodecs.columns import Array
@@ -39,7 +39,8 @@ class Phase(NamedTuple):
 
     def unused_rows(self, total_rows: int, worker: int) -> int:
         share = WorkerShare(worker, self.workers).to_slice(total_rows)
-        return share.stop - share.start - self.schedule(total_rows, worker).first_row(self.steps)
+        schedule = self.schedule(total_rows, worker)
+        return (schedule.rows if self.remainder == SPLIT else share.stop - share.start) - schedule.first_row(self.steps)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,11 @@ import numpy as np
 
 from readers.batching import order
 from readers.batching.chain import Chain
+from readers.batching.steps.grouped_rows import GroupedRows
 from readers.derived.window_rows import WindowRows
 from readers.sources import pushdown
 from readers.sources.base import RowDecoder, Rows, Source, merge_adjacent_spans
+from readers.storage.cache import Cache
 from readers.tfrecord.shards import DamagePolicy
 from readers.threads import lazy_property
 from seqcodecs.columns import Array, concatenate_ranges, offsets_of
@@ -169,6 +171,10 @@ class Selection:
         return self.base.sends_requests and self.is_sorted  # Many unsorted blocks at a time would fill the memory.
 
     @property
+    def cache(self) -> Cache | None:
+        return pushdown.find_cache(self.base)
+
+    @property
     def damage(self) -> DamagePolicy:
         return self.base.damage
 
@@ -178,14 +184,22 @@ def _read_and_choose(read: Callable[[], Rows], numbers: Array) -> Rows:
     rows = read()
     positions = np.searchsorted(numbers, rows.numbers)
     is_chosen = numbers.take(positions, mode="clip") == rows.numbers
-    data = rows.data if is_chosen.all() else rows[is_chosen.nonzero()[0]].data
+    chosen = rows if is_chosen.all() else rows[is_chosen.nonzero()[0]]
+    return Rows(_copy_if_sparse(chosen).data, positions[is_chosen])
+
+
+def _copy_if_sparse(rows: Rows) -> Rows:
+    """Copies rows that take only a small part of the memory which they hold, so that it can be freed."""
+    data = rows.data
     if isinstance(data, Records):
         held_bytes = sum(buffer.nbytes for buffer in data.memory)
         if data.lengths.sum() < _MIN_UNCOPIED_FRACTION * held_bytes:
             data = data.copy()
     elif isinstance(data, WindowRows) and data.size_in_bytes() < _MIN_UNCOPIED_FRACTION * data.batch.nbytes:
         data = data.copy()
-    return Rows(data, positions[is_chosen])
+    elif isinstance(data, GroupedRows):
+        data = replace(data, members=_copy_if_sparse(data.members))
+    return Rows(data, rows.numbers)
 
 
 def take_rows(chain: Chain, positions: Array) -> Chain:

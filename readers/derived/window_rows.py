@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from readers.sources.base import RowDecoder, Rows
 from seqcodecs import Spec
 from seqcodecs.arrow import rebuild
 from seqcodecs.arrow.lists import starts_and_sizes, values_of
@@ -54,8 +55,11 @@ class Windowing:
             if (differs := other_lengths != lengths).any():
                 row = int(differs.argmax())
                 cause = f"its list has {other_lengths[row]} elements, and that of {first_name} has {lengths[row]}"
-                raise RowError(row, name, f"{cause}; windows needs lists of equal length")
+                raise RowError(row, name, f"{cause}; they must have the same length")
         return lengths
+
+    def measure_rows(self, decoder: RowDecoder, rows: Rows) -> Array:
+        return self.measure(decoder.table(rows))
 
     def _find(self, name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
         array = getattr(array, "storage", array)
@@ -82,7 +86,7 @@ class Windowing:
         return sizes
 
 
-def find_lists(plan: Plan, names: Sequence[str]) -> list[Node]:
+def find_lists(plan: Plan, names: Sequence[str], operation: str) -> list[Node]:
     """Returns the outermost list of each named column or field. For a struct, those are the lists in it."""
     lists: dict[int, Node] = {}
     for name in names:
@@ -90,11 +94,18 @@ def find_lists(plan: Plan, names: Sequence[str]) -> list[Node]:
         candidates = [plan.nodes[node.lists[0]]] if node.lists else plan.subtree(node)
         found = {other.index: other for other in candidates if other.type is Type.LIST and not other.depth}
         if not found:
-            raise UsageError(f"windows cuts lists, and {name} is {arrow_types.format_type(node.arrow)}")
+            raise UsageError(f"{operation} takes lists, and {name} is {arrow_types.format_type(node.arrow)}")
         lists |= found
     if not lists:
-        raise UsageError("windows needs at least one column")
+        raise UsageError(f"{operation} needs at least one column")
     return [lists[index] for index in sorted(lists)]
+
+
+def decode_batch(decoder: RowDecoder, rows: Rows, plan: Plan) -> pa.RecordBatch:
+    """Returns some rows as one batch with the types of `plan`, which must be concat-safe."""
+    decoded = [rows.data] if isinstance(rows.data, pa.RecordBatch) else decoder.table(rows).to_batches()
+    batches = [rebuild.cast_batch(batch, plan) for batch in decoded]
+    return rebuild.join(batches) if len(batches) > 1 else batches[0]
 
 
 def windowed_spec(spec: Spec, windowing: Windowing) -> Spec:

@@ -9,17 +9,23 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from readers.batching import order
 from readers.batching.chain import Chain
-from readers.derived.scanning import require_fixed_rows, scan_columns, without_shuffles
-from readers.derived.window_rows import Windowing, WindowRows, find_lists, windowed_spec
+from readers.derived.scanning import (
+    find_cache,
+    first_row_of,
+    require_fixed_rows,
+    require_undamaged,
+    scan_lengths,
+    without_shuffles,
+)
+from readers.derived.window_rows import Windowing, WindowRows, decode_batch, find_lists, windowed_spec
 from readers.sources import pushdown
 from readers.sources.base import RowDecoder, Rows, merge_adjacent_spans
 from readers.sources.decoders import ArrowDecoder
+from readers.storage.cache import Cache
 from readers.tfrecord.shards import DamagePolicy
 from readers.threads import lazy_property
 from seqcodecs import Error, Spec
-from seqcodecs.arrow.rebuild import cast_batch, join
 from seqcodecs.columns import Array, Columns, concatenate_ranges, offsets_of
 from seqcodecs.errors import MismatchError
 from seqcodecs.plan import Plan, make_plan
@@ -30,20 +36,14 @@ _BYTES_PER_WINDOW = 24  # A window is three numbers until it is decoded. Shuffle
 def cut_windows(chain: Chain, columns: list[str], size: int, stride: int, keep_short: bool) -> Chain:
     require_fixed_rows(chain, "windows")
     plan = make_plan(chain.decoder.schema)
-    lists = find_lists(plan, columns)
+    lists = find_lists(plan, columns, "windows")
     windowing = Windowing(tuple(node.name for node in lists), size, stride, keep_short)
     chain = without_shuffles(chain)
-    selected = order.contiguous_range(chain.source.rows, chain.ordering)
-    assert selected
-
-    def measure(decoder: RowDecoder, rows: Rows) -> tuple[Array, Array]:
-        return rows.numbers, windowing.measure(decoder.table(rows))
-
     offsets = np.zeros(chain.rows + 1, np.int64)  # A damaged record keeps its count of 0.
-    for numbers, lengths in scan_columns(chain, list(dict.fromkeys(n.column for n in lists)), "windows", measure):
-        offsets[numbers - selected.start + 1] = windowing.count(lengths)
+    for positions, lengths in scan_lengths(chain, lists, "windows", windowing.measure_rows):
+        offsets[positions + 1] = windowing.count(lengths)
     np.cumsum(offsets, out=offsets)
-    source = Windows(Chain(chain.source, tuple(chain.maps)), windowing, selected.start, offsets)
+    source = Windows(Chain(chain.source, tuple(chain.maps)), windowing, first_row_of(chain), offsets)
     return Chain(source, origins=chain.origins)
 
 
@@ -131,6 +131,10 @@ class Windows:
     def damage(self) -> DamagePolicy:
         return self.base.source.damage
 
+    @property
+    def cache(self) -> Cache | None:
+        return find_cache(self.base)
+
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
         blocks, starts, stops = merge_adjacent_spans(spans).T
         block_starts = offsets_of(self.block_rows)[blocks]
@@ -147,7 +151,7 @@ class Windows:
 
     def _row_of(self, numbers: Array) -> Array:
         """Returns the row of each window, counted from `first_row`."""
-        return np.searchsorted(self.group_offsets, numbers, "right") - 1
+        return np.searchsorted(self.group_offsets, numbers.astype(self.group_offsets.dtype), "right") - 1
 
     def _read(self, read: Callable[[], Rows], wanted: "_Wanted") -> Rows:
         base_rows = read()
@@ -162,7 +166,7 @@ class Windows:
             base_rows, rows, starts, counts = base_rows[used], rows[used], starts[used], counts[used]
         batch, lengths = self._decode(base_rows)
         if not np.array_equal(self.windowing.count(lengths), self.group_offsets[rows + 1] - self.group_offsets[rows]):
-            raise Error("a map before windows gave lists of other lengths than before; it must be deterministic")
+            raise Error("a map gave lists of other lengths than when they were measured; it must be deterministic")
         numbers = concatenate_ranges(starts, counts)
         list_starts = (numbers - np.repeat(self.group_offsets[rows], counts)) * self.windowing.stride
         window_bytes = self.windowing.window_bytes(batch, lengths)
@@ -171,15 +175,9 @@ class Windows:
 
     def _decode(self, rows: Rows) -> tuple[pa.RecordBatch, Array]:
         """Returns the rows after the maps, and the length of the lists in each row."""
-        if (valid := rows.valid_mask()) is not None:
-            location = self.base.source.locate_row(int(rows.numbers[valid.argmin()]))
-            raise Error(f"{location} was damaged after its windows were counted; load the data again")
+        require_undamaged(self.base, rows)
         with self.base.locate_errors(rows):
-            mapped = self.base.apply_maps(rows)
-            is_decoded = isinstance(mapped.data, pa.RecordBatch)
-            decoded = [mapped.data] if is_decoded else self.base.decoder.table(mapped).to_batches()
-            batches = [cast_batch(batch, self.decoder.concat_plan) for batch in decoded]
-            batch = join(batches) if len(batches) > 1 else batches[0]
+            batch = decode_batch(self.base.decoder, self.base.apply_maps(rows), self.decoder.concat_plan)
             return batch, self.windowing.measure(pa.Table.from_batches([batch]))
 
     def project(self, columns: Sequence[str]) -> Self:

@@ -109,6 +109,12 @@ def find_prepared(loader: object, request: BatchRequest) -> Prepared | None:
             )
     else:
         gathers = not (request.differs_by_epoch or request.chain.is_share or request.bucket_by)
+    if request.budget and gathers:
+        raise UsageError(
+            "Trainer evaluates as if all batches had the same number of rows; leave out max_elements there"
+        )
+    if request.budget and dispatches and rank.world_size > 1:
+        raise UsageError("accelerate cannot split the batches of max_elements evenly; set dispatch_batches=False")
     gathers = gathers and request.epochs == 1
     if collated not in (1, size):
         raise UsageError(

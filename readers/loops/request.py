@@ -8,7 +8,8 @@ from readers.batching import order, states
 from readers.batching.batch_spec import BatchSpec
 from readers.batching.chain import Chain
 from readers.batching.iterator import BatchConfig
-from readers.batching.schedule import make_schedule
+from readers.batching.schedule import SPLIT, make_schedule
+from readers.batching.steps.budgets import Budget
 from readers.batching.timeline import Timeline
 from readers.ranks import Rank
 from seqcodecs.errors import UsageError
@@ -25,6 +26,7 @@ class BatchRequest:
     batch_spec: BatchSpec
     bucket_by: str | None
     applier: Applier | None
+    budget: Budget | None = None
 
     @property
     def differs_by_epoch(self) -> bool:
@@ -36,10 +38,14 @@ class BatchRequest:
 
     def fresh_config(self) -> BatchConfig:
         """Returns the config of a run from the first step."""
-        counts = order.count_rows(self.chain.source.rows, self.chain.ordering)
-        timeline = Timeline(make_schedule(*counts, self.size, self.remainder))
+        chain, size, remainder = self.chain, self.size, self.remainder
+        if self.budget:
+            chain, size, remainder = self.budget.order_like(chain), 1, SPLIT if remainder == "keep" else remainder
+        timeline = Timeline(make_schedule(*order.count_rows(chain.source.rows, chain.ordering), size, remainder))
+        if self.budget:
+            self.budget.check_steps(self.chain, timeline, remainder)
         return BatchConfig(
-            self.chain, timeline, self.batch_spec, self.bucket_by, self.remainder, self.epochs, applier=self.applier
+            self.chain, timeline, self.batch_spec, self.bucket_by, remainder, self.epochs, 0, self.applier, self.budget
         )
 
     def config(self) -> BatchConfig:
@@ -49,6 +55,8 @@ class BatchRequest:
             step, timeline = self.start, config.timeline
         else:
             step, timeline = states.resume(config, self.start)
+            if self.budget:
+                self.budget.check_steps(self.chain, timeline, config.remainder)
         config = replace(config, start=step, timeline=timeline)
         if config.stop is not None and step > config.stop:
             message = f"start is step {step}, and {self.epochs} epoch(s) have only {config.stop} steps"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import pyarrow as pa
 
 from readers.sources.base import Source
+from readers.storage.cache import Cache
 from readers.storage.partitions import PartitionValues
 from readers.tfrecord.picking import RecordPicker
 from seqcodecs.columns import Array
@@ -34,3 +35,8 @@ def narrow(source: Source, start: int, stop: int) -> tuple[Source, int]:
 def find_picker(source: Source) -> RecordPicker | None:
     """Returns a reader that is faster for single rows than `scan`, if the rows are records in local files."""
     return getattr(source, "picker", None)
+
+
+def find_cache(source: Source) -> Cache | None:
+    """Returns the cache that the source was loaded with, if its `identity` stands for all of its values."""
+    return getattr(source, "cache", None)

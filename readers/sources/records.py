@@ -14,6 +14,7 @@ from readers.sources.base import Rows, identity_with_types, merge_adjacent_spans
 from readers.sources.decoders import RecordDecoder
 from readers.sources.pushdown import ChooseFiles
 from readers.storage import partitions
+from readers.storage.cache import Cache
 from readers.storage.files import OpenedFile
 from readers.storage.stores.client import Stamp
 from readers.tfrecord.blocks import Block, BlockReader, NumberedRecords, Span
@@ -54,6 +55,10 @@ class RecordSource:
     @property
     def damage(self) -> DamagePolicy:
         return self.indexes.damage
+
+    @property
+    def cache(self) -> Cache | None:
+        return self.indexes.cache
 
     @property
     def sends_requests(self) -> bool:

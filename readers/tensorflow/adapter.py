@@ -1,13 +1,14 @@
 """Builds the tf.data.Dataset that `Batches.to_tensorflow` returns."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from readers.batching.batch_spec import SupervisedKeys
-from readers.batching.iterator import BatchConfig, iterate_batch_groups
+from readers.batching.iterator import BatchConfig, iterate_batch_groups, iterate_batches
 from readers.loops.caller import find_caller
 from readers.loops.epochs import Loops
 from readers.loops.keras import find_refusals
@@ -15,7 +16,10 @@ from readers.loops.request import BatchRequest
 from readers.tensorflow.bridge import (
     ENDLESS,
     ComponentGroups,
+    component_dtypes,
     dataset_from_arrays,
+    from_components,
+    to_components,
     with_count,
 )
 from readers.tensorflow.devices import prefetch
@@ -24,7 +28,7 @@ from readers.tensorflow.keras import CheckedDataset
 from readers.tensorflow.ops.graph import read_in_graph
 from readers.tensorflow.reshuffling import with_new_epochs
 from readers.tensorflow.stacks import StackFormat
-from readers.tensorflow.tensors import specs_of
+from readers.tensorflow.tensors import dtype_of, spec_of, specs_of
 from seqcodecs.errors import UsageError
 
 
@@ -39,13 +43,14 @@ def to_tensorflow(
     request = caller.share_of(request)
     loops, config = Loops(request, reshuffle), request.config()
     count = _count_steps(config)
-    all_batches_full = config.batch_spec.rows or (config.schedule.drop_remainder and not config.may_skip_steps)
-    rows = config.schedule.size if all_batches_full else None
+    rows = config.fixed_rows
     if decoder == "graph":
         if reshuffle:
             raise UsageError('decoder="graph" runs no Python, which reshuffle needs; leave one of them out')
         dataset = read_in_graph(config, supervised_keys, rows)
         dataset = dataset if count is None else with_count(dataset, count)
+    elif config.batch_spec.functions:
+        dataset = _read_mapped(loops, request, supervised_keys, count)
     elif loops.reshuffle:
         count = None if config.start else count  # The first loop is shorter than the others.
         dataset = with_new_epochs(loops, request, count, partial(_read_natively, config, supervised_keys, rows, count))
@@ -59,8 +64,38 @@ def to_tensorflow(
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     if loops.reshuffle:  # A prefetch that tf.data adds by itself would take the last batch of a short epoch too soon.
         options.experimental_optimization.inject_prefetch = False
-    dataset = prefetch(EagerDataset(dataset.with_options(options), config.batch_spec, supervised_keys), device)
-    return CheckedDataset(dataset, find_refusals(config, reshuffles_by_default=loops.reshuffles_by_default))
+    dataset = dataset.with_options(options)
+    if not config.batch_spec.functions:
+        dataset = EagerDataset(dataset, config.batch_spec, supervised_keys)
+    return CheckedDataset(
+        prefetch(dataset, device), find_refusals(config, reshuffles_by_default=loops.reshuffles_by_default)
+    )
+
+
+def _read_mapped(
+    loops: Loops, request: BatchRequest, supervised_keys: SupervisedKeys, count: int | None
+) -> tf.data.Dataset:
+    """Passes the results of `Batches.map` to TensorFlow. Their shapes are not known, so they go one at a time."""
+    config, function = request.config(), request.batch_spec.functions[-1]
+    specs = {
+        key: spec_of(dtype_of(dtype), () if key in function.scalars else (None, *shape), ragged_rank)
+        for key, (dtype, shape, ragged_rank) in function.signature.items()
+    }
+
+    def open_pass() -> ComponentGroups:
+        loop = loops.next_loop(request) if loops.reshuffle else None
+        batches = loops.run(loop, iterate_batches(loop.config), None) if loop else iterate_batches(config)
+        with closing(batches):
+            yield from ([to_components(batch, specs)] for batch in batches)
+
+    first_loop_is_short = loops.reshuffle and config.start
+    dataset = dataset_from_arrays(
+        open_pass,
+        None if first_loop_is_short else count,
+        component_dtypes(specs),
+        lambda tensors: supervised_keys.split(from_components(tensors, specs)),
+    )
+    return _with_nominal_count(dataset, config.schedule.steps) if first_loop_is_short else dataset
 
 
 def _with_nominal_count(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:

@@ -105,7 +105,7 @@ struct Packing {
   int64_t emptiest = 0;  // The elements of the pack that has the fewest.
 };
 
-Packing pack(const int32_t* lengths, int64_t count, int64_t length) {
+Packing pack_one_by_one(const int32_t* lengths, int64_t count, int64_t length) {
   Packing result{Numbers(count, kNone), 0, 0, length};
   FreeRows free_rows(lengths, count);
   for (Numbers members; free_rows.first() != kNone; members.clear(), ++result.count) {
@@ -133,6 +133,29 @@ Packing pack(const int32_t* lengths, int64_t count, int64_t length) {
     result.emptiest = std::min(result.emptiest, length - room);
   }
   return result;
+}
+
+Packing pack_first_fit(const int32_t* lengths, int64_t count, int64_t length) {
+  Packing result{Numbers(count, kNone), 0, 0, length};
+  Numbers rooms;
+  for (int32_t row = 0; row < count; ++row) {
+    if (lengths[row] <= 0) continue;
+    const auto fits = [&](int32_t room) { return room >= lengths[row]; };
+    const size_t pack = result.packs[row] = std::find_if(rooms.begin(), rooms.end(), fits) - rooms.begin();
+    if (pack == rooms.size()) rooms.push_back(length);
+    rooms[pack] -= lengths[row];
+    result.elements += lengths[row];
+  }
+  result.count = rooms.size();
+  for (const int32_t room : rooms) result.emptiest = std::min(result.emptiest, length - room);
+  return result;
+}
+
+Packing pack(const int32_t* lengths, int64_t count, int64_t length) {
+  Packing packing = pack_one_by_one(lengths, count, length);
+  if ((packing.count - 1) * length < packing.elements) return packing;  // Fewer packs cannot hold the elements.
+  Packing first_fit = pack_first_fit(lengths, count, length);
+  return first_fit.count < packing.count ? first_fit : packing;
 }
 
 // Returns how many rows the first run has. A row counts as at least `min_length`.

@@ -80,7 +80,7 @@ Stage = Iterable[tuple[Steps, Prepare]]
 
 
 def steps_in_order(run: Run, max_steps: int, max_bytes: float) -> Stage:
-    return map(lambda steps: (steps, partial(prepare, run.chain)), read_steps(run, max_steps, max_bytes))
+    return zip(read_steps(run, max_steps, max_bytes), itertools.repeat(partial(prepare, run.chain)))
 
 
 def prepare(chain: Chain, steps: Steps) -> tuple[Rows, Array]:

@@ -13,6 +13,7 @@ from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig
 from readers.batching.schedule import Schedule
 from readers.derived.mixing import Mix
+from readers.derived.packing import Packs
 from readers.derived.selection import Selection
 from readers.derived.windows import Windows
 from readers.sources.records import RecordSource
@@ -71,10 +72,10 @@ def read_in_graph(config: BatchConfig, supervised_keys: SupervisedKeys, rows: in
 def _require_plain_records(config: BatchConfig) -> RecordSource:
     """Returns the source, after checking that the batches need nothing that only Python can do."""
     source = config.chain.source
-    if config.chain.maps:
+    if config.chain.maps or config.batch_spec.functions:
         unsupported, remedy = "map", "map the tf.data.Dataset instead"
-    elif isinstance(source, Selection | Windows | Mix):
-        unsupported, remedy = "filter, a list of rows, windows or mix", "use the operations of tf.data instead"
+    elif isinstance(source, Selection | Windows | Packs | Mix):
+        unsupported, remedy = "filter, a list of rows, windows, pack or mix", "use the operations of tf.data instead"
     elif config.timeline.first_step:
         unsupported, remedy = "a state from other workers or another batch size", "pass a step as start"
     elif not isinstance(source, RecordSource):

@@ -11,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import readers
+from tests.helpers.packing import reference_packs
 from tests.helpers.training import KINDS, CountingFileSystem, ids_of, joined, store
 
 ROWS = 60
+SPLITS = {"split": None, "keep_first": 1}
 TABLE = pa.table(
     {
         "id": range(ROWS),
@@ -53,6 +55,20 @@ def windows_of(row, size, stride, short):
     return [row | {"items": window} for window in windows] or [row]
 
 
+def flatten_packs(table):
+    """Gives packs the columns of ordinary rows, so that any operation can follow."""
+    first = {name: pc.list_element(table[name], 0) for name in ("id", "tag")}
+    return pa.table(first | {"items": table["items"]})
+
+
+def packs_of(rows, length, long):
+    pieces = [
+        piece for row in rows if row["items"] for piece in windows_of(row, length, length, "keep")[: SPLITS[long]]
+    ]
+    packs = reference_packs([len(piece["items"]) for piece in pieces], length)
+    return [pieces[pack[0]] | {"items": [item for i in pack for item in pieces[i]["items"]]} for pack in packs]
+
+
 def key(row):
     return json.dumps([row["id"], row["items"] or [], row.get("seed")])
 
@@ -83,7 +99,7 @@ def draw_fixed_chain(draw, sources):
     """Returns a dataset that has the same rows in each epoch, and those rows."""
     data, rows = readers.load(sources[draw(st.sampled_from(KINDS))]), TABLE.to_pylist()
     for operation in draw(
-        st.lists(st.sampled_from(["filter", "windows", "list", "slice", "map", "fixed"]), max_size=4)
+        st.lists(st.sampled_from(["filter", "windows", "pack", "list", "slice", "map", "fixed"]), max_size=4)
     ):
         if operation == "filter":
             expression, condition = draw(st.sampled_from(CONDITIONS))
@@ -96,6 +112,10 @@ def draw_fixed_chain(draw, sources):
             )
             data = data.windows("items", size, stride=stride, short=short)
             rows = [window for row in rows for window in windows_of(row, size, stride, short)]
+        elif operation == "pack" and rows:
+            length, long = draw(st.integers(1, 20)), draw(st.sampled_from(list(SPLITS)))
+            data = data.pack("items", length, long=long).map(flatten_packs, schema=TABLE.schema, nullable="tag")
+            rows = packs_of(rows, length, long)
         elif operation == "list" and rows:
             positions = draw(st.lists(st.integers(-len(rows), len(rows) - 1), min_size=1, max_size=50))
             positions = sorted(positions) if draw(st.booleans()) else positions
@@ -190,6 +210,41 @@ def test_no_row_is_lost_or_repeated_when_the_workers_or_the_batch_size_change(so
         assert keys_of(shares[-1].batches(size, start=state, **options)) == results[-1][taken:]
     assert [Counter(seen[epoch * len(data) : (epoch + 1) * len(data)]) for epoch in range(3)] == expected
     assert len(seen) == 3 * len(data)
+
+
+@settings(max_examples=120)
+@given(st.data())
+def test_a_budget_keeps_every_promise_when_the_workers_change(sources, drawing):
+    draw = drawing.draw
+    data = maybe_shuffle(draw, draw_fixed_chain(draw, sources)[0])
+    data = data.map(with_seeds, seed=5) if draw(st.booleans()) else data
+    unsharded = flat(keys_of(data.batches(1000, epochs=2)))
+    size, budget = draw(st.integers(1, 12)), draw(st.integers(20, 60))
+    options = {"epochs": 2, "bucket_by": "items", "max_elements": budget}
+
+    state, step, seen = 0, 0, []
+    changes = draw(st.integers(0, 3))
+    for phase in range(changes + 1):
+        workers = draw(st.integers(1, 4))
+        try:
+            runs = [data.shard(i, workers).batches(size, start=state, **options) for i in range(workers)]
+        except readers.Error as error:
+            assert "too few rows" in str(error)
+            workers, runs = 1, [data.batches(size, start=state, **options)]
+        (length,) = set(map(len, runs))
+        results = [keys_of(pickle.loads(pickle.dumps(run))) for run in runs]
+        assert {len(result) for result in results} == {length}
+        for batch in flat(results):
+            assert 0 < len(batch) <= size
+            assert len(batch) * max(len(json.loads(row)[1]) for row in batch) <= budget
+        taken = length if phase == changes else draw(st.integers(0, length))
+        seen += [row for i in range(taken) for result in results for row in result[i]]
+        step += taken
+        (state,) = {json.dumps(run.state(step)) for run in runs}
+        state = json.loads(state)
+        assert keys_of(data.shard(workers - 1, workers).batches(size, start=state, **options)) == results[-1][taken:]
+    for epoch in (slice(len(data)), slice(len(data), None)):
+        assert Counter(seen[epoch]) == Counter(unsharded[epoch])
 
 
 @pytest.mark.parametrize("kind", ["records", "parquet"])

@@ -79,7 +79,7 @@ def test_lists_of_different_lengths_are_refused_with_their_row(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        (("id", 2), {}, "windows cuts lists, and id is int64"),
+        (("id", 2), {}, "windows takes lists, and id is int64"),
         (([], 2), {}, "at least one column"),
         (("idss", 2), {}, "idss"),
         (("ids", 0), {}, "size is a whole number of at least 1"),

@@ -1,0 +1,104 @@
+"""Calls a user's function on a batch of NumPy arrays, and checks that all its results are alike."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from readers.ragged import Ragged
+from seqcodecs import Error
+from seqcodecs.columns import Array
+
+Signature = dict[str, tuple[np.dtype[Any], tuple[int | None, ...], int]]
+"""For each key of a batch: its type, the shape of one row, and its ragged rank, which is 0 if it is dense."""
+
+_ALIKE = "all its results must have the same keys, types and ranks"
+
+
+@dataclass(frozen=True)
+class BatchFunction:
+    """The operation of `Batches.map`."""
+
+    call: Callable[[dict[str, Any]], Any]
+    signature: Signature  # Of its results.
+    scalars: frozenset[str]  # The keys that have no dimensions, not even one for the rows.
+    unchanged: frozenset[str]  # The keys for which it returned the array that it was given. They keep their sizes.
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        name = _name_of(self.call)
+        result = _call(self.call, batch)
+        if result.keys() != self.signature.keys():
+            raise Error(f"{name} returned the keys {list(result)}, and {list(self.signature)} at first; {_ALIKE}")
+        for key, (dtype, shape, ragged_rank) in self.signature.items():
+            value = result[key]
+            first = (dtype, 0 if key in self.scalars else 1 + len(shape), ragged_rank)
+            if (kind := _kind_of(value)) != first:
+                raise Error(f"{name} returned {_describe(*kind)} for {key}, and {_describe(*first)} at first; {_ALIKE}")
+            if not ragged_rank and any(size not in (None, value.shape[axis]) for axis, size in enumerate(shape, 1)):
+                raise Error(f"{name} returned the shape {value.shape} for {key}, and left it unchanged at first")
+        return {key: result[key] for key in self.signature}
+
+
+def make_batch_function(
+    call: Callable[[dict[str, Any]], Any], sample: dict[str, Any], given: Signature
+) -> BatchFunction:
+    """Calls the function on a batch that has the signature `given`, to find that of its results."""
+    result = _call(call, dict(sample))
+    unchanged = frozenset(key for key, value in result.items() if value is sample.get(key))
+    signature: Signature = {}
+    for key, value in result.items():
+        dtype, rank, ragged_rank = _kind_of(value)
+        signature[key] = given[key] if key in unchanged else (dtype, (None,) * max(rank - 1, 0), ragged_rank)
+    return BatchFunction(call, signature, frozenset(key for key in result if not _kind_of(result[key])[1]), unchanged)
+
+
+def empty_batch(signature: Signature) -> dict[str, Any]:
+    """Returns a batch without rows, to stand for the first batch of a dataset that has none."""
+
+    def empty(dtype: np.dtype[Any], shape: tuple[int | None, ...], ragged_rank: int) -> Any:
+        flat = np.zeros([0, *(size or 0 for size in shape[ragged_rank:])], dtype)
+        return Ragged(flat, (np.zeros(1, np.int64),) * ragged_rank) if ragged_rank else flat
+
+    return {key: empty(*entry) for key, entry in signature.items()}
+
+
+def _name_of(call: object) -> str:
+    return getattr(call, "__name__", "the function")
+
+
+def _kind_of(value: Array | Ragged) -> tuple[np.dtype[Any], int, int]:
+    """Returns the type, the rank and the ragged rank."""
+    if isinstance(value, Ragged):
+        return value.dtype, value.ragged_rank + value.flat_values.ndim, value.ragged_rank
+    return value.dtype, value.ndim, 0
+
+
+def _describe(dtype: np.dtype[Any], rank: int, ragged_rank: int) -> str:
+    return f"{dtype} of rank {rank}" + (f" with {ragged_rank} ragged dimension(s)" if ragged_rank else "")
+
+
+def _call(call: Callable[[dict[str, Any]], Any], batch: dict[str, Any]) -> dict[str, Any]:
+    result = call(batch)
+    if not isinstance(result, Mapping) or not result or not all(isinstance(key, str) for key in result):
+        raise Error(f"{_name_of(call)} must return a dict of NumPy arrays by their names, not {result!r:.100}")
+
+    def as_array(key: str, value: Any) -> Array:
+        """Returns an array that every framework can take as it is."""
+        if not isinstance(value, np.ndarray | np.generic | int | float) or isinstance(value, np.ma.MaskedArray):
+            raise Error(f"{_name_of(call)} returned a {type(value).__name__} for {key}, and not a NumPy array")
+        array = np.require(np.asarray(value), requirements=["C", "W"])
+        if array.dtype.kind not in "biufcO":
+            raise Error(f"{_name_of(call)} returned {array.dtype} for {key}; use numbers, or bytes with dtype=object")
+        return array
+
+    def convert(key: str, value: Any) -> Any:
+        if not isinstance(value, Ragged):
+            return as_array(key, value)
+        flat = as_array(key, value.flat_values)
+        splits = tuple(np.require(each, np.int64, ["C", "W"]) for each in value.nested_row_splits)
+        is_same = flat is value.flat_values and all(map(operator.is_, splits, value.nested_row_splits))
+        return value if is_same else Ragged(flat, splits)
+
+    return {key: convert(key, value) for key, value in result.items()}
