@@ -5,7 +5,8 @@ import pyarrow as pa
 import pytest
 
 import readers
-from readers import Error, Pad
+from readers import Pad
+from seqcodecs import Error
 from tests.helpers.packing import documents, reference_batches
 from tests.helpers.training import KINDS, ids_of, joined, plain, store
 
@@ -35,7 +36,7 @@ def test_the_batches_use_the_budget():
     assert lengths.sum() > 0.9 * 4096 * len(batches)
 
 
-@pytest.mark.parametrize("rows, workers", [(4000, 7), (8, 8), (30, 9)])
+@pytest.mark.parametrize(("rows", "workers"), [(4000, 7), (8, 8), (30, 9)])
 def test_workers_take_equal_steps_even_if_there_are_fewer_batches_than_workers(rows, workers):
     data = readers.load(documents(LENGTHS[:rows])).shuffle(0, buffer_bytes=50_000)
     shares = [ids_of(data.shard(i, workers).batches(16, **BUDGET)) for i in range(workers)]
@@ -100,7 +101,7 @@ def test_a_map_that_makes_rows_longer_in_a_later_epoch_is_noticed():
 
 
 @pytest.mark.parametrize(
-    "size, options",
+    ("size", "options"),
     [
         (16, BUDGET | {"max_elements": 65}),
         (15, BUDGET),
@@ -115,7 +116,7 @@ def test_a_state_refuses_another_budget(size, options):
 
 
 @pytest.mark.parametrize(
-    "call, message",
+    ("call", "message"),
     [
         (lambda data: data.batches(4, max_elements=9), "needs bucket_by"),
         (lambda data: data.batches(4, bucket_by="tokens", max_elements=0), "max_elements"),

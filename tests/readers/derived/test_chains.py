@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import readers
+from seqcodecs import Error
 from tests.helpers.packing import reference_packs
 from tests.helpers.training import KINDS, CountingFileSystem, ids_of, joined, store
 
@@ -228,8 +229,9 @@ def test_a_budget_keeps_every_promise_when_the_workers_change(sources, drawing):
         workers = draw(st.integers(1, 4))
         try:
             runs = [data.shard(i, workers).batches(size, start=state, **options) for i in range(workers)]
-        except readers.Error as error:
-            assert "too few rows" in str(error)
+        except Error as error:
+            if "too few rows" not in str(error):
+                raise
             workers, runs = 1, [data.batches(size, start=state, **options)]
         (length,) = set(map(len, runs))
         results = [keys_of(pickle.loads(pickle.dumps(run))) for run in runs]

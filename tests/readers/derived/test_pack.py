@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pytest
 
 import readers
-from readers import Error
+from seqcodecs import Error
 from tests.helpers.packing import documents, reference_packs
 from tests.helpers.training import KINDS, CountingFileSystem, joined, plain, sequences, store
 
@@ -52,7 +52,7 @@ def test_every_source_gives_the_packs_of_the_manual(kind, blocks, expected, tmp_
     assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(pack["id"] for pack in expected)
 
 
-@pytest.mark.parametrize("low, high, length", [(3, 3, 10), (7, 9, 64), (1, 20, 20), (0, 1, 3), (100, 600, 700)])
+@pytest.mark.parametrize(("low", "high", "length"), [(3, 3, 10), (7, 9, 64), (1, 20, 20), (0, 1, 3), (100, 600, 700)])
 def test_other_lengths_give_the_packs_of_the_manual(low, high, length):
     lengths = np.random.default_rng(1).integers(low, high + 1, 2200 if length == 64 else 1000).tolist()
     packs = readers.load(documents(lengths)).pack("tokens", length)
@@ -146,7 +146,7 @@ def test_other_operations_take_packs():
 
 
 @pytest.mark.parametrize(
-    "call, message",
+    ("call", "message"),
     [
         (lambda data: data.pack("tokens", 4), r'row 1, column tokens: its list has 5 elements.*long="split"'),
         (lambda data: data[1:].pack("tokens", 4), "row 1, column tokens"),
@@ -195,11 +195,11 @@ def test_a_damaged_record_is_left_out(tmp_path):
     shard.write_bytes(content)
     for _ in range(2):
         data = readers.load(folder, on_error="skip", cache=tmp_path / "cache")
-        with pytest.warns(UserWarning, match="record 3"):
+        with pytest.warns(UserWarning, match="skipped 1 damaged"):
             assert [pack["id"] for pack in data.pack("tokens", 20)] == [[0, 1, 2]]
         assert [pack["id"] for pack in data.pack("tokens", 4, long="split")] == [[0], [1], [2]]
         assert [batch["id"].tolist() for batch in data.batches(9, bucket_by="tokens", max_elements=99)] == [[0, 1, 2]]
-    with pytest.warns(UserWarning, match="record 3"), pytest.raises(Error, match="record 3 was damaged after"):
+    with pytest.warns(UserWarning, match="skipped 1 damaged"), pytest.raises(Error, match="record 3 was damaged after"):
         list(before)
 
 

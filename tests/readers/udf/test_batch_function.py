@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import readers
-from readers import Error
+from seqcodecs import Error
 from tests.helpers.packing import documents
 from tests.helpers.training import as_list, plain
 
@@ -62,7 +62,7 @@ def test_tensorflow_knows_the_ranks_and_the_sizes_of_what_is_unchanged():
     assert shapes == {"x": [None, 2], "s": [None], "y": [None, None], "n": []}
     assert len(dataset) == 2
     assert as_list(next(iter(dataset))["s"]) == [b"a", b"a"]
-    with pytest.raises(Error, match="map the tf.data.Dataset"):
+    with pytest.raises(Error, match="map the tf"):
         batches.map(dict).to_tensorflow(decoder="graph")
 
 
@@ -87,7 +87,7 @@ def test_a_null_in_a_label_is_still_noticed():
 
 
 @pytest.mark.parametrize(
-    "first, later, message",
+    ("first", "later", "message"),
     [
         ({"a": np.zeros(2)}, {"b": np.zeros(2)}, r"returned the keys \['b'\], and \['a'\] at first"),
         ({"a": np.zeros(2)}, {"a": np.zeros(2, np.int8)}, "int8 of rank 1 for a, and float64 of rank 1 at first"),

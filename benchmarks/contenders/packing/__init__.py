@@ -1,0 +1,1 @@
+"""Packing, and batches by a budget."""
