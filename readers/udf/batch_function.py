@@ -91,7 +91,8 @@ def _call(call: Callable[[dict[str, Any]], Any], batch: dict[str, Any]) -> dict[
         array = np.require(np.asarray(value), requirements=["C", "W"])
         if array.dtype.kind not in "biufcO":
             raise Error(f"{_name_of(call)} returned {array.dtype} for {key}; use numbers, or bytes with dtype=object")
-        return array
+        # An array counts as contiguous even if a dimension of size 1 is reversed.
+        return array.copy() if min(array.strides, default=0) < 0 else array
 
     def convert(key: str, value: Any) -> Any:
         if not isinstance(value, Ragged):

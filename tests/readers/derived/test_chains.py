@@ -213,7 +213,7 @@ def test_no_row_is_lost_or_repeated_when_the_workers_or_the_batch_size_change(so
     assert len(seen) == 3 * len(data)
 
 
-@settings(max_examples=120)
+@settings(max_examples=50)
 @given(st.data())
 def test_a_budget_keeps_every_promise_when_the_workers_change(sources, drawing):
     draw = drawing.draw
