@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from seqcodecs import _native
-from seqcodecs.columns import Array, concatenate_ranges, offsets_of
+from seqcodecs.columns import Array, concatenate_ranges
 from seqcodecs.errors import UsageError, require_int
 
 MAX_CAPACITY = 2**31 - 1
@@ -21,11 +21,11 @@ class Grouping:
     group_offsets: Array  # The first group of each run, followed by the number of groups.
 
     def members(self, run: int, groups: Array) -> tuple[Array, Array]:
-        """Returns the rows of some groups, and where each group starts among them. All numbers count within the run."""
+        """Returns the rows of some groups, and how many each has. The groups and the rows count within the run."""
         labels = self.labels[self.row_offsets[run] : self.row_offsets[run + 1]]
         by_group = np.argsort(labels, kind="stable")
         starts, stops = np.searchsorted(labels[by_group], np.array([groups, groups + 1], np.uint16))
-        return by_group[concatenate_ranges(starts, stops - starts)], offsets_of(stops - starts)
+        return by_group[concatenate_ranges(starts, stops - starts)], stops - starts
 
     def sizes(self) -> Array:
         """Returns the number of rows in each group."""

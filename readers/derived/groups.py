@@ -4,7 +4,6 @@ Consecutive rows make a *run*, whose rows are divided into groups among themselv
 """
 
 import hashlib
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +19,9 @@ from readers.tfrecord.shards import DamagePolicy
 from readers.threads import ThreadGroup, lazy_property
 from seqcodecs.columns import Array, concatenate_ranges, offsets_of
 from seqcodecs.grouping import Grouping
+from seqcodecs.wire.records import group_by_size
+
+_MAX_WORK_ITEM_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,19 +59,27 @@ class Groups:
     def _base_offsets(self) -> Array:
         return offsets_of(self.base.source.block_rows)
 
+    def _base_blocks_of_runs(self) -> Array:
+        """Returns the block in which each run starts, followed by the one in which the last run ends."""
+        return np.searchsorted(self._base_offsets[:-1], self.first_row + self.grouping.row_offsets, "right") - 1
+
+    @lazy_property
+    def _run_byte_offsets(self) -> Array:
+        """About where each run starts among the bytes of the base, and where the last one ends."""
+        base_rows, base_bytes = self.base.source.block_rows, self.base.source.block_bytes
+        blocks = self._base_blocks_of_runs()
+        fractions = (self.first_row + self.grouping.row_offsets - self._base_offsets[blocks]) / base_rows[blocks]
+        return offsets_of(base_bytes)[blocks] + (base_bytes[blocks] * fractions).astype(np.int64)
+
     @lazy_property
     def _block_sizes(self) -> tuple[Array, Array]:
-        """The rows and the bytes of each block."""
+        """The rows and the bytes of each block. They decide the order of a shuffle, so they must never change."""
         if not self.rows:
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        base_rows, base_bytes = self.base.source.block_rows, self.base.source.block_bytes
-        run_edges = self.first_row + self.grouping.row_offsets
-        base_blocks = np.searchsorted(self._base_offsets[:-1], run_edges, "right") - 1
-        fractions = (run_edges - self._base_offsets[base_blocks]) / base_rows[base_blocks]
-        byte_edges = offsets_of(base_bytes)[base_blocks] + (base_bytes[base_blocks] * fractions).astype(np.int64)
-        edges = np.append(np.unique(base_blocks[:-1], return_index=True)[1], len(run_edges) - 1)
+        base_blocks = self._base_blocks_of_runs()[:-1]
+        edges = np.append(np.unique(base_blocks, return_index=True)[1], len(base_blocks))
         rows = np.diff(self.grouping.group_offsets[edges])
-        return rows[rows > 0], np.diff(byte_edges[edges])[rows > 0] + 1
+        return rows[rows > 0], np.diff(self._run_byte_offsets[edges])[rows > 0] + 1
 
     @property
     def block_rows(self) -> Array:
@@ -92,17 +102,27 @@ class Groups:
         run_starts, run_stops = self.first_row + row_offsets[runs], self.first_row + row_offsets[runs + 1]
         rows = int((run_stops - run_starts).sum())
         buffer = order.ShuffleBuffer(_cut_ranges(run_starts, run_stops, self._base_offsets), rows)
+        ranges_by_run = np.split(ranges, edges[1:-1])
         with ThreadGroup() as thread_group:
             rebatcher = Rebatcher(read_rows(self.base.source, lambda: iter([[buffer]]), thread_group))
-            for run, (first, stop) in zip(runs.tolist(), itertools.pairwise(edges), strict=True):
-                wanted = concatenate_ranges(ranges[first:stop, 1], ranges[first:stop, 2] - ranges[first:stop, 1])
-                yield partial(self._group, run, wanted, rebatcher.take(int(row_offsets[run + 1] - row_offsets[run])))
+            for part in group_by_size(np.diff(self._run_byte_offsets)[runs], _MAX_WORK_ITEM_BYTES):
+                chunks = rebatcher.take(int((run_stops[part] - run_starts[part]).sum()))
+                yield partial(self._group, ranges_by_run[part], chunks)
+                del chunks  # Free these rows before the next ones are read.
 
-    def _group(self, run: int, wanted: Array, chunks: list[Rows]) -> Rows:
-        """Returns some groups of a run, given their numbers in the run, and all of its rows."""
-        positions, offsets = self.grouping.members(run, wanted)
-        members = self._finish_members(Rows.join(chunks)[positions])
-        return Rows(GroupedRows(members, offsets), self.grouping.group_offsets[run] + wanted)
+    def _group(self, ranges_by_run: list[Array], chunks: list[Rows]) -> Rows:
+        """Returns the groups that are wanted of some runs, given all rows of those runs."""
+        positions, sizes, numbers = [], [], []
+        first_row = 0
+        for ranges in ranges_by_run:
+            run, groups = int(ranges[0, 0]), concatenate_ranges(ranges[:, 1], ranges[:, 2] - ranges[:, 1])
+            in_run, group_sizes = self.grouping.members(run, groups)
+            positions.append(first_row + in_run)
+            sizes.append(group_sizes)
+            numbers.append(self.grouping.group_offsets[run] + groups)
+            first_row += self.grouping.row_offsets[run + 1] - self.grouping.row_offsets[run]
+        members = self._finish_members(Rows.join(chunks)[np.concatenate(positions)])
+        return Rows(GroupedRows(members, offsets_of(np.concatenate(sizes))), np.concatenate(numbers))
 
     def _finish_members(self, members: Rows) -> Rows:
         return members

@@ -83,7 +83,7 @@ class Packs(Groups):
 
     @lazy_property
     def decoder(self) -> "_PackDecoder":
-        return _PackDecoder(self.base, self.pieces, self.rows)
+        return _PackDecoder(self.base, self.pieces, self.rows, len(self.grouping.labels))
 
     @property
     def cache(self) -> Cache | None:
@@ -109,6 +109,7 @@ class _PackDecoder(ArrowDecoder):
     base: Chain
     pieces: Windowing
     rows: int
+    members: int  # The rows of the base that were packed.
 
     @lazy_property
     def plan(self) -> Plan:
@@ -146,7 +147,7 @@ class _PackDecoder(ArrowDecoder):
 
     @lazy_property
     def expanded_row_bytes(self) -> float:
-        return 4 * len(ADDED_COLUMNS) * self.pieces.size
+        return self.base.decoder.expanded_row_bytes * self.members / max(self.rows, 1)
 
     @lazy_property
     def _member_plan(self) -> Plan:

@@ -10,6 +10,7 @@ from readers.sources.base import RowDecoder, Rows
 from seqcodecs import Spec
 from seqcodecs.arrow import rebuild
 from seqcodecs.arrow.lists import starts_and_sizes, values_of
+from seqcodecs.arrow.take import take_rows
 from seqcodecs.columns import Array
 from seqcodecs.errors import RowError, UsageError
 from seqcodecs.plan import Node, Plan, Type, make_plan
@@ -159,7 +160,7 @@ class WindowRows:
             is_used[chunk.rows] = True
             used = np.flatnonzero(is_used)
             is_range = len(used) and used[-1] - used[0] == len(used) - 1
-            batches.append(chunk.batch[used[0] : used[-1] + 1] if is_range else chunk.batch.take(used))
+            batches.append(chunk.batch[used[0] : used[-1] + 1] if is_range else take_rows(chunk.batch, used))
             window_bytes.append(chunk.window_bytes[used])
             rows.append(first_row + (np.cumsum(is_used) - 1)[chunk.rows])
             first_row += len(used)

@@ -3,8 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
+from seqcodecs import _native
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.schema import arrow_types
+
+_MIN_NUMBERS_PER_RANGE = 8  # With fewer, Arrow's `take` is as fast as `copy_numbers`.
 
 
 def values_of(lists: pa.Array) -> pa.Array:
@@ -29,8 +32,25 @@ def elements_of(lists: pa.Array, nulls: Array | None) -> tuple[Array, pa.Array]:
     if not len(shifts) or (shifts == shifts[0]).all():  # The elements are contiguous, so they need no copy.
         start = int(shifts[0]) if len(shifts) else 0
         return offsets, values_of(lists).slice(start, int(offsets[-1]))
+    are_inside = starts.min() >= 0 and sizes.min() >= 0 and (sizes <= len(lists.values) - starts).all()
+    if are_inside and is_worth_copying(lists.values, int(offsets[-1]), len(lists)):
+        return offsets, copy_numbers(lists.values, starts[sizes > 0], sizes[sizes > 0])
     positions = np.repeat(shifts, sizes[sizes > 0]) + np.arange(offsets[-1])
     return offsets, _take(values_of(lists), positions)
+
+
+def is_worth_copying(values: pa.Array, count: int, ranges: int) -> bool:
+    """Returns whether to use `copy_numbers` for some ranges of the values, which together have `count` of them."""
+    is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+    return is_number and not values.null_count and count >= _MIN_NUMBERS_PER_RANGE * max(ranges, 1)
+
+
+def copy_numbers(numbers: pa.Array, starts: Array, sizes: Array) -> pa.Array:
+    """Returns ranges of numbers that have no nulls, one after the other. The ranges must be inside the array."""
+    width = numbers.type.byte_width
+    addresses = numbers.buffers()[1].address + (numbers.offset + starts) * width
+    data = pa.py_buffer(_native.copy_records(addresses, sizes * width))
+    return pa.Array.from_buffers(numbers.type, data.size // width, [None, data])
 
 
 def starts_and_sizes(lists: pa.Array) -> tuple[Array, Array]:

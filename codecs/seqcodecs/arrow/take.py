@@ -3,11 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from seqcodecs import _native
-from seqcodecs.arrow.lists import stored_offsets, take_validity
+from seqcodecs.arrow.lists import copy_numbers, is_worth_copying, stored_offsets, take_validity
 from seqcodecs.columns import Array, concatenate_ranges, offsets_of
-
-_MIN_NUMBERS_PER_ROW = 8  # With fewer, Arrow is as fast.
 
 
 def take_rows(batch: pa.RecordBatch, positions: Array) -> pa.RecordBatch:
@@ -30,8 +27,7 @@ def _take_lists_of_numbers(array: pa.Array, positions: Array) -> pa.Array | None
         numbers = numbers.values
         if numbers.null_count:
             return None
-    is_number = pa.types.is_integer(numbers.type) or pa.types.is_floating(numbers.type)
-    if not is_number or len(numbers) < _MIN_NUMBERS_PER_ROW * max(len(array), 1) or not len(positions):
+    if not is_worth_copying(numbers, len(numbers), len(array)) or not len(positions):
         return None
 
     # The entries of a row are consecutive at each level.
@@ -46,10 +42,7 @@ def _take_lists_of_numbers(array: pa.Array, positions: Array) -> pa.Array | None
         new_offsets.append(taken_offsets.astype(offsets.dtype))
         starts, stops = offsets[starts].astype(np.int64), offsets[stops].astype(np.int64)
 
-    width = numbers.type.byte_width
-    addresses = numbers.buffers()[1].address + (numbers.offset + starts) * width
-    data = pa.py_buffer(_native.copy_records(addresses, (stops - starts) * width))
-    taken = pa.Array.from_buffers(numbers.type, data.size // width, [None, data])
+    taken = copy_numbers(numbers, starts, stops - starts)
     for lists, offsets in zip(reversed(levels), reversed(new_offsets), strict=True):
         validity = take_validity(lists, positions)
         taken = pa.Array.from_buffers(lists.type, len(offsets) - 1, [validity, pa.py_buffer(offsets)], children=[taken])
