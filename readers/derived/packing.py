@@ -147,7 +147,8 @@ class _PackDecoder(ArrowDecoder):
 
     @lazy_property
     def expanded_row_bytes(self) -> float:
-        return self.base.decoder.expanded_row_bytes * self.members / max(self.rows, 1)
+        """Counts an int32 for each element, which may take far less in a record, and gets two more in a pack."""
+        return max(self.base.decoder.expanded_row_bytes * self.members / max(self.rows, 1), 4 * self.pieces.size)
 
     @lazy_property
     def _member_plan(self) -> Plan:
