@@ -12,13 +12,13 @@ from readers.batching.chain import Chain
 from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.batching.order import Slice
 from readers.batching.schedule import REMAINDERS, steps_between
+from readers.batching.steps.grouping import require_capacity
 from readers.derived.budgets import make_budget
 from readers.loops.caller import find_caller
 from readers.loops.request import BatchRequest
 from readers.padding import Pad
 from readers.udf.batch_function import empty_batch, make_batch_function
 from seqcodecs.errors import UsageError, needs_extra, require_int
-from seqcodecs.grouping import require_capacity
 from seqcodecs.preprocess.applying import Applier
 from seqcodecs.preprocess.matching import Transform
 

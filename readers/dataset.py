@@ -14,6 +14,7 @@ from readers.batches import Batches, make_batches
 from readers.batching.chain import Chain, Operation
 from readers.batching.map import make_map
 from readers.batching.order import ProcessShare, Shuffle, Slice, WorkerShare
+from readers.batching.steps.grouping import require_capacity
 from readers.derived.filtering import filter_rows
 from readers.derived.mixing import mix_chains
 from readers.derived.packing import pack_rows
@@ -28,7 +29,6 @@ from readers.udf.function import Function
 from seqcodecs import Preprocessor, Spec
 from seqcodecs.columns import Array
 from seqcodecs.errors import UsageError, as_names, require_int
-from seqcodecs.grouping import require_capacity
 from seqcodecs.preprocess.matching import match
 
 _MAP_SAMPLE_ROWS = 256

@@ -31,7 +31,14 @@ def run(script, folder):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param(example, marks=[pytest.mark.slow] * (example.name == "train_packed.py"))
+        for example in sorted(ROOT.glob("examples/*.py"))
+    ],
+    ids=lambda path: path.name,
+)
 def test_the_example_runs(example, tmp_path):
     run(example, tmp_path)
 

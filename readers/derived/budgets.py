@@ -9,12 +9,12 @@ from readers.batching.chain import Chain
 from readers.batching.order import Shuffle, WorkerShare
 from readers.batching.steps.buckets import RowLengths
 from readers.batching.steps.budgets import Budget, Limits
+from readers.batching.steps.grouping import group_batches
 from readers.derived.groups import Groups
 from readers.derived.scanning import first_row_of, scan_lengths, without_shuffles
 from readers.derived.selection import prepare_for_shuffle
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
-from seqcodecs.grouping import group_batches
 
 
 def make_budget(

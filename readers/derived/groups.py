@@ -14,11 +14,11 @@ from readers.batching import order
 from readers.batching.chain import Chain
 from readers.batching.read_ahead import read_rows
 from readers.batching.steps.grouped_rows import GroupedRows
+from readers.batching.steps.grouping import Grouping
 from readers.sources.base import Rebatcher, RowDecoder, Rows
 from readers.tfrecord.shards import DamagePolicy
 from readers.threads import ThreadGroup, lazy_property
 from seqcodecs.columns import Array, concatenate_ranges, offsets_of
-from seqcodecs.grouping import Grouping
 from seqcodecs.wire.records import group_by_size
 
 _MAX_WORK_ITEM_BYTES = 8 << 20

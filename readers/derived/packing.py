@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from readers.batching.chain import Chain
 from readers.batching.steps.grouped_rows import GroupedRows
+from readers.batching.steps.grouping import MAX_CAPACITY, group_packs, number_segments
 from readers.derived.groups import Groups
 from readers.derived.scanning import (
     find_cache,
@@ -29,7 +30,6 @@ from seqcodecs import Error, Spec
 from seqcodecs.arrow.lists import elements_of
 from seqcodecs.columns import Array, Columns, offsets_of
 from seqcodecs.errors import MismatchError, RowError, UsageError
-from seqcodecs.grouping import MAX_CAPACITY, group_packs, number_segments
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types, schemas

@@ -7,8 +7,8 @@ import pytest
 import readers
 from readers import Pad
 from seqcodecs import Error
-from tests.helpers.packing import documents, reference_batches
 from tests.helpers.training import KINDS, ids_of, joined, plain, store
+from tests.readers.derived.packing_rules import documents, reference_batches
 
 LENGTHS = np.random.default_rng(0).lognormal(1.8, 0.9, 4000).astype(int).clip(0, 60).tolist()  # They make several runs.
 BUDGET = {"bucket_by": "tokens", "max_elements": 64}
@@ -132,3 +132,16 @@ def test_a_state_refuses_another_budget(size, options):
 def test_refusals(call, message):
     with pytest.raises(Error, match=message):
         call(readers.load(documents([2, 5, 60])))
+
+
+def test_a_loaders_state_resumes_on_other_ranks():
+    data = readers.load(documents(LENGTHS[:300])).shuffle(0)
+    loaders = [data.shard(i, 2).batches(16, **BUDGET).to_torch() for i in range(2)]
+    loops = list(map(iter, loaders))
+    seen = [next(loop)["id"].tolist() for loop in loops for _ in range(3)]
+    for i in range(3):
+        loader = data.shard(i, 3).batches(16, **BUDGET).to_torch()
+        loader.load_state_dict(loaders[0].state_dict())
+        seen += ids_of(loader)
+        assert len(ids_of(loader)) == len(loader)  # The next epoch is whole.
+    assert sorted(joined(seen)) == list(range(300))

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import readers
 from seqcodecs import Error
-from tests.helpers.packing import reference_packs
 from tests.helpers.training import KINDS, CountingFileSystem, ids_of, joined, store
+from tests.readers.derived.packing_rules import reference_packs
 
 ROWS = 60
 SPLITS = {"split": None, "keep_first": 1}

@@ -10,8 +10,8 @@ import pytest
 
 import readers
 from seqcodecs import Error
-from tests.helpers.packing import documents, reference_packs
 from tests.helpers.training import KINDS, CountingFileSystem, joined, plain, sequences, store
+from tests.readers.derived.packing_rules import documents, reference_packs
 
 RANDOM = np.random.default_rng(0)
 LENGTHS = RANDOM.lognormal(1.8, 0.9, 2500).astype(int).clip(0, 32).tolist()  # They make several runs.
@@ -52,9 +52,9 @@ def test_every_source_gives_the_packs_of_the_manual(kind, blocks, expected, tmp_
     assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(pack["id"] for pack in expected)
 
 
-@pytest.mark.parametrize(("low", "high", "length"), [(3, 3, 10), (7, 9, 64), (1, 20, 20), (0, 1, 3), (100, 600, 700)])
+@pytest.mark.parametrize(("low", "high", "length"), [(3, 3, 10), (7, 9, 40), (1, 20, 20), (0, 1, 3), (100, 600, 700)])
 def test_other_lengths_give_the_packs_of_the_manual(low, high, length):
-    lengths = np.random.default_rng(1).integers(low, high + 1, 2200 if length == 64 else 1000).tolist()
+    lengths = np.random.default_rng(1).integers(low, high + 1, 1400).tolist()
     packs = readers.load(documents(lengths)).pack("tokens", length)
     assert packs.to_arrow()["id"].to_pylist() == reference_packs(lengths, length)
 

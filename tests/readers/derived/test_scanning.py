@@ -12,8 +12,8 @@ import readers
 from readers.derived import scanning
 from readers.sources.decoders import RecordDecoder
 from readers.sources.records import RecordSource
-from tests.helpers.packing import documents
 from tests.helpers.training import ids_of, store
+from tests.readers.derived.packing_rules import documents
 
 TABLE = documents([2 * (i * 7 % 13) for i in range(300)])
 TABLE = TABLE.append_column("mask", TABLE["tokens"])

@@ -10,8 +10,8 @@ import pytest
 
 import readers
 from seqcodecs import Error
-from tests.helpers.packing import documents
 from tests.helpers.training import as_list, plain
+from tests.readers.derived.packing_rules import documents
 
 DATA = readers.load(documents([i * 7 % 11 for i in range(60)]))
 FRAMEWORKS = ["to_torch", "to_jax", "to_tensorflow"]

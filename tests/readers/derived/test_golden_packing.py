@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import readers
-from tests.helpers.packing import documents
 from tests.helpers.training import ids_of
+from tests.readers.derived.packing_rules import documents
 
-GOLDEN = Path(__file__).parent / "golden/states/packing.json"
+GOLDEN = Path(__file__).parents[2] / "golden/states/packing.json"
 STEP = 7
 BUFFER = {"buffer_bytes": 1_500_000}  # The rows take about 5 MB, in several blocks.
 LENGTHS = [(i * i * 7919 + i) % 1009 % (5 + i % 7 * 80) for i in range(10_000)]
