@@ -6,6 +6,7 @@ from functools import partial
 
 from readers.batching.chain import Chain
 from readers.derived.mixing import Mix
+from readers.derived.packing import Packs
 from readers.derived.selection import Selection
 from readers.derived.windows import Windows
 from readers.sources.records import RecordSource
@@ -54,7 +55,7 @@ def _nested_chains(chain: Chain) -> Iterator[Chain]:
     source = chain.source
     if isinstance(source, Selection):
         yield from _nested_chains(Chain(source.base))
-    elif isinstance(source, Windows):
+    elif isinstance(source, Windows | Packs):
         yield from _nested_chains(source.base)
     elif isinstance(source, Mix):
         for inner in source.chains:
