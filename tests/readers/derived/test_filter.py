@@ -67,7 +67,7 @@ def test_the_order_and_the_state_do_not_depend_on_which_folders_were_ruled_out(k
         pq.write_to_dataset(table, tmp_path, partition_cols=["day"])
     expression = pc.field("day").isin(["b", "d"]) & (ID > 10)
     pruned = readers.load(tmp_path).filter(expression).shuffle(0).batches(4)
-    monkeypatch.setattr(filtering, "_possible_files", lambda _, __, values, *___: np.arange(len(values)))
+    monkeypatch.setattr(filtering, "possible_files", lambda _, __, values, *___: np.arange(len(values)))
     scanned = readers.load(tmp_path).filter(expression).shuffle(0).batches(4)
     assert (ids_of(pruned), pruned.state(1)) == (ids_of(scanned), scanned.state(1))
     assert sorted(joined(ids_of(scanned))) == list(range(11, 40, 2))
