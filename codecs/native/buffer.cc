@@ -12,7 +12,8 @@ namespace seqrecords {
 namespace {
 
 constexpr size_t kHugePageBytes = size_t{2} << 20;
-constexpr size_t kMaxPoolBytes = size_t{128} << 20;
+// A shuffle frees its buffer of records at once, and then fills the next. The pool has room for one of the usual size.
+constexpr size_t kMaxPoolBytes = size_t{256} << 20;
 #ifdef SEQRECORDS_SANITIZE
 constexpr size_t kMinPooledBytes = SIZE_MAX;  // No pooling: the sanitizers check only memory from malloc.
 #else

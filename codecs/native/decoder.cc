@@ -89,7 +89,7 @@ class ColumnBuilder {
   }
 
   void add_leaf(const Key& key, Stream& stream, const std::vector<Stream*>& lengths) {
-    const auto& [type, lists] = plan_.nodes[key.node];
+    const std::vector<int>& lists = plan_.nodes[key.node].lists;
     const size_t depth = lists.size();
     // The depth of the list that one Feature holds. If it equals `depth`, each Feature holds a scalar.
     const size_t feature_depth = key.in_feature_lists ? 1 : 0;
@@ -110,12 +110,9 @@ class ColumnBuilder {
     if (key.in_feature_lists) set_nulls(lists[0], stream.missing_rows);
 
     Column<Buffer>& column = columns_[key.node];
-    if (type == Type::Bytes) {
+    if (key.kind == Kind::Bytes) {
       column.offsets = std::move(stream.text_ends);
       column.text = std::move(stream.values);
-    } else if (type == Type::Double || type == Type::Decimal) {
-      column.values = Buffer(2 * stream.values.size());
-      std::copy_n(stream.values.as<float>(), stream.values.count<float>(), column.values.as<double>());
     } else {
       column.values = std::move(stream.values);
     }
@@ -154,8 +151,12 @@ class ColumnBuilder {
       for (int64_t i = 0; i <= count; ++i) expanded.as<int64_t>()[i] = stream.text_ends.as<int64_t>()[ends[i]];
       stream.text_ends = std::move(expanded);
     } else {
-      stream.values = stream.kind == Kind::Int ? expand_numbers<int64_t>(stream.values, ends, count)
-                                               : expand_numbers<uint32_t>(stream.values, ends, count);
+      const int width = stream.width();
+      const auto expand = width == 1   ? expand_numbers<uint8_t>
+                          : width == 2 ? expand_numbers<uint16_t>
+                          : width == 4 ? expand_numbers<uint32_t>
+                                       : expand_numbers<uint64_t>;
+      stream.values = expand(stream.values, ends, count);
     }
   }
 
@@ -183,8 +184,9 @@ class ColumnBuilder {
     }
   }
 
-  // Restores exact values from an #exact stream. A row without that key keeps its float32 values.
+  // Restores exact values from what is left in an #exact stream. A row without that key keeps its float32 values.
   void add_exact(const Key& key, Stream& stream) {
+    if (key.kind == Kind::Int && !stream.values.size()) return;
     Column<Buffer>& column = columns_[key.node];
     const int64_t *entries = row_ends_of(key.node), *ends = stream.row_ends.as<int64_t>();
     if (key.kind == Kind::Bytes) column.offsets = Buffer::zeros(8 * (entries[rows_] + 1));

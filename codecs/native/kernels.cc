@@ -71,33 +71,53 @@ Buffer widen_offsets_from(const uint8_t* __restrict from, int64_t count, const u
   return out;
 }
 
-bool get_varints(const Buffer& bytes, int64_t* ends, size_t count, Buffer& values) {
-  const uint8_t* data = bytes.data();
-  size_t total = 0;
-  for (size_t i = 0; i < bytes.size(); ++i) total += data[i] < 0x80;
-  int64_t pos = 0, decoded = values.count<uint64_t>();
-  values.extend(8 * total);
-  uint64_t* out = values.as<uint64_t>();
+size_t count_varints(const uint8_t* data, size_t, int64_t* ends, size_t count, int64_t first) {
+  // A terminator is the last byte of a varint: the only one whose top bit is clear.
+  const auto count_terminators = [](uint64_t word) {
+    return (~word >> 7 & 0x0101010101010101) * 0x0101010101010101 >> 56;
+  };
+  size_t total = 0, pos = 0;  // The varints that end before `pos`, which is a multiple of eight.
   for (size_t i = 0; i < count; ++i) {
-    while (pos < ends[i]) {
-      uint64_t word = load<uint64_t>(data + pos);
-      // A terminator is the last byte of a varint: the only one whose top bit is clear.
-      if (const uint64_t terminators = ~word & 0x8080808080808080) {
-        word &= (terminators ^ (terminators - 1)) & 0x7F7F7F7F7F7F7F7F;
-        word = (word & 0x007F007F007F007F) | (word >> 1 & 0x3F803F803F803F80);
-        word = (word & 0x00003FFF00003FFF) | (word >> 2 & 0x0FFFC0000FFFC000);
-        out[decoded++] = (word & 0x000000000FFFFFFF) | (word >> 4 & 0x00FFFFFFF0000000);
-        pos += __builtin_ctzll(terminators) / 8 + 1;
-      } else {
-        const size_t size = data[pos + 8] < 0x80 ? 9 : 10;
-        if (data[pos + size - 1] >= 0x80) return false;
-        out[decoded++] = get_varint(data + pos, size);
-        pos += size;
-      }
-    }
-    ends[i] = decoded;
+    for (; pos + 8 <= size_t(ends[i]); pos += 8) total += count_terminators(load<uint64_t>(data + pos));
+    ends[i] = first + total + count_terminators(load<uint64_t>(data + pos) | ~uint64_t{0} << 8 * (ends[i] - pos));
   }
-  return true;
+  return ends[count - 1] - first;
+}
+
+template <class Write>
+int64_t for_each_varint(const uint8_t* data, size_t size, Write write) {
+  int64_t count = 0;
+  for (size_t pos = 0; pos < size; ++count) {
+    uint64_t word = load<uint64_t>(data + pos), high_bits = 0;
+    if (const uint64_t terminators = ~word & 0x8080808080808080) {
+      word &= terminators - 1;  // Of the later bytes, this keeps only top bits that are clear.
+      pos += __builtin_ctzll(terminators) / 8 + 1;
+    } else {
+      const bool ten_bytes = data[pos + 8] >> 7;
+      high_bits = uint64_t((data[pos + 8] & 0x7F) | (data[pos + 9] & ten_bytes) << 7) << 56;
+      pos += 9 + ten_bytes;
+      if (data[pos - 1] >> 7) return -1;
+    }
+    word = (word & 0x007F007F007F007F) | (word >> 1 & 0x3F803F803F803F80);
+    word = (word & 0x00003FFF00003FFF) | (word >> 2 & 0x0FFFC0000FFFC000);
+    write(count, (word & 0x000000000FFFFFFF) | (word >> 4 & 0x00FFFFFFF0000000) | high_bits);
+  }
+  return count;
+}
+
+int64_t get_varints(const uint8_t* data, size_t size, uint64_t* values) {
+  return for_each_varint(data, size, [=](int64_t i, uint64_t value) { values[i] = value; });
+}
+
+int64_t get_doubles(const uint8_t* data, size_t size, const float* rounded, double* values) {
+  return for_each_varint(data, size, [=](int64_t i, uint64_t residual) {
+    const double widened = rounded[i];
+    store(values + i, load<uint64_t>(&widened) ^ residual);
+  });
+}
+
+uint64_t narrow(const uint64_t* values, size_t count, int width, uint64_t min, void* out) {
+  return narrow_inline(values, count, width, min, out);
 }
 
 }  // namespace
@@ -161,7 +181,8 @@ void take_turns(const int64_t* weights, int64_t* credits, size_t sources, uint16
 }
 
 const Kernels& kernels() {
-  static const Kernels portable{put_varints, put_as_float32, put_residuals, put_positions, get_varints};
+  static const Kernels portable{put_varints,   put_as_float32, put_residuals, put_positions,
+                                count_varints, get_varints,    get_doubles,   narrow};
   static const Kernels* const vector = vector_kernels();
   return vector && !portable_only ? *vector : portable;
 }

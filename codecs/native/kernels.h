@@ -7,6 +7,8 @@
 
 namespace seqrecords {
 
+constexpr size_t kVarintPadding = 2 * kPadding;
+
 // The put functions encode the items [begin, end) backwards: the output ends at `pos`, and they return its start. They
 // may overwrite up to kPadding bytes before that start.
 struct Kernels {
@@ -15,10 +17,20 @@ struct Kernels {
   uint8_t* (*put_residuals)(uint8_t* pos, const double* values, int64_t begin, int64_t end);
   // Writes the positions of the flags that are set, relative to `begin`, as varints.
   uint8_t* (*put_positions)(uint8_t* pos, const uint8_t* flags, int64_t begin, int64_t end);
-  // Decodes the varints in `bytes` and appends them to `values`. Also converts the `count` byte offsets in `ends` into
-  // indexes of `values`. The offsets must not decrease, each must be at a varint boundary, and the last must be the end
-  // of `bytes`. Returns false if a varint is longer than ten bytes.
-  bool (*get_varints)(const Buffer& bytes, int64_t* ends, size_t count, Buffer& values);
+
+  // The following functions take `size` bytes of complete varints, and may read up to kVarintPadding bytes after them.
+
+  // Returns the number of varints. Also converts the `count` byte offsets in `ends` into indexes, which count from
+  // `first`. The offsets must not decrease, each must be at a varint boundary, and the last must be `size`.
+  size_t (*count_varints)(const uint8_t* data, size_t size, int64_t* ends, size_t count, int64_t first);
+  // Decodes the varints, and returns their number, or -1 if one is longer than ten bytes. It may overwrite kPadding
+  // bytes after the values.
+  int64_t (*get_varints)(const uint8_t* data, size_t size, uint64_t* values);
+  // Like get_varints for residuals, but it writes the doubles that have these residuals and the `rounded` values.
+  int64_t (*get_doubles)(const uint8_t* data, size_t size, const float* rounded, double* values);
+
+  // Writes the low `width` bytes of each value. Returns all the bits that are set in any `value - min`.
+  uint64_t (*narrow)(const uint64_t* values, size_t count, int width, uint64_t min, void* out);
 };
 
 const Kernels& kernels();
@@ -54,6 +66,26 @@ inline uint8_t* put_positions_scalar(uint8_t* pos, const uint8_t* flags, int64_t
   return pos;
 }
 
+template <class T>
+__attribute__((always_inline)) inline uint64_t narrow_to(const uint64_t* __restrict values, size_t count, uint64_t min,
+                                                         T* __restrict out) {
+  uint64_t bits = 0;
+  for (size_t i = 0; i < count; ++i) {
+    bits |= values[i] - min;
+    out[i] = T(values[i]);
+  }
+  return bits;
+}
+
+// Kernels::narrow. The compiler vectorizes it with the instructions that its caller may use.
+__attribute__((always_inline)) inline uint64_t narrow_inline(const uint64_t* values, size_t count, int width,
+                                                             uint64_t min, void* out) {
+  if (width == 1) return narrow_to(values, count, min, static_cast<uint8_t*>(out));
+  if (width == 2) return narrow_to(values, count, min, static_cast<uint16_t*>(out));
+  if (width == 4) return narrow_to(values, count, min, static_cast<uint32_t*>(out));
+  return narrow_to(values, count, min, static_cast<uint64_t*>(out));
+}
+
 // Copies `count` numbers of `width` bytes, and replaces each one whose null flag is set with zero.
 Buffer zero_nulls(const void* values, const uint8_t* flags, int64_t count, int width);
 
@@ -71,11 +103,5 @@ Buffer copy_records(const uint64_t* addresses, const int64_t* lengths, size_t co
 // Chooses the source of each of the next `count` rows of a mix, as docs/rows.md describes, and updates `credits`.
 // A source's credit is its weight times the rows so far, minus the sum of all weights times its own rows so far.
 void take_turns(const int64_t* weights, int64_t* credits, size_t sources, uint16_t* turns, size_t count);
-
-inline uint64_t get_varint(const uint8_t* pos, size_t size) {
-  uint64_t value = 0;
-  for (size_t i = 0; i < size; ++i) value |= uint64_t{pos[i] & 0x7Fu} << 7 * i;
-  return value;
-}
 
 }  // namespace seqrecords

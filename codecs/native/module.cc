@@ -46,8 +46,9 @@ auto without_gil(Work work) {
 
 template <class Visit>
 void for_each(PyObject* list, Visit visit) {
-  checked(PyList_Size(list) >= 0);
-  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) visit(PyList_GetItem(list, i));
+  const Py_ssize_t size = PyList_Size(list);
+  checked(size >= 0);
+  for (Py_ssize_t i = 0; i < size; ++i) visit(checked(PyList_GetItem(list, i)));
 }
 
 void append(const OwnedRef& list, PyObject* item) {
@@ -128,11 +129,19 @@ PyObject* py_compile(PyObject* args) {
     plan.nodes.push_back(std::move(node));
   });
   for_each(keys, [&](PyObject* item) {
-    const char* name;
+    const char *name, *type_name = "";
     Py_ssize_t size;
-    int in_feature_lists, kind, role, node, level;
-    checked(PyArg_ParseTuple(item, "s#piiii", &name, &size, &in_feature_lists, &kind, &role, &node, &level));
-    plan.keys.push_back({std::string(name, size), bool(in_feature_lists), Kind(kind), Role(role), node, level});
+    int in_feature_lists, kind, role, node, level, width = 8, bits = 64;
+    long long min = 0;
+    checked(PyArg_ParseTuple(item, "s#piiii|iiLs", &name, &size, &in_feature_lists, &kind, &role, &node, &level, &width,
+                             &bits, &min, &type_name));
+    plan.keys.push_back({std::string(name, size),
+                         bool(in_feature_lists),
+                         Kind(kind),
+                         Role(role),
+                         node,
+                         level,
+                         {width, bits, min, type_name}});
   });
   return PyCapsule_New(new CompiledPlan(std::move(plan)), "plan",
                        [](PyObject* self) { delete &plan_from_capsule(self); });
@@ -269,51 +278,6 @@ PyObject* py_parse_decimals(PyObject* args) {
   const Column<const void*> column{doubles.data, borrow(offsets).data, borrow(text).data, nullptr};
   Buffer out = without_gil([&] { return parse_decimals(column, doubles.size, width, precision, scale); });
   return wrap(out);
-}
-
-// A slot in the cache of short strings. Such strings are mostly categories that repeat, and reusing a bytes object is
-// much faster than creating one. The GIL protects the cache.
-struct CachedString {
-  uint64_t low, high;  // Up to 15 bytes of the string, with its size in the top byte of `high`.
-  PyObject* bytes;
-};
-
-void make_strings(PyObject** out, const int64_t* offsets, int64_t count, const char* text, int64_t text_size) {
-  static CachedString cache[1 << 15];
-  const auto first_bytes = [](uint64_t word, int64_t bytes) {
-    return bytes > 7 ? word : word & ~(~uint64_t{0} << 8 * bytes);
-  };
-  // The strings are processed in groups, so that their CPU cache misses overlap.
-  constexpr int64_t kGroupSize = 32;
-  for (; count > 0; out += kGroupSize, offsets += kGroupSize, count -= kGroupSize) {
-    struct {
-      uint64_t low, high;
-      CachedString* slot;
-    } keys[kGroupSize];
-    const int64_t group_size = std::min(count, kGroupSize);
-    for (int64_t i = 0; i < group_size; ++i) {
-      const int64_t start = offsets[i], size = offsets[i + 1] - start;
-      if (start < 0 || size < 0 || size > text_size - start) throw Fault{"a string lies outside its buffer"};
-      keys[i].slot = nullptr;
-      if (size > 15 || text_size - start < 16) continue;
-      const uint64_t low = first_bytes(load<uint64_t>(text + start), size);
-      const uint64_t high =
-          first_bytes(load<uint64_t>(text + start + 8), std::max<int64_t>(size - 8, 0)) | uint64_t(size) << 56;
-      keys[i] = {low, high, &cache[(low * 0x9E3779B97F4A7C15 + high * 0xBF58476D1CE4E5B9) >> 49]};
-      __builtin_prefetch(keys[i].slot);
-    }
-    for (int64_t i = 0; i < group_size; ++i) {
-      if (keys[i].slot) __builtin_prefetch(keys[i].slot->bytes, 1);
-    }
-    for (int64_t i = 0; i < group_size; ++i) {
-      const auto [low, high, slot] = keys[i];
-      const bool hit = slot && slot->low == low && slot->high == high && slot->bytes;
-      PyObject* bytes = hit ? Py_NewRef(slot->bytes)
-                            : checked(PyBytes_FromStringAndSize(text + offsets[i], offsets[i + 1] - offsets[i]));
-      if (slot && !hit) Py_XDECREF(std::exchange(*slot, {low, high, Py_NewRef(bytes)}).bytes);
-      Py_XDECREF(std::exchange(out[i], bytes));
-    }
-  }
 }
 
 PyObject* py_copy_records(PyObject* args) {
@@ -459,15 +423,45 @@ PyObject* py_standardize(PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyObject* py_fill_strings(PyObject* args) {
-  PyObject *array, *ends, *bytes;
-  checked(PyArg_ParseTuple(args, "OOO", &array, &ends, &bytes));
+PyObject* py_distinct_strings(PyObject* args) {
+  // Taking the GIL again can take long, so it is released only for much work.
+  constexpr int64_t kManyStrings = 4096, kLargeBytes = 2048;
+  PyObject *ends, *bytes;
+  checked(PyArg_ParseTuple(args, "OO", &ends, &bytes));
   BufferBorrower borrow;
-  const View out = borrow(array, PyBUF_ND | PyBUF_WRITABLE | PyBUF_FORMAT), offsets = borrow(ends),
-             text = borrow(bytes);
-  if (offsets.size != out.size + 1 || offsets.width != 8) throw Fault{"each string needs an offset"};
-  make_strings(const_cast<PyObject**>(out.as<PyObject*>()), offsets.as<int64_t>(), out.size, text.as<char>(),
-               text.size);
+  const Values strings{{}, borrow(ends), borrow(bytes)};
+  const auto find = [&] { return find_distinct(strings); };
+  DistinctStrings distinct = strings.offsets.size < kManyStrings ? find() : without_gil(find);
+  const size_t count = distinct.firsts.count<int64_t>();
+  OwnedRef list(checked(PyList_New(count)));
+  std::vector<std::pair<char*, std::string_view>> large;  // The objects that are not filled yet, and their strings.
+  for (size_t i = 0; i < count; ++i) {
+    const int64_t* offsets = strings.offsets.as<int64_t>() + distinct.firsts.as<int64_t>()[i];
+    const char* text = strings.text.as<char>() + offsets[0];
+    const int64_t size = offsets[1] - offsets[0];
+    PyObject* object = checked(PyBytes_FromStringAndSize(size < kLargeBytes ? text : nullptr, size));
+    PyList_SetItem(list.get(), i, object);
+    if (size >= kLargeBytes) large.emplace_back(PyBytes_AsString(object), std::string_view(text, size));
+  }
+  const auto fill = [&] {
+    for (const auto& [to, from] : large) std::memcpy(to, from.data(), from.size());
+  };
+  large.size() < 16 ? fill() : without_gil(fill);
+  return Py_BuildValue("ON", list.get(), wrap(distinct.codes));
+}
+
+PyObject* py_take_objects(PyObject* args) {
+  PyObject *list, *code_array, *array;
+  checked(PyArg_ParseTuple(args, "OOO", &list, &code_array, &array));
+  BufferBorrower borrow;
+  const View codes = borrow(code_array), out = borrow(array, PyBUF_ND | PyBUF_WRITABLE | PyBUF_FORMAT);
+  if (codes.size != out.size || codes.width != 8) throw Fault{"each object needs a code"};
+  std::vector<PyObject*> objects;
+  for_each(list, [&](PyObject* item) { objects.push_back(item); });
+  PyObject** const items = const_cast<PyObject**>(out.as<PyObject*>());
+  for (int64_t i = 0; i < out.size; ++i) {
+    Py_XDECREF(std::exchange(items[i], Py_NewRef(objects.at(codes.as<int64_t>()[i]))));
+  }
   Py_RETURN_NONE;
 }
 
@@ -504,7 +498,8 @@ PyMethodDef methods[] = {
     METHOD(longest_string, METH_VARARGS),
     METHOD(spell_decimals, METH_VARARGS),
     METHOD(parse_decimals, METH_VARARGS),
-    METHOD(fill_strings, METH_VARARGS),
+    METHOD(distinct_strings, METH_VARARGS),
+    METHOD(take_objects, METH_VARARGS),
     METHOD(cut_offsets, METH_VARARGS),
     METHOD(pad, METH_VARARGS),
     METHOD(widen_offsets, METH_VARARGS),

@@ -14,6 +14,14 @@ enum class Type { List, Struct, Int, Float, Double, Bytes, Decimal };
 enum class Role { Values, Lengths, Exact, Nulls, Ignored };
 enum class Kind { None, Bytes, Float, Int };
 
+// The type to which an Int64List is decoded. It holds the 2^bits numbers from `min`, in `width` bytes each.
+struct IntType {
+  int width = 8;
+  int bits = 64;
+  int64_t min = 0;
+  std::string name = {};
+};
+
 struct Node {
   Type type;
   std::vector<int> lists;  // The list nodes above this one, outermost first.
@@ -26,6 +34,7 @@ struct Key {
   Role role;
   int node;
   int level;  // For Lengths: the depth of the lists that it measures.
+  IntType int_type = {};
 };
 
 struct Plan {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "kernels.h"
+#include "numbers.h"
 
 namespace seqrecords {
 namespace {
@@ -210,12 +210,14 @@ __attribute__((always_inline)) inline void add_map_entry(Stream& stream, int64_t
   stream.row_ends.as<int64_t>()[stream.rows = row + 1] = end;
 }
 
-Stream make_stream(const Key& key, int64_t rows) {
+Stream make_stream(const Plan& plan, const Key& key, int64_t rows) {
   Stream stream;
   if (key.role == Role::Ignored) return stream;
+  stream.key = &key;
   stream.kind = key.kind;
   stream.in_feature_lists = key.in_feature_lists;
   stream.sparse = key.role == Role::Nulls;
+  stream.is_double = key.kind == Kind::Float && plan.nodes[key.node].type != Type::Float;
   stream.row_ends = Buffer(8 * (rows + 1));
   stream.row_ends.as<int64_t>()[0] = 0;
   stream.values = Buffer(0);
@@ -224,28 +226,28 @@ Stream make_stream(const Key& key, int64_t rows) {
   return stream;
 }
 
-// Decodes the varints of the rows before `row` while they are still in the CPU cache. This empties `stream.values`, so
-// later byte offsets start from 0 again.
-void decode_integers(Stream& stream, int64_t row) {
-  skip_missing_rows(stream, row);
-  int64_t* ends = stream.feature_ends().as<int64_t>();
-  const size_t last = stream.in_feature_lists ? stream.time_step_ends.count<int64_t>() - 1 : row;
-  const size_t first = std::exchange(stream.decoded_features, last);
-  if (!kernels().get_varints(stream.values, ends + first, last + 1 - first, stream.integers)) throw_malformed();
-  stream.values.resize(ends[last] = 0);
+// Returns the streams whose numbers must be decoded, except the residuals, which it links to their doubles.
+std::vector<Stream*> link_encoded_streams(const Plan& plan, Stream* streams) {
+  std::vector<Stream*> encoded, residuals(plan.nodes.size());
+  for (Stream* stream = streams; stream < streams + plan.keys.size(); ++stream) {
+    if (stream->kind == Kind::Int && stream->key->role == Role::Exact) {
+      residuals[stream->key->node] = stream;
+    } else if (stream->kind == Kind::Int || stream->is_double) {
+      encoded.push_back(stream);
+    }
+  }
+  for (Stream* stream : encoded) {
+    if (stream->is_double) stream->residuals = residuals[stream->key->node];
+  }
+  return encoded;
 }
 
-// Completes a stream after the last row: decodes the remaining varints, and converts byte offsets to value counts.
-void finish(Stream& stream, int64_t rows) {
-  skip_missing_rows(stream, rows);
-  int64_t* ends = stream.feature_ends().as<int64_t>();
-  const size_t count = stream.feature_ends().count<int64_t>();
-  if (stream.kind == Kind::Float) {
-    for (size_t i = 0; i < count; ++i) ends[i] >>= 2;
-  } else if (stream.kind == Kind::Int) {
-    decode_integers(stream, rows);
-    stream.values = std::move(stream.integers);
-    ends[count - 1] = stream.values.count<int64_t>();
+// Decodes the numbers of the rows `first_row` up to `row`, which have just been read and are still in the CPU cache.
+void decode_rows(const std::vector<Stream*>& encoded, int64_t first_row, int64_t row) {
+  for (Stream* stream : encoded) {
+    skip_missing_rows(*stream, row);
+    if (stream->residuals) skip_missing_rows(*stream->residuals, row);
+    decode_numbers(*stream, first_row);
   }
 }
 
@@ -258,7 +260,7 @@ void reserve_streams(std::vector<Stream>& streams, const Records& records, int64
     if (row < rows_read) bytes_read = total_bytes;
   }
   for (Stream& stream : streams) {
-    for (Buffer* buffer : {&stream.values, &stream.integers, &stream.time_step_ends, &stream.text_ends}) {
+    for (Buffer* buffer : {&stream.values, &stream.decoded, &stream.time_step_ends, &stream.text_ends}) {
       if (buffer->size() > 8) buffer->reserve(buffer->size() * (1.1 * total_bytes / bytes_read));
     }
   }
@@ -292,7 +294,7 @@ __attribute__((always_inline)) inline int KeyTable::find(bool in_feature_lists, 
 }
 
 std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const Records& records) {
-  constexpr int64_t kSampleRows = 16, kMinBytesPerDecode = 128 << 10, kMinRowsPerDecode = 64;
+  constexpr int64_t kSampleRows = 16, kMinBytesPerDecode = 64 << 10, kManyRows = 64, kManyBytesPerStream = 4 << 10;
   // There is a sentinel stream at each end. The first is the `previous` stream at the start of a record. The last
   // matches no key, so it stops the search in read_context_fast().
   static const Preamble kNeverMatches;
@@ -300,13 +302,16 @@ std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const 
   Stream* const streams = all_streams.data() + 1;
   all_streams.back().preamble = &kNeverMatches;
   for (size_t i = 0; i < plan.keys.size(); ++i) {
-    (streams[i] = make_stream(plan.keys[i], records.count)).preamble = &table.preambles[i];
+    (streams[i] = make_stream(plan, plan.keys[i], records.count)).preamble = &table.preambles[i];
   }
-  for (int64_t row = 0, decoded_rows = 0, bytes = 0; row < records.count; bytes += records.lengths[row++]) {
-    if (row == kSampleRows || (bytes >= kMinBytesPerDecode && row - decoded_rows >= kMinRowsPerDecode)) {
-      for (Stream& stream : all_streams) {
-        if (stream.kind == Kind::Int) decode_integers(stream, row);
-      }
+  const std::vector<Stream*> encoded = link_encoded_streams(plan, streams);
+  const int64_t many_bytes = kManyBytesPerStream * encoded.size();
+  int64_t decoded_rows = 0;
+  for (int64_t row = 0, bytes = 0; row < records.count; bytes += records.lengths[row++]) {
+    // Decoding has a fixed cost for each stream, so a table with many columns collects more bytes first.
+    if (row == kSampleRows ||
+        (bytes >= kMinBytesPerDecode && (row - decoded_rows >= kManyRows || bytes >= many_bytes))) {
+      decode_rows(encoded, decoded_rows, row);
       if (row == kSampleRows) reserve_streams(all_streams, records, row);
       decoded_rows = row, bytes = 0;
     }
@@ -331,8 +336,11 @@ std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const 
           }
         });
   }
+  decode_rows(encoded, decoded_rows, records.count);
   for (Stream& stream : all_streams) {
-    if (stream.kind != Kind::None) finish(stream, records.count);
+    if (stream.kind == Kind::None) continue;
+    skip_missing_rows(stream, records.count);
+    finish_numbers(stream);
   }
   all_streams.erase(all_streams.begin());
   all_streams.pop_back();

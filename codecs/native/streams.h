@@ -32,15 +32,21 @@ struct Stream {
   int64_t rows = 0;       // How many rows have been read.
   Buffer row_ends;        // Where each row ends: among the time steps for a FeatureList, otherwise among the values.
   Buffer time_step_ends;  // Where each time step ends among the values.
-  // int64, float32, or the bytes of strings. Until finish() is called, integers are still varints here, and the Feature
-  // ends of numbers count bytes.
+  // The bytes of strings, or numbers. While records are read, the numbers are as the records have them, and the Feature
+  // ends of those numbers count bytes. In the end they have the type of their leaf, or int64 for a key with a #.
   Buffer values;
-  Buffer integers;              // The integers that were already decoded and removed from `values`.
-  size_t decoded_features = 0;  // How many Features have their values in `integers`.
+  Buffer decoded;               // The numbers that were already decoded and removed from `values`.
+  size_t decoded_features = 0;  // How many Features have their values in `decoded`.
   Buffer text_ends;             // Where each string ends in `values`.
   // The rows without the key, and the rows or time steps whose Feature has no kind.
   std::vector<int64_t> missing_rows, missing_time_steps;
+  const Key* key = nullptr;
+  bool is_double = false;  // The floats become doubles.
+  // The #exact stream of doubles. Where it has a residual for each value, they are applied at once. It then has no
+  // values for those rows.
+  Stream* residuals = nullptr;
 
+  int width() const { return kind == Kind::Int ? key->int_type.width : is_double ? 8 : 4; }  // Of a number.
   // Where each Feature ends among the values.
   Buffer& feature_ends() { return in_feature_lists ? time_step_ends : row_ends; }
 };

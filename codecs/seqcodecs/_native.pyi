@@ -12,13 +12,11 @@ class Fault(Exception):
     does not match the plan.
     """
 
-def compile(
-    nodes: list[tuple[int, int]], keys: list[tuple[str, bool, int, int, int, int]], example: bool, strict: bool, /
-) -> object:
+def compile(nodes: list[tuple[int, int]], keys: list[Any], example: bool, strict: bool, /) -> object:
     """Returns the native form of a plan.
 
     A node is (type, index of the nearest list above it or -1). A key is (name, in_feature_lists, kind, role, node,
-    level).
+    level), which the fields of IntType in plan.h may follow.
     """
 
 def encode(plan: object, columns: list[Any], rows: int, /) -> tuple[Any, Any, Any, int, bool]:
@@ -80,9 +78,14 @@ def standardize(values: Any, nulls: Any, means: Any, deviations: Any, out: Any, 
     """Writes the standardized values as float32. See standardize.h."""
 
 def longest_string(strings: Any, /) -> int: ...
+def distinct_strings(offsets: Any, text: Any, /) -> tuple[list[bytes], Any]:
+    """Returns strings, and the int64 index among them of each value. Equal short values mostly share one string."""
+
+def take_objects(objects: list[Any], codes: Any, out: Any, /) -> None:
+    """Fills the object array `out` with the objects at the int64 indices `codes`."""
+
 def spell_decimals(unscaled: Any, width: int, scale: int, nulls: Any, /) -> tuple[Any, Any, Any, Any]: ...
 def parse_decimals(values: Any, offsets: Any, text: Any, width: int, precision: int, scale: int, /) -> Any: ...
-def fill_strings(objects: Any, offsets: Any, text: Any, /) -> None: ...
 def zero_nulls(values: Any, nulls: Any, /) -> Any: ...
 def masked_crc(data: Any, /) -> int: ...
 def allocate(size: int, /) -> Any:

@@ -40,9 +40,12 @@ class Column(NamedTuple):
 
     def strings(self) -> Array:
         """Returns the entries as an array of bytes objects."""
-        strings = np.empty(len(self.offsets) - 1, object)
-        _native.fill_strings(strings, self.offsets, self.text)
-        return strings
+        return take_objects(*self.distinct_strings())
+
+    def distinct_strings(self) -> tuple[list[bytes], Array]:
+        """Returns strings, and the index of each entry among them. Equal short entries mostly share one string."""
+        strings, codes = _native.distinct_strings(self.offsets, self.text)
+        return strings, np.frombuffer(codes, np.int64)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,13 @@ class Columns:
         for list_index in reversed(node.lists):
             entry = int(np.searchsorted(self.nodes[list_index].offsets, entry, "right")) - 1
         return int(entry)
+
+
+def take_objects(objects: list[Any], indices: Array) -> Array:
+    """Returns an array of the objects at these indices. It is several times as fast as NumPy's `take`."""
+    taken = np.empty(len(indices), object)
+    _native.take_objects(objects, indices, taken)
+    return taken
 
 
 def offsets_of(lengths: Array) -> Array:
@@ -134,12 +144,17 @@ def concatenate_ranges(starts: Array, lengths: Array) -> Array:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
+def rebase_offsets(offsets: Array, edges: list[int]) -> tuple[Array, list[int]]:
+    """Works like `cut_offsets`, but returns the offsets of all ranges in one array."""
+    buffer, element_edges = _native.cut_offsets(offsets, edges)
+    return np.frombuffer(buffer, np.int64), element_edges
+
+
 def cut_offsets(offsets: Array, edges: list[int]) -> tuple[list[Array], list[int]]:
     """Cuts lists into ranges at the indexes in `edges`.
 
     Returns the offsets of each range, shifted to start at 0, and the position of each edge among the lists' elements.
     """
-    buffer, element_edges = _native.cut_offsets(offsets, edges)
-    rebased = np.frombuffer(buffer, np.int64)
+    rebased, element_edges = rebase_offsets(offsets, edges)
     # A range has one more offset than it has lists, so range i is shifted by i in the buffer.
     return [rebased[start + i : stop + i + 1] for i, (start, stop) in enumerate(pairwise(edges))], element_edges

@@ -244,6 +244,15 @@ class Plan:
         for child in self.children.get(node.index, ()):
             yield from self.subtree(child)
 
+    def int_type(self, key: Key) -> tuple[int, int, int, str]:
+        """Returns the fields of IntType in plan.h. A 32-bit date or time must fit in int32, but is decoded to int64."""
+        node = self.nodes[key.node]
+        is_integer = key.role is Role.VALUES and node.type is Type.INT and node.arrow != pa.null()
+        bits = node.arrow.bit_width if is_integer else 64
+        if bits == 64:  # Every stored value fits. A uint64 is stored as the int64 with the same bits.
+            return 8, 64, 0, ""
+        return node.dtype.itemsize, bits, -(2 ** (bits - 1)) if node.dtype.kind == "i" else 0, str(node.arrow)
+
     def compile(self, ignored: tuple[Key, ...] = (), *, strict: bool = True) -> object:
         """Returns the plan in the form that the native codec takes.
 
@@ -253,8 +262,9 @@ class Plan:
             name = next(iter(self.placements))
             raise Error(f"this spec is only for reading, because {name} is folded or stored raw; convert the data")
         nodes = [(int(node.type), node.lists[-1] if node.lists else -1) for node in self.nodes]
-        keys = [
-            (key.name, key.in_feature_lists, int(key.kind), int(key.role), key.node, key.level) for key in self.keys
+        keys: list[tuple[Any, ...]] = [
+            (key.name, key.in_feature_lists, int(key.kind), int(key.role), key.node, key.level, *self.int_type(key))
+            for key in self.keys
         ]
         keys += [(key.name, key.in_feature_lists, int(key.kind), int(Role.IGNORED), -1, 0) for key in ignored]
         return _native.compile(nodes, keys, self.layout.example, strict)

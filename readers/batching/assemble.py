@@ -1,8 +1,9 @@
 """Cuts decoded columns into NumPy batches, as a BatchSpec describes them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, repeat
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from readers.batching.batch_spec import NULL_LABEL, ROW_MASK, BatchField, BatchSpec
 from readers.batching.padded import flat_numbers, pad_fields
 from readers.ragged import Ragged
-from seqcodecs.columns import Array, Columns, cut_offsets, offsets_of
+from seqcodecs.columns import Array, Columns, cut_offsets, offsets_of, take_objects
 from seqcodecs.errors import RowError
 
 Batch = dict[str, Any]
@@ -30,7 +31,7 @@ def cut_batches(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws
         columns, edges, [field for field in batch_spec.fields if field.key not in values_by_key], batch_spec.rows
     )
     keys = list(batch_spec.signature())
-    return [dict(zip(keys, values, strict=True)) for values in zip(*map(values_by_key.__getitem__, keys), strict=True)]
+    return list(map(dict, map(zip, repeat(keys), zip(*map(values_by_key.__getitem__, keys), strict=True))))
 
 
 def fill_null_labels(columns: Columns, batch_spec: BatchSpec) -> Columns:
@@ -54,9 +55,10 @@ def fill_null_labels(columns: Columns, batch_spec: BatchSpec) -> Columns:
 
 def _cut_views(columns: Columns, edges: list[int], fields: list[BatchField], rows: int | None) -> dict[str, list[Any]]:
     """Returns the value of each field in each batch. If `rows` is given, a Ragged that has fewer gets empty rows."""
-    # Both dicts are keyed by list node, so that all fields of one list share the same row splits.
+    # The first three dicts are keyed by list node, so that all fields of one list share the same row splits.
     element_edges = {_ROWS: edges}  # Where each batch starts and ends among the elements of the list.
     row_splits: dict[int, list[Array]] = {}  # The row splits of the list in each batch.
+    slices: dict[int, list[slice]] = {}  # The ranges between the edges.
     values_by_key: dict[str, list[Any]] = {}
     for field in fields:
         parent = _ROWS
@@ -67,8 +69,10 @@ def _cut_views(columns: Columns, edges: list[int], fields: list[BatchField], row
                 if rows and parent == _ROWS:
                     row_splits[index] = [_append_empty_rows(splits, rows) for splits in row_splits[index]]
             parent = index
+        if parent not in slices:
+            slices[parent] = list(map(slice, element_edges[parent], element_edges[parent][1:]))
         flat = _flat_values(columns, field)
-        flat_by_batch = [flat[start:stop] for start, stop in pairwise(element_edges[parent])]
+        flat_by_batch = [flat[batch] for batch in slices[parent]]
         if field.ragged_rank:
             splits_by_batch = zip(*(row_splits[index] for index in field.ragged_lists), strict=True)
             values_by_key[field.key] = list(map(Ragged, flat_by_batch, splits_by_batch))
@@ -93,16 +97,10 @@ def _append_empty_rows(splits: Array, rows: int) -> Array:
 def _cut_padded(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws: Array | None) -> dict[str, list[Any]]:
     """Returns the array in each batch for each key that needs padding, and for each mask."""
     arrays_by_key: dict[str, list[Any]] = {}
-    strings_by_key: dict[str, Array] = {}
+    strings_by_key: dict[str, tuple[list[bytes], Array]] = {}
 
     def cut(key: str, flat: Array, shapes: list[list[int]], item_shape: tuple[int, ...] = ()) -> None:
-        arrays = arrays_by_key.setdefault(key, [])
-        start = 0
-        for outer_shape in shapes:
-            shape = (*outer_shape, *item_shape)
-            stop = start + math.prod(shape)
-            arrays.append(flat[start:stop].reshape(shape))
-            start = stop
+        arrays_by_key.setdefault(key, []).extend(_split_into_shapes(flat, shapes, item_shape))
 
     for padded in pad_fields(columns, edges, batch_spec, draws, share_masks=False):
         shapes = {lists: array.tolist() for lists, array in padded.shapes.items()}
@@ -113,7 +111,8 @@ def _cut_padded(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws
             if field.dtype.kind == "O":
                 if field.key not in strings_by_key:
                     strings_by_key[field.key] = _strings_and_fill(columns, field)
-                flat = strings_by_key[field.key].take(flat)
+                strings, indices = strings_by_key[field.key]
+                flat = take_objects(strings, indices.take(flat))
             cut(field.key, flat, shapes[field.ragged_lists], field.item_shape)
             if field.mask:
                 cut(field.mask, padded.arrays[field.mask], shapes[field.ragged_lists])
@@ -122,5 +121,17 @@ def _cut_padded(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws
     return arrays_by_key
 
 
-def _strings_and_fill(columns: Columns, field: BatchField) -> Array:
-    return np.concatenate([columns.nodes[field.node.index].strings(), np.array([field.fill], object)])
+def _split_into_shapes(flat: Array, shapes: list[list[int]], item_shape: tuple[int, ...]) -> Iterable[Array]:
+    """Returns consecutive views of `flat`. There is one for each key of each batch, so no Python code runs for each."""
+    if shapes.count(shapes[0]) == len(shapes):
+        return flat.reshape(len(shapes), *shapes[0], *item_shape)
+    if item_shape:
+        shapes = [[*shape, *item_shape] for shape in shapes]
+    edges = list(accumulate(map(math.prod, shapes), initial=0))
+    return map(np.ndarray.reshape, map(flat.__getitem__, map(slice, edges, edges[1:])), shapes)
+
+
+def _strings_and_fill(columns: Columns, field: BatchField) -> tuple[list[bytes], Array]:
+    """Returns strings, and the index among them of each entry, and last of the fill."""
+    strings, indices = columns.nodes[field.node.index].distinct_strings()
+    return [*strings, field.fill], np.append(indices, len(strings))

@@ -10,7 +10,7 @@ folder=${2:-$here/../../build/fuzz}
 
 python "$here/seeds.py" "$folder"
 cd "$folder"
-sources=()
+sources=("$native/vector/kernels.cc")
 for source in "$native"/*.cc; do [[ $source == */module.cc || $source == */encoder.cc ]] || sources+=("$source"); done
 clang++ -std=c++17 -O1 -gline-tables-only -DSEQRECORDS_SANITIZE -fsanitize=fuzzer,address,undefined \
     -fno-sanitize-recover=all -fprofile-instr-generate -fcoverage-mapping -I"$native" -I. \

@@ -13,12 +13,14 @@ from seqcodecs.wire.encoder import Encoder
 
 FRAMING, RECORDS, DECIMAL = range(3)
 
+INT32S = pa.list_(pa.int32())
 TABLES = [
     pa.table({"i": [1, None, -(2**63)], "f": pa.array([0.5, 2, None], pa.float32()), "s": [b"", None, b"x" * 200]}),
     pa.table({"ids": [[3**n for n in range(40)], None, [], [None, -1], list(range(100))]}),
     pa.table({"frames": [[[0.1, 1e300], None, []], [], None, [[n / 7 for n in range(40)]]], "d": [0.1, None, 1, 2]}),
     pa.table({"cube": [[[[1, 2], [3]], None, [None]], None], "words": [[[[[b"a"], []]], []], [[None, [[None]]]]]}),
     pa.table({"events": [[{"kind": "x", "a_long_field_name": [1.5]}, None], [], None], "at": [{"x": 1}, None, {}]}),
+    pa.table({"b": [True, None], "i": pa.array([None, -128], pa.int8()), "n": pa.array([[-1] * 120, []], INT32S)}),
     pa.table({"price": [Decimal("12.30"), None], "prices": [[[Decimal("-7" + "0" * 30)], [None]], []]}),
 ]
 
@@ -32,7 +34,8 @@ def cases():
 def in_cpp(plan, strict):
     nodes = [f"{{Type({node.type:d}), {{{', '.join(map(str, node.lists))}}}}}" for node in plan.nodes]
     keys = [
-        f'{{"{key.name}", {key.in_feature_lists:d}, Kind({key.kind:d}), Role({key.role:d}), {key.node}, {key.level}}}'
+        f'{{"{key.name}", {key.in_feature_lists:d}, Kind({key.kind:d}), Role({key.role:d}), {key.node}, {key.level},'
+        + ' {{{}, {}, {}, "{}"}}}}'.format(*plan.int_type(key))
         for key in plan.keys
     ]
     return f"{{{{{', '.join(nodes)}}}, {{{', '.join(keys)}}}, {plan.layout.example:d}, {strict:d}}},\n"

@@ -123,8 +123,9 @@ void require_consistent(const Plan& plan, const std::vector<Column<Buffer>>& col
       REQUIRE(offsets[0] == 0 && std::is_sorted(offsets, offsets + entries + 1));
       REQUIRE(node.type == Type::List || size_t(offsets[entries]) == column.text.size());
     }
-    if (node.type != Type::List && node.type != Type::Struct && node.type != Type::Bytes) {
-      REQUIRE(column.values.size() == entries * (node.type == Type::Float ? 4 : 8));
+    for (const Key& key : plan.keys) {
+      if (key.role != Role::Values || size_t(key.node) != i || node.type == Type::Bytes) continue;
+      REQUIRE(column.values.size() == entries * (node.type == Type::Float ? 4 : key.int_type.width));
     }
   }
 }

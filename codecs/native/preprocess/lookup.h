@@ -48,4 +48,12 @@ class LookupTable {
   Buffer offsets_, text_;  // The strings of the vocabulary.
 };
 
+// Strings, with each repeated short string stored only once as far as a small table allows.
+struct DistinctStrings {
+  Buffer firsts;  // int64: the position of each distinct string among the values.
+  Buffer codes;   // int64: for each value, the index of its string in `firsts`.
+};
+
+DistinctStrings find_distinct(const Values& strings);
+
 }  // namespace seqrecords

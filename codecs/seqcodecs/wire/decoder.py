@@ -17,9 +17,6 @@ from seqcodecs.schema import arrow_types
 from seqcodecs.spec import Spec
 from seqcodecs.wire.records import Records, group_by_size
 
-_WIRE_DTYPES = {Type.INT: np.int64, Type.FLOAT: np.float32}
-"""The types in which the native codec returns values. It returns doubles and decimals as float64."""
-
 _MAX_CHUNK_BYTES = 64 << 20
 """How many bytes of records `decode` turns into one chunk of its table."""
 
@@ -56,8 +53,8 @@ class Decoder:
         selected_names = {key.name for key in plan.keys}
         ignored_keys = tuple(key for key in stored.as_stored().plan.keys if key.name not in selected_names)
         self._native_plan = plan.compile(ignored_keys, strict=strict)
-        self._dtypes = [_WIRE_DTYPES.get(node.type, np.float64) for node in plan.nodes]
-        self._leaves_to_cast = [node for node in plan.leaves if node.type in _WIRE_DTYPES and _needs_cast(node)]
+        self._dtypes = [np.float32 if node.type is Type.FLOAT else node.dtype for node in plan.nodes]
+        self._leaves_to_cast = [node for node in plan.leaves if node.arrow in (pa.null(), pa.float16())]
 
     def columns(self, records: Records) -> Columns:
         try:
@@ -106,31 +103,17 @@ class Decoder:
         return error_class(start, column, cause)
 
 
-def _needs_cast(node: Node) -> bool:
-    """Returns whether an integer or float leaf has another type than the int64 or float32 that records store."""
-    wire_bits = 64 if node.type is Type.INT else 32
-    return node.arrow == pa.null() or node.arrow.bit_width < wire_bits or node.dtype.kind == "u"
-
-
 def _cast_from_wire(columns: Columns, node: Node) -> None:
-    """Casts the leaf's values in `columns` to the leaf's type. Raises a MismatchError if a value does not fit."""
+    """Finishes a leaf of the type null or float16. Raises a MismatchError if a value does not fit."""
     column = columns.nodes[node.index]
     wide = column.values
-    if node.arrow == pa.uint64():  # It is stored as the int64 with the same bits.
-        columns.nodes[node.index] = column._replace(values=wide.view(np.uint64))
-        return
     if node.arrow == pa.null():
         values = wide
         lost = np.ones(len(wide), np.bool_) if column.nulls is None else ~column.nulls
-    elif node.type is Type.FLOAT:
+    else:
         with np.errstate(all="ignore"):
             values = wide.astype(node.dtype)
             lost = (values != wide) & ~np.isnan(wide)
-    else:
-        # A 32-bit date or time must fit in int32, but it stays int64 in a Column.
-        narrow = wide.astype(np.int32 if pa.types.is_temporal(node.arrow) else node.dtype)
-        values = narrow if narrow.dtype == node.dtype else wide
-        lost = narrow != wide
     if lost.any():
         entry = int(lost.argmax())
         raise MismatchError(columns.row_of(node, entry), node.name, f"{wide[entry]} does not fit the type {node.arrow}")
