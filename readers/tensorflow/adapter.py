@@ -1,6 +1,7 @@
 """Builds the tf.data.Dataset that `Batches.to_tensorflow` returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -15,16 +16,20 @@ from readers.loops.request import BatchRequest
 from readers.tensorflow.bridge import (
     ENDLESS,
     ComponentGroups,
-    dataset_from_arrays,
+    map_inline,
+    pass_tokens,
+    take_arrays,
+    take_count,
+    unstack,
     with_count,
 )
 from readers.tensorflow.devices import prefetch
 from readers.tensorflow.eager import EagerDataset
 from readers.tensorflow.keras import CheckedDataset
 from readers.tensorflow.ops.graph import read_in_graph
-from readers.tensorflow.reshuffling import with_new_epochs
-from readers.tensorflow.stacks import StackFormat
-from readers.tensorflow.tensors import specs_of
+from readers.tensorflow.reshuffling import iterate_next_loop
+from readers.tensorflow.stacks import Stack, StackFormat
+from readers.tensorflow.tensors import ElementLayout, Part
 from seqcodecs.errors import UsageError
 
 
@@ -41,26 +46,27 @@ def to_tensorflow(
     count = _count_steps(config)
     all_batches_full = config.batch_spec.rows or (config.schedule.drop_remainder and not config.may_skip_steps)
     rows = config.schedule.size if all_batches_full else None
+    layout = ElementLayout(config.batch_spec, rows, supervised_keys)
     if decoder == "graph":
         if reshuffle:
             raise UsageError('decoder="graph" runs no Python, which reshuffle needs; leave one of them out')
-        dataset = read_in_graph(config, supervised_keys, rows)
-        dataset = dataset if count is None else with_count(dataset, count)
-    elif loops.reshuffle:
-        count = None if config.start else count  # The first loop is shorter than the others.
-        dataset = with_new_epochs(loops, request, count, partial(_read_natively, config, supervised_keys, rows, count))
-        if config.start:  # Without a length, Keras would cut every epoch to that of the first.
-            dataset = _with_nominal_count(dataset, config.schedule.steps)
+        parsed = read_in_graph(config, supervised_keys, rows)
+        parsed = _with_options(parsed if count is None else with_count(parsed, count), reshuffle=loops.reshuffle)
+        dataset = EagerDataset(parsed, layout, lambda: parsed.map(layout.disassemble))
     else:
-        dataset = _read_natively(config, supervised_keys, rows, count, partial(iterate_batch_groups, config))
+        dataset = _read_natively(loops, request, layout, count)
+    refusals = find_refusals(config, reshuffles_by_default=loops.reshuffles_by_default)
+    return CheckedDataset(prefetch(dataset, device), refusals)
+
+
+def _with_options(dataset: tf.data.Dataset, *, reshuffle: bool) -> tf.data.Dataset:
     options = tf.data.Options()
     # Workers select their rows with `Dataset.shard`. With auto-sharding, a distribution strategy would shard again, and
     # drop most of each share.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    if loops.reshuffle:  # A prefetch that tf.data adds by itself would take the last batch of a short epoch too soon.
+    if reshuffle:  # A prefetch that tf.data adds by itself would take the last batch of a short epoch too soon.
         options.experimental_optimization.inject_prefetch = False
-    dataset = prefetch(EagerDataset(dataset.with_options(options), config.batch_spec, supervised_keys), device)
-    return CheckedDataset(dataset, find_refusals(config, reshuffles_by_default=loops.reshuffles_by_default))
+    return dataset.with_options(options)
 
 
 def _with_nominal_count(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
@@ -81,32 +87,40 @@ def _count_steps(config: BatchConfig) -> int | None:
     return config.stop - config.start
 
 
-def _read_natively(
-    config: BatchConfig,
-    supervised_keys: SupervisedKeys,
-    rows: int | None,
-    count: int | None,
-    iterate: Callable[..., ComponentGroups],
-    arguments: Sequence[tf.Tensor] = (),
-) -> tf.data.Dataset:
+def _read_natively(loops: Loops, request: BatchRequest, layout: ElementLayout, count: int | None) -> tf.data.Dataset:
     """Uses the native decoder, and passes its batches to TensorFlow in stacks."""
-    stacks = StackFormat(config.batch_spec, specs_of(config.batch_spec, rows))
-    open_pass = partial(iterate, cut_batches=stacks.cut)
-    if stacks.needs_slicing:
-        return dataset_from_arrays(
-            open_pass,
-            count,
-            stacks.dtypes(),
-            stacks.build,
-            arguments,
-            unstacked_specs=stacks.row_specs(),
-            finish=lambda *row: supervised_keys.split(stacks.slice_batch(*row)),
-        )
-    return dataset_from_arrays(
-        open_pass,
-        count,
-        stacks.dtypes(),
-        lambda components: supervised_keys.split(stacks.build(components)),
-        arguments,
-        unstacked_specs=supervised_keys.split(stacks.row_specs()),
-    )
+    config = request.config()
+    stack_format = StackFormat(config.batch_spec, config.schedule.size)
+    iterate = partial(iterate_next_loop, loops, request) if loops.reshuffle else partial(iterate_batch_groups, config)
+    first_loop_is_short = loops.reshuffle and config.start
+    count = None if first_loop_is_short else count
+    tokens = pass_tokens(lambda: _as_arrays(iterate(cut_batches=stack_format.cut)), is_counted=count is not None)
+    row_dtypes, shared_dtypes = stack_format.dtypes()
+
+    def fetch(token: tf.Tensor) -> list[tf.Tensor]:
+        tensors = take_arrays(token, row_dtypes + shared_dtypes)
+        return stack_format.build(tensors[: len(row_dtypes)], tensors[len(row_dtypes) :])
+
+    def read(finish: Callable[[Mapping[Part, tf.Tensor]], list[tf.Tensor]], specs: Any = None) -> tf.data.Dataset:
+        if stack_format.needs_slicing:
+            dataset = map_inline(rows, lambda *row: finish(stack_format.slice_batch(row)), specs)
+        else:
+            dataset = unstack(map_inline(stacks, lambda *stack: finish(stack_format.slice_batch(stack))), specs)
+        return take_count(dataset, count)
+
+    def read_parts() -> tf.data.Dataset:
+        return _with_options(read(layout.list_parts), reshuffle=loops.reshuffle)
+
+    stacks = map_inline(tokens, fetch)
+    rows = unstack(stacks)
+    dataset = read(layout.encode, layout.element_spec)
+    if first_loop_is_short:  # Without a length, Keras would cut every epoch to that of the first.
+        dataset = _with_nominal_count(dataset, config.schedule.steps)
+    return EagerDataset(_with_options(dataset, reshuffle=loops.reshuffle), layout, read_parts)
+
+
+def _as_arrays(groups: Generator[list[Stack], None, None]) -> ComponentGroups:
+    with closing(groups):
+        for stacks in groups:
+            yield [stack.rows + stack.shared for stack in stacks]
+            del stacks  # Free them before the next ones arrive.

@@ -110,33 +110,37 @@ def dataset_from_arrays(
     dtypes: Sequence[tf.DType],
     build: Callable[[list[tf.Tensor]], Any],
     arguments: Sequence[tf.Tensor] = (),
-    *,
-    unstacked_specs: Any = None,
-    finish: Callable[..., Any] | None = None,
 ) -> tf.data.Dataset:
     """Returns a dataset whose elements are built from the arrays that a Python generator yields.
 
     open_pass: returns the generator. Each iterator calls it once, with the values of `arguments`.
     count: the number of elements, or ENDLESS, or None if the number is not known.
     build: makes an element from the tensors of its components.
-    unstacked_specs: if given, `build` makes a stack of elements, and these are the specs of one element.
-    finish: if given, it is mapped over the elements, which must be tuples. It takes and returns dense tensors.
     """
+    fetch = tf.autograph.experimental.do_not_convert(lambda token: build(take_arrays(token, dtypes)))
+    return take_count(pass_tokens(open_pass, arguments, is_counted=count is not None).map(fetch), count)
+
+
+def pass_tokens(
+    open_pass: Callable[..., ComponentGroups], arguments: Sequence[tf.Tensor] = (), *, is_counted: bool
+) -> tf.data.Dataset:
+    """Returns a dataset of tokens for `take_arrays`. If it `is_counted`, it is endless, and needs `take_count`."""
 
     @tf.autograph.experimental.do_not_convert
     def start(_: tf.Tensor, *values: tf.Tensor) -> tf.data.Dataset:
         token = tf.numpy_function(lambda *arrays: _register_pass(open_pass(*arrays)), values, tf.int64)
         return tf.data.Dataset.from_tensors(token).repeat()
 
-    @tf.autograph.experimental.do_not_convert
-    def fetch(token: tf.Tensor) -> Any:
-        return build(tf.numpy_function(_take, [token], list(dtypes)))
-
     tokens = tf.data.Dataset.from_tensors((0, *arguments)).flat_map(start)
-    fetched = (tokens.take_while(_has_more_op) if count is None else tokens).map(fetch)
-    dataset = fetched if unstacked_specs is None else _Unstacked(fetched, unstacked_specs)
-    if finish:
-        dataset = _MappedInline(dataset, finish)
+    return tokens if is_counted else tokens.take_while(_has_more_op)
+
+
+def take_arrays(token: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
+    """Returns the tensors of the next arrays that the token's generator yields."""
+    return tf.numpy_function(_take, [token], list(dtypes))
+
+
+def take_count(dataset: tf.data.Dataset, count: int | None) -> tf.data.Dataset:
     return dataset if count is None else with_count(dataset.take(count), count)
 
 
@@ -159,49 +163,15 @@ def _has_more_op(token: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(tf.numpy_function(_has_more, [token], tf.bool), [])
 
 
-class _Unstacked(tf.data.Dataset):
-    """Splits stacks into batches. It is like `unbatch`, but the ragged batches are already encoded as variants."""
+class _RawDataset(tf.data.Dataset):
+    """The result of a dataset op. Its tensors are those in which tf.data stores an element with these specs."""
 
-    def __init__(self, stacks: tf.data.Dataset, specs: Any) -> None:
-        self._stacks, self._specs = stacks, specs
-        variant = tf.data.experimental.to_variant(stacks)
-        super().__init__(tf.raw_ops.UnbatchDataset(input_dataset=variant, **self._flat_structure))
-
-    def _inputs(self) -> list[tf.data.Dataset]:
-        return [self._stacks]
-
-    @property
-    def element_spec(self) -> Any:
-        return self._specs
-
-
-class _MappedInline(tf.data.Dataset):
-    """Like `map` for dense tensors, but runs all ops in the calling thread.
-
-    `map` passes each op to a thread pool, which takes longer than a small op itself.
-    """
-
-    def __init__(self, dataset: tf.data.Dataset, function: Callable[..., Any]) -> None:
-        self._dataset = dataset
-
-        def flat_function(*tensors: tf.Tensor) -> list[tf.Tensor]:
-            element = function(*tf.nest.pack_sequence_as(dataset.element_spec, tensors))
-            self._specs = tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), element)
-            return tf.nest.flatten(element)
-
-        input_specs = tf.nest.flatten(dataset.element_spec)
-        self._function = tf.function(flat_function, input_specs, autograph=False).get_concrete_function()
-        self._function.add_to_graph()
-        variant = tf.raw_ops.MapDataset(
-            input_dataset=tf.data.experimental.to_variant(dataset),
-            other_arguments=[],
-            f=self._function,
-            use_inter_op_parallelism=False,
-            preserve_cardinality=True,
-            force_synchronous=True,
-            **self._flat_structure,
+    def __init__(self, op: Callable[..., tf.Tensor], dataset: tf.data.Dataset, specs: Any, **arguments: Any) -> None:
+        self._dataset, self._specs = dataset, specs
+        self._arguments = arguments  # A variant does not keep its functions alive.
+        super().__init__(
+            op(input_dataset=tf.data.experimental.to_variant(dataset), **arguments, **self._flat_structure)
         )
-        super().__init__(variant)
 
     def _inputs(self) -> list[tf.data.Dataset]:
         return [self._dataset]
@@ -209,6 +179,34 @@ class _MappedInline(tf.data.Dataset):
     @property
     def element_spec(self) -> Any:
         return self._specs
+
+
+def unstack(dataset: tf.data.Dataset, specs: Any = None) -> tf.data.Dataset:
+    """Works like `unbatch` for tuples of tensors of any shape. `specs` gives the results another structure."""
+    return _RawDataset(tf.raw_ops.UnbatchDataset, dataset, dataset.element_spec if specs is None else specs)
+
+
+def map_inline(
+    dataset: tf.data.Dataset, function: Callable[..., list[tf.Tensor]], specs: Any = None
+) -> tf.data.Dataset:
+    """Works like `map` for plain tensors. Without `specs`, the results are tuples of tensors of unknown shape.
+
+    It runs all ops in the calling thread. `map` passes each op to a thread pool, which takes longer than a small op
+    itself, and optimizes its function again for each iterator.
+    """
+    input_specs = tf.nest.flatten(dataset.element_spec)
+    traced = tf.function(lambda *tensors: function(*tensors), input_specs, autograph=False).get_concrete_function()
+    traced.add_to_graph()
+    return _RawDataset(
+        tf.raw_ops.MapDataset,
+        dataset,
+        tuple(tf.TensorSpec(None, tensor.dtype) for tensor in traced.outputs) if specs is None else specs,
+        other_arguments=[],
+        f=traced,
+        use_inter_op_parallelism=False,
+        preserve_cardinality=True,
+        force_synchronous=True,
+    )
 
 
 @atexit.register

@@ -1,18 +1,19 @@
 """Speeds up a Python loop over the dataset that `Batches.to_tensorflow` returns.
 
-For each element, TensorFlow's iterator walks the element's specs again in Python. With dozens of keys, that takes
-longer than reading and decoding the batch. The iterator here walks them only once.
+tf.data packs each ragged tensor into a variant. Its iterator needs an op to unpack each one, and walks the element's
+specs again in Python. With dozens of keys, that takes longer than reading and decoding the batch. The iterator here
+takes the plain tensors of a batch, its *parts*, from a dataset of their own, and walks the specs only once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.ops.ragged.row_partition import RowPartition, _row_partition_factory_key
 
-from readers.batching.batch_spec import BatchSpec, SupervisedKeys
-from readers.tensorflow.tensors import assemble
+from readers.tensorflow.tensors import ElementLayout, assemble
 from readers.tensorflow.wrapper import DatasetWrapper
 
 
@@ -24,67 +25,75 @@ def ragged_without_checks(values: tf.Tensor, nested_splits: Sequence[tf.Tensor])
 
 
 class EagerDataset(DatasetWrapper):
-    """The same dataset of batches, with a faster iterator."""
+    """The same dataset of batches, with a faster iterator. `read_parts` returns the dataset of `layout.parts`."""
 
-    def __init__(self, dataset: tf.data.Dataset, batch_spec: BatchSpec, supervised_keys: SupervisedKeys) -> None:
-        self._batch_spec, self._supervised_keys = batch_spec, supervised_keys
+    def __init__(
+        self, dataset: tf.data.Dataset, layout: ElementLayout, read_parts: Callable[[], tf.data.Dataset]
+    ) -> None:
+        self.layout, self._read_parts = layout, read_parts
         super().__init__(dataset)
 
+    @cached_property
+    def parts(self) -> tf.data.Dataset:
+        return self._read_parts()
+
     def __iter__(self) -> tf.data.Iterator:
-        if not tf.executing_eagerly():
-            return super().__iter__()
-        return _EagerIterator(self, self._batch_spec, self._supervised_keys)
+        return _EagerIterator(self) if tf.executing_eagerly() else super().__iter__()
 
 
 class _EagerIterator(OwnedIterator):
-    """Differs from TensorFlow's iterator only in how an eager `next` builds the element."""
+    """Its first use decides whether it reads the batches or their parts. Either way, it allows every later use."""
 
-    def __init__(self, dataset: tf.data.Dataset, batch_spec: BatchSpec, supervised_keys: SupervisedKeys) -> None:
-        super().__init__(dataset)
-        self._supervised_keys = supervised_keys
-        # tf.data has one tensor for each key, in the order of `flatten`. For a ragged key, it is a variant.
-        specs = tf.nest.flatten(dataset.element_spec)
-        keys = {key: key for key in batch_spec.signature()}
-        positions = {key: position for position, key in enumerate(tf.nest.flatten(supervised_keys.split(keys)))}
-        self._positions = {key: positions[key] for key in keys}
-        self._dtypes = [tf.variant if isinstance(spec, tf.RaggedTensorSpec) else spec.dtype for spec in specs]
-        self._shapes = [None] * len(specs)
-        self._ragged_keys = []
-        for field in batch_spec.fields:
-            spec = specs[positions[field.key]]
-            if isinstance(spec, tf.RaggedTensorSpec):
-                has_fixed_lists = any(spec.shape[1 : spec.ragged_rank + 1])
-                self._ragged_keys.append((field.key, spec, field.ragged_lists, has_fixed_lists))
+    def __init__(self, dataset: EagerDataset) -> None:
+        super().__init__(components=[None], element_spec=dataset.element_spec)
+        del self._iterator_resource
+        self._dataset, self._layout = dataset, dataset.layout
+        self._batches: OwnedIterator | None = None
+        self._parts: OwnedIterator | None = None
+
+    @cached_property
+    def _iterator_resource(self) -> tf.Tensor:
+        """What TensorFlow's own code reads from, as in a `tf.function`."""
+        with tf.init_scope():
+            self._batches = OwnedIterator(self._remaining_batches(self._parts) if self._parts else self._dataset)
+        return self._batches._iterator_resource
+
+    def _remaining_batches(self, parts: OwnedIterator) -> tf.data.Dataset:
+        layout, plain = self._layout, tf.autograph.experimental.do_not_convert
+        optionals = tf.data.Dataset.from_tensors(0).repeat().map(plain(lambda _: parts.get_next_as_optional()))
+        batches = optionals.take_while(plain(lambda optional: optional.has_value()))
+        options = tf.data.Options()
+        options.autotune.enabled = False  # A prefetch would take batches that an eager `next` then misses.
+        return batches.map(plain(lambda optional: layout.assemble(optional.get_value()))).with_options(options)
 
     def __next__(self) -> Any:
         # With asynchronous execution, the op would not raise the error that marks the end.
-        if not (tf.executing_eagerly() and tf.config.experimental.get_synchronous_execution()):
+        if self._batches or not (tf.executing_eagerly() and tf.config.experimental.get_synchronous_execution()):
             return super().__next__()
+        if self._parts is None:
+            self._parts = OwnedIterator(self._dataset.parts)
+            self._dtypes = [spec.dtype for spec in self._parts.element_spec]
         try:
             tensors = tf.raw_ops.IteratorGetNext(
-                iterator=self._iterator_resource, output_types=self._dtypes, output_shapes=self._shapes
+                iterator=self._parts._iterator_resource,
+                output_types=self._dtypes,
+                output_shapes=[None] * len(self._dtypes),
             )
         except tf.errors.OutOfRangeError:
             raise StopIteration from None
-        batch = {key: tensors[position] for key, position in self._positions.items()}
-        self._decode_ragged(batch)
-        return self._supervised_keys.split(batch)
+        return self._assemble(tensors)
 
-    def _decode_ragged(self, batch: dict[str, Any]) -> None:
-        """Replaces each variant with its RaggedTensor."""
-        partitions = {}  # By list node, because all fields of one list have the same row splits.
-        for key, spec, lists, has_fixed_lists in self._ragged_keys:
-            nested_splits, values = tf.raw_ops.RaggedTensorFromVariant(
-                encoded_ragged=batch[key],
-                input_ragged_rank=len(lists),
-                output_ragged_rank=len(lists),
-                Tvalues=spec.dtype,
-            )
-            if has_fixed_lists:
-                batch[key] = assemble(spec, values, nested_splits)
+    def _assemble(self, tensors: list[tf.Tensor]) -> Any:
+        """Works like `ElementLayout.assemble`, but neither converts nor checks the tensors."""
+        layout = self._layout
+        batch: dict[Any, Any] = dict(zip(layout.parts, tensors, strict=True))
+        # All fields of one list have the same row splits.
+        splits = {index: batch.pop(index) for index in layout.lists}
+        partitions = {index: RowPartition(splits[index], internal=_row_partition_factory_key) for index in splits}
+        for key, lists in layout.ragged_lists.items():
+            if key in layout.keys_with_fixed_lists:
+                batch[key] = assemble(layout.specs[key], batch[key], [splits[index] for index in lists])
                 continue
-            for index, splits in zip(reversed(lists), reversed(nested_splits), strict=True):
-                if index not in partitions:
-                    partitions[index] = RowPartition(splits, internal=_row_partition_factory_key)
-                values = tf.RaggedTensor(values, partitions[index], internal=True)
-            batch[key] = values
+            for index in reversed(lists):
+                batch[key] = tf.RaggedTensor(batch[key], partitions[index], internal=True)
+        return layout.supervised_keys.split(batch)

@@ -1,259 +1,267 @@
 """Passes a stack (many batches of one size) to TensorFlow as a few arrays, which tf.data splits without Python.
 
-Each tensor of a stack has one row for each batch. Padded lists cannot be such rows, because their shape differs between
-batches. They are sent as flat arrays instead, and each batch then takes a slice of them.
+A small array of a fixed shape is a *row array*, with one row for each batch. The others are *flat arrays*, which have
+the values of all batches, and each batch takes a slice of them. A string is a start and a length in a text, so that it
+needs no Python object, and is copied only when its tensor is made.
 
-The graphs have as few ops as possible, because TensorFlow optimizes them again for each iterator.
+The graphs have as few ops as possible, because TensorFlow prepares them again for each iterator.
 """
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from readers.batching.batch_spec import ROW_MASK, BatchSpec
+from readers.batching.batch_spec import ROW_MASK, BatchField, BatchSpec
 from readers.batching.padded import Lists, Padded, flat_numbers, pad_fields
-from readers.tensorflow.bridge import Components
-from readers.tensorflow.tensors import Specs, dtype_of
-from seqcodecs.columns import Array, Column, Columns, offsets_of
+from readers.tensorflow.tensors import Part, dtype_of
+from seqcodecs.columns import Array, Column, Columns, offsets_of, rebase_offsets
 from seqcodecs.plan import Node, Type
+from seqcodecs.wire.records import allocate
 
 _ROWS = -1  # Used in place of a list node's index, for the outermost dimension.
+_MAX_ROW_BYTES = 128 << 10  # A row is copied for its batch. A slice takes more ops, but usually shares its memory.
+
+
+class Stack(NamedTuple):
+    """The arrays that TensorFlow gets from one call into Python."""
+
+    rows: list[Array]  # The row arrays, and then the arguments of each slicing, with one row for each batch.
+    shared: list[Array]  # The texts of the row arrays, and then the flat arrays.
+
+    @property
+    def batches(self) -> int:
+        return len(self.rows[0])
+
+    def select(self, batches: slice) -> "Stack":
+        return Stack([array[batches] for array in self.rows], self.shared)
 
 
 class _Slicing(NamedTuple):
     """What decides the slice and the shape that a batch takes of a flat array. Many arrays have the same."""
 
     lists: Lists
-    item_shape: tuple[int, ...]
+    item_shape: tuple[int, ...] = ()
+    is_padded: bool = False
+    is_splits: bool = False  # The array has one more item than the lists have elements.
+
+    @property
+    def has_shape(self) -> bool:
+        return self.is_padded or bool(self.item_shape)
 
 
-class _FlatArray(NamedTuple):
-    keys: list[str]  # The fields of one list have equal masks. Tensors are immutable, so they can share one.
+class _Array(NamedTuple):
+    parts: list[Part]  # The fields of one list have equal masks. Tensors are immutable, so they can share one.
     dtype: tf.DType
-    slicing: _Slicing
+    slicing: _Slicing | None  # None for a row array.
+
+    @property
+    def sent_dtypes(self) -> list[tf.DType]:
+        """The types of the arrays that Python sends. For strings, these are the text, the starts and the lengths."""
+        return [tf.string, tf.int64, tf.int64] if self.dtype == tf.string else [self.dtype]
 
 
-class _Stack(NamedTuple):
+class _Batches(NamedTuple):
     """Consecutive batches of one size, and where their values are."""
 
     columns: Columns
     padded: Padded
-    steps: range  # Which of the batches of `padded` these are.
+    steps: slice  # Which of the batches of `padded` these are.
     size: int
-    ranges: dict[int, tuple[int, int]]  # For each list node, the range of its elements that these batches have.
+    edges: dict[int, Array]  # For each list node, where each batch starts among its elements, and where the last ends.
 
-    def entries(self, node: Node) -> tuple[int, int]:
-        """Returns the range of a node's entries that these batches have."""
-        return self.ranges[node.lists[-1] if node.lists else _ROWS]
+    def entries(self, node: Node) -> Array:
+        """Returns the edges of the batches among a node's entries."""
+        return self.edges[node.lists[-1] if node.lists else _ROWS]
 
 
 class StackFormat:
-    """Makes the components of stacks in Python, and makes batches of them in a graph.
+    """Makes stacks in Python, and makes the parts of their batches in a graph."""
 
-    The components are, in order:
-
-    1. If there are ragged fields: the splits that divide the rows into batches, and the row splits of each list.
-    2. The values of each field that is dense or ragged, and the row mask.
-    3. Each flat array.
-    4. For each slicing: the start, the size and the shape of each batch.
-
-    Strings are four components: text, starts, lengths and shape. This avoids a Python object for each string.
-    """
-
-    def __init__(self, batch_spec: BatchSpec, specs: Specs) -> None:
-        self._batch_spec, self._specs = batch_spec, specs
-        self._fields = {field.key: field for field in batch_spec.fields}
-        self._row_fields = [field for field in batch_spec.fields if not (batch_spec.pad and field.ragged_rank)]
-        self._ragged_lists = sorted({index for field in self._row_fields for index in field.ragged_lists})
-        self._flat_arrays = _flat_arrays(batch_spec)
-        self._slicings = list(dict.fromkeys(array.slicing for array in self._flat_arrays))
-        self._row_keys = [field.key for field in self._row_fields] + ([ROW_MASK] if batch_spec.rows else [])
+    def __init__(self, batch_spec: BatchSpec, batch_size: int) -> None:
+        self._fields: dict[Part, BatchField] = {field.key: field for field in batch_spec.fields}
+        arrays = list(_arrays(batch_spec, batch_size))
+        self._row_arrays = [array for array in arrays if not array.slicing]
+        self._flat_arrays = [(array, array.slicing) for array in arrays if array.slicing]
+        self._slicings = list(dict.fromkeys(slicing for _, slicing in self._flat_arrays))
+        self._flat_dtypes = [dtype for array, _ in self._flat_arrays for dtype in array.sent_dtypes]
+        self._slice_arguments = sum(2 + slicing.has_shape for slicing in self._slicings)
 
     @property
     def needs_slicing(self) -> bool:
-        """Whether the rows of a stack must go through `slice_batch`. If not, they are the batches."""
+        """Whether there are flat arrays. If not, `slice_batch` only names the tensors, and takes a stack too."""
         return bool(self._flat_arrays)
 
-    def dtypes(self) -> list[tf.DType]:
-        dtypes = [tf.int64] * (1 + len(self._ragged_lists)) if self._ragged_lists else []
-        for key in self._row_keys + [array.keys[0] for array in self._flat_arrays]:
-            dtype = self._specs[key].dtype
-            dtypes += [tf.string, tf.int64, tf.int64, tf.int64] if dtype == tf.string else [dtype]
-        return dtypes + [tf.int64] * (3 * len(self._slicings))
-
-    def cut(self, columns: Columns, edges: list[int], batch_spec: BatchSpec, draws: Array | None) -> list[Components]:
+    def cut(self, columns: Columns, edges: list[int], batch_spec: BatchSpec, draws: Array | None) -> list[Stack]:
         """Returns stacks of the batches that lie between consecutive edges."""
-        stacks: list[Components] = []
+        stacks = []
         for padded in pad_fields(columns, edges, batch_spec, draws, share_masks=True):
             first = 0
             for size, group in groupby(batch_spec.rows or rows for rows in np.diff(padded.edges).tolist()):
-                steps = range(first, first + len(list(group)))
-                ranges = _element_ranges(columns, padded.edges[steps.start], padded.edges[steps.stop])
-                stack = _Stack(columns, padded, steps, size, ranges)
-                stacks.append([*self._row_components(stack), *self._flat_components(stack)])
-                first = steps.stop
+                stop = first + len(list(group))
+                element_edges = _element_edges(columns, padded.edges[first : stop + 1])
+                stacks.append(self._make_stack(_Batches(columns, padded, slice(first, stop), size, element_edges)))
+                first = stop
         return stacks
 
-    def _row_components(self, stack: _Stack) -> Iterator[Array]:
-        """Yields the components 1 and 2."""
-        columns, padded, steps, size, _ = stack
-        if self._ragged_lists:
-            yield np.arange(0, len(steps) * size + 1, size)
-        for index in self._ragged_lists:
-            node, all_offsets = columns.plan.nodes[index], columns.nodes[index].offsets
-            low, high = stack.entries(node)
-            if not node.lists and high - low < len(steps) * size:
-                offsets = _with_empty_rows(all_offsets, padded.edges[steps.start : steps.stop + 1], size)
-            else:
-                offsets = all_offsets[low : high + 1]
-            yield offsets - offsets[0] if offsets[0] else offsets
-        for field in self._row_fields:
-            shape = (-1, *field.item_shape) if field.ragged_rank else (len(steps), size, *field.item_shape)
-            if field.key in padded.arrays:  # Some batches were short, so this dense field got more rows.
-                values = padded.arrays[field.key].reshape(-1, *shape[1:])[steps.start : steps.stop]
-                yield from self._padded_components(stack, field.key, values)
-                continue
-            low, high = stack.entries(field.node)
-            if field.dtype.kind == "O":
-                yield from _string_components(columns.nodes[field.node.index], low, high, shape)
-            else:
-                yield flat_numbers(columns, field)[low:high].reshape(shape)
-        if self._batch_spec.rows:
-            yield padded.arrays[ROW_MASK].reshape(-1, size)[steps.start : steps.stop]
-
-    def _flat_components(self, stack: _Stack) -> Iterator[Array]:
-        """Yields the components 3 and 4."""
-        padded, steps = stack.padded, stack.steps
-        ranges = {}
-        slice_components: list[Array] = []
+    def _make_stack(self, batches: _Batches) -> Stack:
+        stack = Stack([], [])
+        for array in self._row_arrays:
+            field = self._fields.get(array.parts[0])
+            shape = (len(batches.edges[_ROWS]) - 1, -1, *(field.item_shape if field else ()))
+            values = self._values(batches, array)
+            if array.dtype == tf.string:
+                stack.shared.append(values.pop(0))
+            stack.rows.extend(flat.reshape(shape) for flat in values)
         for slicing in self._slicings:
-            shapes = padded.shapes[slicing.lists]
-            if slicing.item_shape:
-                shapes = np.column_stack([shapes, np.tile(slicing.item_shape, (len(shapes), 1))])
+            shapes = _shapes(batches, slicing)
             sizes = shapes.prod(axis=1)
-            offsets = offsets_of(sizes)[steps.start : steps.stop + 1]
-            ranges[slicing] = slice(offsets[0], offsets[-1])
-            starts = offsets[:-1] - offsets[0]
-            slice_components += starts[:, None], sizes[steps.start : steps.stop, None], shapes[steps.start : steps.stop]
-        for array in self._flat_arrays:
-            key = array.keys[0]
-            yield from self._padded_components(stack, key, padded.arrays[key][ranges[array.slicing]])
-        yield from slice_components
+            stack.rows.extend([offsets_of(sizes)[:-1, None], sizes[:, None], *[shapes] * slicing.has_shape])
+        for array, _ in self._flat_arrays:
+            stack.shared.extend(self._values(batches, array))
+        return stack
 
-    def _padded_components(self, stack: _Stack, key: str, values: Array) -> list[Array]:
-        """Returns the components for part of an array of `Padded`, which has positions in place of strings."""
-        field = self._fields.get(key)
-        if field is None or field.dtype.kind != "O":
-            return [values]
-        low, high = stack.entries(field.node)
-        return _padded_string_components(stack.columns.nodes[field.node.index], low, high, values, field.fill)
+    def _values(self, batches: _Batches, array: _Array) -> list[Array]:
+        """Returns the array's values in these batches, flat. They have the `sent_dtypes`."""
+        columns, padded, part = batches.columns, batches.padded, array.parts[0]
+        if isinstance(part, int):
+            return [_row_splits(batches, columns.plan.nodes[part])]
+        field = self._fields.get(part)
+        values = None
+        if part in padded.arrays:
+            lists = array.slicing.lists if array.slicing else ()
+            offsets = offsets_of(padded.shapes[lists].prod(axis=1)) * math.prod(field.item_shape if field else ())
+            values = padded.arrays[part][offsets[batches.steps.start] : offsets[batches.steps.stop]]
+            if array.dtype != tf.string:
+                return [values]
+        assert field
+        low, *_, high = batches.entries(field.node).tolist()
+        if array.dtype == tf.string:
+            return _strings(columns.nodes[field.node.index], low, high, values, field.fill)
+        values = flat_numbers(columns, field)[low:high]
+        if array.slicing and not values.flags.writeable:  # TensorFlow may reuse a slice's memory for an op's result.
+            values = np.concatenate([values], out=allocate(values.nbytes).view(values.dtype))
+        return [values]
 
-    def build(self, tensors: Iterable[tf.Tensor]) -> Any:
-        """Returns tensors that have one row for each batch. A ragged batch is a variant, as tf.data stores it.
+    def dtypes(self) -> tuple[list[tf.DType], list[tf.DType]]:
+        """Returns the types of a stack's `rows` and `shared`."""
+        rows = [dtype for array in self._row_arrays for dtype in array.sent_dtypes if dtype != tf.string]
+        texts = [tf.string for array in self._row_arrays if array.dtype == tf.string]
+        return rows + [tf.int64] * self._slice_arguments, texts + self._flat_dtypes
 
-        They are a dict by key or, with `needs_slicing`, a tuple of the arguments of `slice_batch`.
-        """
-        components = iter(tensors)
-        batch_splits = next(components) if self._ragged_lists else None
-        splits = {index: next(components) for index in self._ragged_lists}
-        stack = {}
-        for field in self._row_fields:
-            values = _next_values(components, dtype_of(field.dtype))
-            if field.ragged_rank:
-                nested_splits = [batch_splits, *(splits[index] for index in field.ragged_lists)]
-                values = tf.raw_ops.RaggedTensorToVariant(
-                    rt_nested_splits=nested_splits, rt_dense_values=values, batched_input=True
-                )
-            values.set_shape([None] if field.ragged_rank else [None, None, *field.shape])
-            stack[field.key] = values
-        if self._batch_spec.rows:
-            stack[ROW_MASK] = next(components)
-            stack[ROW_MASK].set_shape([None, None])
+    def build(self, rows: Sequence[tf.Tensor], shared: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Returns tensors that have one row for each batch: the row arrays, and then what `slice_batch` needs."""
+        next_rows, next_shared = iter(rows), iter(shared)
+        tensors = []
+        for array in self._row_arrays:
+            values = next(next_rows)
+            if array.dtype == tf.string:
+                starts, lengths = tf.reshape(values, [-1]), tf.reshape(next(next_rows), [-1])
+                values = tf.reshape(tf.strings.substr(next(next_shared), starts, lengths), tf.shape(values))
+            tensors.append(values)
+        if self.needs_slicing:
+            # An Optional holds references to tensors. So every row gets all flat arrays, and none of them is copied.
+            flat = tf.raw_ops.OptionalFromValue(components=list(next_shared))
+            tensors += tf.fill(tf.shape(rows[-1])[:1], flat), *next_rows
+        return tensors
+
+    def slice_batch(self, row: Sequence[tf.Tensor]) -> dict[Part, tf.Tensor]:
+        """Returns the parts of a batch, given one row of the results of `build`."""
+        parts = {array.parts[0]: tensor for array, tensor in zip(self._row_arrays, row, strict=False)}
         if not self.needs_slicing:
-            return stack
-        # An Optional holds references to tensors. So every row gets all flat arrays, and none of them is copied.
-        flat_tensors = [_next_values(components, array.dtype) for array in self._flat_arrays]
-        flat = tf.raw_ops.OptionalFromValue(components=flat_tensors)
-        slices = tuple(components)
-        for tensor in slices:
-            tensor.set_shape([None, None])
-        return stack, tf.fill(tf.shape(slices[0])[:1], flat), slices
-
-    def row_specs(self) -> Any:
-        """Returns the specs of one row of what `build` returns."""
-        specs = {key: self._specs[key] for key in self._row_keys}
-        if not self.needs_slicing:
-            return specs
-        return specs, tf.TensorSpec([], tf.variant), (tf.TensorSpec([None], tf.int64),) * (3 * len(self._slicings))
-
-    def slice_batch(
-        self, dense: dict[str, tf.Tensor], flat: tf.Tensor, slices: tuple[tf.Tensor, ...]
-    ) -> dict[str, Any]:
-        """Returns the batch for one row of a stack."""
-        dtypes = [array.dtype for array in self._flat_arrays]
-        tensors = tf.raw_ops.OptionalGetValue(optional=flat, output_types=dtypes, output_shapes=[[None]] * len(dtypes))
-        arguments = {slicing: slices[3 * i : 3 * i + 3] for i, slicing in enumerate(self._slicings)}
-        batch = dict(dense)
-        for array, tensor in zip(self._flat_arrays, tensors, strict=True):
-            start, size, shape = arguments[array.slicing]
-            values = tf.reshape(tf.slice(tensor, start, size), shape)
-            values.set_shape(self._specs[array.keys[0]].shape)
-            batch |= dict.fromkeys(array.keys, values)
-        return {key: batch[key] for key in self._specs}
+            return parts
+        optional, *arguments = row[len(self._row_arrays) :]
+        next_arguments = iter(arguments)
+        slices = {slicing: [next(next_arguments) for _ in range(2 + slicing.has_shape)] for slicing in self._slicings}
+        shapes = [None] * len(self._flat_dtypes)
+        flat = iter(
+            tf.raw_ops.OptionalGetValue(optional=optional, output_types=self._flat_dtypes, output_shapes=shapes)
+        )
+        for array, slicing in self._flat_arrays:
+            start, size, *shape = slices[slicing]
+            if array.dtype == tf.string:
+                text, starts, lengths = next(flat), next(flat), next(flat)
+                values = tf.strings.substr(text, tf.slice(starts, start, size), tf.slice(lengths, start, size))
+            else:
+                values = tf.slice(next(flat), start, size)
+            parts |= dict.fromkeys(array.parts, tf.reshape(values, *shape) if shape else values)
+        return parts
 
 
-def _flat_arrays(batch_spec: BatchSpec) -> list[_FlatArray]:
-    """Returns the values and the masks of the padded lists."""
-    arrays = []
-    mask_keys: dict[Lists, list[str]] = {}
+def _arrays(batch_spec: BatchSpec, batch_size: int) -> Iterator[_Array]:
+    mask_keys: dict[Lists, list[Part]] = {}
+    parents: dict[int, Lists] = {}  # The lists above each list that has row splits.
     for field in batch_spec.fields:
-        if batch_spec.pad and field.ragged_rank:
-            slicing = _Slicing(field.ragged_lists, field.item_shape)
-            arrays.append(_FlatArray([field.key], dtype_of(field.dtype), slicing))
+        lists = field.ragged_lists
+        slicing = _Slicing(lists, field.item_shape, is_padded=bool(batch_spec.pad and lists))
+        yield _Array([field.key], dtype_of(field.dtype), slicing if lists or _is_large(field, batch_size) else None)
         if field.mask:
-            mask_keys.setdefault(field.ragged_lists, []).append(field.mask)
-    return arrays + [_FlatArray(keys, tf.bool, _Slicing(lists, ())) for lists, keys in mask_keys.items()]
+            mask_keys.setdefault(lists, []).append(field.mask)
+        if not batch_spec.pad:
+            parents |= {index: lists[:depth] for depth, index in enumerate(lists)}
+    for lists, keys in mask_keys.items():
+        yield _Array(keys, tf.bool, _Slicing(lists, is_padded=True))
+    for index, lists in parents.items():
+        yield _Array([index], tf.int64, _Slicing(lists, is_splits=True) if lists else None)
+    if batch_spec.rows:
+        yield _Array([ROW_MASK], tf.bool, None)
 
 
-def _element_ranges(columns: Columns, start: int, stop: int) -> dict[int, tuple[int, int]]:
-    """Returns, for each list node, the range of its elements that the rows `start:stop` have."""
-    ranges = {_ROWS: (start, stop)}
+def _is_large(field: BatchField, batch_size: int) -> bool:
+    """Whether a dense field is too large for a row array. Strings never are, because a row moves them."""
+    return field.dtype.kind != "O" and batch_size * math.prod(field.item_shape) * field.dtype.itemsize > _MAX_ROW_BYTES
+
+
+def _element_edges(columns: Columns, row_edges: list[int]) -> dict[int, Array]:
+    edges = {_ROWS: np.array(row_edges)}
     for node in columns.plan.nodes:
         if node.type is Type.LIST:
-            low, high = ranges[node.lists[-1] if node.lists else _ROWS]
-            offsets = columns.nodes[node.index].offsets
-            ranges[node.index] = int(offsets[low]), int(offsets[high])
-    return ranges
+            edges[node.index] = columns.nodes[node.index].offsets[edges[node.lists[-1] if node.lists else _ROWS]]
+    return edges
 
 
-def _with_empty_rows(offsets: Array, edges: list[int], size: int) -> Array:
-    """Returns the offsets of the batches between the edges, with empty rows added until each has `size` rows."""
-    edge_column = np.array(edges)[:, None]
-    rows = np.minimum(edge_column[:-1] + np.arange(size), edge_column[1:])
-    return offsets[np.append(rows, edges[-1])]
+def _shapes(batches: _Batches, slicing: _Slicing) -> Array:
+    """Returns the shape that each batch has of a flat array."""
+    if slicing.is_padded:
+        outer = batches.padded.shapes[slicing.lists][batches.steps]
+    elif slicing.lists:
+        edges = batches.edges[slicing.lists[-1]][:, None]
+        outer = edges[1:] - edges[:-1] + slicing.is_splits
+    else:
+        outer = np.full((len(batches.edges[_ROWS]) - 1, 1), batches.size)
+    return np.column_stack([outer, np.tile(slicing.item_shape, (len(outer), 1))]) if slicing.item_shape else outer
 
 
-def _string_components(column: Column, low: int, high: int, shape: tuple[int, ...]) -> list[Array]:
+def _row_splits(batches: _Batches, node: Node) -> Array:
+    """Returns the row splits that a list has in each batch, one batch after the other."""
+    offsets, edges = batches.columns.nodes[node.index].offsets, batches.entries(node)
+    if not node.lists and edges[-1] - edges[0] < batches.size * (len(edges) - 1):  # A short batch gets empty rows.
+        splits = offsets[np.minimum(edges[:-1, None] + np.arange(batches.size + 1), edges[1:, None])]
+        return (splits - splits[:, :1]).ravel()
+    splits, _ = rebase_offsets(offsets[edges[0] :], (edges - edges[0]).tolist())
+    return splits
+
+
+def _strings(column: Column, low: int, high: int, positions: Array | None, fill: bytes) -> list[Array]:
+    """Returns the text, the starts and the lengths of the strings `low:high`, or of those at `positions`.
+
+    A position from `high` on stands for the fill.
+    """
     offsets = column.offsets[low : high + 1]
-    text = np.array(column.text[offsets[0] : offsets[-1]].tobytes(), object)
-    return [text, offsets[:-1] - offsets[0], np.diff(offsets), np.array(shape)]
+    text = column.text[offsets[0] : offsets[-1]]
+    starts = offsets[:-1] - offsets[0] if offsets[0] else offsets[:-1]
+    lengths = np.subtract(offsets[1:], offsets[:-1], out=_aligned_integers(high - low))
+    if positions is None:
+        return [np.array(text.tobytes(), object), starts, lengths]
+    indices = positions - low if low else positions
+    starts = np.append(starts, len(text)).take(indices, mode="clip", out=_aligned_integers(len(indices)))
+    lengths = np.append(lengths, len(fill)).take(indices, mode="clip", out=_aligned_integers(len(indices)))
+    return [np.array(b"".join([text.data, fill]), object), starts, lengths]
 
 
-def _padded_string_components(column: Column, low: int, high: int, positions: Array, fill: bytes) -> list[Array]:
-    """Returns the strings at `positions`, which are from `low` to `high`. Any later position stands for the fill."""
-    offsets = column.offsets[low : high + 1]
-    text = column.text[offsets[0] : offsets[-1]].tobytes() + fill
-    offsets = np.append(offsets - offsets[0], len(text))
-    indices = positions.ravel() - low
-    starts, lengths = offsets[:-1].take(indices, mode="clip"), np.diff(offsets).take(indices, mode="clip")
-    return [np.array(text, object), starts, lengths, np.array(positions.shape)]
-
-
-def _next_values(components: Iterator[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
-    values = next(components)
-    if dtype == tf.string:  # The next components are the starts, the lengths and the shape.
-        return tf.reshape(tf.strings.substr(values, next(components), next(components)), next(components))
-    return values
+def _aligned_integers(count: int) -> Array:
+    """TensorFlow takes an aligned array as it is, and copies any other while it holds the GIL."""
+    return allocate(8 * count).view(np.int64)

@@ -1,15 +1,17 @@
 """Makes the TensorFlow specs of a batch, and assembles its tensors from their components."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from readers.batching.batch_spec import BatchSpec
+from readers.batching.batch_spec import BatchSpec, SupervisedKeys
 
 Specs = dict[str, Any]
 """A `tf.TensorSpec` or `tf.RaggedTensorSpec` for each key."""
+Part = str | int
+"""Names a plain tensor of a batch: the values of a key, or the row splits of the list node with that index."""
 
 
 def dtype_of(dtype: np.dtype[Any]) -> tf.DType:
@@ -45,3 +47,50 @@ def assemble(spec: Any, values: tf.Tensor, nested_splits: Sequence[tf.Tensor]) -
         else:
             values = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
     return values
+
+
+class ElementLayout:
+    """How the plain tensors of a batch, its parts, make the element that a user gets."""
+
+    def __init__(self, batch_spec: BatchSpec, rows: int | None, supervised_keys: SupervisedKeys) -> None:
+        self.specs, self.supervised_keys = specs_of(batch_spec, rows), supervised_keys
+        fields = [field for field in batch_spec.fields if field.ragged_rank and not batch_spec.pad]
+        self.ragged_lists = {field.key: field.ragged_lists for field in fields}
+        self.keys_with_fixed_lists = {f.key for f in fields if any(self.specs[f.key].shape[1 : f.ragged_rank + 1])}
+        self.lists = sorted({index for field in fields for index in field.ragged_lists})
+        self.parts: list[Part] = [*self.specs, *self.lists]
+
+    @property
+    def element_spec(self) -> Any:
+        return self.supervised_keys.split(self.specs)
+
+    def list_parts(self, parts: Mapping[Part, tf.Tensor]) -> list[tf.Tensor]:
+        return [parts[part] for part in self.parts]
+
+    def encode(self, parts: Mapping[Part, tf.Tensor]) -> list[tf.Tensor]:
+        """Returns the tensors in which tf.data stores the element. A ragged tensor is a variant."""
+        batch = {key: parts[key] for key in self.specs}
+        for key, lists in self.ragged_lists.items():
+            batch[key] = tf.raw_ops.RaggedTensorToVariant(
+                rt_nested_splits=[parts[index] for index in lists], rt_dense_values=batch[key], batched_input=False
+            )
+        return tf.nest.flatten(self.supervised_keys.split(batch))
+
+    def assemble(self, tensors: Sequence[tf.Tensor]) -> Any:
+        """Returns the element, given the tensors of `self.parts`."""
+        parts = dict(zip(self.parts, tensors, strict=True))
+        batch = {
+            key: assemble(spec, parts[key], [parts[index] for index in self.ragged_lists.get(key, ())])
+            for key, spec in self.specs.items()
+        }
+        return self.supervised_keys.split(batch)
+
+    @tf.autograph.experimental.do_not_convert
+    def disassemble(self, *element: Any) -> tuple[tf.Tensor, ...]:
+        """Returns the tensors of `self.parts`, given an element as `Dataset.map` passes it."""
+        keys = tf.nest.flatten(self.supervised_keys.split({key: key for key in self.specs}))
+        parts: dict[Part, Any] = dict(zip(keys, tf.nest.flatten(element), strict=True))
+        for key, lists in self.ragged_lists.items():
+            parts |= zip(lists, parts[key].nested_row_splits, strict=True)
+            parts[key] = parts[key].flat_values
+        return tuple(self.list_parts(parts))
