@@ -8,7 +8,7 @@ from readers.batching import states
 from readers.batching.assemble import Batch
 from readers.batching.batch_spec import SupervisedKeys, make_batch_spec
 from readers.batching.chain import Chain
-from readers.batching.iterator import BatchConfig, iterate_batches
+from readers.batching.iterator import BatchConfig, iterate_batches, iterate_uncounted
 from readers.batching.schedule import REMAINDERS, steps_between
 from readers.loops.caller import find_caller
 from readers.loops.request import BatchRequest
@@ -56,7 +56,9 @@ class Batches:
         applier = Applier(transforms) if transforms else None
         self._request = BatchRequest(chain, size, epochs, start, remainder, batch_spec, bucket_by, applier)
         # The share of `shard()` is known only later: a trainer may make the group after the batches.
-        self._fixed_config = None if chain.has_process_share else self._request.config()
+        self._fixed_config = (
+            None if chain.has_process_share or self._request.can_start_uncounted else self._request.config()
+        )
 
     @property
     def _config(self) -> BatchConfig:
@@ -65,6 +67,9 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         caller = find_caller(None, self._request)
         caller.check(self._request, is_resuming=self._request.start != 0)
+        if self._request.can_start_uncounted and not caller.prepared:
+            request = self._request
+            return iterate_uncounted(request.fresh_config(0), lambda step: replace(request, start=step).config())
         return iterate_batches(caller.share_of(self._request).config() if caller.prepared else self._config)
 
     def __len__(self) -> int:

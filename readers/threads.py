@@ -31,6 +31,11 @@ def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def reading_threads() -> int:
+    """Returns how many threads should read and decompress local files."""
+    return min(max(cpu_count() // 2, 1), 8)
+
+
 class Cancelled(BaseException):
     """Unwinds a thread whose result is no longer needed."""
 

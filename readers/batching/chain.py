@@ -31,6 +31,7 @@ from readers.batching.read_ahead import decoding_threads, read_rows
 from readers.ranks import Rank
 from readers.sources import pushdown
 from readers.sources.base import RowDecoder, Rows, Source
+from readers.sources.records import RecordSource
 from readers.threads import ThreadGroup, lazy_property
 from seqcodecs.columns import Array
 from seqcodecs.errors import MismatchError, RowError, UsageError
@@ -160,6 +161,16 @@ class Chain:
                 yield select_ranges(buffers, [Slice(segment.start, segment.stop) for segment in group])
 
         return read_rows(self.source, buffers_by_epoch, thread_group)
+
+    @property
+    def is_uncounted(self) -> bool:
+        """Whether counting the rows would read them all, and `read_uncounted` may give them without that."""
+        return not self.operations and isinstance(self.source, RecordSource) and self.source.is_uncounted
+
+    def read_uncounted(self, thread_group: ThreadGroup) -> Iterator[Rows] | None:
+        """Returns the rows of an epoch, or None if they are better counted first."""
+        assert isinstance(self.source, RecordSource)
+        return self.source.read_uncounted(thread_group) if self.is_uncounted else None
 
     @lazy_property
     def ordering(self) -> list[Ordering]:

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from readers.batching.assemble import Batch, cut_batches, fill_null_labels
 from readers.batching.batch_spec import BatchSpec
 from readers.batching.chain import Chain, Segment
 from readers.batching.draws import Draws
-from readers.batching.read_ahead import SizedRebatcher, decoding_threads
+from readers.batching.read_ahead import SizedRebatcher, decoding_threads, in_whole_batches
 from readers.batching.schedule import Schedule
 from readers.batching.timeline import BUCKET_STEPS, Timeline, bridge_gaps
 from readers.sources.base import Rebatcher, Rows
@@ -100,13 +101,45 @@ def iterate_batches(
     config: BatchConfig, worker: int = 0, workers: int = 1, *, cut_batches: Cutter = cut_batches
 ) -> Generator[Batch, None, None]:
     """Yields the batches `[worker::workers]`, counted from `config.start`. Closing the generator stops its threads."""
+    return _one_by_one(iterate_batch_groups(config, worker, workers, cut_batches=cut_batches))
+
+
+def iterate_uncounted(config: BatchConfig, counted: Callable[[int], BatchConfig]) -> Generator[Batch, None, None]:
+    """Works like `iterate_batches` for a chain that `is_uncounted`. The first epoch counts the rows as it reads them.
+
+    The schedule of `config` gives only the batch size. `counted` returns the real config of a run from a given step.
+    """
+
+    def work_items(stream: Iterator[Rows]) -> Iterator[_WorkItem]:
+        size = config.schedule.size
+        for chunks in in_whole_batches(stream, size, _max_steps(config), _max_bytes(config)):
+            full_steps, rest = divmod(sum(map(len, chunks)), size)
+            batch_sizes = np.array([size] * full_steps + [rest] * bool(rest))
+            is_wanted = (batch_sizes == size) | (config.remainder != "drop")
+            yield partial(_make_batches, config, cut_batches, _Steps(0, chunks, batch_sizes, is_wanted), None)
+
+    def groups() -> Generator[list[Any], None, None]:
+        step = 0
+        with ThreadGroup() as thread_group:
+            if stream := config.chain.read_uncounted(thread_group):
+                threads = decoding_threads()
+                for _, batches in thread_group.run(work_items(stream), threads=threads, ahead=threads + 1):
+                    step += len(batches)
+                    yield batches
+        yield from iterate_batch_groups(counted(step))
+
+    return _one_by_one(groups())
+
+
+def _one_by_one(groups: Generator[list[Any], None, None]) -> Generator[Batch, None, None]:
     pid = os.getpid()
-    for batches in iterate_batch_groups(config, worker, workers, cut_batches=cut_batches):
-        # Each batch is removed from the list, so that it is freed as soon as the user drops it.
-        batches.reverse()
-        while batches:
-            yield batches.pop()
-            require_same_process(pid)
+    with closing(groups):
+        for batches in groups:
+            # Each batch is removed from the list, so that it is freed as soon as the user drops it.
+            batches.reverse()
+            while batches:
+                yield batches.pop()
+                require_same_process(pid)
 
 
 def iterate_batch_groups(
@@ -177,8 +210,7 @@ def _make_work_items(
             schedule = timeline.schedule_of(epoch)
             while step < schedule.steps:
                 last_step = min(step + max_steps, schedule.steps)
-                row_edges = np.array([schedule.first_row(edge) for edge in range(step, last_step + 1)])
-                chunks, batch_sizes = _take_steps(rebatcher, np.diff(row_edges), max_bytes)
+                chunks, batch_sizes = _take_steps(rebatcher, _batch_sizes(schedule, step, last_step), max_bytes)
                 steps_since_start = timeline.start_of(epoch) + step - config.start + np.arange(len(batch_sizes))
                 is_wanted = (steps_since_start >= 0) & (steps_since_start % workers == worker)
                 steps = _Steps(epoch, chunks, batch_sizes, is_wanted)
@@ -210,8 +242,16 @@ def _max_bytes(config: BatchConfig) -> float:
     if config.bucket_by is not None:
         return math.inf
     # Each field adds Python overhead to each work item, so wide tables use larger work items.
-    usual_bytes = _PADDED_WORK_ITEM_BYTES if config.batch_spec.pad else _WORK_ITEM_BYTES
+    is_padded = config.batch_spec.pad and any(field.ragged_rank for field in config.batch_spec.fields)
+    usual_bytes = _PADDED_WORK_ITEM_BYTES if is_padded else _WORK_ITEM_BYTES
     return min(max(usual_bytes, len(config.batch_spec.fields) * _BYTES_PER_FIELD), _MAX_WORK_ITEM_BYTES)
+
+
+def _batch_sizes(schedule: Schedule, start: int, stop: int) -> Array:
+    """Returns the number of rows in each of the steps `start:stop`. Nearly always, they are all full."""
+    if schedule.first_row(stop) - schedule.first_row(start) == (stop - start) * schedule.size:
+        return np.full(stop - start, schedule.size)
+    return np.diff([schedule.first_row(step) for step in range(start, stop + 1)])
 
 
 def _take_steps(rebatcher: SizedRebatcher, batch_sizes: Array, max_bytes: float) -> tuple[list[Rows], Array]:

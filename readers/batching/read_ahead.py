@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
@@ -11,7 +12,7 @@ import numpy as np
 from readers.batching.order import ShuffleBuffer
 from readers.sources.base import Rebatcher, Rows, Source
 from readers.storage.stores.client import MAX_REQUESTS
-from readers.threads import ThreadGroup, cpu_count
+from readers.threads import ThreadGroup, cpu_count, reading_threads
 from seqcodecs.columns import Array
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ def read_rows(
     first_buffer = next(buffers, None)
     if first_buffer is None:
         return iter(())
-    threads = MAX_REQUESTS if source.sends_requests else min(max(cpu_count() // 2, 1), 8)
+    threads = MAX_REQUESTS if source.sends_requests else reading_threads()
     rows_read = _run(read_items, thread_group, threads=threads, ahead=threads + 2)
     if not first_buffer.selections:  # Then no buffer has selections, and the rows are already in order.
         return rows_read
@@ -80,6 +81,24 @@ class SizedRebatcher:
             count -= taken
             max_bytes = max(max_bytes - taken_bytes, 0)
         return chunks
+
+
+def in_whole_batches(stream: Iterable[Rows], size: int, max_steps: int, max_bytes: float) -> Iterator[list[Rows]]:
+    """Regroups a stream of unknown length. Each group but the last has a multiple of `size` rows."""
+    waiting: deque[Rows] = deque()
+    rebatcher = Rebatcher(iter(waiting.popleft, None))
+    count, size_in_bytes = 0, 0.0
+    for rows in stream:
+        waiting.append(rows)
+        count += len(rows)
+        size_in_bytes += rows.size_in_bytes()
+        while count >= max_steps * size or (count >= size and size_in_bytes >= max_bytes):
+            taken = min(count // size, max_steps) * size
+            yield rebatcher.take(taken)
+            size_in_bytes *= 1 - taken / count
+            count -= taken
+    if count:
+        yield rebatcher.take(count)
 
 
 def _run(

@@ -34,9 +34,15 @@ class BatchRequest:
     def for_rank(self, rank: Rank | None) -> "BatchRequest":
         return replace(self, chain=self.chain.for_rank(rank))
 
-    def fresh_config(self) -> BatchConfig:
-        """Returns the config of a run from the first step."""
-        counts = order.count_rows(self.chain.source.rows, self.chain.ordering)
+    @property
+    def can_start_uncounted(self) -> bool:
+        """Whether a plain loop can give its first batches before the rows have been counted."""
+        is_plain = self.start == 0 and self.epochs != 0 and self.bucket_by is None
+        return is_plain and self.chain.is_uncounted and not self.differs_by_epoch
+
+    def fresh_config(self, source_rows: int | None = None) -> BatchConfig:
+        """Returns the config of a run from the first step. `source_rows` stands in for the real number."""
+        counts = order.count_rows(self.chain.source.rows if source_rows is None else source_rows, self.chain.ordering)
         timeline = Timeline(make_schedule(*counts, self.size, self.remainder))
         return BatchConfig(
             self.chain, timeline, self.batch_spec, self.bucket_by, self.remainder, self.epochs, applier=self.applier

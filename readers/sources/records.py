@@ -1,10 +1,11 @@
 """Reads TFRecord files as a source: shards written by seqrecords, with their spec and indexes, or other files."""
 
 import hashlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,18 @@ from readers.sources.pushdown import ChooseFiles
 from readers.storage import partitions
 from readers.storage.files import OpenedFile
 from readers.storage.stores.client import Stamp
-from readers.tfrecord.blocks import Block, BlockReader, NumberedRecords, Span
+from readers.tfrecord.blocks import Block, BlockReader, NumberedRecords, Span, read_uncompressed
 from readers.tfrecord.picking import RecordPicker
 from readers.tfrecord.shard_indexes import ShardIndexes
-from readers.tfrecord.shards import DamagePolicy, ShardFile
-from readers.threads import lazy_property, without_keys
+from readers.tfrecord.shards import DamagePolicy, ShardFile, is_one_stream
+from readers.threads import IO_THREADS, ThreadGroup, check_cancelled, lazy_property, reading_threads, without_keys
 from seqcodecs import Spec
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.schema.leaf_types import LeafTypes
 from seqcodecs.spec import Cast
-from seqcodecs.wire.records import allocate, group_by_size
+from seqcodecs.wire.records import FRAME_BYTES, Records, group_by_size
 
-# One work item reads blocks up to this total size, or one larger block. With the padding of `allocate`, it is 8 MiB.
+# One work item reads blocks up to this total size, or one larger block. With the padding of its buffer, it is 8 MiB.
 _MAX_READ_BYTES = (8 << 20) - 64
 # For a remote store, a work item is one request, and many of them run at the same time.
 _MAX_REQUEST_BYTES = 2_500_000
@@ -195,23 +196,53 @@ class RecordSource:
             else:
                 yield partial(self._read_spans, group_spans)
 
+    @property
+    def is_uncounted(self) -> bool:
+        """Whether `rows` would have to read another tool's files, and `read_uncounted` can do without that number."""
+        if self.damage.skip or self.decoder.needs_tags or self.visible is not None:
+            return False
+        return len(self.indexes.known) < len(self.shards) and all(shard.expected_rows is None for shard in self.shards)
+
+    def read_uncounted(self, thread_group: ThreadGroup) -> Iterator[Rows] | None:
+        """Returns all rows in order, and finds the indexes on the way. So the files are decompressed only once.
+
+        Returns None if the files have blocks, because several threads can read those, which is worth a scan.
+        """
+        if not is_one_stream(max(self.shards, key=lambda shard: shard.size)):
+            return None
+
+        def start_reading(position: int) -> Iterator[Records]:
+            remaining = self.indexes.scan(position)
+            first: deque[Records] = deque()
+            size = 0
+            while size < _MAX_UNSTREAMED_BYTES and (records := next(remaining, None)) is not None:
+                check_cancelled()
+                first.append(records)
+                size += int(records.lengths.sum()) + FRAME_BYTES * len(records)
+            return chain((first.popleft() for _ in range(len(first))), remaining)
+
+        def numbered(files: Iterator[Iterator[Records]]) -> Iterator[Rows]:
+            count = 0
+            for records in chain.from_iterable(files):
+                yield Rows(records, np.arange(count, count + len(records)))
+                count += len(records)
+
+        threads = IO_THREADS if self.sends_requests else reading_threads()
+        work_items = (partial(start_reading, position) for position in range(len(self.shards)))
+        return numbered(thread_group.run(work_items, threads=threads, ahead=threads))
+
     def _read_spans(self, spans: list[Span]) -> Rows:
         results: list[NumberedRecords] = []
-        memory = allocate(sum(span.block.stored_bytes for span in spans if not span.block.compression))
-        for adjacent in _group_adjacent(spans):
-            first_block = adjacent[0].block
-            reader = self._make_reader(first_block.shard)
-            if first_block.compression:
-                results += reader.read_compressed(adjacent)
+        for is_compressed, group in groupby(spans, lambda span: span.block.compression > 0):
+            if is_compressed:
+                for adjacent in _group_adjacent(list(group)):
+                    results += self._make_reader(adjacent[0].block.shard).read_compressed(adjacent)
             else:
-                size = sum(span.block.stored_bytes for span in adjacent)
-                results += reader.read_uncompressed(adjacent, memory[:size])
-                memory = memory[size:]
+                results += read_uncompressed(list(group), self._make_reader)
         return Rows.join([self._to_rows(numbered) for numbered in results])
 
     def _to_rows(self, numbered: NumberedRecords) -> Rows:
-        records, first_row = numbered
-        numbers = np.arange(first_row, first_row + len(records))
+        records, numbers = numbered
         # A selection gives the rows other numbers, so those cannot tell their shard later.
         if self.decoder.needs_tags:
             records = replace(records, tags=np.searchsorted(self._shard_offsets, numbers, "right") - 1)

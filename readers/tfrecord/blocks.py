@@ -1,8 +1,9 @@
-"""Reads the records in blocks of one TFRecord file, from its store or from the local cache."""
+"""Reads the records in blocks of TFRecord files, from their store or from the local cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,8 @@ from readers.storage.stores.client import Stamp
 from readers.tfrecord.decompress import Chunk, Compression, FileSlice, read_chunks
 from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size
 from seqcodecs import Error
-from seqcodecs.columns import Array
-from seqcodecs.wire.records import TRUNCATED, Records, split_frames
+from seqcodecs.columns import Array, concatenate_ranges, offsets_of
+from seqcodecs.wire.records import TRUNCATED, Records, allocate, split_frames
 
 
 class Block(NamedTuple):
@@ -40,7 +41,7 @@ class Span(NamedTuple):
 
 class NumberedRecords(NamedTuple):
     records: Records
-    first_row: int
+    numbers: Array  # The position of each record in the source.
 
 
 @dataclass(frozen=True)
@@ -50,37 +51,18 @@ class BlockReader:
     damage: DamagePolicy
     cache: Cache | None
 
-    def read_uncompressed(self, spans: Sequence[Span], memory: Array) -> Iterator[NumberedRecords]:
-        """Reads adjacent blocks into `memory`, which has exactly their size, and yields the records of the spans.
-
-        If all rows are needed and intact, the blocks are handled together. Otherwise each block is handled
-        separately, so that damage in one block cannot affect the next.
-        """
-        data = memory[: self._read_into(memory, [span.block for span in spans])]
-        combined = Chunk(data, split_frames(data, last=True), 0)
-        lengths = combined.frames.lengths
-        total_rows = sum(span.block.rows for span in spans)
-        needs_all_rows = sum(stop - start for _, start, stop in spans) == total_rows
-        if needs_all_rows and len(lengths) == total_rows and lengths.min() >= 0:
-            yield NumberedRecords(combined.records(), spans[0].block.first_row)
-            return
-        for span in spans:
-            block_data, data = data[: span.block.stored_bytes], data[span.block.stored_bytes :]
-            chunk = combined if len(spans) == 1 else Chunk(block_data, split_frames(block_data, last=True), 0)
-            yield self._extract(span, [chunk])
-
     def read_compressed(self, spans: Sequence[Span]) -> Iterator[NumberedRecords]:
         """Reads adjacent blocks, and yields the records of the spans."""
         if self.cache:
             for span in spans:
                 file = FileSlice(self._read_cached(span.block), span.block.offset, self.shard.size)
-                yield self._extract(span, list(_read_block_chunks(file, span.block)))
+                yield self.extract(span, list(_read_block_chunks(file, span.block)))
             return
         start = spans[0].block.offset
         data, stamp = self._read_range(start, sum(span.block.stored_bytes for span in spans))
         file = FileSlice(data, start, stamp.size)
         for span in spans:
-            yield self._extract(span, list(_read_block_chunks(file, span.block)))
+            yield self.extract(span, list(_read_block_chunks(file, span.block)))
 
     def stream(self, span: Span) -> Iterator[NumberedRecords]:
         """Yields the records of a span in a large block, one chunk at a time."""
@@ -104,17 +86,23 @@ class BlockReader:
         message = message or self._report_wrong_count(block, rows_seen)
         yield self._number(placeholder_records(stop - start), block.first_row + start, message)
 
-    def _read_into(self, memory: Array, blocks: Sequence[Block]) -> int:
-        """Reads adjacent blocks, and returns how many bytes there were."""
-        if not self.cache:
-            count, stamp = self.shard.read(lambda location: location.read_into(memory, blocks[0].offset, self.stamp))
-            check_size(self.shard, self.damage, stamp)
+    def read_into(self, memory: Array, blocks: Sequence[Block]) -> int:
+        """Reads blocks in ascending order, and returns how many bytes there were. Remote ones must be adjacent."""
+        if self.cache:
+            count = 0
+            for block in blocks:
+                data = self._read_cached(block)
+                memory[count : count + len(data)] = np.frombuffer(data, np.uint8)
+                count += len(data)
             return count
-        count = 0
-        for block in blocks:
-            data = self._read_cached(block)
-            memory[count : count + len(data)] = np.frombuffer(data, np.uint8)
-            count += len(data)
+        starts, sizes = [block.offset for block in blocks], [block.stored_bytes for block in blocks]
+        if starts[-1] + sizes[-1] - starts[0] == len(memory):
+            count, stamp = self.shard.read(lambda location: location.read_into(memory, starts[0], self.stamp))
+        else:
+            count, stamp = self.shard.read(
+                lambda location: location.read_local_ranges(memory, starts, sizes, self.stamp)
+            )
+        check_size(self.shard, self.damage, stamp)
         return count
 
     def _read_range(self, start: int, length: int) -> tuple[bytes, Stamp]:
@@ -138,7 +126,7 @@ class BlockReader:
         lengths = np.concatenate([np.zeros(0, np.int64), *(chunk.frames.lengths for chunk in chunks)])
         return len(data) == block.stored_bytes and len(lengths) == block.rows and lengths.min() >= 0
 
-    def _extract(self, span: Span, chunks: list[Chunk]) -> NumberedRecords:
+    def extract(self, span: Span, chunks: list[Chunk]) -> NumberedRecords:
         """Returns the records of a span, given all chunks of its block."""
         block, start, stop = span
         message = None
@@ -168,7 +156,43 @@ class BlockReader:
         """Numbers the records from `first_row`, and reports the damaged ones as skipped."""
         if damage_message:
             self.damage.record_skipped((first_row + np.flatnonzero(records.lengths < 0)).tolist(), damage_message)
-        return NumberedRecords(records, first_row)
+        return NumberedRecords(records, np.arange(first_row, first_row + len(records)))
+
+
+def read_uncompressed(spans: Sequence[Span], reader_of: Callable[[int], BlockReader]) -> list[NumberedRecords]:
+    """Returns the records of spans in any blocks. `reader_of` returns the reader of the shard at a position.
+
+    If all blocks are intact, they are handled together. Otherwise each block is handled separately, so that damage in
+    one block cannot affect the next.
+    """
+    blocks = sorted({span.block for span in spans})
+    byte_edges, row_edges = (
+        offsets_of(np.array(sizes)) for sizes in zip(*((b.stored_bytes, b.rows) for b in blocks), strict=True)
+    )
+    starts = dict(zip(blocks, byte_edges.tolist(), strict=False))
+    memory = allocate(int(byte_edges[-1]))
+    ends = {}  # By shard, where its data ends in the memory.
+    is_complete = True
+    for shard, group in groupby(blocks, lambda block: block.shard):
+        of_shard = list(group)
+        start, stop = starts[of_shard[0]], starts[of_shard[-1]] + of_shard[-1].stored_bytes
+        ends[shard] = start + reader_of(shard).read_into(memory[start:stop], of_shard)
+        is_complete &= ends[shard] == stop
+    if is_complete:
+        chunk = Chunk(memory, split_frames(memory, last=True), 0)
+        offsets, lengths = chunk.frames.offsets, chunk.frames.lengths
+        if lengths.min() >= 0 and np.array_equal(offsets.searchsorted(byte_edges), row_edges):
+            first_frames = dict(zip(blocks, row_edges.tolist(), strict=False))
+            frames, rows, counts = np.array(
+                [(first_frames[b] + start, b.first_row + start, stop - start) for b, start, stop in spans]
+            ).T
+            positions = concatenate_ranges(frames, counts)
+            return [NumberedRecords(chunk.records()[positions], positions + np.repeat(rows - frames, counts))]
+    results = []
+    for span in spans:
+        data = memory[starts[span.block] : ends[span.block.shard]][: span.block.stored_bytes]
+        results.append(reader_of(span.block.shard).extract(span, [Chunk(data, split_frames(data, last=True), 0)]))
+    return results
 
 
 def _read_block_chunks(file: pa.NativeFile | FileSlice, block: Block) -> Iterator[Chunk]:

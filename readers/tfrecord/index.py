@@ -93,25 +93,41 @@ class _Boundary(NamedTuple):
     rows: int
 
 
-def scan_index(chunks: Iterable[Chunk], compression: Compression, size: int) -> Index:
+class IndexBuilder:
     """Builds the index of a file from all its chunks.
 
     In a compressed file, a block can start only after a gzip member or after a flush written by seqrecords.
     """
-    cutter = BlockCutter()
-    boundaries = [_Boundary(0, 0, 0)]
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk.checksums().data)
+
+    def __init__(self, compression: Compression, size: int, stamp: Stamp | None = None) -> None:
+        self._compression, self._size, self._stamp = compression, size, stamp
+        self._cutter = BlockCutter()
+        self._boundaries = [_Boundary(0, 0, 0)]
+        self._digest = hashlib.sha256()
+
+    def add(self, chunk: Chunk) -> None:
+        cutter = self._cutter
+        self._digest.update(chunk.checksums().data)
         if len(chunk.frames.offsets):
             cutter.add(np.append(chunk.frames.offsets[1:], chunk.frames.consumed_bytes))
-        if chunk.restart_offset and cutter.bytes - boundaries[-1].raw_bytes >= BLOCK_BYTES:
-            boundaries.append(_Boundary(chunk.restart_offset, cutter.bytes, cutter.rows))
-    if compression is Compression.NONE:
-        blocks = cutter.blocks()
-        # The bytes after the header of a truncated frame were not read. Add them to both sizes of the last block.
-        blocks[-1:, :2] += size - cutter.bytes
-        return Index(compression, blocks, digest=digest.digest())
-    if cutter.rows > boundaries[-1].rows:
-        boundaries.append(_Boundary(size, cutter.bytes, cutter.rows))
-    return Index(compression, np.diff(np.array(boundaries, np.int64), axis=0), digest=digest.digest())
+        if chunk.restart_offset and cutter.bytes - self._boundaries[-1].raw_bytes >= BLOCK_BYTES:
+            self._boundaries.append(_Boundary(chunk.restart_offset, cutter.bytes, cutter.rows))
+
+    def index(self) -> Index:
+        cutter, boundaries = self._cutter, list(self._boundaries)
+        if self._compression is Compression.NONE:
+            blocks = cutter.blocks()
+            # The bytes after the header of a truncated frame were not read. Add them to both sizes of the last block.
+            blocks[-1:, :2] += self._size - cutter.bytes
+        else:
+            if cutter.rows > boundaries[-1].rows:
+                boundaries.append(_Boundary(self._size, cutter.bytes, cutter.rows))
+            blocks = np.diff(np.array(boundaries, np.int64), axis=0)
+        return Index(self._compression, blocks, self._stamp, self._digest.digest())
+
+
+def scan_index(chunks: Iterable[Chunk], compression: Compression, size: int, stamp: Stamp | None = None) -> Index:
+    builder = IndexBuilder(compression, size, stamp)
+    for chunk in chunks:
+        builder.add(chunk)
+    return builder.index()

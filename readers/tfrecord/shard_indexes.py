@@ -1,6 +1,6 @@
 """Reads the indexes of some shards when they are first needed, and keeps them for all threads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 from readers.storage.cache import Cache
 from readers.storage.stores.client import MAX_REQUESTS
 from readers.tfrecord.index import Index
-from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index
+from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index, read_and_index
 from readers.threads import IO_THREADS, lazy_property, parallel_map
 from seqcodecs.columns import Array, offsets_of
+from seqcodecs.wire.records import Records
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,15 @@ class ShardIndexes:
         # Scanning a file needs much more memory than reading its index.
         parallel_map(self._read, unread, MAX_REQUESTS if self.are_remote and self.have_row_counts else IO_THREADS)
         return [self.known[position] for position in positions]
+
+    def scan(self, position: int) -> Iterator[Records]:
+        """Yields all records of another tool's file, and then keeps its index."""
+
+        def keep(index: Index) -> None:
+            if self.known.setdefault(position, index).digest != index.digest:
+                raise self.shards[position].location.changed_error()
+
+        return read_and_index(self.shards[position], self.damage, keep)
 
     def _read(self, position: int) -> None:
         self.known.setdefault(position, find_index(self.shards[position], self.damage, self.cache))

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from readers.storage.locations import Location
 from readers.storage.partitions import PartitionValues
 from readers.storage.stores.client import Stamp
 from readers.tfrecord.decompress import Chunk, Compression, read_chunks, sniff
-from readers.tfrecord.index import Index, scan_index
+from readers.tfrecord.index import Index, IndexBuilder, scan_index
 from seqcodecs import Error
 from seqcodecs.columns import Array
 from seqcodecs.errors import MismatchError, RowError
@@ -163,6 +164,23 @@ def _read_checked_chunks(
             yield chunk
 
 
+def read_and_index(shard: ShardFile, damage: DamagePolicy, keep: Callable[[Index], None]) -> Iterator[Records]:
+    """Yields all records of another tool's file, and then calls `keep` with its index."""
+    compression, stamp = _read_head(shard)
+    builder = IndexBuilder(compression, shard.size, stamp)
+    for chunk in _read_checked_chunks(shard, damage, compression, stamp):
+        builder.add(chunk)
+        yield chunk.records()
+    keep(builder.index())
+
+
+def is_one_stream(shard: ShardFile) -> bool:
+    """Returns whether a file is compressed, and its first megabytes have no place from which it could be read."""
+    compression, stamp = _read_head(shard)
+    first_chunks = islice(_read_checked_chunks(shard, DamagePolicy(), compression, stamp), 2)
+    return bool(compression) and all(chunk.restart_offset in (None, shard.size) for chunk in first_chunks)
+
+
 def check_size(shard: ShardFile, damage: DamagePolicy, stamp: Stamp) -> None:
     """Checks a shard written by seqrecords against the size in its spec."""
     if shard.rows is not None and stamp.size != shard.size and not damage.skip:
@@ -192,8 +210,7 @@ def find_index(shard: ShardFile, damage: DamagePolicy, cache: Cache | None = Non
     if index := read_index(shard, cache):
         return index
     compression, stamp = _read_head(shard)
-    index = scan_index(_read_checked_chunks(shard, damage, compression, stamp), compression, shard.size)
-    index = replace(index, stamp=stamp)
+    index = scan_index(_read_checked_chunks(shard, damage, compression, stamp), compression, shard.size, stamp)
     _, raw_bytes, row_counts = index.blocks.T
     scanned_rows = int(row_counts.sum())
     if shard.expected_rows in (None, scanned_rows):
