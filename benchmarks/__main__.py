@@ -18,7 +18,7 @@ SUITES = {
     "stream": "stream",
     "analyze": "analyze",
     **{name: f"engines.{name}" for name in ("spark", "beam", "jar", "driver")},
-    **{name: name for name in ("read", "loop", "rows", "preprocess", "wait")},
+    **{name: name for name in ("read", "loop", "lock", "rows", "preprocess", "wait")},
     **{name: f"sizes.{name}" for name in ("scale", "memory", "extremes", "strings")},
     **{name: name for name in ("compact", "stores", "formats")},
 }
