@@ -1,6 +1,6 @@
 """Builds the tf.data.Dataset that `Batches.to_tensorflow` returns."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ from readers.tensorflow.keras import CheckedDataset
 from readers.tensorflow.ops.graph import read_in_graph
 from readers.tensorflow.reshuffling import iterate_next_loop
 from readers.tensorflow.stacks import Stack, StackFormat
-from readers.tensorflow.tensors import ElementLayout, Part
+from readers.tensorflow.tensors import ElementLayout, Finish
 from seqcodecs.errors import UsageError
 
 
@@ -52,11 +52,17 @@ def to_tensorflow(
             raise UsageError('decoder="graph" runs no Python, which reshuffle needs; leave one of them out')
         parsed = read_in_graph(config, supervised_keys, rows)
         parsed = _with_options(parsed if count is None else with_count(parsed, count), reshuffle=loops.reshuffle)
-        dataset = EagerDataset(parsed, layout, lambda: parsed.map(layout.disassemble))
+        dataset = EagerDataset(parsed, layout, partial(_disassembled, parsed, layout))
     else:
         dataset = _read_natively(loops, request, layout, count)
     refusals = find_refusals(config, reshuffles_by_default=loops.reshuffles_by_default)
     return CheckedDataset(prefetch(dataset, device), refusals)
+
+
+def _disassembled(dataset: tf.data.Dataset, layout: ElementLayout, finish: Finish) -> tf.data.Dataset:
+    return dataset.map(
+        tf.autograph.experimental.do_not_convert(lambda *element: tuple(finish(layout.disassemble(element))))
+    )
 
 
 def _with_options(dataset: tf.data.Dataset, *, reshuffle: bool) -> tf.data.Dataset:
@@ -101,22 +107,19 @@ def _read_natively(loops: Loops, request: BatchRequest, layout: ElementLayout, c
         tensors = take_arrays(token, row_dtypes + shared_dtypes)
         return stack_format.build(tensors[: len(row_dtypes)], tensors[len(row_dtypes) :])
 
-    def read(finish: Callable[[Mapping[Part, tf.Tensor]], list[tf.Tensor]], specs: Any = None) -> tf.data.Dataset:
+    def read(finish: Finish, specs: Any = None) -> tf.data.Dataset:
         if stack_format.needs_slicing:
             dataset = map_inline(rows, lambda *row: finish(stack_format.slice_batch(row)), specs)
         else:
             dataset = unstack(map_inline(stacks, lambda *stack: finish(stack_format.slice_batch(stack))), specs)
-        return take_count(dataset, count)
-
-    def read_parts() -> tf.data.Dataset:
-        return _with_options(read(layout.list_parts), reshuffle=loops.reshuffle)
+        dataset = take_count(dataset, count)
+        if first_loop_is_short and specs:  # Without a length, Keras would cut every epoch to that of the first.
+            dataset = _with_nominal_count(dataset, config.schedule.steps)
+        return _with_options(dataset, reshuffle=loops.reshuffle)
 
     stacks = map_inline(tokens, fetch)
     rows = unstack(stacks)
-    dataset = read(layout.encode, layout.element_spec)
-    if first_loop_is_short:  # Without a length, Keras would cut every epoch to that of the first.
-        dataset = _with_nominal_count(dataset, config.schedule.steps)
-    return EagerDataset(_with_options(dataset, reshuffle=loops.reshuffle), layout, read_parts)
+    return EagerDataset(read(layout.encode, layout.element_spec), layout, read)
 
 
 def _as_arrays(groups: Generator[list[Stack], None, None]) -> ComponentGroups:

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from readers.device import warn_of_unusable_gpu
-from readers.tensorflow.eager import ragged_without_checks
+from readers.tensorflow.eager import EagerDataset, ragged_without_checks
 from readers.tensorflow.wrapper import DatasetWrapper, wrapped_again
 from seqcodecs.errors import UsageError
 
@@ -90,9 +90,10 @@ class _Prefetched(DatasetWrapper):
 
     def __init__(self, host: tf.data.Dataset, device: str) -> None:
         self._device = device
-        self._copied = host.map(_flatten_to_components).apply(
-            tf.data.experimental.prefetch_to_device(device, _PREFETCH_ELEMENTS)
+        components = (
+            host.read(host.layout.components) if isinstance(host, EagerDataset) else host.map(_flatten_to_components)
         )
+        self._copied = components.apply(tf.data.experimental.prefetch_to_device(device, _PREFETCH_ELEMENTS))
         self._on_device = tf.data.experimental.from_variant(
             tf.data.experimental.to_variant(self._copied),
             tf.nest.map_structure(

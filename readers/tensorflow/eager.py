@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.ops.ragged.row_partition import RowPartition, _row_partition_factory_key
 
-from readers.tensorflow.tensors import ElementLayout, assemble
+from readers.tensorflow.tensors import ElementLayout, Finish, assemble
 from readers.tensorflow.wrapper import DatasetWrapper
 
 
@@ -25,17 +25,17 @@ def ragged_without_checks(values: tf.Tensor, nested_splits: Sequence[tf.Tensor])
 
 
 class EagerDataset(DatasetWrapper):
-    """The same dataset of batches, with a faster iterator. `read_parts` returns the dataset of `layout.parts`."""
+    """The same dataset of batches, with a faster iterator. `read` returns the batches as tuples of plain tensors."""
 
     def __init__(
-        self, dataset: tf.data.Dataset, layout: ElementLayout, read_parts: Callable[[], tf.data.Dataset]
+        self, dataset: tf.data.Dataset, layout: ElementLayout, read: Callable[[Finish], tf.data.Dataset]
     ) -> None:
-        self.layout, self._read_parts = layout, read_parts
+        self.layout, self.read = layout, read
         super().__init__(dataset)
 
     @cached_property
     def parts(self) -> tf.data.Dataset:
-        return self._read_parts()
+        return self.read(self.layout.list_parts)
 
     def __iter__(self) -> tf.data.Iterator:
         return _EagerIterator(self) if tf.executing_eagerly() else super().__iter__()

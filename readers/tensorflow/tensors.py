@@ -1,6 +1,6 @@
 """Makes the TensorFlow specs of a batch, and assembles its tensors from their components."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ Specs = dict[str, Any]
 """A `tf.TensorSpec` or `tf.RaggedTensorSpec` for each key."""
 Part = str | int
 """Names a plain tensor of a batch: the values of a key, or the row splits of the list node with that index."""
+Finish = Callable[[Mapping[Part, tf.Tensor]], list[tf.Tensor]]
+"""Gets the parts of a batch, and returns the tensors that a dataset gives for it."""
 
 
 def dtype_of(dtype: np.dtype[Any]) -> tf.DType:
@@ -59,6 +61,7 @@ class ElementLayout:
         self.keys_with_fixed_lists = {f.key for f in fields if any(self.specs[f.key].shape[1 : f.ragged_rank + 1])}
         self.lists = sorted({index for field in fields for index in field.ragged_lists})
         self.parts: list[Part] = [*self.specs, *self.lists]
+        self._element_keys: list[str] = tf.nest.flatten(supervised_keys.split({key: key for key in self.specs}))
 
     @property
     def element_spec(self) -> Any:
@@ -67,6 +70,10 @@ class ElementLayout:
     def list_parts(self, parts: Mapping[Part, tf.Tensor]) -> list[tf.Tensor]:
         return [parts[part] for part in self.parts]
 
+    def components(self, parts: Mapping[Part, tf.Tensor]) -> list[tf.Tensor]:
+        """Returns the element's tensors as `tf.nest.flatten` lists them when it expands the ragged ones."""
+        return [parts[part] for key in self._element_keys for part in (key, *self.ragged_lists.get(key, ()))]
+
     def encode(self, parts: Mapping[Part, tf.Tensor]) -> list[tf.Tensor]:
         """Returns the tensors in which tf.data stores the element. A ragged tensor is a variant."""
         batch = {key: parts[key] for key in self.specs}
@@ -74,7 +81,7 @@ class ElementLayout:
             batch[key] = tf.raw_ops.RaggedTensorToVariant(
                 rt_nested_splits=[parts[index] for index in lists], rt_dense_values=batch[key], batched_input=False
             )
-        return tf.nest.flatten(self.supervised_keys.split(batch))
+        return [batch[key] for key in self._element_keys]
 
     def assemble(self, tensors: Sequence[tf.Tensor]) -> Any:
         """Returns the element, given the tensors of `self.parts`."""
@@ -85,12 +92,9 @@ class ElementLayout:
         }
         return self.supervised_keys.split(batch)
 
-    @tf.autograph.experimental.do_not_convert
-    def disassemble(self, *element: Any) -> tuple[tf.Tensor, ...]:
-        """Returns the tensors of `self.parts`, given an element as `Dataset.map` passes it."""
-        keys = tf.nest.flatten(self.supervised_keys.split({key: key for key in self.specs}))
-        parts: dict[Part, Any] = dict(zip(keys, tf.nest.flatten(element), strict=True))
+    def disassemble(self, element: Any) -> dict[Part, tf.Tensor]:
+        parts: dict[Part, Any] = dict(zip(self._element_keys, tf.nest.flatten(element), strict=True))
         for key, lists in self.ragged_lists.items():
             parts |= zip(lists, parts[key].nested_row_splits, strict=True)
             parts[key] = parts[key].flat_values
-        return tuple(self.list_parts(parts))
+        return parts
