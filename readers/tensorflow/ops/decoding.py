@@ -106,40 +106,54 @@ class _Decoder:
     """Builds the ops that check the parsed keys of a vector of records, and combine them into a `Decoded`."""
 
     def __init__(self, serialized: tf.Tensor, spec: Spec, batch_spec: BatchSpec, checks: Checks) -> None:
-        self.serialized, self.spec, self.plan, self.fail_if = serialized, spec, spec.plan, checks.fail_if
+        self.serialized, self.spec, self.plan, self.checks = serialized, spec, spec.plan, checks
+        self.fail_if = checks.fail_if
         self.exact_types = {leaf.name: leaf.type for leaf in batch_spec.exact_spec.plan.leaves}
         self.transforms = batch_spec.transforms
         self.parsed = _parse_keys(serialized, spec.plan.keys, spec.layout)
-        self.row_edges = tf.range(tf.size(serialized, tf.int64) + 1)
+        # For the rows and for each list: where each row starts among its elements, followed by their number.
+        self.row_edges: dict[tuple[int, ...], tf.Tensor] = {(): tf.range(tf.size(serialized, tf.int64) + 1)}
         self.decoded = Decoded({}, {}, {})
 
     def run(self) -> Decoded:
         keys_by_role = {role: [key for key in self.plan.keys if key.role is role] for role in Role}
         lengths = {(key.node, key.level): self.parsed[key.name] for key in keys_by_role[Role.LENGTHS]}
-        absent = self._find_absent_lists(keys_by_role[Role.VALUES])
-        for key in keys_by_role[Role.VALUES]:
-            node = self.plan.nodes[key.node]
-            # The record's own structure gives one list level in the context, and two in the feature lists. Only the
-            # levels inside those have #len keys.
-            self._add_leaf(
-                key, node, [lengths[node.index, level] for level in range(1 + key.in_feature_lists, node.depth)]
-            )
-            if node.depth:
-                self._add_nulls(self.plan.nodes[node.lists[0]], absent[key])
-        for key in keys_by_role[Role.NULLS]:
-            self._add_null_positions(key, self.plan.nodes[key.node])
         exact = {key.node: self.parsed[key.name] for key in keys_by_role[Role.EXACT]}
-        for node in self.plan.nodes:
-            if node.id in self.spec.profile.nulls and node.index not in self.decoded.nulls:
-                self.decoded.nulls[node.index] = tf.zeros(self._row_splits(node)[-1:], tf.bool)
-            if length := self.spec.profile.lengths.get(node.id):
-                invalid = tf.not_equal(lengths_of(self.decoded.splits[node.index]), length)
-                self.fail_if(
-                    invalid, self._outer_splits(node), node.name, f"a list lacks the length {length} of its shape"
-                )
-            if node.is_leaf:
-                self._finish_leaf(node, exact.get(node.index))
+        with self.checks.together():
+            absent = self._find_absent_lists(keys_by_role[Role.VALUES])
+            for key in keys_by_role[Role.VALUES]:
+                node = self.plan.nodes[key.node]
+                # The record's own structure gives one list level in the context, and two in the feature lists. Only
+                # the levels inside those have #len keys.
+                levels = range(1 + key.in_feature_lists, node.depth)
+                self._add_leaf(key, node, [lengths[node.index, level] for level in levels])
+                if key in absent:
+                    self._add_nulls(self.plan.nodes[node.lists[0]], absent[key])
+        # From here on, the lists are known to be valid.
+        with self.checks.together():
+            for key in keys_by_role[Role.VALUES]:
+                node = self.plan.nodes[key.node]
+                if key.in_feature_lists and node.depth > 1 and self.spec.layout.foreign:
+                    self._add_nulls(self.plan.nodes[node.lists[1]], find_absent_time_steps(self.serialized, key))
+            null_entries = {key: self._find_null_entries(key) for key in keys_by_role[Role.NULLS]}
+            for index, exact_values in exact.items():
+                self._check_exact_counts(self.plan.nodes[index], exact_values)
+        with self.checks.together():
+            for key, entries in null_entries.items():
+                if entries is not None:
+                    self._add_null_entries(key, entries)
+            for node in self.plan.nodes:
+                self._finish_node(node, exact.get(node.index))
         return self.decoded
+
+    def _finish_node(self, node: Node, exact: tf.RaggedTensor | None) -> None:
+        if node.id in self.spec.profile.nulls and node.index not in self.decoded.nulls:
+            self.decoded.nulls[node.index] = tf.zeros(self._row_splits(node)[-1:], tf.bool)
+        if length := self.spec.profile.lengths.get(node.id):
+            invalid = tf.not_equal(lengths_of(self.decoded.splits[node.index]), length)
+            self.fail_if(invalid, self._outer_splits(node), node.name, f"a list lacks the length {length} of its shape")
+        if node.is_leaf:
+            self._finish_leaf(node, exact)
 
     def _outer_splits(self, node: Node) -> list[tf.Tensor]:
         """Returns the row splits of the lists that contain a node, outermost first."""
@@ -147,19 +161,30 @@ class _Decoder:
 
     def _row_splits(self, node: Node) -> tf.Tensor:
         """Returns the position where each row starts among a node's entries, followed by the number of entries."""
-        edges = self.row_edges
-        for splits in self._outer_splits(node):
-            edges = tf.gather(splits, edges)
-        return edges
+        for depth, index in enumerate(node.lists):
+            if node.lists[: depth + 1] not in self.row_edges:
+                edges = tf.gather(self.decoded.splits[index], self.row_edges[node.lists[:depth]])
+                self.row_edges[node.lists[: depth + 1]] = edges
+        return self.row_edges[node.lists]
 
     def _find_absent_lists(self, keys: list[Key]) -> dict[Key, tf.Tensor]:
-        """Returns, for each key whose leaf is inside a list, a mask of the rows that do not have the key."""
-        empty = {
-            key: tf.equal(self.parsed[key.name].row_lengths(), 0) for key in keys if self.plan.nodes[key.node].depth
-        }
+        """Returns a mask of the rows that do not have the key, for the keys that may be absent or empty."""
+        row_splits = {}
+        for key in keys:
+            node = self.plan.nodes[key.node]
+            if not node.depth:
+                continue
+            outer, splits = self.plan.nodes[node.lists[0]], self.parsed[key.name].row_splits
+            length = self.spec.profile.lengths.get(outer.id)
+            has_outer_splits = node.depth == 1 or key.in_feature_lists
+            if length and has_outer_splits and outer.id not in self.spec.profile.nulls:
+                cause = f"it is null or missing, or its list is empty and so lacks the length {length} of its shape"
+                self.fail_if(tf.equal(lengths_of(splits), 0), [], outer.name, cause)
+            else:
+                row_splits[key] = splits
         absent: dict[Key, tf.Tensor] = {}
         for in_feature_lists in (False, True):
-            section = {key: mask for key, mask in empty.items() if key.in_feature_lists == in_feature_lists}
+            section = {key: splits for key, splits in row_splits.items() if key.in_feature_lists == in_feature_lists}
             absent |= find_absent(self.serialized, section, in_feature_lists=in_feature_lists)
         return absent
 
@@ -174,44 +199,46 @@ class _Decoder:
             # Several leaves can share a list. The first leaf sets its splits, and the other leaves must match them.
             if (known_splits := self.decoded.splits.setdefault(index, new_splits)) is not new_splits:
                 cause = "its lengths differ from those of another field of the same list"
-                self.fail_if(
-                    tf.not_equal(known_splits, new_splits)[1:],
-                    self._outer_splits(self.plan.nodes[index]),
-                    node.name,
-                    cause,
-                )
+                self._require_equal(known_splits, new_splits, self._outer_splits(self.plan.nodes[index]), node, cause)
         self.decoded.values[node.index] = values.flat_values
         if len(splits) > node.depth:
             self._unwrap_single_values(node, splits[-1])
-        elif key.in_feature_lists and self.spec.layout.foreign:
-            self._add_nulls(self.plan.nodes[node.lists[1]], find_absent_time_steps(self.serialized, key))
+
+    def _require_equal(
+        self, splits: tf.Tensor, other: tf.Tensor, outer: list[tf.Tensor], node: Node, cause: str
+    ) -> None:
+        """Compares row splits. Their sizes differ only if the lists around them do, which an earlier check reports."""
+        differ = tf.raw_ops.NotEqual(x=splits, y=other, incompatible_shape_error=False)
+        self.fail_if(tf.reshape(differ, [-1]), outer, node.name, cause, at_ends=True)
 
     def _splits_from_lengths(self, node: Node, lengths: tf.RaggedTensor, inner: tf.RaggedTensor) -> tf.Tensor:
         """Returns the row splits that a #len key describes, and checks them against `inner`, the next level's key."""
         cause = "its #len keys do not add up to its values"
         *time_step_splits, feature_splits = lengths.nested_row_splits
         if time_step_splits:  # Only a key in the feature lists has time steps.
-            self.fail_if(tf.not_equal(time_step_splits[0], inner.row_splits)[1:], [], node.name, cause)
+            self._require_equal(time_step_splits[0], inner.row_splits, [], node, cause)
         counts = lengths.flat_values
         self.fail_if((counts < 0) | (counts >= 2**31), lengths.nested_row_splits, node.name, cause)
         splits = tf.pad(tf.cumsum(counts), [[1, 0]])
-        self.fail_if(
-            tf.not_equal(tf.gather(splits, feature_splits), inner.nested_row_splits[-1])[1:],
-            time_step_splits,
-            node.name,
-            cause,
+        self._require_equal(
+            tf.gather(splits, feature_splits), inner.nested_row_splits[-1], time_step_splits, node, cause
         )
         return splits
 
     def _unwrap_single_values(self, node: Node, splits: tf.Tensor) -> None:
         """Handles a leaf where each Feature holds one value. A Feature with no value is a null, and gets a zero."""
+        many = "it holds a list where the spec has one value"
+        if not node.depth and node.id not in self.spec.profile.nulls:  # This is common, and needs only two ops.
+            self.fail_if(splits > self.row_edges[()], [], node.name, many, at_ends=True)
+            self.fail_if(splits < self.row_edges[()], [], node.name, _UNEXPECTED_NULL, at_ends=True)
+            return
         counts, values = lengths_of(splits), self.decoded.values[node.index]
-        self.fail_if(counts > 1, self._outer_splits(node), node.name, "it holds a list where the spec has one value")
+        self.fail_if(counts > 1, self._outer_splits(node), node.name, many)
         self._add_nulls(node, tf.equal(counts, 0))
         if node.id in self.spec.profile.nulls:
             # A zero is put before the values. The index is 0 for a null, and otherwise the value's position plus 1.
             self.decoded.values[node.index] = tf.gather(
-                tf.concat([tf.zeros([1], values.dtype), values], 0), splits[1:] * counts
+                tf.concat([tf.zeros([1], values.dtype), values], 0), splits[1:] * tf.sign(counts)
             )
 
     def _add_nulls(self, node: Node, nulls: tf.Tensor) -> None:
@@ -223,21 +250,36 @@ class _Decoder:
                 self.decoded.nulls[node.index] | nulls if node.index in self.decoded.nulls else nulls
             )
 
-    def _add_null_positions(self, key: Key, node: Node) -> None:
-        """Adds the nulls that a #null key lists. Its positions count from the first entry of each row."""
-        positions = self.parsed[key.name]
+    def _find_null_entries(self, key: Key) -> tf.Tensor | None:
+        """Returns the entries that a #null key lists, or None if the spec allows none.
+
+        The positions in the key count from the first entry of each row.
+        """
+        positions, node = self.parsed[key.name], self.plan.nodes[key.node]
         if node.id not in self.spec.profile.nulls:
-            self.fail_if(positions.row_lengths() > 0, [], node.name, _UNEXPECTED_NULL)
-            return
-        edges, rows = self._row_splits(node), positions.value_rowids()
-        outside = (positions.values < 0) | (positions.values >= tf.gather(lengths_of(edges), rows))
+            self.fail_if(positions.row_splits > 0, [], node.name, _UNEXPECTED_NULL, at_ends=True)
+            return None
+        edges = self._row_splits(node)
+        # For each position, the row after its own.
+        next_rows = tf.searchsorted(positions.row_splits, tf.range(tf.size(positions.values, tf.int64)), "right")
+        entries = tf.gather(edges, next_rows - 1) + positions.values
+        outside = (positions.values < 0) | (entries < 0) | (entries >= tf.gather(edges, next_rows))
         self.fail_if(outside, [positions.row_splits], key.name, "it names a position that is not there")
-        entries = tf.gather(edges, rows) + positions.values
-        nulls = tf.scatter_nd(entries[:, None], tf.ones_like(entries), edges[-1:]) > 0
+        return entries
+
+    def _add_null_entries(self, key: Key, entries: tf.Tensor) -> None:
+        node = self.plan.nodes[key.node]
+        edges = self._row_splits(node)
+        nulls = tf.scatter_nd(tf.expand_dims(entries, 1), tf.ones_like(entries, tf.bool), edges[-1:])
         if node.type is Type.LIST:
             not_empty = lengths_of(self.decoded.splits[node.index]) > 0
             self.fail_if(nulls & not_empty, [edges], key.name, "it calls a list null that has elements")
         self._add_nulls(node, nulls)
+
+    def _check_exact_counts(self, node: Node, exact: tf.RaggedTensor) -> None:
+        counts = exact.row_lengths()
+        invalid = (counts > 0) & tf.not_equal(counts, lengths_of(self._row_splits(node)))
+        self.fail_if(invalid, [], f"{node.name}#exact", "it does not have one value for each entry")
 
     def _finish_leaf(self, node: Node, exact: tf.RaggedTensor | None) -> None:
         """Restores a leaf's source type, and applies its #exact key if it has one."""
@@ -246,10 +288,6 @@ class _Decoder:
             self.fail_if(
                 does_not_fit, self._outer_splits(node), node.name, f"a value does not fit the type {node.arrow}"
             )
-        if exact is not None:
-            exact_counts, entry_counts = exact.row_lengths(), lengths_of(self._row_splits(node))
-            invalid = (exact_counts > 0) & tf.not_equal(exact_counts, entry_counts)
-            self.fail_if(invalid, [], f"{node.name}#exact", "it does not have one value for each entry")
         if node.type is Type.DECIMAL and node.name not in self.transforms:
             values = self._finish_decimals(node, values, exact)
         elif node.type is Type.FLOAT and not self.spec.layout.foreign and self.exact_types[node.name] is not Type.FLOAT:
@@ -261,7 +299,7 @@ class _Decoder:
     def _restore(self, node: Node, values: tf.Tensor, exact: tf.RaggedTensor | None) -> tf.Tensor:
         if exact is None:
             return values
-        return restore_exact_values(values, exact.values, exact.row_lengths() > 0, lengths_of(self._row_splits(node)))
+        return restore_exact_values(values, exact.values, exact.row_splits, self._row_splits(node))
 
     def _finish_decimals(self, node: Node, widened: tf.Tensor, exact: tf.RaggedTensor | None) -> tf.Tensor:
         if node.is_whole_decimal:

@@ -29,7 +29,7 @@ def restore_type(node: Node, stored: tf.Tensor, nulls: tf.Tensor | None) -> tupl
 
 
 def restore_exact_values(
-    widened: tf.Tensor, exact: tf.Tensor, has_exact: tf.Tensor, entries_per_row: tf.Tensor
+    widened: tf.Tensor, exact: tf.Tensor, exact_splits: tf.Tensor, row_splits: tf.Tensor
 ) -> tf.Tensor:
     """Corrects the doubles in the rows that have an #exact key, which holds residual bits or a decimal's digits.
 
@@ -44,7 +44,10 @@ def restore_exact_values(
         return tf.bitcast(tf.bitwise.bitwise_xor(tf.bitcast(values, tf.int64), exact), tf.float64)
 
     def correct_some_rows() -> tf.Tensor:
-        entries = tf.where(tf.repeat(has_exact, entries_per_row))
+        starts = row_splits[:-1]
+        limits = starts + (exact_splits[1:] - exact_splits[:-1])
+        _, ranges = tf.raw_ops.RaggedRange(starts=starts, limits=limits, deltas=tf.constant(1, tf.int64))
+        entries = tf.expand_dims(ranges, 1)
         return tf.tensor_scatter_nd_update(widened, entries, correct(tf.gather_nd(widened, entries)))
 
     return tf.cond(tf.equal(tf.size(exact), tf.size(widened)), lambda: correct(widened), correct_some_rows)

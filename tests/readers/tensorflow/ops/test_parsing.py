@@ -16,6 +16,7 @@ import readers
 import seqcodecs
 from readers import Pad
 from readers.tensorflow import features, parse
+from seqcodecs.plan import Kind
 from tests.helpers.specs import spec_of
 from tests.helpers.strategies import LEAVES, make_table, tables
 from tests.helpers.tensors import assert_same_batch, assert_same_batches
@@ -177,6 +178,7 @@ STRICT = pa.table(
         ("rows", None, "column rows: it is null or missing"),
         ("x#exact", [5], "column x#exact: it does not have one value for each entry"),
         ("x#null1", [0], "column x: it is null or missing"),
+        ("pair", None, "column pair: it is null or missing"),
         ("pair", [1, 2, 3], "column pair: a list lacks the length 2"),
         ("gaps#null1", [2], "column gaps#null1: it names a position that is not there"),
         ("s.b", [1], "column s.b: its lengths differ"),
@@ -187,6 +189,28 @@ def test_a_record_that_does_not_fit_is_an_error_that_names_it(key, values, messa
     first, second = seqcodecs.encode(STRICT, spec)
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"record 1, {message}"):
         parse([first, edited(second, key, values), first], spec)
+
+
+@pytest.mark.parametrize("record", ["example", "sequence-example"])
+def test_both_decoders_refuse_the_same_changed_records_and_name_the_same_one(record):
+    cube = pa.array([[{"a": [[1], None], "b": [0.5]}, None], [], [{"a": [[2, 3]], "b": None}]])
+    table = pa.table({"n": [1, None, 3], "m": [1, 2, 3], "s": cube})
+    spec = spec_of(table, record=record)
+    records = seqcodecs.encode(table, spec)
+    parse_in_graph = tf.function(lambda batch: parse(batch, spec), [tf.TensorSpec([None], tf.string)])
+    refused = 0
+    for key in spec.plan.keys:
+        if key.in_feature_lists or key.kind is not Kind.INT:
+            continue
+        for values in [0, 1, 2], [7], [-1], [2**63 - 1], None:
+            changed = [*records[:2], edited(records[2], key.name, values), records[0]]
+            try:
+                seqcodecs.decode(changed, spec)
+            except seqcodecs.Error:
+                refused += 1
+                with pytest.raises(tf.errors.InvalidArgumentError, match="record 2, column"):
+                    parse_in_graph(changed)
+    assert refused > 20
 
 
 @pytest.mark.parametrize("lengths", [[1, 1], [4, -1]])
