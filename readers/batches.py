@@ -56,13 +56,17 @@ class Batches:
         applier = Applier(transforms) if transforms else None
         self._request = BatchRequest(chain, size, epochs, start, remainder, batch_spec, bucket_by, applier)
         # The share of `shard()` is known only later: a trainer may make the group after the batches.
+        # The number of rows is too, if a loop can count them as it reads.
         self._fixed_config = (
             None if chain.has_process_share or self._request.can_start_uncounted else self._request.config()
         )
 
     @property
     def _config(self) -> BatchConfig:
-        return self._fixed_config or find_caller(None, self._request).share_of(self._request).config()
+        request = self._request
+        if request.chain.has_process_share:
+            request = find_caller(None, request).share_of(request)
+        return self._fixed_config or request.config()
 
     def __iter__(self) -> Iterator[Batch]:
         caller = find_caller(None, self._request)

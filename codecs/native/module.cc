@@ -425,7 +425,7 @@ PyObject* py_standardize(PyObject* args) {
 
 PyObject* py_distinct_strings(PyObject* args) {
   // Taking the GIL again can take long, so it is released only for much work.
-  constexpr int64_t kManyStrings = 4096, kLargeBytes = 2048;
+  constexpr int64_t kManyStrings = 4096, kLargeBytes = 2048, kManyBytes = 64 << 10;
   PyObject *ends, *bytes;
   checked(PyArg_ParseTuple(args, "OO", &ends, &bytes));
   BufferBorrower borrow;
@@ -446,7 +446,7 @@ PyObject* py_distinct_strings(PyObject* args) {
   const auto fill = [&] {
     for (const auto& [to, from] : large) std::memcpy(to, from.data(), from.size());
   };
-  large.size() < 16 ? fill() : without_gil(fill);
+  large.empty() || strings.text.size < kManyBytes ? fill() : without_gil(fill);
   return Py_BuildValue("ON", list.get(), wrap(distinct.codes));
 }
 

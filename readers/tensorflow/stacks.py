@@ -29,7 +29,7 @@ _MAX_ROW_BYTES = 128 << 10  # A row is copied for its batch. A slice takes more 
 class Stack(NamedTuple):
     """The arrays that TensorFlow gets from one call into Python."""
 
-    rows: list[Array]  # The row arrays, and then the arguments of each slicing, with one row for each batch.
+    rows: list[Array]  # The row arrays, and then the arguments of the slicings, with one row for each batch.
     shared: list[Array]  # The texts of the row arrays, and then the flat arrays.
 
     @property
@@ -49,8 +49,10 @@ class _Slicing(NamedTuple):
     is_splits: bool = False  # The array has one more item than the lists have elements.
 
     @property
-    def has_shape(self) -> bool:
-        return self.is_padded or bool(self.item_shape)
+    def argument_sizes(self) -> list[int]:
+        """The arguments are the start, the size and, unless the result is a vector, the shape."""
+        rank = 1 + len(self.lists) * self.is_padded + len(self.item_shape)
+        return [1, 1, rank] if rank > 1 else [1, 1]
 
 
 class _Array(NamedTuple):
@@ -88,7 +90,7 @@ class StackFormat:
         self._flat_arrays = [(array, array.slicing) for array in arrays if array.slicing]
         self._slicings = list(dict.fromkeys(slicing for _, slicing in self._flat_arrays))
         self._flat_dtypes = [dtype for array, _ in self._flat_arrays for dtype in array.sent_dtypes]
-        self._slice_arguments = sum(2 + slicing.has_shape for slicing in self._slicings)
+        self._argument_sizes = [size for slicing in self._slicings for size in slicing.argument_sizes]
 
     @property
     def needs_slicing(self) -> bool:
@@ -116,10 +118,9 @@ class StackFormat:
             if array.dtype == tf.string:
                 stack.shared.append(values.pop(0))
             stack.rows.extend(flat.reshape(shape) for flat in values)
-        for slicing in self._slicings:
-            shapes = _shapes(batches, slicing)
-            sizes = shapes.prod(axis=1)
-            stack.rows.extend([offsets_of(sizes)[:-1, None], sizes[:, None], *[shapes] * slicing.has_shape])
+        if self._slicings:  # Each array costs TensorFlow some Python, so all arguments are columns of one.
+            arguments = [argument for slicing in self._slicings for argument in _slice_arguments(batches, slicing)]
+            stack.rows.append(np.concatenate(arguments, axis=1))
         for array, _ in self._flat_arrays:
             stack.shared.extend(self._values(batches, array))
         return stack
@@ -150,7 +151,7 @@ class StackFormat:
         """Returns the types of a stack's `rows` and `shared`."""
         rows = [dtype for array in self._row_arrays for dtype in array.sent_dtypes if dtype != tf.string]
         texts = [tf.string for array in self._row_arrays if array.dtype == tf.string]
-        return rows + [tf.int64] * self._slice_arguments, texts + self._flat_dtypes
+        return rows + [tf.int64] * self.needs_slicing, texts + self._flat_dtypes
 
     def build(self, rows: Sequence[tf.Tensor], shared: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Returns tensors that have one row for each batch: the row arrays, and then what `slice_batch` needs."""
@@ -165,7 +166,7 @@ class StackFormat:
         if self.needs_slicing:
             # An Optional holds references to tensors. So every row gets all flat arrays, and none of them is copied.
             flat = tf.raw_ops.OptionalFromValue(components=list(next_shared))
-            tensors += tf.fill(tf.shape(rows[-1])[:1], flat), *next_rows
+            tensors += tf.fill(tf.shape(rows[-1])[:1], flat), *tf.split(rows[-1], self._argument_sizes, axis=1)
         return tensors
 
     def slice_batch(self, row: Sequence[tf.Tensor]) -> dict[Part, tf.Tensor]:
@@ -175,7 +176,7 @@ class StackFormat:
             return parts
         optional, *arguments = row[len(self._row_arrays) :]
         next_arguments = iter(arguments)
-        slices = {slicing: [next(next_arguments) for _ in range(2 + slicing.has_shape)] for slicing in self._slicings}
+        slices = {slicing: [next(next_arguments) for _ in slicing.argument_sizes] for slicing in self._slicings}
         shapes = [None] * len(self._flat_dtypes)
         flat = iter(
             tf.raw_ops.OptionalGetValue(optional=optional, output_types=self._flat_dtypes, output_shapes=shapes)
@@ -223,16 +224,19 @@ def _element_edges(columns: Columns, row_edges: list[int]) -> dict[int, Array]:
     return edges
 
 
-def _shapes(batches: _Batches, slicing: _Slicing) -> Array:
-    """Returns the shape that each batch has of a flat array."""
+def _slice_arguments(batches: _Batches, slicing: _Slicing) -> list[Array]:
+    """Returns the arguments of a slicing, each with one row for each batch."""
     if slicing.is_padded:
-        outer = batches.padded.shapes[slicing.lists][batches.steps]
+        shapes = batches.padded.shapes[slicing.lists][batches.steps]
     elif slicing.lists:
         edges = batches.edges[slicing.lists[-1]][:, None]
-        outer = edges[1:] - edges[:-1] + slicing.is_splits
+        shapes = edges[1:] - edges[:-1] + slicing.is_splits
     else:
-        outer = np.full((len(batches.edges[_ROWS]) - 1, 1), batches.size)
-    return np.column_stack([outer, np.tile(slicing.item_shape, (len(outer), 1))]) if slicing.item_shape else outer
+        shapes = np.full((len(batches.edges[_ROWS]) - 1, 1), batches.size)
+    if slicing.item_shape:
+        shapes = np.concatenate([shapes, [slicing.item_shape] * len(shapes)], axis=1)
+    sizes = shapes.prod(axis=1, keepdims=True)
+    return [sizes.cumsum(axis=0) - sizes, sizes, shapes][: len(slicing.argument_sizes)]
 
 
 def _row_splits(batches: _Batches, node: Node) -> Array:
@@ -255,7 +259,8 @@ def _strings(column: Column, low: int, high: int, positions: Array | None, fill:
     starts = offsets[:-1] - offsets[0] if offsets[0] else offsets[:-1]
     lengths = np.subtract(offsets[1:], offsets[:-1], out=_aligned_integers(high - low))
     if positions is None:
-        return [np.array(text.tobytes(), object), starts, lengths]
+        # This copies the text into a bytes object without the GIL.
+        return [Column(offsets=offsets[[0, -1]], text=column.text).strings().reshape(()), starts, lengths]
     indices = positions - low if low else positions
     starts = np.append(starts, len(text)).take(indices, mode="clip", out=_aligned_integers(len(indices)))
     lengths = np.append(lengths, len(fill)).take(indices, mode="clip", out=_aligned_integers(len(indices)))
