@@ -423,44 +423,47 @@ PyObject* py_standardize(PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyObject* py_distinct_strings(PyObject* args) {
+PyObject* py_fill_strings(PyObject* args) {
   // Taking the GIL again can take long, so it is released only for much work.
   constexpr int64_t kManyStrings = 4096, kLargeBytes = 2048, kManyBytes = 64 << 10;
-  PyObject *ends, *bytes;
-  checked(PyArg_ParseTuple(args, "OO", &ends, &bytes));
+  PyObject *array, *ends, *bytes;
+  checked(PyArg_ParseTuple(args, "OOO", &array, &ends, &bytes));
   BufferBorrower borrow;
+  const View out = borrow(array, PyBUF_ND | PyBUF_WRITABLE | PyBUF_FORMAT);
   const Values strings{{}, borrow(ends), borrow(bytes)};
-  const auto find = [&] { return find_distinct(strings); };
-  DistinctStrings distinct = strings.offsets.size < kManyStrings ? find() : without_gil(find);
-  const size_t count = distinct.firsts.count<int64_t>();
-  OwnedRef list(checked(PyList_New(count)));
+  if (strings.offsets.size != out.size + 1) throw Fault{"each string needs an offset"};
+  const auto find = [&] { return find_repeats(strings); };
+  const Buffer repeats = out.size < kManyStrings ? find() : without_gil(find);
+  const int64_t *firsts = repeats.as<int64_t>(), *offsets = strings.offsets.as<int64_t>();
+  PyObject** const objects = const_cast<PyObject**>(out.as<PyObject*>());
   std::vector<std::pair<char*, std::string_view>> large;  // The objects that are not filled yet, and their strings.
-  for (size_t i = 0; i < count; ++i) {
-    const int64_t* offsets = strings.offsets.as<int64_t>() + distinct.firsts.as<int64_t>()[i];
-    const char* text = strings.text.as<char>() + offsets[0];
-    const int64_t size = offsets[1] - offsets[0];
-    PyObject* object = checked(PyBytes_FromStringAndSize(size < kLargeBytes ? text : nullptr, size));
-    PyList_SetItem(list.get(), i, object);
+  for (int64_t i = 0; i < out.size; ++i) {
+    const char* text = strings.text.as<char>() + offsets[i];
+    const int64_t size = offsets[i + 1] - offsets[i];
+    PyObject* object = firsts[i] < i ? Py_NewRef(objects[firsts[i]])
+                                     : checked(PyBytes_FromStringAndSize(size < kLargeBytes ? text : nullptr, size));
+    Py_XDECREF(std::exchange(objects[i], object));
     if (size >= kLargeBytes) large.emplace_back(PyBytes_AsString(object), std::string_view(text, size));
   }
   const auto fill = [&] {
     for (const auto& [to, from] : large) std::memcpy(to, from.data(), from.size());
   };
   large.empty() || strings.text.size < kManyBytes ? fill() : without_gil(fill);
-  return Py_BuildValue("ON", list.get(), wrap(distinct.codes));
+  Py_RETURN_NONE;
 }
 
 PyObject* py_take_objects(PyObject* args) {
-  PyObject *list, *code_array, *array;
-  checked(PyArg_ParseTuple(args, "OOO", &list, &code_array, &array));
+  PyObject *array, *source, *index_array, *fill;
+  checked(PyArg_ParseTuple(args, "OOOO", &array, &source, &index_array, &fill));
   BufferBorrower borrow;
-  const View codes = borrow(code_array), out = borrow(array, PyBUF_ND | PyBUF_WRITABLE | PyBUF_FORMAT);
-  if (codes.size != out.size || codes.width != 8) throw Fault{"each object needs a code"};
-  std::vector<PyObject*> objects;
-  for_each(list, [&](PyObject* item) { objects.push_back(item); });
-  PyObject** const items = const_cast<PyObject**>(out.as<PyObject*>());
+  const View out = borrow(array, PyBUF_ND | PyBUF_WRITABLE | PyBUF_FORMAT);
+  const View objects = borrow(source, PyBUF_ND | PyBUF_FORMAT), indices = borrow(index_array);
+  if (indices.size != out.size || indices.width != 8) throw Fault{"each object needs an index"};
+  PyObject** const taken = const_cast<PyObject**>(out.as<PyObject*>());
   for (int64_t i = 0; i < out.size; ++i) {
-    Py_XDECREF(std::exchange(items[i], Py_NewRef(objects.at(codes.as<int64_t>()[i]))));
+    const uint64_t index = indices.as<uint64_t>()[i];
+    PyObject* object = index < uint64_t(objects.size) ? objects.as<PyObject*>()[index] : fill;
+    Py_XDECREF(std::exchange(taken[i], Py_NewRef(object)));
   }
   Py_RETURN_NONE;
 }
@@ -498,7 +501,7 @@ PyMethodDef methods[] = {
     METHOD(longest_string, METH_VARARGS),
     METHOD(spell_decimals, METH_VARARGS),
     METHOD(parse_decimals, METH_VARARGS),
-    METHOD(distinct_strings, METH_VARARGS),
+    METHOD(fill_strings, METH_VARARGS),
     METHOD(take_objects, METH_VARARGS),
     METHOD(cut_offsets, METH_VARARGS),
     METHOD(pad, METH_VARARGS),

@@ -78,11 +78,11 @@ def standardize(values: Any, nulls: Any, means: Any, deviations: Any, out: Any, 
     """Writes the standardized values as float32. See standardize.h."""
 
 def longest_string(strings: Any, /) -> int: ...
-def distinct_strings(offsets: Any, text: Any, /) -> tuple[list[bytes], Any]:
-    """Returns strings, and the int64 index among them of each value. Equal short values mostly share one string."""
+def fill_strings(out: Any, offsets: Any, text: Any, /) -> None:
+    """Fills an object array with bytes. Short strings that repeat often share one object."""
 
-def take_objects(objects: list[Any], codes: Any, out: Any, /) -> None:
-    """Fills the object array `out` with the objects at the int64 indices `codes`."""
+def take_objects(out: Any, objects: Any, indices: Any, fill: Any, /) -> None:
+    """Fills an object array with the objects at the int64 indices, and with `fill` for an index beyond them."""
 
 def spell_decimals(unscaled: Any, width: int, scale: int, nulls: Any, /) -> tuple[Any, Any, Any, Any]: ...
 def parse_decimals(values: Any, offsets: Any, text: Any, width: int, precision: int, scale: int, /) -> Any: ...

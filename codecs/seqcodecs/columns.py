@@ -40,12 +40,9 @@ class Column(NamedTuple):
 
     def strings(self) -> Array:
         """Returns the entries as an array of bytes objects."""
-        return take_objects(*self.distinct_strings())
-
-    def distinct_strings(self) -> tuple[list[bytes], Array]:
-        """Returns strings, and the index of each entry among them. Equal short entries mostly share one string."""
-        strings, codes = _native.distinct_strings(self.offsets, self.text)
-        return strings, np.frombuffer(codes, np.int64)
+        strings = np.empty(len(self.offsets) - 1, object)
+        _native.fill_strings(strings, self.offsets, self.text)
+        return strings
 
 
 @dataclass(frozen=True)
@@ -70,10 +67,10 @@ class Columns:
         return int(entry)
 
 
-def take_objects(objects: list[Any], indices: Array) -> Array:
-    """Returns an array of the objects at these indices. It is several times as fast as NumPy's `take`."""
+def take_objects(objects: Array, indices: Array, fill: object) -> Array:
+    """Returns the objects at these indices, and `fill` for an index beyond them. It is faster than NumPy's `take`."""
     taken = np.empty(len(indices), object)
-    _native.take_objects(objects, indices, taken)
+    _native.take_objects(taken, objects, indices, fill)
     return taken
 
 

@@ -97,7 +97,7 @@ def _append_empty_rows(splits: Array, rows: int) -> Array:
 def _cut_padded(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws: Array | None) -> dict[str, list[Any]]:
     """Returns the array in each batch for each key that needs padding, and for each mask."""
     arrays_by_key: dict[str, list[Any]] = {}
-    strings_by_key: dict[str, tuple[list[bytes], Array]] = {}
+    strings_by_key: dict[str, Array] = {}
 
     def cut(key: str, flat: Array, shapes: list[list[int]], item_shape: tuple[int, ...] = ()) -> None:
         arrays_by_key.setdefault(key, []).extend(_split_into_shapes(flat, shapes, item_shape))
@@ -110,9 +110,8 @@ def _cut_padded(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws
             flat = padded.arrays[field.key]
             if field.dtype.kind == "O":
                 if field.key not in strings_by_key:
-                    strings_by_key[field.key] = _strings_and_fill(columns, field)
-                strings, indices = strings_by_key[field.key]
-                flat = take_objects(strings, indices.take(flat))
+                    strings_by_key[field.key] = columns.nodes[field.node.index].strings()
+                flat = take_objects(strings_by_key[field.key], flat, field.fill)
             cut(field.key, flat, shapes[field.ragged_lists], field.item_shape)
             if field.mask:
                 cut(field.mask, padded.arrays[field.mask], shapes[field.ragged_lists])
@@ -129,9 +128,3 @@ def _split_into_shapes(flat: Array, shapes: list[list[int]], item_shape: tuple[i
         shapes = [[*shape, *item_shape] for shape in shapes]
     edges = list(accumulate(map(math.prod, shapes), initial=0))
     return map(np.ndarray.reshape, map(flat.__getitem__, map(slice, edges, edges[1:])), shapes)
-
-
-def _strings_and_fill(columns: Columns, field: BatchField) -> tuple[list[bytes], Array]:
-    """Returns strings, and the index among them of each entry, and last of the fill."""
-    strings, indices = columns.nodes[field.node.index].distinct_strings()
-    return [*strings, field.fill], np.append(indices, len(strings))

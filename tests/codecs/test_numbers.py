@@ -76,7 +76,7 @@ def test_residuals_that_add_up_but_belong_to_other_rows_are_refused():
 @pytest.mark.parametrize("vocabulary", [1, 3000, 100_000])
 def test_strings_are_right_and_equal_short_ones_share_an_object(vocabulary):
     rng = np.random.default_rng(0)
-    odd = [b"", b"\0", b"\0\0", b"a" * 64, b"a" * 64 + b"b", b"a" * 64 + b"c", *(rng.bytes(3000) for _ in range(20))]
+    odd = [b"", b"\0", b"\0\0", b"a" * 32, b"a" * 32 + b"b", b"a" * 32 + b"c", *(rng.bytes(3000) for _ in range(20))]
     strings = odd * 2 + [b"%d" % n * (1 + n % 5) for n in rng.integers(0, vocabulary, 150_000).tolist()]
     offsets = offsets_of(np.array(list(map(len, strings))))
     found = Column(offsets=offsets, text=np.frombuffer(b"".join(strings), np.uint8)).strings()

@@ -2,6 +2,7 @@
 #include "lookup.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace seqrecords {
 namespace {
@@ -164,52 +165,51 @@ void LookupTable::find(const Values& values, View nulls, View out) const {
   for (int64_t i = 0; i < nulls.size; ++i) ids[i] = flags[i] ? 0 : ids[i];
 }
 
-DistinctStrings find_distinct(const Values& strings) {
-  constexpr int64_t kMaxStringBytes = 64, kMaxProbes = 8;
+Buffer find_repeats(const Values& strings) {
+  constexpr int64_t kMaxStringBytes = 32, kMaxProbes = 8, kSampleSize = 4096, kMinRepeatsInSample = 32;
   struct Slot {
     uint64_t word;
     uint32_t size_plus_one;  // 0 in an empty slot.
-    uint32_t code;
+    uint32_t position;
   };
   check(strings);
   const int64_t count = strings.count(), *offsets = strings.offsets.as<int64_t>();
   const char* const text = strings.text.as<char>();
   const int bits = std::min(17, 65 - __builtin_clzll(count | 1));
   const Buffer table = Buffer::zeros(sizeof(Slot) * ((size_t{1} << bits) + kMaxProbes));
-  DistinctStrings distinct{Buffer(0), Buffer(8 * count)};
-  int64_t* const codes = distinct.codes.as<int64_t>();
-  const auto add = [&](int64_t i) {
-    distinct.firsts.push(i);
-    return distinct.firsts.count<int64_t>() - 1;
-  };
-  const auto find_or_add = [&](int64_t i, uint64_t word, Slot* slot) {
+  int64_t room = int64_t{1} << (bits - 1), repeats = 0;  // The table stays half empty.
+  const auto find_or_add = [&](int64_t i, uint64_t word, Slot* slot) -> int64_t {
     const int64_t size = offsets[i + 1] - offsets[i];
     for (const Slot* end = slot + kMaxProbes; slot < end && size <= kMaxStringBytes; ++slot) {
       if (slot->word == word && slot->size_plus_one == size + 1 &&
-          (size <= 8 ||
-           !std::memcmp(text + offsets[distinct.firsts.as<int64_t>()[slot->code]], text + offsets[i], size))) {
-        return size_t{slot->code};
+          (size <= 8 || !std::memcmp(text + offsets[slot->position], text + offsets[i], size))) {
+        ++repeats;
+        return slot->position;
       }
       if (slot->size_plus_one) continue;
-      const size_t code = add(i);
-      if (code < size_t{1} << (bits - 1)) *slot = {word, uint32_t(size + 1), uint32_t(code)};
-      return code;
+      if (room-- > 0 && i <= UINT32_MAX) *slot = {word, uint32_t(size + 1), uint32_t(i)};
+      break;
     }
-    return add(i);
+    return i;
   };
-  for (int64_t first = 0; first < count; first += kGroupSize) {
+  Buffer result(8 * count);
+  int64_t* const positions = result.as<int64_t>();
+  int64_t first = 0;
+  // If the first strings hardly repeat, as with ids, the search is not worth its time.
+  for (; first < count && (first < kSampleSize || repeats >= kMinRepeatsInSample); first += kGroupSize) {
     uint64_t words[kGroupSize];
     Slot* homes[kGroupSize];
     const int64_t group_size = std::min(count - first, kGroupSize);
     for (int64_t j = 0, i = first; j < group_size; ++j, ++i) {
-      words[j] = word_of(text + offsets[i], std::min(offsets[i + 1] - offsets[i], kMaxStringBytes),
-                         strings.text.size - offsets[i]);
+      const int64_t size = offsets[i + 1] - offsets[i];
+      words[j] = size > kMaxStringBytes ? 0 : word_of(text + offsets[i], size, strings.text.size - offsets[i]);
       homes[j] = table.as<Slot>() + (mix(words[j]) >> (64 - bits));
       __builtin_prefetch(homes[j]);
     }
-    for (int64_t j = 0; j < group_size; ++j) codes[first + j] = find_or_add(first + j, words[j], homes[j]);
+    for (int64_t j = 0; j < group_size; ++j) positions[first + j] = find_or_add(first + j, words[j], homes[j]);
   }
-  return distinct;
+  if (first < count) std::iota(positions + first, positions + count, first);
+  return result;
 }
 
 }  // namespace seqrecords

@@ -48,12 +48,8 @@ class LookupTable {
   Buffer offsets_, text_;  // The strings of the vocabulary.
 };
 
-// Strings, with each repeated short string stored only once as far as a small table allows.
-struct DistinctStrings {
-  Buffer firsts;  // int64: the position of each distinct string among the values.
-  Buffer codes;   // int64: for each value, the index of its string in `firsts`.
-};
-
-DistinctStrings find_distinct(const Values& strings);
+// Returns an int64 for each string: the position of an earlier string that is equal, or else its own position. It finds
+// only short strings, and only as many different ones as a small table holds.
+Buffer find_repeats(const Values& strings);
 
 }  // namespace seqrecords
