@@ -32,6 +32,8 @@ from readers.tensorflow.stacks import Stack, StackFormat
 from readers.tensorflow.tensors import ElementLayout, Finish
 from seqcodecs.errors import UsageError
 
+_MAX_SMALL_BATCH = 64  # Up to this size, the ops for each batch take longer than one more copy of its values.
+
 
 def to_tensorflow(
     request: BatchRequest, supervised_keys: SupervisedKeys, reshuffle: bool | None, device: Any, decoder: str
@@ -96,30 +98,31 @@ def _count_steps(config: BatchConfig) -> int | None:
 def _read_natively(loops: Loops, request: BatchRequest, layout: ElementLayout, count: int | None) -> tf.data.Dataset:
     """Uses the native decoder, and passes its batches to TensorFlow in stacks."""
     config = request.config()
-    stack_format = StackFormat(config.batch_spec, config.schedule.size)
     iterate = partial(iterate_next_loop, loops, request) if loops.reshuffle else partial(iterate_batch_groups, config)
     first_loop_is_short = loops.reshuffle and config.start
     count = None if first_loop_is_short else count
-    tokens = pass_tokens(lambda: _as_arrays(iterate(cut_batches=stack_format.cut)), is_counted=count is not None)
-    row_dtypes, shared_dtypes = stack_format.dtypes()
 
-    def fetch(token: tf.Tensor) -> list[tf.Tensor]:
-        tensors = take_arrays(token, row_dtypes + shared_dtypes)
-        return stack_format.build(tensors[: len(row_dtypes)], tensors[len(row_dtypes) :])
+    def read(finish: Finish, specs: Any = None, *, encodes_ragged: bool = False) -> tf.data.Dataset:
+        stack_format = StackFormat(config.batch_spec, config.schedule.size, encodes_ragged=encodes_ragged)
+        tokens = pass_tokens(lambda: _as_arrays(iterate(cut_batches=stack_format.cut)), is_counted=count is not None)
+        row_dtypes, shared_dtypes = stack_format.dtypes()
 
-    def read(finish: Finish, specs: Any = None) -> tf.data.Dataset:
+        def fetch(token: tf.Tensor) -> list[tf.Tensor]:
+            tensors = take_arrays(token, row_dtypes + shared_dtypes)
+            return stack_format.build(tensors[: len(row_dtypes)], tensors[len(row_dtypes) :])
+
         if stack_format.needs_slicing:
+            rows = unstack(map_inline(tokens, fetch))
             dataset = map_inline(rows, lambda *row: finish(stack_format.slice_batch(row)), specs)
         else:
-            dataset = unstack(map_inline(stacks, lambda *stack: finish(stack_format.slice_batch(stack))), specs)
+            dataset = unstack(map_inline(tokens, lambda token: finish(stack_format.slice_batch(fetch(token)))), specs)
         dataset = take_count(dataset, count)
         if first_loop_is_short and specs:  # Without a length, Keras would cut every epoch to that of the first.
             dataset = _with_nominal_count(dataset, config.schedule.steps)
         return _with_options(dataset, reshuffle=loops.reshuffle)
 
-    stacks = map_inline(tokens, fetch)
-    rows = unstack(stacks)
-    return EagerDataset(read(layout.encode, layout.element_spec), layout, read)
+    is_small = config.schedule.size <= _MAX_SMALL_BATCH
+    return EagerDataset(read(layout.encode, layout.element_spec, encodes_ragged=is_small), layout, read)
 
 
 def _as_arrays(groups: Generator[list[Stack], None, None]) -> ComponentGroups:

@@ -29,8 +29,8 @@ _MAX_ROW_BYTES = 128 << 10  # A row is copied for its batch. A slice takes more 
 class Stack(NamedTuple):
     """The arrays that TensorFlow gets from one call into Python."""
 
-    rows: list[Array]  # The row arrays, and then the arguments of the slicings, with one row for each batch.
-    shared: list[Array]  # The texts of the row arrays, and then the flat arrays.
+    rows: list[Array]  # Each has one row for each batch.
+    shared: list[Array]  # Texts, flat arrays, and the components of ragged keys that are encoded for the whole stack.
 
     @property
     def batches(self) -> int:
@@ -81,11 +81,19 @@ class _Batches(NamedTuple):
 
 
 class StackFormat:
-    """Makes stacks in Python, and makes the parts of their batches in a graph."""
+    """Makes stacks in Python, and makes the parts of their batches in a graph.
 
-    def __init__(self, batch_spec: BatchSpec, batch_size: int) -> None:
+    With `encodes_ragged`, the part of a ragged key is the variant in which tf.data stores it, and there are no parts
+    for row splits. That copies its values once more, but needs no op for each batch.
+    """
+
+    def __init__(self, batch_spec: BatchSpec, batch_size: int, *, encodes_ragged: bool = False) -> None:
+        self._encoded = [f for f in batch_spec.fields if encodes_ragged and f.ragged_rank and not batch_spec.pad]
+        self._encoded_lists = sorted({index for field in self._encoded for index in field.ragged_lists})
         self._fields: dict[Part, BatchField] = {field.key: field for field in batch_spec.fields}
-        arrays = list(_arrays(batch_spec, batch_size))
+        encoded_parts = {*self._encoded_lists, *(field.key for field in self._encoded)}
+        arrays = [array for array in _arrays(batch_spec, batch_size) if array.parts[0] not in encoded_parts]
+        self._encoded_arrays = [_Array([f.key], dtype_of(f.dtype), _Slicing(f.ragged_lists)) for f in self._encoded]
         self._row_arrays = [array for array in arrays if not array.slicing]
         self._flat_arrays = [(array, array.slicing) for array in arrays if array.slicing]
         self._slicings = list(dict.fromkeys(slicing for _, slicing in self._flat_arrays))
@@ -118,6 +126,12 @@ class StackFormat:
             if array.dtype == tf.string:
                 stack.shared.append(values.pop(0))
             stack.rows.extend(flat.reshape(shape) for flat in values)
+        if self._encoded:
+            steps = len(batches.edges[_ROWS]) - 1
+            stack.rows.append(np.arange(steps))
+            stack.shared.append(np.arange(steps + 1) * batches.size)
+            stack.shared.extend(_joined_row_splits(batches, batches.columns.plan.nodes[i]) for i in self._encoded_lists)
+            stack.shared.extend(values for array in self._encoded_arrays for values in self._values(batches, array))
         if self._slicings:  # Each array costs TensorFlow some Python, so all arguments are columns of one.
             arguments = [argument for slicing in self._slicings for argument in _slice_arguments(batches, slicing)]
             stack.rows.append(np.concatenate(arguments, axis=1))
@@ -150,8 +164,12 @@ class StackFormat:
     def dtypes(self) -> tuple[list[tf.DType], list[tf.DType]]:
         """Returns the types of a stack's `rows` and `shared`."""
         rows = [dtype for array in self._row_arrays for dtype in array.sent_dtypes if dtype != tf.string]
-        texts = [tf.string for array in self._row_arrays if array.dtype == tf.string]
-        return rows + [tf.int64] * self.needs_slicing, texts + self._flat_dtypes
+        shared = [tf.string for array in self._row_arrays if array.dtype == tf.string]
+        if self._encoded:
+            rows.append(tf.int64)
+            shared += [tf.int64] * (1 + len(self._encoded_lists))
+            shared += [dtype for array in self._encoded_arrays for dtype in array.sent_dtypes]
+        return rows + [tf.int64] * self.needs_slicing, shared + self._flat_dtypes
 
     def build(self, rows: Sequence[tf.Tensor], shared: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Returns tensors that have one row for each batch: the row arrays, and then what `slice_batch` needs."""
@@ -163,18 +181,37 @@ class StackFormat:
                 starts, lengths = tf.reshape(values, [-1]), tf.reshape(next(next_rows), [-1])
                 values = tf.reshape(tf.strings.substr(next(next_shared), starts, lengths), tf.shape(values))
             tensors.append(values)
+        if self._encoded:
+            tensors += self._encode(next(next_rows), next_shared)
         if self.needs_slicing:
             # An Optional holds references to tensors. So every row gets all flat arrays, and none of them is copied.
             flat = tf.raw_ops.OptionalFromValue(components=list(next_shared))
             tensors += tf.fill(tf.shape(rows[-1])[:1], flat), *tf.split(rows[-1], self._argument_sizes, axis=1)
         return tensors
 
+    def _encode(self, steps: tf.Tensor, shared: Iterator[tf.Tensor]) -> Iterator[tf.Tensor]:
+        """Yields the variants of each ragged key. `steps` are those that `Stack.select` has kept."""
+        batch_splits = next(shared)
+        splits = {index: next(shared) for index in self._encoded_lists}
+        for field in self._encoded:
+            values = next(shared)
+            if field.dtype.kind == "O":
+                values = tf.strings.substr(values, next(shared), next(shared))
+            variants = tf.raw_ops.RaggedTensorToVariant(
+                rt_nested_splits=[batch_splits, *(splits[index] for index in field.ragged_lists)],
+                rt_dense_values=tf.reshape(values, [-1, *field.item_shape]),
+                batched_input=True,
+            )
+            yield tf.gather(variants, steps)
+
     def slice_batch(self, row: Sequence[tf.Tensor]) -> dict[Part, tf.Tensor]:
         """Returns the parts of a batch, given one row of the results of `build`."""
-        parts = {array.parts[0]: tensor for array, tensor in zip(self._row_arrays, row, strict=False)}
+        parts = {
+            array.parts[0]: tensor for array, tensor in zip(self._row_arrays + self._encoded_arrays, row, strict=False)
+        }
         if not self.needs_slicing:
             return parts
-        optional, *arguments = row[len(self._row_arrays) :]
+        optional, *arguments = row[len(parts) :]
         next_arguments = iter(arguments)
         slices = {slicing: [next(next_arguments) for _ in slicing.argument_sizes] for slicing in self._slicings}
         shapes = [None] * len(self._flat_dtypes)
@@ -239,13 +276,21 @@ def _slice_arguments(batches: _Batches, slicing: _Slicing) -> list[Array]:
     return [sizes.cumsum(axis=0) - sizes, sizes, shapes][: len(slicing.argument_sizes)]
 
 
+def _joined_row_splits(batches: _Batches, node: Node) -> Array:
+    """Returns the row splits that a list has in all batches together. A short batch gets empty rows."""
+    offsets, edges = batches.columns.nodes[node.index].offsets, batches.entries(node)
+    if not node.lists and edges[-1] - edges[0] < batches.size * (len(edges) - 1):
+        offsets = offsets[np.append(np.minimum(edges[:-1, None] + np.arange(batches.size), edges[1:, None]), edges[-1])]
+    else:
+        offsets = offsets[edges[0] : edges[-1] + 1]
+    return offsets - offsets[0] if offsets[0] else offsets
+
+
 def _row_splits(batches: _Batches, node: Node) -> Array:
     """Returns the row splits that a list has in each batch, one batch after the other."""
-    offsets, edges = batches.columns.nodes[node.index].offsets, batches.entries(node)
-    if not node.lists and edges[-1] - edges[0] < batches.size * (len(edges) - 1):  # A short batch gets empty rows.
-        splits = offsets[np.minimum(edges[:-1, None] + np.arange(batches.size + 1), edges[1:, None])]
-        return (splits - splits[:, :1]).ravel()
-    splits, _ = rebase_offsets(offsets[edges[0] :], (edges - edges[0]).tolist())
+    edges = batches.entries(node)
+    edges = edges - edges[0] if node.lists else np.arange(len(edges)) * batches.size
+    splits, _ = rebase_offsets(_joined_row_splits(batches, node), edges.tolist())
     return splits
 
 

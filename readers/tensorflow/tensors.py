@@ -78,6 +78,8 @@ class ElementLayout:
         """Returns the tensors in which tf.data stores the element. A ragged tensor is a variant."""
         batch = {key: parts[key] for key in self.specs}
         for key, lists in self.ragged_lists.items():
+            if batch[key].dtype == tf.variant:  # It was encoded with its whole stack.
+                continue
             batch[key] = tf.raw_ops.RaggedTensorToVariant(
                 rt_nested_splits=[parts[index] for index in lists], rt_dense_values=batch[key], batched_input=False
             )

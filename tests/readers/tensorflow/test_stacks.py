@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import readers
 from readers.batching import padded
+from readers.tensorflow import adapter, stacks
 from tests.helpers.strategies import tables
 from tests.helpers.tensors import assert_same_batch, assert_same_batches
 from tests.helpers.training import random_pad_options
@@ -26,6 +27,19 @@ def test_any_table_gives_numpys_padded_batches(table, seed):
         assert_same_batches(batches.to_tensorflow(), batches)
 
 
+@settings(derandomize=True, max_examples=6, deadline=None)
+@given(tables(min_rows=1, max_rows=12, trainable=True), st.integers(0, 2**32))
+def test_any_table_gives_numpys_ragged_batches_in_each_format_of_stacks(table, seed):
+    rng = random.Random(seed)
+    batches = readers.load(table).shuffle(0).batches(rng.randint(1, 5), remainder=rng.choice(["keep", "pad"]))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stacks, "_MAX_ROW_BYTES", rng.choice([0, 1 << 20]))
+        assert_same_batches(batches.to_tensorflow(), batches)
+        for max_small_batch in 0, 64:
+            patch.setattr(adapter, "_MAX_SMALL_BATCH", max_small_batch)
+            assert_same_batches(batches.to_tensorflow().skip(0), batches)
+
+
 @pytest.mark.parametrize("pad", [False, True])
 def test_the_eager_iterator_gives_what_tensorflows_own_gives(data, pad):
     dataset = data.batches(5, pad=pad, remainder="pad").to_tensorflow(label=["weight", "ids"], weight="row.mask")
@@ -38,14 +52,16 @@ def test_the_eager_iterator_gives_what_tensorflows_own_gives(data, pad):
         assert [tensor.numpy().tolist() for tensor in flat[0]] == [tensor.numpy().tolist() for tensor in flat[1]]
 
 
-def test_an_eager_iterator_goes_on_inside_a_function(data):
-    batches = data.batches(5, pad=True)
+@pytest.mark.parametrize("pad", [False, True])
+def test_an_eager_iterator_goes_on_inside_a_function(data, pad):
+    batches = data.batches(5, pad=pad)
     dataset = batches.to_tensorflow()
     iterator = iter(dataset)
     step = tf.function(lambda it: next(it), input_signature=[tf.data.IteratorSpec(dataset.element_spec)])
     found = [next(iterator), step(iterator), iterator.get_next_as_optional().get_value(), next(iterator)]
     for batch, expected in zip(found, batches, strict=False):
         assert_same_batch(batch, expected)
+    assert len(found) + len(list(iterator)) == len(batches)
 
 
 def test_padded_batches_work_in_a_session(data):
