@@ -61,7 +61,13 @@ void get_narrow_integers(const Stream& stream, uint8_t* out) {
 void get_integers(Stream& stream, size_t count) {
   uint8_t* out = stream.decoded.extend(count * stream.width());
   if (stream.key->int_type.bits < 64) return get_narrow_integers(stream, out);
-  checked_count(kernels().get_varints(stream.values.data(), stream.values.size(), reinterpret_cast<uint64_t*>(out)));
+  const uint8_t* __restrict bytes = stream.values.data();
+  uint64_t* __restrict values = reinterpret_cast<uint64_t*>(out);
+  if (count == stream.values.size()) {  // Every varint is a single byte.
+    std::copy_n(bytes, count, values);
+  } else {
+    checked_count(kernels().get_varints(bytes, stream.values.size(), values));
+  }
 }
 
 // Returns whether each row from `first_row` has as many residuals as floats. The ends of both must count values.
@@ -87,7 +93,10 @@ void get_doubles(Stream& stream, int64_t first_row) {
   const float* floats = stream.values.as<float>();
   const size_t count = stream.values.count<float>();
   auto* doubles = reinterpret_cast<double*>(stream.decoded.extend(8 * count));
-  if (!stream.residuals) return void(std::copy_n(floats, count, doubles));
+  if (!stream.residuals) {
+    std::copy_n(floats, count, doubles);
+    return;
+  }
   Stream& residuals = *stream.residuals;
   const Ends ends = take_new_ends(residuals);
   const size_t residual_count = count_varints(residuals, ends);
