@@ -9,7 +9,7 @@ from readers.batching import states
 from readers.batching.assemble import Batch
 from readers.batching.batch_spec import SupervisedKeys, make_batch_spec
 from readers.batching.chain import Chain
-from readers.batching.iterator import BatchConfig, iterate_batches
+from readers.batching.iterator import BatchConfig, iterate_batches, iterate_uncounted
 from readers.batching.order import Slice
 from readers.batching.schedule import REMAINDERS, steps_between
 from readers.batching.steps.grouping import require_capacity
@@ -37,15 +37,23 @@ class Batches:
     def __init__(self, request: BatchRequest) -> None:
         self._request = request
         # The share of `shard()` is known only later: a trainer may make the group after the batches.
-        self._fixed_config = None if request.chain.has_process_share else request.config()
+        # The number of rows is too, if a loop can count them as it reads.
+        is_known_later = request.chain.has_process_share or request.can_start_uncounted
+        self._fixed_config = None if is_known_later else request.config()
 
     @property
     def _config(self) -> BatchConfig:
-        return self._fixed_config or find_caller(None, self._request).share_of(self._request).config()
+        request = self._request
+        if request.chain.has_process_share:
+            request = find_caller(None, request).share_of(request)
+        return self._fixed_config or request.config()
 
     def __iter__(self) -> Iterator[Batch]:
         caller = find_caller(None, self._request)
         caller.check(self._request, is_resuming=self._request.start != 0)
+        if self._request.can_start_uncounted and not caller.prepared:
+            request = self._request
+            return iterate_uncounted(request.fresh_config(0), lambda step: replace(request, start=step).config())
         return iterate_batches(caller.share_of(self._request).config() if caller.prepared else self._config)
 
     def __len__(self) -> int:

@@ -12,13 +12,11 @@ class Fault(Exception):
     does not match the plan.
     """
 
-def compile(
-    nodes: list[tuple[int, int]], keys: list[tuple[str, bool, int, int, int, int]], example: bool, strict: bool, /
-) -> object:
+def compile(nodes: list[tuple[int, int]], keys: list[Any], example: bool, strict: bool, /) -> object:
     """Returns the native form of a plan.
 
     A node is (type, index of the nearest list above it or -1). A key is (name, in_feature_lists, kind, role, node,
-    level).
+    level), which the fields of IntType in plan.h may follow.
     """
 
 def encode(plan: object, columns: list[Any], rows: int, /) -> tuple[Any, Any, Any, int, bool]:
@@ -80,9 +78,14 @@ def standardize(values: Any, nulls: Any, means: Any, deviations: Any, out: Any, 
     """Writes the standardized values as float32. See standardize.h."""
 
 def longest_string(strings: Any, /) -> int: ...
+def fill_strings(out: Any, offsets: Any, text: Any, /) -> None:
+    """Fills an object array with bytes. Short strings that repeat often share one object."""
+
+def take_objects(out: Any, objects: Any, indices: Any, fill: Any, /) -> None:
+    """Fills an object array with the objects at the int64 indices, and with `fill` for an index beyond them."""
+
 def spell_decimals(unscaled: Any, width: int, scale: int, nulls: Any, /) -> tuple[Any, Any, Any, Any]: ...
 def parse_decimals(values: Any, offsets: Any, text: Any, width: int, precision: int, scale: int, /) -> Any: ...
-def fill_strings(objects: Any, offsets: Any, text: Any, /) -> None: ...
 def group_rows(lengths: Any, capacity: int, max_rows: int, labels: Any, /) -> tuple[int, int]:
     """Divides the first run of rows into batches of up to `max_rows` rows or, if that is 0, into packs.
 

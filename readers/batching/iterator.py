@@ -1,7 +1,9 @@
 """Produces batches in background threads, which decode the rows of several steps at a time."""
 
+import math
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,12 +14,13 @@ from readers.batching.assemble import Batch, cut_batches, fill_null_labels
 from readers.batching.batch_spec import BatchSpec
 from readers.batching.chain import Chain
 from readers.batching.draws import Draws
-from readers.batching.read_ahead import decoding_threads
+from readers.batching.read_ahead import decoding_threads, in_whole_batches
 from readers.batching.schedule import Schedule
 from readers.batching.steps.buckets import RowLengths, steps_by_bucket
 from readers.batching.steps.budgets import Budget, steps_by_budget
-from readers.batching.steps.in_order import Prepare, Run, Stage, Steps, steps_in_order
+from readers.batching.steps.in_order import Prepare, Run, Stage, Steps, prepare, steps_in_order
 from readers.batching.timeline import Timeline
+from readers.sources.base import Rows
 from readers.sources.losses import LossChecker
 from readers.threads import ThreadGroup, lazy_property, require_same_process
 from seqcodecs import Error
@@ -53,6 +56,11 @@ class BatchConfig:
     def scheduled(self) -> Chain:
         """The chain whose rows the timeline counts. With a budget, each of them is a batch."""
         return self.budget.order_like(self.chain) if self.budget else self.chain
+
+    @property
+    def usual_rows(self) -> int:
+        """About how many rows a batch has."""
+        return math.ceil(self.budget.mean_rows) if self.budget else self.schedule.size
 
     @property
     def fixed_rows(self) -> int | None:
@@ -100,13 +108,47 @@ def iterate_batches(
     config: BatchConfig, worker: int = 0, workers: int = 1, *, cut_batches: Cutter = cut_and_map
 ) -> Generator[Batch, None, None]:
     """Yields the batches `[worker::workers]`, counted from `config.start`. Closing the generator stops its threads."""
+    return _one_by_one(iterate_batch_groups(config, worker, workers, cut_batches=cut_batches))
+
+
+def iterate_uncounted(config: BatchConfig, counted: Callable[[int], BatchConfig]) -> Generator[Batch, None, None]:
+    """Works like `iterate_batches` for a chain that `is_uncounted`. The first epoch counts the rows as it reads them.
+
+    The schedule of `config` gives only the batch size. `counted` returns the real config of a run from a given step.
+    """
+
+    def work_items(stream: Iterator[Rows]) -> Iterator[Callable[[], tuple[int, list[Any]]]]:
+        size, first_step = config.schedule.size, 0
+        for chunks in in_whole_batches(stream, size, _max_steps(config), _max_bytes(config)):
+            full_steps, rest = divmod(sum(map(len, chunks)), size)
+            batch_sizes = np.array([size] * full_steps + [rest] * bool(rest))
+            is_wanted = (batch_sizes == size) | (config.remainder != "drop")
+            steps = Steps(0, first_step, chunks, batch_sizes, is_wanted)
+            yield partial(_make_batches, config, cut_and_map, steps, partial(prepare, config.chain))
+            first_step += len(batch_sizes)
+
+    def groups() -> Generator[list[Any], None, None]:
+        step = 0
+        with ThreadGroup() as thread_group:
+            if stream := config.chain.read_uncounted(thread_group):
+                threads = decoding_threads()
+                for _, batches in thread_group.run(work_items(stream), threads=threads, ahead=threads + 1):
+                    step += len(batches)
+                    yield batches
+        yield from iterate_batch_groups(counted(step))
+
+    return _one_by_one(groups())
+
+
+def _one_by_one(groups: Generator[list[Any], None, None]) -> Generator[Batch, None, None]:
     pid = os.getpid()
-    for batches in iterate_batch_groups(config, worker, workers, cut_batches=cut_batches):
-        # Each batch is removed from the list, so that it is freed as soon as the user drops it.
-        batches.reverse()
-        while batches:
-            yield batches.pop()
-            require_same_process(pid)
+    with closing(groups):
+        for batches in groups:
+            # Each batch is removed from the list, so that it is freed as soon as the user drops it.
+            batches.reverse()
+            while batches:
+                yield batches.pop()
+                require_same_process(pid)
 
 
 def iterate_batch_groups(
@@ -151,22 +193,22 @@ def _max_steps(config: BatchConfig) -> int:
     rows = _max_bytes(config) / row_bytes
     if maps:
         rows = min(rows, _MAX_MAPPED_ROWS)
-    batch_rows = config.budget.mean_rows if config.budget else config.schedule.size
-    return int(np.clip(rows // batch_rows, 1, _MAX_STEPS))
+    return int(np.clip(rows // config.usual_rows, 1, _MAX_STEPS))
 
 
 def _max_bytes(config: BatchConfig) -> float:
     """Returns the size of the rows at which a work item takes no further step."""
     # Each field adds Python overhead to each work item, so wide tables use larger work items.
-    usual_bytes = _PADDED_WORK_ITEM_BYTES if config.batch_spec.pad else _WORK_ITEM_BYTES
+    is_padded = config.batch_spec.pad and any(field.ragged_rank for field in config.batch_spec.fields)
+    usual_bytes = _PADDED_WORK_ITEM_BYTES if is_padded else _WORK_ITEM_BYTES
     return min(max(usual_bytes, len(config.batch_spec.fields) * _BYTES_PER_FIELD), _MAX_WORK_ITEM_BYTES)
 
 
-def _make_batches(config: BatchConfig, cut_batches: Cutter, steps: Steps, prepare: Prepare) -> tuple[int, list[Any]]:
+def _make_batches(config: BatchConfig, cut_batches: Cutter, steps: Steps, take_rows: Prepare) -> tuple[int, list[Any]]:
     """Runs one work item. Returns its number of steps, and the batches of the steps that are wanted."""
     if not steps.is_wanted.any():
         return len(steps.is_wanted), []
-    rows, batch_sizes = prepare(steps)
+    rows, batch_sizes = take_rows(steps)
     if not config.batch_spec.rows:  # An empty batch is kept only if it will be padded with rows.
         batch_sizes = batch_sizes[batch_sizes > 0]
     with config.chain.locate_errors(rows):

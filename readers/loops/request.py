@@ -36,12 +36,19 @@ class BatchRequest:
     def for_rank(self, rank: Rank | None) -> "BatchRequest":
         return replace(self, chain=self.chain.for_rank(rank))
 
-    def fresh_config(self) -> BatchConfig:
-        """Returns the config of a run from the first step."""
+    @property
+    def can_start_uncounted(self) -> bool:
+        """Whether a plain loop can give its first batches before the rows have been counted."""
+        is_plain = self.start == 0 and self.epochs != 0 and self.bucket_by is None
+        return is_plain and self.chain.is_uncounted and not self.differs_by_epoch
+
+    def fresh_config(self, source_rows: int | None = None) -> BatchConfig:
+        """Returns the config of a run from the first step. `source_rows` stands in for the real number."""
         chain, size, remainder = self.chain, self.size, self.remainder
         if self.budget:
             chain, size, remainder = self.budget.order_like(chain), 1, SPLIT if remainder == "keep" else remainder
-        timeline = Timeline(make_schedule(*order.count_rows(chain.source.rows, chain.ordering), size, remainder))
+        counts = order.count_rows(chain.source.rows if source_rows is None else source_rows, chain.ordering)
+        timeline = Timeline(make_schedule(*counts, size, remainder))
         if self.budget:
             self.budget.check_steps(self.chain, timeline, remainder)
         return BatchConfig(

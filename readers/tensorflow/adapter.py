@@ -1,6 +1,6 @@
 """Builds the tf.data.Dataset that `Batches.to_tensorflow` returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Generator
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -19,17 +19,24 @@ from readers.tensorflow.bridge import (
     component_dtypes,
     dataset_from_arrays,
     from_components,
+    map_inline,
+    pass_tokens,
+    take_arrays,
+    take_count,
     to_components,
+    unstack,
     with_count,
 )
 from readers.tensorflow.devices import prefetch
 from readers.tensorflow.eager import EagerDataset
 from readers.tensorflow.keras import CheckedDataset
 from readers.tensorflow.ops.graph import read_in_graph
-from readers.tensorflow.reshuffling import with_new_epochs
-from readers.tensorflow.stacks import StackFormat
-from readers.tensorflow.tensors import dtype_of, spec_of, specs_of
+from readers.tensorflow.reshuffling import iterate_next_loop
+from readers.tensorflow.stacks import Stack, StackFormat
+from readers.tensorflow.tensors import ElementLayout, Finish, dtype_of, spec_of
 from seqcodecs.errors import UsageError
+
+_MAX_SMALL_BATCH = 64  # Up to this size, the ops for each batch take longer than one more copy of its values.
 
 
 def to_tensorflow(
@@ -47,29 +54,32 @@ def to_tensorflow(
     if decoder == "graph":
         if reshuffle:
             raise UsageError('decoder="graph" runs no Python, which reshuffle needs; leave one of them out')
-        dataset = read_in_graph(config, supervised_keys, rows)
-        dataset = dataset if count is None else with_count(dataset, count)
+        parsed = read_in_graph(config, supervised_keys, rows)
+        parsed = _with_options(parsed if count is None else with_count(parsed, count), reshuffle=loops.reshuffle)
+        layout = ElementLayout(config.batch_spec, rows, supervised_keys)
+        dataset: tf.data.Dataset = EagerDataset(parsed, layout, partial(_disassembled, parsed, layout))
     elif config.batch_spec.functions:
-        dataset = _read_mapped(loops, request, supervised_keys, count)
-    elif loops.reshuffle:
-        count = None if config.start else count  # The first loop is shorter than the others.
-        dataset = with_new_epochs(loops, request, count, partial(_read_natively, config, supervised_keys, rows, count))
-        if config.start:  # Without a length, Keras would cut every epoch to that of the first.
-            dataset = _with_nominal_count(dataset, config.schedule.steps)
+        dataset = _with_options(_read_mapped(loops, request, supervised_keys, count), reshuffle=loops.reshuffle)
     else:
-        dataset = _read_natively(config, supervised_keys, rows, count, partial(iterate_batch_groups, config))
+        dataset = _read_natively(loops, request, ElementLayout(config.batch_spec, rows, supervised_keys), count)
+    refusals = find_refusals(config, reshuffles_by_default=loops.reshuffles_by_default)
+    return CheckedDataset(prefetch(dataset, device), refusals)
+
+
+def _disassembled(dataset: tf.data.Dataset, layout: ElementLayout, finish: Finish) -> tf.data.Dataset:
+    return dataset.map(
+        tf.autograph.experimental.do_not_convert(lambda *element: tuple(finish(layout.disassemble(element))))
+    )
+
+
+def _with_options(dataset: tf.data.Dataset, *, reshuffle: bool) -> tf.data.Dataset:
     options = tf.data.Options()
     # Workers select their rows with `Dataset.shard`. With auto-sharding, a distribution strategy would shard again, and
     # drop most of each share.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    if loops.reshuffle:  # A prefetch that tf.data adds by itself would take the last batch of a short epoch too soon.
+    if reshuffle:  # A prefetch that tf.data adds by itself would take the last batch of a short epoch too soon.
         options.experimental_optimization.inject_prefetch = False
-    dataset = dataset.with_options(options)
-    if not config.batch_spec.functions:
-        dataset = EagerDataset(dataset, config.batch_spec, supervised_keys)
-    return CheckedDataset(
-        prefetch(dataset, device), find_refusals(config, reshuffles_by_default=loops.reshuffles_by_default)
-    )
+    return dataset.with_options(options)
 
 
 def _read_mapped(
@@ -116,32 +126,38 @@ def _count_steps(config: BatchConfig) -> int | None:
     return config.stop - config.start
 
 
-def _read_natively(
-    config: BatchConfig,
-    supervised_keys: SupervisedKeys,
-    rows: int | None,
-    count: int | None,
-    iterate: Callable[..., ComponentGroups],
-    arguments: Sequence[tf.Tensor] = (),
-) -> tf.data.Dataset:
+def _read_natively(loops: Loops, request: BatchRequest, layout: ElementLayout, count: int | None) -> tf.data.Dataset:
     """Uses the native decoder, and passes its batches to TensorFlow in stacks."""
-    stacks = StackFormat(config.batch_spec, specs_of(config.batch_spec, rows))
-    open_pass = partial(iterate, cut_batches=stacks.cut)
-    if stacks.needs_slicing:
-        return dataset_from_arrays(
-            open_pass,
-            count,
-            stacks.dtypes(),
-            stacks.build,
-            arguments,
-            unstacked_specs=stacks.row_specs(),
-            finish=lambda *row: supervised_keys.split(stacks.slice_batch(*row)),
-        )
-    return dataset_from_arrays(
-        open_pass,
-        count,
-        stacks.dtypes(),
-        lambda components: supervised_keys.split(stacks.build(components)),
-        arguments,
-        unstacked_specs=supervised_keys.split(stacks.row_specs()),
-    )
+    config = request.config()
+    iterate = partial(iterate_next_loop, loops, request) if loops.reshuffle else partial(iterate_batch_groups, config)
+    first_loop_is_short = loops.reshuffle and config.start
+    count = None if first_loop_is_short else count
+
+    def read(finish: Finish, specs: Any = None, *, encodes_ragged: bool = False) -> tf.data.Dataset:
+        stack_format = StackFormat(config.batch_spec, config.usual_rows, encodes_ragged=encodes_ragged)
+        tokens = pass_tokens(lambda: _as_arrays(iterate(cut_batches=stack_format.cut)), is_counted=count is not None)
+        row_dtypes, shared_dtypes = stack_format.dtypes()
+
+        def fetch(token: tf.Tensor) -> list[tf.Tensor]:
+            tensors = take_arrays(token, row_dtypes + shared_dtypes)
+            return stack_format.build(tensors[: len(row_dtypes)], tensors[len(row_dtypes) :])
+
+        if stack_format.needs_slicing:
+            rows = unstack(map_inline(tokens, fetch))
+            dataset = map_inline(rows, lambda *row: finish(stack_format.slice_batch(row)), specs)
+        else:
+            dataset = unstack(map_inline(tokens, lambda token: finish(stack_format.slice_batch(fetch(token)))), specs)
+        dataset = take_count(dataset, count)
+        if first_loop_is_short and specs:  # Without a length, Keras would cut every epoch to that of the first.
+            dataset = _with_nominal_count(dataset, config.schedule.steps)
+        return _with_options(dataset, reshuffle=loops.reshuffle)
+
+    is_small = config.usual_rows <= _MAX_SMALL_BATCH
+    return EagerDataset(read(layout.encode, layout.element_spec, encodes_ragged=is_small), layout, read)
+
+
+def _as_arrays(groups: Generator[list[Stack], None, None]) -> ComponentGroups:
+    with closing(groups):
+        for stacks in groups:
+            yield [stack.rows + stack.shared for stack in stacks]
+            del stacks  # Free them before the next ones arrive.

@@ -48,4 +48,8 @@ class LookupTable {
   Buffer offsets_, text_;  // The strings of the vocabulary.
 };
 
+// Returns an int64 for each string: the position of an earlier string that is equal, or else its own position. It finds
+// only short strings, and only as many different ones as a small table holds.
+Buffer find_repeats(const Values& strings);
+
 }  // namespace seqrecords
