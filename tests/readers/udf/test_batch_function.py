@@ -55,6 +55,11 @@ def test_torch_copies_the_results_to_a_device_and_from_workers():
     assert plain(torch.utils.data.DataLoader(batches.to_torch(), batch_size=None, num_workers=2)) == plain(batches)
 
 
+def test_tensorflow_prefetches_the_results_to_a_device():
+    batches = BATCHES["plain"]().map(shift)
+    assert plain(batches.to_tensorflow(device="CPU:0")) == plain(batches)
+
+
 def test_tensorflow_knows_the_ranks_and_the_sizes_of_what_is_unchanged():
     batches = readers.load(pa.table({"x": [[1, 2]] * 3, "s": ["a"] * 3})).batches(2)
     dataset = batches.map(lambda batch: batch | {"y": batch["x"] * 2, "n": 1.5}).to_tensorflow()
