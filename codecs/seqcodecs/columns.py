@@ -67,6 +67,13 @@ class Columns:
         return int(entry)
 
 
+def take_objects(objects: Array, indices: Array, fill: object) -> Array:
+    """Returns the objects at these indices, and `fill` for an index beyond them. It is faster than NumPy's `take`."""
+    taken = np.empty(len(indices), object)
+    _native.take_objects(taken, objects, indices, fill)
+    return taken
+
+
 def offsets_of(lengths: Array) -> Array:
     """Returns 0, followed by the cumulative sums of `lengths`."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
@@ -134,12 +141,17 @@ def concatenate_ranges(starts: Array, lengths: Array) -> Array:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
+def rebase_offsets(offsets: Array, edges: list[int]) -> tuple[Array, list[int]]:
+    """Works like `cut_offsets`, but returns the offsets of all ranges in one array."""
+    buffer, element_edges = _native.cut_offsets(offsets, edges)
+    return np.frombuffer(buffer, np.int64), element_edges
+
+
 def cut_offsets(offsets: Array, edges: list[int]) -> tuple[list[Array], list[int]]:
     """Cuts lists into ranges at the indexes in `edges`.
 
     Returns the offsets of each range, shifted to start at 0, and the position of each edge among the lists' elements.
     """
-    buffer, element_edges = _native.cut_offsets(offsets, edges)
-    rebased = np.frombuffer(buffer, np.int64)
+    rebased, element_edges = rebase_offsets(offsets, edges)
     # A range has one more offset than it has lists, so range i is shifted by i in the buffer.
     return [rebased[start + i : stop + i + 1] for i, (start, stop) in enumerate(pairwise(edges))], element_edges

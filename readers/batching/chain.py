@@ -31,6 +31,7 @@ from readers.batching.read_ahead import decoding_threads, read_rows
 from readers.ranks import Rank
 from readers.sources import pushdown
 from readers.sources.base import RowDecoder, Rows, Source
+from readers.sources.records import RecordSource
 from readers.threads import ThreadGroup, lazy_property
 from seqcodecs.columns import Array
 from seqcodecs.errors import MismatchError, RowError, UsageError
@@ -81,15 +82,22 @@ class Chain:
     @property
     def is_shuffled(self) -> bool:
         """Whether each epoch has a new order. A slice fixes the order of the shuffles before it."""
-        return any(isinstance(operation, Shuffle) for operation in self._after_slices)
+        return any(isinstance(operation, Shuffle) for operation in self.after_slices)
 
     @property
     def differs_by_epoch(self) -> bool:
         return self.is_shuffled or any(operation.draws for operation in self.maps)
 
     @property
-    def _after_slices(self) -> list[Ordering]:
-        return list(itertools.takewhile(lambda operation: not isinstance(operation, Slice), reversed(self.ordering)))
+    def after_slices(self) -> list[Ordering]:
+        """The shuffles and shares that follow the last slice."""
+        last_first = itertools.takewhile(lambda operation: not isinstance(operation, Slice), reversed(self.ordering))
+        return list(last_first)[::-1]
+
+    @property
+    def up_to_last_slice(self) -> Self:
+        """The chain without the operations of `after_slices`."""
+        return replace(self, operations=(*self.ordering[: len(self.ordering) - len(self.after_slices)], *self.maps))
 
     @property
     def is_share(self) -> bool:
@@ -160,6 +168,16 @@ class Chain:
                 yield select_ranges(buffers, [Slice(segment.start, segment.stop) for segment in group])
 
         return read_rows(self.source, buffers_by_epoch, thread_group)
+
+    @property
+    def is_uncounted(self) -> bool:
+        """Whether counting the rows would read them all, and `read_uncounted` may give them without that."""
+        return not self.operations and isinstance(self.source, RecordSource) and self.source.is_uncounted
+
+    def read_uncounted(self, thread_group: ThreadGroup) -> Iterator[Rows] | None:
+        """Returns the rows of an epoch, or None if they are better counted first."""
+        assert isinstance(self.source, RecordSource)
+        return self.source.read_uncounted(thread_group) if self.is_uncounted else None
 
     @lazy_property
     def ordering(self) -> list[Ordering]:

@@ -8,7 +8,8 @@ from readers.batching import order, states
 from readers.batching.batch_spec import BatchSpec
 from readers.batching.chain import Chain
 from readers.batching.iterator import BatchConfig
-from readers.batching.schedule import make_schedule
+from readers.batching.schedule import SPLIT, make_schedule
+from readers.batching.steps.budgets import Budget
 from readers.batching.timeline import Timeline
 from readers.loops.block_sizes import chain_of_state
 from readers.ranks import Rank
@@ -26,6 +27,7 @@ class BatchRequest:
     batch_spec: BatchSpec
     bucket_by: str | None
     applier: Applier | None
+    budget: Budget | None = None
 
     @property
     def differs_by_epoch(self) -> bool:
@@ -35,12 +37,23 @@ class BatchRequest:
     def for_rank(self, rank: Rank | None) -> "BatchRequest":
         return replace(self, chain=self.chain.for_rank(rank))
 
-    def fresh_config(self) -> BatchConfig:
-        """Returns the config of a run from the first step."""
-        counts = order.count_rows(self.chain.source.rows, self.chain.ordering)
-        timeline = Timeline(make_schedule(*counts, self.size, self.remainder))
+    @property
+    def can_start_uncounted(self) -> bool:
+        """Whether a plain loop can give its first batches before the rows have been counted."""
+        is_plain = self.start == 0 and self.epochs != 0 and self.bucket_by is None
+        return is_plain and self.chain.is_uncounted and not self.differs_by_epoch
+
+    def fresh_config(self, source_rows: int | None = None) -> BatchConfig:
+        """Returns the config of a run from the first step. `source_rows` stands in for the real number."""
+        chain, size, remainder = self.chain, self.size, self.remainder
+        if self.budget:
+            chain, size, remainder = self.budget.order_like(chain), 1, SPLIT if remainder == "keep" else remainder
+        counts = order.count_rows(chain.source.rows if source_rows is None else source_rows, chain.ordering)
+        timeline = Timeline(make_schedule(*counts, size, remainder))
+        if self.budget:
+            self.budget.check_steps(self.chain, timeline, remainder)
         return BatchConfig(
-            self.chain, timeline, self.batch_spec, self.bucket_by, self.remainder, self.epochs, applier=self.applier
+            self.chain, timeline, self.batch_spec, self.bucket_by, remainder, self.epochs, 0, self.applier, self.budget
         )
 
     def config(self) -> BatchConfig:
@@ -51,6 +64,8 @@ class BatchRequest:
             step, timeline = self.start, config.timeline
         else:
             step, timeline = states.resume(config, self.start)
+            if self.budget:
+                self.budget.check_steps(self.chain, timeline, config.remainder)
         config = replace(config, start=step, timeline=timeline)
         if config.stop is not None and step > config.stop:
             message = f"start is step {step}, and {self.epochs} epoch(s) have only {config.stop} steps"
