@@ -72,7 +72,10 @@ class ElementLayout:
 
     def components(self, parts: Mapping[Part, tf.Tensor]) -> list[tf.Tensor]:
         """Returns the element's tensors as `tf.nest.flatten` lists them when it expands the ragged ones."""
-        return [parts[part] for key in self._element_keys for part in (key, *self.ragged_lists.get(key, ()))]
+        tensors: list[tf.Tensor] = []
+        for key in self._element_keys:
+            tensors += parts[key], *(parts[index] for index in self.ragged_lists.get(key, ()))
+        return tensors
 
     def encode(self, parts: Mapping[Part, tf.Tensor]) -> list[tf.Tensor]:
         """Returns the tensors in which tf.data stores the element. A ragged tensor is a variant."""
