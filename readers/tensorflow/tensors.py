@@ -72,7 +72,7 @@ class ElementLayout:
 
     def components(self, parts: Mapping[Part, tf.Tensor]) -> list[tf.Tensor]:
         """Returns the element's tensors as `tf.nest.flatten` lists them when it expands the ragged ones."""
-        tensors = []
+        tensors: list[tf.Tensor] = []
         for key in self._element_keys:
             tensors += parts[key], *(parts[index] for index in self.ragged_lists.get(key, ()))
         return tensors
