@@ -21,9 +21,11 @@ SUITES = {
     "stream": "stream",
     "analyze": "analyze",
     **{name: f"engines.{name}" for name in ("spark", "beam", "jar", "driver")},
-    **{name: name for name in ("read", "loop", "lock", "rows", "packing", "preprocess", "wait")},
+    **{
+        name: f"reading.{name}" for name in ("read", "loop", "lock", "rows", "packing", "preprocess", "wait", "formats")
+    },
     **{name: f"sizes.{name}" for name in ("scale", "memory", "extremes", "strings")},
-    **{name: name for name in ("compact", "repairs", "stores", "formats")},
+    **{name: name for name in ("compact", "repairs", "stores")},
 }
 
 

@@ -1,0 +1,1 @@
+"""The suites that time epochs, loops and single rows."""
