@@ -10,20 +10,21 @@ import pyarrow as pa
 
 from readers.storage.locations import Location, PathLike, locate
 from seqcodecs import Spec
-from seqcodecs.errors import UsageError, needs_extra
 
 from .commit.changes import OutdatedError
 from .commit.protocol import before_writing
-from .job.job import Receipt
+from .engines.choice import check_beam_options, open_engine
+from .engines.local import LocalEngine
+from .job.job import Job, Receipt
 from .job.misfits import advising_on_casts
 from .job.options import Options, make_options
 from .modes.transaction import Transaction, begun, commit, finish_without_writing, prepare
 from .reporting import progress_bar, report
-from .tasks import local
-from .tasks.engine import DeferredJob, Engine, RunTasks
+from .tasks.engine import Engine, OnRows, Work, join_lists
 from .tasks.inputs import Input, open_input
 from .tasks.overlap import outdated_by_compaction
-from .tasks.plan import Part, group_into_tasks, plan_parts
+from .tasks.plan import Part, Task, count_input_bytes, group_into_tasks, plan_parts
+from .tasks.run import run_task
 from .tasks.stream import Stream, is_stream, open_stream
 from .tasks.stream_writer import spool_stream, write_stream
 
@@ -51,8 +52,7 @@ def to_records(
     """
     start_time = time.perf_counter()
     parsed_options = make_options(options)
-    if beam_options and parsed_options.engine != "beam":
-        raise UsageError(f"unrecognized arguments: {' '.join(beam_options)}")
+    check_beam_options(parsed_options, beam_options)
     with before_writing():
         (output_location,) = locate([output], retry_seconds=parsed_options.retry_seconds)
     convert = partial(_convert, source, output_location, parsed_options, beam_options, start_time)
@@ -96,7 +96,7 @@ def _convert_stream(stream: Stream, transaction: Transaction, start_time: float)
         job = transaction.job
         if job.options.shards:
             with spool_stream(job, stream) as input_:
-                receipts = _write_parts(transaction, plan_parts(input_, job.options), local.engine(job, (), ()))
+                receipts = _write_parts(transaction, plan_parts(input_, job.options), LocalEngine(job.options.workers))
         else:
             with progress_bar(None, 0, quiet=job.options.quiet) as bar:
                 receipts = [write_stream(job, stream, bar.update)]
@@ -107,36 +107,27 @@ def _convert_stream(stream: Stream, transaction: Transaction, start_time: float)
 def _convert_input(input_: Input, transaction: Transaction, beam_options: Sequence[str], start_time: float) -> Spec:
     job = transaction.job
     parts = plan_parts(input_, job.options)
-    engine = _import_engine(job.options.engine)
-    run_tasks = engine(job, [file.location for file in input_.files or ()], beam_options)
-    if isinstance(run_tasks, DeferredJob):
-        run_tasks.build(transaction, group_into_tasks(parts))
+    locations = [*(file.location for file in input_.files or ()), job.output]
+    locations += [transaction.bad_rows_folder] if transaction.bad_rows_folder else []
+    engine = open_engine(job.options, beam_options, locations, [job.transform] if job.transform else [])
+    if engine.deferred:
+        engine.deferred(transaction, group_into_tasks(parts))
         return job.contract.spec
     with begun(transaction) as transaction:
-        receipts = _write_parts(transaction, parts, run_tasks)
+        receipts = _write_parts(transaction, parts, engine)
         result = commit(transaction, receipts, rows=sum(part.rows for part in parts))
     return report(transaction, result, receipts, start_time)
 
 
-def _write_parts(transaction: Transaction, parts: Sequence[Part], run_tasks: RunTasks) -> list[Receipt]:
+def _write_parts(transaction: Transaction, parts: Sequence[Part], engine: Engine) -> list[Receipt]:
     """Converts the parts that no earlier run has finished. Returns the receipts of all parts."""
     job, finished = transaction.job, transaction.finished
     numbers = {receipt.number for receipt in finished}
     tasks = group_into_tasks([part for part in parts if part.number not in numbers])
     total_rows, finished_rows = sum(part.rows for part in parts), sum(receipt.rows_read for receipt in finished)
     with progress_bar(total_rows, finished_rows, quiet=job.options.quiet or not tasks) as bar:
-        return [*finished, *(run_tasks(job, tasks, bar.update) if tasks else ())]
+        return [*finished, *(_run_tasks(engine, job, tasks, bar.update) if tasks else ())]
 
 
-def _import_engine(name: str) -> Engine:
-    """Returns the engine of that name. Spark and Beam are imported only when they are used."""
-    with needs_extra(name):
-        if name == "spark":
-            from .spark.engine import engine as spark_engine
-
-            return spark_engine
-        if name == "beam":
-            from .beam.engine import engine as beam_engine
-
-            return beam_engine
-    return local.engine
+def _run_tasks(engine: Engine, job: Job, tasks: Sequence[Task], on_rows: OnRows) -> list[Receipt]:
+    return engine.run(Work(partial(run_task, job), join_lists, job.work, count_input_bytes(tasks)), tasks, on_rows)

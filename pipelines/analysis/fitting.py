@@ -20,6 +20,7 @@ from seqcodecs.errors import UsageError
 from seqcodecs.plan import Node, make_plan
 from seqcodecs.preprocess.figures import VALUE_TYPES, Scaling, Vocabulary
 
+from ..engines.choice import check_beam_options
 from ..job.options import Options, make_options
 from ..reporting import progress_bar
 from ..tally.counts import Counts, add_counts, check_limits, most_frequent
@@ -68,8 +69,7 @@ def fit_preprocessor(
 
 def engine_options(values: Mapping[str, Any], beam_options: Sequence[str]) -> Options:
     options = make_options(values)
-    if beam_options and options.engine != "beam":
-        raise UsageError(f"unrecognized arguments: {' '.join(beam_options)}")
+    check_beam_options(options, beam_options)
     return options
 
 

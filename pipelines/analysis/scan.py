@@ -66,11 +66,10 @@ class Scan:
     def parts(self) -> int:
         return len(self.edges) - 1
 
-    def run(self, task: int, tasks: int, on_rows: Callable[[int], object] | None = None) -> Tally:
-        """Returns the tally of one of `tasks` equal shares of the parts."""
+    def run(self, parts: range, on_rows: Callable[[int], object]) -> Tally:
         tally = Tally()
         counters = self._make_counters()
-        for part in range(self.parts * task // tasks, self.parts * (task + 1) // tasks):
+        for part in parts:
             builders: dict[tuple[str, int | None], MomentsBuilder] = {}
             chain = self.chain.then(order.Slice(self.edges[part], self.edges[part + 1]))
             for columns in chain.stream(self._decode):
@@ -85,8 +84,7 @@ class Scan:
                     for width in self._possible_widths(columns, leaf, tally):
                         builders.setdefault((leaf.name, width), MomentsBuilder(width or 1)).add(values)
                 tally.rows += columns.rows
-                if on_rows:
-                    on_rows(columns.rows)
+                on_rows(columns.rows)
             for key, builder in builders.items():
                 tally.moments[key].add(part, builder.finish())
         tally.counts = {name: counter.table() for name, counter in counters.items()}

@@ -1,87 +1,160 @@
-"""The Beam engine: runs a conversion's tasks as a pipeline, and reads the receipts that they write."""
+"""The Beam engine: runs tasks as a pipeline, and reads the results that they write."""
 
 import logging
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import pickle
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from typing import Any
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import StandardOptions
+from apache_beam.options.pipeline_options import GoogleCloudOptions, StandardOptions
 from apache_beam.runners.runner import PipelineState
 
+from readers.storage.delete import remove_scratch_folder
 from readers.storage.locations import Location, locate
-from readers.threads import Cancelled, Scope, parallel_map, wait_for_any
+from readers.storage.upload import make_folder
+from readers.threads import Scope, cpu_count, wait_for_any
+from readers.udf.function import Function
 from seqcodecs import Error
 from seqcodecs.errors import TransientError, UsageError
 
-from ..job.job import Job, Receipt
 from ..modes.transaction import Transaction
 from ..remote import package
 from ..remote.errors import from_text
+from ..remote.guard import Failure, Guard
 from ..remote.stop import StopSignal
-from ..tasks.engine import DeferredJob, RunTasks
+from ..tasks.engine import DeferredJob, OnRows, T, Work
 from ..tasks.plan import Task
 from . import steps
+from .results import Results
 from .runners import configure_runner, is_build_only, is_dataflow, is_local, stage_package
-from .transport import Payload
+from .transport import Distribute, Payload
 
 _STOP_WAIT_SECONDS = 1
 
 
-def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks | DeferredJob:
-    """Sets up the runner. Returns a DeferredJob if the driver will not wait for the job to run."""
-    runner, options = configure_runner(arguments, job.options.workers)
-    sources = package.user_sources(job.transform.call) if job.transform else {}
-    Payload.of(job, sources)  # This refuses a job that cannot be sent, before anything is written.
-    stage_package(
-        runner, options, [*inputs, job.output, *locate([job.options.bad_rows] if job.options.bad_rows else [])]
-    )
-    try:
-        pipeline = beam.Pipeline(runner, options)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    if is_dataflow(runner) and (is_build_only(options) or options.view_as(StandardOptions).no_wait_until_finish):
-        return DeferredJob(partial(_submit, pipeline, sources))
-    return partial(_run_tasks, pipeline, sources)
+class BeamEngine:
+    def __init__(
+        self, workers: int | None, functions: Sequence[Function], locations: Sequence[Location], flags: Sequence[str]
+    ) -> None:
+        self._workers = workers
+        self._runner, self._options = configure_runner(flags, workers)
+        self._is_remote = not is_local(self._runner)  # The runner is a service, which retries a failed bundle.
+        self._sources = {path: text for each in functions for path, text in package.user_sources(each.call).items()}
+        Payload.of(functions, self._sources)  # This refuses a job that cannot be sent, before anything is written.
+        stage_package(self._runner, self._options, locations)
+        self._new_pipeline()  # So does this, if the runner lacks an option.
+        never_waits = is_build_only(self._options) or self._options.view_as(StandardOptions).no_wait_until_finish
+        self.deferred: DeferredJob | None = self._submit if never_waits and is_dataflow(self._runner) else None
 
+    def slots(self) -> int:
+        return sys.maxsize if self._is_remote else self._workers or cpu_count()
 
-def _submit(
-    pipeline: beam.Pipeline, sources: Mapping[str, bytes], transaction: Transaction, tasks: Sequence[Task]
-) -> None:
-    """Builds or submits a job that commits by itself, and does not wait for it."""
-    steps.add_conversion(pipeline, transaction, tasks, sources)
-    with translate_errors(pipeline):
-        result = pipeline.run()
-    if not transaction.job.options.quiet:
-        action = "Built a job" if is_build_only(pipeline.options) else f"Submitted the job {result.job_id()}"
-        print(f"{action}, which writes {transaction.job.output} when it runs.")
+    def run(self, work: Work[T], tasks: Sequence[Any], on_rows: OnRows) -> T:
+        if self.deferred:
+            raise UsageError(
+                "this job's result is needed at once; leave out --dry_run, --template_location and"
+                " --no_wait_until_finish"
+            )
+        with nullcontext(work.folder) if work.folder else self._scratch_folder() as folder:
+            stop, results = StopSignal.new(folder), Results(folder)
+            run_tasks = _RunTasks(Payload.of(work.run, self._sources), Guard(stop, self._is_remote), results)
+            failures = self._new_pipeline() | "Tasks" >> Distribute(enumerate(tasks)) | "Run" >> beam.ParDo(run_tasks)
+            with results.watched(on_rows):
+                self._wait_for(failures, stop)
+            return work.merge(results.read(len(tasks), are_small=bool(work.folder)))
 
-
-def _run_tasks(
-    pipeline: beam.Pipeline,
-    sources: Mapping[str, bytes],
-    job: Job,
-    tasks: Sequence[Task],
-    on_rows: Callable[[int], object],
-) -> list[Receipt]:
-    stop = StopSignal.new(job.work)
-    steps.add_tasks(pipeline, Payload.of(job, sources), tasks, stop, remote=not is_local(pipeline.runner))
-    rows_by_receipt = {f"{part.number}.json": part.rows for task in tasks for part in task}
-    with _report_progress(job.work, dict(rows_by_receipt), on_rows), translate_errors(pipeline):
+    def _new_pipeline(self) -> beam.Pipeline:
         try:
-            state = pipeline.run().wait_until_finish()
-        except KeyboardInterrupt:
-            # The store may be stalled, and Ctrl-C must not wait for it.
-            wait_for_any([Scope().submit(stop.set)], _STOP_WAIT_SECONDS)
-            raise
-        except Exception:
-            _raise_worker_error(stop)
-            raise
-    _raise_worker_error(stop)
-    if state != PipelineState.DONE:
-        raise TransientError(f"the Beam job ended as {state}")
-    return parallel_map(partial(_read_receipt, job), list(rows_by_receipt))
+            return beam.Pipeline(self._runner, self._options)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
+    def _submit(self, transaction: Transaction, tasks: Sequence[Task]) -> None:
+        pipeline = self._new_pipeline()
+        steps.add_conversion(pipeline, transaction, tasks, self._sources)
+        with _translate_errors(pipeline):
+            result = pipeline.run()
+        if not transaction.job.options.quiet:
+            action = "Built a job" if is_build_only(pipeline.options) else f"Submitted the job {result.job_id()}"
+            print(f"{action}, which writes {transaction.job.output} when it runs.")
+
+    def _wait_for(self, failures: beam.PCollection, stop: StopSignal) -> None:
+        """Runs the pipeline, and raises the error of one of its failures."""
+        texts = failures | "Errors" >> beam.Map(_key_text) | beam.GroupByKey()
+        _ = texts | "Fail" >> beam.Map(_report_error, stop, self._is_remote)
+        with _translate_errors(failures.pipeline):
+            try:
+                state = failures.pipeline.run().wait_until_finish()
+            except KeyboardInterrupt:
+                # The store may be stalled, and Ctrl-C must not wait for it.
+                wait_for_any([Scope().submit(stop.set)], _STOP_WAIT_SECONDS)
+                raise
+            except Exception:
+                _raise_worker_error(stop)
+                raise
+        _raise_worker_error(stop)
+        if state != PipelineState.DONE:
+            raise TransientError(f"the Beam job ended as {state}")
+
+    @contextmanager
+    def _scratch_folder(self) -> Iterator[Location]:
+        path = self._options.view_as(GoogleCloudOptions).temp_location if self._is_remote else tempfile.gettempdir()
+        if not path:
+            runner = type(self._runner).__name__
+            raise UsageError(f"{runner} needs --temp_location: a folder that its workers can write to")
+        folder = locate([path])[0] / f"seqrecords-{uuid.uuid4().hex}"
+        if not folder.is_local:
+            stage_package(self._runner, self._options, [folder])
+        make_folder(folder, folder.parent)
+        try:
+            yield folder
+        finally:
+            with suppress(Error):  # A failure here must hide neither the result nor an earlier error.
+                remove_scratch_folder(folder.with_brief_retries())
+
+
+class _RunTasks(beam.DoFn):
+    """Runs numbered tasks, writes their results, and outputs their failures."""
+
+    def __init__(self, run: Payload[Any], guard: Guard, results: Results) -> None:
+        super().__init__()
+        self._payload = run
+        self._guard = guard
+        self._results = results
+        self._run: Any = None
+
+    def process(self, task: bytes) -> Iterator[Failure]:
+        yield from self._guard.run(partial(self._run_task, *pickle.loads(task)))
+
+    def _run_task(self, number: int, task: Any) -> Iterable[Any]:
+        self._run = self._run or self._payload.open()
+        rows: list[int] = []
+        result = self._run(task, rows.append)
+        if isinstance(result, list):  # Only the tasks of a conversion return one.
+            steps.count_receipts(result)
+        self._results.write(number, sum(rows), result)
+        return ()
+
+
+def _key_text(failure: Failure) -> tuple[int, str]:
+    return 0, failure.text
+
+
+def _report_error(group: tuple[int, Iterable[str]], stop: StopSignal, remote: bool) -> None:
+    """Stores one of the errors where the driver reads it.
+
+    A remote job also fails, so that the service shows the error. A local job fails only if the error cannot be
+    stored, because its workers would print a traceback.
+    """
+    _, errors = group
+    text = min(errors)
+    if not stop.write_reason(text) or remote:
+        raise RuntimeError(text)
 
 
 def _raise_worker_error(stop: StopSignal) -> None:
@@ -90,15 +163,8 @@ def _raise_worker_error(stop: StopSignal) -> None:
         raise error from None
 
 
-def _read_receipt(job: Job, name: str) -> Receipt:
-    text = (job.work / name).read()
-    if text is None:
-        raise TransientError(f"the job is done, but {job.work / name} is not there; do all workers see {job.output}?")
-    return Receipt.from_json(text, job.contract.spec.plan)
-
-
 @contextmanager
-def translate_errors(pipeline: beam.Pipeline) -> Iterator[None]:
+def _translate_errors(pipeline: beam.Pipeline) -> Iterator[None]:
     """Raises the seqrecords error that a runner's exception contains. Other remote failures count as transient."""
     try:
         with _hide_tracebacks():
@@ -111,28 +177,6 @@ def translate_errors(pipeline: beam.Pipeline) -> Iterator[None]:
         if is_local(pipeline.runner):
             raise
         raise TransientError(f"the Beam job failed: {error}") from error
-
-
-@contextmanager
-def _report_progress(work: Location, pending_rows: dict[str, int], on_rows: Callable[[int], object]) -> Iterator[None]:
-    """Reports the rows of each part when its receipt appears. The keys of `pending_rows` are the receipts' names."""
-    ended = threading.Event()
-
-    def watch() -> None:
-        while not ended.wait(0.5 if work.is_local else 10):
-            with suppress(Error, Cancelled):
-                on_rows(sum(pending_rows.pop(name, 0) for name in work.list(recursive=False)))
-
-    scope = Scope()
-    watcher = scope.thread(watch)
-    watcher.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        scope.interrupted = True  # The watcher then does not wait for a stalled request.
-        watcher.join()
-    on_rows(sum(pending_rows.values()))
 
 
 @contextmanager

@@ -16,10 +16,9 @@ import pyarrow as pa
 from readers.storage import layout, log, partitions
 from readers.storage.locations import Location, MissingFileError, PathLike
 from readers.storage.snapshot import Snapshot, shards_by_path, short_digest
-from readers.threads import cpu_count, parallel_map
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array
-from seqcodecs.errors import RowError, TransientError, UsageError, needs_extra
+from seqcodecs.errors import RowError, TransientError, UsageError
 from seqcodecs.spec import Shard
 from seqcodecs.wire.decoder import Decoder
 
@@ -27,11 +26,12 @@ from ..commit import protocol
 from ..commit.changes import Change, OutdatedError, combine_splits, with_shards
 from ..commit.protocol import Committed, Write
 from ..commit.state import read_snapshot
+from ..engines.choice import check_beam_options, open_engine
 from ..job.conditions import Conditions, parse_conditions
 from ..job.options import Options, make_options
 from ..modes import repeats
-from ..remote.map_reduce import MapReduce
 from ..reporting import pluralize
+from ..tasks.engine import OnRows, Work
 from .copying import copy_shards, read_chunks, unless_removed
 from .redaction import Redactor, redact_log
 from .rewrite import open_write
@@ -68,8 +68,7 @@ def delete_rows(
 
 
 def delete(path: PathLike, where: Any, options: Options, beam_options: Sequence[str] = ()) -> Spec:
-    if beam_options and options.engine != "beam":
-        raise UsageError(f"unrecognized arguments: {' '.join(beam_options)}")
+    check_beam_options(options, beam_options)
     try:
         conditions = parse_conditions(where)
     except ValueError as error:
@@ -189,14 +188,18 @@ class _Search:
         found: Replacements = {shard.path: shard for shard in shards if partitions.parse(shard.path) not in possible}
         if not suspects or set(self.where.columns) <= set(keys.names):
             return found | dict.fromkeys(shard.path for shard in suspects)
-        run = partial(replace(self, spec=replace(self.spec, shards=(), appends=()))._run_task, suspects)
-        return found | _run_on_engine(MapReduce(run, _merge, len(suspects)), self.output, options, beam_options)
+        if options.engine == "local" and not self.output.is_local:  # The threads mostly wait for the store.
+            options = replace(options, workers=options.workers or 8)
+        engine = open_engine(options, beam_options, [self.output])
+        count = min(engine.slots(), len(suspects))
+        work = Work(replace(self, spec=replace(self.spec, shards=(), appends=()))._run_task, _merge, self.work)
+        return found | engine.run(work, [suspects[task::count] for task in range(count)], lambda rows: None)
 
-    def _run_task(self, shards: list[Shard], task: int, tasks: int) -> Replacements:
+    def _run_task(self, shards: list[Shard], on_rows: OnRows) -> Replacements:
         assert self.spec
         decoder = Decoder(self.spec, self.spec.view(self.where.columns))
         found: Replacements = {}
-        for shard in shards[task::tasks]:
+        for shard in shards:
             split = layout.split_of(shard.path)
             own = replace(shard, path=shard.path.removeprefix(f"{split}/"))
             search = partial(self._search, decoder, split, own)
@@ -239,21 +242,6 @@ class _Search:
 
 def _merge(results: Iterable[Replacements]) -> Replacements:
     return {path: shard for result in results for path, shard in result.items()}
-
-
-def _run_on_engine(
-    job: MapReduce[Replacements], output: Location, options: Options, beam_options: Sequence[str]
-) -> Replacements:
-    if options.engine == "spark":
-        with needs_extra("spark"):
-            from ..spark.map_reduce import run_on_spark
-        return run_on_spark(job, [], options.workers)
-    if options.engine == "beam":
-        with needs_extra("beam"):
-            from ..beam.map_reduce import run_on_beam
-        return run_on_beam(job, [], options.workers, [output], beam_options)
-    tasks = min(job.max_tasks, options.workers or (cpu_count() if output.is_local else 8))
-    return job.merge(parallel_map(lambda task: job.run(task, tasks), range(tasks), tasks))
 
 
 def _plan(output: Location, replacements: Mapping[str, Shard | None], where: RowFilter, snapshot: Snapshot) -> Change:

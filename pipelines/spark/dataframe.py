@@ -67,10 +67,12 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
     elif parsed_options.workers:
         df = df.coalesce(parsed_options.workers)
     with begun(transaction) as transaction:
-        write_task = for_workers(deployment, partial(_write_task, TaskRunner(transaction.job), names))
+        write_task = for_workers(
+            deployment, partial(_write_task, TaskRunner(transaction.job.work), transaction.job, names)
+        )
         results = df.mapInArrow(write_task, outcomes.SCHEMA)
         with outcomes.unwrap_errors(), small_arrow_batches(df.sparkSession, transaction.job.source_plan):
-            receipts = outcomes.to_receipts([row[0] for row in results.collect()])
+            receipts = outcomes.collect(results)
         result = commit(transaction, receipts)
     return report(transaction, result, receipts, started)
 
@@ -100,9 +102,11 @@ def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Receipt:
     return write_tables(job, number, batches, f"partition {number}")
 
 
-def _write_task(runner: TaskRunner, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    received = receive_batches(join_small_batches(batches), names, runner.job.source_schema)
-    yield outcomes.as_batch(runner.run(lambda: [write_partition(runner.job, received)]))
+def _write_task(
+    runner: TaskRunner, job: Job, names: list[str], batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    received = receive_batches(join_small_batches(batches), names, job.source_schema)
+    return outcomes.as_batches(runner.run(lambda: [write_partition(job, received)]))
 
 
 def _sample_batches(

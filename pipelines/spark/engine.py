@@ -1,5 +1,6 @@
 """The Spark engine: its workers read Parquet and write shards themselves, so no row passes through the JVM."""
 
+import math
 import pickle
 import re
 import weakref
@@ -10,43 +11,94 @@ from typing import Any
 
 import pyarrow as pa
 
-from readers.storage.locations import Location
+from readers.udf.function import Function
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 
-from ..job.job import Job, Receipt
-from ..tasks.engine import RunTasks
-from ..tasks.plan import Task
-from ..tasks.run import run_task
+from ..remote.guard import Guard, raise_failure
+from ..tasks.engine import DeferredJob, OnRows, T, Work
 from . import outcomes
-from .bootstrap import Deployment
 from .outcomes import TaskRunner
 from .sessions import find_session, spark_context
 from .shipping import for_workers, ship
 
 _BYTES_PER_SPARK_TASK = 128_000_000
+_PIECE_BYTES = 16 << 20  # Spark Connect limits the size of a row.
 
 _slots_by_session: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
-def engine(job: Job, inputs: Sequence[Location], arguments: Sequence[str]) -> RunTasks:
-    session = find_session(job.options.workers)
-    return partial(_run_tasks, session, ship(session, job.transform))
+class SparkEngine:
+    deferred: DeferredJob | None = None
+
+    def __init__(self, workers: int | None, functions: Sequence[Function]) -> None:
+        self._workers = workers
+        self._session = find_session(workers)
+        self._for_workers = partial(for_workers, ship(self._session, *functions))
+
+    def slots(self) -> int:
+        if self._workers:
+            return self._workers
+        if context := spark_context(self._session):
+            return int(context.defaultParallelism)
+        if self._session not in _slots_by_session:
+            # Spark Connect has no call for this number, but it divides a range into that many partitions.
+            with _translate_errors():
+                last_row = self._session.range(1 << 16).selectExpr("spark_partition_id()").tail(1)[0]
+            _slots_by_session[self._session] = last_row[0] + 1
+        return _slots_by_session[self._session]
+
+    def run(self, work: Work[T], tasks: Sequence[Any], on_rows: OnRows) -> T:
+        shares = self._divide(tasks, work.input_bytes)
+        run_shares = partial(_run_shares, TaskRunner(work.folder), work)
+        with _translate_errors():
+            if work.folder and (context := spark_context(self._session)):  # An RDD needs no query plan and no shuffle.
+                results = context.parallelize(shares, len(shares)).mapPartitions(self._for_workers(run_shares))
+                return work.merge(raise_failure(map(pickle.loads, results.collect())))
+            # One last Spark task merges the results, so the driver receives only one.
+            results = self._map(self._distribute(shares), run_shares).repartition(1)
+            pieces = self._map(results, partial(_merge, work.merge)).collect()
+        return next(raise_failure([pickle.loads(b"".join(row[0] for row in pieces))]))
+
+    def _divide(self, tasks: Sequence[Any], input_bytes: int) -> list[bytes]:
+        """Returns a pickled list of tasks for each Spark task. There are few, because each has a fixed cost."""
+        slots = self.slots()
+        rounds = 1 if self._workers else max(1, math.ceil(input_bytes / (slots * _BYTES_PER_SPARK_TASK)))
+        count = min(len(tasks), slots * rounds)
+        return [pickle.dumps(tasks[i::count]) for i in range(count)]
+
+    def _distribute(self, shares: list[bytes]) -> Any:
+        # `repartition` assigns rows round-robin, which is even only if they all come from one partition.
+        frame = self._session.createDataFrame([(share,) for share in shares], outcomes.SCHEMA)
+        return frame.coalesce(1).repartition(len(shares))
+
+    def _map(self, frame: Any, function: Callable[[Iterable[bytes]], Iterable[bytes]]) -> Any:
+        return frame.mapInArrow(self._for_workers(partial(_on_batches, function)), outcomes.SCHEMA)
 
 
-def _run_tasks(
-    session: Any, deployment: Deployment, job: Job, tasks: Sequence[Task], on_rows: Callable[[int], object]
-) -> list[Receipt]:
-    with translate_errors():
-        count = min(len(tasks), job.options.workers or _count_spark_tasks(tasks, count_slots(session)))
-        task_lists = [pickle.dumps(tasks[i::count]) for i in range(count)]
-        receipts = outcomes.to_receipts(_run_on_cluster(session, deployment, TaskRunner(job), task_lists))
-    on_rows(sum(receipt.rows_read for receipt in receipts))
-    return receipts
+def _on_batches(
+    function: Callable[[Iterable[bytes]], Iterable[bytes]], batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    return map(outcomes.as_batch, function(outcomes.values_in(batches)))
+
+
+def _run_shares(runner: TaskRunner, work: Work[Any], shares: Iterable[bytes]) -> Iterator[bytes]:
+    def run(task: Any) -> list[Any]:
+        return [work.run(task, lambda rows: None)]
+
+    for share in shares:
+        for task in pickle.loads(share):
+            yield from map(pickle.dumps, runner.run(partial(run, task)))
+
+
+def _merge(merge: Callable[[Iterable[T]], T], results: Iterable[bytes]) -> Iterator[bytes]:
+    (outcome,) = Guard(None, retries=False).run(lambda: [merge(raise_failure(map(pickle.loads, results)))])
+    merged = pickle.dumps(outcome)
+    return (merged[start : start + _PIECE_BYTES] for start in range(0, len(merged), _PIECE_BYTES))
 
 
 @contextmanager
-def translate_errors() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     """Raises the seqrecords error that made a Spark job fail. Other failures count as transient."""
     try:
         with outcomes.unwrap_errors():
@@ -61,45 +113,3 @@ def _summarize_failure(text: str) -> str:
     """Returns the line in which Spark says why the job ended, or else the first line that is not blank."""
     match = re.search(r"Job aborted.*|Job \d+ cancelled.*", text) or re.search(r"\S.*", text)
     return match[0] if match else ""
-
-
-def _count_spark_tasks(tasks: Sequence[Task], slots: int) -> int:
-    """Returns a multiple of the cluster's slots. The number is small, because each Spark task has a fixed cost."""
-    files = {fragment.file for task in tasks for part in task for fragment in part.fragments if fragment.file}
-    total_bytes = sum(file.stamp.size for file in files)
-    rounds = -(-total_bytes // (slots * _BYTES_PER_SPARK_TASK))  # The division rounds up.
-    return slots * max(1, rounds)
-
-
-def count_slots(session: Any) -> int:
-    """Returns how many Spark tasks the cluster runs at the same time."""
-    if context := spark_context(session):
-        return int(context.defaultParallelism)
-    if session not in _slots_by_session:
-        # Spark Connect has no call for this number, but it divides a range into that many partitions.
-        last_row = session.range(1 << 16).selectExpr("spark_partition_id()").tail(1)[0]
-        _slots_by_session[session] = last_row[0] + 1
-    return _slots_by_session[session]
-
-
-def _run_on_cluster(session: Any, deployment: Deployment, runner: TaskRunner, task_lists: list[bytes]) -> list[bytes]:
-    """Runs one Spark task for each pickled list of tasks, and sends it only that list. Returns the outcomes."""
-    if context := spark_context(session):  # An RDD needs no query plan and no shuffle.
-        function = for_workers(deployment, partial(_run_task_lists, runner))
-        return context.parallelize(task_lists, len(task_lists)).mapPartitions(function).collect()
-    # `repartition` assigns rows round-robin, which is even only if they all come from one partition.
-    rows = [(task_list,) for task_list in task_lists]
-    frame = session.createDataFrame(rows, "tasks binary").coalesce(1).repartition(len(task_lists))
-    results = frame.mapInArrow(for_workers(deployment, partial(_run_batches, runner)), outcomes.SCHEMA)
-    return [row[0] for row in results.collect()]
-
-
-def _run_task_lists(runner: TaskRunner, task_lists: Iterable[bytes]) -> Iterator[bytes]:
-    for task_list in task_lists:
-        for task in pickle.loads(task_list):
-            yield runner.run(partial(run_task, runner.job, task))
-
-
-def _run_batches(runner: TaskRunner, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    task_lists = (task_list for batch in batches for task_list in batch[0].to_pylist())
-    return map(outcomes.as_batch, _run_task_lists(runner, task_lists))

@@ -1,49 +1,44 @@
-"""Sends the outcome of a Spark task, which is its receipts or its error, back to the driver."""
+"""Sends the outcome of a Spark task, which is its results or its error, back to the driver."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import pyarrow as pa
 
+from readers.storage.locations import Location
 from seqcodecs import Error
-from seqcodecs.errors import TransientError
 
 from ..commit.state import lease_file
-from ..job.job import Job, Receipt
-from ..remote.errors import as_text, from_text
+from ..remote.errors import from_text
+from ..remote.guard import Guard, raise_failure
 from ..remote.stop import StopSignal
 
 SCHEMA = "outcome binary"
 
 
 class TaskRunner:
-    """Runs the Spark tasks of one job."""
+    """Runs the Spark tasks of one job. `work` is its work folder, if it belongs to a write."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self._stop = StopSignal.new(job.work)
+    def __init__(self, work: Location | None) -> None:
+        self._work = work
+        self._guard = Guard(StopSignal.new(work) if work else None, retries=True)
 
-    def run(self, write: Callable[[], list[Receipt]]) -> bytes:
-        """Calls `write`, and returns its receipts or the message of its error, pickled.
+    def run(self, task: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+        def checked() -> Iterable[Any]:
+            if self._work:
+                check_shared_output(self._work)
+            return task()
 
-        A transient error is raised, so that Spark retries the task. Any other seqrecords error would happen again, so
-        it is returned, and later tasks do nothing.
-        """
-        try:
-            check_shared_output(self.job)
-            return pickle.dumps([] if self._stop.is_set() else write())
-        except TransientError as error:
-            raise RuntimeError(as_text(error)) from error
-        except Error as error:
-            self._stop.set()
-            return pickle.dumps(str(error))
+        return self._guard.run(checked)
 
 
-def check_shared_output(job: Job) -> None:
+def check_shared_output(work: Location) -> None:
     """Checks that this worker sees the lease that the driver took. If the write was shut out, the driver says so."""
-    if job.output.is_local and not lease_file(job.work).exists():
-        raise Error(f"Spark's workers do not see the driver's {job.output}; write to a shared file system or a URL")
+    if work.is_local and not lease_file(work).exists():
+        output = work.parent.parent
+        raise Error(f"Spark's workers do not see the driver's {output}; write to a shared file system or a URL")
 
 
 def as_batch(outcome: bytes) -> pa.RecordBatch:
@@ -51,14 +46,17 @@ def as_batch(outcome: bytes) -> pa.RecordBatch:
     return pa.record_batch({"outcome": pa.array([outcome], pa.binary())})
 
 
-def to_receipts(outcomes: Iterable[bytes]) -> list[Receipt]:
-    """Returns the receipts of all outcomes, or raises the first error among them."""
-    receipts = []
-    for outcome in map(pickle.loads, outcomes):
-        if isinstance(outcome, str):
-            raise Error(outcome)
-        receipts += outcome
-    return receipts
+def as_batches(results: Iterable[Any]) -> Iterator[pa.RecordBatch]:
+    return (as_batch(pickle.dumps(result)) for result in results)
+
+
+def values_in(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
+    return (value.as_py() for batch in batches for value in batch[0])
+
+
+def collect(frame: Any) -> list[Any]:
+    """Returns the results in a DataFrame of outcomes, or raises the first error among them."""
+    return list(raise_failure(pickle.loads(row[0]) for row in frame.collect()))
 
 
 @contextmanager

@@ -1,30 +1,44 @@
-"""The interface between a conversion and the engine that runs its tasks."""
+"""The interface between a command and the engine that runs its tasks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from readers.storage.locations import Location
 
-from ..job.job import Job, Receipt
+from ..modes.transaction import Transaction
 from .plan import Task
 
-RunTasks = Callable[[Job, Sequence[Task], Callable[[int], object]], list[Receipt]]
-"""Calls `run_task` for each task, passes counts of finished rows to the callback, and returns one receipt per part.
+T = TypeVar("T")
 
-Its job is the one whose write has begun.
-"""
+OnRows = Callable[[int], object]
+"""Takes the number of rows that were finished since its last call."""
+
+DeferredJob = Callable[[Transaction, Sequence[Task]], None]
+"""Builds a conversion that begins and commits by itself, if it is ever run."""
 
 
 @dataclass(frozen=True)
-class DeferredJob:
-    """What an engine returns if it only builds a job. That job begins and commits by itself, if it is ever run."""
+class Work(Generic[T]):
+    """What an engine does with each task, and with their results. It is pickled and sent to the workers."""
 
-    build: Callable[[Any, Sequence[Task]], None]  # Its arguments are the Transaction and all tasks.
+    run: Callable[[Any, OnRows], T]
+    merge: Callable[[Iterable[T]], T]  # It takes the results in any order.
+    folder: Location | None = None  # The work folder, if the tasks belong to a write. Their results are then small.
+    input_bytes: int = 0  # What all tasks read, if that is known.
 
 
-Engine = Callable[[Job, Sequence[Location], Sequence[str]], RunTasks | DeferredJob]
-"""An engine takes the job, its input files and Beam's options.
+def join_lists(lists: Iterable[list[T]]) -> list[T]:
+    return [item for items in lists for item in items]
 
-It raises an error for a job that it cannot run, before anything is written.
-"""
+
+class Engine(Protocol):
+    """Runs tasks on local threads, on Spark or on Beam."""
+
+    deferred: DeferredJob | None  # It is set if the driver will not wait for a job, so that nothing else can be used.
+
+    def slots(self) -> int:
+        """Returns how many tasks can run at the same time."""
+
+    def run(self, work: Work[T], tasks: Sequence[Any], on_rows: OnRows) -> T:
+        """Returns the merged results. If a task fails, its error is raised once the others have stopped."""

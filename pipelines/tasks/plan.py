@@ -54,6 +54,11 @@ def group_into_tasks(parts: Sequence[Part]) -> list[Task]:
     return tasks
 
 
+def count_input_bytes(tasks: Sequence[Task]) -> int:
+    files = {fragment.file for task in tasks for part in task for fragment in part.fragments if fragment.file}
+    return sum(file.stamp.size for file in files)
+
+
 def _divide_by_bytes(input_: Input, shard_size: int | None) -> list[Part]:
     """Returns parts that consist of complete fragments."""
     max_bytes = shard_size or int(np.clip(sum(input_.sizes) // _TARGET_PART_COUNT, _MIN_PART_BYTES, _MAX_PART_BYTES))

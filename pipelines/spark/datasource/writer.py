@@ -54,7 +54,7 @@ class _Writer(ShippedObject, DataSourceArrowWriter):
         job = self.transaction.job
         if not self.transaction.needs_writing:
             return _Message(None)
-        check_shared_output(job)
+        check_shared_output(job.work)
         return _Message(write_partition(job, receive_batches(iterator, self.names, job.source_schema)))
 
     def commit(self, messages: list[_Message]) -> None:

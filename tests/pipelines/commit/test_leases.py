@@ -15,12 +15,11 @@ import pyarrow as pa
 import pytest
 
 import readers
-from pipelines import clean, compact_shards
+from pipelines import clean, compact_shards, conversion
 from pipelines.commit import protocol
 from pipelines.commit.state import read_state
 from pipelines.job.options import make_options
 from pipelines.modes import transaction
-from pipelines.tasks import local
 from pipelines.tasks.run import run_task, write_tables
 from pipelines.tasks.shard_writer import ShardWriter
 from readers.storage.delete import remove
@@ -58,14 +57,14 @@ def unfinished_append(output, table):
 def after_the_tasks(action):
     """Makes the next conversion call `action` between its tasks and its commit."""
 
-    def run_tasks(job, tasks, _):
+    def run_tasks(engine, job, tasks, on_rows):
         receipts = [receipt for task in tasks for receipt in run_task(job, task)]
-        local._run_tasks = real
+        conversion._run_tasks = real
         action()
         return receipts
 
-    real = local._run_tasks
-    with mock.patch.object(local, "_run_tasks", run_tasks):
+    real = conversion._run_tasks
+    with mock.patch.object(conversion, "_run_tasks", run_tasks):
         yield
 
 

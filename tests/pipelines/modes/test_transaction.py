@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from pipelines import conversion
 from pipelines.convert import main
 from pipelines.job.options import make_options
 from pipelines.modes import transaction
-from pipelines.tasks import local, shard_writer
+from pipelines.tasks import shard_writer
 from pipelines.tasks.run import PartWriter, run_task, write_tables
 from readers.storage.locations import locate
 from seqcodecs import Error
@@ -33,12 +34,12 @@ def engine(monkeypatch):
     """Returns a function that replaces the local engine with `run(job, tasks)`, for one conversion."""
 
     def use(run):
-        def once(job, tasks, _):
-            monkeypatch.setattr(local, "_run_tasks", real)
+        def once(engine, job, tasks, on_rows):
+            monkeypatch.setattr(conversion, "_run_tasks", real)
             return run(job, tasks)
 
-        real = local._run_tasks
-        monkeypatch.setattr(local, "_run_tasks", once)
+        real = conversion._run_tasks
+        monkeypatch.setattr(conversion, "_run_tasks", once)
 
     return use
 

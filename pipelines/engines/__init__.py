@@ -1,0 +1,1 @@
+"""The local engine, and the choice among the engines."""
