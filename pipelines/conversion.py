@@ -94,12 +94,15 @@ def _convert(source: Any, output: Location, options: Options, beam_options: Sequ
 def _convert_stream(stream: Stream, transaction: Transaction, start_time: float) -> Spec:
     with begun(transaction) as transaction:
         job = transaction.job
-        if job.options.shards:
+        if job.options.shards and job.options.shuffle is None:
             with spool_stream(job, stream) as input_:
                 receipts = _write_parts(transaction, plan_parts(input_, job.options), LocalEngine(job.options.workers))
         else:
             with progress_bar(None, 0, quiet=job.options.quiet) as bar:
-                receipts = [write_stream(job, stream, bar.update)]
+                if job.options.shuffle is None:
+                    receipts = [write_stream(job, stream, bar.update)]
+                else:
+                    receipts = LocalEngine(job.options.workers).shuffle_stream(job, stream, bar.update)
         result = commit(transaction, receipts)
     return report(transaction, result, receipts, start_time)
 
@@ -130,4 +133,6 @@ def _write_parts(transaction: Transaction, parts: Sequence[Part], engine: Engine
 
 
 def _run_tasks(engine: Engine, job: Job, tasks: Sequence[Task], on_rows: OnRows) -> list[Receipt]:
+    if job.options.shuffle is not None:  # It stores no receipts, so there are never finished parts to leave out.
+        return engine.shuffle(job, tasks, on_rows)
     return engine.run(Work(partial(run_task, job), join_lists, job.work, count_input_bytes(tasks)), tasks, on_rows)

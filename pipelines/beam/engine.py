@@ -22,6 +22,7 @@ from readers.udf.function import Function
 from seqcodecs import Error
 from seqcodecs.errors import TransientError, UsageError
 
+from ..job.job import Job, Receipt
 from ..modes.transaction import Transaction
 from ..remote import package
 from ..remote.errors import from_text
@@ -30,8 +31,10 @@ from ..remote.stop import StopSignal
 from ..tasks.engine import DeferredJob, OnRows, T, Work
 from ..tasks.plan import Task
 from . import steps
+from .counters import count_receipts
 from .results import Results
 from .runners import configure_runner, is_build_only, is_dataflow, is_local, stage_package
+from .shuffle import shuffle_tasks
 from .transport import Distribute, Payload
 
 _STOP_WAIT_SECONDS = 1
@@ -67,6 +70,13 @@ class BeamEngine:
             with results.watched(on_rows):
                 self._wait_for(failures, stop)
             return work.merge(results.read(len(tasks), are_small=bool(work.folder)))
+
+    def shuffle(self, job: Job, tasks: Sequence[Task], on_rows: OnRows) -> list[Receipt]:
+        stop, results = StopSignal.new(job.work), Results(job.work)
+        guard = Guard(stop, self._is_remote)
+        outcomes = shuffle_tasks(self._new_pipeline(), Payload.of(job, self._sources), tasks, guard)
+        self._wait_for(outcomes | "Result" >> beam.FlatMap(_write_result, guard, results), stop)
+        return next(results.read(1, are_small=True))
 
     def _new_pipeline(self) -> beam.Pipeline:
         try:
@@ -136,9 +146,17 @@ class _RunTasks(beam.DoFn):
         rows: list[int] = []
         result = self._run(task, rows.append)
         if isinstance(result, list):  # Only the tasks of a conversion return one.
-            steps.count_receipts(result)
+            count_receipts(result)
         self._results.write(number, sum(rows), result)
         return ()
+
+
+def _write_result(outcome: Any, guard: Guard, results: Results) -> Iterable[Any]:
+    def write() -> Iterable[Any]:
+        results.write(0, 0, outcome)
+        return ()
+
+    return [outcome] if isinstance(outcome, Failure) else guard.run(write)
 
 
 def _key_text(failure: Failure) -> tuple[int, str]:

@@ -22,8 +22,8 @@ from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from seqcodecs import Error, Spec
 from seqcodecs.spec import Cast
 
+from .counters import increment_counters
 from .runners import stage_package
-from .steps import increment_counters
 from .transport import Distribute
 
 RANGE_BYTES = 64_000_000

@@ -1,10 +1,9 @@
-"""The Beam steps that convert without a driver, commit the output and count its rows."""
+"""The Beam steps that convert without a driver, and commit the output."""
 
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 
 import apache_beam as beam
-from apache_beam.metrics import Metrics
 
 from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
@@ -15,6 +14,8 @@ from ..job.job import Job, Receipt
 from ..modes.transaction import Transaction, begin_without_driver, commit
 from ..tasks.plan import Task
 from ..tasks.run import run_task
+from .counters import count_receipts
+from .shuffle import shuffle_tasks
 from .transport import Distribute, Payload
 
 
@@ -24,14 +25,25 @@ def add_conversion(
     """Adds the steps of a whole conversion, for a job that begins and commits without a driver."""
     planned = pipeline | "Plan" >> beam.Create([Payload.of(transaction, sources)])
     begun = planned | "Begin" >> beam.Map(_begin)
-    start = begun | "Job" >> beam.Map(_describe_start)
-    new = (
-        pipeline
-        | "Tasks" >> Distribute(tasks)
-        | "Convert" >> beam.FlatMap(_run_unfinished_parts, beam.pvalue.AsSingleton(start))
-    )
-    receipts = (new, begun | "Earlier" >> beam.FlatMap(_list_finished)) | "Receipts" >> beam.Flatten()
+    if transaction.job.options.shuffle is not None:
+        receipts = shuffle_tasks(pipeline, job_of(begun), tasks) | "Each" >> beam.FlatMap()
+    else:
+        start = begun | "Job" >> beam.Map(_describe_start)
+        new = (
+            pipeline
+            | "Tasks" >> Distribute(tasks)
+            | "Convert" >> beam.FlatMap(_run_unfinished_parts, beam.pvalue.AsSingleton(start))
+        )
+        receipts = (new, begun | "Earlier" >> beam.FlatMap(_list_finished)) | "Receipts" >> beam.Flatten()
     add_commit(begun, receipts, sum(part.rows for task in tasks for part in task))
+
+
+def job_of(transaction: beam.PCollection) -> beam.pvalue.AsSingleton:
+    return beam.pvalue.AsSingleton(transaction | "Job" >> beam.Map(_extract_job))
+
+
+def _extract_job(transaction: Payload[Transaction]) -> Payload[Job]:
+    return Payload.of(transaction.open().job, transaction.sources)
 
 
 def _begin(transaction: Payload[Transaction]) -> Payload[Transaction]:
@@ -71,20 +83,3 @@ def _commit(payload: Payload[Transaction], receipts: Iterable[Receipt], rows: in
         if not isinstance(error, TransientError):  # A retry would be refused too.
             give_up(transaction.write, error, resumable=False)
         raise
-
-
-def increment_counters(**amounts: int) -> None:
-    for name, amount in amounts.items():
-        Metrics.counter("seqrecords", name).inc(amount)
-
-
-def count_receipts(receipts: list[Receipt]) -> list[Receipt]:
-    for receipt in receipts:
-        increment_counters(rows_read=receipt.rows_read)
-        count_written(receipt)
-    return receipts
-
-
-def count_written(receipt: Receipt) -> None:
-    size = sum(shard.bytes for _, shard in receipt.shards)
-    increment_counters(rows_written=receipt.rows_kept, bytes_written=size, shards_written=len(receipt.shards))

@@ -1,7 +1,8 @@
 """WriteRecords: finds the schema, begins a transaction, writes the shards and commits them."""
 
+import secrets
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -26,12 +27,16 @@ from ..job.options import Options, make_options
 from ..modes.bad_rows import find_folder
 from ..modes.transaction import Transaction, begin_without_driver, prepare
 from ..remote import package
+from ..shuffle.encoding import RunEncoder, in_pieces
+from ..shuffle.order import Positions
 from ..tasks.inputs import TableFragment, select_schema
 from ..tasks.run import PartWriter, make_table_adder
+from .counters import count_written
 from .rows import ToFragments
 from .runners import is_build_only, is_local, stage_package
 from .schema import check_batch, complete_schema, declared_schema, unify_schemas
-from .steps import add_commit, count_written
+from .shuffle import WriteShuffled
+from .steps import add_commit, job_of
 from .transport import Payload
 
 # A transform is tried on the first rows of a few fragments, to find the schema of its result.
@@ -96,7 +101,10 @@ class WriteRecords(beam.PTransform):
         request = Payload.of((self._output, declared, options, uuid.uuid4().hex), sources)
         transaction = pipeline | "Request" >> beam.Create([request]) | "Begin" >> beam.Map(_begin, **side_inputs)
         transaction_input = beam.pvalue.AsSingleton(transaction)
-        if options.shards:
+        if options.shuffle is not None:
+            encoded = fragments | "Encode" >> beam.ParDo(_EncodeBundle(), transaction_input)
+            receipts = encoded | WriteShuffled(job_of(transaction)) | "Each" >> beam.FlatMap()
+        elif options.shards:
             shards = fragments | AssignShards(options.shards)
             receipts = shards | "Write" >> beam.FlatMap(_write_shard, transaction_input)
         else:
@@ -163,25 +171,49 @@ def _existing_schema(output: Location, options: Options) -> pa.Schema:
     raise Error(f"the PCollection for {output} is empty, so there is no schema to infer; give WriteRecords schema=")
 
 
+def _make_fragment_adder(job: Job, add: Callable[[pa.RecordBatch, str, int], None]) -> Callable[[TableFragment], None]:
+    add_table = make_table_adder(job, add, "a bundle of the PCollection")
+
+    def add_fragment(fragment: TableFragment) -> None:
+        if len(fragment.batch):
+            columns_selected = job.options.columns is not None
+            check_batch(fragment.batch, job.source_schema, columns_selected=columns_selected, cast=job.options.types)
+            add_table(fragment.batch)
+
+    return add_fragment
+
+
+class _EncodeBundle(beam.DoFn):
+    """Outputs the runs and the summary of each bundle."""
+
+    _encoder: RunEncoder | None = None
+
+    def start_bundle(self) -> None:
+        self._encoder = None
+
+    def process(self, fragment: TableFragment, payload: Payload[Transaction]) -> Iterator[Any]:
+        if self._encoder is None:
+            transaction = payload.open()
+            if not transaction.needs_writing:
+                return
+            # A bundle has no position, so it takes a random one.
+            self._encoder = RunEncoder(transaction.job, 0, Positions(secrets.randbits(64)))
+            self._add = _make_fragment_adder(transaction.job, self._encoder.rows.add)
+        self._add(fragment)
+        yield from in_pieces(self._encoder.full_runs())
+
+    def finish_bundle(self) -> Iterator[Any]:
+        if self._encoder:
+            yield from map(GlobalWindows.windowed_value, in_pieces(self._encoder.close()))
+
+
 class _WriteAttempt:
     """One attempt to write the rows of a bundle or of a shard. A runner may make several attempts."""
 
     def __init__(self, job: Job, number: int) -> None:
-        self._job = job
         # The random bytes give different file names to bundles with equal rows, and to attempts at the same bundle.
         self.writer = PartWriter(job, number, uuid.uuid4().bytes)
-        self._add = make_table_adder(job, self.writer, "a bundle of the PCollection")
-
-    def add(self, fragment: TableFragment) -> None:
-        if len(fragment.batch):
-            options = self._job.options
-            check_batch(
-                fragment.batch,
-                self._job.source_schema,
-                columns_selected=options.columns is not None,
-                cast=options.types,
-            )
-            self._add(fragment.batch)
+        self.add = _make_fragment_adder(job, self.writer.add)
 
     def close(self) -> Receipt:
         receipt = self.writer.close()

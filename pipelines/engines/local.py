@@ -1,13 +1,26 @@
 """The local engine. Its tasks run in parallel on threads, because decoding and encoding release the GIL."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from readers.threads import check_cancelled, cpu_count, parallel_map
+from seqcodecs.columns import Array
+from seqcodecs.wire.encoder import Encoded
 
-from ..tasks.engine import DeferredJob, OnRows, T, Work
+from ..job.job import Job, Receipt
+from ..shuffle.encoding import Collector, PlacedPart, encode_part, place_parts
+from ..shuffle.groups import Group, Groups, Summary
+from ..shuffle.order import Positions
+from ..shuffle.spill import Spill
+from ..shuffle.writing import combine_receipts, write_group
+from ..tasks.engine import DeferredJob, OnRows, T, Work, join_lists
+from ..tasks.plan import Task
+from ..tasks.shard_set import Destination
+from ..tasks.stream import Stream
+from ..tasks.stream_writer import encode_stream
 
 
 @dataclass
@@ -27,3 +40,36 @@ class LocalEngine:
                 on_rows(rows)
 
         return work.merge(parallel_map(lambda task: work.run(task, report_rows), tasks, self.slots()))
+
+    def shuffle(self, job: Job, tasks: Sequence[Task], on_rows: OnRows) -> list[Receipt]:
+        def encode(part: PlacedPart, on_rows: OnRows) -> Summary:
+            results = encode_part(job, part, on_rows)
+            while not isinstance(result := next(results), Summary):
+                spill.add([result])
+                del result  # Its memory is needed for the next run.
+            return result
+
+        def report_half(rows: int) -> None:  # Each row passes two stages.
+            on_rows(rows // 2)
+
+        with Spill(job.work) as spill:
+            summary = self.run(Work(encode, Summary.merge), place_parts(tasks), report_half)
+            return self._write_groups(job, spill, summary, report_half)
+
+    def shuffle_stream(self, job: Job, stream: Stream, on_rows: OnRows) -> list[Receipt]:
+        collector = Collector(job, Positions())
+
+        def add(destination: Destination, records: Encoded, numbers: Array) -> list[Callable[[], object]]:
+            collector.add(destination, records, numbers)
+            return [partial(spill.add, collector.buffer.take())] if collector.buffer.is_full else []
+
+        with Spill(job.work) as spill:
+            receipt = encode_stream(job, stream, add, on_rows)
+            spill.add(collector.buffer.take())
+            return self._write_groups(job, spill, Summary([receipt], collector.summary.sizes), lambda rows: None)
+
+    def _write_groups(self, job: Job, spill: Spill, summary: Summary, on_rows: OnRows) -> list[Receipt]:
+        def write(group: Group, on_rows: OnRows) -> list[Receipt]:
+            return [write_group(job, spill, group, on_rows)]
+
+        return combine_receipts(summary, self.run(Work(write, join_lists), Groups(summary, job.options).all, on_rows))

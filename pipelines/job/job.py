@@ -11,6 +11,7 @@ from readers.storage import layout
 from readers.storage.locations import Location
 from readers.udf.function import Function
 from seqcodecs import columns_json
+from seqcodecs.columns import Array, mix_bits
 from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile
 from seqcodecs.spec import Shard
@@ -73,6 +74,9 @@ class Receipt:
     bad_row_files: list[str] = field(default_factory=list)  # They are relative to the folder of all work folders.
     first_bad_row: str = ""  # Where it is, and what is wrong with it.
     key_bins: int = 0  # Which ranges the hashes of the keys of --split-by are in, as `splits.bins_of` gives them.
+
+    def add_to_digest(self, checksums: Array) -> None:
+        self.digest = (self.digest + int(mix_bits(checksums).sum())) % 2**64
 
     def to_json(self) -> str:
         profile = {

@@ -242,6 +242,7 @@ class Options:
     rename: Mapping[str, str] = _option(
         {}, _parse_renames, "rename columns, or lift out struct fields: rgb=image/encoded", "OLD=NEW"
     )
+    shuffle: int | None = _option(None, _parse_seed, "write the rows in a random order, across all shards", "SEED")
     bad_rows: str | None = _option(
         None, _parse_folder, "write the rows that do not fit to this folder, and go on", "DIR", shapes_output=False
     )

@@ -15,13 +15,14 @@ _ROWS = 256
 
 
 @contextmanager
-def small_arrow_batches(session: Any, plan: Plan) -> Iterator[None]:
+def small_arrow_batches(session: Any, plan: Plan | None = None) -> Iterator[None]:
     """Lowers the session's batch size inside the `with` block, unless the user has chosen one.
 
-    Spark's default of 10,000 such rows can be 100 MB, and the JVM then spends a third of its time growing buffers.
+    With a plan, it does so only for nested lists. Spark's default of 10,000 such rows can be 100 MB, and the JVM then
+    spends a third of its time growing buffers.
     """
     with ExitStack() as stack:
-        if any(leaf.depth > 1 for leaf in plan.leaves):
+        if plan is None or any(leaf.depth > 1 for leaf in plan.leaves):
             with suppress(PySparkException):  # A managed service may not allow this setting.
                 if session.conf.get(_SETTING, None) is None:
                     session.conf.set(_SETTING, _ROWS)

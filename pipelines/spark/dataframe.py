@@ -23,12 +23,14 @@ from ..job.misfits import cast_sample
 from ..job.options import Options, make_options
 from ..modes.transaction import begun, commit, finish_without_writing, prepare
 from ..reporting import report
+from ..shuffle.encoding import encode_tables
 from ..tasks.run import write_tables
 from . import outcomes
 from .batch_size import join_small_batches, small_arrow_batches
 from .bootstrap import Deployment
 from .outcomes import TaskRunner
 from .shipping import for_workers, ship
+from .shuffle import write_shuffled
 from .types import needed_columns, receive_batches, source_schema
 
 SOURCE = "a Spark DataFrame"  # What the history calls the input.
@@ -39,7 +41,8 @@ _OVERWRITE_MODE = "spark.sql.sources.partitionOverwriteMode"
 def write(df: Any, output: PathLike, **options: Any) -> Spec:
     """Converts a DataFrame, and returns the dataset's spec. The options are those of `pipelines.to_records`.
 
-    Each partition becomes a shard, or several if it is large. `shards` repartitions the DataFrame first.
+    Each partition becomes a shard, or several if it is large. `shards` repartitions the DataFrame first. With
+    `shuffle`, the partitions do not decide the shards.
     """
     started = time.perf_counter()
     check_dataframe(df)
@@ -62,17 +65,19 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
         transaction = prepare(target, schema, parsed_options, sources=[SOURCE], all_columns=all_columns, sample=sample)
     if not transaction.needs_writing:
         return report(transaction, finish_without_writing(transaction), [], started)
-    if parsed_options.shards:
+    if parsed_options.shards and parsed_options.shuffle is None:
         df = df.repartition(parsed_options.shards)
     elif parsed_options.workers:
         df = df.coalesce(parsed_options.workers)
     with begun(transaction) as transaction:
-        write_task = for_workers(
-            deployment, partial(_write_task, TaskRunner(transaction.job.work), transaction.job, names)
-        )
-        results = df.mapInArrow(write_task, outcomes.SCHEMA)
-        with outcomes.unwrap_errors(), small_arrow_batches(df.sparkSession, transaction.job.source_plan):
-            receipts = outcomes.collect(results)
+        job = transaction.job
+        runner = TaskRunner(job.work)
+        with outcomes.unwrap_errors(), small_arrow_batches(df.sparkSession, job.source_plan):
+            if job.options.shuffle is None:
+                write_task = for_workers(deployment, partial(_write_task, runner, job, names))
+                receipts = outcomes.collect(df.mapInArrow(write_task, outcomes.SCHEMA))
+            else:
+                receipts = write_shuffled(df, partial(_encode_task, runner, job, names), deployment, runner, job)
         result = commit(transaction, receipts)
     return report(transaction, result, receipts, started)
 
@@ -107,6 +112,12 @@ def _write_task(
 ) -> Iterator[pa.RecordBatch]:
     received = receive_batches(join_small_batches(batches), names, job.source_schema)
     return outcomes.as_batches(runner.run(lambda: [write_partition(job, received)]))
+
+
+def _encode_task(runner: TaskRunner, job: Job, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+    received = receive_batches(join_small_batches(batches), names, job.source_schema)
+    number = TaskContext.get().partitionId()
+    return runner.run(partial(encode_tables, job, number, received, f"partition {number}"))
 
 
 def _sample_batches(

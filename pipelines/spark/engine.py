@@ -3,7 +3,6 @@
 import math
 import pickle
 import re
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,17 +14,19 @@ from readers.udf.function import Function
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 
+from ..job.job import Job, Receipt
 from ..remote.guard import Guard, raise_failure
+from ..shuffle.encoding import encode_part, place_parts
 from ..tasks.engine import DeferredJob, OnRows, T, Work
+from ..tasks.plan import Task, count_input_bytes
 from . import outcomes
 from .outcomes import TaskRunner
-from .sessions import find_session, spark_context
+from .sessions import count_slots, find_session, spark_context
 from .shipping import for_workers, ship
+from .shuffle import write_shuffled
 
 _BYTES_PER_SPARK_TASK = 128_000_000
 _PIECE_BYTES = 16 << 20  # Spark Connect limits the size of a row.
-
-_slots_by_session: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class SparkEngine:
@@ -34,31 +35,30 @@ class SparkEngine:
     def __init__(self, workers: int | None, functions: Sequence[Function]) -> None:
         self._workers = workers
         self._session = find_session(workers)
-        self._for_workers = partial(for_workers, ship(self._session, *functions))
+        self._deployment = ship(self._session, *functions)
 
     def slots(self) -> int:
-        if self._workers:
-            return self._workers
-        if context := spark_context(self._session):
-            return int(context.defaultParallelism)
-        if self._session not in _slots_by_session:
-            # Spark Connect has no call for this number, but it divides a range into that many partitions.
-            with _translate_errors():
-                last_row = self._session.range(1 << 16).selectExpr("spark_partition_id()").tail(1)[0]
-            _slots_by_session[self._session] = last_row[0] + 1
-        return _slots_by_session[self._session]
+        with _translate_errors():
+            return self._workers or count_slots(self._session)
 
     def run(self, work: Work[T], tasks: Sequence[Any], on_rows: OnRows) -> T:
         shares = self._divide(tasks, work.input_bytes)
         run_shares = partial(_run_shares, TaskRunner(work.folder), work)
         with _translate_errors():
             if work.folder and (context := spark_context(self._session)):  # An RDD needs no query plan and no shuffle.
-                results = context.parallelize(shares, len(shares)).mapPartitions(self._for_workers(run_shares))
+                function = for_workers(self._deployment, run_shares)
+                results = context.parallelize(shares, len(shares)).mapPartitions(function)
                 return work.merge(raise_failure(map(pickle.loads, results.collect())))
             # One last Spark task merges the results, so the driver receives only one.
             results = self._map(self._distribute(shares), run_shares).repartition(1)
             pieces = self._map(results, partial(_merge, work.merge)).collect()
         return next(raise_failure([pickle.loads(b"".join(row[0] for row in pieces))]))
+
+    def shuffle(self, job: Job, tasks: Sequence[Task], on_rows: OnRows) -> list[Receipt]:
+        shares, runner = self._divide(place_parts(tasks), count_input_bytes(tasks)), TaskRunner(job.work)
+        encode = partial(_encode_shares, runner, job)
+        with _translate_errors():
+            return write_shuffled(self._distribute(shares), encode, self._deployment, runner, job)
 
     def _divide(self, tasks: Sequence[Any], input_bytes: int) -> list[bytes]:
         """Returns a pickled list of tasks for each Spark task. There are few, because each has a fixed cost."""
@@ -73,7 +73,7 @@ class SparkEngine:
         return frame.coalesce(1).repartition(len(shares))
 
     def _map(self, frame: Any, function: Callable[[Iterable[bytes]], Iterable[bytes]]) -> Any:
-        return frame.mapInArrow(self._for_workers(partial(_on_batches, function)), outcomes.SCHEMA)
+        return frame.mapInArrow(for_workers(self._deployment, partial(_on_batches, function)), outcomes.SCHEMA)
 
 
 def _on_batches(
@@ -89,6 +89,12 @@ def _run_shares(runner: TaskRunner, work: Work[Any], shares: Iterable[bytes]) ->
     for share in shares:
         for task in pickle.loads(share):
             yield from map(pickle.dumps, runner.run(partial(run, task)))
+
+
+def _encode_shares(runner: TaskRunner, job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+    for share in outcomes.values_in(batches):
+        for part in pickle.loads(share):
+            yield from runner.run(partial(encode_part, job, part))
 
 
 def _merge(merge: Callable[[Iterable[T]], T], results: Iterable[bytes]) -> Iterator[bytes]:

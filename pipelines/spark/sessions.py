@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 from typing import Any
 
 from pyspark.errors import PySparkException
@@ -9,10 +10,23 @@ from pyspark.sql import SparkSession
 
 from seqcodecs import Error
 
+_slots_by_session: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
 
 def spark_context(session: Any) -> Any:
     """Returns the session's SparkContext, or None for a Spark Connect session."""
     return None if type(session).__module__.startswith("pyspark.sql.connect") else session.sparkContext
+
+
+def count_slots(session: Any) -> int:
+    """Returns how many Spark tasks the cluster runs at the same time."""
+    if context := spark_context(session):
+        return int(context.defaultParallelism)
+    if session not in _slots_by_session:
+        # Spark Connect has no call for this number, but it divides a range into that many partitions.
+        last_row = session.range(1 << 16).selectExpr("spark_partition_id()").tail(1)[0]
+        _slots_by_session[session] = last_row[0] + 1
+    return _slots_by_session[session]
 
 
 def find_session(workers: int | None) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from readers.storage.locations import Location
 
+from ..job.job import Job, Receipt
 from ..modes.transaction import Transaction
 from .plan import Task
 
@@ -42,3 +43,9 @@ class Engine(Protocol):
 
     def run(self, work: Work[T], tasks: Sequence[Any], on_rows: OnRows) -> T:
         """Returns the merged results. If a task fails, its error is raised once the others have stopped."""
+
+    def shuffle(self, job: Job, tasks: Sequence[Task], on_rows: OnRows) -> list[Receipt]:
+        """Encodes all tasks, brings each record to the worker of its group, and writes the groups there.
+
+        Only the exchange differs among the engines. The package `shuffle` has the stages before and after it.
+        """

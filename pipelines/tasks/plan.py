@@ -36,6 +36,8 @@ Task = tuple[Part, ...]
 
 def plan_parts(input_: Input, options: Options) -> list[Part]:
     """Divides the input into parts. They do not depend on the engine or the number of workers, so neither do shards."""
+    if options.shuffle is not None:  # Its parts write no shards.
+        return _divide_by_bytes(input_, None)
     if options.shards:
         return _divide_by_rows(input_.fragments, options.shards)
     return _divide_by_bytes(input_, options.shard_size)
@@ -69,16 +71,17 @@ def _divide_by_bytes(input_: Input, shard_size: int | None) -> list[Part]:
 def _divide_by_rows(fragments: Sequence[Fragment], max_parts: int) -> list[Part]:
     """Returns parts whose row counts differ by at most 1. No part is empty."""
     offsets = list(accumulate(map(len, fragments), initial=0))
-    total_rows = offsets[-1]
-    part_count = min(max_parts, total_rows)
     parts = []
-    for number in range(part_count):
-        start = _ceil_div(total_rows * number, part_count)
-        stop = _ceil_div(total_rows * (number + 1), part_count)
+    for number, (start, stop) in enumerate(divide_evenly(offsets[-1], max_parts)):
         overlapping = range(bisect_right(offsets, start) - 1, bisect_left(offsets, stop))
         slices = (fragments[i].slice(max(start - offsets[i], 0), stop - offsets[i]) for i in overlapping)
         parts.append(Part(number, tuple(slices)))
     return parts
+
+
+def divide_evenly(rows: int, max_ranges: int) -> list[tuple[int, int]]:
+    count = min(max_ranges, rows)
+    return [(_ceil_div(rows * i, count), _ceil_div(rows * (i + 1), count)) for i in range(count)]
 
 
 def _ceil_div(dividend: int, divisor: int) -> int:

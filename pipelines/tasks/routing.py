@@ -42,13 +42,15 @@ class Router:
         partition_types = {name: arrow_types.plain(spec.schema.field(name).type) for name in spec.partition_by}
         self._partition_plan = make_plan(pa.schema(partition_types)) if partition_types else None
 
-    def route(self, batch: pa.RecordBatch, records: Encoded, hashes: Array) -> Iterator[tuple[str, str, Encoded]]:
-        """Yields (split, path of key=value/ folders, records) for each group of rows. A group keeps its row order.
+    def route(
+        self, batch: pa.RecordBatch, records: Encoded, hashes: Array
+    ) -> Iterator[tuple[str, str, Encoded, Array]]:
+        """Yields (split, path of key=value/ folders, records, their rows in the batch) for each group, in row order.
 
         `hashes` is the result of `hash_keys`.
         """
         if not self._key_encoder and not self._partition_plan:
-            yield "", "", records
+            yield "", "", records, np.arange(len(records))
             return
         split_indices = np.zeros(len(batch), np.int64)
         if self._key_encoder:
@@ -67,7 +69,8 @@ class Router:
         group_starts = np.flatnonzero(np.diff(group_ids[order], prepend=-1)).tolist()
         for start, stop in pairwise([*group_starts, len(order)]):
             row = int(order[start])
-            yield self._splits[split_indices[row]], self._partition_path(partition_texts, row), records[start:stop]
+            path = self._partition_path(partition_texts, row)
+            yield self._splits[split_indices[row]], path, records[start:stop], order[start:stop]
 
     def hash_keys(self, batch: pa.RecordBatch) -> Array:
         """Returns, for each row, the number in [0, 1) that decides its split. Without splits, the result is empty."""

@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from readers.storage.upload import publish_bytes
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
-from seqcodecs.columns import Columns, mix_bits
+from seqcodecs.columns import Array, Columns
 from seqcodecs.errors import RowError, TransientError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import make_plan
@@ -61,14 +62,16 @@ def run_task(job: Job, task: Task, on_rows: Callable[[int], object] = lambda row
 def write_tables(job: Job, number: int, tables: Iterable[pa.Table | pa.RecordBatch], origin: str) -> Receipt:
     """Writes tables that an engine has read by itself as one part. They are cast to the job's source schema."""
     with PartWriter(job, number) as writer:
-        add_table = make_table_adder(job, writer, origin)
+        add_table = make_table_adder(job, writer.add, origin)
         for table in tables:
             add_table(table)
         return writer.close()
 
 
-def make_table_adder(job: Job, writer: "PartWriter", origin: str) -> Callable[[pa.Table | pa.RecordBatch], None]:
-    """Returns a function that adds tables of any size to the writer, and numbers their rows for error messages."""
+def make_table_adder(
+    job: Job, add: Callable[[pa.RecordBatch, str, int], None], origin: str
+) -> Callable[[pa.Table | pa.RecordBatch], None]:
+    """Returns a function that passes tables of any size to `add`, and numbers their rows for error messages."""
     plan = job.source_plan
     rows_added = 0
 
@@ -82,7 +85,7 @@ def make_table_adder(job: Job, writer: "PartWriter", origin: str) -> Callable[[p
                 where = f"{origin}, row {rows_added + error.row}"
                 raise Error(f"{error.with_location(where)}. {misfits.ADVICE}") from None
             for cast in cast_batches:
-                writer.add(cast, origin, rows_added)
+                add(cast, origin, rows_added)
                 rows_added += len(cast)
 
     return add_table
@@ -117,44 +120,48 @@ class PartWriter:
         """Removes the temporary files of the shards that are still open."""
         self._shards.discard()
 
-    def _write_records(self, destination: Destination, records: Encoded) -> None:
+    def _write_records(self, destination: Destination, records: Encoded, numbers: Array) -> None:
         for full_shard in self._shards.add(destination, records):
             self._shards.publish(full_shard)
 
 
 class RowEncoder:
-    """Transforms, checks, encodes and routes rows. It passes the records to `write`, and counts them in `receipt`."""
+    """Transforms, checks, encodes and routes rows. It passes the records to `write`, and counts them in `receipt`.
 
-    def __init__(self, job: Job, number: int, write: Callable[[Destination, Encoded], None]) -> None:
+    `write` also gets the number of each row. Those count the rows after the transform, and include bad ones.
+    """
+
+    def __init__(self, job: Job, number: int, write: Callable[[Destination, Encoded, Array], None]) -> None:
         self._job = job
         self._write = write
         self._encoder = Encoder(job.contract.spec.plan)
         self._router = Router(job.contract.spec, job.options, job.output.store.kind)
         self._cast_plan = replace(job.source_plan, casts_later=False) if job.source_plan.casts_later else None
         self.receipt = Receipt(number)
+        self.next_number = 0
 
     def add(self, batch: pa.RecordBatch, origin: str, first_row: int) -> None:
         """With --bad-rows and --types, the batch still has the types of the input."""
         self.receipt.rows_read += len(batch)
         rows = _Rows(batch, origin, first_row)
         if not self._job.transform:
-            self._write_encoded(self._convert(rows, lambda batch: self._encode(self._cast(batch))), origin)
+            self._write_encoded(*self._convert(rows, lambda batch: self._encode(self._cast(batch))), origin)
             return
-        cast = self._convert(rows, self._cast)
+        cast, _ = self._convert(rows, self._cast)
         results = [] if cast is None else list(self._transform(cast, rows.description))
         # If the transform changed the number of rows, an error cannot name the exact input row.
         start = first_row if sum(map(len, results)) == len(batch) else None
         for result in results:
-            self._write_encoded(self._convert(rows._replace(transformed=result, start=start), self._encode), origin)
+            self._write_encoded(*self._convert(rows._replace(transformed=result, start=start), self._encode), origin)
             start = None if start is None else start + len(result)
 
-    def _convert(self, rows: "_Rows", attempt: Callable[[pa.RecordBatch], T]) -> T | None:
-        """Returns `attempt` of the rows. With --bad-rows, it sets aside those that do not fit, which may be all."""
+    def _convert(self, rows: "_Rows", attempt: Callable[[pa.RecordBatch], T]) -> tuple[T | None, list[int]]:
+        """Returns `attempt` of the rows, and those that --bad-rows has set aside, which may be all."""
         options = self._job.options
         batch = rows.batch if rows.transformed is None else rows.transformed
         try:
             if not options.bad_rows:
-                return attempt(batch)
+                return attempt(batch), []
             result, errors = misfits.separate(batch, attempt, options.max_bad_rows)
         except RowError as error:
             raise Error(f"{error.with_location(rows.locate(error.row))}. {misfits.ADVICE}") from None
@@ -165,7 +172,7 @@ class RowEncoder:
         if errors:
             numbers = [rows.first_row + row if rows.transformed is None else None for row in errors]
             bad_rows.set_aside(self._job, self.receipt, batch, errors, rows.origin, numbers)
-        return result
+        return result, list(errors)
 
     def _cast(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         return cast_batch(batch, self._cast_plan) if self._cast_plan else batch
@@ -199,7 +206,9 @@ class RowEncoder:
         hashes = self._router.hash_keys(batch)
         return _EncodedBatch(columns, records, list(self._router.route(batch, records, hashes)), bins_of(hashes))
 
-    def _write_encoded(self, encoded: "_EncodedBatch | None", origin: str) -> None:
+    def _write_encoded(self, encoded: "_EncodedBatch | None", bad: list[int], origin: str) -> None:
+        first_number = self.next_number
+        self.next_number += len(bad) + (len(encoded.records) if encoded else 0)
         if encoded is None:
             return
         columns, records, routes, key_bins = encoded
@@ -209,10 +218,11 @@ class RowEncoder:
         receipt.key_bins |= key_bins
         receipt.record_bytes += int(records.offsets[-1] - records.offsets[0])
         receipt.exact_bytes += records.exact_bytes
-        receipt.digest = (receipt.digest + int(mix_bits(records.checksums).sum())) % 2**64
-        for split, partition_path, routed_records in routes:
+        receipt.add_to_digest(records.checksums)
+        numbers = np.delete(np.arange(first_number, self.next_number), bad)
+        for split, partition_path, routed_records, rows in routes:
             receipt.partitions.setdefault(origin, set()).add(partition_path)
-            self._write((split, partition_path), routed_records)
+            self._write((split, partition_path), routed_records, numbers[rows])
 
 
 class _Rows(NamedTuple):
@@ -236,5 +246,5 @@ class _Rows(NamedTuple):
 class _EncodedBatch(NamedTuple):
     columns: Columns
     records: Encoded
-    routes: list[tuple[str, str, Encoded]]  # As `Router.route` gives them.
+    routes: list[tuple[str, str, Encoded, Array]]  # As `Router.route` gives them.
     key_bins: int  # As in `Receipt`.

@@ -1,6 +1,6 @@
 """Converts a stream. The calling thread reads it, other threads encode it, and the records keep their order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ from readers.storage.listing import File
 from readers.storage.locations import locate
 from readers.storage.upload import temporary_spool
 from readers.threads import Scope, check_cancelled, cpu_count, wait_for_any
+from seqcodecs.columns import Array
 from seqcodecs.wire.batches import regroup
 from seqcodecs.wire.encoder import Encoded
 
@@ -29,15 +30,34 @@ from .stream import NAME, Stream
 
 _INTERRUPT_WAIT_SECONDS = 1
 
+AddRecords = Callable[[Destination, Encoded, Array], Iterable[Callable[[], object]]]
+"""Takes records and the numbers of their rows, in order. Returns work for which the next records need not wait."""
+
+_Turn = Future[tuple[Receipt, int]]
+"""The sum of all receipts so far with the number of the next row, or the error of the first group that failed."""
+
 
 def write_stream(job: Job, stream: Stream, on_rows: Callable[[int], object]) -> Receipt:
-    """Writes the stream as one part. When this raises an error, no thread writes any more."""
-    threads = job.options.workers or cpu_count()
+    """Writes the stream as one part."""
     shards = ShardSet(job, 0)
+
+    def add(destination: Destination, records: Encoded, numbers: Array) -> list[Callable[[], object]]:
+        return [partial(shards.publish, full_shard) for full_shard in shards.add(destination, records)]
+
+    try:
+        receipt = encode_stream(job, stream, add, on_rows)
+        return replace(receipt, shards=shards.close(job.options.workers or cpu_count()))
+    finally:
+        shards.discard()
+
+
+def encode_stream(job: Job, stream: Stream, add: AddRecords, on_rows: Callable[[int], object]) -> Receipt:
+    """Returns a receipt without shards. When this raises an error, no thread writes any more."""
+    threads = job.options.workers or cpu_count()
     scope = Scope()
     running: set[Future[int]] = set()
-    last_turn: Future[Receipt] = Future()
-    last_turn.set_result(Receipt())
+    last_turn: _Turn = Future()
+    last_turn.set_result((Receipt(), 0))
 
     def wait_until_fewer_than(count: int) -> None:
         while len(running) >= count:
@@ -53,46 +73,37 @@ def write_stream(job: Job, stream: Stream, on_rows: Callable[[int], object]) -> 
         for group in chain.from_iterable(regroup(run) for _, run in runs):
             wait_until_fewer_than(threads)
             previous_turn, last_turn = last_turn, Future()
-            running.add(scope.submit(partial(_write_group, job, shards, group, first_row, previous_turn, last_turn)))
+            running.add(scope.submit(partial(_write_group, job, add, group, first_row, previous_turn, last_turn)))
             first_row += sum(map(len, group))
         wait_until_fewer_than(1)
-        return replace(last_turn.result(), shards=shards.close(threads))
+        return last_turn.result()[0]
     except BaseException as error:
         scope.cancelled = True
         scope.interrupted = isinstance(error, KeyboardInterrupt)
         futures.wait(running, _INTERRUPT_WAIT_SECONDS if scope.interrupted else None)
-        shards.discard()
         raise
 
 
 def _write_group(
-    job: Job,
-    shards: ShardSet,
-    group: list[pa.RecordBatch],
-    first_row: int,
-    previous_turn: Future[Receipt],
-    own_turn: Future[Receipt],
+    job: Job, add: AddRecords, group: list[pa.RecordBatch], first_row: int, previous_turn: _Turn, own_turn: _Turn
 ) -> int:
-    """Encodes some batches, and adds their records to the shards after the previous group's. Returns their rows.
-
-    The result of a turn is the sum of all receipts so far, or the error of the first group that failed.
-    """
+    """Encodes some batches, and adds their records after the previous group's. Returns their rows."""
     try:
-        routed: list[tuple[Destination, Encoded]] = []
-        encoder = RowEncoder(job, 0, lambda destination, records: routed.append((destination, records)))
+        routed: list[tuple[Destination, Encoded, Array]] = []
+        encoder = RowEncoder(job, 0, lambda *route: routed.append(route))
         try:
             for batch in group:
                 encoder.add(batch, NAME, first_row + encoder.receipt.rows_read)
         finally:
-            total = previous_turn.result()
+            total, first = previous_turn.result()
         check_cancelled()
-        full_shards = [shard for destination, records in routed for shard in shards.add(destination, records)]
-        own_turn.set_result(sum_receipts([total, encoder.receipt]))
+        later = [work for folder, records, numbers in routed for work in add(folder, records, first + numbers)]
+        own_turn.set_result((sum_receipts([total, encoder.receipt]), first + encoder.next_number))
     except BaseException as error:
         own_turn.set_exception(error)
         raise
-    for shard in full_shards:  # The next groups need not wait for compressing and uploading.
-        shards.publish(shard)
+    for work in later:
+        work()
     return encoder.receipt.rows_read
 
 

@@ -26,6 +26,7 @@ _UNSUPPORTED_OPTIONS = {
     "shards": "repartition the frame",
     "workers": "coalesce the frame",
     "transform": "use pipelines.spark.write",
+    "shuffle": "use pipelines.spark.write, because Spark gives a data source no way to exchange rows",
     "engine": "leave it out",
     "mode": 'use .mode("append") or .mode("overwrite"), or pipelines.spark.write for the other modes',
 }

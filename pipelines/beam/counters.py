@@ -1,0 +1,22 @@
+"""The counters that a pipeline reports as metrics."""
+
+from apache_beam.metrics import Metrics
+
+from ..job.job import Receipt
+
+
+def increment_counters(**amounts: int) -> None:
+    for name, amount in amounts.items():
+        Metrics.counter("seqrecords", name).inc(amount)
+
+
+def count_receipts(receipts: list[Receipt]) -> list[Receipt]:
+    for receipt in receipts:
+        increment_counters(rows_read=receipt.rows_read)
+        count_written(receipt)
+    return receipts
+
+
+def count_written(receipt: Receipt) -> None:
+    size = sum(shard.bytes for _, shard in receipt.shards)
+    increment_counters(rows_written=receipt.rows_kept, bytes_written=size, shards_written=len(receipt.shards))

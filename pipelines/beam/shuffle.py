@@ -1,0 +1,77 @@
+"""The Beam steps that exchange the runs of a shuffled conversion, and write their shards."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+
+from ..job.job import Job
+from ..job.options import Options
+from ..remote.guard import Failure, Guard
+from ..shuffle.encoding import encode_part, in_pieces, place_parts
+from ..shuffle.groups import Groups, Summary
+from ..shuffle.runs import Run
+from ..shuffle.writing import combine_receipts, write_received
+from ..tasks.plan import Task
+from .counters import count_receipts
+from .transport import Distribute, Payload
+
+
+class WriteShuffled(beam.PTransform):
+    """Takes the runs and summaries that the parts have encoded, and outputs one list of all receipts.
+
+    `job` is a Payload of the job, or a side input with one. With a guard, the failures of the input and of the writing
+    are the output instead. Without one, an error is raised where it happens.
+    """
+
+    def __init__(self, job: Any, guard: Guard | None = None) -> None:
+        super().__init__()
+        self._job = job
+        self._guard = guard
+
+    def expand(self, encoded: beam.PCollection) -> beam.PCollection:
+        runs, others = encoded | beam.Partition(lambda element, _: 0 if isinstance(element, Run) else 1, 2)
+        start = others.pipeline | beam.Impulse()
+        summaries = beam.pvalue.AsIter(others)
+        groups = beam.pvalue.AsSingleton(start | "Divide" >> beam.Map(_divide, self._job, summaries))
+        pieces = runs | "Cut" >> beam.FlatMap(_cut, groups).with_output_types(tuple[int, Any]) | beam.GroupByKey()
+        written = pieces | "Write" >> beam.FlatMap(_write, self._job, groups, self._guard)
+        return start | "Receipts" >> beam.FlatMap(_combine, summaries, beam.pvalue.AsIter(written), self._guard)
+
+
+def shuffle_tasks(
+    pipeline: beam.Pipeline, job: Any, tasks: Sequence[Task], guard: Guard | None = None
+) -> beam.PCollection:
+    """Adds the steps that encode the tasks, and then WriteShuffled."""
+    encoded = pipeline | "Tasks" >> Distribute(place_parts(tasks)) | "Encode" >> beam.FlatMap(_encode, job, guard)
+    return encoded | WriteShuffled(job, guard)
+
+
+def _encode(part: bytes, job: Payload[Job], guard: Any) -> Iterable[Any]:
+    return _guarded(guard, lambda: in_pieces(encode_part(job.open(), pickle.loads(part))))
+
+
+def _guarded(guard: Guard | None, task: Callable[[], Iterable[Any]]) -> Iterable[Any]:
+    return guard.run(task) if guard else task()
+
+
+def _divide(_: Any, job: Payload[Job], summaries: Any) -> Groups:
+    """After a failure there are no groups, so nothing more is moved or written."""
+    if any(isinstance(summary, Failure) for summary in summaries):
+        return Groups(Summary(), Options())
+    return Groups(Summary.merge(summaries), job.open().options)
+
+
+def _cut(run: Any, groups: Groups) -> Iterator[tuple[int, Any]]:
+    return groups.cut(run)
+
+
+def _write(pieces: tuple[int, Iterable[Any]], job: Payload[Job], groups: Groups, guard: Any) -> Iterable[Any]:
+    number, runs = pieces
+    return _guarded(guard, lambda: [write_received(job.open(), groups.all[number], runs)])
+
+
+def _combine(_: Any, summaries: Any, written: Any, guard: Any) -> Iterable[Any]:
+    failures = [result for results in (summaries, written) for result in results if isinstance(result, Failure)]
+    return failures or _guarded(guard, lambda: [count_receipts(combine_receipts(Summary.merge(summaries), written))])

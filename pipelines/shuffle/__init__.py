@@ -1,0 +1,1 @@
+"""--shuffle: what comes before and after an engine moves the encoded records."""
