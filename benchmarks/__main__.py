@@ -25,7 +25,7 @@ SUITES = {
         name: f"reading.{name}" for name in ("read", "loop", "lock", "rows", "packing", "preprocess", "wait", "formats")
     },
     **{name: f"sizes.{name}" for name in ("scale", "memory", "extremes", "strings")},
-    **{name: name for name in ("compact", "repairs", "stores")},
+    **{name: name for name in ("compact", "production", "repairs", "stores")},
 }
 
 

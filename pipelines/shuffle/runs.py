@@ -15,6 +15,7 @@ from ..tasks.shard_set import Destination
 
 RUN_BYTES = 32 << 20  # How much a task sorts in memory.
 _ROW_BYTES = 64  # What sorting needs for each row, beside its record.
+_OBJECT_BYTES = 1000  # What the objects of a Run take. With many partitions, a batch gives many tiny ones.
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class RunBuffer:
 
     def add(self, run: Run) -> None:
         self._held[run.destination].append(run)
-        self._bytes += memory_of(int(run.frames.lengths.sum()), len(run))
+        self._bytes += _OBJECT_BYTES + memory_of(int(run.frames.lengths.sum()), len(run))
 
     def take(self) -> Iterator[Run]:
         """Empties the buffer, and returns one run for each folder. They are sorted by the thread that iterates."""

@@ -21,7 +21,7 @@ from . import runs
 from .groups import divide_keys
 from .runs import Run, rows_between
 
-CHUNK_BYTES = 1 << 20  # Records are copied in pieces that stay in the processor's cache.
+CHUNK_BYTES = 2 << 20  # Records are copied in pieces that stay in the processor's cache.
 _MIN_READ_BYTES = 64 << 10
 _FENCE_ROWS = 1024
 _ENTRY_BYTES = 16
