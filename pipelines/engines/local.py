@@ -72,4 +72,5 @@ class LocalEngine:
         def write(group: Group, on_rows: OnRows) -> list[Receipt]:
             return [write_group(job, spill, group, on_rows)]
 
-        return combine_receipts(summary, self.run(Work(write, join_lists), Groups(summary, job.options).all, on_rows))
+        written = self.run(Work(write, join_lists), Groups(summary, job.options).all, on_rows)
+        return combine_receipts(summary, written)

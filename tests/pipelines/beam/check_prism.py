@@ -12,6 +12,7 @@ import pipelines
 import readers
 from pipelines.beam import ReadRecords, WriteRecords
 from seqcodecs import Error
+from tests.helpers.shuffle.plain import in_order
 from tests.services.beam_pipelines import own_transform  # noqa: F401
 
 PRISM = Path(__file__).parents[3] / ".cache/prism/bin/prism"
@@ -38,6 +39,15 @@ def test_the_engine_writes_the_same_bytes_as_the_local_one(source, tmp_path, own
     assert len(prism) == 6
     assert prism == local
     assert readers.load(tmp_path / "prism").to_arrow().select(["id", "x"]) == TABLE
+
+
+def test_the_engine_and_a_pipeline_shuffle(source, tmp_path):
+    pipelines.to_records(source, tmp_path / "first", engine="beam", beam_options=FLAGS, shards=3, shuffle=1)
+    assert readers.load(tmp_path / "first").to_arrow() == TABLE.take(in_order(range(len(TABLE)), 1))
+    with beam.Pipeline(argv=FLAGS) as pipeline:
+        pipeline | beam.Create([TABLE]) | WriteRecords(tmp_path / "second", shuffle=1)
+    found = readers.load(tmp_path / "second").to_arrow()
+    assert found != TABLE == found.sort_by("id")
 
 
 def test_the_error_of_a_task_reaches_the_user_and_leaves_nothing(source, tmp_path):

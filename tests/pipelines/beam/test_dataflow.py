@@ -22,6 +22,7 @@ from pipelines.remote.errors import from_text
 from readers.storage.locations import locate
 from seqcodecs import Error, _native
 from seqcodecs.libraries import oldest_versions
+from tests.helpers.shuffle.plain import in_order
 from tests.services import dataflow
 from tests.services.beam_pipelines import own_transform  # noqa: F401
 from tests.services.stores.samples import parquet_bytes
@@ -131,6 +132,13 @@ def test_a_template_writes_nothing_until_it_runs_and_then_commits(gs, source, se
     assert not locate([gs / "out"])[0].exists()
     dataflow.run_here(service.staging)
     assert readers.load(gs / "out").to_arrow() == TABLE
+
+
+def test_a_template_shuffles(gs, source, service, tmp_path):
+    flags = [*service.flags, f"--template_location={tmp_path / 'template'}"]
+    pipelines.to_records(source, gs / "out", engine="beam", beam_options=flags, shards=4, shuffle=1)
+    dataflow.run_here(service.staging)
+    assert readers.load(gs / "out").to_arrow() == TABLE.take(in_order(range(40), 1))
 
 
 def test_a_dry_run_submits_and_writes_nothing(gs, source, service, capsys):

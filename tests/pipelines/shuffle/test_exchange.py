@@ -20,7 +20,7 @@ from pipelines.shuffle import groups, spill
 from pipelines.shuffle.runs import Run
 from seqcodecs import Error
 from tests.helpers.converting import contents, convert, ids, parquet, rows, tree
-from tests.helpers.shuffling import in_order, small_parts, small_runs  # noqa: F401
+from tests.helpers.shuffle.plain import in_order, small_parts, small_runs  # noqa: F401
 from tests.services.beam_pipelines import counters, new_pipeline
 from tests.services.killing import kill  # noqa: F401
 from tests.services.spark_sessions import spark  # noqa: F401
@@ -50,7 +50,11 @@ def is_mixed(values):
 
 
 @pytest.mark.parametrize("engine", ["spark", "beam"], indirect=True)
-@pytest.mark.parametrize("options", [{"shards": 3, **FOLDERS}, {"shard_size": 1000, "workers": 1}], ids=" ".join)
+@pytest.mark.parametrize(
+    "options",
+    [{"shards": 3, **FOLDERS}, pytest.param({"shard_size": 1000, "workers": 1}, marks=pytest.mark.slow)],
+    ids=" ".join,
+)
 def test_every_engine_writes_the_same_bytes(engine, options, source, tmp_path, monkeypatch):
     def uneven(table):
         return table.take([row for row, i in enumerate(table["id"].to_pylist()) for _ in range(i % 4)])

@@ -19,7 +19,7 @@ from pipelines.shuffle.order import Positions
 from pipelines.tasks import plan
 from seqcodecs import Error
 from tests.helpers.converting import contents, convert, history, ids, parquet, rows, tree
-from tests.helpers.shuffling import in_order, small_parts, small_runs  # noqa: F401
+from tests.helpers.shuffle.plain import in_order, small_parts, small_runs  # noqa: F401
 
 # ruff: noqa: F811 (fixtures)
 

@@ -16,7 +16,9 @@ import pytest
 
 import pipelines
 from pipelines.remote.package import build_wheel
+from tests.helpers.converting import ids
 from tests.helpers.libraries import old_worker
+from tests.helpers.shuffle.plain import in_order
 from tests.services.spark_cluster import clean_variables, python_without, spark_submit
 from tests.services.spark_frames import ids_in
 from tests.services.spark_sessions import require_spark
@@ -37,6 +39,7 @@ assert pipelines.fit_preprocessor("engine", vocabulary="id", engine="spark").voc
 spark = SparkSession.active()
 frame = spark.range(0, 6, 1, 2)
 pipelines.spark.write(frame, "written", transform="shifting:shift")
+pipelines.to_records("table.parquet", "shuffled", engine="spark", shards=2, shuffle=1)
 try:
     pipelines.spark.write(frame.selectExpr("1e300 AS x"), "refused", doubles="float32")
 except Error as error:
@@ -125,6 +128,7 @@ def test_all_of_it_works_through_spark_connect(cluster, tmp_path):
     assert "partition 0, row 0, column x: 1e+300 does not fit float32" in said
     for name in ("engine", "written", "copied"):
         assert ids_in(tmp_path / name) == list(range(100, 106))
+    assert ids(tmp_path / "shuffled") == in_order(range(6), 1)
     assert os.listdir(tmp_path / "cache") == []
 
 
