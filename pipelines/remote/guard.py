@@ -24,18 +24,21 @@ class Guard:
     retries: bool  # Whether the engine runs a task again that has raised an error.
 
     def run(self, task: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-        """Yields the results of the task, and a Failure for its error. Later tasks then do nothing.
+        """Yields the results of the task, and a Failure for its error. Later tasks then yield only that Failure.
 
         If the engine retries, a transient error is raised instead. Any other would happen again.
         """
         try:
-            if not (self.stop and self.stop.is_set()):
+            text = self.stop.read() if self.stop else None
+            if text is None:
                 yield from task()
+            elif text:  # The engine may discard the attempt that failed. The driver itself stops tasks with no text.
+                yield Failure(text)
         except Error as error:
             if self.retries and isinstance(error, TransientError):
                 raise RuntimeError(as_text(error)) from error
             if self.stop:
-                self.stop.set()
+                self.stop.set(as_text(error))
             yield Failure(as_text(error))
 
 

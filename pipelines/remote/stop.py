@@ -25,18 +25,23 @@ class StopSignal:
         """Returns a signal that no earlier run in this work folder has set."""
         return cls(work / f"stop-{uuid.uuid4().hex}")
 
-    def is_set(self) -> bool:
-        return bool(self.folder.first_files(1))
+    def read(self) -> str | None:
+        """Returns one of the texts with which it was set, or None if it is not set."""
+        names = self.folder.first_files(1)
+        return self._read(names[0]) if names else None
 
-    def set(self) -> None:
-        self._write(uuid.uuid4().hex, "")
+    def set(self, text: str = "") -> None:
+        self._write(uuid.uuid4().hex, text)
 
     def write_reason(self, text: str) -> bool:
         """Stores the job's error for the driver, and returns whether it could. Only one task may call this."""
         return self._write(_REASON, text)
 
     def read_reason(self) -> str:
-        return ((self.folder / _REASON).read() or b"").decode()
+        return self._read(_REASON)
+
+    def _read(self, name: str) -> str:
+        return ((self.folder / name).read() or b"").decode()
 
     def _write(self, name: str, text: str) -> bool:
         with suppress(Error):

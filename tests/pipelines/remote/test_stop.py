@@ -13,11 +13,11 @@ def test_no_two_tasks_write_the_same_name_and_all_files_go_with_the_work_folder(
     work = output / "_work/0123456789ab"
     make_folder(work, output)
     stop = StopSignal.new(work)
-    assert not stop.is_set()
+    assert stop.read() is None
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(StopSignal.set, [stop] * 8))
-    assert (stop.is_set(), stop.read_reason()) == (True, "")
-    assert not StopSignal.new(work).is_set()
+        list(pool.map(StopSignal.set, [stop] * 8, ["failed"] * 8))
+    assert (stop.read(), stop.read_reason()) == ("failed", "")
+    assert StopSignal.new(work).read() is None
     assert stop.write_reason("why")
     assert stop.read_reason() == "why"
     assert len(store.files()) == 8 + 1

@@ -10,6 +10,7 @@ import pytest
 import pipelines
 import readers
 from pipelines import verify
+from pipelines.spark.shipping import for_workers
 from seqcodecs import Error
 from tests.services.spark_frames import RICH, ids_in, rich_frame, rows_in
 from tests.services.spark_sessions import spark  # noqa: F401
@@ -156,6 +157,29 @@ def test_a_retried_task_neither_duplicates_nor_loses_rows(spark, tmp_path):
     spec = write(frame, tmp_path / "out", shard_size="100kB")
     assert sorted(readers.load(tmp_path / "out").to_arrow()["id"].to_pylist()) == list(range(60_000))
     assert {path.name for path in (tmp_path / "out").glob("part-*")} == {shard.path for shard in spec.shards}
+
+
+@pytest.mark.parametrize("shuffle", [None, 0])
+def test_an_error_is_raised_even_if_spark_discards_the_attempt_that_met_it(spark, tmp_path, monkeypatch, shuffle):
+    def losing_first_attempts(deployment, function):
+        def run(batches):
+            from pyspark import TaskContext
+
+            results = list(function(batches))
+            if not TaskContext.get().attemptNumber():
+                raise OSError("the executor is lost")
+            yield from results
+
+        return for_workers(deployment, run)
+
+    write(numbers(spark), tmp_path / "out")
+    before = readers.load(tmp_path / "out").to_arrow()
+    for module in ("dataframe", "shuffle"):
+        monkeypatch.setattr(f"pipelines.spark.{module}.for_workers", losing_first_attempts)
+    huge = numbers(spark).selectExpr("IF(id = 13, 1e300, 0.0) AS x")
+    with pytest.raises(Error, match=r"^partition 1, row 3, column x: 1e\+300 does not fit float32"):
+        write(huge, tmp_path / "out", mode="overwrite", doubles="float32", shuffle=shuffle)
+    assert readers.load(tmp_path / "out").to_arrow() == before
 
 
 def test_a_failure_is_explained_and_keeps_the_old_data(spark, tmp_path):
