@@ -159,7 +159,7 @@ def test_a_retried_task_neither_duplicates_nor_loses_rows(spark, tmp_path):
     assert {path.name for path in (tmp_path / "out").glob("part-*")} == {shard.path for shard in spec.shards}
 
 
-@pytest.mark.parametrize("shuffle", [None, 0])
+@pytest.mark.parametrize("shuffle", [None, pytest.param(0, marks=pytest.mark.slow)])
 def test_an_error_is_raised_even_if_spark_discards_the_attempt_that_met_it(spark, tmp_path, monkeypatch, shuffle):
     def losing_first_attempts(deployment, function):
         def run(batches):
