@@ -32,12 +32,11 @@ class WriteShuffled(beam.PTransform):
 
     def expand(self, encoded: beam.PCollection) -> beam.PCollection:
         runs, others = encoded | beam.Partition(lambda element, _: 0 if isinstance(element, Run) else 1, 2)
-        start = others.pipeline | beam.Impulse()
-        summaries = beam.pvalue.AsIter(others)
-        groups = beam.pvalue.AsSingleton(start | "Divide" >> beam.Map(_divide, self._job, summaries))
+        summary = others | "Merge" >> beam.CombineGlobally(_merge)
+        groups = beam.pvalue.AsSingleton(summary | "Divide" >> beam.Map(_divide, self._job))
         pieces = runs | "Cut" >> beam.FlatMap(_cut, groups).with_output_types(tuple[int, Any]) | beam.GroupByKey()
         written = pieces | "Write" >> beam.FlatMap(_write, self._job, groups, self._guard)
-        return start | "Receipts" >> beam.FlatMap(_combine, summaries, beam.pvalue.AsIter(written), self._guard)
+        return summary | "Receipts" >> beam.FlatMap(_combine, beam.pvalue.AsIter(written), self._guard)
 
 
 def shuffle_tasks(
@@ -56,11 +55,21 @@ def _guarded(guard: Guard | None, task: Callable[[], Iterable[Any]]) -> Iterable
     return guard.run(task) if guard else task()
 
 
-def _divide(_: Any, job: Payload[Job], summaries: Any) -> Groups:
+def _merge(summaries: Iterable[Any]) -> Any:
+    """Returns the sum of the summaries, or a failure among them."""
+    total = Summary()
+    for summary in summaries:
+        if isinstance(summary, Failure):
+            return summary
+        total.add(summary)
+    return total
+
+
+def _divide(summary: Any, job: Payload[Job]) -> Groups:
     """After a failure there are no groups, so nothing more is moved or written."""
-    if any(isinstance(summary, Failure) for summary in summaries):
+    if isinstance(summary, Failure):
         return Groups(Summary(), Options())
-    return Groups(Summary.merge(summaries), job.open().options)
+    return Groups(summary, job.open().options)
 
 
 def _cut(run: Any, groups: Groups) -> Iterator[tuple[int, Any]]:
@@ -72,6 +81,6 @@ def _write(pieces: tuple[int, Iterable[Any]], job: Payload[Job], groups: Groups,
     return _guarded(guard, lambda: [write_received(job.open(), groups.all[number], runs)])
 
 
-def _combine(_: Any, summaries: Any, written: Any, guard: Any) -> Iterable[Any]:
-    failures = [result for results in (summaries, written) for result in results if isinstance(result, Failure)]
-    return failures or _guarded(guard, lambda: [count_receipts(combine_receipts(Summary.merge(summaries), written))])
+def _combine(summary: Any, written: Any, guard: Any) -> Iterable[Any]:
+    failures = [result for result in (summary, *written) if isinstance(result, Failure)]
+    return failures or _guarded(guard, lambda: [count_receipts(combine_receipts(summary, written))])

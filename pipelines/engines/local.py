@@ -42,18 +42,21 @@ class LocalEngine:
         return work.merge(parallel_map(lambda task: work.run(task, report_rows), tasks, self.slots()))
 
     def shuffle(self, job: Job, tasks: Sequence[Task], on_rows: OnRows) -> list[Receipt]:
-        def encode(part: PlacedPart, on_rows: OnRows) -> Summary:
+        summary, summary_lock = Summary(), threading.Lock()
+
+        def encode(part: PlacedPart, on_rows: OnRows) -> None:
             results = encode_part(job, part, on_rows)
             while not isinstance(result := next(results), Summary):
                 spill.add([result])
                 del result  # Its memory is needed for the next run.
-            return result
+            with summary_lock:
+                summary.add(result)
 
         def report_half(rows: int) -> None:  # Each row passes two stages.
             on_rows(rows // 2)
 
         with Spill(job.work) as spill:
-            summary = self.run(Work(encode, Summary.merge), place_parts(tasks), report_half)
+            self.run(Work(encode, lambda _: None), place_parts(tasks), report_half)
             return self._write_groups(job, spill, summary, report_half)
 
     def shuffle_stream(self, job: Job, stream: Stream, on_rows: OnRows) -> list[Receipt]:

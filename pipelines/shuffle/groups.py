@@ -36,7 +36,7 @@ class Size:
 
 @dataclass
 class Summary:
-    """What some parts have encoded."""
+    """What some parts have encoded. With many shards, its counts are large, so summaries are merged as they come."""
 
     receipts: list[Receipt] = field(default_factory=list)  # They have no shards.
     sizes: dict[Destination, Size] = field(default_factory=dict)
@@ -46,20 +46,23 @@ class Summary:
         cell_rows = np.array([len(run)])
         if bits:
             cell_rows = np.bincount((run.keys >> np.uint64(KEY_BITS - bits)).astype(np.int64), minlength=1 << bits)
-        self._add(run.destination, Size(int(run.frames.lengths.sum()), cell_rows))
+        self._add_size(run.destination, Size(int(run.frames.lengths.sum()), cell_rows))
 
-    def _add(self, destination: Destination, size: Size) -> None:
+    def _add_size(self, destination: Destination, size: Size) -> None:
         if old := self.sizes.get(destination):
             size = Size(old.bytes + size.bytes, old.cell_rows + size.cell_rows)
         self.sizes[destination] = size
+
+    def add(self, other: "Summary") -> None:
+        self.receipts += other.receipts
+        for destination, size in other.sizes.items():
+            self._add_size(destination, size)
 
     @classmethod
     def merge(cls, summaries: Iterable["Summary"]) -> "Summary":
         total = cls()
         for summary in summaries:
-            total.receipts += summary.receipts
-            for destination, size in summary.sizes.items():
-                total._add(destination, size)
+            total.add(summary)
         return total
 
 

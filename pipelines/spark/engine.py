@@ -15,7 +15,7 @@ from seqcodecs import Error
 from seqcodecs.errors import TransientError
 
 from ..job.job import Job, Receipt
-from ..remote.guard import Guard, raise_failure
+from ..remote.guard import raise_failure
 from ..shuffle.encoding import encode_part, place_parts
 from ..tasks.engine import DeferredJob, OnRows, T, Work
 from ..tasks.plan import Task, count_input_bytes
@@ -26,7 +26,6 @@ from .shipping import for_workers, ship
 from .shuffle import write_shuffled
 
 _BYTES_PER_SPARK_TASK = 128_000_000
-_PIECE_BYTES = 16 << 20  # Spark Connect limits the size of a row.
 
 
 class SparkEngine:
@@ -49,10 +48,9 @@ class SparkEngine:
                 function = for_workers(self._deployment, run_shares)
                 results = context.parallelize(shares, len(shares)).mapPartitions(function)
                 return work.merge(raise_failure(map(pickle.loads, results.collect())))
-            # One last Spark task merges the results, so the driver receives only one.
-            results = self._map(self._distribute(shares), run_shares).repartition(1)
-            pieces = self._map(results, partial(_merge, work.merge)).collect()
-        return next(raise_failure([pickle.loads(b"".join(row[0] for row in pieces))]))
+            function = for_workers(self._deployment, partial(_on_batches, run_shares))
+            results = self._distribute(shares).mapInArrow(function, outcomes.SCHEMA)
+            return outcomes.collect_merged(results, self._deployment, work.merge)
 
     def shuffle(self, job: Job, tasks: Sequence[Task], on_rows: OnRows) -> list[Receipt]:
         shares, runner = self._divide(place_parts(tasks), count_input_bytes(tasks)), TaskRunner(job.work)
@@ -71,9 +69,6 @@ class SparkEngine:
         # `repartition` assigns rows round-robin, which is even only if they all come from one partition.
         frame = self._session.createDataFrame([(share,) for share in shares], outcomes.SCHEMA)
         return frame.coalesce(1).repartition(len(shares))
-
-    def _map(self, frame: Any, function: Callable[[Iterable[bytes]], Iterable[bytes]]) -> Any:
-        return frame.mapInArrow(for_workers(self._deployment, partial(_on_batches, function)), outcomes.SCHEMA)
 
 
 def _on_batches(
@@ -95,12 +90,6 @@ def _encode_shares(runner: TaskRunner, job: Job, batches: Iterable[pa.RecordBatc
     for share in outcomes.values_in(batches):
         for part in pickle.loads(share):
             yield from runner.run(partial(encode_part, job, part))
-
-
-def _merge(merge: Callable[[Iterable[T]], T], results: Iterable[bytes]) -> Iterator[bytes]:
-    (outcome,) = Guard(None, retries=False).run(lambda: [merge(raise_failure(map(pickle.loads, results)))])
-    merged = pickle.dumps(outcome)
-    return (merged[start : start + _PIECE_BYTES] for start in range(0, len(merged), _PIECE_BYTES))
 
 
 @contextmanager

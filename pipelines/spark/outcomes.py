@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -14,8 +15,12 @@ from ..commit.state import lease_file
 from ..remote.errors import from_text
 from ..remote.guard import Guard, raise_failure
 from ..remote.stop import StopSignal
+from ..tasks.engine import T
+from .bootstrap import Deployment
+from .shipping import for_workers
 
 SCHEMA = "outcome binary"
+_PIECE_BYTES = 16 << 20  # Spark Connect limits the size of a row.
 
 
 class TaskRunner:
@@ -57,6 +62,22 @@ def values_in(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
 def collect(frame: Any) -> list[Any]:
     """Returns the results in a DataFrame of outcomes, or raises the first error among them."""
     return list(raise_failure(pickle.loads(row[0]) for row in frame.collect()))
+
+
+def collect_merged(frame: Any, deployment: Deployment, merge: Callable[[Iterable[T]], T]) -> T:
+    """Works like `collect` for large results. One last Spark task merges them, so the driver receives only one."""
+    pieces = frame.repartition(1).mapInArrow(for_workers(deployment, partial(_merge, merge)), SCHEMA).collect()
+    if not pieces:  # Spark calls no function for a DataFrame without rows.
+        return merge(())
+    merged: T = next(raise_failure([pickle.loads(b"".join(row[0] for row in pieces))]))
+    return merged
+
+
+def _merge(merge: Callable[[Iterable[T]], T], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    results = raise_failure(map(pickle.loads, values_in(batches)))
+    (outcome,) = Guard(None, retries=False).run(lambda: [merge(results)])
+    merged = pickle.dumps(outcome)
+    return (as_batch(merged[start : start + _PIECE_BYTES]) for start in range(0, len(merged), _PIECE_BYTES))
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def write_shuffled(frame: Any, encode: Encode, deployment: Deployment, runner: T
     encoded = frame.mapInArrow(for_workers(deployment, partial(_encode, encode)), _SCHEMA)
     encoded.persist(StorageLevel.DISK_ONLY)
     try:
-        summary = Summary.merge(outcomes.collect(encoded.where(f"number = {_NOT_A_RUN}")))
+        summary = outcomes.collect_merged(encoded.where(f"number = {_NOT_A_RUN}"), deployment, Summary.merge)
         groups = Groups(summary, job.options)
         # Spark assigns the groups by a hash, so it needs several tasks for each slot to keep all of them busy.
         by_size = math.ceil(sum(group.memory for group in groups.all) / _BYTES_PER_SPARK_TASK)

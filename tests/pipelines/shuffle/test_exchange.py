@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import tempfile
+import tracemalloc
 from pathlib import Path
 from unittest import mock
 
@@ -76,6 +77,21 @@ def test_a_bad_row_is_an_error_or_is_set_aside_and_moves_no_other(engine, source
     assert not (out / "_work").exists()
 
 
+@pytest.mark.parametrize("engine", ["local", pytest.param("spark", marks=pytest.mark.slow)], indirect=True)
+def test_the_driver_does_not_hold_the_counts_of_every_part(engine, tmp_path, small_parts):
+    """For this many shards, the counts of each of the 60 parts take 2 MB."""
+    source = parquet(tmp_path / "in.parquet", rows(0, 60), row_group_size=1)
+    convert(rows(0, 1), tmp_path / "imports", shuffle=0, engine=engine)
+    tracemalloc.start()
+    try:
+        convert(source, tmp_path / "out", shuffle=0, shards=20_000, engine=engine, workers=1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert ids(tmp_path / "out") == in_order(range(60), 0)
+    assert peak < 60_000_000
+
+
 def test_bad_rows_of_a_stream_move_no_other(source, tmp_path):
     batches = iter(pq.read_table(source).to_batches(1))
     convert(batches, tmp_path / "out", shuffle=2, doubles="float32", bad_rows=tmp_path / "bad")
@@ -126,6 +142,17 @@ def test_a_pcollection_is_mixed_across_its_bundles(tmp_path):
     assert pq.read_table(tmp_path / "bad")["id"].to_pylist() == [-1]
     write(mode="ignore")
     assert ids(tmp_path / "out") == found
+
+
+def test_an_empty_pcollection_gives_an_empty_dataset(tmp_path):
+    with pytest.warns(UserWarning, match="an empty dataset"), new_pipeline() as pipeline:
+        pipeline | beam.Create([]) | WriteRecords(tmp_path / "out", pa.schema({"id": pa.int64()}), shuffle=0)
+    assert ids(tmp_path / "out") == []
+
+
+def test_an_empty_dataframe_gives_an_empty_dataset(spark, tmp_path):
+    with pytest.warns(UserWarning, match="an empty dataset"):
+        assert not pipelines.spark.write(spark.range(3).where("false"), tmp_path / "out", shuffle=0).shards
 
 
 def test_an_exchange_that_brings_other_records_commits_nothing(source, tmp_path, monkeypatch):
