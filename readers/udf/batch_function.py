@@ -36,8 +36,9 @@ class BatchFunction:
             first = (dtype, 0 if key in self.scalars else 1 + len(shape), ragged_rank)
             if (kind := _kind_of(value)) != first:
                 raise Error(f"{name} returned {_describe(*kind)} for {key}, and {_describe(*first)} at first; {_ALIKE}")
-            if not ragged_rank and any(size not in (None, value.shape[axis]) for axis, size in enumerate(shape, 1)):
-                raise Error(f"{name} returned the shape {value.shape} for {key}, and left it unchanged at first")
+            found = _flat(value).shape
+            if any(size not in (None, found[axis]) for axis, size in enumerate(shape[ragged_rank:], 1)):
+                raise Error(f"{name} returned the shape {found} for {key}, and left it unchanged at first")
         return {key: result[key] for key in self.signature}
 
 
@@ -50,7 +51,9 @@ def make_batch_function(
     signature: Signature = {}
     for key, value in result.items():
         dtype, rank, ragged_rank = _kind_of(value)
-        signature[key] = given[key] if key in unchanged else (dtype, (None,) * max(rank - 1, 0), ragged_rank)
+        # A ragged dimension keeps no size. The rows that pad a batch are empty, even if all others are equally long.
+        dense_sizes = given[key][1][ragged_rank:] if key in unchanged else (None,) * (rank - 1 - ragged_rank)
+        signature[key] = (dtype, (None,) * ragged_rank + dense_sizes, ragged_rank)
     return BatchFunction(call, signature, frozenset(key for key in result if not _kind_of(result[key])[1]), unchanged)
 
 
@@ -66,6 +69,10 @@ def empty_batch(signature: Signature) -> dict[str, Any]:
 
 def _name_of(call: object) -> str:
     return getattr(call, "__name__", "the function")
+
+
+def _flat(value: Array | Ragged) -> Array:
+    return value.flat_values if isinstance(value, Ragged) else value
 
 
 def _kind_of(value: Array | Ragged) -> tuple[np.dtype[Any], int, int]:

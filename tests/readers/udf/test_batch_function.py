@@ -71,6 +71,12 @@ def test_tensorflow_knows_the_ranks_and_the_sizes_of_what_is_unchanged():
         batches.map(dict).to_tensorflow(decoder="graph")
 
 
+def test_the_rows_that_pad_a_ragged_batch_stay_empty_in_tensorflow():
+    batches = readers.load(pa.table({"pairs": [[[1], [2, 3]], [[], [4]]]})).batches(3, remainder="pad").map(dict)
+    (batch,) = batches.to_tensorflow()
+    assert batch["pairs"].to_list() == [[[1], [2, 3]], [[], [4]], []]
+
+
 def test_it_runs_in_the_background_and_keeps_the_length_and_the_state():
     threads = []
     batches = BATCHES["plain"]()
