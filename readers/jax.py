@@ -1,7 +1,7 @@
 """Provides batches as JAX arrays, prefetched to a device. Narrowing to 32 bits never changes a value silently."""
 
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ __all__: list[str] = []
 jax.tree_util.register_dataclass(Ragged, data_fields=["flat_values", "nested_row_splits"], meta_fields=[])
 
 enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # JAX 0.8 moved this function.
+_NEEDS_SHAPES = "a sharding that spans processes needs fixed shapes"
 _KEEP_64_BITS = 'jax.config.update("jax_enable_x64", True)'
 
 
@@ -43,8 +44,11 @@ class JaxBatches(Loader):
         self._wants_gpu = device == "auto"
 
     def _batches(self, loop: Loop) -> Generator[Batch, None, None]:
-        if _spans_processes(self._device):  # A loaded state may have changed the last batches.
-            _require_fixed_shapes(loop.config)
+        shapes: Mapping[str, tuple[int, ...]] = {}
+        if _spans_processes(self._device):
+            _require_fixed_shapes(loop.config)  # A loaded state may have changed the last batches.
+            if functions := loop.config.batch_spec.functions:
+                shapes = functions[-1].first_shapes
         # This starts JAX's back end, so it waits for the loop: `jax.distributed.initialize` must come first.
         if self._wants_gpu and jax.default_backend() == "cpu" and jax.config.jax_platforms != "cpu":
             warn_of_unusable_gpu("JAX", "run: pip install 'jax[cuda12]'")
@@ -59,9 +63,11 @@ class JaxBatches(Loader):
                 f' for that with batches(..., floats="float32"), which is faster, or keep them with {_KEEP_64_BITS}',
                 stacklevel=3,
             )
-        return prefetch_batches(iterate_batches(loop.config), partial(self._copy_batch, x64, default_device))
+        return prefetch_batches(iterate_batches(loop.config), partial(self._copy_batch, x64, default_device, shapes))
 
-    def _copy_batch(self, x64: bool, default_device: Any, batch: Batch) -> Batch:
+    def _copy_batch(self, x64: bool, default_device: Any, shapes: Mapping[str, tuple[int, ...]], batch: Batch) -> Batch:
+        for key, shape in shapes.items():
+            _require_shape(key, batch[key], shape)
         if not x64:
             for key, value in batch.items():
                 _require_32_bits(key, value)
@@ -101,25 +107,39 @@ def _require_fixed_shapes(config: BatchConfig) -> None:
 
     The result is the same in all processes, so that none of them goes on and waits for the others.
     """
-    needs = "a sharding that spans processes needs fixed shapes"
     if config.budget:
-        raise UsageError(f"the batches of max_elements have different numbers of rows, and {needs}; use pack instead")
+        raise UsageError(f"the batches of max_elements differ in their number of rows, and {_NEEDS_SHAPES}; use pack")
+    kept = set(config.batch_spec.result_signature())
+    for function in reversed(config.batch_spec.functions):  # What a function computes is checked in the loop.
+        kept = {function.unchanged[key] for key in kept & function.unchanged.keys()}
     for field in config.batch_spec.fields:
         key = field.mask if field.dtype.kind == "O" else field.key  # Strings stay on the host, but their masks do not.
-        if key and None in field.shape and all(key in each.unchanged for each in config.batch_spec.functions):
+        if key in kept and None in field.shape:
             sizes = ", ".join(str(size or "N") for size in field.shape)
             raise UsageError(
-                f"the shape of {key} varies, and {needs}; leave the column out, or choose each size N in"
+                f"the shape of {key} varies, and {_NEEDS_SHAPES}; leave the column out, or choose each size N in"
                 f' batches(..., pad=readers.Pad(sizes={{"{field.node.name}": [{sizes}]}}))'
             )
     if config.may_skip_steps:
-        raise UsageError(f'on_error="skip" can make a batch shorter, and {needs}; use batches(..., remainder="pad")')
+        raise UsageError(
+            f'on_error="skip" can make a batch shorter, and {_NEEDS_SHAPES}; use batches(..., remainder="pad")'
+        )
     _, min_rows, max_rows = count_rows(config.chain.source.rows, config.chain.ordering)
     fills_every_batch = min_rows == max_rows and max_rows % config.schedule.size == 0 and not config.timeline.phases
     if not (fills_every_batch or config.schedule.drop_remainder or config.batch_spec.rows):
         raise UsageError(
-            f"the last batch of a process has fewer than {config.schedule.size} rows, and {needs}; use"
+            f"the last batch of a process has fewer than {config.schedule.size} rows, and {_NEEDS_SHAPES}; use"
             ' batches(..., remainder="drop") or remainder="pad"'
+        )
+
+
+def _require_shape(key: str, value: Any, shape: tuple[int, ...]) -> None:
+    """Checks a result of `Batches.map` against its first one, which is the same in all processes."""
+    array = value.flat_values if isinstance(value, Ragged) else value
+    if array.dtype.kind != "O" and array.shape != shape:
+        raise Error(
+            f"map returned the shape {array.shape} for {key}, and {shape} at first, but {_NEEDS_SHAPES}; pad to"
+            " fixed sizes, with Pad.sizes or in the function"
         )
 
 

@@ -95,7 +95,12 @@ class SupervisedKeys:
         if null_label is not None and self.label is None:
             raise UsageError("null_label needs a label too")
         fill = _as_fill(null_label)
-        labels = [field for field in batch_spec.fields if field.key in self._label_keys() and not field.is_nulls]
+        keys = self._label_keys()
+        for function in reversed(batch_spec.functions):
+            keys = [function.unchanged.get(key, key) for key in keys]
+        labels = [field for field in batch_spec.fields if field.key in keys and not field.is_nulls]
+        if fill is not None and batch_spec.functions and not labels:
+            raise UsageError("null_label cannot fill a label that map computes; replace the nulls in its function")
         nullable = batch_spec.spec.profile.nulls
         for field in labels:
             if fill is not None and field.node.id in nullable and not _can_represent(field.dtype, fill):

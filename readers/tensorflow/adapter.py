@@ -88,7 +88,7 @@ def _read_mapped(
     """Passes the results of `Batches.map` to TensorFlow. Their shapes are not known, so they go one at a time."""
     config, function = request.config(), request.batch_spec.functions[-1]
     specs = {
-        key: spec_of(dtype_of(dtype), () if key in function.scalars else (None, *shape), ragged_rank)
+        key: spec_of(dtype_of(dtype), (None, *shape) if function.first_shapes[key] else (), ragged_rank)
         for key, (dtype, shape, ragged_rank) in function.signature.items()
     }
 

@@ -23,8 +23,8 @@ class BatchFunction:
 
     call: Callable[[dict[str, Any]], Any]
     signature: Signature  # Of its results.
-    scalars: frozenset[str]  # The keys that have no dimensions, not even one for the rows.
-    unchanged: frozenset[str]  # The keys for which it returned the array that it was given. They keep their sizes.
+    first_shapes: Mapping[str, tuple[int, ...]]  # Of the arrays of its first result. For a Ragged, of its flat values.
+    unchanged: Mapping[str, str]  # For each result that is an array which it was given, the key that this had there.
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         name = _name_of(self.call)
@@ -33,7 +33,7 @@ class BatchFunction:
             raise Error(f"{name} returned the keys {list(result)}, and {list(self.signature)} at first; {_ALIKE}")
         for key, (dtype, shape, ragged_rank) in self.signature.items():
             value = result[key]
-            first = (dtype, 0 if key in self.scalars else 1 + len(shape), ragged_rank)
+            first = (dtype, len(self.first_shapes[key]) + ragged_rank, ragged_rank)
             if (kind := _kind_of(value)) != first:
                 raise Error(f"{name} returned {_describe(*kind)} for {key}, and {_describe(*first)} at first; {_ALIKE}")
             found = _flat(value).shape
@@ -47,14 +47,15 @@ def make_batch_function(
 ) -> BatchFunction:
     """Calls the function on a batch that has the signature `given`, to find that of its results."""
     result = _call(call, dict(sample))
-    unchanged = frozenset(key for key, value in result.items() if value is sample.get(key))
+    given_keys = {id(value): key for key, value in sample.items()}
+    unchanged = {key: given_keys[id(value)] for key, value in result.items() if id(value) in given_keys}
     signature: Signature = {}
     for key, value in result.items():
         dtype, rank, ragged_rank = _kind_of(value)
         # A ragged dimension keeps no size. The rows that pad a batch are empty, even if all others are equally long.
-        dense_sizes = given[key][1][ragged_rank:] if key in unchanged else (None,) * (rank - 1 - ragged_rank)
-        signature[key] = (dtype, (None,) * ragged_rank + dense_sizes, ragged_rank)
-    return BatchFunction(call, signature, frozenset(key for key in result if not _kind_of(result[key])[1]), unchanged)
+        sizes = given[unchanged[key]][1] if key in unchanged else (None,) * (rank - 1)
+        signature[key] = (dtype, (None,) * ragged_rank + sizes[ragged_rank:], ragged_rank)
+    return BatchFunction(call, signature, {key: _flat(value).shape for key, value in result.items()}, unchanged)
 
 
 def empty_batch(signature: Signature) -> dict[str, Any]:

@@ -136,6 +136,8 @@ for batches, message in [
     (share("ids").batches(2, remainder="drop"), r'shape of ids varies.*sizes={"ids": .N.}'),
     (share("ids").batches(2, remainder="drop", pad=True), "shape of ids varies"),
     (share("ids", "tags").batches(2, remainder="drop", pad=fixed), r'shape of tags.mask varies.*"tags": .N.'),
+    (share("ids").batches(2, remainder="drop", pad=True).map(lambda b: {"x": b["ids"]}), "shape of ids varies"),
+    (share("ids").batches(2, pad=fixed, bucket_by="ids", max_elements=16), "max_elements.*use pack"),
     (share("id").batches(2), 'fewer than 2 rows.*remainder="drop"'),  # Only one process has a short batch.
     (share("id", on_error="skip").batches(2, remainder="drop"), 'skip.*remainder="pad"'),
 ]:
@@ -143,7 +145,12 @@ for batches, message in [
         with pytest.raises(seqcodecs.Error, match=message):
             batches.to_jax(device=sharding)
 
+computed = share("ids").batches(2, remainder="drop", pad=True).map(lambda b: {"x": b["ids"] + 1})
+with pytest.raises(seqcodecs.Error, match=r"for x, and .2, 1. at first"):
+    list(computed.to_jax(device=rows))
+
 for batches in [
+    computed.map(lambda b: {"sums": b["x"].sum(1)}),
     share("id", "ids").batches(2, pad=fixed, remainder="drop"),
     share("id", "ids", on_error="skip").batches(2, pad=fixed, remainder="pad"),
     share("id", "pair", "tags", stop=8).batches(2),

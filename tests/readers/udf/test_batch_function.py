@@ -62,9 +62,9 @@ def test_tensorflow_prefetches_the_results_to_a_device():
 
 def test_tensorflow_knows_the_ranks_and_the_sizes_of_what_is_unchanged():
     batches = readers.load(pa.table({"x": [[1, 2]] * 3, "s": ["a"] * 3})).batches(2)
-    dataset = batches.map(lambda batch: batch | {"y": batch["x"] * 2, "n": 1.5}).to_tensorflow()
+    dataset = batches.map(lambda batch: batch | {"y": batch["x"] * 2, "z": batch["x"], "n": 1.5}).to_tensorflow()
     shapes = {key: spec.shape.as_list() for key, spec in dataset.element_spec.items()}
-    assert shapes == {"x": [None, 2], "s": [None], "y": [None, None], "n": []}
+    assert shapes == {"x": [None, 2], "s": [None], "y": [None, None], "z": [None, 2], "n": []}
     assert len(dataset) == 2
     assert as_list(next(iter(dataset))["s"]) == [b"a", b"a"]
     with pytest.raises(Error, match="map the tf"):
@@ -90,11 +90,15 @@ def test_it_runs_in_the_background_and_keeps_the_length_and_the_state():
     assert list(DATA[:0].batches(3, pad=True).map(shift).to_torch(label="next")) == []
 
 
-def test_a_null_in_a_label_is_still_noticed():
-    batches = readers.load(pa.table({"x": [1, 2], "y": [1, None]})).batches(2).map(lambda b: {"x": b["x"], "y": b["y"]})
+@pytest.mark.parametrize("key", ["y", "labels"])
+def test_a_null_in_a_label_is_still_noticed(key):
+    batches = readers.load(pa.table({"x": [1, 2], "y": [1, None]})).batches(2)
+    batches = batches.map(lambda batch: {"sum": batch["x"] + batch["y"], key: batch["y"]}).map(dict)
     with pytest.raises(Error, match="row 1, column y: the label is null"):
-        list(batches.to_torch(label="y"))
-    assert [label.tolist() for _, label in batches.to_torch(label="y", null_label=-1)] == [[1, -1]]
+        list(batches.to_torch(label=key))
+    assert [label.tolist() for _, label in batches.to_torch(label=key, null_label=-1)] == [[1, -1]]
+    with pytest.raises(Error, match="cannot fill a label that map computes"):
+        batches.to_torch(label="sum", null_label=-1)
 
 
 @pytest.mark.parametrize(
