@@ -19,6 +19,7 @@ from readers.derived.scanning import (
     scan_lengths,
     without_shuffles,
 )
+from readers.derived.selection import take_rows
 from readers.derived.window_rows import Windowing, decode_batch, find_lists
 from readers.derived.windows import Windows
 from readers.sources import pushdown
@@ -57,6 +58,9 @@ def pack_rows(chain: Chain, columns: list[str], length: int, long: str) -> Chain
                 f' {measured[row]} elements, and a pack has at most {length}; pass long="split" or "keep_first"'
             )
         lengths[positions] = measured
+    if len(lists) > 1 and len(empty_rows := np.flatnonzero(lengths == 0)):
+        # These rows are left out, and so never decoded. Measuring them raises if another of their lists has elements.
+        list(scan_lengths(take_rows(chain, empty_rows), lists, "pack", pieces.measure_rows))
     if len(lengths) and lengths.max() > length:
         offsets, lengths = _cut_into_pieces(lengths, pieces)
         base, first_row = Chain(Windows(base, pieces, first_row, offsets)), 0

@@ -167,6 +167,16 @@ def test_refusals(call, message):
         call(readers.load(documents([2, 5, 1]).append_column("other", [[[0] * 2, [0] * 5, [0] * 2]])))
 
 
+@pytest.mark.parametrize("empty", [[], None])
+@pytest.mark.parametrize("columns", [["a", "b"], ["b", "a"]])
+def test_an_empty_list_does_not_hide_the_elements_of_another(empty, columns):
+    data = readers.load(pa.table({"a": [[1], [], [2], empty], "b": [[3], None, [4], [5, 6]]}).select(columns))
+    assert [(pack["a"], pack["b"]) for pack in data[:3].pack(columns, 4)] == [([1, 2], [3, 4])]
+    for rows in (data, data[1:], data.map(lambda table: table)):
+        with pytest.raises(Error, match=r"row 3, column .: its list has . elements"):
+            list(rows.pack(columns, 4))
+
+
 def test_a_map_that_is_not_deterministic_is_noticed():
     repeats = [1]
     data = readers.load(documents([2, 2])).map(
