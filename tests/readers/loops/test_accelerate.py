@@ -105,6 +105,15 @@ def test_dispatching_is_refused_if_the_ranks_do_not_divide_the_rows(epochs):
         run_ranks(2, loop_with_accelerate, load_rows(101).shuffle(0).batches(8, pad=FIXED, epochs=epochs))
 
 
+def test_the_batches_of_a_budget_are_shared_among_the_ranks_but_not_dispatched():
+    options = {"pad": True, "bucket_by": "input_ids", "max_elements": 24}
+    with pytest.raises(Error, match="max_elements evenly; set dispatch_batches=False"):
+        run_ranks(2, loop_with_accelerate, SHUFFLED.batches(8, **options))
+    results = run_ranks(2, loop_with_accelerate, SHUFFLED.batches(8, **options), dispatch=False)
+    shares = [ids_of(SHUFFLED.shard(rank, 2).batches(8, epochs=2, **options)) for rank in range(2)]
+    assert [seen for seen, _ in results] == shares
+
+
 def test_trainer_evaluates_after_it_has_deleted_the_checkpoint_that_it_resumed(tmp_path):
     train, test = SHUFFLED.batches(8, pad=True), DATA[:8].batches(8, pad=True)
     run_ranks(1, run_trainer, tmp_path, train, max_steps=1)
