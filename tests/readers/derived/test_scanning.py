@@ -45,7 +45,7 @@ def test_it_decodes_one_column_and_shows_progress(name, folder, monkeypatch):
     )
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
     monkeypatch.setattr(sys, "stderr", terminal)
-    OPERATIONS[name](readers.load(folder))
+    OPERATIONS[name](readers.load(folder)[1:13])  # No list is empty, or `pack` would check that row's other one.
     assert decoded == {"tokens"}
     assert f"{name}:" in terminal.getvalue()
 
