@@ -5,6 +5,7 @@ specs again in Python. With dozens of keys, that takes longer than reading and d
 takes the plain tensors of a batch, its *parts*, from a dataset of their own, and walks the specs only once.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -50,13 +51,23 @@ class _EagerIterator(OwnedIterator):
         self._dataset, self._layout = dataset, dataset.layout
         self._batches: OwnedIterator | None = None
         self._parts: OwnedIterator | None = None
+        self._lock = threading.Lock()  # Threads may share the iterator, and only one of them may start a pass.
 
     @cached_property
     def _iterator_resource(self) -> tf.Tensor:
         """What TensorFlow's own code reads from, as in a `tf.function`."""
-        with tf.init_scope():
-            self._batches = OwnedIterator(self._remaining_batches(self._parts) if self._parts else self._dataset)
+        with self._lock, tf.init_scope():
+            if self._batches is None:
+                self._batches = OwnedIterator(self._remaining_batches(self._parts) if self._parts else self._dataset)
         return self._batches._iterator_resource
+
+    def _start_parts(self) -> OwnedIterator | None:
+        """Returns the iterator of the parts, or None if the batches are already being read."""
+        with self._lock:
+            if self._batches is None and self._parts is None:
+                self._parts = OwnedIterator(self._dataset.parts)
+                self._dtypes = [spec.dtype for spec in self._parts.element_spec]
+            return None if self._batches else self._parts
 
     def _remaining_batches(self, parts: OwnedIterator) -> tf.data.Dataset:
         layout, plain = self._layout, tf.autograph.experimental.do_not_convert
@@ -68,14 +79,12 @@ class _EagerIterator(OwnedIterator):
 
     def __next__(self) -> Any:
         # With asynchronous execution, the op would not raise the error that marks the end.
-        if self._batches or not (tf.executing_eagerly() and tf.config.experimental.get_synchronous_execution()):
+        is_synchronous = tf.executing_eagerly() and tf.config.experimental.get_synchronous_execution()
+        if not (is_synchronous and (parts := self._start_parts())):
             return super().__next__()
-        if self._parts is None:
-            self._parts = OwnedIterator(self._dataset.parts)
-            self._dtypes = [spec.dtype for spec in self._parts.element_spec]
         try:
             tensors = tf.raw_ops.IteratorGetNext(
-                iterator=self._parts._iterator_resource,
+                iterator=parts._iterator_resource,
                 output_types=self._dtypes,
                 output_shapes=[None] * len(self._dtypes),
             )

@@ -3,6 +3,8 @@
 import gc
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -113,6 +115,18 @@ def test_a_strategy_divides_batches_among_replicas_and_drops_no_row(data, table,
     steps = [strategy.experimental_local_results(step(b)) for b in strategy.experimental_distribute_dataset(dataset)]
     assert [part.shape[0] for part in steps[0]] == [2, 2]
     assert joined(map(as_list, joined(steps))) == table["ids"].to_pylist()[12:]
+
+
+def test_threads_that_share_a_new_iterator_get_each_batch_once():
+    iterator = iter(readers.load(pa.table({"id": range(400)})).batches(10).to_tensorflow())
+    barrier = threading.Barrier(4)
+
+    def read(_):
+        barrier.wait()
+        return [row for batch in iterator for row in batch["id"].numpy().tolist()]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(joined(pool.map(read, range(4)))) == list(range(400))
 
 
 @pytest.mark.parametrize("device", [None, "CPU:1"])
