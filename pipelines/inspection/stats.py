@@ -15,6 +15,7 @@ from readers.sources.decoders import RecordDecoder
 from readers.sources.records import RecordSource
 from readers.tfrecord.infer import sample
 from readers.tfrecord.shards import DamagePolicy, ShardRecords
+from seqcodecs.arrow.flatten import flatten
 from seqcodecs.columns import Columns, offsets_of
 from seqcodecs.plan import Type
 from seqcodecs.profile import Profile
@@ -116,7 +117,7 @@ def _collect_parquet_stats(source: Source, scan: bool) -> Stats:
 
 
 def _encode(encoder: Encoder, rows: Rows) -> tuple[Columns, Records]:
-    columns = encoder.flatten(rows.data)
+    columns = flatten(rows.data, encoder.plan, keep_doubles=True)  # Values that a conversion refuses can be looked at.
     encoded = encoder.encode(columns)
     addresses = encoded.offsets[:-1] + (address_of(encoded.data) + HEADER_BYTES)
     return columns, Records((encoded.data,), addresses, np.diff(encoded.offsets) - FRAME_BYTES)

@@ -171,7 +171,7 @@ def test_a_named_index_in_the_result_is_a_column(tmp_path):
     ("first", "later", "message"),
     [
         ({"a": 1}, {"a": 1, "b": 2}, "a field x.b"),
-        (False, 7, "x as int64, which bool"),
+        (False, 7, r"x as int64, which bool|7 \(int64\) cannot be cast to bool"),
         (np.float32(0.1), 0.1, "x as double, which float would round"),
     ],
 )

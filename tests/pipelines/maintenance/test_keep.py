@@ -38,7 +38,7 @@ def start_training(folder, written_spec):
         return data.shuffle(1).batches(4, **options)
 
     expected = ids_of(batches(readers.load(folder, split="all")))
-    unread, begun = readers.load(folder, split="all"), readers.load(folder)
+    unread, begun = readers.load(folder, split="all"), readers.load(folder, split="all")
     state = batches(begun).state(2)
     pins = [begun.spec.to_json(), written_spec]
 
