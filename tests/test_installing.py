@@ -198,7 +198,7 @@ def test_dataflow_workers_run_a_projects_transform(from_wheel, project, tmp_path
     upload(source := f"{s3}/table.parquet", rows(0, 20))
     shutil.copy(dataflow.__file__, tmp_path)
     (staging := tmp_path / "staging").mkdir()
-    worker = dataflow.Worker(tmp_path / "worker")
+    worker = dataflow.Worker(tmp_path / "worker", lacking=("azure", "isal"))  # A job on S3 needs botocore.
     with dataflow.service() as service:
         service.run = lambda: worker.run(staging) or "JOB_STATE_DONE"
         script = f"""

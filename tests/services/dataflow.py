@@ -108,17 +108,15 @@ def service():
 
 
 class Worker:
-    """A fresh virtual environment that sees the packages of this one, all but seqrecords and `LACKING`."""
+    """A fresh virtual environment that sees the packages of this one, all but seqrecords and those `lacking`."""
 
-    LACKING = ("azure", "botocore", "isal")  # Beam's container does not have these.
-
-    def __init__(self, home):
+    def __init__(self, home, lacking=("azure", "botocore", "isal")):  # Beam's container does not have these.
         self.home = home
         venv.create(home, symlinks=True)
         (home / "others").mkdir()
         for entry in Path(metadata.distribution("pip").locate_file("")).iterdir():
             ours = "seqrecords" in entry.name or entry.name in ("seqcodecs", "readers", "pipelines")
-            if not ours and entry.suffix != ".pth" and not entry.name.startswith(self.LACKING):
+            if not ours and entry.suffix != ".pth" and not entry.name.startswith(lacking):
                 (home / "others" / entry.name).symlink_to(entry)
         (next(home.glob("lib/*/site-packages")) / "others.pth").write_text(str(home / "others"))
 
