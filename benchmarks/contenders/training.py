@@ -109,7 +109,7 @@ def copies_of_batches(folder: str, framework: str, gpu: bool, batch_size: int) -
             return copier.mark_in_use(copier.copy(batch))
     else:
         loader = readers.load(folder).batches(batch_size).to_jax(device="gpu" if gpu else "cpu")
-        copy = partial(loader._copy_batch, False, None)
+        copy = partial(loader._copy_batch, False, None, {})
 
     def run() -> None:
         for batch in batches:
