@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
-from seqcodecs.columns import Array
 from seqcodecs.errors import LocatedRowError, RowError
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.schema import schemas
@@ -66,14 +65,10 @@ def separate(
             found = (
                 {other.row: other for other in error.others()} if error.others else _probe(rest, attempt, error, limit)
             )
-            positions = good_positions(len(batch), errors)
+            positions = np.delete(np.arange(len(batch)), list(errors))
             errors = dict(sorted((errors | {int(positions[row]): each for row, each in found.items()}).items()))
             rest = without_rows(batch, list(errors))
     return None, errors
-
-
-def good_positions(rows: int, bad: Iterable[int]) -> Array:
-    return np.delete(np.arange(rows), list(bad))
 
 
 def without_rows(batch: pa.RecordBatch, rows: Sequence[int]) -> pa.RecordBatch:

@@ -7,13 +7,14 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from urllib.parse import unquote
 
 from readers.storage import layout
 from readers.storage.listing import SPARK_LOG, TEMPORARY, File
 from readers.storage.locations import Location
+from readers.tfds.folder import translate_json_errors
 from readers.threads import parallel_map
 from seqcodecs import Error
 
@@ -23,6 +24,10 @@ _SPARK_BATCH = re.compile(r"(\d+)(\.compact)?")
 _DATABRICKS_MARKER = re.compile(r"_(started|committed)_(\w+)")
 _DATABRICKS_FILE = re.compile(r".*-tid-(\d+)-.*")
 _HIVE_FOLDER = re.compile(r"(?:base|(?P<delete>delete_)?delta_(?P<first>\d+))_(?P<last>\d+)(_\d+)?(_v\d+)?")
+
+_translate_json_errors = partial(
+    translate_json_errors, problem="should list the committed files, but is not valid", advice=f"; {CHOOSE_FILES}"
+)
 
 
 def select_committed(entries: list[File]) -> list[File]:
@@ -151,12 +156,3 @@ def _names(value: Sequence[str]) -> Sequence[str]:
     if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
         raise ValueError("it has no list of names")
     return value
-
-
-@contextmanager
-def _translate_json_errors(location: Location) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise Error(f"{location} should list the committed files, but is not valid: {cause}; {CHOOSE_FILES}") from None

@@ -60,16 +60,16 @@ def find_split(files: Sequence[File], split: str | None) -> TfdsSplit | None:
 
 
 @contextmanager
-def translate_json_errors(location: Location) -> Iterator[None]:
+def translate_json_errors(location: Location, problem: str = "is not valid", advice: str = "") -> Iterator[None]:
     """Turns the errors that come from an unexpected structure of a JSON file into errors that name the file."""
     try:
         yield
     except Error:  # A UsageError is also a ValueError.
         raise
     except KeyError as error:
-        raise Error(f"{location} is not valid: it lacks or misnames {error}") from None
+        raise Error(f"{location} {problem}: it lacks or misnames {error}{advice}") from None
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise Error(f"{location} is not valid: {error}") from None
+        raise Error(f"{location} {problem}: {error}{advice}") from None
 
 
 def read_json(location: Location) -> Any:
