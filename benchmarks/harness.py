@@ -166,10 +166,4 @@ def _start(environment: Environment | None, label: str, cache: Path) -> Child:
     log = cache / "logs" / (re.sub(r"[^\w.]+", "-", label).strip("-") + ".log")
     if environment is None:
         return Child(Path(sys.executable), log)
-    # A peer's environment imports the checkout, where only installing gives `pipelines` its second name.
-    link = cache / "imports" / "seqrecords"
-    link.parent.mkdir(exist_ok=True)
-    if link.resolve() != CHECKOUT / "pipelines":
-        link.unlink(missing_ok=True)
-        link.symlink_to(CHECKOUT / "pipelines")
-    return Child(environments.interpreter(environment, cache), log, [link.parent])
+    return Child(environments.interpreter(environment, cache), log, [CHECKOUT / "pipelines"])

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-import pipelines
+import seqrecords
 from benchmarks.settings import Settings
 
 
 def converted(source: Path, doubles: str, settings: Settings) -> tuple[Path, list[Path]]:
     """Return the folder of records, and its shards in row order."""
     folder = settings.scratch / f"{source.name}-{doubles}"
-    pipelines.to_records(str(source), str(folder), doubles=doubles, quiet=True)
+    seqrecords.to_records(str(source), str(folder), doubles=doubles, quiet=True)
     return folder, sorted(folder.glob("part-*"))

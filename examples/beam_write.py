@@ -2,8 +2,8 @@
 
 import apache_beam as beam
 
-import readers
-from pipelines.beam import ReadRecords, WriteRecords
+import seqrecords
+from seqrecords.beam import ReadRecords, WriteRecords
 
 OUTPUT = "walks"
 RUNNER = "FnApiRunner"  # Beam's default runner would first download Prism.
@@ -21,4 +21,4 @@ with beam.Pipeline(RUNNER) as pipeline:
     tables = pipeline | ReadRecords(OUTPUT, columns=["id"])
     tables | beam.Map(len) | beam.CombineGlobally(sum) | beam.Map(lambda rows: print(f"Beam read {rows} rows."))
 
-print(readers.load(OUTPUT).schema)
+print(seqrecords.load(OUTPUT).schema)

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tensorflow as tf
 
-import pipelines
 import readers
 import readers.tensorflow
 import seqcodecs
+import seqrecords
 
 SHOWS, EPISODES = 6, 5
 HISTORY = 8  # The model sees up to this many events.
@@ -60,7 +60,7 @@ def make_model(ids: int) -> keras.Model:
     return model
 
 
-def examples(users: readers.Dataset, preprocessor: seqcodecs.Preprocessor, epochs: int) -> tf.data.Dataset:
+def examples(users: seqrecords.Dataset, preprocessor: seqcodecs.Preprocessor, epochs: int) -> tf.data.Dataset:
     """Returns windows of events, in which each event's label is the next video. Padding has the weight 0."""
 
     def shift(batch: dict[str, tf.Tensor]) -> tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor]:
@@ -69,7 +69,9 @@ def examples(users: readers.Dataset, preprocessor: seqcodecs.Preprocessor, epoch
 
     columns = ["videos", "seconds"]
     windows = users.windows(columns, HISTORY + 1, stride=HISTORY).shuffle(0)
-    pad = readers.Pad(sizes=dict.fromkeys(columns, HISTORY + 1), side="left")  # XLA compiles again for each new size.
+    pad = seqrecords.Pad(
+        sizes=dict.fromkeys(columns, HISTORY + 1), side="left"
+    )  # XLA compiles again for each new size.
     batches = windows.batches(64, epochs=epochs, pad=pad, preprocess=preprocessor)
     return readers.tensorflow.prefetch(batches.to_tensorflow().map(shift), "auto")
 
@@ -77,7 +79,7 @@ def examples(users: readers.Dataset, preprocessor: seqcodecs.Preprocessor, epoch
 def export(model: keras.Model, spec: seqcodecs.Spec, preprocessor: seqcodecs.Preprocessor, folder: Path) -> None:
     """Saves a model that takes records with raw values, and gives names. Running it needs only TensorFlow."""
     columns = ["videos", "seconds"]
-    pad = readers.Pad(sizes=dict.fromkeys(columns, HISTORY), truncate="keep_last", side="left")
+    pad = seqrecords.Pad(sizes=dict.fromkeys(columns, HISTORY), truncate="keep_last", side="left")
 
     def serve(records: tf.Tensor) -> dict[str, tf.Tensor]:
         batch = readers.tensorflow.parse(records, spec, columns=columns, pad=pad, preprocess=preprocessor)
@@ -94,11 +96,11 @@ def main(folder: Path) -> None:
     keras.utils.set_random_seed(0)
     pq.write_table(make_log(users=1000), folder / "log.parquet")
     group_by_user(folder / "log.parquet", folder / "users.parquet")
-    spec = pipelines.to_records(folder / "users.parquet", folder / "records", quiet=True)
+    spec = seqrecords.to_records(folder / "users.parquet", folder / "records", quiet=True)
 
-    users = readers.load(folder / "records")
+    users = seqrecords.load(folder / "records")
     train, test = users[:900], users[900:]
-    preprocessor = pipelines.fit_preprocessor(train, vocabulary=["videos"], standardize=["seconds"], quiet=True)
+    preprocessor = seqrecords.fit_preprocessor(train, vocabulary=["videos"], standardize=["seconds"], quiet=True)
     model = make_model(preprocessor.size("videos"))
     model.fit(examples(train, preprocessor, epochs=4), shuffle=False, verbose=0)
     _, accuracy = model.evaluate(examples(test, preprocessor, epochs=1), verbose=0)

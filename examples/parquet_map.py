@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-import readers
+import seqrecords
 
 
 def tile(frame: pd.DataFrame) -> pd.DataFrame:
@@ -18,6 +18,6 @@ with tempfile.TemporaryDirectory() as folder:
     vectors = np.arange(80, dtype=np.float32).reshape(8, 10)
     pq.write_table(pa.table({"id": np.arange(8), "v": list(vectors)}), f"{folder}/part-0.parquet")
 
-    for batch in readers.load(folder).map(tile, format="pandas").batches(4):
+    for batch in seqrecords.load(folder).map(tile, format="pandas").batches(4):
         print(batch["id"], batch["v"].shape)
         assert batch["v"].shape == (4, 2, 5)

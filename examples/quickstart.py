@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-import pipelines
-import readers
+import seqrecords
 
 
 def make_table(rows: int = 1000) -> pa.Table:
@@ -32,9 +31,9 @@ if __name__ == "__main__":
     pq.write_table(table, "table/part-0.parquet")
 
     # The same as: python -m pipelines.convert --input table/ --output records/ --mode overwrite
-    pipelines.to_records("table/", "records/", mode="overwrite")
+    seqrecords.to_records("table/", "records/", mode="overwrite")
 
-    data = readers.load("records/")
+    data = seqrecords.load("records/")
     assert data.to_arrow().equals(table), "every bit comes back"
 
     for batch in data.shuffle(seed=0).batches(256).to_tensorflow(device="auto"):

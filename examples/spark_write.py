@@ -2,13 +2,13 @@
 
 from pyspark.sql import SparkSession
 
-import pipelines.spark
-import readers
+import seqrecords
+import seqrecords.spark
 
 spark = SparkSession.builder.master("local[2]").getOrCreate()
 rows = [(1, [[0.1, None], None, []]), (2, None), (3, [[1e300]])]
 df = spark.createDataFrame(rows, "id long, frames array<array<double>>")
 
-pipelines.spark.write(df, "from_spark", mode="overwrite")
+seqrecords.spark.write(df, "from_spark", mode="overwrite")
 
-assert [(row["id"], row["frames"]) for row in readers.load("from_spark")] == rows
+assert [(row["id"], row["frames"]) for row in seqrecords.load("from_spark")] == rows

@@ -7,8 +7,7 @@ import keras
 import numpy as np
 import pyarrow as pa
 
-import pipelines
-import readers
+import seqrecords
 
 
 def make_table(rows: int) -> pa.Table:
@@ -35,9 +34,9 @@ def make_model() -> keras.Model:
 def main() -> None:
     keras.utils.set_random_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        pipelines.to_records(make_table(2000), Path(folder) / "records", quiet=True)
-        data = readers.load(Path(folder) / "records").shuffle(0)
-        pad = readers.Pad(multiple_of=16)  # XLA compiles again for each new length.
+        seqrecords.to_records(make_table(2000), Path(folder) / "records", quiet=True)
+        data = seqrecords.load(Path(folder) / "records").shuffle(0)
+        pad = seqrecords.Pad(multiple_of=16)  # XLA compiles again for each new length.
         dataset = data.batches(64, pad=pad, floats="float32").to_tensorflow(label="label", device="auto")
         losses = make_model().fit(dataset, epochs=4, shuffle=False, verbose=0).history["loss"]
 

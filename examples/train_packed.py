@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 import transformers
 
-import pipelines
-import readers
+import seqrecords
 
 VOCABULARY, LENGTH, BATCH_SIZE = 32, 64, 8
 IGNORED = -100  # transformers leaves this label out of the loss.
@@ -43,8 +42,8 @@ def to_model_inputs(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 def main() -> None:
     transformers.set_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        pipelines.to_records(make_table(1000), Path(folder) / "records", quiet=True)
-        packs = readers.load(Path(folder) / "records").pack("tokens", LENGTH, long="split")
+        seqrecords.to_records(make_table(1000), Path(folder) / "records", quiet=True)
+        packs = seqrecords.load(Path(folder) / "records").pack("tokens", LENGTH, long="split")
         loader = packs.shuffle(0).shard().batches(BATCH_SIZE, pad=True).map(to_model_inputs).to_torch()
 
         arguments = transformers.TrainingArguments(

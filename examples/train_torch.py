@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-import pipelines
-import readers
+import seqrecords
 
 WORDS, TOPICS = 300, 3
 
@@ -29,7 +28,7 @@ class Model(torch.nn.Module):
         self.bag = torch.nn.EmbeddingBag(WORDS, 16, include_last_offset=True)
         self.head = torch.nn.Linear(16, TOPICS)
 
-    def forward(self, features: dict[str, readers.Ragged]) -> torch.Tensor:
+    def forward(self, features: dict[str, seqrecords.Ragged]) -> torch.Tensor:
         words = features["words"]
         return self.head(self.bag(words.flat_values, words.nested_row_splits[0]))
 
@@ -42,8 +41,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         sets = Path(folder) / "sets"
-        pipelines.to_records(make_table(4000), sets, split={"train": 0.9, "eval": 0.1}, split_by="id", quiet=True)
-        held_out, train = readers.load(sets, split="eval"), readers.load(sets, split="train").shuffle(1)
+        seqrecords.to_records(make_table(4000), sets, split={"train": 0.9, "eval": 0.1}, split_by="id", quiet=True)
+        held_out, train = seqrecords.load(sets, split="eval"), seqrecords.load(sets, split="train").shuffle(1)
 
         losses = []
         for features, label in train.batches(128, epochs=4).to_torch(label="label", device=device):

@@ -1,7 +1,6 @@
 """Reads records and Parquet as batches for training."""
 
 import importlib
-import pkgutil
 from types import ModuleType
 
 from seqcodecs.libraries import check_libraries as _check_libraries
@@ -14,12 +13,9 @@ from readers.dataset import Dataset, mix
 from readers.loading import load
 from readers.padding import Pad
 from readers.ragged import Ragged
-from seqcodecs.import_names import SharedPath, warn_of_conflicts
+from seqcodecs.import_names import SharedPath
 
 __all__ = ["Batches", "Dataset", "Pad", "Ragged", "load", "mix"]
-
-# A project may have a folder `readers/` of its own.
-warn_of_conflicts(__name__, [*__all__, *(module.name for module in pkgutil.iter_modules(__path__))])
 __path__ = SharedPath(__name__, __path__)
 
 

@@ -37,14 +37,14 @@ _MAX_COLUMNS_IN_REPR = 10
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """A sequence of rows to train on, as `readers.load` returns it.
+    """A sequence of rows to train on, as `seqrecords.load` returns it.
 
     A dataset is immutable, and reads rows only when you ask for them. `filter`, `windows`, `pack`, `shuffle`, `shard`,
     `map` and slicing each return a new dataset. Use `batches` to train, and indexing, iteration or `to_arrow` to look
     at the rows.
 
     Example:
-        data = readers.load("records/")
+        data = seqrecords.load("records/")
         for batch in data.shuffle(seed=0).shard().batches(64, epochs=3):
             ...
     """
@@ -210,7 +210,9 @@ class Dataset:
         """
         shuffle = Shuffle(require_int("seed", seed, None), require_int("buffer_bytes", buffer_bytes, 1))
         if "mix" in self._declared.origins:
-            raise UsageError("a mix cannot be shuffled; shuffle its sources: readers.mix([a.shuffle(0), b.shuffle(1)])")
+            raise UsageError(
+                "a mix cannot be shuffled; shuffle its sources: seqrecords.mix([a.shuffle(0), b.shuffle(1)])"
+            )
         return replace(self, _declared=prepare_for_shuffle(self._declared).then(shuffle))
 
     def shard(self, index: int | None = None, count: int | None = None) -> "Dataset":
@@ -328,7 +330,7 @@ def mix(datasets: Sequence[Dataset], *, weights: Sequence[float] | None = None, 
         rows: The number of rows in an epoch. The default is the sum of their lengths.
     """
     if not isinstance(datasets, Sequence) or not datasets or not all(isinstance(data, Dataset) for data in datasets):
-        raise UsageError("mix takes a list of datasets, as readers.load returns them")
+        raise UsageError("mix takes a list of datasets, as seqrecords.load returns them")
     rows = None if rows is None else require_int("rows", rows, 1)
     for data in datasets:
         data._require_one_split()

@@ -118,7 +118,7 @@ def _require_fixed_shapes(config: BatchConfig) -> None:
             sizes = ", ".join(str(size or "N") for size in field.shape)
             raise UsageError(
                 f"the shape of {key} varies, and {_NEEDS_SHAPES}; leave the column out, or choose each size N in"
-                f' batches(..., pad=readers.Pad(sizes={{"{field.node.name}": [{sizes}]}}))'
+                f' batches(..., pad=seqrecords.Pad(sizes={{"{field.node.name}": [{sizes}]}}))'
             )
     if config.may_skip_steps:
         raise UsageError(

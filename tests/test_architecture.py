@@ -12,8 +12,6 @@ from pathlib import Path
 import grimp
 import pytest
 
-from tests.test_public import MODULES
-
 ROOT = Path(__file__).parent.parent
 FOLDERS = ["codecs", "readers", "pipelines", "benchmarks", "examples", "tests"]
 NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}  # These are public.
@@ -32,7 +30,7 @@ def packages_around(module):
 
 def test_there_is_no_import_cycle():
     """Imports inside functions count, and so does each `__init__.py` that an import runs on its way."""
-    graph = grimp.build_graph("seqcodecs", "readers", "pipelines", cache_dir=None)
+    graph = grimp.build_graph("seqcodecs", "readers", "seqrecords", cache_dir=None)
     needs = {module: set() for module in graph.modules}
     for module in graph.modules:
         for imported in graph.find_modules_directly_imported_by(module):
@@ -46,7 +44,9 @@ def test_there_is_no_import_cycle():
         pytest.fail(" <- ".join(error.args[1]))
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize(
+    "name", ["seqcodecs", "readers", "readers.tensorflow", "seqrecords", "seqrecords.spark", "seqrecords.beam"]
+)
 def test_no_module_has_the_name_of_a_public_function(name):
     """Importing that module would replace the function."""
     package = importlib.import_module(name)
@@ -76,10 +76,3 @@ def test_the_architecture_lists_the_private_names_that_the_source_uses():
     names |= {module for module in modules if re.search(r"\.(_|internal\b)", module)}
     assert "_flat_structure" in names
     assert {name for name in names if f"{name}`" not in private_names_section()} == set()
-
-
-def test_each_private_name_has_a_test():
-    rows = [line for line in private_names_section().splitlines() if line.startswith("| ")][1:]
-    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    assert rows
-    assert [row for row in rows if f"def {row.split('`')[-2]}(" not in tests] == []

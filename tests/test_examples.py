@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-import pipelines
+import seqrecords
 from tests.services.spark_sessions import require_spark
 
 ROOT = Path(__file__).parent.parent
@@ -54,7 +54,7 @@ def test_the_code_of_the_page_runs(page, tmp_path):
     (tmp_path / "table").mkdir()
     table = runpy.run_path(str(ROOT / "examples/quickstart.py"))["make_table"]()
     pq.write_table(table, tmp_path / "table/part-0.parquet")
-    pipelines.to_records(tmp_path / "table", tmp_path / "records", quiet=True)
+    seqrecords.to_records(tmp_path / "table", tmp_path / "records", quiet=True)
     (tmp_path / "page.py").write_text(python_of(page))
     run(tmp_path / "page.py", tmp_path)
 

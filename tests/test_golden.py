@@ -12,8 +12,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-import readers
-from pipelines import convert, verify
+import seqrecords
+from seqrecords.commands import convert, verify
 from tests.helpers.comparing import assert_same_table
 from tests.helpers.converting import files, without_parsers
 
@@ -40,7 +40,7 @@ def test_converting_gives_the_golden_bytes(case, tmp_path):
 
 
 def test_reading_gives_the_golden_table(case):
-    found = readers.load(case / "records").to_arrow()
+    found = seqrecords.load(case / "records").to_arrow()
     expected = pq.read_table(case / ("output.parquet" if (case / "output.parquet").exists() else "input.parquet"))
     assert_same_table(found, expected)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-import readers
-from pipelines import verify
+import seqrecords
 from seqcodecs import Error
+from seqrecords.commands import verify
 from tests.helpers.converting import convert, ids, tree, without_parsers
 
 GOLDEN = Path(__file__).parent / "golden/appends"
@@ -63,7 +63,7 @@ def assert_same_dataset(written, golden):
 
 @histories
 def test_the_dataset_has_the_golden_rows_in_the_golden_order(name):
-    assert readers.load(GOLDEN / name).to_arrow().equals(pq.read_table(GOLDEN / f"{name}.parquet"))
+    assert seqrecords.load(GOLDEN / name).to_arrow().equals(pq.read_table(GOLDEN / f"{name}.parquet"))
     assert verify.main([str(GOLDEN / name)]) == 0
 
 

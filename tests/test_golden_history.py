@@ -14,10 +14,9 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-import pipelines
-import readers
-from pipelines import verify
+import seqrecords
 from seqcodecs import Error
+from seqrecords.commands import verify
 from tests import test_golden_states as states
 from tests.helpers.converting import contents, convert, history, ids, parquet, rows, tree
 from tests.helpers.training import ids_of
@@ -36,14 +35,14 @@ def write_dataset(output):
     """Returns the pin."""
     convert(table(0, pa.float32()), output, mode="append", partition_by="day", keep="7d", note="the first day")
     pin = convert(table(4, pa.float32()), output, mode="append")
-    pipelines.compact_shards(output)
+    seqrecords.compact_shards(output)
     convert(table(8, pa.float64(), "c"), output, mode="overwrite-partitions", widen=True)
-    pipelines.drop_partitions(output, where="day<b")
+    seqrecords.drop_partitions(output, where="day<b")
     return pin
 
 
 def pinned_batches(**options):
-    return readers.load(GOLDEN / "records", spec=GOLDEN / "pin.json").shuffle(7).batches(2, **options)
+    return seqrecords.load(GOLDEN / "records", spec=GOLDEN / "pin.json").shuffle(7).batches(2, **options)
 
 
 @pytest.fixture(autouse=True)
@@ -108,7 +107,7 @@ def test_a_later_write_continues_the_history_and_keeps_shards_until_they_expire(
     assert ids(copy, spec=GOLDEN / "pin.json") == PINNED_IDS
     assert history(copy)[:-1] == history(GOLDEN / "records")
     monkeypatch.setattr(time, "time", lambda: WRITTEN_SECONDS + 8 * DAY_SECONDS)
-    pipelines.compact_shards(copy)
+    seqrecords.compact_shards(copy)
     assert len(list(copy.glob("_kept/*"))) == 2
 
 

@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import readers
+import seqrecords
 from tests.helpers.training import ids_of, plain
 from tests.test_golden_states import BUFFER, GOLDEN, STEP
 
 POSITIONS = [i * 37 % 101 for i in range(60)] + [5, 5, -1]
-CROP = readers.Pad(sizes={"items": 2}, truncate="random", seed=3, side="left")
+CROP = seqrecords.Pad(sizes={"items": 2}, truncate="random", seed=3, side="left")
 
 
 def every(data, nth):
@@ -30,7 +30,7 @@ def with_seeds(table, seeds):
 
 def mixed(data):
     sources = [data[:70].shuffle(1, **BUFFER), every(data, 8).shuffle(2), data[90:95]]
-    return readers.mix(sources, weights=[0.5, 0.3, 0.2], rows=75)
+    return seqrecords.mix(sources, weights=[0.5, 0.3, 0.2], rows=75)
 
 
 # Each run is the operations on the dataset, and the options of its batches.
@@ -44,7 +44,7 @@ RUNS = {
     "mix": (mixed, {}),
     "draws": (lambda data: data[POSITIONS].map(with_seeds, seed=1).shuffle(7).map(with_seeds, seed=-1), {}),
     "draws in a mix": (lambda data: mixed(data).map(with_seeds, seed=1).shard(1, 2), {}),
-    "draws of a source": (lambda data: readers.mix([data[:9].map(with_seeds, seed=1).shuffle(0)], rows=40), {}),
+    "draws of a source": (lambda data: seqrecords.mix([data[:9].map(with_seeds, seed=1).shuffle(0)], rows=40), {}),
     "crops": (lambda data: data.shuffle(3, **BUFFER)[10:70].shuffle(4).shard(1, 2), {"pad": CROP}),
 }
 
@@ -66,7 +66,7 @@ def content(batches):
 
 def observe(source, run):
     operations, options = (RUNS | CHANGING_RUNS)[run]
-    data = operations(readers.load(GOLDEN / source))
+    data = operations(seqrecords.load(GOLDEN / source))
     if run in RUNS:
         batches = data.batches(8, epochs=2, **options)
         return [{"state": batches.state(STEP)} | content(batches)]
@@ -91,7 +91,7 @@ def test_a_run_gives_the_saved_rows_and_accepts_the_saved_states(saved, source, 
         assert (found["ids"], found["digest"]) == (expected["ids"], expected["digest"])
 
     operations, options = (RUNS | CHANGING_RUNS)[run]
-    data, last = operations(readers.load(GOLDEN / source)), saved[source][run][-1]
+    data, last = operations(seqrecords.load(GOLDEN / source)), saved[source][run][-1]
     if run in RUNS:
         resumed, steps = data.batches(8, epochs=2, start=last["state"], **options), STEP
     else:

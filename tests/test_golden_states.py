@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error, Preprocessor
 from tests.helpers.training import ids_of
 
@@ -41,7 +41,7 @@ RUNS = {
 
 def batches_of(source, run, **more):
     operations, options = RUNS[run]
-    return operations(readers.load(SOURCES[source]())).batches(8, epochs=2, **options, **more)
+    return operations(seqrecords.load(SOURCES[source]())).batches(8, epochs=2, **options, **more)
 
 
 @pytest.fixture(scope="module")
@@ -66,14 +66,14 @@ def test_a_saved_state_is_refused_for_other_data(saved, source):
 
 def test_a_saved_state_dict_still_loads():
     saved = json.loads((GOLDEN / "loader.json").read_text())
-    loader = readers.load(GOLDEN / "records").shuffle(7).shard(1, 3).batches(8).to_jax()
+    loader = seqrecords.load(GOLDEN / "records").shuffle(7).shard(1, 3).batches(8).to_jax()
     loader.load_state_dict(saved["state"])
     assert [ids_of(loader), ids_of(loader)] == saved["ids"]
 
 
 def test_a_saved_state_still_knows_its_preprocessor():
     folder = GOLDEN.parent / "preprocessor"
-    data, text = readers.load(folder / "input.parquet"), (folder / "version-1.json").read_text()
+    data, text = seqrecords.load(folder / "input.parquet"), (folder / "version-1.json").read_text()
     state = json.loads((folder / "state.json").read_text())
     assert len(data.batches(1, preprocess=Preprocessor.from_json(text), start=state)) == len(data) - 1
     with pytest.raises(Error, match="the preprocessor has changed"):

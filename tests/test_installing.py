@@ -108,28 +108,28 @@ def test_the_installed_package_runs_the_main_job(installation, request, tmp_path
 
 def test_the_wheel_has_every_module(from_wheel):
     (packages,) = from_wheel.parent.glob("lib/*/site-packages")
-    for name, folder in {"seqrecords": "pipelines", "readers": "readers", "seqcodecs": "codecs/seqcodecs"}.items():
+    for name, folder in {
+        "seqrecords": "pipelines/seqrecords",
+        "readers": "readers",
+        "seqcodecs": "codecs/seqcodecs",
+    }.items():
         installed, expected = (
             {p.relative_to(top) for p in top.rglob("*.py")} for top in (packages / name, ROOT / folder)
         )
         assert installed == expected
 
 
-@pytest.mark.parametrize("first", ["seqrecords", "pipelines", "pipelines.spark"])
-def test_both_names_give_the_same_modules(from_wheel, tmp_path, first):
-    pytest.importorskip("pyspark")
-    script = f"""
-import {first}
-import pipelines.convert, pipelines.spark.engine, readers, seqcodecs, seqrecords, sys
+def test_the_other_names_give_the_same_objects(from_wheel, tmp_path):
+    script = """
+import sys, pipelines, readers, seqcodecs, seqrecords
 from importlib.metadata import version
-from seqrecords.convert import main
 
-for name in [*seqrecords.__all__, "spark", "convert"]:
-    assert getattr(seqrecords, name) is getattr(pipelines, name), name
-assert (seqrecords.load, seqrecords.Pad, seqrecords.Spec) == (readers.load, readers.Pad, seqcodecs.Spec)
-assert (seqrecords.Error, seqrecords.__version__) == (seqcodecs.Error, version("seqrecords"))
-aliases = [name for name in sys.modules if name.startswith("pipelines.")]
-assert aliases and all(sys.modules[name] is sys.modules[name.replace("pipelines", "seqrecords")] for name in aliases)
+assert not {"tensorflow", "torch", "jax", "pyspark", "apache_beam"} & set(sys.modules)
+assert seqrecords.__version__ == version("seqrecords")
+pairs = [(package, seqrecords) for package in (pipelines, readers, seqcodecs)]
+pairs += [(pipelines.spark, seqrecords.spark), (pipelines.beam, seqrecords.beam)]
+for other, ours in [*pairs, (readers.tensorflow, seqrecords.tensorflow)]:
+    assert other.__all__ and all(getattr(other, name) is getattr(ours, name) for name in other.__all__), other
 """
     run(from_wheel / "python", "-W", "error::UserWarning", "-c", script, cwd=tmp_path)
 
@@ -220,9 +220,7 @@ def test_a_projects_own_package_readers_is_named_in_the_error(from_wheel, tmp_pa
     assert re.search(f"ImportError: seqrecords needs its own package readers, but {project / file} has that name", said)
 
 
-@pytest.mark.parametrize(
-    "file", ["readers/dataset.py", "readers/load.py", "pipelines/convert.py", "pipelines/spark/jobs/daily.py"]
-)
+@pytest.mark.parametrize("file", ["readers/dataset.py", "pipelines/convert.py", "pipelines/spark/__init__.py"])
 def test_a_module_with_one_of_our_names_is_named_in_a_warning(from_wheel, tmp_path, file):
     project = make_project(tmp_path, {file: "raise SystemExit('the wrong module ran')"})
     said = run(from_wheel / "python", "-m", "pipelines.convert", "--input=table.parquet", "--output=out", cwd=project)
@@ -254,35 +252,3 @@ def test_a_projects_folders_may_be_zipped(from_wheel, tmp_path):
     script = "import pipelines.daily, pipelines.tasks; print(pipelines.daily.OFFSET, pipelines.tasks.OWNER)"
     said = run(from_wheel / "python", "-c", script, cwd=tmp_path, env=clean_variables() | {"PYTHONPATH": archive})
     assert said == "100 project\n"
-
-
-def test_threads_that_import_an_alias_together_all_get_the_real_module(from_wheel, tmp_path):
-    """The second thread starts while the first one is inside the import."""
-    script = """
-import sys, threading, time, pipelines
-
-def import_main():
-    from pipelines.verify import main
-    mains.append(main)
-
-def start_second_thread(event, arguments):
-    if event == "import" and arguments[0] == "seqrecords.inspection.check":
-        second.start()
-        time.sleep(0.2)
-
-mains, second = [], threading.Thread(target=import_main)
-sys.addaudithook(start_second_thread)
-import_main()
-second.join()
-assert mains == [sys.modules["seqrecords.verify"].main] * 2
-assert pipelines.verify.__spec__.name == "seqrecords.verify"
-"""
-    run(from_wheel / "python", "-c", script, cwd=tmp_path)
-
-
-def test_pipelines_works_in_a_script_called_seqrecords(from_wheel, tmp_path):
-    pytest.importorskip("pyspark")
-    script = "import pipelines.spark\npipelines.to_records('table.parquet', 'out')"
-    project = make_project(tmp_path, {"seqrecords.py": script})
-    run(from_wheel / "python", "seqrecords.py", cwd=project)
-    assert ids(project / "out") == list(range(20))

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from pipelines.__main__ import COMMANDS
+from seqrecords.__main__ import COMMANDS
 
 ROOT = Path(__file__).parent.parent
-MODULES = ["seqcodecs", "readers", "readers.tensorflow", "pipelines", "pipelines.spark", "pipelines.beam", "seqrecords"]
+MODULES = ["seqrecords", "seqrecords.tensorflow", "seqrecords.spark", "seqrecords.beam"]
 PUBLIC_PARTS = {
     "Spec": ["from_json", "to_json"],
     "Preprocessor": ["from_json", "mean", "size", "std", "to_json", "vocabulary"],
@@ -25,8 +25,7 @@ def names_of(module_name):
     for name in module.__all__:
         value, path = getattr(module, name), f"{module_name}.{name}"
         yield path
-        # The names of seqrecords are those of the other modules, where they are listed in full.
-        if inspect.isclass(value) and module_name != "seqrecords":
+        if inspect.isclass(value):
             for part in PUBLIC_PARTS.get(name, [part for part in vars(value) if not part.startswith("_")]):
                 yield f"{path}.{part}"
 
@@ -36,7 +35,7 @@ def surface(capsys):
     lines = [line for module in MODULES for line in names_of(module)]
     for command in COMMANDS:
         with pytest.raises(SystemExit):
-            importlib.import_module(f"pipelines.{command}").main(["--help"])
+            importlib.import_module(f"seqrecords.commands.{command}").main(["--help"])
         lines += [f"{command} {flag}" for flag in re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE)]
     return lines
 
@@ -64,9 +63,9 @@ def test_the_manual_has_every_public_name(surface):
 @pytest.mark.parametrize(
     ("line", "text", "expected"),
     [
-        ("readers.Dataset.map", "Call `data.map(function)`.", True),
-        ("readers.Dataset.map", "A map is a list, and data.map is prose.", False),
-        ("readers.Dataset.map", "`map`, `records.map(parse)` and `data.mapping`", False),
+        ("seqrecords.Dataset.map", "Call `data.map(function)`.", True),
+        ("seqrecords.Dataset.map", "A map is a list, and data.map is prose.", False),
+        ("seqrecords.Dataset.map", "`map`, `records.map(parse)` and `data.mapping`", False),
         ("convert --split", "`--split NAME=SHARE`", True),
         ("convert --split", "`--split-by COL`", False),
         ("describe --split", "`--split NAME=SHARE`", False),

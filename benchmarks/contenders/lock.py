@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-import readers
+import seqrecords
 from benchmarks import values
 from benchmarks.child import Trial
 from benchmarks.contenders.tuning import drain
@@ -39,7 +39,7 @@ def check_clock() -> None:
 def epoch(source: str, folder: str, way: str, batch_size: int) -> Trial:
     """`way` is "NumPy", or a method of Batches."""
     check_clock()
-    batches = readers.load(folder).shuffle(0).batches(batch_size, pad=True)
+    batches = seqrecords.load(folder).shuffle(0).batches(batch_size, pad=True)
     loader: Iterable[Any] = batches if way == "NumPy" else getattr(batches, way)()
     counts = {}
 

@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-import pipelines
-import readers
+import seqrecords
 from benchmarks import values
 from benchmarks.child import Trial
 from benchmarks.contenders.tuning import drain
@@ -21,7 +20,7 @@ from benchmarks.contenders.tuning import drain
 
 def convert(source: str, output: str, doubles: str, workers: int) -> Trial:
     return Trial(
-        lambda: pipelines.to_records(source, output, workers=workers, doubles=doubles, quiet=True),
+        lambda: seqrecords.to_records(source, output, workers=workers, doubles=doubles, quiet=True),
         lambda: check_records(output, source, float32=doubles == "float32"),
         output,
     )
@@ -33,7 +32,9 @@ def convert_rows(source: str, output: str, batch_rows: int | None, workers: int)
     batches = table.to_batches(batch_rows)
 
     def run() -> None:
-        pipelines.to_records((batch for batch in batches) if batch_rows else table, output, workers=workers, quiet=True)
+        seqrecords.to_records(
+            (batch for batch in batches) if batch_rows else table, output, workers=workers, quiet=True
+        )
 
     return Trial(run, lambda: check_records(output, source, float32=False), output)
 
@@ -49,11 +50,11 @@ def convert_generator(output: str, gigabytes: float, workers: int) -> Trial:
             yield {"id": np.arange(rows) + index * rows, "embedding": noise + np.float32(index)}
 
     def check() -> None:
-        for found, wanted in zip(readers.load(output).batches(rows), generate(), strict=True):
+        for found, wanted in zip(seqrecords.load(output).batches(rows), generate(), strict=True):
             if not all(np.array_equal(found[name], wanted[name]) for name in wanted):
                 raise values.Mismatch("the records have other rows")
 
-    return Trial(lambda: pipelines.to_records(generate(), output, workers=workers, quiet=True), check, output)
+    return Trial(lambda: seqrecords.to_records(generate(), output, workers=workers, quiet=True), check, output)
 
 
 def compact(source: str, folder: str, output: str) -> Trial:
@@ -64,12 +65,12 @@ def compact(source: str, folder: str, output: str) -> Trial:
         os.sync()
 
     return Trial(
-        lambda: pipelines.compact_shards(output), lambda: check_records(output, source, float32=False), output, reset
+        lambda: seqrecords.compact_shards(output), lambda: check_records(output, source, float32=False), output, reset
     )
 
 
 def check_records(folder: str, source: str, *, float32: bool, ordered: bool = True) -> None:
-    data = readers.load(folder)
+    data = seqrecords.load(folder)
 
     def rows(start: int, stop: int) -> pa.Table:
         return values.leaves(data[start:stop].to_arrow(), nulls=True)
@@ -84,7 +85,7 @@ def numpy_batches(source: str, folder: str, batch_size: int, float32: bool, shuf
     """Read `folder`, which holds records or Parquet. `float32` says whether its doubles were narrowed."""
 
     def batches() -> Iterator[dict[str, Any]]:
-        data = readers.load(folder)
+        data = seqrecords.load(folder)
         return iter((data.shuffle(0) if shuffle else data).batches(batch_size))
 
     def check() -> None:
@@ -101,7 +102,7 @@ def foreign_file(source: str, file: str, batch_size: int) -> Trial:
     """Open another tool's file of float32 records, which has no spec and no index, and read it once."""
 
     def batches() -> Iterator[dict[str, Any]]:
-        return iter(readers.load(file).batches(batch_size))
+        return iter(seqrecords.load(file).batches(batch_size))
 
     def check() -> None:
         wanted = values.expected(source, float32=True)
@@ -111,7 +112,7 @@ def foreign_file(source: str, file: str, batch_size: int) -> Trial:
 
 
 def bucketed(source: str, folder: str, batch_size: int, column: str) -> Trial:
-    batches = readers.load(folder).batches(batch_size, bucket_by=column)
+    batches = seqrecords.load(folder).batches(batch_size, bucket_by=column)
 
     def check() -> None:
         wanted = values.expected(source, float32=False, nulls=True)
@@ -124,10 +125,10 @@ _WINDOW = 8
 _STRIDES = {"windows": _WINDOW, "overlapping": 2}
 
 
-def _shaped(data: readers.Dataset, operation: str, column: str) -> readers.Dataset:
+def _shaped(data: seqrecords.Dataset, operation: str, column: str) -> seqrecords.Dataset:
     """Return the shuffled result of an operation of the suite rows."""
     if operation == "mix":
-        return readers.mix([data[: len(data) // 2].shuffle(0), data[len(data) // 2 :].shuffle(1)])
+        return seqrecords.mix([data[: len(data) // 2].shuffle(0), data[len(data) // 2 :].shuffle(1)])
     if operation == "filter":
         data = data.filter(pc.bit_wise_and(pc.field("id"), 1) == 0)
     elif operation in _STRIDES:
@@ -135,7 +136,7 @@ def _shaped(data: readers.Dataset, operation: str, column: str) -> readers.Datas
     return data.shuffle(0)
 
 
-def _check_ids(data: readers.Dataset, source: str, operation: str, column: str) -> None:
+def _check_ids(data: seqrecords.Dataset, source: str, operation: str, column: str) -> None:
     table = pq.read_table(source, columns=["id", column])
     expected = table["id"].to_numpy()
     if operation == "filter":
@@ -148,12 +149,12 @@ def _check_ids(data: readers.Dataset, source: str, operation: str, column: str) 
 
 
 def shaped_epoch(source: str, folder: str, operation: str, column: str) -> Trial:
-    data = _shaped(readers.load(folder), operation, column)
+    data = _shaped(seqrecords.load(folder), operation, column)
     return Trial(lambda: drain(iter(data.batches(256))), lambda: _check_ids(data, source, operation, column))
 
 
 def scan(source: str, folder: str, operation: str, column: str) -> Trial:
-    data = readers.load(folder)
+    data = seqrecords.load(folder)
     _shaped(data, operation, column)  # This imports modules, and reads the indexes.
     tracemalloc.start()
     result = _shaped(data, operation, column)

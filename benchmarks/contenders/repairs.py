@@ -9,13 +9,12 @@ import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-import pipelines
-import readers
+import seqrecords
 from benchmarks.child import Trial
 
 
 def _ids(folder: str) -> np.ndarray:
-    return np.concatenate([batch["id"] for batch in readers.load(folder, columns=["id"]).batches(1 << 16)])
+    return np.concatenate([batch["id"] for batch in seqrecords.load(folder, columns=["id"]).batches(1 << 16)])
 
 
 def delete_one_row(folder: str, output: str, row: int) -> Trial:
@@ -27,12 +26,12 @@ def delete_one_row(folder: str, output: str, row: int) -> Trial:
     def check() -> None:
         np.testing.assert_array_equal(_ids(output), np.delete(ids, row))
 
-    return Trial(lambda: pipelines.delete_rows(output, where=f"id={ids[row]}"), check, output, reset)
+    return Trial(lambda: seqrecords.delete_rows(output, where=f"id={ids[row]}"), check, output, reset)
 
 
 def scan_ids(folder: str) -> Trial:
     return Trial(
-        lambda: _ids(folder), lambda: np.testing.assert_equal(len(set(_ids(folder))), len(readers.load(folder)))
+        lambda: _ids(folder), lambda: np.testing.assert_equal(len(set(_ids(folder))), len(seqrecords.load(folder)))
     )
 
 
@@ -58,7 +57,7 @@ def convert(source: str, output: str, tolerant: bool) -> Trial:
         np.testing.assert_array_equal(_ids(bad) if os.path.exists(bad) else [], ids[~fits])
 
     return Trial(
-        lambda: pipelines.to_records(source, good, shape={"pair": (2,)}, workers=1, quiet=True, **options),
+        lambda: seqrecords.to_records(source, good, shape={"pair": (2,)}, workers=1, quiet=True, **options),
         check,
         output,
     )

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-import pipelines
-import readers
 import seqcodecs
+import seqrecords
 from benchmarks.child import Trial
 from benchmarks.values import Mismatch
 
@@ -18,7 +17,7 @@ from benchmarks.values import Mismatch
 def convert(source: str, output: str, plain: str, workers: int, shards: int | None = None) -> Trial:
     """`plain` is a conversion of the source without a shuffle."""
     return Trial(
-        lambda: pipelines.to_records(source, output, shuffle=0, shards=shards, workers=workers, quiet=True),
+        lambda: seqrecords.to_records(source, output, shuffle=0, shards=shards, workers=workers, quiet=True),
         lambda: _check(output, plain),
         output,
     )
@@ -27,7 +26,7 @@ def convert(source: str, output: str, plain: str, workers: int, shards: int | No
 def reshuffle(source: str, output: str, plain: str) -> Trial:
     import apache_beam as beam
 
-    spec = readers.load(plain).spec
+    spec = seqrecords.load(plain).spec
 
     def encode(path: Path) -> Iterator[bytes]:
         for batch in pq.ParquetFile(path).iter_batches(4096, use_threads=False):

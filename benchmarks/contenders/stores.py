@@ -15,8 +15,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-import pipelines
-import readers
+import seqrecords
 from benchmarks import values
 from benchmarks.child import Trial
 from benchmarks.contenders.ours import check_records
@@ -47,7 +46,7 @@ class _Remote:
 
 
 def _batches(url: str, *, shuffle: bool = True, **options: Any) -> Iterator[dict[str, Any]]:
-    data = readers.load(url, **options)
+    data = seqrecords.load(url, **options)
     return iter((data.shuffle(0) if shuffle else data).batches(BATCH_SIZE))
 
 
@@ -107,7 +106,7 @@ def one_row(source: str, at: dict[str, Any], index: int) -> Trial:
             raise values.Mismatch(f"row {index} differs from the source")
 
     return Trial(
-        lambda: rows.append(readers.load(remote.url)[index]), check, reset=remote.proxy.clear, counts=remote.counts
+        lambda: rows.append(seqrecords.load(remote.url)[index]), check, reset=remote.proxy.clear, counts=remote.counts
     )
 
 
@@ -121,11 +120,11 @@ def append(source: str, at: dict[str, Any], rows: int) -> Trial:
     def reset() -> None:
         nonlocal place
         place = next(places)
-        pipelines.to_records(table[:-rows], str(place), quiet=True)
+        seqrecords.to_records(table[:-rows], str(place), quiet=True)
         remote.proxy.clear()
 
     def run() -> None:
-        pipelines.to_records(table[-rows:], str(place.through(remote.proxy)), mode="append", quiet=True)
+        seqrecords.to_records(table[-rows:], str(place.through(remote.proxy)), mode="append", quiet=True)
 
     return Trial(run, lambda: check_records(str(place), source, float32=False), reset=reset, counts=remote.counts)
 
@@ -134,10 +133,10 @@ def later_append(source: str, at: dict[str, Any]) -> Trial:
     """Append all rows to a dataset that already has them some number of times."""
     remote = _Remote(**at)
     table = pq.read_table(source)
-    counts = [len(readers.load(str(remote.place)))]
+    counts = [len(seqrecords.load(str(remote.place)))]
 
     def run() -> None:
-        pipelines.to_records(table, remote.url, mode="append", append_id=uuid.uuid4().hex, quiet=True)
+        seqrecords.to_records(table, remote.url, mode="append", append_id=uuid.uuid4().hex, quiet=True)
         counts.append(len(table))
 
     return Trial(run, lambda: _check_count(remote, sum(counts)), reset=remote.proxy.clear, counts=remote.counts)
@@ -147,7 +146,7 @@ def appends_at_once(source: str, at: dict[str, Any], count: int) -> Trial:
     """Append all rows from each of `count` processes."""
     remote = _Remote(**at)
     table = pq.read_table(source)
-    pipelines.to_records(table, str(remote.place), quiet=True)
+    seqrecords.to_records(table, str(remote.place), quiet=True)
     counts, writers, processes = [len(table)], [], ExitStack()
 
     def reset() -> None:
@@ -165,7 +164,7 @@ def appends_at_once(source: str, at: dict[str, Any], count: int) -> Trial:
 
 
 def _check_count(remote: _Remote, expected: int) -> None:
-    if (found := len(readers.load(str(remote.place)))) != expected:
+    if (found := len(seqrecords.load(str(remote.place)))) != expected:
         raise values.Mismatch(f"the dataset has {found} rows, not {expected}")
 
 

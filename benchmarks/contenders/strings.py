@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import feather
 
-import pipelines
-import readers
+import seqrecords
 from benchmarks.child import Trial
 from benchmarks.contenders.tuning import drain
 from benchmarks.values import Mismatch
@@ -32,25 +31,25 @@ def distinct_ids(folder: str, kind: str, count: int, category: bool, job: str) -
 
     def check() -> None:
         found = np.concatenate(
-            [batch["id"] for batch in readers.load(source if job == "read" else output).batches(999)]
+            [batch["id"] for batch in seqrecords.load(source if job == "read" else output).batches(999)]
         )
         if pa.array(found, pa.string()) != names.take(codes):
             raise Mismatch("the ids differ")
 
     if job == "read":
-        return Trial(lambda: drain(iter(readers.load(source).batches(256))), check)
-    return Trial(lambda: pipelines.to_records(source, output, workers=1, quiet=True), check, output)
+        return Trial(lambda: drain(iter(seqrecords.load(source).batches(256))), check)
+    return Trial(lambda: seqrecords.to_records(source, output, workers=1, quiet=True), check, output)
 
 
 def repeats(folder: str, count: int, batch_size: int) -> Trial:
     path = _write(f"{folder}/repeats.parquet", _strings([0] * _TINY_ROWS + [1] * count))
 
     def check() -> None:
-        lengths = [len(value) for batch in readers.load(path).batches(batch_size) for value in batch["x"]]
+        lengths = [len(value) for batch in seqrecords.load(path).batches(batch_size) for value in batch["x"]]
         if lengths != [1] * _TINY_ROWS + [_LONG_BYTES] * count:
             raise Mismatch("the strings have other lengths")
 
-    return Trial(lambda: drain(iter(readers.load(path).batches(batch_size))), check)
+    return Trial(lambda: drain(iter(seqrecords.load(path).batches(batch_size))), check)
 
 
 def huge_row(folder: str) -> Trial:
@@ -58,7 +57,7 @@ def huge_row(folder: str) -> Trial:
 
     def run() -> str:
         try:
-            drain(iter(readers.load(path).batches(1)))
+            drain(iter(seqrecords.load(path).batches(1)))
         except Error as error:
             return str(error)
         return ""

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import readers
 import readers.tensorflow
+import seqrecords
 from benchmarks import values
 from benchmarks.child import Trial
 from benchmarks.contenders.tuning import drain, fastest
@@ -23,7 +24,7 @@ tf.config.threading.set_intra_op_parallelism_threads(1)
 
 
 def shards(folder: str) -> list[str]:
-    return [f"{folder}/{shard.path}" for shard in readers.load(folder).spec.shards]
+    return [f"{folder}/{shard.path}" for shard in seqrecords.load(folder).spec.shards]
 
 
 def stock_parser(folder: str, *, pad: bool = False) -> Parser:
@@ -31,7 +32,7 @@ def stock_parser(folder: str, *, pad: bool = False) -> Parser:
     context, sequences = (
         # The feature of each leaf already parses the leaf's #len keys.
         {key: feature for key, feature in features.items() if "#len" not in key and "#exact" not in key}
-        for features in readers.tensorflow.features(readers.load(folder).spec)
+        for features in readers.tensorflow.features(seqrecords.load(folder).spec)
     )
 
     def parse(records: tf.Tensor) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def stock_gzip(source: str, folder: str, file: str, batch_size: int) -> Trial:
 
 
 def parse(source: str, folder: str, batch_size: int) -> Trial:
-    parser = partial(readers.tensorflow.parse, spec=readers.load(folder).spec, floats="float32")
+    parser = partial(readers.tensorflow.parse, spec=seqrecords.load(folder).spec, floats="float32")
     return _trial(tuned(shards(folder), batch_size, parser), source, batch_size)
 
 
@@ -88,7 +89,7 @@ def ours(
     float32: bool = False,
 ) -> Trial:
     """`float32` says whether the doubles of the records were narrowed."""
-    data = readers.load(folder)
+    data = seqrecords.load(folder)
     batches = (data.shuffle(0) if shuffle else data).batches(batch_size, pad=pad)
     dataset = batches.to_tensorflow() if tensorflow else batches
     return _trial(dataset, source, batch_size, pad=pad, shuffle=shuffle, float32=float32)

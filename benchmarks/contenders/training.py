@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-import readers
+import seqrecords
 from benchmarks.child import Trial
 
 CACHED_BATCHES = 8
@@ -22,7 +22,7 @@ COPIED_BATCHES = 64
 @dataclass(frozen=True)
 class Framework:
     device: Any
-    from_host: Callable[[readers.Batches], Any]  # Returns batches that are not yet on the device.
+    from_host: Callable[[seqrecords.Batches], Any]  # Returns batches that are not yet on the device.
     copy: Callable[[Any], Any]  # Copies one array to the device.
     squares: Callable[[Any], float]  # Returns the sum of an array's squares, and so waits for the device.
 
@@ -36,13 +36,13 @@ def _tensorflow(gpu: bool) -> Framework:
         with tf.device(device):
             return tf.identity(array)
 
-    return Framework(device, readers.Batches.to_tensorflow, copy, lambda array: 2 * float(tf.nn.l2_loss(array)))
+    return Framework(device, seqrecords.Batches.to_tensorflow, copy, lambda array: 2 * float(tf.nn.l2_loss(array)))
 
 
 def _torch(gpu: bool) -> Framework:
     device = "cuda" if gpu else "cpu"
     return Framework(
-        device, readers.Batches.to_torch, lambda array: array.to(device), lambda array: float(array @ array)
+        device, seqrecords.Batches.to_torch, lambda array: array.to(device), lambda array: float(array @ array)
     )
 
 
@@ -57,10 +57,10 @@ def steps_of(
 ) -> Trial:
     using = {"tensorflow": _tensorflow, "torch": _torch, "jax": _jax}[framework](gpu)
     # JAX compiles again for each new shape, so it gets fixed shapes.
-    pad = readers.Pad(sizes={"frames": (64, 64)}) if framework == "jax" else False
+    pad = seqrecords.Pad(sizes={"frames": (64, 64)}) if framework == "jax" else False
 
     def inputs(epochs: int | None) -> Iterator[dict[str, Any]]:
-        data = readers.load(folder, columns=["label", "frames"]).shuffle(0)
+        data = seqrecords.load(folder, columns=["label", "frames"]).shuffle(0)
         batches = data.batches(batch_size, epochs=epochs, pad=pad, remainder="pad" if pad else "keep")
         if feed == "cached":
             return iter(batches.to_tensorflow().take(-1 if epochs else CACHED_BATCHES).cache().repeat(epochs))
@@ -108,7 +108,7 @@ def copies_of_batches(folder: str, framework: str, gpu: bool, batch_size: int) -
         def copy(batch: dict[str, Any]) -> dict[str, Any]:
             return copier.mark_in_use(copier.copy(batch))
     else:
-        loader = readers.load(folder).batches(batch_size).to_jax(device="gpu" if gpu else "cpu")
+        loader = seqrecords.load(folder).batches(batch_size).to_jax(device="gpu" if gpu else "cpu")
         copy = partial(loader._copy_batch, False, None, {})
 
     def run() -> None:
@@ -150,7 +150,7 @@ def copies_of_one_buffer(folder: str, gpu: bool, batch_size: int, refill: bool) 
 
 
 def _batches_to_copy(folder: str, batch_size: int) -> list[dict[str, Any]]:
-    batches = readers.load(folder, columns=["label", "frames"]).batches(batch_size)
+    batches = seqrecords.load(folder, columns=["label", "frames"]).batches(batch_size)
     return list(itertools.islice(batches, COPIED_BATCHES))
 
 

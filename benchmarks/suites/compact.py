@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-import pipelines
+import seqrecords
 from benchmarks import workloads
 from benchmarks.harness import Contender, measure
 from benchmarks.results import Figure, Section, ratios
@@ -23,7 +23,7 @@ def run(settings: Settings) -> Iterator[Section]:
         for label, times in {"compact": 1, "compact more": GROWTH}.items():
             source = workloads.table(settings.cache, name, settings.scale * times)
             folder = settings.scratch / f"{name}-{times}"
-            pipelines.to_records(source, folder, shards=SHARDS * times, quiet=True)
+            seqrecords.to_records(source, folder, shards=SHARDS * times, quiet=True)
             options = {"folder": folder, "output": settings.scratch / label}
             contenders.append(Contender(label, "ours:compact", options | {"source": source}))
         options = {"folder": settings.scratch / f"{name}-1", "output": settings.scratch / "copy"}

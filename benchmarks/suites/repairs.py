@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-import pipelines
+import seqrecords
 from benchmarks.harness import Contender, measure
 from benchmarks.results import Figure, Section, ratios
 from benchmarks.settings import Settings
@@ -34,7 +34,7 @@ def run(settings: Settings) -> Iterator[Section]:
 
 def _deleting(name: str, settings: Settings) -> Section:
     folder = settings.scratch / f"{name}-shards"
-    spec = pipelines.to_records(settings.table(name), folder, shards=SHARDS, quiet=True)
+    spec = seqrecords.to_records(settings.table(name), folder, shards=SHARDS, quiet=True)
     options = {"folder": folder, "output": settings.scratch / "deleted", "row": (spec.rows or 0) // 2}
     contenders = [
         Contender("delete", "repairs:delete_one_row", options),

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-import pipelines
+import seqrecords
 from benchmarks import workloads
 from benchmarks.harness import Contender, measure
 from benchmarks.results import Figure, Outcome, Section, ratios
@@ -72,7 +72,7 @@ class _Store:
         """Return a local folder of records, which all stores and cases share."""
         folder = self.settings.scratch / f"{source.name}-{shards}-{compression}"
         if not folder.exists():
-            pipelines.to_records(str(source), str(folder), shards=shards, compression=compression, quiet=True)
+            seqrecords.to_records(str(source), str(folder), shards=shards, compression=compression, quiet=True)
         return folder
 
     def upload(self, folder: Path | None) -> dict[str, Any]:
@@ -167,7 +167,7 @@ def _commits(store: _Store) -> Section:
     source = store.clicks(rows=APPENDED_ROWS)
     table, options = pq.read_table(source), {}
     for number in range(1, counts[-1] + 1):
-        pipelines.to_records(table, folder, mode="append", append_id=number, quiet=True)
+        seqrecords.to_records(table, folder, mode="append", append_id=number, quiet=True)
         if number in counts:
             options[f"after {number:,} commits"] = {"source": source, "at": store.upload(folder)}
     rows = store.measure("one_row", {f"a row {name}": each | {"index": ROW} for name, each in options.items()})

@@ -10,23 +10,22 @@ import pyarrow as pa
 
 from readers.storage.locations import Location, PathLike, locate
 from seqcodecs import Spec
-
-from .commit.changes import OutdatedError
-from .commit.protocol import before_writing
-from .engines.choice import check_beam_options, open_engine
-from .engines.local import LocalEngine
-from .job.job import Job, Receipt
-from .job.misfits import advising_on_casts
-from .job.options import Options, make_options
-from .modes.transaction import Transaction, begun, commit, finish_without_writing, prepare
-from .reporting import progress_bar, report
-from .tasks.engine import Engine, OnRows, Work, join_lists
-from .tasks.inputs import Input, open_input
-from .tasks.overlap import outdated_by_compaction
-from .tasks.plan import Part, Task, count_input_bytes, group_into_tasks, plan_parts
-from .tasks.run import run_task
-from .tasks.stream import Stream, is_stream, open_stream
-from .tasks.stream_writer import spool_stream, write_stream
+from seqrecords.commit.changes import OutdatedError
+from seqrecords.commit.protocol import before_writing
+from seqrecords.engines.choice import check_beam_options, open_engine
+from seqrecords.engines.local import LocalEngine
+from seqrecords.job.job import Job, Receipt
+from seqrecords.job.misfits import advising_on_casts
+from seqrecords.job.options import Options, make_options
+from seqrecords.modes.transaction import Transaction, begun, commit, finish_without_writing, prepare
+from seqrecords.reporting import progress_bar, report
+from seqrecords.tasks.engine import Engine, OnRows, Work, join_lists
+from seqrecords.tasks.inputs import Input, open_input
+from seqrecords.tasks.overlap import outdated_by_compaction
+from seqrecords.tasks.plan import Part, Task, count_input_bytes, group_into_tasks, plan_parts
+from seqrecords.tasks.run import run_task
+from seqrecords.tasks.stream import Stream, is_stream, open_stream
+from seqrecords.tasks.stream_writer import spool_stream, write_stream
 
 _MAX_PLANS = 3  # How often a conversion starts, if other writes change its input or append some of it meanwhile.
 
@@ -44,7 +43,7 @@ def to_records(
 
     - Paths, globs or URLs of Parquet, Arrow IPC or TFRecord files, or of their folders.
     - A pyarrow Table, a pandas or polars DataFrame, or a dict of columns.
-    - A stream: an object with `__arrow_c_stream__`, a `pyarrow.dataset`, a `readers.Dataset`, or an iterable of
+    - A stream: an object with `__arrow_c_stream__`, a `pyarrow.dataset`, a `seqrecords.Dataset`, or an iterable of
       batches, tables, dicts of arrays or rows. It is read once, by the calling thread. If it raises, the old data
       stays.
 

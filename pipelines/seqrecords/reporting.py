@@ -9,11 +9,10 @@ from typing import Any
 from tqdm import tqdm
 
 from seqcodecs import Spec
-
-from .commit.changes import combine_splits
-from .commit.protocol import Committed
-from .job.job import Job, Receipt, sum_receipts
-from .modes.transaction import Transaction
+from seqrecords.commit.changes import combine_splits
+from seqrecords.commit.protocol import Committed
+from seqrecords.job.job import Job, Receipt, sum_receipts
+from seqrecords.modes.transaction import Transaction
 
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 

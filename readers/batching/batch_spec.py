@@ -137,7 +137,7 @@ def make_batch_spec(
     if floats not in (None, "float32"):
         raise UsageError(f'floats is "float32" or None, not {floats!r}')
     if not isinstance(pad, bool | Pad):
-        raise UsageError(f"pad is True, False or a readers.Pad, not {pad!r}")
+        raise UsageError(f"pad is True, False or a seqrecords.Pad, not {pad!r}")
     transforms = transforms or {}
     exact_spec = spec
     if floats is not None:  # Standardizing starts from the exact values, and whole decimals are integers.

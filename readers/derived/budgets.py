@@ -51,7 +51,7 @@ def _require_shared_order(chain: Chain) -> None:
     if "mix" in chain.origins:
         raise UsageError(
             "max_elements cannot follow mix, whose rows change with the epoch; pack its sources, as in"
-            " readers.mix([a.pack(...), ...]), or use bucket_by alone"
+            " seqrecords.mix([a.pack(...), ...]), or use bucket_by alone"
         )
     are_shares = [isinstance(operation, WorkerShare) for operation in chain.ordering]
     if "shard" in chain.origins or are_shares != sorted(are_shares):

@@ -33,7 +33,9 @@ def mix_chains(chains: Sequence[Chain], weights: Sequence[float] | None, rows: i
         raise UsageError(f"a mix has at most {MAX_SOURCES} sources, not {len(chains)}")
     for i, chain in enumerate(chains):
         if chain.is_share:
-            raise UsageError(f"source {i} of the mix is a share; shard the mix instead: readers.mix([...]).shard(...)")
+            raise UsageError(
+                f"source {i} of the mix is a share; shard the mix instead: seqrecords.mix([...]).shard(...)"
+            )
         if not chain.rows:
             raise UsageError(f"source {i} of the mix has no rows; leave it out")
     if rows and rows > _MAX_ROWS:

@@ -30,7 +30,7 @@ _CACHED_PART_BYTES = 128 << 20
 def require_fixed_rows(chain: Chain, name: str) -> None:
     """Checks that the chain has the same rows in every epoch and on every worker. `name` is the next operation."""
     if "mix" in chain.origins:
-        raise UsageError(f"{name} cannot follow mix; apply it to the sources: readers.mix([a.{name}(...), ...])")
+        raise UsageError(f"{name} cannot follow mix; apply it to the sources: seqrecords.mix([a.{name}(...), ...])")
     earlier = None
     if chain.is_share:
         earlier = "shard"

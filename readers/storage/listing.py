@@ -200,5 +200,5 @@ def _refuse_table_formats(folder: Location, paths: Iterable[str]) -> None:
             raise Error(
                 f"{table} is a table in {format_name} format, not a plain folder"
                 f" of Parquet: its files may hold rows that were deleted. {_REMEDIES.get(format_name, '')}"
-                "Spark can read it for pipelines.spark.write, or you can name its current files one by one"
+                "Spark can read it for seqrecords.spark.write, or you can name its current files one by one"
             )

@@ -45,7 +45,7 @@ class _OpenedFiles:
 
     source: Source
     fields: list[Field]  # The declared fields. Each one has a dtype.
-    inferred_specs: Specs  # For the keys that were given only by name. They are read as `readers.load` reads them.
+    inferred_specs: Specs  # For the keys that were given only by name. They are read as `seqrecords.load` reads them.
 
 
 @tf.autograph.experimental.do_not_convert
@@ -59,8 +59,8 @@ def parquet_dataset(
 ) -> tf.data.Dataset:
     """Returns a dataset of batches of the rows of Parquet files. Each batch is a dict of tensors.
 
-    filenames: anything that `readers.load` accepts, or a string tensor. With a tensor, each field must be a Field with
-        a dtype.
+    filenames: anything that `seqrecords.load` accepts, or a string tensor. With a tensor, each field must be a Field
+        with a dtype.
     fields: names, whose types and shapes are inferred, or Fields. None means all columns.
     num_parallel_reads: reads that many ranges of rows at the same time, and interleaves their batches.
     """

@@ -13,8 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import pipelines
-import readers
+import seqrecords
 from seqcodecs import Error, Spec, decode, encode
 from tests.helpers import reference
 from tests.helpers.comparing import Bits, assert_same_table, plain_rows, plain_values, stored_type
@@ -154,8 +153,8 @@ def described(column, name, depth):
 @given(tables(), st.sampled_from([None, 2]))
 def test_a_conversion_reads_back_equal_and_its_spec_has_the_exact_nulls_and_lengths(table, shards):
     with tempfile.TemporaryDirectory() as folder:
-        text = pipelines.to_records(table, folder, shards=shards, workers=1, quiet=True).to_json()
-        assert_same_table(readers.load(folder).to_arrow(), table)
+        text = seqrecords.to_records(table, folder, shards=shards, workers=1, quiet=True).to_json()
+        assert_same_table(seqrecords.load(folder).to_arrow(), table)
     assert Spec.from_json(text).to_json() == text
     said = dict(pair for column in json.loads(text)["columns"] for pair in described(column, column["name"], 0))
     for name, depth, type_, entries in nodes(table):
@@ -168,7 +167,7 @@ def test_a_conversion_reads_back_equal_and_its_spec_has_the_exact_nulls_and_leng
 @few
 @given(tables(min_rows=1), st.integers(0, 99))
 def test_a_table_in_memory_loads_and_shuffles_without_change(table, seed):
-    data = readers.load(table.append_column("row", pa.array(range(table.num_rows))))
+    data = seqrecords.load(table.append_column("row", pa.array(range(table.num_rows))))
     assert_same_table(data.to_arrow().drop_columns("row"), table)
     shuffled = sorted(plain_rows(data.shuffle(seed).to_arrow()), key=lambda row: row["row"])
     assert shuffled == [{**row, "row": at} for at, row in enumerate(plain_rows(table))]

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.comparing import plain_values
 from tests.helpers.converting import convert, ids, parquet
@@ -58,7 +58,7 @@ def test_whatever_commits_reads_back(array):
             with pytest.raises((pa.ArrowException, AssertionError)):  # Nothing valid is refused.
                 assert_valid(array)
             return
-        found = readers.load(folder).to_arrow()
+        found = seqrecords.load(folder).to_arrow()
     found.validate(full=True)
     assert plain_values(found["x"]) == plain_values(array)
 

@@ -11,15 +11,14 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-import pipelines
-import readers
-from pipelines import describe
-from pipelines.tasks import run
+import seqrecords
 from readers.storage import committed
 from readers.storage.locations import locate
 from readers.storage.upload import make_folder, publish_bytes
 from readers.threads import parallel_map
 from seqcodecs import Error
+from seqrecords.commands import describe
+from seqrecords.tasks import run
 
 
 def rows(start, stop, days=("a", "b")):
@@ -40,16 +39,16 @@ def parquet(path, table, **options):
 
 
 def convert(source, output, **options):
-    return pipelines.to_records(source, output, **{"quiet": True} | options)
+    return seqrecords.to_records(source, output, **{"quiet": True} | options)
 
 
 def ids(source, **options):
-    return readers.load(source, **options).to_arrow()["id"].to_pylist()
+    return seqrecords.load(source, **options).to_arrow()["id"].to_pylist()
 
 
 def ids_or_none(source):
     try:
-        data = readers.load(source)
+        data = seqrecords.load(source)
     except Error:
         return None
     return data.to_arrow()["id"].to_pylist()

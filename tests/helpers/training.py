@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-import pipelines
-import readers
+import seqrecords
 from readers.batching.batch_spec import make_batch_spec
 from seqcodecs.plan import Type
 
@@ -65,9 +64,9 @@ def random_pad_options(data, rng):
     fill = {leaf.name: rng.choice(fills[leaf.batch_dtype.kind]) for leaf in plan.leaves if rng.random() < 0.5}
     side = rng.choice(["right", "left"])
     shared = {"fill": fill, "side": side, "multiple_of": rng.choice([None, None, 2, 3])}
-    pad = readers.Pad(sizes=sizes, truncate=rng.choice(["keep_first", "keep_last", "random"]), **shared)
+    pad = seqrecords.Pad(sizes=sizes, truncate=rng.choice(["keep_first", "keep_last", "random"]), **shared)
     options = {
-        "pad": rng.choice([False, True, readers.Pad(**shared), pad, pad, pad]),
+        "pad": rng.choice([False, True, seqrecords.Pad(**shared), pad, pad, pad]),
         "remainder": rng.choice(["keep", "pad"]),
         "floats": floats,
     }
@@ -95,7 +94,7 @@ def store(table, kind, folder, blocks):
         path.mkdir(parents=True)
         pq.write_table(table, path / "part.parquet", row_group_size=block_rows)
     else:
-        pipelines.to_records(table, path, shards=blocks, compression="gzip" if kind == "gzip" else "none", quiet=True)
+        seqrecords.to_records(table, path, shards=blocks, compression="gzip" if kind == "gzip" else "none", quiet=True)
     return str(path)
 
 
@@ -174,7 +173,7 @@ class CountingFileSystem(fs.FSSpecHandler):
 
     def load(self, path, **options):
         """Loads a dataset. The count starts after the spec, the indexes and any sample have been read."""
-        data = readers.load(path, filesystem=fs.PyFileSystem(self), **options)
+        data = seqrecords.load(path, filesystem=fs.PyFileSystem(self), **options)
         data.shuffle(0).batches(1).state(0)
         self._reads.clear()
         return data

@@ -17,15 +17,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-import pipelines
-import readers
-from pipelines.convert import main
-from pipelines.job.options import Options, flag, make_options
-from pipelines.tasks.inputs import open_input, read_fragments
-from pipelines.tasks.plan import group_into_tasks, plan_parts
+import seqrecords
 from readers.storage.locations import locate
 from seqcodecs import Error
 from seqcodecs.plan import make_plan
+from seqrecords.commands.convert import main
+from seqrecords.job.options import Options, flag, make_options
+from seqrecords.tasks.inputs import open_input, read_fragments
+from seqrecords.tasks.plan import group_into_tasks, plan_parts
 from tests.helpers.converting import convert, ids, parquet, rows, tree
 
 TABLE = rows(0, 1000)
@@ -47,7 +46,7 @@ def run(line):
 
 def test_the_command_converts_and_prints_a_summary(capsys):
     assert run("--input table --output out") == 0
-    data, (out, err) = readers.load("out"), capsys.readouterr()
+    data, (out, err) = seqrecords.load("out"), capsys.readouterr()
     assert data.to_arrow().to_pylist() == TABLE.to_pylist()
     size = data.spec.shards[0].bytes
     assert re.match(rf"Wrote 1,000 rows to out in 1 shard, {size / 1000:.1f} kB \(.* s, .* rows/s, .*B/s\)", out)
@@ -106,7 +105,7 @@ def test_flags_and_keywords_write_the_same():
         split_by="id",
     )
     assert tree("flags") == tree("keywords")
-    batch = next(iter(readers.load("flags/a").batches(4)))
+    batch = next(iter(seqrecords.load("flags/a").batches(4)))
     assert set(batch) == {"id", "id.null0", "frames", "day"}
     assert (batch["frames"].flat_values.dtype, batch["frames"].flat_values.shape[1:]) == (np.float32, (2,))
 
@@ -156,7 +155,7 @@ def test_wrong_usage_exits_with_2(flags, message, capsys):
 )
 def test_wrong_keywords_are_named(options, message):
     with pytest.raises(Error, match=message):
-        pipelines.to_records(**{"source": "table", "output": "out"} | options)
+        seqrecords.to_records(**{"source": "table", "output": "out"} | options)
 
 
 @pytest.mark.parametrize(("text", "size"), [("256MB", 256e6), ("1.5kb", 1500), ("2GiB", 2**31), ("100", 100)])
@@ -218,8 +217,8 @@ def test_no_rows_give_an_empty_dataset_and_a_warning(flags, capsys):
     assert run(f"--input none.parquet --output out {flags}") == 0
     assert capsys.readouterr().err == "warning: out is an empty dataset: there were no rows to write\n"
     assert set(tree("out")) == {"_spec.json", "_parser.py", "_SUCCESS"}
-    assert readers.load("out").to_arrow().schema.names == TABLE.schema.names
-    assert list(readers.load("out").batches(2)) == []
+    assert seqrecords.load("out").to_arrow().schema.names == TABLE.schema.names
+    assert list(seqrecords.load("out").batches(2)) == []
 
 
 @pytest.mark.parametrize(
@@ -259,8 +258,8 @@ def test_compressed_shards_of_several_blocks_read_back(compression):
     table = pa.table({"id": range(3000), "text": ["x" * 1000] * 3000})
     (shard,) = convert(table, "out", compression=compression, shards=1).shards
     assert shard.bytes == os.path.getsize(f"out/{shard.path}") < 300_000
-    assert readers.load("out")[2500]["id"] == 2500
-    assert readers.load("out").to_arrow().equals(table)
+    assert seqrecords.load("out")[2500]["id"] == 2500
+    assert seqrecords.load("out").to_arrow().equals(table)
 
 
 @pytest.mark.parametrize("name", ["a b", "a%20b", "[x]", "a*", "what?x=1", "a#b", "a:b", "größe", "k=v", "_x", "a\nb"])
@@ -295,14 +294,14 @@ def test_folders_of_the_input_become_columns():
     for day in ("007", "a%2Fb"):
         parquet(f"days/day={day}/part.parquet", pa.table({"id": [1]}))
     convert("days", "out")
-    assert readers.load("out").to_arrow()["day"].to_pylist() == ["007", "a/b"]
+    assert seqrecords.load("out").to_arrow()["day"].to_pylist() == ["007", "a/b"]
 
 
 def test_the_parent_of_a_link_is_that_of_its_target():
     os.makedirs("elsewhere")
     os.symlink("../table", "elsewhere/link")
     convert("elsewhere/link/../table", "out")
-    assert len(readers.load("out")) == 1000
+    assert len(seqrecords.load("out")) == 1000
 
 
 @pytest.mark.parametrize(

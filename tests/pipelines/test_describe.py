@@ -14,10 +14,10 @@ import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-import readers
 import seqcodecs
-from pipelines import describe
+import seqrecords
 from seqcodecs import Spec
+from seqrecords.commands import describe
 from tests.helpers.converting import convert
 from tests.helpers.strategies import LEAVES, make_table
 from tests.helpers.tfrecords import COMPRESS, example, framed
@@ -75,7 +75,7 @@ def test_each_columns_percentage_is_its_share_of_the_bytes(tmp_path, run):
 @pytest.mark.parametrize("kind", ["records", "parquet", "foreign"])
 def test_a_sample_is_bounded_and_says_so(tmp_path, run, monkeypatch, kind):
     monkeypatch.setattr("readers.tfrecord.infer._SAMPLE_BYTES", 1)
-    monkeypatch.setattr("pipelines.inspection.stats._SAMPLE_BYTES", 1)
+    monkeypatch.setattr("seqrecords.inspection.stats._SAMPLE_BYTES", 1)
     table, path = pa.table({"x": [bytes(10_000)] * 299 + [None]}), tmp_path / "data"
     pq.write_table(table, path) if kind == "parquet" else convert(table, path)
     path = next(path.glob("part-*")).rename(tmp_path / "other") if kind == "foreign" else path
@@ -165,7 +165,7 @@ def test_another_tools_files_are_described(tmp_path, run):
     text = run(tmp_path, "--scan", "--head", 3)
     assert re.search(r"Example records of another tool, 3 rows, 1 file, \d+ B, zlib", text)
     assert text.endswith("row 2\n  id   2\n  ids  [7, 7]\n")
-    assert Spec.from_json(run(tmp_path, "--format", "json")) == readers.load(tmp_path).spec
+    assert Spec.from_json(run(tmp_path, "--format", "json")) == seqrecords.load(tmp_path).spec
     assert values(generated(run(tmp_path, "--format", "python"))["parse"](records)["ids"]) == [[], [7], [7, 7]]
 
 

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipelines import restore
-from pipelines.inspection import to_parquet
+from seqrecords.commands import restore
+from seqrecords.inspection import to_parquet
 from tests.helpers.comparing import assert_same_table
 from tests.helpers.converting import convert
 from tests.helpers.strategies import make_table

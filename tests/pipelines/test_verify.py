@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from pipelines import verify
+from seqrecords.commands import verify
 from tests.helpers.converting import convert, parquet
 from tests.helpers.strategies import make_table
 from tests.helpers.tfrecords import COMPRESS, example, framed

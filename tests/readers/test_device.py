@@ -5,14 +5,14 @@ import warnings
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from readers import device
 
 
 def warnings_of_two_loops(framework):
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
-            list(getattr(readers.load(pa.table({"x": [1]})).batches(1), f"to_{framework}")(device="auto"))
+            list(getattr(seqrecords.load(pa.table({"x": [1]})).batches(1), f"to_{framework}")(device="auto"))
     return [str(warning.message) for warning in caught if "NVIDIA" in str(warning.message)]
 
 

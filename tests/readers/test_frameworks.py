@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from readers import Pad
 from readers.jax import enable_x64
 from seqcodecs import Error
@@ -33,7 +33,7 @@ def adapt(request):
 
 @pytest.fixture(scope="module", params=["gzip", "parquet"])
 def data(request, tmp_path_factory):
-    return readers.load(store(TABLE, request.param, tmp_path_factory.mktemp("frameworks"), 3))
+    return seqrecords.load(store(TABLE, request.param, tmp_path_factory.mktemp("frameworks"), 3))
 
 
 def type_of(value):
@@ -65,20 +65,20 @@ def test_every_framework_keeps_every_type_to_its_extremes(adapt):
     columns = {name: np.array([np.iinfo(name).min, np.iinfo(name).max], name) for name in integers}
     columns |= {name: np.array([0.1, np.finfo(name).max], name) for name in ("float16", "float32", "float64")}
     columns["bool"] = np.array([True, False])
-    [batch] = adapt(readers.load(pa.table(columns)).batches(2))
+    [batch] = adapt(seqrecords.load(pa.table(columns)).batches(2))
     assert {key: (type_of(v), as_list(v)) for key, v in batch.items()} == {
         k: (k, v.tolist()) for k, v in columns.items()
     }
 
 
 def test_every_framework_accepts_batches_whose_lists_are_all_empty(adapt):
-    data = readers.load(pa.table({"cube": [[], [[]], [[1.5]]], "words": [[], [], ["a"]]}))
+    data = seqrecords.load(pa.table({"cube": [[], [[]], [[1.5]]], "words": [[], [], ["a"]]}))
     for pad in (False, True):
         assert plain(adapt(data.batches(1, pad=pad))) == plain(data.batches(1, pad=pad))
 
 
 def test_label_and_weight_are_taken_out_of_the_features(adapt):
-    batches = readers.load(TABLE, columns=["id", "ids", "score", "weight"]).batches(60, remainder="pad")
+    batches = seqrecords.load(TABLE, columns=["id", "ids", "score", "weight"]).batches(60, remainder="pad")
     [whole] = plain(batches)
 
     def without(*keys):
@@ -105,7 +105,7 @@ def test_label_and_weight_are_taken_out_of_the_features(adapt):
 )
 def test_a_wrong_label_or_weight_is_refused_immediately(adapt, roles, complaint):
     with pytest.raises(Error, match=complaint):
-        adapt(readers.load(TABLE).batches(4), **roles)
+        adapt(seqrecords.load(TABLE).batches(4), **roles)
 
 
 NULLS = pa.table(
@@ -122,14 +122,14 @@ NULLS = pa.table(
 
 @pytest.mark.parametrize(("label", "row"), [("class", 2), ("word", 1), ("tags", 3), ("list", 1), ("point.x", 3)])
 def test_a_null_label_is_an_error_that_names_its_row(adapt, label, row):
-    batches = readers.load(NULLS).shuffle(0).batches(4)
+    batches = seqrecords.load(NULLS).shuffle(0).batches(4)
     with pytest.raises(Exception, match=f"row {row}, column {label}: the label is null; .* null_label"):
         list(adapt(batches, label=["id", label]))
-    assert len(list(adapt(readers.load(NULLS)[:row].batches(4), label=label))) == 1
+    assert len(list(adapt(seqrecords.load(NULLS)[:row].batches(4), label=label))) == 1
 
 
 def test_null_label_takes_the_place_of_nulls(adapt):
-    batches = readers.load(NULLS).batches(4)
+    batches = seqrecords.load(NULLS).batches(4)
     [(features, labels)] = adapt(batches, label=["class", "tags", "list", "point.x"], null_label=-100)
     assert plain([labels]) == [
         {
@@ -147,7 +147,7 @@ def test_null_label_takes_the_place_of_nulls(adapt):
 
 
 def test_the_graph_decoder_treats_null_labels_alike(tmp_path):
-    batches = readers.load(store(NULLS, "records", tmp_path, 1)).batches(4)
+    batches = seqrecords.load(store(NULLS, "records", tmp_path, 1)).batches(4)
     for label, row in [("tags", 3), ("list", 1)]:
         with pytest.raises(Exception, match=f"record {row}, column {label}: the label is null"):
             list(batches.to_tensorflow(label=label, decoder="graph"))
@@ -157,12 +157,12 @@ def test_the_graph_decoder_treats_null_labels_alike(tmp_path):
 
 def test_an_error_in_the_background_reaches_the_loop_with_its_message(adapt):
     with pytest.raises(Exception, match=r"row \d+, column ids: a list has \d+ elements"):
-        list(adapt(readers.load(TABLE).batches(4, pad=Pad(sizes={"ids": 2}))))
+        list(adapt(seqrecords.load(TABLE).batches(4, pad=Pad(sizes={"ids": 2}))))
 
 
 def test_break_ends_the_threads(adapt):
     before = reader_threads()
-    for _ in adapt(readers.load(TABLE).shuffle(0).batches(4, epochs=None)):
+    for _ in adapt(seqrecords.load(TABLE).shuffle(0).batches(4, epochs=None)):
         assert reader_threads() - before
         break
     assert not reader_threads() - before
@@ -174,7 +174,7 @@ def test_a_framework_needs_no_other_and_exits_cleanly_in_mid_epoch(framework):
 import sys, pyarrow, readers, seqcodecs
 others = {{"tensorflow", "torch", "jax"}} - {{"{framework}"}}
 sys.modules |= dict.fromkeys(others)  # As if they were not installed.
-batches = readers.load(pyarrow.table({{"ids": [[1], [2, 3]]}})).batches(2, epochs=None)
+batches = seqrecords.load(pyarrow.table({{"ids": [[1], [2, 3]]}})).batches(2, epochs=None)
 live = iter(batches.to_{framework}(device="cpu"))
 assert next(live)["ids"].to_list() == [[1], [2, 3]]
 for other in others:

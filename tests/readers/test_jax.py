@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from readers.jax import enable_x64
 from seqcodecs import Error
 from tests.helpers.converting import convert
@@ -19,13 +19,13 @@ from tests.helpers.training import plain, sequences
 
 
 def only(columns, **options):
-    [batch] = readers.load(pa.table(columns)).batches(100, **options).to_jax()
+    [batch] = seqrecords.load(pa.table(columns)).batches(100, **options).to_jax()
     return batch
 
 
 def test_a_ragged_value_is_a_pytree_that_jit_takes_and_returns():
     batch = only({"cube": [[[1, 2], []], [], [[3]]]})
-    doubled = jax.jit(lambda batch: readers.Ragged(batch["cube"].flat_values * 2, batch["cube"].nested_row_splits))
+    doubled = jax.jit(lambda batch: seqrecords.Ragged(batch["cube"].flat_values * 2, batch["cube"].nested_row_splits))
     assert doubled(batch).to_list() == [[[2, 4], []], [], [[6]]]
     assert [isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch)] == [True] * 3
 
@@ -77,13 +77,13 @@ def test_without_x64_doubles_are_rounded_with_a_warning_unless_that_was_asked_fo
 )
 def test_a_missing_device_is_refused_immediately(device, complaint):
     with pytest.raises(Error, match=complaint):
-        readers.load(sequences(2)).batches(2).to_jax(device=device)
+        seqrecords.load(sequences(2)).batches(2).to_jax(device=device)
 
 
 PLACEMENT = """
 import jax, pyarrow, pytest, readers, seqcodecs
 first, second = jax.devices()
-data = readers.load(pyarrow.table({"id": range(5), "ids": [[1], [], [2, 3], [4], []]}))
+data = seqrecords.load(pyarrow.table({"id": range(5), "ids": [[1], [], [2, 3], [4], []]}))
 
 def places(batches):
     return {device for batch in batches for leaf in jax.tree.leaves(batch) for device in leaf.devices()}
@@ -122,10 +122,10 @@ jax.distributed.initialize(
 )
 mesh = Mesh(jax.devices(), ["rows"])
 rows, copies = NamedSharding(mesh, PartitionSpec("rows")), NamedSharding(mesh, PartitionSpec())
-fixed = readers.Pad(sizes={"ids": 8})
+fixed = seqrecords.Pad(sizes={"ids": 8})
 
 def share(*columns, stop=9, **options):
-    return readers.load(records, columns=columns, **options)[:stop].shard()
+    return seqrecords.load(records, columns=columns, **options)[:stop].shard()
 
 assert share("id").to_arrow()["id"].to_pylist() == [[0, 1, 2, 3, 4], [5, 6, 7, 8]][rank]
 
@@ -186,7 +186,7 @@ def test_a_sharding_that_spans_processes_takes_only_fixed_shapes(tmp_path):
 def test_auto_takes_the_gpu():
     if jax.default_backend() != "gpu":
         pytest.skip("JAX sees no GPU")
-    batches = readers.load(sequences(20), columns=["id", "ids"]).batches(8)
+    batches = seqrecords.load(sequences(20), columns=["id", "ids"]).batches(8)
     found = list(batches.to_jax(device="auto"))
     assert plain(found) == plain(batches)
     assert {leaf.device.platform for leaf in jax.tree.leaves(found)} == {"gpu"}

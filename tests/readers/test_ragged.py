@@ -2,11 +2,11 @@
 
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import as_list, sequences
 
-BATCHES = readers.load(sequences(9), columns=["ids", "pairs", "frames"]).batches(9, floats="float32")
+BATCHES = seqrecords.load(sequences(9), columns=["ids", "pairs", "frames"]).batches(9, floats="float32")
 
 
 @pytest.mark.parametrize("framework", [None, "torch", "jax"])

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import joined, plain, sequences, store
 from tests.services.ranks import run_ranks
@@ -28,12 +28,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def batches(folder):
-    return readers.load(folder).shuffle(0, buffer_bytes=9000).batches(10, epochs=2, start=2)
+    return seqrecords.load(folder).shuffle(0, buffer_bytes=9000).batches(10, epochs=2, start=2)
 
 
 def tensors(batch):
     numeric = [value for value in batch.values() if value.dtype != object]
-    return joined([v.flat_values, *v.nested_row_splits] if isinstance(v, readers.Ragged) else [v] for v in numeric)
+    return joined([v.flat_values, *v.nested_row_splits] if isinstance(v, seqrecords.Ragged) else [v] for v in numeric)
 
 
 def storages(batch):
@@ -48,7 +48,7 @@ def wide(rows):
         columns[f"number{index}"] = random.random(rows, np.float32)
         columns[f"flag{index}"] = random.random(rows) < 0.5
         columns[f"list{index}"] = [list(range(length)) for length in random.integers(0, 4, rows)]
-    return readers.load(pa.table(columns))
+    return seqrecords.load(pa.table(columns))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_data_loader_gives_the_same_batches_in_the_same_order(batches, options
 
 @pytest.mark.parametrize("kind", ["parquet", "table"])
 def test_more_workers_than_steps_give_each_labelled_batch_once(kind, tmp_path):
-    batches = readers.load(store(TABLE, kind, tmp_path, 2)).batches(60, bucket_by="ids")
+    batches = seqrecords.load(store(TABLE, kind, tmp_path, 2)).batches(60, bucket_by="ids")
     loader = DataLoader(batches.to_torch(label="id"), batch_size=None, num_workers=3, multiprocessing_context="fork")
     assert [label.tolist() for _, label in loader] == [batch["id"].tolist() for batch in batches]
 
@@ -89,7 +89,7 @@ def test_workers_refuse_to_copy_to_a_device(batches):
 
 
 def test_endless_batches_have_no_length(folder):
-    endless = readers.load(folder).batches(10, epochs=None).to_torch()
+    endless = seqrecords.load(folder).batches(10, epochs=None).to_torch()
     assert endless
     with pytest.raises(TypeError, match="no end"):
         len(endless)
@@ -152,7 +152,7 @@ def test_200_features_reach_the_device_in_one_aligned_copy_for_each_type(device)
 @on_each_device
 def test_batches_that_are_kept_or_written_to_disturb_no_other(device):
     lengths = [1, 500, 3, 0, 4000, 2, 9000, 1] * 3  # The staging buffers grow, and are used again.
-    batches = readers.load(pa.table({"x": [[row] * length for row, length in enumerate(lengths)]})).batches(1)
+    batches = seqrecords.load(pa.table({"x": [[row] * length for row, length in enumerate(lengths)]})).batches(1)
     kept = []
     for batch in batches.to_torch(device=device):
         batch["x"].flat_values.add_(1)
@@ -163,7 +163,7 @@ def test_batches_that_are_kept_or_written_to_disturb_no_other(device):
 
 @on_each_device
 def test_writing_to_one_feature_does_not_spoil_the_gradient_through_another(device):
-    [batch] = readers.load(pa.table({"a": [1.0, 2.0], "b": [3.0, 4.0]})).batches(2).to_torch(device=device)
+    [batch] = seqrecords.load(pa.table({"a": [1.0, 2.0], "b": [3.0, 4.0]})).batches(2).to_torch(device=device)
     weight = torch.ones(2, dtype=torch.float64, device=device, requires_grad=True)
     loss = (weight * batch["a"]).sum()
     batch["b"] -= 1
@@ -174,7 +174,7 @@ def test_writing_to_one_feature_does_not_spoil_the_gradient_through_another(devi
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
 def test_a_dropped_batch_is_not_reused_under_kernels_that_are_still_queued(device):
     rows = np.repeat(np.arange(64, dtype=np.float32), 1 << 16)
-    batches = readers.load(pa.table({"x": rows})).batches(1 << 16).to_torch(device=device)
+    batches = seqrecords.load(pa.table({"x": rows})).batches(1 << 16).to_torch(device=device)
     busy, means = torch.eye(4096, device=device), []
     for batch in batches:
         busy = busy @ busy @ busy  # The GPU falls behind the loop.
@@ -190,11 +190,11 @@ def test_a_data_loader_pins_ragged_values_too(batches, workers):
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
 def test_ddp_moves_a_ragged_with_the_dense_keys(folder, device):
-    assert run_ranks(2, move_with_ddp, readers.load(folder).batches(8), device) == 2 * [4 * [device]]
+    assert run_ranks(2, move_with_ddp, seqrecords.load(folder).batches(8), device) == 2 * [4 * [device]]
 
 
 def test_two_ddp_processes_see_each_row_once_and_end_together(folder):
-    batches = readers.load(folder).shuffle(0).shard().batches(17)
+    batches = seqrecords.load(folder).shuffle(0).shard().batches(17)
     (first, gradient), (second, same) = run_ranks(2, loop_with_ddp, batches)
     assert [list(map(len, first)), list(map(len, second))] == [[17, 17, 17, 1], [17, 17, 9, 8]]
     assert sorted(joined(first + second)) == list(range(ROWS))

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import ids_of
 
 IDS = np.arange(100)
-DATA = readers.load(pa.table({"id": IDS.astype(np.float32), "label": IDS % 4 // 3}))
+DATA = seqrecords.load(pa.table({"id": IDS.astype(np.float32), "label": IDS % 4 // 3}))
 SHUFFLED = DATA.shuffle(0)
 
 

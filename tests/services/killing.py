@@ -19,13 +19,6 @@ from unittest import mock
 import pytest
 from pyarrow import fs
 
-from pipelines import conversion
-from pipelines.clean import clean
-from pipelines.job.options import make_options
-from pipelines.maintenance.compaction import compact
-from pipelines.maintenance.deletion import delete
-from pipelines.maintenance.partitions import drop
-from pipelines.tasks import run
 from readers.storage import upload
 from readers.storage.locations import locate
 from readers.storage.stores import arrow
@@ -33,6 +26,13 @@ from readers.storage.stores.azure import AzureClient
 from readers.storage.stores.gcs import GcsClient
 from readers.storage.stores.local import LocalClient
 from readers.storage.stores.s3 import S3Client
+from seqrecords import conversion
+from seqrecords.commands.clean import clean
+from seqrecords.job.options import make_options
+from seqrecords.maintenance.compaction import compact
+from seqrecords.maintenance.deletion import delete
+from seqrecords.maintenance.partitions import drop
+from seqrecords.tasks import run
 from tests.helpers.converting import convert
 
 

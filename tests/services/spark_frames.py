@@ -3,7 +3,7 @@
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
-import readers
+import seqrecords
 
 
 def rich_frame(spark):
@@ -59,7 +59,7 @@ RICH = [
 
 
 def rows_in(source):
-    return sorted(readers.load(source), key=lambda row: row["id"])
+    return sorted(seqrecords.load(source), key=lambda row: row["id"])
 
 
 def ids_in(source):

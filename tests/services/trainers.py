@@ -7,12 +7,12 @@ import os
 
 import pyarrow as pa
 
-import readers
+import seqrecords
 
 
 def load_rows(count):
     ids = range(count)
-    return readers.load(pa.table({"id": ids, "input_ids": [[i] * (1 + i % 7) for i in ids], "labels": ids}))
+    return seqrecords.load(pa.table({"id": ids, "input_ids": [[i] * (1 + i % 7) for i in ids], "labels": ids}))
 
 
 DATA = load_rows(100)

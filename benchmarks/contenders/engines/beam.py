@@ -3,14 +3,14 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-import pipelines
+import seqrecords
 from benchmarks.child import Trial
 from benchmarks.contenders.ours import check_records
 
 
 def engine(source: str, output: str, workers: int) -> Trial:
     return Trial(
-        lambda: pipelines.to_records(source, output, engine="beam", workers=workers, quiet=True),
+        lambda: seqrecords.to_records(source, output, engine="beam", workers=workers, quiet=True),
         lambda: check_records(output, source, float32=False),
         output,
     )

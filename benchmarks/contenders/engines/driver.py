@@ -8,28 +8,27 @@ from unittest import mock
 
 import pyarrow as pa
 
-import pipelines
-import readers
+import seqrecords
 from benchmarks.child import Trial
 from benchmarks.values import Mismatch
-from pipelines import conversion
 from readers.parquet.footers import read_footers
 from readers.storage.listing import list_files
 from readers.storage.locations import locate
+from seqrecords import conversion
 
 
 def plan_and_commit(source: str, output: str) -> Trial:
     files, uncommitted = len(list(Path(source).glob("*.parquet"))), f"{output}-uncommitted"
 
     def convert() -> None:
-        pipelines.to_records(source, output, shard_size=1, quiet=True)
+        seqrecords.to_records(source, output, shard_size=1, quiet=True)
 
     with mock.patch.object(conversion, "commit", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
         convert()
     os.rename(output, uncommitted)
 
     def check() -> None:
-        if (shards := len(readers.load(output).spec.shards)) != files:
+        if (shards := len(seqrecords.load(output).spec.shards)) != files:
             raise Mismatch(f"{shards} shards instead of {files}")
 
     return Trial(convert, check, output, lambda: shutil.copytree(uncommitted, output, copy_function=os.link))

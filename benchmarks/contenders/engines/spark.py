@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 
-import pipelines
+import seqrecords
 from benchmarks import values
 from benchmarks.child import Trial
 from benchmarks.contenders.ours import check_records
@@ -59,14 +59,14 @@ def jar_write(source: str, output: str, jar: str, cores: int) -> Trial:
 def engine(source: str, output: str, jar: str, cores: int, doubles: str) -> Trial:
     _session(jar, cores)
     return Trial(
-        lambda: pipelines.to_records(source, output, engine="spark", doubles=doubles, quiet=True),
+        lambda: seqrecords.to_records(source, output, engine="spark", doubles=doubles, quiet=True),
         lambda: check_records(output, source, float32=doubles == "float32"),
         output,
     )
 
 
 def dataframe(source: str, output: str, jar: str, cores: int, doubles: str) -> Trial:
-    from pipelines.spark import write
+    from seqrecords.spark import write
 
     session = _session(jar, cores)
     return Trial(
@@ -79,7 +79,7 @@ def dataframe(source: str, output: str, jar: str, cores: int, doubles: str) -> T
 def jar_reads_ours(source: str, output: str, jar: str, cores: int) -> Trial:
     session = _session(jar, cores)
     return Trial(
-        lambda: pipelines.to_records(source, output, quiet=True), lambda: _jar_check(session, output, source), output
+        lambda: seqrecords.to_records(source, output, quiet=True), lambda: _jar_check(session, output, source), output
     )
 
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from functools import cache
 
-import readers
+import seqrecords
 from benchmarks.child import Trial
 from benchmarks.contenders.formats import cases
 from benchmarks.contenders.formats.cases import BATCH_SIZE, TWO_COLUMNS
 
 
 def trial(source: str, folder: str, case: str) -> Trial:
-    data = readers.load(folder, columns=TWO_COLUMNS if case == "columns" else None)
+    data = seqrecords.load(folder, columns=TWO_COLUMNS if case == "columns" else None)
     reader = cases.Reader(
         folder,
         shuffled=[lambda: data.shuffle(0).batches(BATCH_SIZE)],
@@ -23,7 +23,7 @@ def trial(source: str, folder: str, case: str) -> Trial:
 
 def first_rows(source: str, folder: str) -> Trial:
     """Time single rows of a dataset that was just loaded, and so does not yet know where its records start."""
-    load = cache(lambda: readers.load(folder))
+    load = cache(lambda: seqrecords.load(folder))
     rows = cases.trial(cases.Reader(folder, [], [], [lambda position: load()[position]], []), source, "row")
 
     def reset() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-import readers
+import seqrecords
 from benchmarks.child import Trial
 from benchmarks.contenders.packing import rows
 
@@ -15,18 +15,18 @@ MAX_ELEMENTS = 8 * rows.LENGTH
 PACKED_KEYS = ("tokens", "segment_ids", "positions")
 
 
-def _batches(data: readers.Dataset, operation: str) -> readers.Batches:
+def _batches(data: seqrecords.Dataset, operation: str) -> seqrecords.Batches:
     if operation == "plain":
         return data.shuffle(0).batches(256)
     if operation == "budget":
         return data.shuffle(0).batches(MAX_ELEMENTS, bucket_by="tokens", max_elements=MAX_ELEMENTS, pad=True)
     if operation == "split":  # Some rows are longer than these packs.
         return data.pack("tokens", rows.LENGTH // 2, long="split").shuffle(0).batches(2 * rows.PACKS_IN_A_BATCH)
-    pad = readers.Pad(sizes=dict.fromkeys(PACKED_KEYS, rows.LENGTH)) if operation == "padded" else False
+    pad = seqrecords.Pad(sizes=dict.fromkeys(PACKED_KEYS, rows.LENGTH)) if operation == "padded" else False
     return data.pack("tokens", rows.LENGTH).shuffle(0).batches(rows.PACKS_IN_A_BATCH, pad=pad)
 
 
-def _rows_of(batches: readers.Batches) -> Iterator[np.ndarray]:
+def _rows_of(batches: seqrecords.Batches) -> Iterator[np.ndarray]:
     for batch in batches:
         if "segment_ids" in batch:
             for pack in zip(*(batch[key] for key in PACKED_KEYS), strict=True):
@@ -37,12 +37,12 @@ def _rows_of(batches: readers.Batches) -> Iterator[np.ndarray]:
             yield from batch["tokens"]
 
 
-def _check(batches: readers.Batches, source: str, operation: str) -> None:
+def _check(batches: seqrecords.Batches, source: str, operation: str) -> None:
     rows.check(_rows_of(batches), source, rows.LENGTH // 2 if operation == "split" else rows.LENGTH)
 
 
 def epoch(source: str, folder: str, operation: str) -> Trial:
-    batches = _batches(readers.load(folder), operation)
+    batches = _batches(seqrecords.load(folder), operation)
     counts = {}
     if operation in ("pack", "budget"):
         steps_or_packs = len(batches) if operation == "budget" else sum(len(batch["tokens"]) for batch in batches)
@@ -52,7 +52,7 @@ def epoch(source: str, folder: str, operation: str) -> Trial:
 
 
 def scan(source: str, folder: str, operation: str, cache: str | None = None) -> Trial:
-    data = readers.load(folder, cache=cache)
+    data = seqrecords.load(folder, cache=cache)
     _batches(data, operation)  # This imports modules, reads the indexes, and fills the cache.
     tracemalloc.start()
     batches = _batches(data, operation)

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-import readers
 import seqcodecs
+import seqrecords
 from benchmarks.child import Trial
 from benchmarks.contenders import tf_data
 from benchmarks.contenders.preprocess.checking import check, read_figures
@@ -20,7 +20,7 @@ STOCK_TOLERANCE = 1e-5  # Normalization computes in float32.
 def ours(source: str, folder: str, batch_size: int, file: str | None, tensorflow: bool, float32: bool) -> Trial:
     """`float32` says whether the doubles of the records were narrowed."""
     preprocessor = seqcodecs.Preprocessor.from_json(Path(file).read_text()) if file else None
-    batches = readers.load(folder).batches(batch_size, preprocess=preprocessor)
+    batches = seqrecords.load(folder).batches(batch_size, preprocess=preprocessor)
     dataset = batches.to_tensorflow() if tensorflow else batches
     return Trial(lambda: drain(dataset), lambda: check(dataset, source, file, float32=float32))
 

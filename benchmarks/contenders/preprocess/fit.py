@@ -7,9 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-import pipelines
-import readers
 import seqcodecs
+import seqrecords
 from benchmarks.child import Trial
 from benchmarks.values import Mismatch, flat_values
 
@@ -30,7 +29,7 @@ def ours(source: str, folder: str, vocabulary: list[list[str]], standardize: lis
     """Analyze `folder`, which holds records or Parquet."""
 
     def run() -> seqcodecs.Preprocessor:
-        return pipelines.fit_preprocessor(folder, vocabulary=vocabulary, standardize=standardize, quiet=True)
+        return seqrecords.fit_preprocessor(folder, vocabulary=vocabulary, standardize=standardize, quiet=True)
 
     def check() -> None:
         preprocessor = run()
@@ -67,7 +66,7 @@ def arrow(source: str, vocabulary: list[list[str]], standardize: list[str]) -> T
 
 def load(path: str, size: int, last: str | int) -> Trial:
     """Read a file whose vocabulary of `item` has `size` values, and look up the last of them."""
-    data = readers.load({"item": [last]})
+    data = seqrecords.load({"item": [last]})
 
     def run() -> int:
         (batch,) = data.batches(1, preprocess=seqcodecs.Preprocessor.from_json(Path(path).read_bytes()))

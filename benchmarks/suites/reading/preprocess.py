@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-import pipelines
+import seqrecords
 from benchmarks.harness import Contender, measure
 from benchmarks.records import converted
 from benchmarks.results import Figure, Section, ratios
@@ -40,7 +40,7 @@ def run(settings: Settings) -> Iterator[Section]:
 
 def _epochs(workload: str, settings: Settings) -> Section:
     source, file = settings.table(workload), settings.scratch / f"{workload}.json"
-    file.write_text(pipelines.fit_preprocessor(source, **FITS[workload], quiet=True).to_json())
+    file.write_text(seqrecords.fit_preprocessor(source, **FITS[workload], quiet=True).to_json())
     folder, _ = converted(source, "float32", settings)
     common = {"source": source, "folder": folder, "batch_size": BATCH_SIZE, "file": file}
     ways = {"NumPy": {"tensorflow": False, "float32": True}, "to_tensorflow": {"tensorflow": True, "float32": True}}

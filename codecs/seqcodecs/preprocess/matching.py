@@ -28,8 +28,8 @@ def match(preprocessor: Preprocessor | None, spec: Spec, chosen: Sequence[str] |
         return {}
     if not isinstance(preprocessor, Preprocessor):
         raise UsageError(
-            f"preprocess is a seqcodecs.Preprocessor, not a {type(preprocessor).__name__}; Preprocessor.from_json makes"
-            " one from the text of its file"
+            f"preprocess is a seqrecords.Preprocessor, not a {type(preprocessor).__name__}; Preprocessor.from_json"
+            " makes one from the text of its file"
         )
     transforms: dict[str, Transform] = {leaf: each for each in preprocessor.vocabularies for leaf in each.leaves}
     transforms |= {scaling.leaf: scaling for scaling in preprocessor.scalings}

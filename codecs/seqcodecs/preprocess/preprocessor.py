@@ -12,7 +12,7 @@ from seqcodecs.preprocess.figures import FIRST_ID, Scaling, Vocabulary
 
 @dataclass(frozen=True, repr=False)
 class Preprocessor:
-    """Vocabularies and scaling figures. `pipelines.fit_preprocessor` and `from_json` make one.
+    """Vocabularies and scaling figures. `seqrecords.fit_preprocessor` and `from_json` make one.
 
     Its public parts are `vocabulary`, `size`, `mean`, `std`, `to_json` and `from_json`.
     """

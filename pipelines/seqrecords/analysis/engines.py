@@ -10,11 +10,10 @@ from readers.derived.windows import Windows
 from readers.sources.records import RecordSource
 from readers.sources.table_files import TableFilesSource
 from readers.storage.locations import Location
-
-from ..engines.choice import open_engine
-from ..job.options import Options
-from ..tasks.engine import Work
-from .scan import Scan, Tally
+from seqrecords.analysis.scan import Scan, Tally
+from seqrecords.engines.choice import open_engine
+from seqrecords.job.options import Options
+from seqrecords.tasks.engine import Work
 
 
 def run_scan(scan: Scan, options: Options, beam_options: Sequence[str], on_rows: Callable[[int], object]) -> Tally:

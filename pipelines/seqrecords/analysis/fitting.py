@@ -19,16 +19,22 @@ from seqcodecs import Error, Preprocessor
 from seqcodecs.errors import UsageError
 from seqcodecs.plan import Node, make_plan
 from seqcodecs.preprocess.figures import VALUE_TYPES, Scaling, Vocabulary
-
-from ..engines.choice import check_beam_options
-from ..job.options import Options, make_options
-from ..reporting import progress_bar
-from ..tally.counts import Counts, add_counts, check_limits, most_frequent
-from ..tally.moments import Moments
-from .engines import run_scan
-from .request import Request, VocabularyGoal, find_leaf, parse_request, plan_scalings, plan_vocabularies
-from .scan import Tally, in_storage_order, plan_scan
-from .summary import format_summary
+from seqrecords.analysis.engines import run_scan
+from seqrecords.analysis.request import (
+    Request,
+    VocabularyGoal,
+    find_leaf,
+    parse_request,
+    plan_scalings,
+    plan_vocabularies,
+)
+from seqrecords.analysis.scan import Tally, in_storage_order, plan_scan
+from seqrecords.analysis.summary import format_summary
+from seqrecords.engines.choice import check_beam_options
+from seqrecords.job.options import Options, make_options
+from seqrecords.reporting import progress_bar
+from seqrecords.tally.counts import Counts, add_counts, check_limits, most_frequent
+from seqrecords.tally.moments import Moments
 
 
 def fit_preprocessor(
@@ -45,7 +51,7 @@ def fit_preprocessor(
     """Reads the named columns once, and returns their vocabularies and their means and standard deviations.
 
     Args:
-        source: Anything that `readers.load` opens, or a `Dataset`.
+        source: Anything that `seqrecords.load` opens, or a `Dataset`.
         vocabulary: The columns that get ids, each with the maximum number of values, or None for all. A tuple of
             columns shares one vocabulary: `{("history", "target"): 50_000, "tags": None}`.
         standardize: The columns that get a mean and a standard deviation.

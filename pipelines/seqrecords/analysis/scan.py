@@ -19,9 +19,8 @@ from seqcodecs.columns import Array, Columns, offsets_of
 from seqcodecs.errors import ShapeError
 from seqcodecs.plan import Node
 from seqcodecs.profile import Profile
-
-from ..tally.counts import Counts, ValueCounter, valid_values
-from ..tally.moments import MomentsBuilder, MomentsTree
+from seqrecords.tally.counts import Counts, ValueCounter, valid_values
+from seqrecords.tally.moments import MomentsBuilder, MomentsTree
 
 
 @dataclass

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from seqcodecs import Preprocessor
-
-from ..inspection.text import align_columns, format_percent, printable
-from ..reporting import pluralize
-from ..tally.moments import Moments
-from .scan import Tally
+from seqrecords.analysis.scan import Tally
+from seqrecords.inspection.text import align_columns, format_percent, printable
+from seqrecords.reporting import pluralize
+from seqrecords.tally.moments import Moments
 
 
 def format_summary(

@@ -1,6 +1,6 @@
 """Beam transforms that read and write TFRecord datasets."""
 
-from .read import ReadRecords
-from .write import WriteRecords
+from seqrecords.beam.read import ReadRecords
+from seqrecords.beam.write import WriteRecords
 
 __all__ = ["ReadRecords", "WriteRecords"]

@@ -2,7 +2,7 @@
 
 from apache_beam.metrics import Metrics
 
-from ..job.job import Receipt
+from seqrecords.job.job import Receipt
 
 
 def increment_counters(**amounts: int) -> None:

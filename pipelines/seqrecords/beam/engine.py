@@ -21,21 +21,20 @@ from readers.threads import Scope, cpu_count, wait_for_any
 from readers.udf.function import Function
 from seqcodecs import Error
 from seqcodecs.errors import TransientError, UsageError
-
-from ..job.job import Job, Receipt
-from ..modes.transaction import Transaction
-from ..remote import package
-from ..remote.errors import from_text
-from ..remote.guard import Failure, Guard
-from ..remote.stop import StopSignal
-from ..tasks.engine import DeferredJob, OnRows, T, Work
-from ..tasks.plan import Task
-from . import steps
-from .counters import count_receipts
-from .results import Results
-from .runners import configure_runner, is_build_only, is_dataflow, is_local, stage_package
-from .shuffle import shuffle_tasks
-from .transport import Distribute, Payload
+from seqrecords.beam import steps
+from seqrecords.beam.counters import count_receipts
+from seqrecords.beam.results import Results
+from seqrecords.beam.runners import configure_runner, is_build_only, is_dataflow, is_local, stage_package
+from seqrecords.beam.shuffle import shuffle_tasks
+from seqrecords.beam.transport import Distribute, Payload
+from seqrecords.job.job import Job, Receipt
+from seqrecords.modes.transaction import Transaction
+from seqrecords.remote import package
+from seqrecords.remote.errors import from_text
+from seqrecords.remote.guard import Failure, Guard
+from seqrecords.remote.stop import StopSignal
+from seqrecords.tasks.engine import DeferredJob, OnRows, T, Work
+from seqrecords.tasks.plan import Task
 
 _STOP_WAIT_SECONDS = 1
 

@@ -21,16 +21,15 @@ from readers.tfrecord.shard_indexes import ShardIndexes
 from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from seqcodecs import Error, Spec
 from seqcodecs.spec import Cast
-
-from .counters import increment_counters
-from .runners import stage_package
-from .transport import Distribute
+from seqrecords.beam.counters import increment_counters
+from seqrecords.beam.runners import stage_package
+from seqrecords.beam.transport import Distribute
 
 RANGE_BYTES = 64_000_000
 
 
 class ReadRecords(beam.PTransform):
-    """Reads converted datasets, or other tools' TFRecords, as Arrow tables. It takes `readers.load`'s arguments."""
+    """Reads converted datasets, or other tools' TFRecords, as Arrow tables. It takes `seqrecords.load`'s arguments."""
 
     def __init__(
         self,

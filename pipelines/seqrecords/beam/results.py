@@ -14,8 +14,7 @@ from readers.storage.upload import publish_bytes
 from readers.threads import IO_THREADS, Cancelled, Scope, parallel_map
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
-
-from ..tasks.engine import OnRows
+from seqrecords.tasks.engine import OnRows
 
 _SIGNATURE_BYTES = 32
 

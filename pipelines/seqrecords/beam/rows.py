@@ -13,8 +13,7 @@ from readers.udf.rows import RowBatcher
 from readers.udf.values import Converter
 from seqcodecs import Error
 from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes, split_by_size
-
-from ..tasks.inputs import TableFragment
+from seqrecords.tasks.inputs import TableFragment
 
 # Each bundle is converted by itself, so only UTC is sure to be the time zone of all.
 CONVERTER = Converter(

@@ -27,8 +27,7 @@ from readers.storage.locations import Location
 from readers.threads import cpu_count
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
-
-from ..remote import package
+from seqrecords.remote import package
 
 # The newest symbol versions in Debian 12, which Beam's containers are built on.
 _WORKER_LIBRARIES = {"GLIBC": (2, 36), "GLIBCXX": (3, 4, 30), "CXXABI": (1, 3, 13)}

@@ -6,16 +6,16 @@ from typing import Any
 
 import apache_beam as beam
 
-from ..job.job import Job
-from ..job.options import Options
-from ..remote.guard import Failure, Guard
-from ..shuffle.encoding import encode_part, in_pieces, place_parts
-from ..shuffle.groups import Groups, Summary
-from ..shuffle.runs import Run
-from ..shuffle.writing import combine_receipts, write_received
-from ..tasks.plan import Task
-from .counters import count_receipts
-from .transport import Distribute, Payload
+from seqrecords.beam.counters import count_receipts
+from seqrecords.beam.transport import Distribute, Payload
+from seqrecords.job.job import Job
+from seqrecords.job.options import Options
+from seqrecords.remote.guard import Failure, Guard
+from seqrecords.shuffle.encoding import encode_part, in_pieces, place_parts
+from seqrecords.shuffle.groups import Groups, Summary
+from seqrecords.shuffle.runs import Run
+from seqrecords.shuffle.writing import combine_receipts, write_received
+from seqrecords.tasks.plan import Task
 
 
 class WriteShuffled(beam.PTransform):

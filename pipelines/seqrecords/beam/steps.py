@@ -7,16 +7,15 @@ import apache_beam as beam
 
 from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
-
-from ..commit.changes import combine_splits
-from ..commit.protocol import give_up
-from ..job.job import Job, Receipt
-from ..modes.transaction import Transaction, begin_without_driver, commit
-from ..tasks.plan import Task
-from ..tasks.run import run_task
-from .counters import count_receipts
-from .shuffle import shuffle_tasks
-from .transport import Distribute, Payload
+from seqrecords.beam.counters import count_receipts
+from seqrecords.beam.shuffle import shuffle_tasks
+from seqrecords.beam.transport import Distribute, Payload
+from seqrecords.commit.changes import combine_splits
+from seqrecords.commit.protocol import give_up
+from seqrecords.job.job import Job, Receipt
+from seqrecords.modes.transaction import Transaction, begin_without_driver, commit
+from seqrecords.tasks.plan import Task
+from seqrecords.tasks.run import run_task
 
 
 def add_conversion(

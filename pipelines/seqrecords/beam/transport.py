@@ -14,8 +14,7 @@ import apache_beam as beam
 from apache_beam.internal.cloudpickle import cloudpickle
 
 from seqcodecs import Error
-
-from ..remote.package import module_names
+from seqrecords.remote.package import module_names
 
 T = TypeVar("T")
 

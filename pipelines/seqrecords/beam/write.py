@@ -18,26 +18,25 @@ from seqcodecs import Error
 from seqcodecs.errors import UsageError
 from seqcodecs.schema import schemas
 from seqcodecs.schema.leaf_types import with_types
-
-from ..commit.state import read_snapshot
-from ..job import transforms
-from ..job.job import Job, Receipt
-from ..job.misfits import cast_sample
-from ..job.options import Options, make_options
-from ..modes.bad_rows import find_folder
-from ..modes.transaction import Transaction, begin_without_driver, prepare
-from ..remote import package
-from ..shuffle.encoding import RunEncoder, in_pieces
-from ..shuffle.order import Positions
-from ..tasks.inputs import TableFragment, select_schema
-from ..tasks.run import PartWriter, make_table_adder
-from .counters import count_written
-from .rows import ToFragments
-from .runners import is_build_only, is_local, stage_package
-from .schema import check_batch, complete_schema, declared_schema, unify_schemas
-from .shuffle import WriteShuffled
-from .steps import add_commit, job_of
-from .transport import Payload
+from seqrecords.beam.counters import count_written
+from seqrecords.beam.rows import ToFragments
+from seqrecords.beam.runners import is_build_only, is_local, stage_package
+from seqrecords.beam.schema import check_batch, complete_schema, declared_schema, unify_schemas
+from seqrecords.beam.shuffle import WriteShuffled
+from seqrecords.beam.steps import add_commit, job_of
+from seqrecords.beam.transport import Payload
+from seqrecords.commit.state import read_snapshot
+from seqrecords.job import transforms
+from seqrecords.job.job import Job, Receipt
+from seqrecords.job.misfits import cast_sample
+from seqrecords.job.options import Options, make_options
+from seqrecords.modes.bad_rows import find_folder
+from seqrecords.modes.transaction import Transaction, begin_without_driver, prepare
+from seqrecords.remote import package
+from seqrecords.shuffle.encoding import RunEncoder, in_pieces
+from seqrecords.shuffle.order import Positions
+from seqrecords.tasks.inputs import TableFragment, select_schema
+from seqrecords.tasks.run import PartWriter, make_table_adder
 
 # A transform is tried on the first rows of a few fragments, to find the schema of its result.
 _SAMPLE_FRAGMENTS = 16
@@ -48,7 +47,7 @@ class WriteRecords(beam.PTransform):
     """Writes a bounded PCollection of Arrow tables, dicts or rows with a Beam schema, and outputs the dataset's Spec.
 
     Without `schema`, the rows' Beam schema is used, or else a schema is inferred from all elements. The options are
-    those of `pipelines.to_records`, except `engine` and `workers`.
+    those of `seqrecords.to_records`, except `engine` and `workers`.
     """
 
     def __init__(self, output: PathLike, schema: pa.Schema | None = None, **options: Any) -> None:

@@ -1,14 +1,8 @@
 """Counts vocabularies and measures means and standard deviations, and writes them to a preprocessor's file."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
-
-if __name__ == "__main__" and not __package__:  # spark-submit runs this file as a script, where relative imports fail.
-    from seqrecords.analyze import main as installed_main
-
-    sys.exit(installed_main())
 
 from pyarrow import fs
 
@@ -18,18 +12,17 @@ from readers.storage.locations import Location, locate
 from readers.storage.upload import make_folder, publish_bytes, require_bucket
 from seqcodecs import Preprocessor
 from seqcodecs.errors import UsageError
-
-from .analysis.fitting import engine_options, fit, read_preprocessor
-from .analysis.request import make_request
-from .job import commands
-from .job.options import add_flags
+from seqrecords.analysis.fitting import engine_options, fit, read_preprocessor
+from seqrecords.analysis.request import make_request
+from seqrecords.commands import cli
+from seqrecords.job.options import add_flags
 
 _OPTIONS = ("shape", "engine", "workers", "quiet")
 _HEAD_BYTES = 256  # A preprocessor's file names its version within these.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = commands.make_parser("analyze", __doc__)
+    parser = cli.make_parser("analyze", __doc__)
     parser.add_argument("path", nargs="+", metavar="PATH", help="a dataset, other tools' TFRecords, or Parquet")
     parser.add_argument(
         "--vocabulary",
@@ -45,16 +38,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--output", required=True, metavar="FILE", help="the path or URL of the file to write")
     parser.add_argument("--extend", metavar="FILE", help="keep the ids and figures of this file, and append new values")
     add_flags(parser, _OPTIONS)
-    commands.add_source_flags(parser)
+    cli.add_source_flags(parser)
     parser.epilog = "With --engine beam, Beam's own options may follow."
     args, beam_options = parser.parse_known_args(arguments)
-    return commands.run(lambda: _analyze(args, beam_options))
+    return cli.run(lambda: _analyze(args, beam_options))
 
 
 def _analyze(args: argparse.Namespace, beam_options: list[str]) -> None:
     options = engine_options({name: getattr(args, name) for name in _OPTIONS}, beam_options)
     request = make_request(map(_parse_vocabulary, args.vocabulary), args.standardize)
-    load_options = replace(commands.load_options(args), columns=request.leaves, shapes=options.shape)
+    load_options = replace(cli.load_options(args), columns=request.leaves, shapes=options.shape)
     old = Preprocessor()
     if args.extend is not None:
         old = read_preprocessor(locate([args.extend], retry_seconds=load_options.retry_seconds)[0])
@@ -87,7 +80,3 @@ def _parse_vocabulary(text: str) -> tuple[list[str], int | str | None]:
     if not separator:
         return text.split(","), None
     return names.split(","), int(cap) if cap.isdecimal() else cap
-
-
-if __name__ == "__main__":
-    sys.exit(main())

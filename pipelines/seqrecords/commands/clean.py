@@ -1,23 +1,22 @@
 """Shuts out every unfinished write to a dataset, and removes its files."""
 
-import sys
 from collections.abc import Sequence
 
-from .commit import protocol
-from .commit.changes import End
-from .inspection.text import printable
-from .job import commands
-from .job.options import Options, add_flags, make_options
-from .maintenance.rewrite import open_write
-from .reporting import pluralize
+from seqrecords.commands import cli
+from seqrecords.commit import protocol
+from seqrecords.commit.changes import End
+from seqrecords.inspection.text import printable
+from seqrecords.job.options import Options, add_flags, make_options
+from seqrecords.maintenance.rewrite import open_write
+from seqrecords.reporting import pluralize
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = commands.make_parser("clean", __doc__)
+    parser = cli.make_parser("clean", __doc__)
     parser.add_argument("path", metavar="PATH", help="the dataset's folder or URL")
     add_flags(parser, ("retry_seconds", "quiet"))
     options = vars(parser.parse_args(arguments))
-    return commands.run(lambda: clean(options.pop("path"), make_options(options)))
+    return cli.run(lambda: clean(options.pop("path"), make_options(options)))
 
 
 def clean(path: str, options: Options) -> None:
@@ -29,7 +28,3 @@ def clean(path: str, options: Options) -> None:
         print(f"Shut out {pluralize(len(unfinished), 'unfinished write')} of {write.output}; removed 0 committed rows.")
         for lease in unfinished:
             print(f"  {printable(lease.command)}, on {printable(lease.host)}")
-
-
-if __name__ == "__main__":
-    sys.exit(main())

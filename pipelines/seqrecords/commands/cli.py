@@ -11,8 +11,7 @@ from readers.sources.factory import LoadOptions
 from readers.storage.stores.urls import hide_url_secrets
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
-
-from .options import add_flags, make_options
+from seqrecords.job.options import add_flags, make_options
 
 # The options of convert that every command takes that opens a source.
 _SOURCE_OPTIONS = ("types", "input_split", "retry_seconds")

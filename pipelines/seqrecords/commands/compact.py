@@ -1,15 +1,14 @@
 """Joins the small shards of each partition and split of a dataset."""
 
-import sys
 from collections.abc import Sequence
 
-from .job import commands
-from .job.options import add_flags, make_options
-from .maintenance.compaction import compact
+from seqrecords.commands import cli
+from seqrecords.job.options import add_flags, make_options
+from seqrecords.maintenance.compaction import compact
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = commands.make_parser("compact", __doc__)
+    parser = cli.make_parser("compact", __doc__)
     parser.add_argument("path", metavar="PATH", help="the dataset's folder or URL")
     add_flags(parser, ("shard_size", "keep", "note", "retry_seconds", "quiet"))
     options = vars(parser.parse_args(arguments))
@@ -17,8 +16,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def run() -> None:
         compact(options.pop("path"), make_options(options))
 
-    return commands.run(run)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return cli.run(run)

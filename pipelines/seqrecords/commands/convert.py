@@ -4,18 +4,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-if __name__ == "__main__" and not __package__:  # spark-submit runs this file as a script, where relative imports fail.
-    from seqrecords.convert import main as installed_main
-
-    sys.exit(installed_main())
-
-from .conversion import to_records
-from .job import commands
-from .job.options import add_flags
+from seqrecords.commands import cli
+from seqrecords.conversion import to_records
+from seqrecords.job.options import add_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = commands.make_parser("convert", __doc__)
+    parser = cli.make_parser("convert", __doc__)
     parser.add_argument(
         "--input", nargs="+", action="extend", required=True, metavar="PATH", help="files, folders, globs or URLs"
     )
@@ -33,8 +28,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def convert() -> None:
         to_records(options.pop("input"), options.pop("output"), beam_options=beam_options, **options)
 
-    return commands.run(convert)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return cli.run(convert)

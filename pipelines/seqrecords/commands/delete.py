@@ -1,20 +1,14 @@
 """Erases the rows of a dataset for which all conditions hold, so that no file in its folder has them."""
 
-import sys
 from collections.abc import Sequence
 
-if __name__ == "__main__" and not __package__:  # spark-submit runs this file as a script, where relative imports fail.
-    from seqrecords.delete import main as installed_main
-
-    sys.exit(installed_main())
-
-from .job import commands
-from .job.options import add_flags, make_options
-from .maintenance.deletion import delete
+from seqrecords.commands import cli
+from seqrecords.job.options import add_flags, make_options
+from seqrecords.maintenance.deletion import delete
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = commands.make_parser("delete", __doc__)
+    parser = cli.make_parser("delete", __doc__)
     parser.add_argument("path", metavar="PATH", help="the dataset's folder or URL")
     parser.add_argument(
         "conditions", nargs="+", metavar="CONDITION", help="a scalar column, one of = != < <= > >=, and a value"
@@ -27,8 +21,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def run() -> None:
         delete(options.pop("path"), options.pop("conditions"), make_options(options), beam_options)
 
-    return commands.run(run)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return cli.run(run)

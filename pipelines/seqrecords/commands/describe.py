@@ -7,18 +7,17 @@ from collections.abc import Sequence
 from readers.discovery.discover import as_locations
 from readers.sources.factory import LoadOptions, open_source
 from seqcodecs.errors import UsageError
-
-from .commit.parser import parser_source
-from .inspection.export import tfmd_schema
-from .inspection.history import print_history
-from .inspection.stats import collect_stats, first_rows
-from .inspection.summary import summarize
-from .inspection.text import format_row
-from .job import commands
+from seqrecords.commands import cli
+from seqrecords.commit.parser import parser_source
+from seqrecords.inspection.export import tfmd_schema
+from seqrecords.inspection.history import print_history
+from seqrecords.inspection.stats import collect_stats, first_rows
+from seqrecords.inspection.summary import summarize
+from seqrecords.inspection.text import format_row
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = commands.make_parser("describe", __doc__)
+    parser = cli.make_parser("describe", __doc__)
     parser.add_argument(
         "path", nargs="+", metavar="PATH", help="a dataset, other tools' TFRecords, a TFDS folder, or Parquet"
     )
@@ -31,20 +30,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--head", type=int, default=0, metavar="N", help="print the first rows too")
     parser.add_argument("--scan", action="store_true", help="read all rows, not a sample")
     parser.add_argument("--history", action="store_true", help="list the dataset's commits instead, as text or json")
-    commands.add_source_flags(parser)
+    cli.add_source_flags(parser)
     args = parser.parse_args(arguments)
     if args.history:
         reads_rows = args.head or args.scan or args.types or args.input_split
         if len(args.path) > 1 or reads_rows or args.format not in ("text", "json"):
             parser.error("--history takes one dataset, and goes only with --format text or json")
-        return commands.run(
-            lambda: print_history(
-                args.path[0], commands.load_options(args).retry_seconds, as_json=args.format == "json"
-            )
+        return cli.run(
+            lambda: print_history(args.path[0], cli.load_options(args).retry_seconds, as_json=args.format == "json")
         )
-    return commands.run(
-        lambda: _describe(args.path, args.format, args.head, commands.load_options(args, scan=args.scan))
-    )
+    return cli.run(lambda: _describe(args.path, args.format, args.head, cli.load_options(args, scan=args.scan)))
 
 
 def _describe(paths: list[str], output_format: str, head: int, options: LoadOptions) -> None:
@@ -79,7 +74,3 @@ def _describe(paths: list[str], output_format: str, head: int, options: LoadOpti
 def _hide_secrets(path: str) -> str:
     (location,) = as_locations(path)
     return path if location.is_local else str(location)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

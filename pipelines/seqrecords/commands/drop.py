@@ -1,15 +1,14 @@
 """Removes the partitions of a dataset for which all conditions hold."""
 
-import sys
 from collections.abc import Sequence
 
-from .job import commands
-from .job.options import add_flags, make_options
-from .maintenance.partitions import drop
+from seqrecords.commands import cli
+from seqrecords.job.options import add_flags, make_options
+from seqrecords.maintenance.partitions import drop
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = commands.make_parser("drop", __doc__)
+    parser = cli.make_parser("drop", __doc__)
     parser.add_argument("path", metavar="PATH", help="the dataset's folder or URL")
     parser.add_argument(
         "conditions", nargs="+", metavar="CONDITION", help="a partition key, one of = != < <= > >=, and a value"
@@ -20,8 +19,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def run() -> None:
         drop(options.pop("path"), options.pop("conditions"), make_options(options))
 
-    return commands.run(run)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return cli.run(run)

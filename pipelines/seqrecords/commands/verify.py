@@ -14,24 +14,23 @@ from readers.storage.layout import ALL_SPLITS
 from readers.threads import ThreadGroup, cpu_count
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
-
-from .inspection.check import Findings, check_folder, check_shard, shards_to_check
-from .inspection.compare import compare_with_source
-from .job import commands
-from .job.options import add_flags, make_options
-from .reporting import format_bytes, pluralize
+from seqrecords.commands import cli
+from seqrecords.inspection.check import Findings, check_folder, check_shard, shards_to_check
+from seqrecords.inspection.compare import compare_with_source
+from seqrecords.job.options import add_flags, make_options
+from seqrecords.reporting import format_bytes, pluralize
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = commands.make_parser("verify", __doc__)
+    parser = cli.make_parser("verify", __doc__)
     parser.add_argument("path", nargs="+", metavar="PATH", help="datasets, or other tools' TFRecords")
     parser.add_argument(
         "--against", nargs="+", action="extend", metavar="PARQUET", help="the source, as it was given to convert"
     )
-    commands.add_source_flags(parser)
+    cli.add_source_flags(parser)
     add_flags(parser, ["rename"])
     args = parser.parse_args(arguments)
-    return commands.run(lambda: _verify(args.path, args.against, commands.load_options(args, scan=True), args.rename))
+    return cli.run(lambda: _verify(args.path, args.against, cli.load_options(args, scan=True), args.rename))
 
 
 def _verify(paths: list[str], against: list[str] | None, options: LoadOptions, rename: list[str] | None) -> int:
@@ -80,7 +79,3 @@ def _verify(paths: list[str], against: list[str] | None, options: LoadOptions, r
 def _format_finding(kind: str, message: str) -> str:
     label = f"{kind}:"
     return f"{label:8} {message}"
-
-
-if __name__ == "__main__":
-    sys.exit(main())

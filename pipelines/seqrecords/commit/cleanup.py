@@ -19,9 +19,8 @@ from readers.storage.snapshot import Snapshot, shards_by_path, short_digest
 from readers.storage.upload import copy, discard_spools, make_folder, publish_bytes, publish_bytes_if, sync
 from readers.threads import parallel_map
 from seqcodecs.errors import TransientError
-
-from .changes import ID_DIGITS, End, Lease, end, format_time, is_sealed, owner_of, seal
-from .state import State, lease_file, read_state, try_commit
+from seqrecords.commit.changes import ID_DIGITS, End, Lease, end, format_time, is_sealed, owner_of, seal
+from seqrecords.commit.state import State, lease_file, read_state, try_commit
 
 Listing = Mapping[str, fs.FileInfo]
 

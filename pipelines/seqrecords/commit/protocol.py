@@ -20,11 +20,18 @@ from readers.threads import Cancelled, Scope, parallel_map, wait_for_any
 from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
 from seqcodecs.spec import Shard
-
-from . import changes
-from .changes import ID_DIGITS, Change, End, Lease, Origin, OutdatedError
-from .cleanup import clean_up, describe_write, expire_snapshots, find_own, index_path, remove_successes, remove_work
-from .state import State, lease_file, pause, read_snapshot, read_state, try_commit
+from seqrecords.commit import changes
+from seqrecords.commit.changes import ID_DIGITS, Change, End, Lease, Origin, OutdatedError
+from seqrecords.commit.cleanup import (
+    clean_up,
+    describe_write,
+    expire_snapshots,
+    find_own,
+    index_path,
+    remove_successes,
+    remove_work,
+)
+from seqrecords.commit.state import State, lease_file, pause, read_snapshot, read_state, try_commit
 
 LEASE_SECONDS = 600
 LONG_LEASE_SECONDS = 7 * 86400  # For a write that has no living driver to renew it.

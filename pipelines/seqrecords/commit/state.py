@@ -15,9 +15,8 @@ from readers.storage.delete import is_behind_link
 from readers.storage.locations import Location
 from readers.storage.snapshot import Snapshot
 from seqcodecs import Error, Spec
-
-from .changes import Lease
-from .parser import is_generated, parser_source
+from seqrecords.commit.changes import Lease
+from seqrecords.commit.parser import is_generated, parser_source
 
 _LEASE = ".lease"
 _MAX_PAUSE_SECONDS = 0.1

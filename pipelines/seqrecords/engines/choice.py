@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from readers.storage.locations import Location
 from readers.udf.function import Function
 from seqcodecs.errors import UsageError, needs_extra
-
-from ..job.options import Options
-from ..tasks.engine import Engine
-from .local import LocalEngine
+from seqrecords.engines.local import LocalEngine
+from seqrecords.job.options import Options
+from seqrecords.tasks.engine import Engine
 
 
 def check_beam_options(options: Options, beam_options: Sequence[str]) -> None:
@@ -22,11 +21,11 @@ def open_engine(
     """Raises an error if the workers could not reach the `locations`, or get the user's `functions`."""
     with needs_extra(options.engine):
         if options.engine == "spark":
-            from ..spark.engine import SparkEngine
+            from seqrecords.spark.engine import SparkEngine
 
             return SparkEngine(options.workers, functions)
         if options.engine == "beam":
-            from ..beam.engine import BeamEngine
+            from seqrecords.beam.engine import BeamEngine
 
             return BeamEngine(options.workers, functions, locations, beam_options)
     return LocalEngine(options.workers)

@@ -9,18 +9,17 @@ from typing import Any
 from readers.threads import check_cancelled, cpu_count, parallel_map
 from seqcodecs.columns import Array
 from seqcodecs.wire.encoder import Encoded
-
-from ..job.job import Job, Receipt
-from ..shuffle.encoding import Collector, PlacedPart, encode_part, place_parts
-from ..shuffle.groups import Group, Groups, Summary
-from ..shuffle.order import Positions
-from ..shuffle.spill import Spill
-from ..shuffle.writing import combine_receipts, write_group
-from ..tasks.engine import DeferredJob, OnRows, T, Work, join_lists
-from ..tasks.plan import Task
-from ..tasks.shard_set import Destination
-from ..tasks.stream import Stream
-from ..tasks.stream_writer import encode_stream
+from seqrecords.job.job import Job, Receipt
+from seqrecords.shuffle.encoding import Collector, PlacedPart, encode_part, place_parts
+from seqrecords.shuffle.groups import Group, Groups, Summary
+from seqrecords.shuffle.order import Positions
+from seqrecords.shuffle.spill import Spill
+from seqrecords.shuffle.writing import combine_receipts, write_group
+from seqrecords.tasks.engine import DeferredJob, OnRows, T, Work, join_lists
+from seqrecords.tasks.plan import Task
+from seqrecords.tasks.shard_set import Destination
+from seqrecords.tasks.stream import Stream
+from seqrecords.tasks.stream_writer import encode_stream
 
 
 @dataclass

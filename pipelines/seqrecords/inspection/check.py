@@ -18,8 +18,7 @@ from seqcodecs import Error
 from seqcodecs.errors import TransientError
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.infer import Survey
-
-from ..reporting import pluralize
+from seqrecords.reporting import pluralize
 
 
 class Problem(NamedTuple):

@@ -29,12 +29,11 @@ from seqcodecs.plan import Node, Plan, Type, make_plan
 from seqcodecs.schema import schemas
 from seqcodecs.schema.leaf_types import LeafTypes
 from seqcodecs.wire.encoder import Encoder
-
-from ..job.options import Options
-from ..job.renaming import Renames, rename_batch, rename_schema, renamed_schema
-from ..reporting import pluralize
-from ..tasks.inputs import Input, open_input, read_fragments
-from .text import format_value, printable
+from seqrecords.inspection.text import format_value, printable
+from seqrecords.job.options import Options
+from seqrecords.job.renaming import Renames, rename_batch, rename_schema, renamed_schema
+from seqrecords.reporting import pluralize
+from seqrecords.tasks.inputs import Input, open_input, read_fragments
 
 _BUCKETS = 1 << 18  # To compare in any order, rows are distributed over this many buckets by their hash.
 _MAX_SEARCHED_BUCKETS = 16  # Only this many of the buckets that differ are searched for unmatched rows.

@@ -7,9 +7,8 @@ from datetime import timedelta
 from readers.storage import committed, log
 from readers.storage.locations import locate
 from readers.storage.snapshot import Entry, digest_specs
-
-from ..reporting import pluralize
-from .text import printable
+from seqrecords.inspection.text import printable
+from seqrecords.reporting import pluralize
 
 _DIGEST_CHARACTERS = 12
 

@@ -22,8 +22,7 @@ from seqcodecs.profile import Profile
 from seqcodecs.wire.encoder import Encoder
 from seqcodecs.wire.infer import Survey
 from seqcodecs.wire.records import FRAME_BYTES, HEADER_BYTES, Records, address_of
-
-from .values import NumberStats, StringStats, new_value_stats
+from seqrecords.inspection.values import NumberStats, StringStats, new_value_stats
 
 # A sample of Parquet comes from up to this many row groups, and is about this large when it is encoded as records.
 _SAMPLE_GROUPS = 8

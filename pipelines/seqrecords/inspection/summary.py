@@ -10,10 +10,9 @@ from readers.tfrecord.shards import detect_compression
 from seqcodecs import Spec
 from seqcodecs.plan import Role
 from seqcodecs.profile import Profile
-
-from ..reporting import format_bytes, pluralize
-from .stats import Stats
-from .text import format_leaf_table, format_percent, format_value_table
+from seqrecords.inspection.stats import Stats
+from seqrecords.inspection.text import format_leaf_table, format_percent, format_value_table
+from seqrecords.reporting import format_bytes, pluralize
 
 
 def summarize(name: str, source: Source, stats: Stats) -> list[str]:

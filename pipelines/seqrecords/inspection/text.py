@@ -13,9 +13,8 @@ from seqcodecs import Spec
 from seqcodecs.plan import Node, Plan, Role, Type
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.folding import format_shape
-
-from .stats import Stats
-from .values import MAX_COUNTED_BYTES, NumberStats, StringStats
+from seqrecords.inspection.stats import Stats
+from seqrecords.inspection.values import MAX_COUNTED_BYTES, NumberStats, StringStats
 
 _HEADINGS = ("column", "type", "shape", "nulls", "in record", "bytes", "lengths")
 _BARS = "▁▂▃▄▅▆▇█"

@@ -21,8 +21,7 @@ from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.plan import Node, Plan, make_plan
 from seqcodecs.schema import arrow_types
-
-from ..reporting import format_bytes, pluralize, progress_bar
+from seqrecords.reporting import format_bytes, pluralize, progress_bar
 
 _VIEW_REPLACEMENTS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 _MAX_DECIMAL128_DIGITS = 38

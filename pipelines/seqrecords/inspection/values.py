@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 
 from seqcodecs.columns import Column
 from seqcodecs.plan import Node, Type
-
-from ..tally.counts import Counts, add_counts, count_values, most_frequent, valid_values
+from seqrecords.tally.counts import Counts, add_counts, count_values, most_frequent, valid_values
 
 MAX_COUNTED_BYTES = 256  # Longer strings are not compared.
 _MAX_CANDIDATES = 1000

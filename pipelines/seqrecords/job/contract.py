@@ -18,10 +18,9 @@ from seqcodecs.profile import Profile, declare, find_mismatches, is_ordered, ref
 from seqcodecs.schema import arrow_types, schemas
 from seqcodecs.schema.conflicts import refuse_conflicts
 from seqcodecs.schema.folding import fold_schema
-
-from .conditions import select_partitions
-from .options import Options
-from .renaming import rename_spec
+from seqrecords.job.conditions import select_partitions
+from seqrecords.job.options import Options
+from seqrecords.job.renaming import rename_spec
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,9 @@ from seqcodecs.columns import Array, mix_bits
 from seqcodecs.plan import Plan
 from seqcodecs.profile import Profile
 from seqcodecs.spec import Shard
-
-from .contract import Contract
-from .misfits import input_plan
-from .options import Options
+from seqrecords.job.contract import Contract
+from seqrecords.job.misfits import input_plan
+from seqrecords.job.options import Options
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.errors import LocatedRowError, RowError
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.schema import schemas
-
-from .options import Options
+from seqrecords.job.options import Options
 
 T = TypeVar("T")
 

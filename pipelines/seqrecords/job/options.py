@@ -19,8 +19,7 @@ from seqcodecs import Spec
 from seqcodecs.errors import UsageError, as_names, require_int
 from seqcodecs.schema.leaf_types import LeafTypes, format_types, parse_types
 from seqcodecs.schema.schemas import may_refer_to
-
-from .conditions import Conditions, parse_conditions
+from seqrecords.job.conditions import Conditions, parse_conditions
 
 # ruff: noqa: RUF009 (ruff cannot see that `_option` returns a dataclass field)
 

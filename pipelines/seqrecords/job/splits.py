@@ -13,8 +13,7 @@ import numpy as np
 
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array
-
-from .options import Options
+from seqrecords.job.options import Options
 
 _RULE = re.compile(r"--split (.*?)(?: --split-seed (\d+))? --split-by (.*)", re.DOTALL)
 _BINS = 8192  # Python writes an integer of this many bits to JSON, but not one of twice as many.

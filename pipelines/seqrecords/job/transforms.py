@@ -15,8 +15,7 @@ from seqcodecs import Error
 from seqcodecs.errors import TransientError
 from seqcodecs.schema import arrow_types, schemas
 from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes
-
-from .options import Options
+from seqrecords.job.options import Options
 
 _MAX_SAMPLE_BATCHES = 64
 _MIN_CHECKED_ROWS, _MAX_CHECKED_ROWS = 256, 1024

@@ -14,15 +14,14 @@ from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index
 from readers.threads import cpu_count, parallel_map
 from seqcodecs import Spec
 from seqcodecs.spec import Shard
-
-from ..commit import protocol
-from ..commit.changes import Change, combine_splits, with_shards
-from ..commit.protocol import Write
-from ..job.options import Options, make_options
-from ..reporting import pluralize
-from ..tasks.shard_set import DEFAULT_SHARD_BYTES
-from .copying import compression_of, copy_shards, unless_removed
-from .rewrite import open_write
+from seqrecords.commit import protocol
+from seqrecords.commit.changes import Change, combine_splits, with_shards
+from seqrecords.commit.protocol import Write
+from seqrecords.job.options import Options, make_options
+from seqrecords.maintenance.copying import compression_of, copy_shards, unless_removed
+from seqrecords.maintenance.rewrite import open_write
+from seqrecords.reporting import pluralize
+from seqrecords.tasks.shard_set import DEFAULT_SHARD_BYTES
 
 _MAX_WORKERS = 8  # Each one has a whole shard in a temporary file.
 

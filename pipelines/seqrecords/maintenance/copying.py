@@ -17,9 +17,8 @@ from seqcodecs.columns import Array, offsets_of
 from seqcodecs.spec import Shard
 from seqcodecs.wire.encoder import Encoded
 from seqcodecs.wire.records import allocate, split_frames
-
-from ..commit.state import read_snapshot
-from ..tasks.shard_writer import EXTENSIONS, ShardWriter
+from seqrecords.commit.state import read_snapshot
+from seqrecords.tasks.shard_writer import EXTENSIONS, ShardWriter
 
 T = TypeVar("T")
 

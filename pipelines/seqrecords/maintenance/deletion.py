@@ -21,21 +21,20 @@ from seqcodecs.columns import Array
 from seqcodecs.errors import RowError, TransientError, UsageError
 from seqcodecs.spec import Shard
 from seqcodecs.wire.decoder import Decoder
-
-from ..commit import protocol
-from ..commit.changes import Change, OutdatedError, combine_splits, with_shards
-from ..commit.protocol import Committed, Write
-from ..commit.state import read_snapshot
-from ..engines.choice import check_beam_options, open_engine
-from ..job.conditions import Conditions, parse_conditions
-from ..job.options import Options, make_options
-from ..modes import repeats
-from ..reporting import pluralize
-from ..tasks.engine import OnRows, Work
-from .copying import copy_shards, read_chunks, unless_removed
-from .redaction import Redactor, redact_log
-from .rewrite import open_write
-from .row_filters import RowFilter, make_filter
+from seqrecords.commit import protocol
+from seqrecords.commit.changes import Change, OutdatedError, combine_splits, with_shards
+from seqrecords.commit.protocol import Committed, Write
+from seqrecords.commit.state import read_snapshot
+from seqrecords.engines.choice import check_beam_options, open_engine
+from seqrecords.job.conditions import Conditions, parse_conditions
+from seqrecords.job.options import Options, make_options
+from seqrecords.maintenance.copying import copy_shards, read_chunks, unless_removed
+from seqrecords.maintenance.redaction import Redactor, redact_log
+from seqrecords.maintenance.rewrite import open_write
+from seqrecords.maintenance.row_filters import RowFilter, make_filter
+from seqrecords.modes import repeats
+from seqrecords.reporting import pluralize
+from seqrecords.tasks.engine import OnRows, Work
 
 _MAX_ROUNDS = 50  # Each one searches the shards that other writes have committed meanwhile.
 

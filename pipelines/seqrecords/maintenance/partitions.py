@@ -12,14 +12,13 @@ from readers.storage.locations import PathLike
 from readers.storage.snapshot import Snapshot
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
-
-from ..commit import protocol
-from ..commit.changes import Change, combine_splits, with_shards
-from ..job.conditions import parse_conditions, select_partitions
-from ..job.options import Options, make_options
-from ..modes import repeats
-from ..reporting import pluralize
-from .rewrite import open_write
+from seqrecords.commit import protocol
+from seqrecords.commit.changes import Change, combine_splits, with_shards
+from seqrecords.job.conditions import parse_conditions, select_partitions
+from seqrecords.job.options import Options, make_options
+from seqrecords.maintenance.rewrite import open_write
+from seqrecords.modes import repeats
+from seqrecords.reporting import pluralize
 
 
 def drop_partitions(

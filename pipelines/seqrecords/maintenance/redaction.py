@@ -10,8 +10,7 @@ from readers.storage import log, partitions
 from readers.storage.locations import Location
 from readers.storage.snapshot import Entry, Ledger, Snapshot, shards_by_path
 from readers.threads import parallel_map
-
-from .row_filters import RowFilter
+from seqrecords.maintenance.row_filters import RowFilter
 
 _HIDDEN = "..."
 _QUOTE_IN_QUOTES = "'\"'\"'"  # As shlex writes it.

@@ -4,11 +4,10 @@ from readers.storage import committed
 from readers.storage.locations import PathLike, locate
 from readers.storage.snapshot import short_digest
 from seqcodecs import Error, Spec
-
-from ..commit.changes import Origin
-from ..commit.protocol import Write, before_writing, new_lease
-from ..commit.state import read_state
-from ..job.options import Options
+from seqrecords.commit.changes import Origin
+from seqrecords.commit.protocol import Write, before_writing, new_lease
+from seqrecords.commit.state import read_state
+from seqrecords.job.options import Options
 
 
 def open_write(path: PathLike, command: str, options: Options) -> tuple[Write, dict[str, Spec]]:

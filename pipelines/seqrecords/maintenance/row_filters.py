@@ -18,8 +18,14 @@ from seqcodecs import Error, Spec
 from seqcodecs.columns import Array
 from seqcodecs.errors import UsageError
 from seqcodecs.schema import arrow_types
-
-from ..job.conditions import OPERATORS, Conditions, compare_texts, parse_value, select_partitions, split_condition
+from seqrecords.job.conditions import (
+    OPERATORS,
+    Conditions,
+    compare_texts,
+    parse_value,
+    select_partitions,
+    split_condition,
+)
 
 # For each shard, calling a kernel is much faster than evaluating an expression.
 _KERNELS = {

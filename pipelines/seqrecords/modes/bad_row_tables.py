@@ -6,8 +6,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from seqcodecs.schema import arrow_types
-
-from ..job.job import Job
+from seqrecords.job.job import Job
 
 _ADDED = pa.schema({"_error": pa.string(), "_source": pa.string(), "_row": pa.int64()})
 _MOVED = "_input_"  # Starts the name of a column whose own name is taken.

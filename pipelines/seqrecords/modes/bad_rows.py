@@ -18,12 +18,11 @@ from readers.storage.snapshot import short_digest
 from readers.storage.upload import make_folder, publish_bytes, require_bucket
 from seqcodecs import Error
 from seqcodecs.errors import RowError, TransientError, UsageError
-
-from ..job.job import Job, Receipt
-from ..job.misfits import join_ranges
-from ..job.options import Options
-from . import bad_row_tables
-from .fingerprints import digest, rows_digest, source_path
+from seqrecords.job.job import Job, Receipt
+from seqrecords.job.misfits import join_ranges
+from seqrecords.job.options import Options
+from seqrecords.modes import bad_row_tables
+from seqrecords.modes.fingerprints import digest, rows_digest, source_path
 
 
 def find_folder(output: Location, options: Options, sources: Sequence[str]) -> Location | None:

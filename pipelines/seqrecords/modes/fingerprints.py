@@ -19,9 +19,8 @@ from readers.storage.locations import Location
 from readers.storage.snapshot import FileId, short_digest
 from readers.threads import check_cancelled
 from seqcodecs.wire.records import allocate
-
-from ..job.job import Receipt
-from ..job.options import Options, format_flags
+from seqrecords.job.job import Receipt
+from seqrecords.job.options import Options, format_flags
 
 InputFile = ParquetFile | OpenedFile
 

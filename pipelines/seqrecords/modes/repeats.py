@@ -10,9 +10,8 @@ from readers.storage import partitions
 from readers.storage.snapshot import FileGroup, FileId, Ledger
 from readers.threads import parallel_map
 from seqcodecs import Error
-
-from ..commit.changes import owner_of
-from .fingerprints import InputFile, checksum, source_path
+from seqrecords.commit.changes import owner_of
+from seqrecords.modes.fingerprints import InputFile, checksum, source_path
 
 # A write reads at most this much of its input a second time, to recognize it even after a `touch` or a new upload.
 _MAX_LOCAL_BYTES = 1_000_000_000

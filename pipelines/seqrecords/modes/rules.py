@@ -14,12 +14,11 @@ from readers.storage.partitions import PartitionValues
 from readers.storage.snapshot import FileId, Ledger, Snapshot
 from seqcodecs import Error, Spec
 from seqcodecs.spec import Shard
-
-from ..commit.changes import Change, End, OutdatedError, count_rows, owner_of, with_shards
-from ..job.conditions import format_partition, select_partitions
-from ..job.job import Job, Receipt
-from . import repeats
-from .fingerprints import InputFile, append_digest, identify, rows_digest, source_path
+from seqrecords.commit.changes import Change, End, OutdatedError, count_rows, owner_of, with_shards
+from seqrecords.job.conditions import format_partition, select_partitions
+from seqrecords.job.job import Job, Receipt
+from seqrecords.modes import repeats
+from seqrecords.modes.fingerprints import InputFile, append_digest, identify, rows_digest, source_path
 
 APPENDING_MODES = ("append", "overwrite-partitions")
 

@@ -21,19 +21,18 @@ from readers.threads import Scope, parallel_map, wait_for_any
 from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
 from seqcodecs.spec import Shard
-
-from ..commit import protocol
-from ..commit.changes import Change, End, Lease, Origin, OutdatedError, is_sealed
-from ..commit.cleanup import find_own, find_unknown
-from ..commit.protocol import Committed, Write
-from ..commit.state import State, read_state
-from ..job import code, contract, splits, transforms
-from ..job.job import Job, Receipt, sum_receipts
-from ..job.options import Options, format_flags, without_unselected
-from ..job.renaming import rename_schema
-from . import bad_rows, repeats, rules
-from .fingerprints import InputFile, command_digest, digest, identify
-from .rules import APPENDING_MODES, Intent
+from seqrecords.commit import protocol
+from seqrecords.commit.changes import Change, End, Lease, Origin, OutdatedError, is_sealed
+from seqrecords.commit.cleanup import find_own, find_unknown
+from seqrecords.commit.protocol import Committed, Write
+from seqrecords.commit.state import State, read_state
+from seqrecords.job import code, contract, splits, transforms
+from seqrecords.job.job import Job, Receipt, sum_receipts
+from seqrecords.job.options import Options, format_flags, without_unselected
+from seqrecords.job.renaming import rename_schema
+from seqrecords.modes import bad_rows, repeats, rules
+from seqrecords.modes.fingerprints import InputFile, command_digest, digest, identify
+from seqrecords.modes.rules import APPENDING_MODES, Intent
 
 
 @dataclass(frozen=True)

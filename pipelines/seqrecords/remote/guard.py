@@ -6,9 +6,8 @@ from typing import Any
 
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
-
-from .errors import as_text, from_text
-from .stop import StopSignal
+from seqrecords.remote.errors import as_text, from_text
+from seqrecords.remote.stop import StopSignal
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import base64
 import csv
 import hashlib
+import importlib.util
 import io
 import os
 import re
@@ -18,7 +19,7 @@ from typing import Any
 import readers
 import seqcodecs
 from seqcodecs import _native, libraries
-from seqcodecs.import_names import is_our_folder, is_ours
+from seqcodecs.import_names import is_our_folder
 
 _PACKAGES = {
     "seqcodecs": Path(seqcodecs.__file__).parent,
@@ -49,8 +50,10 @@ def build_wheel(folder: Path, used_libraries: Collection[str] = libraries.NOT_AL
         for path in sorted(root.rglob("*")):
             if path.suffix in (".py", ".pyi", ".so", ".typed"):
                 files[f"{package}/{path.relative_to(root).as_posix()}"] = path.read_bytes()
-    if is_ours("pipelines"):  # Otherwise the name belongs to the project, and must be free on the workers too.
-        files["pipelines/__init__.py"] = files["seqrecords/__init__.py"]
+    # If the name `pipelines` belongs to the project, it must be free on the workers too.
+    pipelines = importlib.util.find_spec("pipelines")
+    if pipelines and pipelines.origin and is_our_folder(root := Path(pipelines.origin).parent):
+        files |= {f"pipelines/{path.name}": path.read_bytes() for path in sorted(root.glob("*.py"))}
     installed = metadata.distribution("seqrecords")
     name, tag = f"seqrecords-{installed.version}", f"cp311-abi3-{platform_tag()}"
     description = installed.read_text("METADATA") or installed.read_text("PKG-INFO") or ""

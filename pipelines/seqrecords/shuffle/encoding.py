@@ -7,18 +7,17 @@ import pyarrow as pa
 
 from seqcodecs.columns import Array
 from seqcodecs.wire.encoder import Encoded
-
-from ..commit.protocol import check_not_ended
-from ..job.job import Job
-from ..job.misfits import advising_on_casts
-from ..tasks.engine import OnRows
-from ..tasks.inputs import read_fragments
-from ..tasks.plan import Part, Task
-from ..tasks.run import RowEncoder, make_table_adder
-from ..tasks.shard_set import Destination
-from .groups import Summary
-from .order import Positions
-from .runs import Run, RunBuffer
+from seqrecords.commit.protocol import check_not_ended
+from seqrecords.job.job import Job
+from seqrecords.job.misfits import advising_on_casts
+from seqrecords.shuffle.groups import Summary
+from seqrecords.shuffle.order import Positions
+from seqrecords.shuffle.runs import Run, RunBuffer
+from seqrecords.tasks.engine import OnRows
+from seqrecords.tasks.inputs import read_fragments
+from seqrecords.tasks.plan import Part, Task
+from seqrecords.tasks.run import RowEncoder, make_table_adder
+from seqrecords.tasks.shard_set import Destination
 
 PIECE_BYTES = 512 << 10  # The size of the runs that Spark and Beam move.
 

@@ -10,13 +10,12 @@ from itertools import pairwise
 import numpy as np
 
 from seqcodecs.columns import Array, offsets_of
-
-from ..job.job import Receipt
-from ..job.options import Options
-from ..tasks.plan import divide_evenly
-from ..tasks.shard_set import Destination
-from .order import KEY_BITS
-from .runs import Run, memory_of, rows_between
+from seqrecords.job.job import Receipt
+from seqrecords.job.options import Options
+from seqrecords.shuffle.order import KEY_BITS
+from seqrecords.shuffle.runs import Run, memory_of, rows_between
+from seqrecords.tasks.plan import divide_evenly
+from seqrecords.tasks.shard_set import Destination
 
 _MIN_GROUP_BYTES = 16_000_000
 _MAX_GROUP_BYTES = 128_000_000

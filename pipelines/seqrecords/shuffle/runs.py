@@ -10,8 +10,7 @@ import numpy as np
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.wire.encoder import Encoded
 from seqcodecs.wire.records import Records, address_of, group_by_size
-
-from ..tasks.shard_set import Destination
+from seqrecords.tasks.shard_set import Destination
 
 RUN_BYTES = 32 << 20  # How much a task sorts in memory.
 _ROW_BYTES = 64  # What sorting needs for each row, beside its record.

@@ -15,11 +15,10 @@ from readers.storage.upload import temporary_spool
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.errors import TransientError
 from seqcodecs.wire.records import allocate
-
-from ..tasks.shard_set import Destination
-from . import runs
-from .groups import divide_keys
-from .runs import Run, rows_between
+from seqrecords.shuffle import runs
+from seqrecords.shuffle.groups import divide_keys
+from seqrecords.shuffle.runs import Run, rows_between
+from seqrecords.tasks.shard_set import Destination
 
 CHUNK_BYTES = 2 << 20  # Records are copied in pieces that stay in the processor's cache.
 _MIN_READ_BYTES = 64 << 10

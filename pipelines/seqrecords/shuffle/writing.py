@@ -4,14 +4,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from seqcodecs.errors import TransientError
-
-from ..commit.protocol import check_not_ended
-from ..job.job import Job, Receipt, sum_receipts
-from ..tasks.engine import OnRows
-from ..tasks.shard_set import ShardSet
-from .groups import Group, Summary
-from .runs import Run, RunBuffer
-from .spill import CHUNK_BYTES, Spill
+from seqrecords.commit.protocol import check_not_ended
+from seqrecords.job.job import Job, Receipt, sum_receipts
+from seqrecords.shuffle.groups import Group, Summary
+from seqrecords.shuffle.runs import Run, RunBuffer
+from seqrecords.shuffle.spill import CHUNK_BYTES, Spill
+from seqrecords.tasks.engine import OnRows
+from seqrecords.tasks.shard_set import ShardSet
 
 
 def write_group(job: Job, spill: Spill, group: Group, on_rows: OnRows = lambda rows: None) -> Receipt:

@@ -3,8 +3,8 @@
 from seqcodecs.errors import needs_extra as _needs_extra
 
 with _needs_extra("spark"):
-    from .caching import cache
-    from .dataframe import write
-    from .datasource.formats import register
+    from seqrecords.spark.caching import cache
+    from seqrecords.spark.dataframe import write
+    from seqrecords.spark.datasource.formats import register
 
 __all__ = ["cache", "register", "write"]

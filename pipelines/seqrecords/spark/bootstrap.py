@@ -14,7 +14,7 @@ import zipimport
 from importlib import metadata
 from typing import Any
 
-from ..remote.errors import MARK
+from seqrecords.remote.errors import MARK
 
 PACKAGES = ("seqcodecs", "readers", "seqrecords")
 

@@ -14,9 +14,8 @@ from readers.storage.locations import Location, PathLike, locate
 from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
-
-from ..commit.cleanup import remove_dataset
-from .dataframe import check_dataframe, write
+from seqrecords.commit.cleanup import remove_dataset
+from seqrecords.spark.dataframe import check_dataframe, write
 
 
 @dataclass(eq=False)

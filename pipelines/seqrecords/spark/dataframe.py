@@ -14,24 +14,23 @@ from readers.storage.locations import Location, PathLike, locate
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, rows_start_at
 from seqcodecs.wire.encoder import split_by_size
-
-from ..commit.protocol import before_writing
-from ..commit.state import read_snapshot
-from ..job import transforms
-from ..job.job import Job, Receipt
-from ..job.misfits import cast_sample
-from ..job.options import Options, make_options
-from ..modes.transaction import begun, commit, finish_without_writing, prepare
-from ..reporting import report
-from ..shuffle.encoding import encode_tables
-from ..tasks.run import write_tables
-from . import outcomes
-from .batch_size import join_small_batches, small_arrow_batches
-from .bootstrap import Deployment
-from .outcomes import TaskRunner
-from .shipping import for_workers, ship
-from .shuffle import write_shuffled
-from .types import needed_columns, receive_batches, source_schema
+from seqrecords.commit.protocol import before_writing
+from seqrecords.commit.state import read_snapshot
+from seqrecords.job import transforms
+from seqrecords.job.job import Job, Receipt
+from seqrecords.job.misfits import cast_sample
+from seqrecords.job.options import Options, make_options
+from seqrecords.modes.transaction import begun, commit, finish_without_writing, prepare
+from seqrecords.reporting import report
+from seqrecords.shuffle.encoding import encode_tables
+from seqrecords.spark import outcomes
+from seqrecords.spark.batch_size import join_small_batches, small_arrow_batches
+from seqrecords.spark.bootstrap import Deployment
+from seqrecords.spark.outcomes import TaskRunner
+from seqrecords.spark.shipping import for_workers, ship
+from seqrecords.spark.shuffle import write_shuffled
+from seqrecords.spark.types import needed_columns, receive_batches, source_schema
+from seqrecords.tasks.run import write_tables
 
 SOURCE = "a Spark DataFrame"  # What the history calls the input.
 _MAX_SAMPLE_BATCHES = 32
@@ -39,7 +38,7 @@ _OVERWRITE_MODE = "spark.sql.sources.partitionOverwriteMode"
 
 
 def write(df: Any, output: PathLike, **options: Any) -> Spec:
-    """Converts a DataFrame, and returns the dataset's spec. The options are those of `pipelines.to_records`.
+    """Converts a DataFrame, and returns the dataset's spec. The options are those of `seqrecords.to_records`.
 
     Each partition becomes a shard, or several if it is large. `shards` repartitions the DataFrame first. With
     `shuffle`, the partitions do not decide the shards.

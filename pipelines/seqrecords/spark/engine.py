@@ -13,17 +13,16 @@ import pyarrow as pa
 from readers.udf.function import Function
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
-
-from ..job.job import Job, Receipt
-from ..remote.guard import raise_failure
-from ..shuffle.encoding import encode_part, place_parts
-from ..tasks.engine import DeferredJob, OnRows, T, Work
-from ..tasks.plan import Task, count_input_bytes
-from . import outcomes
-from .outcomes import TaskRunner
-from .sessions import count_slots, find_session, spark_context
-from .shipping import for_workers, ship
-from .shuffle import write_shuffled
+from seqrecords.job.job import Job, Receipt
+from seqrecords.remote.guard import raise_failure
+from seqrecords.shuffle.encoding import encode_part, place_parts
+from seqrecords.spark import outcomes
+from seqrecords.spark.outcomes import TaskRunner
+from seqrecords.spark.sessions import count_slots, find_session, spark_context
+from seqrecords.spark.shipping import for_workers, ship
+from seqrecords.spark.shuffle import write_shuffled
+from seqrecords.tasks.engine import DeferredJob, OnRows, T, Work
+from seqrecords.tasks.plan import Task, count_input_bytes
 
 _BYTES_PER_SPARK_TASK = 128_000_000
 

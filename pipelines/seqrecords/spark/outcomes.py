@@ -10,14 +10,13 @@ import pyarrow as pa
 
 from readers.storage.locations import Location
 from seqcodecs import Error
-
-from ..commit.state import lease_file
-from ..remote.errors import from_text
-from ..remote.guard import Guard, raise_failure
-from ..remote.stop import StopSignal
-from ..tasks.engine import T
-from .bootstrap import Deployment
-from .shipping import for_workers
+from seqrecords.commit.state import lease_file
+from seqrecords.remote.errors import from_text
+from seqrecords.remote.guard import Guard, raise_failure
+from seqrecords.remote.stop import StopSignal
+from seqrecords.spark.bootstrap import Deployment
+from seqrecords.spark.shipping import for_workers
+from seqrecords.tasks.engine import T
 
 SCHEMA = "outcome binary"
 _PIECE_BYTES = 16 << 20  # Spark Connect limits the size of a row.

@@ -21,11 +21,10 @@ from pyspark import cloudpickle
 
 from readers.udf.function import Function
 from seqcodecs import Error
-
-from ..remote.package import build_wheel, module_names, user_sources
-from . import bootstrap
-from .bootstrap import Deployment
-from .sessions import spark_context
+from seqrecords.remote.package import build_wheel, module_names, user_sources
+from seqrecords.spark import bootstrap
+from seqrecords.spark.bootstrap import Deployment
+from seqrecords.spark.sessions import spark_context
 
 cloudpickle.register_pickle_by_value(bootstrap)
 

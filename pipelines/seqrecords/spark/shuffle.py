@@ -11,18 +11,17 @@ import pyarrow as pa
 from pyspark import StorageLevel
 
 from seqcodecs.wire.encoder import BATCH_BYTES
-
-from ..job.job import Job, Receipt
-from ..shuffle.encoding import in_pieces
-from ..shuffle.groups import Groups, Summary
-from ..shuffle.runs import Run
-from ..shuffle.writing import combine_receipts, write_received
-from . import outcomes
-from .batch_size import small_arrow_batches
-from .bootstrap import Deployment
-from .outcomes import TaskRunner
-from .sessions import count_slots
-from .shipping import for_workers
+from seqrecords.job.job import Job, Receipt
+from seqrecords.shuffle.encoding import in_pieces
+from seqrecords.shuffle.groups import Groups, Summary
+from seqrecords.shuffle.runs import Run
+from seqrecords.shuffle.writing import combine_receipts, write_received
+from seqrecords.spark import outcomes
+from seqrecords.spark.batch_size import small_arrow_batches
+from seqrecords.spark.bootstrap import Deployment
+from seqrecords.spark.outcomes import TaskRunner
+from seqrecords.spark.sessions import count_slots
+from seqrecords.spark.shipping import for_workers
 
 _SCHEMA = f"{outcomes.SCHEMA}, number long"
 _NOT_A_RUN = -1

@@ -12,9 +12,8 @@ from pyspark.sql.types import StructField, StructType
 from seqcodecs import Error
 from seqcodecs.arrow import vectors
 from seqcodecs.schema import arrow_types, schemas
-
-from ..job.options import Options
-from ..tasks.inputs import select_schema
+from seqrecords.job.options import Options
+from seqrecords.tasks.inputs import select_schema
 
 # Older versions of Spark have no `timezone` parameter, and always use UTC.
 _UTC_ARGUMENTS = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from readers.storage.locations import Location
-
-from ..job.job import Job, Receipt
-from ..modes.transaction import Transaction
-from .plan import Task
+from seqrecords.job.job import Job, Receipt
+from seqrecords.modes.transaction import Transaction
+from seqrecords.tasks.plan import Task
 
 T = TypeVar("T")
 

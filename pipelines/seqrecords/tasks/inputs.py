@@ -21,13 +21,12 @@ from seqcodecs.errors import RowError, UsageError
 from seqcodecs.plan import Plan
 from seqcodecs.schema import arrow_types, leaf_types, schemas
 from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
-
-from ..job.misfits import cast_sample, input_plan
-from ..job.options import Options
-from ..modes.fingerprints import InputFile, source_path
-from ..modes.rules import APPENDING_MODES
-from .overlap import discover_input
-from .records import list_record_ranges
+from seqrecords.job.misfits import cast_sample, input_plan
+from seqrecords.job.options import Options
+from seqrecords.modes.fingerprints import InputFile, source_path
+from seqrecords.modes.rules import APPENDING_MODES
+from seqrecords.tasks.overlap import discover_input
+from seqrecords.tasks.records import list_record_ranges
 
 _MAX_SAMPLED_FRAGMENTS = 16
 _MAX_SAMPLED_BATCHES = 64

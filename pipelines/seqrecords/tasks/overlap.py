@@ -11,10 +11,9 @@ from readers.storage.listing import File
 from readers.storage.locations import Location
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
-
-from ..commit.changes import OutdatedError
-from ..commit.state import read_snapshot
-from ..job.options import Options
+from seqrecords.commit.changes import OutdatedError
+from seqrecords.commit.state import read_snapshot
+from seqrecords.job.options import Options
 
 
 def is_in_folder(folder: Location, location: Location) -> bool:

@@ -8,9 +8,8 @@ from itertools import accumulate, groupby
 import numpy as np
 
 from seqcodecs.wire.records import group_by_size
-
-from ..job.options import Options
-from .inputs import Fragment, Input
+from seqrecords.job.options import Options
+from seqrecords.tasks.inputs import Fragment, Input
 
 _MIN_PART_BYTES = 8_000_000
 _MAX_PART_BYTES = 128_000_000

@@ -15,8 +15,7 @@ from seqcodecs.errors import RowError
 from seqcodecs.plan import make_plan
 from seqcodecs.schema import arrow_types
 from seqcodecs.wire.encoder import Encoded, Encoder
-
-from ..job.options import Options
+from seqrecords.job.options import Options
 
 _MAX_FOLDER_NAME_BYTES = 255
 _SEED_STEP = 0x9E3779B97F4A7C15  # That of SplitMix64. docs/format.md has the hash, which never changes.

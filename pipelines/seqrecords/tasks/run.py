@@ -16,17 +16,16 @@ from seqcodecs.errors import RowError, TransientError
 from seqcodecs.merge import first_loss
 from seqcodecs.plan import make_plan
 from seqcodecs.wire.encoder import Encoded, Encoder, split_by_size
-
-from ..commit.protocol import check_not_ended
-from ..job import misfits, transforms
-from ..job.job import Job, Receipt
-from ..job.renaming import rename_batch
-from ..job.splits import bins_of
-from ..modes import bad_rows
-from .inputs import read_fragments
-from .plan import Task
-from .routing import Router
-from .shard_set import Destination, ShardSet
+from seqrecords.commit.protocol import check_not_ended
+from seqrecords.job import misfits, transforms
+from seqrecords.job.job import Job, Receipt
+from seqrecords.job.renaming import rename_batch
+from seqrecords.job.splits import bins_of
+from seqrecords.modes import bad_rows
+from seqrecords.tasks.inputs import read_fragments
+from seqrecords.tasks.plan import Task
+from seqrecords.tasks.routing import Router
+from seqrecords.tasks.shard_set import Destination, ShardSet
 
 T = TypeVar("T")
 

@@ -9,10 +9,9 @@ from readers.tfrecord.decompress import Compression
 from readers.threads import IO_THREADS, parallel_map
 from seqcodecs.spec import Shard
 from seqcodecs.wire.encoder import Encoded
-
-from ..commit.protocol import check_not_ended
-from ..job.job import Job
-from .shard_writer import ShardWriter
+from seqrecords.commit.protocol import check_not_ended
+from seqrecords.job.job import Job
+from seqrecords.tasks.shard_writer import ShardWriter
 
 DEFAULT_SHARD_BYTES = 256_000_000
 _UNLIMITED_BYTES = 2**62

@@ -26,10 +26,9 @@ from seqcodecs.schema import schemas
 from seqcodecs.schema.conflicts import refuse_conflicts
 from seqcodecs.schema.leaf_types import with_types
 from seqcodecs.wire.encoder import split_by_size
-
-from ..job.misfits import cast_sample, input_plan
-from ..job.options import Options
-from .inputs import select_schema
+from seqrecords.job.misfits import cast_sample, input_plan
+from seqrecords.job.options import Options
+from seqrecords.tasks.inputs import select_schema
 
 NAME = "the stream"  # What errors call it.
 

@@ -21,12 +21,11 @@ from readers.threads import Scope, check_cancelled, cpu_count, wait_for_any
 from seqcodecs.columns import Array
 from seqcodecs.wire.batches import regroup
 from seqcodecs.wire.encoder import Encoded
-
-from ..job.job import Job, Receipt, sum_receipts
-from .inputs import Input, table_files_input
-from .run import RowEncoder
-from .shard_set import Destination, ShardSet
-from .stream import NAME, Stream
+from seqrecords.job.job import Job, Receipt, sum_receipts
+from seqrecords.tasks.inputs import Input, table_files_input
+from seqrecords.tasks.run import RowEncoder
+from seqrecords.tasks.shard_set import Destination, ShardSet
+from seqrecords.tasks.stream import NAME, Stream
 
 _INTERRUPT_WAIT_SECONDS = 1
 

@@ -110,4 +110,4 @@ def _refuse_casts(spec: Spec) -> None:
 
 def _require_spec(spec: Any) -> None:
     if not isinstance(spec, Spec):
-        raise UsageError(f"spec is a seqcodecs.Spec, such as readers.load(path).spec, not a {type(spec).__name__}")
+        raise UsageError(f"spec is a seqrecords.Spec, such as seqrecords.load(path).spec, not a {type(spec).__name__}")

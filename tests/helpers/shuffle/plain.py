@@ -2,8 +2,8 @@
 
 import pytest
 
-from pipelines.shuffle import runs, spill
-from pipelines.tasks import plan
+from seqrecords.shuffle import runs, spill
+from seqrecords.tasks import plan
 
 
 def _mix(value):

@@ -7,11 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-import pipelines
-import readers
-from pipelines import analyze
+import seqrecords
 from readers.storage.locations import locate
 from seqcodecs import Error, Preprocessor
+from seqrecords.commands import analyze
 from tests.helpers.converting import convert, parquet
 from tests.services.beam_pipelines import own_transform  # noqa: F401
 from tests.services.spark_sessions import spark  # noqa: F401
@@ -45,7 +44,7 @@ def engine(request):
 def test_every_engine_writes_the_same_bytes(engine, tmp_path):
     convert(TABLE, tmp_path / "records", shards=7)
     options = {"vocabulary": {("history", "target"): 20, "id": None}, "standardize": ["frames"]}
-    expected = pipelines.fit_preprocessor(readers.load(tmp_path / "records").shuffle(0), workers=1, **options)
+    expected = seqrecords.fit_preprocessor(seqrecords.load(tmp_path / "records").shuffle(0), workers=1, **options)
     assert run(tmp_path / "records", *FLAGS, "--engine", engine, "--workers", 3, "--output", tmp_path / "a/p") == 0
     assert (tmp_path / "a/p").read_text() == expected.to_json()
     assert [path.name for path in (tmp_path / "a").iterdir()] == ["p"]
@@ -54,12 +53,12 @@ def test_every_engine_writes_the_same_bytes(engine, tmp_path):
 def test_every_engine_takes_a_dataset_with_a_users_module_and_reports_a_bad_row(engine, tmp_path, own_transform):
     module = __import__(own_transform.partition(":")[0], fromlist=["add"])
     path = parquet(tmp_path / "t", TABLE, row_group_size=50)
-    data = readers.load(path).map(module.add).windows("history", 2)[3:]
+    data = seqrecords.load(path).map(module.add).windows("history", 2)[3:]
     options = {"vocabulary": ["twice", "history"], "standardize": "frames"}
-    assert pipelines.fit_preprocessor(data, engine=engine, **options) == pipelines.fit_preprocessor(data, **options)
-    data = readers.load(path, shapes={"frames": (None, 3)})[:50]
+    assert seqrecords.fit_preprocessor(data, engine=engine, **options) == seqrecords.fit_preprocessor(data, **options)
+    data = seqrecords.load(path, shapes={"frames": (None, 3)})[:50]
     with pytest.raises(Error, match=r"^\S+, row 1, column frames: a list has 2 elements[^\n]*$"):
-        pipelines.fit_preprocessor(data, engine=engine, standardize="frames")
+        seqrecords.fit_preprocessor(data, engine=engine, standardize="frames")
 
 
 def test_the_source_the_old_file_and_the_output_may_be_on_a_store(tmp_path):
@@ -77,7 +76,7 @@ def test_it_opens_a_split_with_types_as_other_commands_do(tmp_path):
     convert(TABLE, tmp_path / "records", split={"train": 0.5, "eval": 0.5}, split_by="id")
     flags = ["--input-split", "eval", "--types", "id=int32", "--standardize", "id", "--output", tmp_path / "p"]
     assert run(tmp_path / "records", *flags) == 0
-    ids = readers.load(tmp_path / "records/eval").to_arrow()["id"].to_numpy()
+    ids = seqrecords.load(tmp_path / "records/eval").to_arrow()["id"].to_numpy()
     assert Preprocessor.from_json((tmp_path / "p").read_text()).mean("id") == pytest.approx(ids.mean())
     assert '"int32"' in (tmp_path / "p").read_text()
 
@@ -88,9 +87,9 @@ def test_folded_lists_and_arrow_files(tmp_path):
     with pa.ipc.new_file(tmp_path / "t.arrow", table.schema) as writer:
         writer.write_table(table)
     for source in (table, tmp_path / "records", tmp_path / "t.arrow"):
-        data = readers.load(source, shapes={"x": (None, 2)})
-        assert pipelines.fit_preprocessor(data, standardize="x").mean("x").tolist() == [3, 4]
-        assert pipelines.fit_preprocessor(data, vocabulary="x").vocabulary("x") == [1, 2, 3, 4, 5, 6]
+        data = seqrecords.load(source, shapes={"x": (None, 2)})
+        assert seqrecords.fit_preprocessor(data, standardize="x").mean("x").tolist() == [3, 4]
+        assert seqrecords.fit_preprocessor(data, vocabulary="x").vocabulary("x") == [1, 2, 3, 4, 5, 6]
     (tmp_path / "p").touch()
     assert run(tmp_path / "records", "--shape", "x=N,2", "--standardize", "x", "--output", tmp_path / "p") == 0
     assert Preprocessor.from_json((tmp_path / "p").read_text()).mean("x").tolist() == [3, 4]

@@ -13,11 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import pipelines
-import readers
-from pipelines.tally import counts, moments
+import seqrecords
 from seqcodecs import Error, Preprocessor
 from seqcodecs.errors import UsageError
+from seqrecords.tally import counts, moments
 from tests.helpers.converting import convert, parquet
 from tests.helpers.tfrecords import example, framed
 
@@ -25,7 +24,7 @@ GOLDEN = Path(__file__).parents[2] / "golden/preprocessor"
 
 
 def fit(source, **options):
-    return pipelines.fit_preprocessor(source, **{"quiet": True} | options)
+    return seqrecords.fit_preprocessor(source, **{"quiet": True} | options)
 
 
 def chunked(rows, **columns):
@@ -128,7 +127,7 @@ def test_null_frames_do_not_cost_the_figures_of_each_channel(tmp_path, converted
     source = chunked(2, **columns)
     if converted:
         convert(source, tmp_path, shards=5)
-    data = readers.load(tmp_path if converted else source)
+    data = seqrecords.load(tmp_path if converted else source)
     p = fit(data, standardize=list(columns), workers=workers)
     for name in ("flat", "deep"):
         assert (p.mean(name), p.std(name)) == (pytest.approx([0.5, 1050]), pytest.approx([0.5, 50]))
@@ -137,13 +136,13 @@ def test_null_frames_do_not_cost_the_figures_of_each_channel(tmp_path, converted
     assert batch["flat"].to_list() == [[], [-1, -1], [1, 1]]
     assert batch["deep"].to_list() == [[[], []], [[-1, -1], []], [[1, 1], []]]
     with pytest.raises(Error, match="row 22, column flat: a list does not have the 2 elements"):
-        list(readers.load(columns | {"flat": columns["ragged"]}).batches(30, preprocess=p))
+        list(seqrecords.load(columns | {"flat": columns["ragged"]}).batches(30, preprocess=p))
 
 
 def test_every_rank_fits_the_same_preprocessor(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert fit(readers.load({"x": [1, 2, 3, 4]}).shard(), vocabulary="x").vocabulary("x") == [1, 2, 3, 4]
+    assert fit(seqrecords.load({"x": [1, 2, 3, 4]}).shard(), vocabulary="x").vocabulary("x") == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("converted", [False, True])
@@ -195,14 +194,14 @@ def seeded(table, seeds):
         lambda data: data.windows("items", 2, stride=1)[5:],
         lambda data: data.shuffle(3).map(seeded, seed=1)[4:30],
         lambda data: data[[9, 2, 30]].map(seeded, seed=1),
-        lambda data: readers.mix([data[:5].shuffle(0), data[20:].map(seeded, seed=2)], weights=[1, 1]).shard(1, 2),
+        lambda data: seqrecords.mix([data[:5].shuffle(0), data[20:].map(seeded, seed=2)], weights=[1, 1]).shard(1, 2),
     ],
 )
 @pytest.mark.filterwarnings("ignore:column x has no finite number")
 def test_a_dataset_is_fitted_on_the_rows_that_it_gives(tmp_path, derive):
     items = [[i % 7, i, 3][: i % 4] for i in range(50)]
     table = pa.table({"other": ["?"] * 50, "items": items, "x": pa.array(range(50), pa.uint8())})
-    data = derive(readers.load(parquet(tmp_path / "t", table, row_group_size=6)))
+    data = derive(seqrecords.load(parquet(tmp_path / "t", table, row_group_size=6)))
     p = fit(data, vocabulary="items", standardize="x", workers=2)
     rows = data.to_arrow()
     assert p.vocabulary("items") == ranked(rows["items"].to_pylist())
@@ -215,14 +214,14 @@ def test_only_the_named_columns_of_parquet_are_read(tmp_path):
     path.write_bytes(data[:4] + b"\xff" * 100 + data[104:])
     with pytest.raises(Error, match=path.name):
         fit(path, vocabulary="broken")
-    assert fit(path, vocabulary="tag") == fit(readers.load(path), vocabulary="tag")
+    assert fit(path, vocabulary="tag") == fit(seqrecords.load(path), vocabulary="tag")
 
 
 def test_only_the_width_is_checked_against_the_spec():
     table = pa.table({"x": [[1.0, 2.0], [3.0]]})
     with pytest.raises(Error, match="row 1, column x: a list has 1 elements, where the shape says 2"):
-        fit(readers.load(table, shapes={"x": [2]}), standardize="x")
-    assert fit(readers.load(pa.table({"x": [[1, 2], [2]]}), shapes={"x": [2]}), vocabulary="x").size("x") == 4
+        fit(seqrecords.load(table, shapes={"x": [2]}), standardize="x")
+    assert fit(seqrecords.load(pa.table({"x": [[1, 2], [2]]}), shapes={"x": [2]}), vocabulary="x").size("x") == 4
 
 
 def test_extend_keeps_ids_and_figures_and_appends_up_to_the_cap(capsys):

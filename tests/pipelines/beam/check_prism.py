@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import pipelines
-import readers
-from pipelines.beam import ReadRecords, WriteRecords
+import seqrecords
 from seqcodecs import Error
+from seqrecords.beam import ReadRecords, WriteRecords
 from tests.helpers.shuffle.plain import in_order
 from tests.services.beam_pipelines import own_transform  # noqa: F401
 
@@ -33,36 +32,36 @@ def source(tmp_path):
 
 def test_the_engine_writes_the_same_bytes_as_the_local_one(source, tmp_path, own_transform):  # noqa: F811
     options = {"shards": 6, "compression": "gzip", "transform": own_transform}
-    pipelines.to_records(source, tmp_path / "local", **options)
-    pipelines.to_records(source, tmp_path / "prism", engine="beam", beam_options=FLAGS, **options)
+    seqrecords.to_records(source, tmp_path / "local", **options)
+    seqrecords.to_records(source, tmp_path / "prism", engine="beam", beam_options=FLAGS, **options)
     local, prism = ({p.name: p.read_bytes() for p in tmp_path.glob(f"{name}/part-*")} for name in ("local", "prism"))
     assert len(prism) == 6
     assert prism == local
-    assert readers.load(tmp_path / "prism").to_arrow().select(["id", "x"]) == TABLE
+    assert seqrecords.load(tmp_path / "prism").to_arrow().select(["id", "x"]) == TABLE
 
 
 def test_the_engine_and_a_pipeline_shuffle(source, tmp_path):
-    pipelines.to_records(source, tmp_path / "first", engine="beam", beam_options=FLAGS, shards=3, shuffle=1)
-    assert readers.load(tmp_path / "first").to_arrow() == TABLE.take(in_order(range(len(TABLE)), 1))
+    seqrecords.to_records(source, tmp_path / "first", engine="beam", beam_options=FLAGS, shards=3, shuffle=1)
+    assert seqrecords.load(tmp_path / "first").to_arrow() == TABLE.take(in_order(range(len(TABLE)), 1))
     with beam.Pipeline(argv=FLAGS) as pipeline:
         pipeline | beam.Create([TABLE]) | WriteRecords(tmp_path / "second", shuffle=1)
-    found = readers.load(tmp_path / "second").to_arrow()
+    found = seqrecords.load(tmp_path / "second").to_arrow()
     assert found != TABLE == found.sort_by("id")
 
 
 def test_the_error_of_a_task_reaches_the_user_and_leaves_nothing(source, tmp_path):
     with pytest.raises(Error, match="row 41, column x"):
-        pipelines.to_records(source, tmp_path / "out", engine="beam", beam_options=FLAGS, shards=6, doubles="float32")
+        seqrecords.to_records(source, tmp_path / "out", engine="beam", beam_options=FLAGS, shards=6, doubles="float32")
     assert not (tmp_path / "out").exists()
 
 
 def test_an_analysis_has_the_same_result_as_on_the_local_engine(source, tmp_path):
-    found = pipelines.fit_preprocessor(source, vocabulary="id", engine="beam", beam_options=FLAGS)
-    assert found == pipelines.fit_preprocessor(source, vocabulary="id")
+    found = seqrecords.fit_preprocessor(source, vocabulary="id", engine="beam", beam_options=FLAGS)
+    assert found == seqrecords.fit_preprocessor(source, vocabulary="id")
 
 
 def test_a_pipeline_reads_and_writes_records(source, tmp_path):
-    pipelines.to_records(source, tmp_path / "first", shards=3)
+    seqrecords.to_records(source, tmp_path / "first", shards=3)
     with beam.Pipeline(argv=FLAGS) as pipeline:
         pipeline | ReadRecords(tmp_path / "first") | WriteRecords(tmp_path / "second", shards=2)
-    assert readers.load(tmp_path / "second").to_arrow().sort_by("id") == TABLE
+    assert seqrecords.load(tmp_path / "second").to_arrow().sort_by("id") == TABLE

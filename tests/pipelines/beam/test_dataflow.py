@@ -14,14 +14,13 @@ import pytest
 from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions
 from apache_beam.runners.runner import create_runner
 
-import pipelines
-import readers
-from pipelines.beam import ReadRecords, WriteRecords
-from pipelines.beam.runners import stage_package
-from pipelines.remote.errors import from_text
+import seqrecords
 from readers.storage.locations import locate
 from seqcodecs import Error, _native
 from seqcodecs.libraries import oldest_versions
+from seqrecords.beam import ReadRecords, WriteRecords
+from seqrecords.beam.runners import stage_package
+from seqrecords.remote.errors import from_text
 from tests.helpers.shuffle.plain import in_order
 from tests.services import dataflow
 from tests.services.beam_pipelines import own_transform  # noqa: F401
@@ -62,18 +61,18 @@ def source(gs):
 
 
 def test_the_local_runner_writes_to_dataflows_store(gs, source):
-    pipelines.to_records(source, gs / "first", engine="beam", shards=2)
-    assert readers.load(gs / "first").to_arrow() == TABLE
+    seqrecords.to_records(source, gs / "first", engine="beam", shards=2)
+    assert seqrecords.load(gs / "first").to_arrow() == TABLE
     with beam.Pipeline("FnApiRunner") as pipeline:
         pipeline | ReadRecords(gs / "first") | WriteRecords(gs / "second", shards=3)
-    assert readers.load(gs / "second").to_arrow().sort_by("id") == TABLE
+    assert seqrecords.load(gs / "second").to_arrow().sort_by("id") == TABLE
 
 
 def test_a_conversion_is_submitted_and_runs_on_what_it_staged(gs, source, service, worker, own_transform):
     service.run = lambda: worker.run(service.staging) or "JOB_STATE_DONE"
     options = {"shards": 4, "workers": 7, "transform": own_transform}
-    pipelines.to_records(source, gs / "out", engine="beam", beam_options=service.flags, **options)
-    table = readers.load(gs / "out").to_arrow()
+    seqrecords.to_records(source, gs / "out", engine="beam", beam_options=service.flags, **options)
+    table = seqrecords.load(gs / "out").to_arrow()
     assert table.select(["id", "x"]) == TABLE
     assert table["twice"].to_pylist() == list(range(0, 80, 2))
     assert os.getpid() not in table["process"].to_pylist()
@@ -88,7 +87,7 @@ def test_a_conversion_is_submitted_and_runs_on_what_it_staged(gs, source, servic
 
 def test_an_analysis_returns_its_counts_through_the_temporary_folder(source, service, tmp_path):
     service.run = lambda: dataflow.run_here(service.staging) or "JOB_STATE_DONE"
-    fit = partial(pipelines.fit_preprocessor, vocabulary="id", standardize="x")
+    fit = partial(seqrecords.fit_preprocessor, vocabulary="id", standardize="x")
     assert fit(source, engine="beam", beam_options=service.flags) == fit(source)
     assert len(service.jobs) == 1
     assert not [path for path in service.staging.glob("seqrecords-*") if path.is_dir()]
@@ -100,7 +99,7 @@ def test_an_analysis_returns_its_counts_through_the_temporary_folder(source, ser
 
 
 def test_a_users_pipeline_stages_the_same_wheel_from_a_checkout_or_an_installed_wheel(gs, service, worker, tmp_path):
-    pipelines.to_records(TABLE, gs / "in", shards=2)
+    seqrecords.to_records(TABLE, gs / "in", shards=2)
     template = [*service.flags, f"--template_location={tmp_path / 'template'}"]
     with beam.Pipeline(argv=template) as pipeline:
         pipeline | ReadRecords(gs / "in") | WriteRecords(gs / "out", shards=3)
@@ -114,12 +113,12 @@ def test_a_users_pipeline_stages_the_same_wheel_from_a_checkout_or_an_installed_
     worker.run(
         service.staging,
         then=f"""
-import apache_beam as beam, pipelines.beam
+import apache_beam as beam, seqrecords.beam
 with beam.Pipeline(argv={flags!r}) as pipeline:
-    pipeline | pipelines.beam.ReadRecords({str(gs / "in")!r})
+    pipeline | seqrecords.beam.ReadRecords({str(gs / "in")!r})
 """,
     )
-    assert readers.load(gs / "out").to_arrow().sort_by("id") == TABLE
+    assert seqrecords.load(gs / "out").to_arrow().sort_by("id") == TABLE
     first, second = ({path.name: path.read_bytes() for path in each.glob("*.whl")} for each in (service.staging, again))
     assert first == second
     assert sorted(name.partition("-")[0] for name in first) == ["isal", "seqrecords"]
@@ -127,22 +126,22 @@ with beam.Pipeline(argv={flags!r}) as pipeline:
 
 def test_a_template_writes_nothing_until_it_runs_and_then_commits(gs, source, service, tmp_path):
     flags = [*service.flags, f"--template_location={tmp_path / 'template'}"]
-    pipelines.to_records(source, gs / "out", engine="beam", beam_options=flags, shards=4)
+    seqrecords.to_records(source, gs / "out", engine="beam", beam_options=flags, shards=4)
     assert not service.jobs
     assert not locate([gs / "out"])[0].exists()
     dataflow.run_here(service.staging)
-    assert readers.load(gs / "out").to_arrow() == TABLE
+    assert seqrecords.load(gs / "out").to_arrow() == TABLE
 
 
 def test_a_template_shuffles(gs, source, service, tmp_path):
     flags = [*service.flags, f"--template_location={tmp_path / 'template'}"]
-    pipelines.to_records(source, gs / "out", engine="beam", beam_options=flags, shards=4, shuffle=1)
+    seqrecords.to_records(source, gs / "out", engine="beam", beam_options=flags, shards=4, shuffle=1)
     dataflow.run_here(service.staging)
-    assert readers.load(gs / "out").to_arrow() == TABLE.take(in_order(range(40), 1))
+    assert seqrecords.load(gs / "out").to_arrow() == TABLE.take(in_order(range(40), 1))
 
 
 def test_a_dry_run_submits_and_writes_nothing(gs, source, service, capsys):
-    pipelines.to_records(source, gs / "out", engine="beam", beam_options=[*service.flags, "--dry_run=true"])
+    seqrecords.to_records(source, gs / "out", engine="beam", beam_options=[*service.flags, "--dry_run=true"])
     assert capsys.readouterr().out == f"Built a job, which writes {gs.shown}/out when it runs.\n"
     assert not service.jobs
     assert not locate([gs / "out"])[0].exists()
@@ -151,7 +150,7 @@ def test_a_dry_run_submits_and_writes_nothing(gs, source, service, capsys):
 def test_an_error_in_a_worker_fails_the_job_and_reaches_the_user(gs, source, service):
     service.run = lambda: dataflow.run_here(service.staging)
     with pytest.raises(Error, match=rf"^{source.shown}, row 0, column x: [^\n]*$") as raised:
-        pipelines.to_records(source, gs / "out", engine="beam", beam_options=service.flags, shape={"x": (3, None)})
+        seqrecords.to_records(source, gs / "out", engine="beam", beam_options=service.flags, shape={"x": (3, None)})
     (reported,) = service.failures
     assert str(from_text(f"Traceback: {reported}")) == str(raised.value)
     assert not locate([gs / "out"])[0].list()
@@ -163,7 +162,7 @@ def test_an_error_in_a_worker_fails_the_job_and_reaches_the_user(gs, source, ser
 def test_a_job_that_did_not_do_its_tasks_commits_nothing(gs, source, service, state, message):
     service.run = lambda: state
     with pytest.raises(Error, match=message):
-        pipelines.to_records(source, gs / "out", engine="beam", beam_options=service.flags)
+        seqrecords.to_records(source, gs / "out", engine="beam", beam_options=service.flags)
     assert not locate([gs / "out/_spec.json"])[0].exists()
 
 
@@ -171,9 +170,9 @@ def test_local_paths_stop_it_before_anything_is_staged_or_written(gs, source, se
     pq.write_table(TABLE, tmp_path / "in.parquet")
     for given, output in [(tmp_path / "in.parquet", gs / "out"), (source, tmp_path / "out")]:
         with pytest.raises(Error, match=f"{tmp_path}.* is on this machine"):
-            pipelines.to_records(given, output, engine="beam", beam_options=service.flags)
+            seqrecords.to_records(given, output, engine="beam", beam_options=service.flags)
         assert not locate([output])[0].exists()
-    pipelines.to_records(TABLE, tmp_path / "records")
+    seqrecords.to_records(TABLE, tmp_path / "records")
     with pytest.raises(Error, match=r"records.* is on this machine"):
         beam.Pipeline(argv=service.flags) | ReadRecords(tmp_path / "records")
     with pytest.raises(Error, match="out is on this machine"):

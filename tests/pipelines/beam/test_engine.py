@@ -9,12 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import pipelines
-import readers
-from pipelines.beam.runners import configure_runner
-from pipelines.convert import main
-from pipelines.tasks.inputs import TableFragment
-from pipelines.tasks.plan import Part
+import seqrecords
+from seqrecords.beam.runners import configure_runner
+from seqrecords.commands.convert import main
+from seqrecords.tasks.inputs import TableFragment
+from seqrecords.tasks.plan import Part
 from tests.helpers.libraries import old_worker
 from tests.services.beam_pipelines import (
     counters,
@@ -37,7 +36,7 @@ def test_rows_and_bytes_are_metrics(source, monkeypatch, capsys, caplog):
     results, run = [], beam.Pipeline.run
     monkeypatch.setattr(beam.Pipeline, "run", lambda self: results.append(run(self)) or results[-1])
     assert convert(source, "--shards", "6", "--workers", "2") == 0
-    data = readers.load(source.parent / "out")
+    data = seqrecords.load(source.parent / "out")
     assert data.to_arrow() == pq.read_table(source)
     size = sum(shard.bytes for shard in data.spec.shards)
     assert counters(*results) == {"rows_read": 60, "rows_written": 60, "bytes_written": size, "shards_written": 6}
@@ -83,7 +82,7 @@ def test_a_worker_error_has_the_same_message_as_on_the_local_engine(source, caps
 def test_worker_processes_get_the_transform_and_share_the_tasks(source, own_transform):  # noqa: F811
     flags = ["--shards", "6", "--workers", "2", "--direct_running_mode=multi_processing"]
     assert convert(source, "--transform", own_transform, *flags) == 0
-    table = readers.load(source.parent / "out").to_arrow()
+    table = seqrecords.load(source.parent / "out").to_arrow()
     assert table["twice"].to_pylist() == list(range(0, 120, 2))
     shares = {each["values"]: each["counts"] for each in table["process"].value_counts().to_pylist()}
     assert list(shares.values()) == [30, 30]
@@ -99,8 +98,8 @@ def test_worker_processes_with_old_libraries_name_them(source, tmp_path, monkeyp
 
 def test_a_table_in_memory_with_a_lambda(tmp_path):
     table = pa.table({"id": range(10), "other": range(10)})
-    pipelines.to_records(table, tmp_path, engine="beam", shards=3, transform=lambda rows: rows.select(["id"]))
-    assert readers.load(tmp_path).to_arrow() == table.select(["id"])
+    seqrecords.to_records(table, tmp_path, engine="beam", shards=3, transform=lambda rows: rows.select(["id"]))
+    assert seqrecords.load(tmp_path).to_arrow() == table.select(["id"])
 
 
 def test_a_task_carries_only_its_own_rows():

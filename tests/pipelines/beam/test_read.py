@@ -15,10 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 from apache_beam.io.tfrecordio import _TFRecordUtil
 
-import pipelines
-import readers
-from pipelines.beam import ReadRecords, WriteRecords, read
+import seqrecords
 from seqcodecs import Error
+from seqrecords.beam import ReadRecords, WriteRecords, read
 from tests.helpers.comparing import assert_same_table
 from tests.helpers.messages import Example, FeatureList, SequenceExample
 from tests.helpers.tfrecords import feature
@@ -52,7 +51,7 @@ def example(number, **more):
 
 def test_a_large_shard_is_read_in_ranges_of_blocks(tmp_path, collect, monkeypatch):
     table = pa.table({"id": range(350), "blob": [bytes([i % 256]) * 10_000 for i in range(350)]})
-    spec = pipelines.to_records(table, tmp_path, shards=1, quiet=True)
+    spec = seqrecords.to_records(table, tmp_path, shards=1, quiet=True)
     monkeypatch.setattr(read, "RANGE_BYTES", 600_000)  # This gives more ranges than there are blocks.
     tables, counts = collect(tmp_path)
     assert len(tables) == 4
@@ -62,17 +61,17 @@ def test_a_large_shard_is_read_in_ranges_of_blocks(tmp_path, collect, monkeypatc
 
 def test_columns_and_partitions_are_chosen_and_written_again(tmp_path):
     table = pa.table({"id": range(9), "day": list("abc") * 3, "x": [[[0.1], None]] * 9})
-    pipelines.to_records(table, tmp_path / "in", partition_by="day", compression="gzip", quiet=True)
+    seqrecords.to_records(table, tmp_path / "in", partition_by="day", compression="gzip", quiet=True)
     with new_pipeline() as pipeline:
         tables = pipeline | ReadRecords(tmp_path / "in", columns=["id", "x"], where=pc.field("day") != "b")
         tables | WriteRecords(tmp_path / "out")
     expected = table.filter(pc.field("day") != "b").select(["id", "x"])
-    assert_same_table(readers.load(tmp_path / "out").to_arrow().sort_by("id"), expected)
+    assert_same_table(seqrecords.load(tmp_path / "out").to_arrow().sort_by("id"), expected)
 
 
 def test_no_pickled_element_or_argument_grows_with_the_dataset(tmp_path):
     def sizes(shards):
-        pipelines.to_records(pa.table({"id": range(shards)}), tmp_path / f"{shards:03}", shards=shards, quiet=True)
+        seqrecords.to_records(pa.table({"id": range(shards)}), tmp_path / f"{shards:03}", shards=shards, quiet=True)
         pipeline = new_pipeline()
         pipeline | ReadRecords(tmp_path / f"{shards:03}")
         pieces, decode = pipeline.transforms_stack[0].parts[0].parts
@@ -105,7 +104,7 @@ def test_a_record_outside_the_sample_is_an_error_with_its_remedy(tmp_path, colle
         (tmp_path / f"{number:02}").write_bytes(framed([example(0), example(1, late=5) if number == 1 else example(1)]))
     with pytest.raises(Exception, match=r"01, record 1.*late.*--scan"):
         collect(tmp_path)
-    tables, _ = collect(tmp_path, spec=readers.load(tmp_path / "01").spec)
+    tables, _ = collect(tmp_path, spec=seqrecords.load(tmp_path / "01").spec)
     assert pa.concat_tables(tables)["late"].drop_null().to_pylist() == [5]
 
 
@@ -128,7 +127,7 @@ def test_parquet_is_refused(tmp_path):
 
 def test_types_casts_each_dataset(collect, tmp_path):
     for name, values in (("a", [4]), ("b", [9.0]), ("c", ["7"])):
-        pipelines.to_records(pa.table({"x": values}), tmp_path / name, quiet=True)
+        seqrecords.to_records(pa.table({"x": values}), tmp_path / name, quiet=True)
     tables, _ = collect(tmp_path, types={"x": "int64"})
     assert pa.concat_tables(tables).sort_by("x") == pa.table({"x": [4, 7, 9]})
 
@@ -137,7 +136,7 @@ def test_a_split_of_a_tfds_folder_is_read_and_counted(tmp_path, collect):
     folder = shutil.copytree(Path(__file__).parents[2] / "golden/tfds/episodes", tmp_path / "episodes")
     tables, _ = collect(folder, split="val")
     found = sorted(pa.concat_tables(tables).to_pylist(), key=lambda row: row["metadata"]["id"])
-    assert found == sorted(readers.load(folder, split="val"), key=lambda row: row["metadata"]["id"])
+    assert found == sorted(seqrecords.load(folder, split="val"), key=lambda row: row["metadata"]["id"])
     (folder / "episodes-val.tfrecord-00000-of-00002").write_bytes(b"")
     with pytest.raises(Exception, match=r"holds 0 records, and dataset_info\.json says"):
         collect(folder, split="val")

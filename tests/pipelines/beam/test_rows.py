@@ -11,11 +11,11 @@ import pyarrow as pa
 import pytest
 from apache_beam.utils.timestamp import Timestamp
 
-from pipelines.beam.rows import CONVERTER
-from pipelines.beam.schema import check_batch, unify_schemas
 from seqcodecs import Error
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.plan import make_plan
+from seqrecords.beam.rows import CONVERTER
+from seqrecords.beam.schema import check_batch, unify_schemas
 
 NOON = dt.datetime(2024, 5, 1, 12, 30)
 TOKYO = dt.timezone(dt.timedelta(hours=9))

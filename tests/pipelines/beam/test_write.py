@@ -13,10 +13,10 @@ import pytest
 from apache_beam.testing import test_stream
 from apache_beam.testing.util import assert_that, equal_to
 
-import readers
-from pipelines.beam import WriteRecords
-from pipelines.tasks.inputs import TableFragment
+import seqrecords
 from seqcodecs import Error
+from seqrecords.beam import WriteRecords
+from seqrecords.tasks.inputs import TableFragment
 from tests.helpers.comparing import assert_same_table
 from tests.services.beam_pipelines import counters, new_pipeline
 
@@ -28,11 +28,11 @@ def write(elements, output, *flags, **options):
 
 
 def rows_of(path):
-    return readers.load(path).to_arrow().sort_by("id").to_pylist()
+    return seqrecords.load(path).to_arrow().sort_by("id").to_pylist()
 
 
 def assert_no_leftover_files(path):
-    listed = {shard.path for shard in readers.load(path).spec.shards}
+    listed = {shard.path for shard in seqrecords.load(path).spec.shards}
     assert {file.relative_to(path).as_posix() for file in path.rglob("part-*")} == listed
     assert (path / "_SUCCESS").exists()
     assert not (path / "_work").exists()
@@ -50,7 +50,7 @@ def test_tables_come_back_equal_and_are_counted(tmp_path):
         elements = [table[:100], table[:0], *table[100:].to_batches(7)]
         spec = pipeline | beam.Create(elements) | WriteRecords(tmp_path, compression="gzip")
         assert_that(spec | beam.Map(lambda spec: spec.rows), equal_to([300]))
-    assert_same_table(readers.load(tmp_path).to_arrow().sort_by("id"), table)
+    assert_same_table(seqrecords.load(tmp_path).to_arrow().sort_by("id"), table)
     sizes = [file.stat().st_size for file in tmp_path.glob("part-*.gz")]
     assert counters(pipeline.result) == {"rows_written": 300, "bytes_written": sum(sizes), "shards_written": len(sizes)}
 
@@ -82,7 +82,7 @@ def test_rows_have_the_types_of_their_beam_schema(tmp_path):
         numbers | beam.Select(id=lambda n: int(n), name=lambda n: str(n)) | "Rows" >> WriteRecords(tmp_path / "rows")
     events = pa.list_(pa.struct({"kind": pa.string(), "weight": pa.float32()}))
     types = [pa.int32(), events, pa.map_(pa.string(), pa.int64()), pa.list_(pa.float64())]
-    assert readers.load(tmp_path / "visits").schema.types == types
+    assert seqrecords.load(tmp_path / "visits").schema.types == types
     assert [list(row.values()) for row in rows_of(tmp_path / "visits")] == [
         [1, [{"kind": "a", "weight": 0.5}, {"kind": "b", "weight": 0}], [("k", 1)], [1.5]],
         [2, [], [], None],
@@ -111,7 +111,7 @@ def test_repeated_bundles_neither_duplicate_nor_lose_rows(tmp_path, options):
 def test_shards_are_even_whatever_the_elements(tmp_path):
     ids = pa.table({"id": range(30_003)})
     write([ids[:29_000], ids[29_000:29_001], *ids[29_001:].to_pylist()], tmp_path, shards=4)
-    data = readers.load(tmp_path)
+    data = seqrecords.load(tmp_path)
     assert [shard.rows for shard in data.spec.shards] == [7501, 7501, 7501, 7500]
     assert data.to_arrow().sort_by("id") == ids
 
@@ -133,7 +133,7 @@ def test_all_windows_make_one_dataset(tmp_path):
         )
         windowed | WriteRecords(tmp_path, shards=50)
     assert rows_of(tmp_path) == [{"id": i} for i in range(20)]
-    assert len(readers.load(tmp_path).spec.shards) == 20
+    assert len(seqrecords.load(tmp_path).spec.shards) == 20
 
 
 def test_an_empty_collection_needs_a_schema_from_somewhere(tmp_path):
@@ -145,7 +145,7 @@ def test_an_empty_collection_needs_a_schema_from_somewhere(tmp_path):
         write([], tmp_path / "out", schema=schema, shards=2)
     with pytest.warns(UserWarning, match="empty dataset"):
         write([], tmp_path / "out", mode="append")
-    assert readers.load(tmp_path / "out").to_arrow() == schema.empty_table()
+    assert seqrecords.load(tmp_path / "out").to_arrow() == schema.empty_table()
 
 
 def test_modes(tmp_path):
@@ -196,7 +196,7 @@ def test_rename_and_a_transform_that_depends_on_the_batches(tmp_path):
     with pytest.raises(Exception, match="center depends on which rows share a batch"):
         write(elements, tmp_path, **options)
     write(elements, tmp_path, per_batch=True, **options)
-    assert readers.load(tmp_path).schema.names == ["id", "image/encoded", "x"]
+    assert seqrecords.load(tmp_path).schema.names == ["id", "image/encoded", "x"]
     assert {row["image/encoded"] for row in rows_of(tmp_path)} == {b"x"}
 
 
@@ -216,4 +216,4 @@ def test_types_casts_each_element_before_the_schemas_are_merged(tmp_path):
     elements = [pa.table({"id": ["1"], "x": [[0.5]]}), pa.table({"id": [2.0], "x": pa.nulls(1, pa.string())})]
     write([*elements, {"id": 3, "x": [b"7"]}], tmp_path / "out", types={"id": "int8", "x": "float"})
     assert rows_of(tmp_path / "out") == [{"id": 1, "x": [0.5]}, {"id": 2, "x": None}, {"id": 3, "x": [7.0]}]
-    assert readers.load(tmp_path / "out").schema.field("id").type == pa.int8()
+    assert seqrecords.load(tmp_path / "out").schema.field("id").type == pa.int8()

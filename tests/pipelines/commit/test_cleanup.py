@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from pipelines import compact_shards, drop_partitions, verify
 from seqcodecs import Error
+from seqrecords import compact_shards, drop_partitions
+from seqrecords.commands import verify
 from tests.helpers.converting import convert, ids, rows, tree
 from tests.services.killing import run_command
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-import pipelines
-from pipelines import clean, verify
+import seqrecords
 from seqcodecs import Error
+from seqrecords.commands import clean, verify
 from tests.helpers.converting import assert_globs_are_right, convert, history, ids, rows
 from tests.test_golden_appends import same_input_everywhere  # noqa: F401
 from tests.test_golden_history import WRITTEN_SECONDS
@@ -35,8 +35,8 @@ def unchanged(table):
 def write_dataset(output):
     convert("input/first.parquet", output, partition_by="day", keep="7d", transform=unchanged)
     convert(rows(100, 104), output, mode="append", append_id="batch 1")
-    pipelines.compact_shards(output)
-    pipelines.drop_partitions(output, where="day=a")
+    seqrecords.compact_shards(output)
+    seqrecords.drop_partitions(output, where="day=a")
 
 
 def test_the_versions_and_the_history_open():

@@ -12,12 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import pipelines
-import readers
-from pipelines import describe
-from pipelines.commit import changes
+import seqrecords
 from readers.storage.stores.local import LocalClient
 from seqcodecs import Error
+from seqrecords.commands import describe
+from seqrecords.commit import changes
 from tests.helpers.converting import contents, convert, history, ids, parquet, rows, tree, upload
 from tests.services.stores.servers import SAS, SECRET
 
@@ -39,8 +38,8 @@ def test_each_commit_has_an_entry(capsys):
     convert([source, f"./{source}"], "out", partition_by="day", shape={"frames": (None, 2)}, keep="7d", note="one\nday")
     convert(rows(8, 12), "out", mode="append")
     convert(rows(12, 13), "out", mode="overwrite-partitions")
-    pipelines.compact_shards("out", shard_size="1MB")
-    pipelines.drop_partitions("out", where="day<b", note="too old")
+    seqrecords.compact_shards("out", shard_size="1MB")
+    seqrecords.drop_partitions("out", where="day<b", note="too old")
     entries = history("out")
     assert [(entry["command"], entry["rows_added"], entry["rows_removed"], entry["rows"]) for entry in entries] == [
         ("convert --mode error --partition-by day --shape frames=N,2", 8, 0, 8),
@@ -61,7 +60,7 @@ def test_each_commit_has_an_entry(capsys):
         "\n5  TIME  drop 'day<b'\n"
         "  rows:     0 added, 1 removed, 6 in all\n"
         f"  spec:     {digest[:12]}\n"
-        f"  release:  {pipelines.__version__}\n"
+        f"  release:  {seqrecords.__version__}\n"
         "  note:     too old\n"
     )
 
@@ -72,8 +71,8 @@ def test_a_run_that_changes_nothing_adds_no_entry():
     before = history("out")
     for mode in ("ignore", "overwrite-partitions"):
         convert(rows(0, 4), "out", mode=mode, note="again")
-    pipelines.compact_shards("out", note="again")
-    pipelines.drop_partitions("out", where="day=z", note="again")
+    seqrecords.compact_shards("out", note="again")
+    seqrecords.drop_partitions("out", where="day=z", note="again")
     with pytest.raises(Error, match="--widen"):
         convert(rows(4, 8).drop_columns("frames"), "out", mode="append")
     assert history("out") == before
@@ -84,7 +83,7 @@ def test_the_history_leaves_no_trace_in_the_other_files():
     convert(rows(4, 8), "out", note="first")
     for note in ("second", "third"):
         convert(rows(0, 4), "out", mode="overwrite", note=note)
-    pipelines.compact_shards("out", keep="1d")
+    seqrecords.compact_shards("out", keep="1d")
     assert contents("out") == contents("plain")
     assert [entry["note"] for entry in history("out")] == ["first", "second"]
 
@@ -153,10 +152,10 @@ def test_load_opens_a_version_while_its_shards_are_there(layout, store):
     assert [len(ids(store, version=version)) for version in (1, 2, 3, 4)] == [8, 16, 24, 2]
     assert ids(part, version=2) == ids(store, version=2, split="train" if layout else None) == before
     assert sorted(ids(store, version=1, where=pc.field("day") == "b")) == [1, 3, 5, 7]
-    pipelines.compact_shards(store, keep=0)
+    seqrecords.compact_shards(store, keep=0)
     for version, message in [(1, "which a later write removed"), (5, "has no version 5"), (0, "at least 1")]:
         with pytest.raises(Error, match=message):
-            readers.load(store, version=version)
+            seqrecords.load(store, version=version)
 
 
 def test_old_snapshots_expire_but_keep_their_entries(monkeypatch):
@@ -172,7 +171,7 @@ def test_old_snapshots_expire_but_keep_their_entries(monkeypatch):
     append(6, keep=0)
     assert [len(ids("out", version=version)) for version in (5, 6, 7)] == [20, 24, 28]
     with pytest.raises(Error, match="version 4 of out has expired"):
-        readers.load("out", version=4)
+        seqrecords.load("out", version=4)
     assert [entry["rows"] for entry in history("out")] == list(range(4, 32, 4))
     assert sum('"state"' in file.read_text() for file in Path("out/_log").iterdir()) == 8
 

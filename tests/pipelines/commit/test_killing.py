@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.converting import contents, convert, files, ids, ids_or_none, parquet, parts_written, rows, tree
 from tests.services.killing import emulate_store, kill  # noqa: F401
@@ -42,7 +42,7 @@ def check_globs(output, datasets):
     for prefix in datasets:
         if f"{prefix}_SUCCESS" in held:
             found = {path for path in held if path.startswith(prefix) and fnmatch(path.split("/")[-1], "part-*")}
-            shards = readers.load(f"{output}/{prefix}").spec.shards
+            shards = seqrecords.load(f"{output}/{prefix}").spec.shards
             assert sorted(path.split("/")[-1] for path in found) == sorted(s.path.split("/")[-1] for s in shards)
 
 
@@ -139,7 +139,7 @@ def test_finished_shards_are_reused_only_if_they_are_still_valid(kill, tmp_path,
     output, options = tmp_path / "out", {"shards": 2}
     killed_after_one_part(kill, source, output, options)
     with pytest.raises(Error, match="did not finish"):
-        readers.load(output)
+        seqrecords.load(output)
     if change == "input":
         parquet(source, rows(112, 124, days=["b"]))
     elif change == "shard":

@@ -14,14 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-import readers
-from pipelines import clean, compact_shards, conversion
-from pipelines.commit import protocol
-from pipelines.commit.state import read_state
-from pipelines.job.options import make_options
-from pipelines.modes import transaction
-from pipelines.tasks.run import run_task, write_tables
-from pipelines.tasks.shard_writer import ShardWriter
+import seqrecords
 from readers.storage.delete import remove
 from readers.storage.locations import locate
 from readers.storage.stores.azure import AzureClient
@@ -29,6 +22,14 @@ from readers.storage.stores.gcs import GcsClient
 from readers.storage.stores.local import LocalClient
 from readers.storage.stores.s3 import S3Client
 from seqcodecs import Error
+from seqrecords import compact_shards, conversion
+from seqrecords.commands import clean
+from seqrecords.commit import protocol
+from seqrecords.commit.state import read_state
+from seqrecords.job.options import make_options
+from seqrecords.modes import transaction
+from seqrecords.tasks.run import run_task, write_tables
+from seqrecords.tasks.shard_writer import ShardWriter
 from tests.helpers.converting import assert_globs_are_right, convert, files, history, ids, parquet, parts_written, rows
 from tests.pipelines.commit.test_races import check_folder
 from tests.services.stores.proxy import Proxy
@@ -203,7 +204,7 @@ def test_the_loser_of_a_race_is_checked_against_the_new_spec():
     widen = {"mode": "append", "widen": True}
     with after_the_tasks(lambda: convert(table(4, [[1], [2]]).append_column("y", [[1, 2]]), "out", **widen)):
         convert(table(6, [[1, 2], None]), "out", **widen)
-    found = readers.load("out").to_arrow()
+    found = seqrecords.load("out").to_arrow()
     assert found["x"].to_pylist() == [[1], [2], [1], [2], [1, 2], None]
     assert found["y"].to_pylist() == [None, None, 1, 2, None, None]
 

@@ -19,13 +19,13 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import readers
 import seqcodecs
-from pipelines import clean, describe, verify
-from pipelines.commit.parser import parser_source
+import seqrecords
 from readers.storage.snapshot import short_digest
 from seqcodecs import Error
 from seqcodecs.plan import Type
+from seqrecords.commands import clean, describe, verify
+from seqrecords.commit.parser import parser_source
 from tests.helpers.converting import convert, files, ids, rows, tree
 from tests.helpers.strategies import tables
 from tests.helpers.training import as_list, joined
@@ -70,7 +70,7 @@ def for_each(function, values):
 
 def assert_has_the_values(found, folder):
     """Compares the lists of a parsed batch with what seqrecords reads. Doubles are compared by their bits."""
-    data = readers.load(folder)
+    data = seqrecords.load(folder)
     for leaf in data.spec.plan.leaves:
         key, values = leaf.name, found[leaf.name]
         if leaf.type is Type.DECIMAL and leaf.arrow.scale > 0:  # Only its digits are exact.
@@ -78,7 +78,7 @@ def assert_has_the_values(found, folder):
             assert len(digits) == len(flatten(values))
             assert np.allclose(flatten(values), np.float32([float(text) for text in digits]), atol=1e-37, rtol=1e-6)
             continue
-        (batch,) = readers.load(folder, columns=[key]).batches(len(data))
+        (batch,) = seqrecords.load(folder, columns=[key]).batches(len(data))
         expected = as_list(batch[key])
         if not leaf.depth and f"{key}.null0" in batch:
             expected = [[] if null else [value] for value, null in zip(expected, batch[f"{key}.null0"], strict=True)]
@@ -115,7 +115,7 @@ def test_a_moved_folder_gives_every_golden_table_where_there_is_only_tensorflow(
 @settings(max_examples=15)
 @given(table=tables(min_rows=1), layout=st.sampled_from(["default", "example", "sequence"]))
 def test_any_table_is_parsed(table, layout, tmp_path_factory):
-    leaves = readers.load(table).spec.plan.leaves
+    leaves = seqrecords.load(table).spec.plan.leaves
     too_large = {leaf.column for leaf in leaves if leaf.type is Type.DECIMAL and leaf.arrow.scale <= 0}
     table = table.drop_columns(list(too_large)).append_column("row", pa.array(range(len(table))))
     lists = sorted({leaf.column for leaf in leaves if leaf.depth == 1} - too_large)
@@ -194,7 +194,7 @@ def test_it_follows_a_widened_spec_and_an_outdated_one_refuses():
     assert [column(dataset("out", 2), key) for key in ("x", "y")] == [[[1, 2], [3]], [[], [0.1]]]
     with pytest.raises(ValueError, match="has other features than this parser"):
         outdated["dataset"]("out", 2)
-    records = seqcodecs.encode(readers.load("out").to_arrow(), spec)
+    records = seqcodecs.encode(seqrecords.load("out").to_arrow(), spec)
     with pytest.raises(tf.errors.InvalidArgumentError, match="column steps: a list lacks the length 2"):
         outdated["parse"](records, columns=["steps"])
 

@@ -12,12 +12,13 @@ from unittest import mock
 
 import pytest
 
-import readers
-from pipelines import compact_shards, verify
-from pipelines.commit.parser import parser_source
+import seqrecords
 from readers.storage import committed
 from readers.storage.locations import locate
 from readers.storage.stores.store import Store
+from seqrecords import compact_shards
+from seqrecords.commands import verify
+from seqrecords.commit.parser import parser_source
 from tests.helpers.converting import assert_globs_are_right, convert, copy_to, files, history, ids, parquet, rows
 from tests.services.killing import run_command
 from tests.services.racing import HELD, Writer, race
@@ -98,11 +99,11 @@ def check_outcome(output, commands, messages):
         allowed.append(pairs_of(OLD))
         for command in order:
             allowed[-1] = command.after(allowed[-1])
-    found = sorted(pairs_of(readers.load(output).to_arrow()))
+    found = sorted(pairs_of(seqrecords.load(output).to_arrow()))
     assert found in map(sorted, allowed)
     if killed:
         run_command("clean", output, {})
-        assert sorted(pairs_of(readers.load(output).to_arrow())) == found
+        assert sorted(pairs_of(seqrecords.load(output).to_arrow())) == found
     check_folder(output)
 
 
@@ -117,7 +118,7 @@ def check_folder(output):
         assert held[f"{split}/_parser.py".lstrip("/")].decode() == parser_source(spec)
     entries = history(output)
     assert [entry["number"] for entry in entries] == list(range(1, len(entries) + 1))
-    assert sum(entry["rows_added"] - entry["rows_removed"] for entry in entries) == len(readers.load(output))
+    assert sum(entry["rows_added"] - entry["rows_removed"] for entry in entries) == len(seqrecords.load(output))
 
 
 def trials(kind, *dimensions):
@@ -183,7 +184,7 @@ def test_eight_days_are_backfilled_at_once_beside_a_compaction(store, tmp_path):
     assert race(store, [("compact", {}), *backfill(range(2, 10))]) == [None] * 9
     assert sorted(ids(store)) == list(range(100))
     compact_shards(store)
-    pin = readers.load(store).spec
+    pin = seqrecords.load(store).spec
     assert race(store, backfill(range(8))) == [None] * 8  # They all move replaced shards to _kept/.
     assert sorted(ids(store)) == sorted(ids(store, spec=pin)) == list(range(100))
     check_folder(store)

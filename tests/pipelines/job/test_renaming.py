@@ -6,10 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import readers
-from pipelines import verify
-from pipelines.convert import main
+import seqrecords
 from seqcodecs import Error
+from seqrecords.commands import verify
+from seqrecords.commands.convert import main
 from tests.helpers.converting import contents, convert, history, parquet
 
 IMAGES = [{"encoded": b"a", "size": {"h": 2, "w": 1}}, None, {"encoded": None, "size": None}]
@@ -52,7 +52,7 @@ def test_earlier_stages_use_the_old_names_and_later_options_the_new():
     options = {"shape": {"id": (None,)}, "sequence": "id", "nullable": "key", "partition_by": "parity"}
     rename = {"id": "key", "v": "id", "odd": "parity"}
     convert(TABLE, "out", columns=["id", "v"], types={"id": "int8"}, transform=transform, rename=rename, **options)
-    (batch,) = readers.load("out", where=pc.field("parity") == 0).batches(9)
+    (batch,) = seqrecords.load("out", where=pc.field("parity") == 0).batches(9)
     assert (batch["key"].dtype, batch["key.null0"].any(), batch["id"].to_list()) == ("int8", False, [[1], [3]])
 
 
@@ -97,7 +97,7 @@ def test_a_key_of_the_inputs_folder_may_be_renamed():
     for day, rows, more in (("1", 20, {"partition_by": "date"}), ("2", 1, {}), ("1", 1, {})):
         parquet(f"in/day={day}/a.parquet", pa.table({"id": range(rows)}))
         convert(f"in/day={day}", "out", **options, **more)
-    assert list(readers.load("out")) == [{"id": 0, "date": 2}, {"id": 0, "date": 1}]
+    assert list(seqrecords.load("out")) == [{"id": 0, "date": 2}, {"id": 0, "date": 1}]
 
 
 def test_a_converted_dataset_keeps_its_parse_spec_and_its_partitions():

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import readers
-from pipelines.convert import main
+import seqrecords
 from seqcodecs import Error
+from seqrecords.commands.convert import main
 from tests.helpers.converting import convert, ids, parquet, parts_written, rows
 
 
@@ -40,7 +40,7 @@ def test_a_pandas_function_reshapes_with_nothing_declared(module):
     parquet("in.parquet", pa.table({"id": range(20), "v": list(values)}))
     module("def f(df):\n    df['v'] = df['v'].map(lambda v: v.reshape(2, 5))\n    df['id'] += 10000\n    return df")
     assert run("--transform-format pandas --shards 2") == 0
-    batches = list(readers.load("out").batches(4))
+    batches = list(seqrecords.load("out").batches(4))
     assert {(batch["v"].shape, batch["v"].dtype.name) for batch in batches} == {((4, 2, 5), "float32")}
     assert np.array_equal(np.concatenate([batch["v"] for batch in batches]), values.reshape(20, 2, 5))
     assert ids("out") == list(range(10000, 10020))
@@ -61,7 +61,7 @@ def test_dropping_all_but_the_last_rows_keeps_their_types_and_leaves_no_empty_sh
     spec = convert(source, "out", transform=function, transform_format=format, shards=4, quiet=False)
     assert [shard.rows for shard in spec.shards] == [10]
     assert ids("out") == list(range(990, 1000))
-    assert readers.load("out").to_arrow()["new"].to_pylist() == [["a"]] * 10
+    assert seqrecords.load("out").to_arrow()["new"].to_pylist() == [["a"]] * 10
     assert "The transform was given 1,000 rows." in capsys.readouterr().out
 
 
@@ -164,7 +164,7 @@ def test_results_of_two_versions_of_an_imported_module_are_never_mixed(module, i
 def test_a_named_index_in_the_result_is_a_column(tmp_path):
     table = pa.table({"k": ["a", "b", "a"], "n": [1, 2, 3]})
     convert(table, tmp_path, transform=lambda frame: frame.set_index("k"), transform_format="pandas")
-    assert readers.load(tmp_path).to_arrow().to_pydict() == table.to_pydict()
+    assert seqrecords.load(tmp_path).to_arrow().to_pydict() == table.to_pydict()
 
 
 @pytest.mark.parametrize(
@@ -183,4 +183,4 @@ def test_a_later_result_is_refused_rather_than_truncated_or_rounded(first, later
     with pytest.raises(Error, match=message):
         convert(source, tmp_path / "out", transform=changing, per_batch=True, shards=2)
     with pytest.raises(Error, match=message):
-        readers.load(source).map(changing, per_batch=True)[300:].to_arrow()
+        seqrecords.load(source).map(changing, per_batch=True)[300:].to_arrow()

@@ -7,9 +7,10 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-import readers
-from pipelines import compact, compact_shards, verify
+import seqrecords
 from seqcodecs import Error
+from seqrecords import compact_shards
+from seqrecords.commands import compact, verify
 from tests.helpers.converting import assert_globs_are_right, convert, history, ids, rows, tree
 from tests.helpers.training import heavy
 
@@ -36,7 +37,7 @@ def test_stock_tensorflow_reads_the_same_records_from_one_shard(compression):
     spec = compact_shards("out")
     assert len(spec.shards) == 1
     assert records(spec) == before
-    assert readers.load("out").to_arrow().equals(table)
+    assert seqrecords.load("out").to_arrow().equals(table)
     assert verify.main(["out"]) == 0
 
 
@@ -59,7 +60,7 @@ def test_large_shards_stay_and_a_second_run_changes_nothing(compression, capsys)
         start += count
     assert compact.main(["out", "--shard-size", "110kB"]) == 0
     assert capsys.readouterr().out == "Joined 8 shards of out into 3; removed 0 rows.\n"
-    shards = readers.load("out").spec.shards
+    shards = seqrecords.load("out").spec.shards
     assert [shard.rows for shard in shards] == [20, 60, 100, 40, 200, 10]
     assert [shard.rows for shard in shards if shard in before.shards] == [60, 200, 10]
     assert ids("out") == list(range(start))
@@ -90,9 +91,9 @@ def test_groups_with_equal_records_stay_two_shards():
 def test_shards_from_before_and_after_a_widening_are_joined():
     convert(pa.table({"id": [0], "x": pa.array([0.5], pa.float32())}), "out")
     convert(pa.table({"id": [1], "x": [0.1], "extra": ["new"]}), "out", mode="append", widen=True)
-    before = readers.load("out").to_arrow()
+    before = seqrecords.load("out").to_arrow()
     assert len(compact_shards("out").shards) == 1
-    assert readers.load("out").to_arrow().equals(before)
+    assert seqrecords.load("out").to_arrow().equals(before)
 
 
 DAMAGE = {

@@ -12,15 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import pipelines
-import readers
-from pipelines import delete, verify
-from pipelines.commit import protocol
-from pipelines.job.options import make_options
-from pipelines.maintenance import deletion
-from pipelines.maintenance.rewrite import open_write
+import seqrecords
 from readers.storage.locations import locate
 from seqcodecs import Error
+from seqrecords.commands import delete, verify
+from seqrecords.commit import protocol
+from seqrecords.job.options import make_options
+from seqrecords.maintenance import deletion
+from seqrecords.maintenance.rewrite import open_write
 from tests.helpers.converting import assert_globs_are_right, convert, history, ids, parquet, rows
 from tests.services.killing import kill  # noqa: F401
 from tests.services.spark_sessions import spark  # noqa: F401
@@ -56,12 +55,12 @@ def test_nothing_of_a_person_remains(store):
     options = SPLIT | {"partition_by": "day", "shape": {"frames": (None, 2)}}
     convert(people(100, 110), store, keep="7d", **options)  # These rows will be only in kept shards.
     convert(sources, store, mode="overwrite", shards=2, **options)
-    before = readers.load(store)
+    before = seqrecords.load(store)
     expected = [row for row in before if row["user"] != SECRET]
     assert traces(store)
 
-    spec = pipelines.delete_rows(store, where=f"user={SECRET}", note="a request")
-    assert list(readers.load(store)) == expected
+    spec = seqrecords.delete_rows(store, where=f"user={SECRET}", note="a request")
+    assert list(seqrecords.load(store)) == expected
     assert (spec.rows, spec.schema, spec.profile) == (16, before.spec.schema, before.spec.profile)
     assert not traces(store)
     assert_globs_are_right(store)
@@ -69,9 +68,9 @@ def test_nothing_of_a_person_remains(store):
     entry = history(store)[-1]
     assert (entry["command"], entry["rows_removed"], entry["note"]) == ("delete by user", 5, "a request")
     with pytest.raises(Error, match="has expired"):  # It named the partition z.
-        readers.load(store, version=2)
+        seqrecords.load(store, version=2)
     convert(sources, store, mode="append", **options)
-    assert list(readers.load(store)) == expected
+    assert list(seqrecords.load(store)) == expected
 
 
 @pytest.mark.parametrize("compression", ["none", "gzip", "zlib"])
@@ -79,9 +78,9 @@ def test_nothing_of_a_person_remains(store):
 def test_only_the_shards_with_such_rows_change(compression, where):
     table = people(1, 13)
     old = convert(table, "out", shards=6, compression=compression)
-    new = pipelines.delete_rows("out", where=where)
+    new = seqrecords.delete_rows("out", where=where)
     assert [shard in old.shards for shard in new.shards] == [True, True, False, True, False, True]
-    assert readers.load("out").to_arrow().equals(table.filter(pc.field("user") != SECRET))
+    assert seqrecords.load("out").to_arrow().equals(table.filter(pc.field("user") != SECRET))
 
 
 @pytest.mark.parametrize("engine", ["spark", "beam"])
@@ -100,7 +99,7 @@ def test_the_log_loses_the_name_of_a_partition(where):
         source = parquet(f"in/user={user}/{start}.parquet", rows(start, start + 1))
         options = {"replace": f"user={user}", "note": f"for user={user}", "keep": "7d", "nullable": "frames"}
         convert(source, "out", partition_by="user", mode="overwrite-partitions", **options)
-    pipelines.delete_rows("out", where=where)
+    seqrecords.delete_rows("out", where=where)
     assert ids("out") == [1]
     assert not traces("out")
     assert [entry["note"] for entry in history("out")] == ["for user=...", "for user=other", "for user=...", None]
@@ -111,7 +110,7 @@ def test_kept_shards_stay_unless_they_may_have_such_rows():
     convert(people(1, 4), "out", mode="overwrite")
     convert(people(4, 8), "out", mode="overwrite")
     convert(people(8, 10), "out", mode="overwrite")
-    pipelines.delete_rows("out", where=f"user={SECRET}")
+    seqrecords.delete_rows("out", where=f"user={SECRET}")
     assert not traces("out")
     assert (ids("out", version=2), len(history("out"))) == ([1, 2, 3], 4)
 
@@ -120,17 +119,17 @@ def test_a_condition_on_partition_keys_opens_no_other_folder():
     convert(people(0, 20), "out", partition_by="day")
     for shard in Path("out/day=b").iterdir():
         shard.write_bytes(bytes(shard.stat().st_size))
-    assert pipelines.delete_rows("out", where=["day=a", "id<10"]).rows == 15
-    assert pipelines.delete_rows("out", where=(pc.field("day") == "a") & (pc.field("id") == 10)).rows == 14
+    assert seqrecords.delete_rows("out", where=["day=a", "id<10"]).rows == 15
+    assert seqrecords.delete_rows("out", where=(pc.field("day") == "a") & (pc.field("id") == 10)).rows == 14
     with pytest.raises(Error, match=r"day=b/part-.*checksum"):
-        pipelines.delete_rows("out", where="id=12")
-    assert pipelines.delete_rows("out", where="day=b").rows == 4
+        seqrecords.delete_rows("out", where="id=12")
+    assert seqrecords.delete_rows("out", where="day=b").rows == 4
     assert ids("out") == [12, 14, 16, 18]
 
 
 def test_a_long_list_of_ids_works():
     convert({"id": list(range(300_000))}, "out", shards=3)
-    pipelines.delete_rows("out", where=pc.field("id").isin(range(0, 300_000, 3)))
+    seqrecords.delete_rows("out", where=pc.field("id").isin(range(0, 300_000, 3)))
     assert ids("out") == [i for i in range(300_000) if i % 3]
 
 
@@ -158,7 +157,7 @@ KEY = uuid.UUID(int=5)
 )
 def test_a_condition_works_on_any_scalar_column(column, condition):
     convert({"id": [0, 1, 2], "x": column}, "out")
-    pipelines.delete_rows("out", where=condition)
+    seqrecords.delete_rows("out", where=condition)
     assert ids("out") == [1, 2]
 
 
@@ -179,7 +178,7 @@ def test_a_condition_works_on_any_scalar_column(column, condition):
 def test_a_wrong_condition_deletes_nothing(where, message):
     convert(people(0, 5), "out")
     with pytest.raises(Error, match=message):
-        pipelines.delete_rows("out", where=where)
+        seqrecords.delete_rows("out", where=where)
     assert len(ids("out")) == 5
     assert Path("out/_SUCCESS").exists()
 
@@ -198,7 +197,7 @@ def test_the_summary_says_what_is_not_reached(capsys):
 def test_what_other_writes_commit_meanwhile_is_searched_too():
     options = {"mode": "append", "shards": 2, "shape": {"frames": (None, 2)}, "keep": "7d"}
     convert(people(0, 10), "out", **options)
-    others = [lambda: pipelines.compact_shards("out"), lambda: convert(people(10, 20), "out", **options)]
+    others = [lambda: seqrecords.compact_shards("out"), lambda: convert(people(10, 20), "out", **options)]
     commit = protocol.commit
 
     def commit_late(write, *arguments, **keywords):
@@ -207,7 +206,7 @@ def test_what_other_writes_commit_meanwhile_is_searched_too():
         return commit(write, *arguments, **keywords)
 
     with mock.patch.object(deletion.protocol, "commit", commit_late):
-        pipelines.delete_rows("out", where=f"user={SECRET}")
+        seqrecords.delete_rows("out", where=f"user={SECRET}")
     assert ids("out") == [i for i in range(20) if i % 5]
     assert not traces("out")
 
@@ -220,7 +219,7 @@ def test_a_killed_delete_is_finished_by_running_it_again(kill, tmp_path):
         convert(people(10, 20), output, partition_by="user", mode="overwrite")
         was_killed = kill(step, "delete", output, {"where": [f"user={SECRET}", "id<99"]}) is not None
         assert len(ids(output)) in (8, 10)
-        pipelines.delete_rows(output, where=[f"user={SECRET}", "id<99"])
+        seqrecords.delete_rows(output, where=[f"user={SECRET}", "id<99"])
         assert (len(ids(output)), traces(output)) == (8, [])
         if not was_killed:
             break
@@ -230,7 +229,7 @@ def test_a_killed_delete_is_finished_by_running_it_again(kill, tmp_path):
 def test_the_log_loses_a_partition_that_the_condition_does_not_name():
     convert(people(0, 3), "out", partition_by="user", keep="7d")
     convert(people(3, 4), "out", mode="append")
-    pipelines.delete_rows("out", where="id=0")
+    seqrecords.delete_rows("out", where="id=0")
     assert (ids("out"), traces("out"), len(history("out"))) == ([1, 2, 3], [], 3)
 
 
@@ -240,10 +239,10 @@ def test_the_log_loses_a_partition_that_the_condition_does_not_name():
 )
 def test_the_history_loses_the_value_of_an_earlier_drop(name, form):
     convert(pa.table({"id": [0, 1, 2], "user": [name, "other", "third"]}), "out", partition_by="user")
-    pipelines.drop_partitions("out", where=form("other"))
-    pipelines.drop_partitions("out", where=form(name))
+    seqrecords.drop_partitions("out", where=form("other"))
+    seqrecords.drop_partitions("out", where=form(name))
     with pytest.warns(UserWarning, match="no row"):
-        pipelines.delete_rows("out", where=f"user={name}")
+        seqrecords.delete_rows("out", where=f"user={name}")
     assert not traces("out")
     assert "other" in history("out")[1]["command"]
 
@@ -255,7 +254,7 @@ def test_the_sources_of_an_earlier_release_lose_the_value_and_are_still_known():
     shutil.rmtree("out/_log")
     commits = [entry | {"sources": [str(Path(source).parent.resolve())]}]
     Path("out/_history.json").write_text(json.dumps({"commits": commits, "kept": {}, "keep_seconds": 0}))
-    pipelines.delete_rows("out", where=f"user={SECRET}")
+    seqrecords.delete_rows("out", where=f"user={SECRET}")
     assert not traces("out")
     with pytest.raises(Error, match="an earlier release of seqrecords has read"):
         convert("in", "out", mode="append")
@@ -264,7 +263,7 @@ def test_the_sources_of_an_earlier_release_lose_the_value_and_are_still_known():
 def test_appending_a_file_whose_partition_was_emptied_changes_nothing():
     convert(people(1, 3), "out", partition_by="day")
     convert(source := parquet("a.parquet", people(5, 6, days="z")), "out", mode="append")
-    pipelines.delete_rows("out", where=f"user={SECRET}")
+    seqrecords.delete_rows("out", where=f"user={SECRET}")
     with pytest.warns(UserWarning, match="already appended"):
         convert(source, "out", mode="append")
     assert sorted(ids("out")) == [1, 2]
@@ -275,7 +274,7 @@ def test_what_cannot_be_removed_is_named():
     convert(pa.table({"id": [0, 1], "user": users}), "out", mode="append", append_id=f"user={SECRET}")
     other, _ = open_write("out", "compact", make_options({}))
     with protocol.under_lease(other, resumable=False), pytest.warns(UserWarning, match="out") as caught:
-        pipelines.delete_rows("out", where=f"user={SECRET}")
+        seqrecords.delete_rows("out", where=f"user={SECRET}")
     messages = " ".join(str(warning.message) for warning in caught)
     for words in ("files may have such rows", "ordered categories of user", "in an --append-id"):
         assert words in messages

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from pipelines import drop, drop_partitions, verify
 from seqcodecs import Error
+from seqrecords import drop_partitions
+from seqrecords.commands import drop, verify
 from tests.helpers.converting import assert_globs_are_right, convert, history, ids, rows, tree
 
 SPLIT = {"split": {"train": 0.5, "eval": 0.5}, "split_by": "id"}

@@ -8,12 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import readers
-from pipelines import compact_shards, drop_partitions, verify
-from pipelines.commit.state import read_snapshot
+import seqrecords
 from readers.storage.locations import locate
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
+from seqrecords import compact_shards, drop_partitions
+from seqrecords.commands import verify
+from seqrecords.commit.state import read_snapshot
 from tests.helpers.converting import assert_globs_are_right, contents, convert, files, history, ids, rows
 from tests.helpers.training import ids_of
 
@@ -37,15 +38,15 @@ def start_training(folder, written_spec):
     def batches(data, **options):
         return data.shuffle(1).batches(4, **options)
 
-    expected = ids_of(batches(readers.load(folder, split="all")))
-    unread, begun = readers.load(folder, split="all"), readers.load(folder, split="all")
+    expected = ids_of(batches(seqrecords.load(folder, split="all")))
+    unread, begun = seqrecords.load(folder, split="all"), seqrecords.load(folder, split="all")
     state = batches(begun).state(2)
     pins = [begun.spec.to_json(), written_spec]
 
     def check():
         assert ids_of(batches(begun)) == expected
         for pin in pins:
-            assert ids_of(batches(readers.load(folder, split="all", spec=pin), start=state)) == expected[2:]
+            assert ids_of(batches(seqrecords.load(folder, split="all", spec=pin), start=state)) == expected[2:]
         assert ids_of(batches(unread)) == expected
         assert_globs_are_right(folder)
 
@@ -88,13 +89,13 @@ def test_a_training_goes_on_after_its_first_split_has_become_empty():
 
 def test_the_pin_of_one_split_never_gives_the_rows_of_another():
     convert(rows(0, 24), "out", **SPLIT)
-    pins = {split: readers.load(f"out/{split}").spec for split in SPLIT["split"]}
+    pins = {split: seqrecords.load(f"out/{split}").spec for split in SPLIT["split"]}
     before = {split: ids(f"out/{split}") for split in pins}
     convert(rows(100, 124), "out", mode="overwrite", keep="1d", **OTHER_SPLIT)
     assert ids("out/train", spec=pins["train"]) == before["train"]
     assert ids("out", spec=pins["eval"]) == before["eval"]
     with pytest.raises(Error, match="another dataset's spec"):
-        readers.load("out/train", spec=pins["eval"])
+        seqrecords.load("out/train", spec=pins["eval"])
 
 
 def test_a_shard_that_is_kept_in_two_splits_is_read_once():
@@ -109,10 +110,10 @@ def test_a_shard_that_is_kept_in_two_splits_is_read_once():
 
 def test_a_pin_reads_some_columns_and_partitions_of_kept_shards():
     convert(rows(0, 8), "out", partition_by="day")
-    pin, narrow_pin = readers.load("out").spec, readers.load("out", columns=["id"]).spec
+    pin, narrow_pin = seqrecords.load("out").spec, seqrecords.load("out", columns=["id"]).spec
     convert(rows(8, 12), "out", mode="overwrite-partitions", keep="1d")
     assert ids("out/day=b", spec=pin) == ids("out", spec=pin, where=pc.field("day") == "b") == [1, 3, 5, 7]
-    assert readers.load("out", spec=narrow_pin).to_arrow().to_pydict() == {"id": [0, 2, 4, 6, 1, 3, 5, 7]}
+    assert seqrecords.load("out", spec=narrow_pin).to_arrow().to_pydict() == {"id": [0, 2, 4, 6, 1, 3, 5, 7]}
 
 
 def test_where_on_a_pin_uses_the_keys_that_the_pin_has():
@@ -133,7 +134,7 @@ def test_the_setting_persists_and_each_shard_expires_at_its_own_time(monkeypatch
     overwrite(8)
     assert [ids("out", spec=pin) for pin in pins[1:]] == [[0, 1], [5, 6]]
     with pytest.raises(Error, match="Writes with --keep leave"):
-        readers.load("out", spec=pins[0])
+        seqrecords.load("out", spec=pins[0])
     overwrite(8), overwrite(8)
     assert (len(kept()), len(history("out"))) == (2, 4)
     monkeypatch.setattr(time, "time", lambda: start + 20 * DAY_SECONDS)
@@ -143,7 +144,7 @@ def test_the_setting_persists_and_each_shard_expires_at_its_own_time(monkeypatch
 
 def test_zero_removes_what_was_kept_and_keeps_no_more():
     convert(rows(0, 4), "out", keep="1w")
-    data = readers.load("out")
+    data = seqrecords.load("out")
     convert(rows(4, 8), "out", mode="overwrite")
     convert(rows(8, 12), "out", mode="append", keep="0")
     convert(rows(12, 16), "out", mode="overwrite")

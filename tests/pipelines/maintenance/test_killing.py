@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-import readers
+import seqrecords
 from tests.helpers.converting import assert_globs_are_right, contents, convert, history, ids, parquet, rows
 from tests.services.killing import kill, run_command  # noqa: F401
 
@@ -42,13 +42,13 @@ def test_a_kill_at_any_step_leaves_old_or_new_and_the_command_finishes(kill, tmp
     run_command(command, shutil.copytree(tmp_path / "old", tmp_path / "new"), options)
 
     def view(folder):
-        return ids(folder), len(readers.load(folder).spec.shards), commits(folder)
+        return ids(folder), len(seqrecords.load(folder).spec.shards), commits(folder)
 
     old, new = view(tmp_path / "old"), view(tmp_path / "new")
     seen = []
     for step in itertools.count():
         output = shutil.copytree(tmp_path / "old", tmp_path / str(step))
-        reader = readers.load(output)
+        reader = seqrecords.load(output)
         if kill(step, command, output, options) is None:
             break
         seen.append(view(output))

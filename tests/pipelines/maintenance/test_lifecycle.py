@@ -22,7 +22,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-import readers
+import seqrecords
 from readers.storage import committed
 from readers.storage.locations import locate
 from seqcodecs import Error
@@ -96,7 +96,7 @@ class Lifecycle(RuleBasedStateMachine):
     def create(self, has_splits, keeps_shards):
         self.layout = {"partition_by": "day", "shape": {"frames": (None, 2)}} | (SPLIT if has_splits else {})
         convert(rows(0, 6), self.output, keep="1d" if keeps_shards else None, **self.layout)
-        self.model = Model(tuple(read(readers.load(rows(0, 6)))))
+        self.model = Model(tuple(read(seqrecords.load(rows(0, 6)))))
         self.keeps_shards = keeps_shards
         self.entries = [("convert", 6, 0, 6)]  # The command, and the rows that were added, removed and are there.
 
@@ -113,7 +113,7 @@ class Lifecycle(RuleBasedStateMachine):
         table = rows(start, start + 6, days)
         source = parquet(self.folder / f"{start}.parquet", table)
         options = self.layout | {"mode": mode, "shards": shards, "compression": compression, "keep": keep}
-        self.run(Command(mode, source, options, tuple(read(readers.load(table)))), step)
+        self.run(Command(mode, source, options, tuple(read(seqrecords.load(table)))), step)
 
     @rule(day=st.sampled_from("abc"), keep=keeps, step=kill_steps)
     def drop(self, day, keep, step):
@@ -140,8 +140,8 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule()
     def start_training(self):
-        data = readers.load(self.output)
-        self.trainings = [*self.trainings[-1:], (data, data.spec.to_json(), read(readers.load(self.output)))]
+        data = seqrecords.load(self.output)
+        self.trainings = [*self.trainings[-1:], (data, data.spec.to_json(), read(seqrecords.load(self.output)))]
 
     def committed_specs(self):
         """Returns the text of each committed spec. An overwrite may change nothing but the appends in it."""
@@ -157,12 +157,12 @@ class Lifecycle(RuleBasedStateMachine):
                 run_command(command.source, self.output, command.options | {"keep": None})
             return
         self.commands.append(command)
-        specs_before, shards_before = self.committed_specs(), readers.load(self.output).spec.shards
+        specs_before, shards_before = self.committed_specs(), seqrecords.load(self.output).spec.shards
         if step is None:
             run_command(command.source, self.output, command.options)
         finished = step is None or self.kill(step, command.source, self.output, command.options) is None
         is_committed = self.committed_specs() != specs_before
-        shards = readers.load(self.output).spec.shards
+        shards = seqrecords.load(self.output).spec.shards
 
         if finished or is_committed:
             old = self.model
@@ -193,7 +193,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @invariant()
     def has_the_rows_of_the_model_in_order_within_each_partition(self):
-        found = [read(readers.load(self.output / split)) for split in self.layout.get("split", [""])]
+        found = [read(seqrecords.load(self.output / split)) for split in self.layout.get("split", [""])]
         assert sorted(row for split in found for row in split) == sorted(self.model.rows)
         for split in found:
             expected = [row for row in self.model.rows if row in split]
@@ -210,7 +210,7 @@ class Lifecycle(RuleBasedStateMachine):
     @invariant()
     def trainings_keep_their_rows(self):
         for data, pin, expected in self.trainings:
-            assert read(data) == read(readers.load(self.output, spec=pin)) == expected
+            assert read(data) == read(seqrecords.load(self.output, spec=pin)) == expected
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -8,11 +8,11 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-import pipelines
-from pipelines.convert import main
-from pipelines.modes import repeats
+import seqrecords
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
+from seqrecords.commands.convert import main
+from seqrecords.modes import repeats
 from tests.helpers.converting import convert, history, ids, parquet, parts_written, rows, tree
 from tests.pipelines.modes.test_repeats import OPAQUE
 
@@ -63,7 +63,7 @@ def test_shards_of_another_dataset_and_arrow_files_are_known_too():
     with pytest.warns(UserWarning, match="already appended"):
         append("in.arrow")
     assert ids("out") == list(range(12))
-    pipelines.compact_shards("theirs")
+    seqrecords.compact_shards("theirs")
     refused("a compaction of shards that an earlier write has read", "theirs")
 
 
@@ -130,9 +130,9 @@ def test_known_files_with_another_transform_or_other_columns_are_refused():
 def test_files_whose_rows_are_all_gone_are_refused(how):
     first, second = parquet("table/0.parquet", rows(0, 2, days="a")), parquet("table/1.parquet", rows(2, 4))
     convert("table", "out", partition_by="day", shape={"frames": (None, 2)})
-    pipelines.compact_shards("out")
+    seqrecords.compact_shards("out")
     if how == "dropped":
-        pipelines.drop_partitions("out", where="day=a")
+        seqrecords.drop_partitions("out", where="day=a")
     else:
         convert(rows(4, 6, days="a"), "out", mode="overwrite-partitions")
     refused("their rows were dropped or replaced since", first)

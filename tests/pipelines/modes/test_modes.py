@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.converting import contents, convert, ids, parquet, rows, tree
 
@@ -144,9 +144,9 @@ def test_an_append_changes_the_spec_only_with_widen(case):
     refused(message, changed(change), mode="append")
     convert(changed(change), "out", mode="append", widen=True)
     both = pa.concat_tables([pa.table(BASE), changed(change)], promote_options="permissive")
-    assert readers.load("out").to_arrow().to_pylist() == both.to_pylist()
-    assert len(next(iter(readers.load("out").batches(4)))["id"]) == 4
-    assert readers.load("out", spec=pinned).to_arrow().equals(pa.table(BASE))
+    assert seqrecords.load("out").to_arrow().to_pylist() == both.to_pylist()
+    assert len(next(iter(seqrecords.load("out").batches(4)))["id"]) == 4
+    assert seqrecords.load("out", spec=pinned).to_arrow().equals(pa.table(BASE))
 
 
 @pytest.mark.parametrize(
@@ -208,10 +208,10 @@ def test_a_pinned_spec_reads_only_its_own_shards_after_an_append():
     convert(rows(6, 12), "out", mode="append")
     assert sorted(ids("out", spec="pinned.json")) == list(range(6))
     with pytest.raises(Error, match="lists no shards"):
-        readers.load("out", spec=readers.load(rows(0, 6)).spec)
+        seqrecords.load("out", spec=seqrecords.load(rows(0, 6)).spec)
     convert(rows(6, 12), "out", mode="overwrite")
     with pytest.raises(Error, match="the data was overwritten"):
-        readers.load("out", spec="pinned.json")
+        seqrecords.load("out", spec="pinned.json")
 
 
 def test_the_spec_of_all_splits_pins_them_all():
@@ -225,7 +225,7 @@ def test_several_datasets_load_as_one():
     convert(pa.table(BASE), "sets/a")
     convert(pa.table({"id": [2**40], "v": [[5]], "w": ["new"]}), "sets/b")
     for source in (["sets/a", "sets/b"], "sets/*", "sets"):
-        batch = next(iter(readers.load(source).batches(3)))
+        batch = next(iter(seqrecords.load(source).batches(3)))
         assert batch["id"].tolist() == [1, 2, 2**40]
         assert batch["v"].to_list() == [[1, 2], [3, 4], [5]]
         assert batch["w.null0"].tolist() == [True, True, False]
@@ -251,7 +251,7 @@ def test_values_that_the_old_type_cannot_hold_need_widen(old, new, tmp_path):
     with pytest.raises(Error, match="--widen"):
         convert(pa.table({"x": new}), tmp_path, mode="append")
     convert(pa.table({"x": new}), tmp_path, mode="append", widen=True)
-    assert readers.load(tmp_path).to_arrow()["x"].to_pylist()[len(old) :] == new.to_pylist()
+    assert seqrecords.load(tmp_path).to_arrow()["x"].to_pylist()[len(old) :] == new.to_pylist()
 
 
 @pytest.mark.parametrize("options", [{"partition_by": "k"}, {"split": {"a": 0.5, "b": 0.5}, "split_by": "k"}])
@@ -272,7 +272,7 @@ def test_an_input_that_is_one_partition_folder_keeps_its_key(tmp_path):
     convert(tmp_path / "table/day=x", tmp_path / "out", partition_by="day")
     for _ in range(2):
         convert(tmp_path / "table/day=5", tmp_path / "out", mode="overwrite-partitions")
-    assert readers.load(tmp_path / "out").to_arrow()["day"].to_pylist() == list("xxx555")
+    assert seqrecords.load(tmp_path / "out").to_arrow()["day"].to_pylist() == list("xxx555")
 
 
 def test_a_repeated_append_is_detected_through_a_symlink(tmp_path):

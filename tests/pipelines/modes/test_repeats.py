@@ -8,10 +8,10 @@ from unittest import mock
 import pyarrow as pa
 import pytest
 
-from pipelines.tasks import run
 from readers.storage.stores.local import LocalClient
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
+from seqrecords.tasks import run
 from tests.helpers.converting import convert, history, ids, parquet, parts_written, rows, tree, upload
 
 DAILY = {"mode": "overwrite-partitions", "partition_by": "day"}

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import readers
-from pipelines.convert import main
+import seqrecords
 from seqcodecs import Error
+from seqrecords.commands.convert import main
 from tests.helpers.converting import convert, history, ids, parquet, rows, tree
 
 DAILY = {"mode": "overwrite-partitions", "partition_by": "day"}
@@ -103,7 +103,7 @@ def layout_of(spec):
     return spec.partition_by, spec.layout.sequence, {shard.path.partition(".tfrecord")[2] for shard in spec.shards}
 
 
-@pytest.mark.parametrize("source", [lambda: "out", lambda: readers.load("out").filter(pc.field("id") < 9)])
+@pytest.mark.parametrize("source", [lambda: "out", lambda: seqrecords.load("out").filter(pc.field("id") < 9)])
 @pytest.mark.parametrize("transform", [None, lambda table: table.append_column("new", table["id"])])
 def test_a_conversion_in_place_inherits_the_layout_and_the_compression(source, transform):
     table = rows(0, 4).append_column("tags", [[["x"]] * 4])
@@ -116,7 +116,7 @@ def test_options_say_otherwise():
     convert(rows(0, 4).append_column("tags", [[["x"]] * 4]), "out", partition_by="day", sequence="tags")
     flags = "--input out --output out --mode overwrite --partition-by --sequence --compression zlib"
     assert main(flags.split()) == 0
-    assert layout_of(readers.load("out").spec) == ((), (), {".zlib"})
+    assert layout_of(seqrecords.load("out").spec) == ((), (), {".zlib"})
 
 
 def test_new_shards_have_the_compression_of_the_newest():

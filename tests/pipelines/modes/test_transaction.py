@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from pipelines import conversion
-from pipelines.convert import main
-from pipelines.job.options import make_options
-from pipelines.modes import transaction
-from pipelines.tasks import shard_writer
-from pipelines.tasks.run import PartWriter, run_task, write_tables
 from readers.storage.locations import locate
 from seqcodecs import Error
+from seqrecords import conversion
+from seqrecords.commands.convert import main
+from seqrecords.job.options import make_options
+from seqrecords.modes import transaction
+from seqrecords.tasks import shard_writer
+from seqrecords.tasks.run import PartWriter, run_task, write_tables
 from tests.helpers.converting import contents, convert, ids, parquet, parts_written, rows, tree
 
 

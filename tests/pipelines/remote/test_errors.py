@@ -2,8 +2,8 @@
 
 import pytest
 
-from pipelines.remote.errors import MARK, as_text, from_text
 from seqcodecs.errors import Error, TransientError, UsageError
+from seqrecords.remote.errors import MARK, as_text, from_text
 
 
 @pytest.mark.parametrize("kind", [Error, TransientError, UsageError])

@@ -2,10 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from pipelines.commit.cleanup import remove_work
-from pipelines.remote.stop import StopSignal
 from readers.storage.locations import locate
 from readers.storage.upload import make_folder
+from seqrecords.commit.cleanup import remove_work
+from seqrecords.remote.stop import StopSignal
 
 
 def test_no_two_tasks_write_the_same_name_and_all_files_go_with_the_work_folder(store):

@@ -14,12 +14,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import pipelines.spark
-import readers
-from pipelines.beam import WriteRecords
-from pipelines.shuffle import groups, spill
-from pipelines.shuffle.runs import Run
+import seqrecords
+import seqrecords.spark
 from seqcodecs import Error
+from seqrecords.beam import WriteRecords
+from seqrecords.shuffle import groups, spill
+from seqrecords.shuffle.runs import Run
 from tests.helpers.converting import contents, convert, ids, parquet, rows, tree
 from tests.helpers.shuffle.plain import in_order, small_parts, small_runs  # noqa: F401
 from tests.services.beam_pipelines import counters, new_pipeline
@@ -108,7 +108,7 @@ def test_a_dataframe_is_computed_once_and_mixed_across_its_partitions(spark, tmp
 
     frame = spark.range(0, 601, 1, 3).mapInArrow(count, "id long").selectExpr("id", "IF(id = 600, 1e300, rand()) AS x")
     options = {"shuffle": 1, "shards": 4, "doubles": "float32", "bad_rows": tmp_path / "bad"}
-    spec = pipelines.spark.write(frame, tmp_path / "out", **options)
+    spec = seqrecords.spark.write(frame, tmp_path / "out", **options)
     assert [shard.rows for shard in spec.shards] == [150] * 4
     assert sorted(ids(tmp_path / "out")) == list(range(600))
     assert is_mixed(ids(tmp_path / "out"))
@@ -119,8 +119,8 @@ def test_a_dataframe_is_computed_once_and_mixed_across_its_partitions(spark, tmp
 
 @pytest.mark.slow
 def test_the_data_source_names_the_way_that_works(spark, tmp_path):
-    pipelines.spark.register(spark)
-    with pytest.raises(Exception, match=r"no option shuffle; use pipelines\.spark\.write"):
+    seqrecords.spark.register(spark)
+    with pytest.raises(Exception, match=r"no option shuffle; use seqrecords\.spark\.write"):
         spark.range(3).write.format("tfrecord").option("shuffle", 1).mode("append").save(str(tmp_path / "out"))
     assert not (tmp_path / "out").exists()
 
@@ -138,7 +138,7 @@ def test_a_pcollection_is_mixed_across_its_bundles(tmp_path):
     found = ids(tmp_path / "out")
     assert sorted(found) == list(range(2000))
     assert is_mixed(found)
-    assert [shard.rows for shard in readers.load(tmp_path / "out").spec.shards] == [500] * 4
+    assert [shard.rows for shard in seqrecords.load(tmp_path / "out").spec.shards] == [500] * 4
     assert pq.read_table(tmp_path / "bad")["id"].to_pylist() == [-1]
     write(mode="ignore")
     assert ids(tmp_path / "out") == found
@@ -152,7 +152,7 @@ def test_an_empty_pcollection_gives_an_empty_dataset(tmp_path):
 
 def test_an_empty_dataframe_gives_an_empty_dataset(spark, tmp_path):
     with pytest.warns(UserWarning, match="an empty dataset"):
-        assert not pipelines.spark.write(spark.range(3).where("false"), tmp_path / "out", shuffle=0).shards
+        assert not seqrecords.spark.write(spark.range(3).where("false"), tmp_path / "out", shuffle=0).shards
 
 
 def test_an_exchange_that_brings_other_records_commits_nothing(source, tmp_path, monkeypatch):
@@ -196,7 +196,7 @@ def test_a_kill_at_any_step_leaves_the_old_data_or_the_new_and_the_next_run_leav
 
 
 def test_a_stopped_plain_run_gives_no_shard_to_a_shuffled_one(source, tmp_path):
-    with mock.patch("pipelines.conversion.commit", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch("seqrecords.conversion.commit", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         convert(source, tmp_path / "out")
     convert(source, tmp_path / "out", shuffle=0)
     assert ids(tmp_path / "out") == in_order(range(60), 0)

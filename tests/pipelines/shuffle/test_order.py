@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import readers
-from pipelines.convert import main
-from pipelines.shuffle import groups, runs, spill
-from pipelines.shuffle.order import Positions
-from pipelines.tasks import plan
+import seqrecords
 from seqcodecs import Error
+from seqrecords.commands.convert import main
+from seqrecords.shuffle import groups, runs, spill
+from seqrecords.shuffle.order import Positions
+from seqrecords.tasks import plan
 from tests.helpers.converting import contents, convert, history, ids, parquet, rows, tree
 from tests.helpers.shuffle.plain import in_order, small_parts, small_runs  # noqa: F401
 
@@ -101,7 +101,7 @@ def test_files_a_table_and_a_stream_give_the_same_folder_with_any_workers(option
     for split in options.get("split", [""]):
         for day in "ab" if "partition_by" in options else [None]:
             where = pc.field("day") == day if day else None
-            found, plain = (readers.load(f"{name}/{split}", where=where).to_arrow() for name in ("files1", "plain"))
+            found, plain = (seqrecords.load(f"{name}/{split}", where=where).to_arrow() for name in ("files1", "plain"))
             assert found["id"].to_pylist() == in_order(plain["id"].to_pylist(), 5)
             assert found.sort_by("id") == plain
 

@@ -1,4 +1,4 @@
-"""pipelines.spark.cache."""
+"""seqrecords.spark.cache."""
 
 import os
 import pickle
@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-import pipelines
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.converting import parquet, rows
 from tests.services.spark_sessions import spark  # noqa: F401
@@ -28,8 +27,8 @@ def reshape(rows):
 
 def test_batches_have_static_shapes_also_after_a_pandas_function(spark, tmp_path):
     values = np.arange(12)[:, None] + np.arange(10)
-    with pipelines.spark.cache(frame(spark), tmp_path) as data:
-        assert isinstance(data, readers.Dataset)
+    with seqrecords.spark.cache(frame(spark), tmp_path) as data:
+        assert isinstance(data, seqrecords.Dataset)
         plain = data.batches(4).to_tensorflow()
         assert plain.element_spec["v"].shape.as_list() == [None, 10]
         np.testing.assert_array_equal(np.concatenate([batch["v"] for batch in plain]), values)
@@ -42,8 +41,8 @@ def test_batches_have_static_shapes_also_after_a_pandas_function(spark, tmp_path
 
 
 def test_the_same_function_serves_as_a_transform(spark, tmp_path):
-    pipelines.spark.write(frame(spark), tmp_path / "out", transform=reshape, transform_format="pandas", quiet=True)
-    batch = next(iter(readers.load(tmp_path / "out").batches(4)))
+    seqrecords.spark.write(frame(spark), tmp_path / "out", transform=reshape, transform_format="pandas", quiet=True)
+    batch = next(iter(seqrecords.load(tmp_path / "out").batches(4)))
     assert batch["v"].shape == (4, 2, 5)
     assert batch["id"].tolist() == [10000, 10001, 10002, 10003]
 
@@ -51,7 +50,7 @@ def test_the_same_function_serves_as_a_transform(spark, tmp_path):
 def test_one_plan_is_stored_once_and_kept_until_its_last_user_leaves(spark, tmp_path):
     (tmp_path / "mine").mkdir()
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(lambda _: pipelines.spark.cache(frame(spark), tmp_path), range(2))
+        first, second = pool.map(lambda _: seqrecords.spark.cache(frame(spark), tmp_path), range(2))
     (stored,) = tmp_path.glob("seqrecords-cache-*")
     with first:
         with first.shuffle(0):
@@ -65,7 +64,7 @@ def test_one_plan_is_stored_once_and_kept_until_its_last_user_leaves(spark, tmp_
 
 
 def test_other_names_or_files_are_another_plan(spark, tmp_path):
-    cache, table = pipelines.spark.cache, str(tmp_path / "table")
+    cache, table = seqrecords.spark.cache, str(tmp_path / "table")
     spark.range(1).write.parquet(table)
     with (
         cache(spark.read.parquet(table), tmp_path) as old,
@@ -78,13 +77,13 @@ def test_other_names_or_files_are_another_plan(spark, tmp_path):
 
 def test_a_file_that_was_written_again_under_its_name_is_another_plan(spark, tmp_path):
     path = parquet(tmp_path / "a b.parquet", rows(0, 2))
-    with pipelines.spark.cache(spark.read.parquet(path), tmp_path) as old:
+    with seqrecords.spark.cache(spark.read.parquet(path), tmp_path) as old:
         parquet(path, rows(2, 4))
-        with pipelines.spark.cache(spark.read.parquet(path), tmp_path) as new:
+        with seqrecords.spark.cache(spark.read.parquet(path), tmp_path) as new:
             assert [row["id"] for row in [*old, *new]] == [0, 1, 2, 3]
 
 
 def test_a_failed_write_leaves_nothing(spark, tmp_path):
     with pytest.raises(Exception, match="on purpose"):
-        pipelines.spark.cache(spark.range(2).selectExpr("IF(id = 1, raise_error('on purpose'), id) AS id"), tmp_path)
+        seqrecords.spark.cache(spark.range(2).selectExpr("IF(id = 1, raise_error('on purpose'), id) AS id"), tmp_path)
     assert os.listdir(tmp_path) == []

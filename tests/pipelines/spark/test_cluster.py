@@ -8,14 +8,13 @@ import sys
 import time
 import zipfile
 from importlib import metadata
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import pipelines
-from pipelines.remote.package import build_wheel
+import pipelines.convert
+from seqrecords.remote.package import build_wheel
 from tests.helpers.converting import ids
 from tests.helpers.libraries import old_worker
 from tests.helpers.shuffle.plain import in_order
@@ -30,23 +29,23 @@ import sys
 
 from pyspark.sql import SparkSession
 
-import pipelines
+import seqrecords
 from seqcodecs import Error
 
 here = sys.argv[1]
-pipelines.to_records("table.parquet", "engine", engine="spark", shards=3, transform="shifting:shift")
-assert pipelines.fit_preprocessor("engine", vocabulary="id", engine="spark").vocabulary("id") == list(range(100, 106))
+seqrecords.to_records("table.parquet", "engine", engine="spark", shards=3, transform="shifting:shift")
+assert seqrecords.fit_preprocessor("engine", vocabulary="id", engine="spark").vocabulary("id") == list(range(100, 106))
 spark = SparkSession.active()
 frame = spark.range(0, 6, 1, 2)
-pipelines.spark.write(frame, "written", transform="shifting:shift")
-pipelines.to_records("table.parquet", "shuffled", engine="spark", shards=2, shuffle=1)
+seqrecords.spark.write(frame, "written", transform="shifting:shift")
+seqrecords.to_records("table.parquet", "shuffled", engine="spark", shards=2, shuffle=1)
 try:
-    pipelines.spark.write(frame.selectExpr("1e300 AS x"), "refused", doubles="float32")
+    seqrecords.spark.write(frame.selectExpr("1e300 AS x"), "refused", doubles="float32")
 except Error as error:
     print(error)
-with pipelines.spark.cache(frame, "cache") as data, pipelines.spark.cache(spark.range(0, 6, 1, 2), "cache") as again:
+with seqrecords.spark.cache(frame, "cache") as data, seqrecords.spark.cache(spark.range(0, 6, 1, 2), "cache") as again:
     assert data.spec.shards == again.spec.shards and len(data) == 6
-pipelines.spark.register(spark)
+seqrecords.spark.register(spark)
 spark.read.format("tfrecord").load(f"{here}/written").write.format("tfrecords").mode("append").save(f"{here}/copied")
 """
 
@@ -72,7 +71,7 @@ def run(command, folder, variables):
 
 def test_spark_submit_ships_the_package_and_the_transform(cluster, tmp_path):
     submit, variables = cluster
-    script = Path(pipelines.__file__).with_name("convert.py")
+    script = pipelines.convert.__file__
     flags = ["--input", "table.parquet", "--output", "out", "--engine", "spark", "--transform", "shifting:shift"]
     assert "Wrote 6 rows" in run([*submit, script, *flags, "--workers", "2"], tmp_path, variables)
     assert list(tmp_path.glob("spark/work/app-*")), "--workers has replaced the cluster by a local Spark"
@@ -82,16 +81,16 @@ def test_spark_submit_ships_the_package_and_the_transform(cluster, tmp_path):
 OLD_WORKERS_CLIENT = """
 from pyspark.sql import SparkSession
 
-import pipelines.spark
+import seqrecords.spark
 
 spark = SparkSession.builder.getOrCreate()
 for write in (
-    lambda: pipelines.to_records("table.parquet", "engine", engine="spark"),
-    lambda: pipelines.spark.write(spark.range(6), "written"),
+    lambda: seqrecords.to_records("table.parquet", "engine", engine="spark"),
+    lambda: seqrecords.spark.write(spark.range(6), "written"),
 ):
     try:
         write()
-    except pipelines.Error as error:
+    except seqrecords.Error as error:
         print(error)
 """
 
@@ -143,7 +142,7 @@ def as_worker(tmp_path):
     require_spark()
     from pyspark import cloudpickle
 
-    from pipelines.spark.shipping import for_workers
+    from seqrecords.spark.shipping import for_workers
 
     with zipfile.ZipFile(build_wheel(tmp_path)) as archive:
         archive.extractall(tmp_path / "shipped")

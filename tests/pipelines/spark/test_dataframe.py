@@ -1,4 +1,4 @@
-"""pipelines.spark.write."""
+"""seqrecords.spark.write."""
 
 import os
 import sys
@@ -7,11 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import pipelines
-import readers
-from pipelines import verify
-from pipelines.spark.shipping import for_workers
+import seqrecords
 from seqcodecs import Error
+from seqrecords.commands import verify
+from seqrecords.spark.shipping import for_workers
 from tests.services.spark_frames import RICH, ids_in, rich_frame, rows_in
 from tests.services.spark_sessions import spark  # noqa: F401
 
@@ -19,7 +18,7 @@ from tests.services.spark_sessions import spark  # noqa: F401
 
 
 def write(df, output, **options):
-    return pipelines.spark.write(df, output, **{"quiet": True} | options)
+    return seqrecords.spark.write(df, output, **{"quiet": True} | options)
 
 
 def numbers(spark, start=0, stop=20, partitions=2):
@@ -48,7 +47,7 @@ def test_each_row_is_computed_once_and_keeps_its_order(spark, tmp_path):
     spec = write(numbers(spark, partitions=3).mapInArrow(count, "id long"), tmp_path / "out")
     assert computed.value == 20
     assert len(spec.shards) == 3
-    assert [row["id"] for row in readers.load(tmp_path / "out")] == list(range(20))
+    assert [row["id"] for row in seqrecords.load(tmp_path / "out")] == list(range(20))
 
 
 @pytest.mark.parametrize(("chosen", "largest"), [(None, 256), ("700", 700)])
@@ -92,7 +91,9 @@ def test_splits_and_partitions_are_those_of_the_local_engine(spark, tmp_path):
     frame = numbers(spark).selectExpr("id", "id % 2 AS odd")
     options = {"split": {"train": 0.5, "eval": 0.5}, "split_by": "id", "partition_by": "odd", "quiet": True}
     write(frame, tmp_path / "spark", **options)
-    pipelines.to_records(pa.Table.from_pylist([row.asDict() for row in frame.collect()]), tmp_path / "local", **options)
+    seqrecords.to_records(
+        pa.Table.from_pylist([row.asDict() for row in frame.collect()]), tmp_path / "local", **options
+    )
     for part in ("train/odd=0", "train/odd=1", "eval/odd=0", "eval/odd=1"):
         assert rows_in(tmp_path / "spark" / part) == rows_in(tmp_path / "local" / part)
 
@@ -113,7 +114,7 @@ def test_modes(spark, tmp_path):
 
 
 def test_the_sessions_dynamic_overwrite_replaces_only_partitions_that_get_rows(spark, tmp_path):
-    pipelines.to_records({"id": [0, 1], "odd": [0, 1]}, tmp_path, partition_by="odd", quiet=True)
+    seqrecords.to_records({"id": [0, 1], "odd": [0, 1]}, tmp_path, partition_by="odd", quiet=True)
     spark.conf.set("spark.sql.sources.partitionOverwriteMode", "DYNAMIC")
     try:
         write(numbers(spark, 3, 4, partitions=1).selectExpr("id", "id % 2 AS odd"), tmp_path, mode="overwrite")
@@ -155,7 +156,7 @@ def test_a_retried_task_neither_duplicates_nor_loses_rows(spark, tmp_path):
 
     frame = numbers(spark, stop=60_000).mapInArrow(fail_once_midway, "id long")
     spec = write(frame, tmp_path / "out", shard_size="100kB")
-    assert sorted(readers.load(tmp_path / "out").to_arrow()["id"].to_pylist()) == list(range(60_000))
+    assert sorted(seqrecords.load(tmp_path / "out").to_arrow()["id"].to_pylist()) == list(range(60_000))
     assert {path.name for path in (tmp_path / "out").glob("part-*")} == {shard.path for shard in spec.shards}
 
 
@@ -173,13 +174,13 @@ def test_an_error_is_raised_even_if_spark_discards_the_attempt_that_met_it(spark
         return for_workers(deployment, run)
 
     write(numbers(spark), tmp_path / "out")
-    before = readers.load(tmp_path / "out").to_arrow()
+    before = seqrecords.load(tmp_path / "out").to_arrow()
     for module in ("dataframe", "shuffle"):
-        monkeypatch.setattr(f"pipelines.spark.{module}.for_workers", losing_first_attempts)
+        monkeypatch.setattr(f"seqrecords.spark.{module}.for_workers", losing_first_attempts)
     huge = numbers(spark).selectExpr("IF(id = 13, 1e300, 0.0) AS x")
     with pytest.raises(Error, match=r"^partition 1, row 3, column x: 1e\+300 does not fit float32"):
         write(huge, tmp_path / "out", mode="overwrite", doubles="float32", shuffle=shuffle)
-    assert readers.load(tmp_path / "out").to_arrow() == before
+    assert seqrecords.load(tmp_path / "out").to_arrow() == before
 
 
 def test_a_failure_is_explained_and_keeps_the_old_data(spark, tmp_path):
@@ -220,9 +221,9 @@ def test_vectors_stay_sparse_if_their_fields_are_chosen(spark, tmp_path):
     expected.append({"v": {"size": None, "indices": None, "values": [1.5]}, "id": 20})
 
     options = {"columns": ["v.size", "v.indices", "v.values", "id"], "types": {"id": "int8"}}
-    assert list(readers.load(source, **options)) == expected
+    assert list(seqrecords.load(source, **options)) == expected
     write(frame, tmp_path / "frame", transform=lambda table: table, **options)
-    spec = pipelines.to_records(source, tmp_path / "files", quiet=True, **options)
+    spec = seqrecords.to_records(source, tmp_path / "files", quiet=True, **options)
     assert rows_in(tmp_path / "frame") == rows_in(tmp_path / "files") == expected
     assert sum(shard.bytes for shard in spec.shards) < 5000
     assert verify.main([str(tmp_path / "files"), "--against", source, "--types", "id=int8"]) == 0
@@ -233,4 +234,4 @@ def test_rename_and_a_transform_that_depends_on_the_batches(spark, tmp_path):
     with pytest.raises(Error, match="depends on which rows share a batch"):
         write(numbers(spark), tmp_path / "out", **options)
     write(numbers(spark), tmp_path / "out", per_batch=True, **options)
-    assert sorted(row["key"] for row in readers.load(tmp_path / "out")) == list(range(20))
+    assert sorted(row["key"] for row in seqrecords.load(tmp_path / "out")) == list(range(20))

@@ -8,8 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-import pipelines
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.services.spark_frames import RICH, ids_in, rich_frame, rows_in
 from tests.services.spark_sessions import spark  # noqa: F401
@@ -25,7 +24,7 @@ def table(tmp_path):
 
 
 def convert(source, output, **options):
-    return pipelines.to_records(source, output, engine="spark", quiet=True, shards=4, **options)
+    return seqrecords.to_records(source, output, engine="spark", quiet=True, shards=4, **options)
 
 
 def test_an_error_in_a_worker_keeps_its_type_and_message(spark, table, tmp_path):
@@ -45,7 +44,7 @@ def test_a_task_that_fails_once_is_retried(spark, table, tmp_path):
 
     convert(table, tmp_path / "out", transform=fail_once)
     assert (tmp_path / "failed").exists()
-    assert [row["id"] for row in readers.load(tmp_path / "out")] == list(range(40))
+    assert [row["id"] for row in seqrecords.load(tmp_path / "out")] == list(range(40))
     assert len(list((tmp_path / "out").glob("part-*"))) == 4
 
 
@@ -84,7 +83,7 @@ def test_parquet_written_by_spark_converts_to_equal_rows(spark, tmp_path, legacy
     stored = pq.read_metadata(next((tmp_path / "table").glob("*/*.parquet"))).schema
     assert "INT96" in {column.physical_type for column in stored}
     assert ("packed.array" in {column.path for column in stored}) == (legacy == "true")
-    pipelines.to_records(tmp_path / "table", tmp_path / "out", quiet=True)
+    seqrecords.to_records(tmp_path / "table", tmp_path / "out", quiet=True)
     # INT96 has no zone.
     wanted = [
         row

@@ -14,11 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import feather
 
-import pipelines
-import readers
-from pipelines.job import misfits
-from pipelines.tasks import run
+import seqrecords
 from seqcodecs import Error
+from seqrecords.job import misfits
+from seqrecords.tasks import run
 from tests.helpers.converting import convert, history, ids, parquet, parts_written
 from tests.services.beam_pipelines import new_pipeline
 from tests.services.killing import kill  # noqa: F401
@@ -80,14 +79,14 @@ def test_every_engine_divides_the_rows(way, request, tmp_path):
     output, options = tmp_path / "out", OPTIONS | {"bad_rows": "bad"}
     session = None if way in ("beam", "collection") else request.getfixturevalue("spark")
     if way == "frame":
-        pipelines.spark.write(session.read.parquet(source), output, shards=3, transform=lambda table: table, **options)
+        seqrecords.spark.write(session.read.parquet(source), output, shards=3, transform=lambda table: table, **options)
     elif way == "data source":
-        pipelines.spark.register(session)
+        seqrecords.spark.register(session)
         flags = {"types": "user=int8", "shape": "xy=2", "doubles": "float32", "bad_rows": str(tmp_path / "bad")}
         session.read.parquet(source).write.format("tfrecord").options(**flags).mode("append").save(str(output))
     elif way == "collection":
         with new_pipeline() as pipeline:
-            pipeline | beam.Create(make_table().to_pylist()) | pipelines.beam.WriteRecords(output, **options)
+            pipeline | beam.Create(make_table().to_pylist()) | seqrecords.beam.WriteRecords(output, **options)
     else:
         convert(source, output, engine=way, shards=3, **options)
     if way == "frame":  # What the transform returned has its types.
@@ -120,7 +119,7 @@ def test_rows_that_do_not_fit_the_spec_of_a_dataset_are_set_aside_in_any_type():
     convert(table([[[1, 2]], [[3, 4], [5, 6]]]), "out")
     appended = table([[[1, 2], [None, 3]], [[7, 8]], None, [[1], [2]]])
     convert(appended, "out", mode="append", bad_rows="bad")
-    assert list(readers.load("out"))[-1] == appended.to_pylist()[1]
+    assert list(seqrecords.load("out"))[-1] == appended.to_pylist()[1]
     assert pq.read_table("bad", columns=appended.column_names).to_pylist() == [
         appended.to_pylist()[i] for i in (0, 2, 3)
     ]
@@ -133,7 +132,7 @@ def test_a_transformed_row_has_no_number():
     convert(make_table(bad={2: "user", 4: "xy"}), "out", transform=shorten, bad_rows="bad", **OPTIONS)
     rejected = pq.read_table("bad", columns=["id", "_row", "user", "_input_user"]).sort_by("id")
     assert rejected.to_pydict() == {"id": [2, 4], "_row": [2, None], "user": [None, 4], "_input_user": ["300", None]}
-    assert len(readers.load("bad").to_arrow()) == 2
+    assert len(seqrecords.load("bad").to_arrow()) == 2
     assert ids("out") == list(range(5, 40))
 
 
@@ -260,7 +259,7 @@ def test_a_value_that_its_type_does_not_allow_is_kept_and_can_be_read(raw, type_
     convert(make_table(3, {1: "xy"}).append_column("odd", column), "out", bad_rows="bad", shape={"xy": (2,)})
     rejected = pq.read_table("bad", columns=["odd", "_input_odd"]).to_pydict()
     assert rejected == {"odd": [column[1].as_py(), None], "_input_odd": [None, raw[2].as_py()]}
-    assert len(readers.load("bad").to_arrow()) == 2
+    assert len(seqrecords.load("bad").to_arrow()) == 2
 
 
 def test_a_column_of_only_nulls_gets_the_type_of_the_dataset():

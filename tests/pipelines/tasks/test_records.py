@@ -10,13 +10,13 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-import readers
-from pipelines.convert import main
-from pipelines.job.options import Options
-from pipelines.tasks.inputs import open_input
+import seqrecords
 from readers.storage.locations import locate
 from readers.tfrecord import index, infer
 from seqcodecs import Error
+from seqrecords.commands.convert import main
+from seqrecords.job.options import Options
+from seqrecords.tasks.inputs import open_input
 from tests.helpers.comparing import assert_same_table
 from tests.helpers.converting import convert, ids, parquet, parts_written, rows, tree
 
@@ -55,7 +55,7 @@ def test_the_output_keeps_the_parse_spec_unless_options_change_it(tmp_path):
     assert replace(convert(tmp_path / "a", tmp_path / "b", shards=2), shards=()) == replace(first, shards=())
     changed = convert(tmp_path / "a", tmp_path / "c", record="example", shape={"pair": (2,)})
     assert changed.layout.example
-    assert next(iter(readers.load(tmp_path / "c").batches(4)))["pair"].shape == (4, 2)
+    assert next(iter(seqrecords.load(tmp_path / "c").batches(4)))["pair"].shape == (4, 2)
     assert convert(tmp_path / "a", tmp_path / "d", columns="id").layout.sequence == ()
 
 
@@ -64,7 +64,7 @@ def test_another_tools_records_are_read_whole_before_the_schema_is_set(tmp_path,
     table = pa.table({"id": range(10), "image/late": [None] * 9 + [b"x"], "tags": [[1, 2]] * 9 + [[3]]})
     theirs = as_foreign(table, tmp_path / "theirs")
     assert main(["--input", str(theirs), "--output", str(tmp_path / "out"), "--shards", "3", "--quiet"]) == 0
-    assert readers.load(tmp_path / "out").to_arrow().to_pylist() == table.to_pylist()
+    assert seqrecords.load(tmp_path / "out").to_arrow().to_pylist() == table.to_pylist()
 
 
 def test_an_error_names_the_file_and_the_record(ours, tmp_path):
@@ -103,7 +103,7 @@ def test_a_task_does_not_grow_with_the_number_of_shards(tmp_path):
 def test_an_overwrite_converts_in_place_on_every_store(store):
     convert(TABLE, store)
     assert len(convert(store, store, mode="overwrite", shards=2, compression="zlib").shards) == 2
-    assert readers.load(store).to_arrow() == TABLE
+    assert seqrecords.load(store).to_arrow() == TABLE
 
 
 def test_neither_a_failure_nor_a_second_run_in_place_changes_anything(ours):
@@ -152,8 +152,8 @@ def test_types_join_datasets_that_store_a_column_differently(tmp_path):
     convert({"id": [1], "x": [[1, 2]]}, tmp_path / "a")
     convert({"id": [2.0], "x": [[3, 4]]}, tmp_path / "b")
     convert([tmp_path / "a", tmp_path / "b"], tmp_path / "out", types={"id": "int8"}, shape={"x": (2, 1)})
-    assert readers.load(tmp_path / "out").to_arrow().to_pydict() == {"id": [1, 2], "x": [[[1], [2]], [[3], [4]]]}
-    assert not readers.load(tmp_path / "out").spec.casts
+    assert seqrecords.load(tmp_path / "out").to_arrow().to_pydict() == {"id": [1, 2], "x": [[[1], [2]], [[3], [4]]]}
+    assert not seqrecords.load(tmp_path / "out").spec.casts
     theirs = as_foreign(TABLE.select(["day"]), tmp_path / "theirs")
     assert convert(theirs, tmp_path / "text", types={"day": "string"}).schema.types == [pa.string()]
 
@@ -173,7 +173,7 @@ def test_input_split_chooses_one_of_our_splits(tmp_path):
 def test_a_tfds_folder_gives_what_load_gives(name, split, tmp_path):
     folder = Path(__file__).parents[2] / "golden/tfds" / name
     convert(folder, tmp_path, input_split=split, shards=2)
-    assert_same_table(readers.load(tmp_path).to_arrow(), readers.load(folder, split=split).to_arrow())
+    assert_same_table(seqrecords.load(tmp_path).to_arrow(), seqrecords.load(folder, split=split).to_arrow())
 
 
 def test_a_tfds_folder_may_have_an_empty_shard(tmp_path):
@@ -184,4 +184,4 @@ def test_a_tfds_folder_may_have_an_empty_shard(tmp_path):
     (folder / "dataset_info.json").write_text(json.dumps(info))
     (folder / "episodes-train.tfrecord-00001-of-00002").write_bytes(b"")
     convert(folder, tmp_path / "out", input_split="train")
-    assert len(readers.load(tmp_path / "out")) == len(readers.load(folder, split="train").to_arrow()) == 4
+    assert len(seqrecords.load(tmp_path / "out")) == len(seqrecords.load(folder, split="train").to_arrow()) == 4

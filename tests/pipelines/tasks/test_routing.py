@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import readers
 import seqcodecs
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.converting import convert, ids, parquet, rows, tree
 from tests.helpers.tfrecords import framed
@@ -47,7 +47,7 @@ def test_each_value_gets_a_folder_of_its_own_and_is_found_again(kind):
     spec = convert(pa.table({"id": range(len(keys)), "key": keys}), "top/out", partition_by="key")
     assert os.listdir("top") == ["out"]
     assert len(list(Path("top/out").glob("key=*/part-*"))) == len(keys)
-    assert readers.load("top/out").to_arrow()["key"].to_pylist() == [keys[at].as_py() for at in ids("top/out")]
+    assert seqrecords.load("top/out").to_arrow()["key"].to_pylist() == [keys[at].as_py() for at in ids("top/out")]
     for at, key in enumerate(keys.cast(pa.string()) if kind in ("dictionary", "views") else keys):
         assert ids("top/out", where=pc.field("key") == key if key.is_valid else pc.field("key").is_null()) == [at]
     assert convert(pa.table({"id": [9], "key": keys[:1]}), "top/out", mode="overwrite-partitions").rows == spec.rows
@@ -119,7 +119,7 @@ def test_where_reads_only_the_matching_folders():
 def test_where_refuses_anything_but_a_valid_filter_on_partition_keys(where, message):
     convert(rows(0, 4), "out", partition_by="day")
     with pytest.raises(Error, match=message):
-        readers.load("out", where=where)
+        seqrecords.load("out", where=where)
 
 
 def test_where_chooses_among_datasets_and_parquet_folders_too():
@@ -200,7 +200,7 @@ def held_out(folder):
 @pytest.mark.parametrize("seed", [0, 1, 2**64 - 1])
 def test_the_hash_is_the_one_in_the_manual(seed):
     def fraction(key):
-        (record,) = seqcodecs.encode(pa.table({"0": [key]}), readers.load({"0": [key]}).spec)
+        (record,) = seqcodecs.encode(pa.table({"0": [key]}), seqrecords.load({"0": [key]}).spec)
         x = (int.from_bytes(framed(record)[-4:], "little") + seed * 0x9E3779B97F4A7C15) % 2**64
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
         x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
@@ -218,7 +218,7 @@ def test_the_hash_is_the_one_in_the_manual(seed):
         (lambda: "a/train", {"like": "a/train"}),
         (lambda: "a/train", {"rename": {"id": "key"}, "split_by": "key"}),
         (lambda: ["a/train", "b/train"], {}),
-        (lambda: readers.load("a/train").filter(pc.field("id") > 9).map(lambda table: table), {}),
+        (lambda: seqrecords.load("a/train").filter(pc.field("id") > 9).map(lambda table: table), {}),
     ],
 )
 def test_splitting_a_split_again_gives_the_shares(source, options):
@@ -226,7 +226,7 @@ def test_splitting_a_split_again_gives_the_shares(source, options):
     convert(keys(4000, 5000), "b", partition_by="day", **TENTH)
     for output in ("second", "third"):
         total = convert(source(), output, **TENTH | options).rows
-        assert len(readers.load(f"{output}/eval")) / total == pytest.approx(0.1, abs=0.02)
+        assert len(seqrecords.load(f"{output}/eval")) / total == pytest.approx(0.1, abs=0.02)
         source, options = lambda: "second/train", {"split_by": options.get("split_by", "id")}
 
 
@@ -234,7 +234,7 @@ def test_splitting_a_split_again_gives_the_shares(source, options):
 @pytest.mark.parametrize("kind", ["table", "parts", "stream"])
 def test_a_split_that_has_lost_its_origin_is_split_again_only_with_another_seed(shares, kind):
     convert(keys(0, 1000), "first", **TENTH)
-    table = readers.load("first/train").to_arrow()
+    table = seqrecords.load("first/train").to_arrow()
     source = table.to_batches(100) if kind == "stream" else table
     options = {"split": shares, "split_by": "id", "shards": 9 if kind == "parts" else None}
     with pytest.raises(Error, match=r"would not get their shares.*--split-seed"):
@@ -259,7 +259,7 @@ def test_a_dataset_keeps_its_seed():
     assert held_out("out") == held_out("all")
     convert("out", "out", mode="overwrite", shards=1, **TENTH)
     convert(["out/train", "out/eval"], "copy", **TENTH)
-    convert(readers.load("out", split="all"), "stream", **TENTH)
+    convert(seqrecords.load("out", split="all"), "stream", **TENTH)
     assert held_out("stream") == held_out("all")
     convert(keys(0, 400), "like", like="out/train", **TENTH)
     assert held_out("out") == held_out("copy") == held_out("like") == held_out("all")

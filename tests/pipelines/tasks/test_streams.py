@@ -18,12 +18,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import readers
-from pipelines.tasks import stream
-from pipelines.tasks.inputs import TableFragment
+import seqrecords
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
 from seqcodecs.wire import batches
+from seqrecords.tasks import stream
+from seqrecords.tasks.inputs import TableFragment
 from tests.helpers.converting import convert, files, history, ids, parquet, rows, tree
 
 TABLE = rows(0, 60)
@@ -55,21 +55,21 @@ SOURCES = {
     "scanner": lambda path: ds.dataset(path).scanner(),
     "reader": lambda path: TABLE.to_reader(7),
     "protocol": lambda path: OnlyAStream(),
-    "Dataset": readers.load,
+    "Dataset": seqrecords.load,
     "list of batches": lambda path: TABLE.to_batches(7),
     "tables": lambda path: pieces(TABLE),
     "dicts": lambda path: (piece.to_pydict() | {"id": piece["id"].to_numpy()} for piece in pieces(TABLE, 1)),
     "list of rows": lambda path: TABLE.to_pylist(),
     "rows": lambda path: iter(TABLE.to_pylist()),
     "frames": lambda path: map(pl.from_arrow, pieces(TABLE)),
-    "Batches": lambda path: ({**batch, "day": batch["day"].astype(str)} for batch in readers.load(path).batches(7)),
+    "Batches": lambda path: ({**batch, "day": batch["day"].astype(str)} for batch in seqrecords.load(path).batches(7)),
 }
 
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_every_kind_of_source_gives_the_rows(kind, tmp_path):
     convert(SOURCES[kind](parquet(tmp_path / "in.parquet", TABLE)), tmp_path / "out")
-    assert readers.load(tmp_path / "out").to_arrow().to_pylist() == TABLE.to_pylist()
+    assert seqrecords.load(tmp_path / "out").to_arrow().to_pylist() == TABLE.to_pylist()
 
 
 @pytest.mark.parametrize("wrap", [list, iter])
@@ -85,8 +85,8 @@ def test_items_of_only_lists_are_refused_with_two_spellings_that_work(wrap, tmp_
 def test_rows_get_one_schema_however_they_are_divided(tmp_path):
     items = [{"id": i, "x": 1} for i in range(20)] + [{"ids": [8, 9]}, {"x": 0.5, "point": {"a": 1}}]
     convert(items + items[:20] * 10, tmp_path / "a")
-    assert readers.load(tmp_path / "a")[20] == {"id": None, "x": None, "ids": [8, 9], "point": None}
-    assert readers.load(tmp_path / "a").to_arrow()["x"].to_pylist() == [1] * 20 + [None, 0.5] + [1] * 200
+    assert seqrecords.load(tmp_path / "a")[20] == {"id": None, "x": None, "ids": [8, 9], "point": None}
+    assert seqrecords.load(tmp_path / "a").to_arrow()["x"].to_pylist() == [1] * 20 + [None, 0.5] + [1] * 200
     convert([{"id": 1, "odd": object()}], tmp_path / "b", columns="id")
     assert ids(tmp_path / "b") == [1]
 
@@ -109,7 +109,7 @@ def test_a_generator_may_fill_one_row_again_and_again(tmp_path):
             yield row
 
     convert(reusing(), tmp_path)
-    assert list(readers.load(tmp_path)) == [{"id": i, "array": [i], "nested": {"list": [[i]]}} for i in range(3)]
+    assert list(seqrecords.load(tmp_path)) == [{"id": i, "array": [i], "nested": {"list": [[i]]}} for i in range(3)]
 
 
 def test_a_pandas_index_is_a_column_only_if_it_has_a_name(tmp_path):
@@ -123,7 +123,7 @@ def test_a_frame_may_have_matrices_and_unselected_columns_that_arrow_cannot_hold
     frame = pd.DataFrame({"m": [np.ones((2, 1)), None], "x": [0.5, np.nan], "odd": [1, "a"]})
     convert(frame, tmp_path, columns=["m", "x"])
     expected = [{"m": [[1.0], [1.0]], "x": 0.5}, {"m": None, "x": None}]
-    assert list(readers.load(tmp_path)) == list(readers.load(frame, columns=["m", "x"])) == expected
+    assert list(seqrecords.load(tmp_path)) == list(seqrecords.load(frame, columns=["m", "x"])) == expected
 
 
 def test_a_dataset_of_hugging_face_is_not_taken_for_dicts_of_columns(tmp_path, monkeypatch):
@@ -221,7 +221,7 @@ def test_an_error_names_the_first_wrong_row_and_stops_reading(tmp_path, tiny_bat
 def test_later_nulls_lengths_and_narrower_types_are_taken(tmp_path, tiny_batches):
     later = [{"n": np.array([2], "i1"), "x": [[1.0]]}, {"n": np.array([]), "x": []}, {"x": [None]}, {"n": [None]}]
     convert([{"n": np.array([1]), "x": [[1.0, 2.0]]}, *later], tmp_path)
-    assert readers.load(tmp_path).to_arrow().to_pydict() == {"n": [1, 2, None, None], "x": [[1, 2], [1], None, None]}
+    assert seqrecords.load(tmp_path).to_arrow().to_pydict() == {"n": [1, 2, None, None], "x": [[1, 2], [1], None, None]}
 
 
 def test_the_first_items_give_the_schema_together(tmp_path):
@@ -254,13 +254,13 @@ def test_a_later_batch_never_loses_a_value(first, later, message, tmp_path, tiny
 @pytest.mark.parametrize("values", [[b"\0a", b"b\0c"], ["\0a", "b\0c"]])
 def test_numpys_strings_keep_their_zero_bytes(values):
     array = np.array(values)
-    data = readers.load({"x": array, "matrix": np.stack([array, array]), "rows": [array[:1], array]})
+    data = seqrecords.load({"x": array, "matrix": np.stack([array, array]), "rows": [array[:1], array]})
     assert data.to_arrow().to_pydict() == {"x": values, "matrix": [values, values], "rows": [values[:1], values]}
 
 
 def test_numpys_masks_and_multiplied_units_are_kept():
     matrix = np.ma.array([[1, 2]], mask=[[False, True]])
-    data = readers.load({"rows": [matrix, np.array([[3]])], "wait": np.array([1, 2], "timedelta64[10s]")})
+    data = seqrecords.load({"rows": [matrix, np.array([[3]])], "wait": np.array([1, 2], "timedelta64[10s]")})
     assert data.to_arrow()["rows"].to_pylist() == [[[1, None]], [[3]]]
     assert [wait.total_seconds() for wait in data.to_arrow()["wait"].to_pylist()] == [10, 20]
 
@@ -315,17 +315,17 @@ def test_memory_does_not_grow_with_the_stream(tmp_path, tiny_batches):
 
 def test_a_dataset_may_replace_the_records_that_it_reads(tmp_path):
     convert(TABLE, tmp_path, shards=3)
-    data = readers.load(tmp_path).filter(pc.field("id") < 9).shuffle(0)
+    data = seqrecords.load(tmp_path).filter(pc.field("id") < 9).shuffle(0)
     expected = data.to_arrow()
     convert(data, tmp_path, mode="overwrite")
-    assert readers.load(tmp_path).to_arrow() == expected
+    assert seqrecords.load(tmp_path).to_arrow() == expected
 
 
 @pytest.mark.parametrize("shards", [None, 2])
 def test_categories_keep_their_order(shards, tmp_path):
     sizes = pa.DictionaryArray.from_arrays(pa.array([2, 0, 1], pa.int8()), ["s", "m", "l"], ordered=True)
     convert(pieces(pa.table({"size": sizes}), 1), tmp_path, shards=shards)
-    assert readers.load(tmp_path).to_arrow()["size"].combine_chunks() == sizes
+    assert seqrecords.load(tmp_path).to_arrow()["size"].combine_chunks() == sizes
 
 
 @pytest.mark.parametrize("shards", [None, 2])
@@ -364,7 +364,7 @@ def test_what_is_no_table_is_refused(source, message, tmp_path):
 def test_types_cast_each_batch(shards, tmp_path, tiny_batches):
     items = [{"x": [None], "y": np.array(["a"])}, {"x": [4]}, pd.DataFrame({"x": [9.0, None]}), {"x": ["7"]}]
     convert(items, tmp_path / "out", types={"x": "int16"}, shards=shards)
-    assert readers.load(tmp_path / "out").to_arrow()["x"] == pa.chunked_array([[None, 4, 9, None, 7]], pa.int16())
+    assert seqrecords.load(tmp_path / "out").to_arrow()["x"] == pa.chunked_array([[None, 4, 9, None, 7]], pa.int16())
     with pytest.raises(Error, match=r"the stream, row 6, column x: 1\.5"):
         convert([*items, {"x": [1.0, 1.5]}], tmp_path / "lossy", types={"x": "int16"}, shards=shards)
 
@@ -373,7 +373,7 @@ def test_types_cast_each_batch(shards, tmp_path, tiny_batches):
 def test_types_and_shapes_apply_and_a_split_does_not(kind, tmp_path):
     path = parquet(tmp_path / "in.parquet", TABLE)
     spec = convert(SOURCES[kind](path), tmp_path / "out", types={"id": "string"}, shape={"frames": (None, 2, 1)})
-    assert readers.load(tmp_path / "out")[1] == {"id": "1", "day": "b", "frames": [[[1 / 3], [0.5]]]}
+    assert seqrecords.load(tmp_path / "out")[1] == {"id": "1", "day": "b", "frames": [[[1 / 3], [0.5]]]}
     assert spec.rows == 60
     with pytest.raises(Error, match="has no splits"):
         convert(SOURCES[kind](path), tmp_path / "other", input_split="train")
@@ -394,7 +394,7 @@ def test_the_refusal_of_a_table_format_points_to_its_recipe(log, library, tmp_pa
 def test_lists_whose_offsets_do_not_start_at_0_survive_saving_and_pickling(tmp_path):
     batch = pa.record_batch({"x": pa.ListArray.from_arrays([2, 3, 5], pa.array(range(5)))})
     convert([batch], tmp_path, shards=1)
-    assert readers.load(tmp_path).to_arrow().to_pydict() == {"x": [[2], [3, 4]]}
+    assert seqrecords.load(tmp_path).to_arrow().to_pydict() == {"x": [[2], [3, 4]]}
     unpickled = pickle.loads(pickle.dumps(TableFragment(batch))).batch
     unpickled.validate(full=True)
     assert unpickled == batch

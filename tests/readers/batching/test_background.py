@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-import readers
+import seqrecords
 from readers.device import PREFETCH_BATCHES, prefetch_batches
 from seqcodecs import Error
 from tests.helpers.training import (
@@ -38,7 +38,7 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(params=KINDS)
 def data(request, sources):
-    return readers.load(sources[request.param]).shuffle(0, buffer_bytes=1_000_000)
+    return seqrecords.load(sources[request.param]).shuffle(0, buffer_bytes=1_000_000)
 
 
 @pytest.fixture
@@ -109,14 +109,14 @@ def test_an_error_in_the_background_arrives_in_its_turn_with_its_message(sources
 
     seen = []
     with pytest.raises(Exception, match="the last row is odd"):
-        seen.extend(readers.load(sources["records"]).map(failing).batches(100))
-    assert ids_of(seen) == ids_of(readers.load(sources["records"]).batches(100))[: len(seen)] != []
+        seen.extend(seqrecords.load(sources["records"]).map(failing).batches(100))
+    assert ids_of(seen) == ids_of(seqrecords.load(sources["records"]).batches(100))[: len(seen)] != []
     assert not started()
 
 
 @pytest.mark.parametrize("kind", FILE_KINDS)
 def test_a_file_that_vanishes_is_named(kind, tmp_path, started):
-    batches = readers.load(folder := store(heavy(50), kind, tmp_path, 2)).shuffle(0).batches(10)
+    batches = seqrecords.load(folder := store(heavy(50), kind, tmp_path, 2)).shuffle(0).batches(10)
     list(batches)
     (path := max(Path(folder).glob("part*"))).unlink()
     with pytest.raises(Error, match=path.name):
@@ -148,7 +148,7 @@ def run(script, *arguments):
 def test_python_exits_cleanly_with_live_iterators(sources):
     script = """
 import sys, readers
-live = [iter(readers.load(path).shuffle(0).batches(64, epochs=None)) for path in sys.argv[1:]]
+live = [iter(seqrecords.load(path).shuffle(0).batches(64, epochs=None)) for path in sys.argv[1:]]
 print([len(next(batches)["id"]) for batches in live])
 """
     result = run(script, *(sources[kind] for kind in FILE_KINDS))
@@ -159,7 +159,7 @@ print([len(next(batches)["id"]) for batches in live])
 def test_memory_is_flat_over_epochs(sources, kind):
     script = """
 import os, pathlib, sys, readers
-batches = readers.load(sys.argv[1]).shuffle(0, buffer_bytes=1_000_000).batches(500, epochs=80)
+batches = seqrecords.load(sys.argv[1]).shuffle(0, buffer_bytes=1_000_000).batches(500, epochs=80)
 for step, batch in enumerate(batches):
     if step in (8 * 20, 8 * 70):
         if sys.platform == "linux":  # A slim container has no ps.
@@ -173,7 +173,7 @@ for step, batch in enumerate(batches):
 
 def test_prefetching_runs_a_few_batches_ahead_and_closes_its_source(sources, started):
     moved = []
-    batches = prefetch_batches(iter(readers.load(sources["records"]).batches(64, epochs=None)), moved.append)
+    batches = prefetch_batches(iter(seqrecords.load(sources["records"]).batches(64, epochs=None)), moved.append)
     next(batches)
     assert wait_until_stable(lambda: len(moved)) == 1 + PREFETCH_BATCHES
     batches.close()

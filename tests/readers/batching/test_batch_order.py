@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-import pipelines
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import FILE_KINDS, KINDS, CountingFileSystem, heavy, ids_of, joined, plain, sequences, store
 
@@ -26,7 +25,7 @@ def source(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def data(source):
-    return readers.load(source, columns=["id", "ids", "name"])
+    return seqrecords.load(source, columns=["id", "ids", "name"])
 
 
 @pytest.fixture(scope="module")
@@ -56,14 +55,14 @@ def test_a_shuffle_gives_each_row_once_and_a_new_order_each_epoch(data, buffer_b
 
 
 def test_a_shuffle_keeps_the_values_of_a_row_together(source):
-    data = readers.load(source)
+    data = seqrecords.load(source)
     [whole], [mixed] = plain(data.batches(ROWS)), plain(data.shuffle(0, buffer_bytes=9000).batches(ROWS))
     assert mixed == {key: [values[row] for row in mixed["id"]] for key, values in whole.items()}
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_first_batches_of_sorted_data_hold_the_labels_in_their_true_shares(heavies, kind):
-    data = readers.load(heavies[kind])
+    data = seqrecords.load(heavies[kind])
     for seed in range(3):
         first = itertools.islice(data.shuffle(seed, buffer_bytes=2_000_000).batches(256), 4)
         shares = np.bincount(np.concatenate([batch["label"] for batch in first]), minlength=10) / 1024
@@ -74,13 +73,13 @@ def test_the_order_depends_on_neither_threads_nor_batch_size(source, monkeypatch
     orders = set()
     for cores, size in ((1, 7), (2, 50), (32, 3)):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _, cores=cores: set(range(cores)), raising=False)
-        orders.add(tuple(joined(ids_of(readers.load(source).shuffle(5, buffer_bytes=9000).batches(size, epochs=2)))))
+        orders.add(tuple(joined(ids_of(seqrecords.load(source).shuffle(5, buffer_bytes=9000).batches(size, epochs=2)))))
     assert len(orders) == 1
 
 
 def test_compression_does_not_change_the_order(heavies):
     orders = [
-        ids_of(readers.load(heavies[kind], columns=["id"]).shuffle(0, buffer_bytes=2_000_000).batches(1000))
+        ids_of(seqrecords.load(heavies[kind], columns=["id"]).shuffle(0, buffer_bytes=2_000_000).batches(1000))
         for kind in ("records", "gzip")
     ]
     assert orders[0] == orders[1]
@@ -104,14 +103,14 @@ def test_workers_share_all_rows_and_take_equal_steps(data, count, size, how):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_single_block_is_shared_too_and_the_last_batches_shrink(kind, tmp_path):
-    data = readers.load(store(TABLE[:17], kind, tmp_path, 1))
+    data = seqrecords.load(store(TABLE[:17], kind, tmp_path, 1))
     assert ids_of(data.shard(0, 2).batches(4)) == [[0, 1, 2, 3], [4, 5, 6, 7], [8]]
     assert ids_of(data.shard(1, 2).batches(4)) == [[9, 10, 11, 12], [13, 14], [15, 16]]
 
 
 def test_files_of_very_different_sizes_give_equal_steps(tmp_path):
     folders = [store(TABLE[a:b], "records", tmp_path / str(a), 1) for a, b in ((0, 1), (1, 100), (100, ROWS))]
-    shares = [ids_of(readers.load(folders).shuffle(0).shard(index, 3).batches(8)) for index in range(3)]
+    shares = [ids_of(seqrecords.load(folders).shuffle(0).shard(index, 3).batches(8)) for index in range(3)]
     assert list(map(len, shares)) == [5, 5, 5]
     assert sorted(joined(joined(shares))) == list(range(ROWS))
 
@@ -139,7 +138,7 @@ def test_a_worker_reads_about_its_share_of_the_bytes(heavies, kind, shuffled):
 
 @pytest.mark.parametrize("compression", ["none", "gzip"])
 def test_a_worker_reads_only_part_of_a_single_file(compression, tmp_path):
-    pipelines.to_records(heavy(12_000), tmp_path / "one", shards=1, compression=compression, quiet=True)
+    seqrecords.to_records(heavy(12_000), tmp_path / "one", shards=1, compression=compression, quiet=True)
     list((meter := CountingFileSystem()).load(str(tmp_path / "one")).shuffle(0).shard(2, 4).batches(256))
     assert 0.2 < meter.bytes / size_of(tmp_path / "one") < 0.42
 
@@ -192,7 +191,7 @@ def test_skipped_records_move_no_other_row_and_only_padding_keeps_an_empty_step(
     for row in (1, 2, 3):
         content[len(content) * (2 * row + 1) // 12] ^= 1
     path.write_bytes(content)
-    data = readers.load(folder, on_error="skip")
+    data = seqrecords.load(folder, on_error="skip")
     with pytest.warns(UserWarning, match="skipped 3"):
         assert ids_of(data.batches(2)) == [[0], [4, 5]]
     assert ids_of(data.batches(2, start=2)) == [[4, 5]]
@@ -201,7 +200,7 @@ def test_skipped_records_move_no_other_row_and_only_padding_keeps_an_empty_step(
 
 def test_a_state_is_valid_for_every_worker_and_more_epochs(source):
     def share(index):
-        return readers.load(source).shuffle(0, buffer_bytes=9000).shard(index, 2)
+        return seqrecords.load(source).shuffle(0, buffer_bytes=9000).shard(index, 2)
 
     state = share(0).batches(10).state(4)
     assert len(json.dumps(state)) < 400
@@ -229,7 +228,7 @@ def test_a_state_is_refused_after_a_change(data, change, complaint):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_state_is_refused_for_other_data_but_not_for_the_same_elsewhere(kind, tmp_path):
     def load(name, last):
-        return readers.load(store(pa.table({"id": [*range(19), last]}), kind, tmp_path / name, 2)).shuffle(0)
+        return seqrecords.load(store(pa.table({"id": [*range(19), last]}), kind, tmp_path / name, 2)).shuffle(0)
 
     state = load("first", 19).batches(5).state(1)
     assert len(load("copy", 19).batches(5, start=state)) == 3
@@ -238,7 +237,7 @@ def test_a_state_is_refused_for_other_data_but_not_for_the_same_elsewhere(kind, 
 
 
 def test_rows_and_slices_are_those_of_the_table(source):
-    data, rows = readers.load(source), TABLE.to_pylist()
+    data, rows = seqrecords.load(source), TABLE.to_pylist()
     assert [data[0], data[np.int64(57)], data[-1]] == [rows[0], rows[57], rows[-1]]
     for part in (slice(10, 40), slice(-5, None), slice(90, 500), slice(7, 3)):
         assert data[part].to_arrow().to_pylist() == list(data[part]) == rows[part]
@@ -289,7 +288,7 @@ def test_a_dataset_is_not_changed_by_deriving_another(data):
 
 def test_datasets_and_batches_survive_pickling(data):
     share = data.shuffle(0, buffer_bytes=2000).shard(1, 2)
-    batches = share.batches(8, epochs=2, start=3, pad=readers.Pad(sizes={"ids": 12}))
+    batches = share.batches(8, epochs=2, start=3, pad=seqrecords.Pad(sizes={"ids": 12}))
     expected = plain(batches)
     assert plain(pickle.loads(pickle.dumps(batches))) == expected
     assert pickle.loads(pickle.dumps(share)).to_arrow() == share.to_arrow()
@@ -316,4 +315,4 @@ def test_datasets_and_batches_survive_pickling(data):
 )
 def test_a_wrong_argument_is_refused_immediately(call, complaint):
     with pytest.raises(Error, match=complaint):
-        call(readers.load(TABLE))
+        call(seqrecords.load(TABLE))

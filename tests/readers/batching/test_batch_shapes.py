@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import readers
+import seqrecords
 from readers import Pad, Ragged
 from seqcodecs import Error
 from tests.helpers.training import KINDS, ids_of, joined, plain, sequences, store
@@ -30,7 +30,7 @@ def source(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def data(source):
-    return readers.load(source)
+    return seqrecords.load(source)
 
 
 def leaves(row):
@@ -111,7 +111,7 @@ def test_values_have_their_source_type(kind, tmp_path):
         "price": pa.array([decimal.Decimal("12.30")] * 2),
         "word": pa.array(["é", ""]).dictionary_encode(),
     }
-    [batch] = readers.load(store(pa.table(columns | others), kind, tmp_path, 1)).batches(2)
+    [batch] = seqrecords.load(store(pa.table(columns | others), kind, tmp_path, 1)).batches(2)
     columns |= {"day": np.array([2, 2]), "at": np.array([5, 2**60]), "price": np.array([12.3, 12.3])}
     for key, values in (columns | {"word": np.array(["é".encode(), b""], object)}).items():
         np.testing.assert_array_equal(batch[key], values, strict=True)
@@ -164,7 +164,7 @@ def test_fixed_sizes_fill_and_truncate(data, keep):
 )
 def test_three_ragged_dimensions_pad_as_plain_python_does(rows, sizes, keep):
     table = pa.table({"cube": pa.array(rows, pa.list_(pa.list_(pa.list_(pa.int8()))))})
-    data = readers.load(table, shapes={"cube": (None, None, None)})
+    data = seqrecords.load(table, shapes={"cube": (None, None, None)})
     [batch] = plain(data.batches(len(rows), pad=Pad(sizes={"cube": sizes}, fill={"cube": -1}, truncate=keep)))
     assert (batch["cube"], batch["cube.mask"]) == padded(rows, sizes, -1, keep)
 
@@ -172,7 +172,7 @@ def test_three_ragged_dimensions_pad_as_plain_python_does(rows, sizes, keep):
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_truncate_a_longer_list_is_an_error_that_names_its_row(kind, tmp_path):
     frames = [[[1.0], []]] * 37 + [[[], [1.0, 2.0, 3.0]]] + [[[2.0]]] * 5
-    data = readers.load(store(pa.table({"frames": frames}), kind, tmp_path, 1)).shuffle(0)
+    data = seqrecords.load(store(pa.table({"frames": frames}), kind, tmp_path, 1)).shuffle(0)
     with pytest.raises(Error, match=r"(row|record) 37, column frames: a list has 3 elements.* is 2.*truncate="):
         list(data.batches(4, pad=Pad(sizes={"frames": (2, 2)})))
 
@@ -221,24 +221,24 @@ def test_buckets_keep_shares_disjoint_and_steps_equal(data):
 
 
 def test_columns_chooses_columns_and_fields(source):
-    [batch] = plain(readers.load(source, columns=["events.n", "id"]).batches(ROWS))
+    [batch] = plain(seqrecords.load(source, columns=["events.n", "id"]).batches(ROWS))
     keys = ("id", "events.null0", "events.null1", "events.n", "events.n.null1")
     assert batch == {key: values for key, values in expected(range(ROWS)).items() if key in keys}
 
 
 def test_the_columns_that_are_not_chosen_are_not_decoded(tmp_path):
     [shard] = Path(store(pa.table({"id": [1], "other": [7]}), "records", tmp_path, 1)).glob("part*")
-    wrong = readers.load(pa.table({"id": [1], "other": ["text"]})).spec
+    wrong = seqrecords.load(pa.table({"id": [1], "other": ["text"]})).spec
     with pytest.raises(Error, match="other"):
-        list(readers.load(shard.read_bytes(), spec=wrong).batches(1))
-    assert ids_of(readers.load(shard.read_bytes(), spec=wrong, columns=["id"]).batches(1)) == [[1]]
+        list(seqrecords.load(shard.read_bytes(), spec=wrong).batches(1))
+    assert ids_of(seqrecords.load(shard.read_bytes(), spec=wrong, columns=["id"]).batches(1)) == [[1]]
 
 
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
         ({"floats": "float16"}, "floats"),
-        ({"pad": {"ids": 3}}, "readers.Pad"),
+        ({"pad": {"ids": 3}}, "seqrecords.Pad"),
         ({"pad": Pad(sizes={"nope": 3})}, "no column 'nope'"),
         ({"pad": Pad(sizes={"ids": (3, 3)})}, "2 dimensions, and it has 1"),
         ({"pad": Pad(sizes={"ids": 0})}, "at least 1"),
@@ -255,7 +255,7 @@ def test_the_columns_that_are_not_chosen_are_not_decoded(tmp_path):
 )
 def test_a_wrong_shape_option_is_refused_before_reading(options, complaint):
     with pytest.raises(Error, match=complaint):
-        readers.load(TABLE).batches(4, **options)
+        seqrecords.load(TABLE).batches(4, **options)
 
 
 @pytest.mark.parametrize("options", [{"truncate": True}, {"sizes": (64, 32)}, {"fill": -1}])
@@ -265,11 +265,11 @@ def test_a_wrong_pad_is_refused(options):
 
 
 def test_an_infinite_fill_is_allowed():
-    [batch] = readers.load(pa.table({"x": [[1.0], []]})).batches(2, pad=Pad(fill={"x": -np.inf}), floats="float32")
+    [batch] = seqrecords.load(pa.table({"x": [[1.0], []]})).batches(2, pad=Pad(fill={"x": -np.inf}), floats="float32")
     assert batch["x"].tolist() == [[1.0], [-np.inf]]
 
 
 def test_a_column_with_the_name_of_a_mask_is_refused():
-    data = readers.load(pa.table({"x": [[1], []], "x.mask": [1, 2]}))
+    data = seqrecords.load(pa.table({"x": [[1], []], "x.mask": [1, 2]}))
     with pytest.raises(Error, match=r"two entries called 'x\.mask'"):
         data.batches(2, pad=True)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import readers
+import seqrecords
 from readers.batching import padded
 from readers.batching.batch_spec import make_batch_spec
 from seqcodecs import Error
@@ -32,12 +32,12 @@ def _pad_batch(batch, fields, pad, rows, first_row):
     for field in fields:
         value = batch[field.key]
         real_rows = len(value)
-        if isinstance(value, readers.Ragged) and not pad:
+        if isinstance(value, seqrecords.Ragged) and not pad:
             outer, *inner = value.nested_row_splits
             outer = np.array([*outer, *[outer[-1]] * ((rows or real_rows) - real_rows)])
-            result[field.key] = readers.Ragged(value.flat_values, (outer, *inner))
+            result[field.key] = seqrecords.Ragged(value.flat_values, (outer, *inner))
             continue
-        options = pad if isinstance(pad, readers.Pad) else readers.Pad()
+        options = pad if isinstance(pad, seqrecords.Pad) else seqrecords.Pad()
         result[field.key], mask = _pad_value(value, rows or real_rows, field, options, first_row)
         if field.mask:
             result[field.mask] = mask
@@ -49,7 +49,7 @@ def _pad_batch(batch, fields, pad, rows, first_row):
 def _pad_value(value, rows, field, pad, first_row):
     """Returns a Ragged or an array as a dense array, and its mask."""
     flat, nested_splits = value, []
-    if isinstance(value, readers.Ragged):
+    if isinstance(value, seqrecords.Ragged):
         flat, nested_splits = value.flat_values, list(value.nested_row_splits)
     while len(nested_splits) < field.ragged_rank:  # A list of fixed length is padded to another size.
         count, length, *inner_shape = flat.shape
@@ -89,7 +89,7 @@ def assert_identical(batches, expected):
 
 
 def arrays_of(value):
-    return [value.flat_values, *value.nested_row_splits] if isinstance(value, readers.Ragged) else [value]
+    return [value.flat_values, *value.nested_row_splits] if isinstance(value, seqrecords.Ragged) else [value]
 
 
 def contents(array):
@@ -101,7 +101,7 @@ def contents(array):
 @given(tables(min_rows=1, max_rows=12, trainable=True), st.integers(0, 2**32))
 def test_any_table_is_padded_as_the_reference_pads_it(table, seed):
     rng = random.Random(seed)
-    data = readers.load(table)
+    data = seqrecords.load(table)
     size, options = random_pad_options(data, rng)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(padded, "_MAX_PADDED_BYTES", rng.choice([1, 300, 1 << 20]))
@@ -114,8 +114,8 @@ def test_lists_of_any_length_leave_the_padding_around_them_intact(dtype, longest
     rng = np.random.default_rng(0)
     lengths = rng.integers(0, longest + 1, 150)
     values = rng.integers(0, 100, lengths.sum()).astype(dtype)
-    data = readers.load(pa.table({"x": pa.LargeListArray.from_arrays(np.r_[0, lengths.cumsum()], values)}))
-    for pad in (readers.Pad(), readers.Pad(fill={"x": 1})):
+    data = seqrecords.load(pa.table({"x": pa.LargeListArray.from_arrays(np.r_[0, lengths.cumsum()], values)}))
+    for pad in (seqrecords.Pad(), seqrecords.Pad(fill={"x": 1})):
         assert_identical(list(data.batches(64, pad=pad)), reference_batches(data, 64, pad=pad))
 
 
@@ -135,7 +135,7 @@ def test_multiple_of_rounds_each_size_that_is_not_fixed(options, shapes):
         "events": [[{"n": 1, "tags": ["a", "b"]}, {"n": 2, "tags": []}], []],
         "empty": pa.array([[], []], pa.list_(pa.int8())),
     }
-    (batch,) = readers.load(pa.table(columns)).batches(2, pad=readers.Pad(**options))
+    (batch,) = seqrecords.load(pa.table(columns)).batches(2, pad=seqrecords.Pad(**options))
     assert [batch[key].shape[1:] for key in ("grid", "pairs", "events.n", "events.tags", "empty")] == shapes
     assert batch["grid"][batch["grid.mask"]].tolist() == [1, 1, 1, 1, 1, 2]
 
@@ -143,26 +143,26 @@ def test_multiple_of_rounds_each_size_that_is_not_fixed(options, shapes):
 @pytest.mark.parametrize("multiple", [0, 2**31, True, 2.0, (2, 2), {"x": 0}, {"x": None}, {0: 2}, {"y": 2}, {"n": 2}])
 def test_a_wrong_multiple_is_refused(multiple):
     with pytest.raises(Error, match=r"multiple_of|\by\b"):
-        readers.load(pa.table({"x": [[1], []], "n": [1, 2]})).batches(2, pad=readers.Pad(multiple_of=multiple))
+        seqrecords.load(pa.table({"x": [[1], []], "n": [1, 2]})).batches(2, pad=seqrecords.Pad(multiple_of=multiple))
 
 
 def test_the_first_batch_with_a_long_list_is_named_then_its_first_field_then_its_outer_list():
     short, long = [[1]], [[1], [2], [3]]
     table = pa.table({"a": [short, short, short, short, long], "b": [short, short, [[1, 2, 3]], long, short]})
     with pytest.raises(Error, match=r"^row 3, column b: a list has 3 elements, and its padded size is 2; raise that"):
-        list(readers.load(table).batches(2, pad=readers.Pad(sizes={"a": (2, 2), "b": (2, 2)})))
+        list(seqrecords.load(table).batches(2, pad=seqrecords.Pad(sizes={"a": (2, 2), "b": (2, 2)})))
 
 
 def test_a_size_that_no_memory_holds_is_a_memory_error():
-    data = readers.load(pa.table({"x": [[[1]], []]}))
+    data = seqrecords.load(pa.table({"x": [[[1]], []]}))
     with pytest.raises(MemoryError):
-        list(data.batches(2, pad=readers.Pad(sizes={"x": (2**40, 2**40)})))
+        list(data.batches(2, pad=seqrecords.Pad(sizes={"x": (2**40, 2**40)})))
 
 
 def test_padded_batches_that_are_kept_or_overwritten_disturb_no_other():
     # These sizes make the arrays large enough for their memory to be recycled.
-    pad = readers.Pad(sizes={"frames": (16, 16)})
-    batches = readers.load(sequences(45)).batches(10, epochs=6, pad=pad, remainder="pad")
+    pad = seqrecords.Pad(sizes={"frames": (16, 16)})
+    batches = seqrecords.load(sequences(45)).batches(10, epochs=6, pad=pad, remainder="pad")
     expected = plain(batches)
     kept = {}
     for step, batch in enumerate(batches):
@@ -176,6 +176,6 @@ def test_padded_batches_that_are_kept_or_overwritten_disturb_no_other():
 
 
 def test_a_kept_batch_holds_little_memory_of_other_batches():
-    data = readers.load(pa.table({"x": [[1], []] * 8}))
-    batch = next(iter(data.batches(2, pad=readers.Pad(sizes={"x": 1 << 19}))))
+    data = seqrecords.load(pa.table({"x": [[1], []] * 8}))
+    batch = next(iter(data.batches(2, pad=seqrecords.Pad(sizes={"x": 1 << 19}))))
     assert batch["x"].base.nbytes == batch["x"].nbytes == 8 << 20

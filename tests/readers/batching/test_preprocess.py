@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import pipelines
-import readers
+import seqrecords
 from readers import Pad
 from seqcodecs import Error, _native
 from seqcodecs.columns import Column
@@ -59,24 +58,24 @@ def source(request, tmp_path_factory):
 
 def test_any_padding_of_any_source_has_the_plain_values(source, monkeypatch):
     monkeypatch.delattr(Column, "strings")  # No string may become a Python object.
-    expected, rng = readers.load(preprocessed(TABLE)), random.Random(0)
+    expected, rng = seqrecords.load(preprocessed(TABLE)), random.Random(0)
     for _ in range(6):
         size, options = random_pad_options(expected, rng)
-        assert_same(readers.load(source).batches(size, preprocess=P, **options), expected.batches(size, **options))
+        assert_same(seqrecords.load(source).batches(size, preprocess=P, **options), expected.batches(size, **options))
 
 
 def test_it_comes_after_maps_filters_windows_and_mixes(source):
     def shaped(data):
         reversed_ids = data.map(lambda rows: rows.drop_columns("ids").append_column("ids", rows["point"]))
-        return readers.mix([reversed_ids.filter(pc.field("id") > 9).windows("tags", 2).shuffle(0), data[[7, 1]]])
+        return seqrecords.mix([reversed_ids.filter(pc.field("id") > 9).windows("tags", 2).shuffle(0), data[[7, 1]]])
 
-    data = shaped(readers.load(source))
-    assert_same(data.batches(8, preprocess=P), readers.load(preprocessed(data.to_arrow())).batches(8))
+    data = shaped(seqrecords.load(source))
+    assert_same(data.batches(8, preprocess=P), seqrecords.load(preprocessed(data.to_arrow())).batches(8))
 
 
 @pytest.mark.parametrize("bucket_by", ["name", "tags"])
 def test_the_order_and_the_state_do_not_depend_on_it(source, bucket_by):
-    data = readers.load(source).shuffle(0).shard(1, 2)
+    data = seqrecords.load(source).shuffle(0).shard(1, 2)
     options = {"epochs": 2, "bucket_by": bucket_by, "pad": True}
     raw, batches = data.batches(4, **options), data.batches(4, preprocess=P, **options)
     assert ids_of(batches) == ids_of(raw)
@@ -98,7 +97,7 @@ SAVED = vocabulary("name", ["n1", "n2"], "string"), vocabulary("ids", [1, 2]), s
     ],
 )
 def test_a_state_is_refused_with_another_preprocessor(parts, column):
-    data = readers.load(TABLE)
+    data = seqrecords.load(TABLE)
     saved, other = (data.batches(4, preprocess=preprocessor(*each)) for each in (SAVED, parts))
     with pytest.raises(Error, match=f"the preprocessor has changed, and the column {column} "):
         data.batches(4, preprocess=preprocessor(*parts), start=saved.state(3))
@@ -107,7 +106,7 @@ def test_a_state_is_refused_with_another_preprocessor(parts, column):
 
 
 def test_a_state_resumes_with_an_extended_preprocessor():
-    data = readers.load(TABLE)
+    data = seqrecords.load(TABLE)
     state = data.batches(4, preprocess=preprocessor(*SAVED)).state(3)
     extended = preprocessor(vocabulary("name,tags", ["n1", "n2", "t1"]), vocabulary("ids", [1, 2, 0]), SAVED[2])
     resumed = data.batches(4, preprocess=extended, start=state)
@@ -118,9 +117,9 @@ def test_the_table_is_built_once_and_again_after_pickling(monkeypatch):
     built, make_table = [], _native.make_table
     monkeypatch.setattr(_native, "make_table", lambda *values: built.append(1) or make_table(*values))
     fresh = preprocessor(vocabulary("name,tags", ["n1", "t1"]))
-    batches = readers.load(TABLE).batches(4, epochs=2, preprocess=fresh)
+    batches = seqrecords.load(TABLE).batches(4, epochs=2, preprocess=fresh)
     expected = plain(batches)
-    assert plain(readers.load(TABLE).batches(4, epochs=2, preprocess=fresh)) == expected
+    assert plain(seqrecords.load(TABLE).batches(4, epochs=2, preprocess=fresh)) == expected
     assert len(built) == 1
     pickled = pickle.dumps(batches)
     del batches, fresh
@@ -130,20 +129,20 @@ def test_the_table_is_built_once_and_again_after_pickling(monkeypatch):
 
 
 def test_tensorflow_and_jax_get_the_ids():
-    batches = readers.load(TABLE).batches(16, preprocess=P, floats="float32", pad=True, remainder="pad")
+    batches = seqrecords.load(TABLE).batches(16, preprocess=P, floats="float32", pad=True, remainder="pad")
     assert plain(batches.to_tensorflow()) == plain(batches.to_jax()) == plain(batches)
 
 
 def test_denormals_keep_their_value_in_the_threads_of_tf_data():
-    data = readers.load({"x": np.float32([1e-40, 2e-40, 5e-40])})
-    batches = data.batches(3, preprocess=pipelines.fit_preprocessor(data, standardize="x", quiet=True))
+    data = seqrecords.load({"x": np.float32([1e-40, 2e-40, 5e-40])})
+    batches = data.batches(3, preprocess=seqrecords.fit_preprocessor(data, standardize="x", quiet=True))
     assert plain(batches.to_tensorflow().map(lambda batch: batch).prefetch(1)) == plain(batches)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_torch_gets_the_ids_also_from_workers():
     torch = pytest.importorskip("torch")
-    batches = readers.load(TABLE).batches(8, preprocess=P)
+    batches = seqrecords.load(TABLE).batches(8, preprocess=P)
     loader = torch.utils.data.DataLoader(batches.to_torch(), batch_size=None, num_workers=2)
     assert plain(loader) == plain(batches.to_torch(device="cpu")) == plain(batches)
     assert next(iter(loader))["tags"].flat_values.dtype == torch.int64
@@ -154,7 +153,7 @@ def test_dictionaries_nulls_and_empty_strings(kind, tmp_path):
     words = pa.array(["b", None, "", "z"]).dictionary_encode()
     table = pa.table({"word": words, "n": pa.array([0, None, -1, 5], pa.int8()).dictionary_encode()})
     p = preprocessor(vocabulary("word", ["", "b"]), vocabulary("n", [-1, 0]))
-    (batch,) = plain(readers.load(store(table, kind, tmp_path, 2)).batches(4, preprocess=p))
+    (batch,) = plain(seqrecords.load(store(table, kind, tmp_path, 2)).batches(4, preprocess=p))
     assert (batch["word"], batch["n"]) == ([3, 0, 2, 1], [3, 0, 2, 1])
     assert batch["word.null0"] == [False, True, False, False]
 
@@ -163,19 +162,19 @@ def test_dictionaries_nulls_and_empty_strings(kind, tmp_path):
 def test_float32_does_not_round_before_standardizing(kind, tmp_path):
     table = pa.table({"s": [[{"x": 1e9 + 1, "y": 0.1, "d": Decimal("1000000003.5")}]]})
     p = preprocessor(scaling("s.x", 1e9, 2.0), scaling("s.d", 1e9, 2.0))
-    (batch,) = readers.load(store(table, kind, tmp_path, 1)).batches(1, preprocess=p, floats="float32")
+    (batch,) = seqrecords.load(store(table, kind, tmp_path, 1)).batches(1, preprocess=p, floats="float32")
     assert plain([batch]) == [{"s.x": [[0.5]], "s.y": [[float(np.float32(0.1))]], "s.d": [[1.75]]}]
     assert {str(value.dtype) for value in batch.values()} == {"float32"}
 
 
 def test_figures_for_doubles_fit_float32_records_and_windows(tmp_path):
-    pipelines.to_records(pa.table({"x": [[1.0, 2.0, 3.0], [5.0]]}), tmp_path / "r", doubles="float32", quiet=True)
-    windows = readers.load(tmp_path / "r").windows("x", 2, stride=1, short="drop")
+    seqrecords.to_records(pa.table({"x": [[1.0, 2.0, 3.0], [5.0]]}), tmp_path / "r", doubles="float32", quiet=True)
+    windows = seqrecords.load(tmp_path / "r").windows("x", 2, stride=1, short="drop")
     assert plain(windows.batches(2, preprocess=preprocessor(scaling("x", 1.0, 2.0)))) == [{"x": [[0, 0.5], [0.5, 1]]}]
 
 
 def test_a_fill_is_an_id():
-    data, p = readers.load(pa.table({"x": [["a"], []]})), preprocessor(vocabulary("x", ["a"]))
+    data, p = seqrecords.load(pa.table({"x": [["a"], []]})), preprocessor(vocabulary("x", ["a"]))
     assert plain(data.batches(2, preprocess=p, pad=Pad(fill={"x": -100})))[0]["x"] == [[2], [-100]]
     with pytest.raises(Error, match="fill gives x the value 'a', which its type after preprocess, int64, cannot"):
         data.batches(2, preprocess=p, pad=Pad(fill={"x": "a"}))
@@ -183,13 +182,15 @@ def test_a_fill_is_an_id():
 
 def test_columns_may_leave_out_some_of_the_preprocessors(source):
     columns = ["tags", "events.n", "id"]
-    data = readers.load(source, columns=columns)
-    expected = readers.load(preprocessed(TABLE), columns=columns)
-    assert_same(readers.mix([data[:9], data[:9]]).batches(9, preprocess=P), readers.mix([expected[:9]] * 2).batches(9))
+    data = seqrecords.load(source, columns=columns)
+    expected = seqrecords.load(preprocessed(TABLE), columns=columns)
+    assert_same(
+        seqrecords.mix([data[:9], data[:9]]).batches(9, preprocess=P), seqrecords.mix([expected[:9]] * 2).batches(9)
+    )
     with pytest.raises(Error, match="lacks: there is no column 'tags'"):
         data.map(lambda rows: rows.rename_columns({"tags": "words"})).batches(9, preprocess=P)
     with pytest.raises(Error, match="none of the preprocessor's columns: there is no column 'name'"):
-        readers.load(source, columns=["id"]).batches(9, preprocess=P)
+        seqrecords.load(source, columns=["id"]).batches(9, preprocess=P)
 
 
 @pytest.mark.parametrize(
@@ -210,9 +211,9 @@ def test_columns_may_leave_out_some_of_the_preprocessors(source):
 )
 def test_a_preprocessor_for_other_data_is_refused_by_name(part, message):
     with pytest.raises(Error, match=message):
-        readers.load(TABLE).batches(4, preprocess=preprocessor(part))
+        seqrecords.load(TABLE).batches(4, preprocess=preprocessor(part))
 
 
 def test_a_path_is_not_a_preprocessor():
     with pytest.raises(Error, match=r"not a str; Preprocessor\.from_json"):
-        readers.load(TABLE).batches(4, preprocess="preprocess.json")
+        seqrecords.load(TABLE).batches(4, preprocess="preprocess.json")

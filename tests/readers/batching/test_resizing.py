@@ -3,11 +3,11 @@
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import ids_of, joined
 
-DATA = readers.load(pa.table({"id": range(100), "items": [[0] * (i * 7 % 13) for i in range(100)]}))
+DATA = seqrecords.load(pa.table({"id": range(100), "items": [[0] * (i * 7 % 13) for i in range(100)]}))
 
 
 def test_the_rest_of_the_epoch_is_divided_and_later_epochs_are_those_of_a_fresh_run():

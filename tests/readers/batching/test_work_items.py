@@ -5,7 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from readers.batching import iterator
 from readers.batching.steps import buckets
 from tests.helpers.training import KINDS, ids_of, joined, plain, sequences, store
@@ -18,7 +18,7 @@ def test_each_worker_maps_only_the_rows_of_its_own_steps():
         seen.extend(table["id"].to_pylist())
         return table
 
-    batches = readers.load(sequences(50)).shuffle(0).map(watch).batches(4, start=2)
+    batches = seqrecords.load(sequences(50)).shuffle(0).map(watch).batches(4, start=2)
     expected = ids_of(batches)
     for worker in range(3):
         seen.clear()
@@ -30,7 +30,7 @@ def test_each_worker_maps_only_the_rows_of_its_own_steps():
 def test_large_rows_after_many_small_ones_get_short_work_items(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(iterator, "_WORK_ITEM_BYTES", 1 << 20)
     table = pa.table({"id": range(20_150), "blob": [b""] * 20_000 + [b"x" * 200_000] * 150})
-    batches = readers.load(store(table, kind, tmp_path, 4)).batches(2, start=9_000)
+    batches = seqrecords.load(store(table, kind, tmp_path, 4)).batches(2, start=9_000)
     groups = list(iterator.iterate_batch_groups(batches._config))
     assert joined(ids_of(joined(groups))) == list(range(18_000, 20_150))
     assert len(groups[0]) == 64
@@ -41,7 +41,7 @@ def test_large_rows_after_many_small_ones_get_short_work_items(kind, tmp_path, m
 @pytest.mark.parametrize("kind", KINDS)
 def test_buckets_of_large_rows_give_the_same_batches_one_step_at_a_time(kind, tmp_path, monkeypatch):
     source = store(sequences(103), kind, tmp_path, 7)
-    data = readers.load(source)
+    data = seqrecords.load(source)
     runs = [each.batches(3, bucket_by="ids", start=5, remainder="pad") for each in (data, data.shuffle(0))]
     expected = [plain(batches) for batches in runs]
     monkeypatch.setattr(buckets, "_MAX_WORK_ITEM_BYTES", 0)
@@ -56,7 +56,7 @@ def test_buckets_of_large_rows_leave_out_damaged_records(size, tmp_path, monkeyp
     damaged = bytearray(shard.read_bytes())
     damaged[100] ^= 1
     shard.write_bytes(damaged)
-    batches = readers.load(source, on_error="skip").batches(size, bucket_by="ids", pad=True)
+    batches = seqrecords.load(source, on_error="skip").batches(size, bucket_by="ids", pad=True)
     expected = plain(batches)
     assert len(joined(batch["id"] for batch in expected)) == 19
     monkeypatch.setattr(buckets, "_MAX_WORK_ITEM_BYTES", 0)

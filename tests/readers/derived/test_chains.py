@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import KINDS, CountingFileSystem, ids_of, joined, store
 from tests.readers.derived.packing_rules import reference_packs
@@ -98,7 +98,7 @@ def sources(tmp_path_factory):
 
 def draw_fixed_chain(draw, sources):
     """Returns a dataset that has the same rows in each epoch, and those rows."""
-    data, rows = readers.load(sources[draw(st.sampled_from(KINDS))]), TABLE.to_pylist()
+    data, rows = seqrecords.load(sources[draw(st.sampled_from(KINDS))]), TABLE.to_pylist()
     for operation in draw(
         st.lists(st.sampled_from(["filter", "windows", "pack", "list", "slice", "map", "fixed"]), max_size=4)
     ):
@@ -142,11 +142,11 @@ def maybe_shuffle(draw, data):
 def draw_training_data(draw, sources):
     """Returns a dataset that may be a shuffle or a mix, and may have seeds."""
     chains = [draw_fixed_chain(draw, sources)[0] for _ in range(draw(st.sampled_from([1, 1, 2, 3])))]
-    chains = [maybe_shuffle(draw, data) for data in chains if len(data)] or [readers.load(TABLE)]
+    chains = [maybe_shuffle(draw, data) for data in chains if len(data)] or [seqrecords.load(TABLE)]
     data = chains[0]
     if len(chains) > 1:
         weights = draw(st.lists(st.integers(1, 9), min_size=len(chains), max_size=len(chains)))
-        data = readers.mix(chains, weights=weights, rows=draw(st.integers(1, 90)))
+        data = seqrecords.mix(chains, weights=weights, rows=draw(st.integers(1, 90)))
     return data.map(with_seeds, seed=5) if draw(st.booleans()) else data
 
 
@@ -255,7 +255,7 @@ def test_the_rows_that_buckets_left_over_are_read_in_one_pass(kind, is_mix, tmp_
     table = pa.table({"id": range(2000), "items": [[0] * (i * 7 % 11) for i in range(2000)]})
     meter = CountingFileSystem()
     data = meter.load(store(table, kind, tmp_path, blocks=1))
-    data = readers.mix([data[:500].shuffle(0), data[500:]]) if is_mix else data
+    data = seqrecords.mix([data[:500].shuffle(0), data[500:]]) if is_mix else data
     old = data.batches(16, bucket_by="items")
     used = joined(ids_of(old)[:40])
     epoch_bytes = meter.bytes

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-import readers
+import seqrecords
 from readers.derived import filtering
 from seqcodecs import Error
 from tests.helpers.converting import convert, rows
@@ -22,14 +22,14 @@ def ids(data):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_column_keeps_its_values_and_null_is_false(kind, tmp_path):
     table = sequences(200)
-    data = readers.load(store(table, kind, tmp_path, blocks=4))
+    data = seqrecords.load(store(table, kind, tmp_path, blocks=4))
     for expression in (pc.field("score") > 50, pc.list_value_length(pc.field("events")) > 1, pc.field(0) == 7, ID < 0):
         assert data.filter(expression).to_arrow().to_pylist() == table.filter(expression).to_pylist()
     assert len(data.filter(pc.scalar(True))) == 200
 
 
 def test_a_field_of_a_struct_can_be_tested():
-    data = readers.load(pa.table({"id": range(3), "user": [{"age": 5}, None, {"age": 50}]}))
+    data = seqrecords.load(pa.table({"id": range(3), "user": [{"age": 5}, None, {"age": 50}]}))
     assert ids(data.filter(pc.field("user", "age") > 18)) == [2]
 
 
@@ -50,7 +50,7 @@ def test_a_condition_on_partition_keys_opens_no_other_folder(kind, tmp_path):
         convert(table, tmp_path, partition_by="day")
     else:
         pq.write_to_dataset(table, tmp_path, partition_cols=["day"])
-    data = readers.load(tmp_path)
+    data = seqrecords.load(tmp_path)
     for file in [*tmp_path.glob("day=b/*"), *tmp_path.glob("day=__*/*")]:
         file.unlink()
     chosen = data.filter((pc.field("day") == "a") & (ID > 10))
@@ -66,9 +66,9 @@ def test_the_order_and_the_state_do_not_depend_on_which_folders_were_ruled_out(k
     else:
         pq.write_to_dataset(table, tmp_path, partition_cols=["day"])
     expression = pc.field("day").isin(["b", "d"]) & (ID > 10)
-    pruned = readers.load(tmp_path).filter(expression).shuffle(0).batches(4)
+    pruned = seqrecords.load(tmp_path).filter(expression).shuffle(0).batches(4)
     monkeypatch.setattr(filtering, "possible_files", lambda _, __, values, *___: np.arange(len(values)))
-    scanned = readers.load(tmp_path).filter(expression).shuffle(0).batches(4)
+    scanned = seqrecords.load(tmp_path).filter(expression).shuffle(0).batches(4)
     assert (ids_of(pruned), pruned.state(1)) == (ids_of(scanned), scanned.state(1))
     assert sorted(joined(ids_of(scanned))) == list(range(11, 40, 2))
 
@@ -76,7 +76,7 @@ def test_the_order_and_the_state_do_not_depend_on_which_folders_were_ruled_out(k
 def test_a_stored_column_wins_over_a_folder_of_its_name(tmp_path):
     (tmp_path / "day=x").mkdir()
     pq.write_table(rows(0, 4), tmp_path / "day=x/0.parquet")
-    assert ids(readers.load(tmp_path).filter(pc.field("day") == "b")) == [1, 3]
+    assert ids(seqrecords.load(tmp_path).filter(pc.field("day") == "b")) == [1, 3]
 
 
 def test_a_damaged_record_that_is_skipped_is_not_chosen(tmp_path):
@@ -84,15 +84,15 @@ def test_a_damaged_record_that_is_skipped_is_not_chosen(tmp_path):
     (shard,) = tmp_path.glob("part-*")
     shard.write_bytes(shard.read_bytes()[:-5] + b"xxxxx")
     with pytest.warns(UserWarning, match="skipped 1"):
-        data = readers.load(tmp_path, on_error="skip").filter(ID > 6)
+        data = seqrecords.load(tmp_path, on_error="skip").filter(ID > 6)
     assert (len(data), ids(data), data.skipped) == (2, [7, 8], 1)
 
 
 def test_an_error_names_the_row_in_its_file(tmp_path):
     convert(rows(0, 9), tmp_path)
-    pad = readers.Pad(sizes={"frames": (1, 2)})
+    pad = seqrecords.Pad(sizes={"frames": (1, 2)})
     with pytest.raises(Error, match=r"tfrecord, record 8, column frames"):
-        list(readers.load(tmp_path).filter(ID > 5)[[1, 2, 0]].batches(3, pad=pad))
+        list(seqrecords.load(tmp_path).filter(ID > 5)[[1, 2, 0]].batches(3, pad=pad))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_an_error_names_the_row_in_its_file(tmp_path):
 )
 def test_a_wrong_expression_is_explained(expression, message):
     with pytest.raises(Error, match=message):
-        readers.load(rows(0, 3)).filter(expression)
+        seqrecords.load(rows(0, 3)).filter(expression)
 
 
 @pytest.mark.parametrize("operation", [lambda data: data.filter(ID > 1), lambda data: data.windows("frames", 2)])
@@ -118,16 +118,16 @@ def test_a_wrong_expression_is_explained(expression, message):
         (lambda data: data.shard(0, 2)[:2], "cannot follow shard"),
         (lambda data: data.shard(0, 2)[[0]], "cannot follow shard"),
         (lambda data: data.map(lambda table, seeds: table, seed=0)[[1]], "cannot follow a map with a seed"),
-        (lambda data: readers.mix([data, data])[[1]], "cannot follow mix; apply it to the sources"),
+        (lambda data: seqrecords.mix([data, data])[[1]], "cannot follow mix; apply it to the sources"),
     ],
 )
 def test_a_late_filter_or_windows_is_refused_with_the_order_that_works(before, operation, message):
     with pytest.raises(Error, match=message):
-        operation(before(readers.load(rows(0, 9))))
+        operation(before(seqrecords.load(rows(0, 9))))
 
 
 def test_a_state_is_refused_for_another_filter_list_or_window():
-    data = readers.load(rows(0, 9))
+    data = seqrecords.load(rows(0, 9))
     variants = [data, data.filter(ID > 3), data.filter(ID < 5), data[[1, 2]], data[[2, 1]]]
     variants += [data.windows("frames", 2), data.windows("frames", 3), data.windows("frames", 2, short="drop")]
     for i, saved in enumerate(variants):
@@ -138,11 +138,11 @@ def test_a_state_is_refused_for_another_filter_list_or_window():
 
 @pytest.mark.parametrize("make", [list, np.array, pa.array, lambda values: np.array(values, np.int8)])
 def test_a_list_may_repeat_rows_and_count_from_the_end(make):
-    assert ids(readers.load(rows(0, 9))[make([7, 1, 7, -1])]) == [7, 1, 7, 8]
+    assert ids(seqrecords.load(rows(0, 9))[make([7, 1, 7, -1])]) == [7, 1, 7, 8]
 
 
 def test_a_list_may_be_empty_or_a_range():
-    data = readers.load(rows(0, 9))
+    data = seqrecords.load(rows(0, 9))
     assert (ids(data[[]]), ids(data[range(0, 9, 4)]), list(data[[]].shuffle(0).batches(2))) == ([], [0, 4, 8], [])
 
 
@@ -162,7 +162,7 @@ def test_a_list_may_be_empty_or_a_range():
 )
 def test_anything_but_positions_is_refused(positions, error, message):
     with pytest.raises(error, match=message):
-        readers.load(rows(0, 9))[positions]
+        seqrecords.load(rows(0, 9))[positions]
 
 
 def test_an_unsorted_list_is_read_in_several_passes_but_its_shuffle_in_one(tmp_path, monkeypatch):

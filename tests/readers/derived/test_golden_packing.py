@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-import readers
+import seqrecords
 from tests.helpers.training import ids_of
 from tests.readers.derived.packing_rules import documents
 
@@ -32,7 +32,7 @@ def summarize(runs):
 
 
 def run(name, state=None):
-    data, size, options = RUNS[name](readers.load(documents(LENGTHS)))
+    data, size, options = RUNS[name](seqrecords.load(documents(LENGTHS)))
     whole = [data.shard(i, 3).batches(size, epochs=2, **options) for i in range(3)]
     state = state or whole[0].state(STEP)
     rest = [data.shard(i, 5).batches(size, epochs=2, start=state, **options) for i in range(5)]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import readers
+import seqrecords
 from readers.derived.turns import Turns
 from seqcodecs import Error
 from tests.helpers.converting import convert, rows
@@ -16,7 +16,7 @@ from tests.helpers.training import ids_of, joined
 
 
 def numbers(start, stop):
-    return readers.load(pa.table({"id": pa.array(range(start, stop), pa.int64())}))
+    return seqrecords.load(pa.table({"id": pa.array(range(start, stop), pa.int64())}))
 
 
 def all_ids(batches):
@@ -56,14 +56,14 @@ def test_a_jump_to_a_position_gives_the_credits_of_all_turns_before_it(weights, 
 
 
 def test_a_huge_mix_starts_anywhere_at_once():
-    data = readers.mix([numbers(0, 1000), numbers(1000, 3000)], weights=[1, 1], rows=10**14)
+    data = seqrecords.mix([numbers(0, 1000), numbers(1000, 3000)], weights=[1, 1], rows=10**14)
     batches = iter(data.shard(3, 4).batches(4, epochs=2, start=10**13 + 1))
     assert next(batches)["id"].tolist() == [2, 1002, 3, 1003]
     assert [row["id"] for row in data[[-1, 0, 10**13 + 2]]] == [2999, 0, 1]
 
 
 def test_by_default_an_epoch_has_every_row_once():
-    data = readers.mix([numbers(0, 7).shuffle(1), numbers(100, 103), numbers(200, 290).shuffle(2)])
+    data = seqrecords.mix([numbers(0, 7).shuffle(1), numbers(100, 103), numbers(200, 290).shuffle(2)])
     first, second = np.reshape(all_ids(data.batches(16, epochs=2)), (2, -1)).tolist()
     assert sorted(first) == sorted(second) == [*range(7), *range(100, 103), *range(200, 290)]
     assert first != second
@@ -71,20 +71,20 @@ def test_by_default_an_epoch_has_every_row_once():
 
 def test_a_source_goes_on_where_it_stopped_and_starts_its_own_next_epoch():
     small, large = numbers(0, 3).shuffle(0), numbers(100, 200)
-    mixed = all_ids(readers.mix([small, large], weights=[0.5, 0.5], rows=8).batches(5, epochs=3))
+    mixed = all_ids(seqrecords.mix([small, large], weights=[0.5, 0.5], rows=8).batches(5, epochs=3))
     assert mixed[::2] == all_ids(small.batches(3, epochs=4))
     assert mixed[1::2] == list(range(100, 112))
 
 
 def test_a_source_with_no_rows_in_a_share_does_not_hold_up_endless_batches():
-    data = readers.mix([numbers(0, 3), numbers(100, 200)], weights=[1, 9], rows=10).shard(0, 5)
+    data = seqrecords.mix([numbers(0, 3), numbers(100, 200)], weights=[1, 9], rows=10).shard(0, 5)
     batches = iter(data.batches(2, epochs=None))
     assert [next(batches)["id"].tolist() for _ in range(3)] == [[100, 101], [109, 110], [118, 119]]
 
 
 def test_a_mix_may_be_a_source_of_another_and_may_be_sliced():
-    inner = readers.mix([numbers(0, 2), numbers(10, 20)], weights=[1, 1], rows=4)
-    outer = readers.mix([inner, numbers(100, 200)], weights=[1, 1], rows=6)
+    inner = seqrecords.mix([numbers(0, 2), numbers(10, 20)], weights=[1, 1], rows=4)
+    outer = seqrecords.mix([inner, numbers(100, 200)], weights=[1, 1], rows=6)
     assert all_ids(outer.batches(4, epochs=2))[::2] == all_ids(inner.batches(4, epochs=2))[:6]
     assert all_ids(outer[2:4].batches(4, epochs=2)) == [10, 101] * 2
     assert [row["id"] for row in outer[[3, 0, 3]]] == [101, 0, 101]
@@ -94,27 +94,27 @@ def test_schemas_merge_as_those_of_a_list_of_datasets(tmp_path):
     convert(pa.table({"id": pa.array([1], pa.int8()), "x": [[1.5]], "only": ["a"]}), tmp_path / "a")
     convert(pa.table({"id": [2**40], "x": [[2.5, 3.5]]}), tmp_path / "b")
     for columns in (None, ["id", "x"]):
-        datasets = [readers.load(tmp_path / name, columns=columns) for name in "ab"]
-        assert readers.mix(datasets).to_arrow() == readers.load(tmp_path, columns=columns).to_arrow()
-    assert readers.mix([readers.load(tmp_path / "a", columns=["id"]), readers.load(tmp_path / "a", columns=["only"])])[
-        0
-    ] == {"id": 1, "only": None}
+        datasets = [seqrecords.load(tmp_path / name, columns=columns) for name in "ab"]
+        assert seqrecords.mix(datasets).to_arrow() == seqrecords.load(tmp_path, columns=columns).to_arrow()
+    assert seqrecords.mix(
+        [seqrecords.load(tmp_path / "a", columns=["id"]), seqrecords.load(tmp_path / "a", columns=["only"])]
+    )[0] == {"id": 1, "only": None}
     with pytest.raises(Error, match=r"source 0 of the mix\n.*source 1 of the mix"):
-        readers.mix([numbers(0, 1), readers.load(pa.table({"id": ["a"]}))])
+        seqrecords.mix([numbers(0, 1), seqrecords.load(pa.table({"id": ["a"]}))])
 
 
 def test_an_error_and_a_damaged_record_keep_their_place(tmp_path):
     convert(rows(0, 3), tmp_path)
-    other = readers.load(rows(0, 1))
+    other = seqrecords.load(rows(0, 1))
     with pytest.raises(Error, match=r"tfrecord, record 2, column frames"):
         list(
-            readers.mix([other, readers.load(tmp_path)], rows=2).batches(
-                2, epochs=3, pad=readers.Pad(sizes={"frames": 1})
+            seqrecords.mix([other, seqrecords.load(tmp_path)], rows=2).batches(
+                2, epochs=3, pad=seqrecords.Pad(sizes={"frames": 1})
             )
         )
     (shard,) = tmp_path.glob("part-*")
     shard.write_bytes(shard.read_bytes()[:-5] + b"xxxxx")
-    data = readers.mix([readers.load(tmp_path, on_error="skip"), readers.load(rows(10, 13))])
+    data = seqrecords.mix([seqrecords.load(tmp_path, on_error="skip"), seqrecords.load(rows(10, 13))])
     with pytest.warns(UserWarning, match="skipped 1"):
         assert ids_of(data.batches(3)) == [[0, 10, 1], [11, 12]]
     assert data.skipped == 1
@@ -122,8 +122,8 @@ def test_an_error_and_a_damaged_record_keep_their_place(tmp_path):
 
 def test_a_state_is_refused_for_another_mix():
     a, b = numbers(0, 5), numbers(10, 15)
-    variants = [readers.mix([a, b]), readers.mix([b, a]), readers.mix([a, b], weights=[1, 2])]
-    variants += [readers.mix([a, b], rows=8), readers.mix([a.shuffle(0), b]), readers.mix([a.shuffle(1), b])]
+    variants = [seqrecords.mix([a, b]), seqrecords.mix([b, a]), seqrecords.mix([a, b], weights=[1, 2])]
+    variants += [seqrecords.mix([a, b], rows=8), seqrecords.mix([a.shuffle(0), b]), seqrecords.mix([a.shuffle(1), b])]
     for i, saved in enumerate(variants):
         for other in variants[:i]:
             with pytest.raises(Error, match=r"the data has changed, or its .* mix"):
@@ -133,17 +133,17 @@ def test_a_state_is_refused_for_another_mix():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda data: readers.mix([]), "takes a list of datasets"),
-        (lambda data: readers.mix([data, "records/"]), "takes a list of datasets"),
-        (lambda data: readers.mix([data, data[:0]]), "source 1 of the mix has no rows"),
-        (lambda data: readers.mix([data.shard(0, 2)]), "shard the mix instead"),
-        (lambda data: readers.mix([data]).shuffle(0), "shuffle its sources"),
-        (lambda data: readers.mix([data, data], weights=[1]), "weights has 2 numbers"),
-        (lambda data: readers.mix([data, data], weights=[0, 0]), "not all 0"),
-        (lambda data: readers.mix([data, data], weights=[-1, 2]), "at least 0"),
-        (lambda data: readers.mix([data, data], weights=[float("nan"), 2]), "at least 0"),
-        (lambda data: readers.mix([data], rows=2**63), "at most 1,000,000,000,000,000 rows"),
-        (lambda data: readers.mix([data], rows=0), "rows is a whole number"),
+        (lambda data: seqrecords.mix([]), "takes a list of datasets"),
+        (lambda data: seqrecords.mix([data, "records/"]), "takes a list of datasets"),
+        (lambda data: seqrecords.mix([data, data[:0]]), "source 1 of the mix has no rows"),
+        (lambda data: seqrecords.mix([data.shard(0, 2)]), "shard the mix instead"),
+        (lambda data: seqrecords.mix([data]).shuffle(0), "shuffle its sources"),
+        (lambda data: seqrecords.mix([data, data], weights=[1]), "weights has 2 numbers"),
+        (lambda data: seqrecords.mix([data, data], weights=[0, 0]), "not all 0"),
+        (lambda data: seqrecords.mix([data, data], weights=[-1, 2]), "at least 0"),
+        (lambda data: seqrecords.mix([data, data], weights=[float("nan"), 2]), "at least 0"),
+        (lambda data: seqrecords.mix([data], rows=2**63), "at most 1,000,000,000,000,000 rows"),
+        (lambda data: seqrecords.mix([data], rows=0), "rows is a whole number"),
     ],
 )
 def test_a_wrong_mix_is_explained(make, message):

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import KINDS, CountingFileSystem, joined, plain, sequences, store
 from tests.readers.derived.packing_rules import documents, reference_packs
@@ -36,7 +36,7 @@ def expected():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("blocks", [2, 17])
 def test_every_source_gives_the_packs_of_the_manual(kind, blocks, expected, tmp_path):
-    packs = readers.load(store(documents(LENGTHS), kind, tmp_path, blocks)).pack("tokens", 32)
+    packs = seqrecords.load(store(documents(LENGTHS), kind, tmp_path, blocks)).pack("tokens", 32)
     assert len(packs) == len(expected) > 512
     assert list(packs) == expected
     assert packs[300] == expected[300]
@@ -55,7 +55,7 @@ def test_every_source_gives_the_packs_of_the_manual(kind, blocks, expected, tmp_
 @pytest.mark.parametrize(("low", "high", "length"), [(3, 3, 10), (7, 9, 40), (1, 20, 20), (0, 1, 3), (100, 600, 700)])
 def test_other_lengths_give_the_packs_of_the_manual(low, high, length):
     lengths = np.random.default_rng(1).integers(low, high + 1, 1400).tolist()
-    packs = readers.load(documents(lengths)).pack("tokens", length)
+    packs = seqrecords.load(documents(lengths)).pack("tokens", length)
     assert packs.to_arrow()["id"].to_pylist() == reference_packs(lengths, length)
 
 
@@ -70,7 +70,7 @@ def test_other_lengths_give_the_packs_of_the_manual(low, high, length):
 )
 def test_short_rows_fill_the_packs(lengths):
     lengths = lengths.astype(int)
-    assert lengths.sum() / len(readers.load(documents(lengths)).pack("tokens", 1024)) > 0.995 * 1024
+    assert lengths.sum() / len(seqrecords.load(documents(lengths)).pack("tokens", 1024)) > 0.995 * 1024
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -78,14 +78,17 @@ def test_short_rows_fill_the_packs(lengths):
 def test_any_list_is_joined_and_any_other_column_gets_an_entry_for_each_segment(kind, column, tmp_path):
     table = sequences(40)
     rows = table.to_pylist()
-    packs = readers.load(store(table, kind, tmp_path, 3)).pack(column, 13)
+    packs = seqrecords.load(store(table, kind, tmp_path, 3)).pack(column, 13)
     members = reference_packs([len(row[column] or ()) for row in rows], 13)
     expected = pa.Table.from_pylist(
         [expected_pack([rows[i] for i in pack], [column]) for pack in members], packs.schema
     )
     assert packs.to_arrow().equals(expected)
     for options in ({}, {"pad": True, "floats": "float32"}):
-        (batch,), (wanted,) = plain(packs.batches(99, **options)), plain(readers.load(expected).batches(99, **options))
+        (batch,), (wanted,) = (
+            plain(packs.batches(99, **options)),
+            plain(seqrecords.load(expected).batches(99, **options)),
+        )
         assert {key: batch[key] for key in wanted} == wanted
     batch = next(iter(packs.batches(2)))
     assert batch["segment_ids"].dtype == batch["positions"].dtype == np.int32
@@ -99,7 +102,7 @@ def test_a_list_in_a_struct_and_types_with_categories():
             "m": pa.array([[("k", 1), ("l", 2)], [], [("k", 3)]], pa.map_(pa.string(), pa.int8())),
         }
     )
-    packs = readers.load(table).pack(["s.a", "m"], 4)
+    packs = seqrecords.load(table).pack(["s.a", "m"], 4)
     assert list(packs) == [
         {
             "s": {"a": [1, 2, 3], "n": [5, None]},
@@ -126,23 +129,23 @@ def test_long_rows_are_cut(kind, long, tmp_path):
     ]
     members = reference_packs([len(piece["tokens"]) for piece in pieces], 8)
     expected = [expected_pack([pieces[i] for i in pack], ["tokens"]) for pack in members]
-    packs = readers.load(store(table, kind, tmp_path, 5)).pack("tokens", 8, long=long)
+    packs = seqrecords.load(store(table, kind, tmp_path, 5)).pack("tokens", 8, long=long)
     assert list(packs) == expected
     assert sorted(packs.shuffle(1, buffer_bytes=5000), key=str) == sorted(expected, key=str)
 
 
 def test_other_operations_take_packs():
-    data = readers.load(documents(LENGTHS[:200]))
+    data = seqrecords.load(documents(LENGTHS[:200]))
     packs = data.pack("tokens", 32)
     few_segments = packs.filter(pc.list_value_length(pc.field("id")) < 3)
     assert list(few_segments) == [pack for pack in packs if len(pack["id"]) < 3]
     assert joined(row["positions"] for row in packs.windows("positions", 5)) == joined(p["positions"] for p in packs)
-    mixed = readers.mix([packs, data.pack("tokens", 64).shuffle(0)])
+    mixed = seqrecords.mix([packs, data.pack("tokens", 64).shuffle(0)])
     assert sorted(joined(joined(batch["tokens"] for batch in plain(mixed.batches(4))))) == sorted(
         2 * list(range(sum(LENGTHS[:200])))
     )
     assert len(data[:0].pack("tokens", 5).shuffle(0).batches(2)) == 0
-    assert list(readers.load(documents([0, 0])).pack("tokens", 5).shuffle(0)) == []
+    assert list(seqrecords.load(documents([0, 0])).pack("tokens", 5).shuffle(0)) == []
 
 
 @pytest.mark.parametrize(
@@ -158,19 +161,19 @@ def test_other_operations_take_packs():
         (lambda data: data.pack("tokens", 9).pack("tokens", 20), "pack adds a column"),
         (lambda data: data.shuffle(0).pack("tokens", 9), r"data.pack\(...\).shuffle"),
         (lambda data: data.shard(0, 2).pack("tokens", 9), r"data.pack\(...\).shard"),
-        (lambda data: readers.mix([data, data]).pack("tokens", 9), r"a.pack\("),
+        (lambda data: seqrecords.mix([data, data]).pack("tokens", 9), r"a.pack\("),
         (lambda data: list(data.pack(["tokens", "other"], 9)), "row 2, column other: its list has 2 elements"),
     ],
 )
 def test_refusals(call, message):
     with pytest.raises(Error, match=message):
-        call(readers.load(documents([2, 5, 1]).append_column("other", [[[0] * 2, [0] * 5, [0] * 2]])))
+        call(seqrecords.load(documents([2, 5, 1]).append_column("other", [[[0] * 2, [0] * 5, [0] * 2]])))
 
 
 @pytest.mark.parametrize("empty", [[], None])
 @pytest.mark.parametrize("columns", [["a", "b"], ["b", "a"]])
 def test_an_empty_list_does_not_hide_the_elements_of_another(empty, columns):
-    data = readers.load(pa.table({"a": [[1], [], [2], empty], "b": [[3], None, [4], [5, 6]]}).select(columns))
+    data = seqrecords.load(pa.table({"a": [[1], [], [2], empty], "b": [[3], None, [4], [5, 6]]}).select(columns))
     assert [(pack["a"], pack["b"]) for pack in data[:3].pack(columns, 4)] == [([1, 2], [3, 4])]
     for rows in (data, data[1:], data.map(lambda table: table)):
         with pytest.raises(Error, match=r"row 3, column .: its list has . elements"):
@@ -179,7 +182,7 @@ def test_an_empty_list_does_not_hide_the_elements_of_another(empty, columns):
 
 def test_a_map_that_is_not_deterministic_is_noticed():
     repeats = [1]
-    data = readers.load(documents([2, 2])).map(
+    data = seqrecords.load(documents([2, 2])).map(
         lambda t: {"tokens": [row * repeats[0] for row in t["tokens"].to_pylist()]}
     )
     packs = data.pack("tokens", 4)
@@ -189,7 +192,7 @@ def test_a_map_that_is_not_deterministic_is_noticed():
 
 
 def test_a_state_refuses_another_length():
-    data = readers.load(documents([2, 2, 2, 2]))
+    data = seqrecords.load(documents([2, 2, 2, 2]))
     state = data.pack("tokens", 4).batches(1).state(1)
     assert len(data.pack("tokens", 4).batches(1, start=state)) == 1
     with pytest.raises(Error, match="packs"):
@@ -198,13 +201,13 @@ def test_a_state_refuses_another_length():
 
 def test_a_damaged_record_is_left_out(tmp_path):
     folder = store(documents([2, 3, 4, 5]), "records", tmp_path, 1)
-    before = readers.load(folder, on_error="skip").pack("tokens", 20)
+    before = seqrecords.load(folder, on_error="skip").pack("tokens", 20)
     (shard,) = Path(folder).glob("part-*.tfrecord")
     content = bytearray(shard.read_bytes())
     content[-6] ^= 1
     shard.write_bytes(content)
     for _ in range(2):
-        data = readers.load(folder, on_error="skip", cache=tmp_path / "cache")
+        data = seqrecords.load(folder, on_error="skip", cache=tmp_path / "cache")
         with pytest.warns(UserWarning, match="skipped 1 damaged"):
             assert [pack["id"] for pack in data.pack("tokens", 20)] == [[0, 1, 2]]
         assert [pack["id"] for pack in data.pack("tokens", 4, long="split")] == [[0], [1], [2]]
@@ -224,7 +227,7 @@ def test_a_shuffled_epoch_reads_each_row_group_about_once(tmp_path):
 
 
 def test_packs_keep_at_most_8_bytes_for_each_row():
-    data = readers.load(documents(LENGTHS * 20))
+    data = seqrecords.load(documents(LENGTHS * 20))
     for length, long in itertools.product([32, 20], ["split", "keep_first"]):
         source = data.pack("tokens", length, long=long)._chain.source
         kept = [*vars(source.grouping).values(), getattr(source.base.source, "group_offsets", None)]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import readers
+import seqrecords
 from readers.derived import scanning
 from readers.sources.decoders import RecordDecoder
 from readers.sources.records import RecordSource
@@ -45,7 +45,7 @@ def test_it_decodes_one_column_and_shows_progress(name, folder, monkeypatch):
     )
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
     monkeypatch.setattr(sys, "stderr", terminal)
-    OPERATIONS[name](readers.load(folder)[1:13])  # No list is empty, or `pack` would check that row's other one.
+    OPERATIONS[name](seqrecords.load(folder)[1:13])  # No list is empty, or `pack` would check that row's other one.
     assert decoded == {"tokens"}
     assert f"{name}:" in terminal.getvalue()
 
@@ -63,10 +63,10 @@ def test_it_decodes_one_column_and_shows_progress(name, folder, monkeypatch):
 )
 def test_a_later_run_reads_no_record_to_start(name, choose, folder, scans, tmp_path, monkeypatch):
     monkeypatch.setattr(scanning, "_CACHED_PART_BYTES", 10_000)
-    expected = ids_of(OPERATIONS[name](choose(readers.load(folder))))
-    assert ids_of(OPERATIONS[name](choose(readers.load(folder, cache=tmp_path)))) == expected
+    expected = ids_of(OPERATIONS[name](choose(seqrecords.load(folder))))
+    assert ids_of(OPERATIONS[name](choose(seqrecords.load(folder, cache=tmp_path)))) == expected
     scans.clear()
-    batches = OPERATIONS[name](choose(readers.load(folder, cache=tmp_path)))
+    batches = OPERATIONS[name](choose(seqrecords.load(folder, cache=tmp_path)))
     assert (len(batches), scans) == (len(expected), [])
     assert ids_of(batches) == expected
 
@@ -77,13 +77,13 @@ def test_the_lengths_of_other_rows_are_not_taken(folder, tmp_path):
 
     replaced = shutil.copytree(folder, tmp_path / "records")
     variants = [
-        lambda **options: readers.load(replaced, **options),
-        lambda **options: readers.load(replaced, **options)[10:],
-        lambda **options: readers.load(replaced, **options)[:290],
-        lambda **options: readers.load(replaced, **options).filter(pc.field("id") >= 10),
-        lambda **options: readers.load(replaced, **options).filter(pc.field("id") < 290),
-        lambda **options: readers.load(replaced, **options).map(halve),
-        lambda **options: readers.load(replaced, shapes={"tokens": (None, 2)}, **options),
+        lambda **options: seqrecords.load(replaced, **options),
+        lambda **options: seqrecords.load(replaced, **options)[10:],
+        lambda **options: seqrecords.load(replaced, **options)[:290],
+        lambda **options: seqrecords.load(replaced, **options).filter(pc.field("id") >= 10),
+        lambda **options: seqrecords.load(replaced, **options).filter(pc.field("id") < 290),
+        lambda **options: seqrecords.load(replaced, **options).map(halve),
+        lambda **options: seqrecords.load(replaced, shapes={"tokens": (None, 2)}, **options),
     ]
     for _ in range(2):
         for load in variants:

@@ -8,7 +8,7 @@ import struct
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.tfrecords import example, framed, put, put_ids
 
@@ -54,7 +54,7 @@ def test_a_pointer_of_git_lfs_is_named_also_after_real_files(read, extension):
             read("t")
         put_ids(f"t/a.{extension}", 1)
     with pytest.raises(Error, match="Git LFS"):
-        readers.load("t", on_error="skip")
+        seqrecords.load("t", on_error="skip")
 
 
 def hadoop_block(codec):
@@ -100,4 +100,4 @@ def test_folder_keys_that_differ_only_in_case_are_refused(read, name):
     put_ids(f"t/day=2/{name}", 2)
     with pytest.raises(Error, match="the folder Day=1 has Day, and the folder day=2 has day"):
         read("t")
-    assert len(readers.load("t", columns=["id"])) == 2
+    assert len(seqrecords.load("t", columns=["id"])) == 2

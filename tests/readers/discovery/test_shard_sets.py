@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipelines import verify
 from readers.discovery.shard_sets import require_complete
 from readers.storage.listing import File
 from readers.storage.locations import locate
 from seqcodecs import Error
+from seqrecords.commands import verify
 from tests.helpers.tfrecords import put, put_ids
 
 

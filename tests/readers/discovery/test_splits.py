@@ -4,10 +4,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import pipelines
-import readers
-from pipelines import analyze, describe, restore, verify
+import seqrecords
 from seqcodecs import Error
+from seqrecords.commands import analyze, describe, restore, verify
 from tests.helpers.converting import convert, ids, parquet
 from tests.helpers.tfrecords import example, framed, put, put_ids
 
@@ -18,11 +17,11 @@ def test_a_split_is_chosen_in_each_folder(tmp_path, capsys):
     convert(TABLE, tmp_path / "a", split={"train": 0.5, "eval": 0.5}, split_by="id")
     convert(TABLE, tmp_path / "b", split={"train": 0.5, "test": 0.5}, split_by="id")
     train = ids(tmp_path / "a/train")
-    assert len(readers.load(tmp_path / "a")) == 40 > len(train) > 0
+    assert len(seqrecords.load(tmp_path / "a")) == 40 > len(train) > 0
     assert ids(tmp_path / "a", split="train") == ids(tmp_path / "a/train", split="train") == train
     assert ids(tmp_path, split="train") == ids([tmp_path / "a/train", tmp_path / "b/train"])
     with pytest.raises(Error, match="b has no split 'eval'; its splits are test, train"):
-        readers.load(tmp_path, split="eval")
+        seqrecords.load(tmp_path, split="eval")
     assert describe.main([str(tmp_path / "a"), "--input-split", "train"]) == 0
     assert f"{len(train)} rows" in capsys.readouterr().out
 
@@ -40,7 +39,7 @@ def test_a_source_without_splits_refuses_the_option(tmp_path):
     (tmp_path / "a.tfrecord").write_bytes(framed(example(id=1)))
     for source in (TABLE, tmp_path / "a.parquet", tmp_path / "a.tfrecord", tmp_path / "records"):
         with pytest.raises(Error, match=r"has no splits|not the split 'train'"):
-            readers.load(source, split="train")
+            seqrecords.load(source, split="train")
     for source in (TABLE, tmp_path / "a.parquet"):
         with pytest.raises(Error, match="has no splits"):
             convert(source, tmp_path / "output", input_split="train")
@@ -86,7 +85,7 @@ def test_other_names_give_no_splits(read, names):
     for id_, name in enumerate(names):
         put_ids(f"t/{name}", id_)
     assert read("t") == [0, 1]
-    assert len(readers.load("t").batches(2)) == 1
+    assert len(seqrecords.load("t").batches(2)) == 1
 
 
 def test_a_split_has_its_files_in_any_case(read):
@@ -99,7 +98,7 @@ def test_folders_that_start_with_the_same_word_are_splits():
     put_ids("t/training_data_train/a.parquet", 1)
     put_ids("t/training_data_val/a.parquet", 2)
     with pytest.raises(Error, match="has the splits training_data_train, training_data_val"):
-        readers.load("t").batches(2)
+        seqrecords.load("t").batches(2)
 
 
 def test_a_file_of_no_split_is_not_dropped_in_silence(read):
@@ -123,16 +122,16 @@ def make_sets(kind):
 @pytest.mark.parametrize("kind", ["splits", "datasets", "parquet"])
 def test_training_on_the_folder_above_the_splits_needs_all(kind, capsys):
     make_sets(kind)
-    data = readers.load("sets")
+    data = seqrecords.load("sets")
     assert len(data) == len(data.to_arrow()) == 40
     assert describe.main(["sets"]) == 0
     for use in (
         lambda: data.batches(4),
         lambda: data.filter(pc.field("id") > 1)[:30].shuffle(0).shard().batches(4),
-        lambda: readers.load(".").batches(4),
-        lambda: readers.mix([data, data]),
-        lambda: pipelines.fit_preprocessor("sets", standardize=["id"]),
-        lambda: pipelines.fit_preprocessor(data[:30], standardize=["id"]),
+        lambda: seqrecords.load(".").batches(4),
+        lambda: seqrecords.mix([data, data]),
+        lambda: seqrecords.fit_preprocessor("sets", standardize=["id"]),
+        lambda: seqrecords.fit_preprocessor(data[:30], standardize=["id"]),
         lambda: convert("sets", "merged"),
     ):
         with pytest.raises(Error, match=r'sets has the splits (train, eval|eval, train); choose one.*"all"'):
@@ -140,9 +139,9 @@ def test_training_on_the_folder_above_the_splits_needs_all(kind, capsys):
     flags = ["sets", "--standardize", "id", "--output", "p.json", "--quiet"]
     assert (analyze.main(flags), analyze.main([*flags, "--input-split", "all"])) == (2, 0)
     for chosen in (
-        readers.load("sets", split="all"),
-        readers.load(["sets/train", "sets/eval"]),
-        readers.load("sets/*"),
+        seqrecords.load("sets", split="all"),
+        seqrecords.load(["sets/train", "sets/eval"]),
+        seqrecords.load("sets/*"),
     ):
         assert len(chosen.batches(4)) == 10
     assert convert("sets", "merged", input_split="all").rows == 40
@@ -151,15 +150,15 @@ def test_training_on_the_folder_above_the_splits_needs_all(kind, capsys):
 def test_a_version_of_all_splits_is_refused_and_the_pin_of_one_is_not():
     make_sets("splits")
     with pytest.raises(Error, match="has the splits"):
-        readers.load("sets", version=1).batches(4)
-    train = readers.load("sets/train")
-    assert len(readers.load("sets", spec=train.spec).batches(1)) == len(train)
+        seqrecords.load("sets", version=1).batches(4)
+    train = seqrecords.load("sets/train")
+    assert len(seqrecords.load("sets", spec=train.spec).batches(1)) == len(train)
     assert verify.main(["sets"]) == restore.main(["--input", "sets", "--output", "restored", "--quiet"]) == 0
 
 
 def test_a_dataset_of_several_splits_is_converted_only_on_request():
     convert(TABLE, "sets", split={"train": 0.5, "eval": 0.5}, split_by="id")
     with pytest.raises(Error, match="has the splits eval, train"):
-        convert(readers.load("sets").filter(pc.field("id") > 9), "out")
-    assert convert(readers.load("sets", split="all"), "out").rows == 40
-    assert convert(readers.load("sets"), "again", split={"a": 0.5, "b": 0.5}, split_by="id").rows == 40
+        convert(seqrecords.load("sets").filter(pc.field("id") > 9), "out")
+    assert convert(seqrecords.load("sets", split="all"), "out").rows == 40
+    assert convert(seqrecords.load("sets"), "again", split={"a": 0.5, "b": 0.5}, split_by="id").rows == 40

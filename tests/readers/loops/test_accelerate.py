@@ -2,7 +2,7 @@
 
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import ids_of, joined
 from tests.services.ranks import run_ranks
@@ -17,7 +17,7 @@ from tests.services.trainers import (
 )
 
 SHUFFLED = DATA.shuffle(0)
-FIXED = readers.Pad(sizes={"input_ids": 7})
+FIXED = seqrecords.Pad(sizes={"input_ids": 7})
 ROWS = list(range(100))
 
 

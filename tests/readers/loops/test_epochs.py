@@ -5,12 +5,12 @@ from itertools import islice
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import ids_of, joined, plain
 
 TABLE = pa.table({"id": range(80), "items": [[i] * (i % 3) for i in range(80)]})
-DATA = readers.load(TABLE).shuffle(0)
+DATA = seqrecords.load(TABLE).shuffle(0)
 STEPS = 10
 ALL = ids_of(DATA.batches(8, epochs=6))
 EPOCHS = [ALL[i : i + STEPS] for i in range(0, len(ALL), STEPS)]
@@ -110,16 +110,16 @@ def test_a_loop_that_is_left_after_more_than_two_batches_counts(framework):
 
 @frameworks
 def test_by_default_loops_differ_if_epochs_do(framework):
-    plain_data = readers.load(TABLE)
+    plain_data = seqrecords.load(TABLE)
 
     def two_loops(batches, **options):
         loader = convert(framework, batches, **options)
         return plain(loader) + plain(loader)
 
-    crop = readers.Pad(sizes={"items": 1}, truncate="random")
-    counted = readers.load(pa.table({"items": [[i, i + 1] for i in range(80)]}))
+    crop = seqrecords.Pad(sizes={"items": 1}, truncate="random")
+    counted = seqrecords.load(pa.table({"items": [[i, i + 1] for i in range(80)]}))
     seeded = plain_data.map(lambda table, seeds: {"id": seeds % 1000}, seed=0)
-    mixed = readers.mix([plain_data[:50], plain_data[50:]], rows=8)
+    mixed = seqrecords.mix([plain_data[:50], plain_data[50:]], rows=8)
     for data, options in [(DATA, {}), (counted, {"pad": crop}), (seeded, {}), (mixed, {})]:
         assert two_loops(data.batches(40, **options)) == plain(data.batches(40, epochs=2, **options))
     assert two_loops(DATA.batches(8), reshuffle=False) == 2 * plain(DATA.batches(8))

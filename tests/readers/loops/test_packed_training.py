@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-import readers
+import seqrecords
 from seqcodecs import Error
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[3] / "examples/train_packed.py"))
@@ -21,7 +21,9 @@ def test_the_loss_of_a_packed_batch_is_that_of_its_rows(attention):
     for weights in model.parameters():  # With larger weights, a token that sees another row changes the loss more.
         torch.nn.init.normal_(weights, std=0.5)
     table = EXAMPLE["make_table"](20)
-    (batch,) = readers.load(table).pack("tokens", 64).batches(20, pad=True).map(EXAMPLE["to_model_inputs"]).to_torch()
+    (batch,) = (
+        seqrecords.load(table).pack("tokens", 64).batches(20, pad=True).map(EXAMPLE["to_model_inputs"]).to_torch()
+    )
     assert 1 < len(batch["labels"]) < 7
 
     with torch.no_grad():
@@ -41,7 +43,7 @@ def test_trainer_trains_on_a_budget_but_does_not_evaluate_on_one(tmp_path):
         seen.extend(mask.sum(1).tolist())
         return {"input_ids": tokens, "labels": tokens.where(mask, -100)}
 
-    loader = readers.load(table).shuffle(0).batches(16, pad=True, bucket_by="tokens", max_elements=128).to_torch()
+    loader = seqrecords.load(table).shuffle(0).batches(16, pad=True, bucket_by="tokens", max_elements=128).to_torch()
     arguments = transformers.TrainingArguments(
         tmp_path,
         per_device_train_batch_size=16,

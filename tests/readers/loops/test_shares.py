@@ -5,13 +5,13 @@ import pickle
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import ids_of
 from tests.services.ranks import run_ranks
 from tests.services.trainers import loop_with_workers
 
-PLAIN = readers.load(pa.table({"id": range(100)}))
+PLAIN = seqrecords.load(pa.table({"id": range(100)}))
 DATA = PLAIN.shuffle(0)
 
 
@@ -41,7 +41,7 @@ def test_the_share_is_found_when_it_is_needed(join_group, framework):
 
 def test_other_operations_may_follow(join_group):
     later = PLAIN.shard().map(lambda table: table).shuffle(1)
-    mixed = readers.mix([DATA[:10], DATA[10:]])
+    mixed = seqrecords.mix([DATA[:10], DATA[10:]])
     join_group()
     assert list(later) == list(PLAIN.shard(1, 3).shuffle(1))
     assert ids_of(mixed.shard().batches(8, epochs=2)) == ids_of(mixed.shard(1, 3).batches(8, epochs=2))
@@ -62,7 +62,7 @@ def test_workers_get_the_share_of_their_rank(context):
 
 def test_shuffled_rows_that_nobody_divides_are_refused_in_a_group(join_group):
     join_group()
-    for data in (DATA, DATA[:50].shuffle(1), readers.mix([DATA, PLAIN])):
+    for data in (DATA, DATA[:50].shuffle(1), seqrecords.mix([DATA, PLAIN])):
         batches = data.batches(8)
         for start in (batches.__iter__, batches.to_tensorflow, iter(batches.to_jax()).__next__):
             with pytest.raises(Error, match="all 3 ranks would get the same shuffled rows"):

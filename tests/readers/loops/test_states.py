@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import ids_of, joined
 from tests.services.ranks import run_ranks
@@ -17,7 +17,7 @@ from tests.services.trainers import checkpoint_with_torch, resume_workers
 
 torch = pytest.importorskip("torch")
 
-PLAIN = readers.load(pa.table({"id": range(100)}))
+PLAIN = seqrecords.load(pa.table({"id": range(100)}))
 DATA = PLAIN.shuffle(0)
 STEPS = 13
 ALL = ids_of(DATA.batches(8, epochs=4))

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.converting import convert
 
@@ -18,7 +18,7 @@ def test_pyarrow_holds_only_a_few_of_the_large_rows(tmp_path, group_rows):
     table = pa.table({"id": np.arange(len(lengths)), "values": values})
     pq.write_table(table, tmp_path / "t.parquet", row_group_size=group_rows)
     before, peak, ids, found = pa.total_allocated_bytes(), 0, [], []
-    for part in readers.load(tmp_path / "t.parquet")._chain.tables():
+    for part in seqrecords.load(tmp_path / "t.parquet")._chain.tables():
         peak = max(peak, pa.total_allocated_bytes() - before)
         ids += part["id"].to_pylist()
         found += part["values"].combine_chunks().value_lengths().to_pylist()
@@ -39,7 +39,7 @@ def test_a_long_string_that_repeats_is_decoded_a_few_at_a_time(tmp_path, as_cate
     options["compression"] = "lz4" if nested else "zstd"
     pq.write_table(pa.table({"x": column}), tmp_path / "t.parquet", dictionary_pagesize_limit=2**21, **options)
     before, peak, lengths = pa.total_allocated_bytes(), 0, []
-    for batch in readers.load(tmp_path / "t.parquet").batches(8):
+    for batch in seqrecords.load(tmp_path / "t.parquet").batches(8):
         peak = max(peak, pa.total_allocated_bytes() - before)
         lengths += map(len, batch["x"].flat)
     assert lengths == [1] * 5000 + [2**20] * 200 + [1] * 10
@@ -53,7 +53,7 @@ def test_a_row_over_2_gb_is_refused_before_it_is_decoded(tmp_path, kind):
         pq.write_table(
             source, source := tmp_path / "t.parquet", store_schema=kind == "category", dictionary_pagesize_limit=2**21
         )
-    for read in (lambda: list(readers.load(source).batches(1)), lambda: convert(source, tmp_path / "out")):
+    for read in (lambda: list(seqrecords.load(source).batches(1)), lambda: convert(source, tmp_path / "out")):
         with pytest.raises(Error, match=r"row 2\b.*: it is over the limit of 2 GB"):
             read()
 
@@ -68,8 +68,8 @@ def test_a_large_category_is_read_in_large_batches_with_its_own_codes(tmp_path, 
         pq.write_table(table, source := tmp_path / "t")
     elif kind == "ipc":
         feather.write_feather(table, source := tmp_path / "t", chunksize=500)
-    chunks = readers.load(source).to_arrow()["x"].chunks
+    chunks = seqrecords.load(source).to_arrow()["x"].chunks
     assert len(chunks) < 40
     assert np.array_equal(np.concatenate([chunk.indices for chunk in chunks]), codes)
-    found = np.concatenate([batch["x"] for batch in readers.load(source).batches(1000)])
+    found = np.concatenate([batch["x"] for batch in seqrecords.load(source).batches(1000)])
     assert found.tolist() == names.take(codes).cast(pa.binary()).to_pylist()

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.converting import convert
 from tests.services.spark_sessions import spark  # noqa: F401
@@ -44,9 +44,9 @@ def test_values_are_those_that_spark_reads(session, mode, stored_as, zone, tmp_p
     ).coalesce(1).write.parquet(path)  # fmt: skip
     expected = session.read.parquet(path).toArrow()
     convert(path, tmp_path / "out")
-    for found in (readers.load(source).to_arrow() for source in (path, tmp_path / "out")):
+    for found in (seqrecords.load(source).to_arrow() for source in (path, tmp_path / "out")):
         assert found.cast(expected.schema).combine_chunks() == expected.combine_chunks()
-    assert readers.load(path, columns=["t"])[4:9].to_arrow()["t"].cast(expected["t"].type) == expected["t"][4:9]
+    assert seqrecords.load(path, columns=["t"])[4:9].to_arrow()["t"].cast(expected["t"].type) == expected["t"][4:9]
 
 
 def spark_file(path, **keys):
@@ -59,11 +59,11 @@ def spark_file(path, **keys):
 @pytest.mark.parametrize(("version", "expected"), [("2.4.8", "1500-03-01"), ("3.0.0", "1500-03-10")])
 def test_spark_2_always_wrote_the_legacy_calendar(session, version, expected, tmp_path):
     path = spark_file(tmp_path / "in.parquet", version=version)
-    assert str(readers.load(path)[0]["d"]) == expected
+    assert str(seqrecords.load(path)[0]["d"]) == expected
     assert session.read.parquet(str(path)).selectExpr("string(d)").first()[0] == expected
 
 
 def test_an_unknown_zone_is_an_error(tmp_path):
     path = spark_file(tmp_path / "in.parquet", version="3.5.0", legacyDateTime="", timeZone="Nowhere/Town")
     with pytest.raises(Error, match=r"in\.parquet .* unknown time zone 'Nowhere/Town'"):
-        readers.load(path).to_arrow()
+        seqrecords.load(path).to_arrow()

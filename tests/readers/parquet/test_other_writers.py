@@ -14,8 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow.parquet import encryption
 
-import pipelines
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers import footers
 from tests.helpers.comparing import assert_same_table, plain_rows
@@ -28,9 +27,9 @@ def read(request, tmp_path):
     def read(source, **options):
         if request.param == "convert":
             output = tmp_path / "records"
-            pipelines.to_records(source, output, mode="overwrite", workers=1, quiet=True, **options)
+            seqrecords.to_records(source, output, mode="overwrite", workers=1, quiet=True, **options)
             source, options = output, {}
-        data = readers.load(source, **options)
+        data = seqrecords.load(source, **options)
         table = data.to_arrow()
         assert len(data) == len(table)
         floats = "float32" if any(map(pa.types.is_decimal, table.schema.types)) else None  # They may be huge.
@@ -334,9 +333,9 @@ def test_a_row_group_with_over_2_gb_of_nested_strings(tmp_path):
     texts = [[f"{row}{at}".ljust(100_000) for at in range(10)] for row in range(100)]
     pq.write_table(pa.table({"texts": pa.chunked_array([pa.array(texts)] * 22)}), source := tmp_path / "t.parquet")
     assert pq.read_metadata(source).num_row_groups == 1
-    pipelines.to_records(source, tmp_path / "records", compression="gzip", quiet=True)
+    seqrecords.to_records(source, tmp_path / "records", compression="gzip", quiet=True)
     expected = np.array(texts, "S").astype(object)
-    for data in (readers.load(source), readers.load(tmp_path / "records")):
+    for data in (seqrecords.load(source), seqrecords.load(tmp_path / "records")):
         assert [np.array_equal(batch["texts"], expected) for batch in data.batches(100)] == [True] * 22
 
 
@@ -345,7 +344,7 @@ def test_rows_that_suddenly_grow_until_a_batch_is_over_2_gb(tmp_path):
     small, large = pa.array([["s"]] * 100), pa.array([["l" * 100_000] * 10] * 100)
     table = pa.table({"id": range(2300), "texts": pa.chunked_array([small] + [large] * 22)})
     pq.write_table(table, source := tmp_path / "t.parquet")
-    found = [(row["id"], sum(map(len, row["texts"]))) for row in readers.load(source)]
+    found = [(row["id"], sum(map(len, row["texts"]))) for row in seqrecords.load(source)]
     assert found == list(enumerate([1] * 100 + [1_000_000] * 2200))
 
 
@@ -353,11 +352,11 @@ def test_a_named_index_that_pandas_keeps_in_the_footer_alone(tmp_path):
     (tmp_path / "table").mkdir()
     for name, index in {"a": pd.RangeIndex(1000, 400, -3, name="id"), "b": pd.Index([9, 5, 7], name="id")}.items():
         pd.DataFrame({"v": index * 2}, index).to_parquet(tmp_path / "table" / name, row_group_size=70)
-    pipelines.to_records(tmp_path / "table", tmp_path / "records", shards=4, quiet=True)
+    seqrecords.to_records(tmp_path / "table", tmp_path / "records", shards=4, quiet=True)
     for place in ("table", "records"):
-        table = readers.load(tmp_path / place).to_arrow()
+        table = seqrecords.load(tmp_path / place).to_arrow()
         assert table["id"].to_pylist() == [v // 2 for v in table["v"].to_pylist()] == [*range(1000, 400, -3), 9, 5, 7]
-        assert readers.load(tmp_path / place, columns=["id"])[150] == {"id": 550}
+        assert seqrecords.load(tmp_path / place, columns=["id"])[150] == {"id": 550}
 
 
 @pytest.mark.parametrize("glob", ["**/*.parquet", "*/*/*.parquet", "*/data"])
@@ -367,13 +366,13 @@ def test_a_glob_from_above_a_table_format_is_refused_too(glob, log, tmp_path):
         path.parent.mkdir(parents=True)
         pq.write_table(pa.table({"id": [1]}), path)
     with pytest.raises(Error, match="rows that were deleted"):
-        readers.load(f"{tmp_path}/{glob}")
+        seqrecords.load(f"{tmp_path}/{glob}")
 
 
 def test_utc_has_several_names(tmp_path):
     for at, zone in enumerate(["UTC", "Etc/UTC", "+00:00"]):
         pq.write_table(pa.table({"t": pa.array([at], pa.timestamp("us", zone))}), tmp_path / str(at))
-    assert readers.load(tmp_path).to_arrow() == pa.table({"t": pa.array([0, 1, 2], pa.timestamp("us", "UTC"))})
+    assert seqrecords.load(tmp_path).to_arrow() == pa.table({"t": pa.array([0, 1, 2], pa.timestamp("us", "UTC"))})
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather
 
-import readers
-from pipelines import verify
+import seqrecords
 from seqcodecs import Error, encode
+from seqrecords.commands import verify
 from tests.helpers.converting import convert, parquet
 from tests.helpers.tfrecords import example, framed
 from tests.services.spark_sessions import spark  # noqa: F401
@@ -34,23 +34,23 @@ def test_names_that_differ_in_case_are_refused(kind, tmp_path):
     paths = write(kind, tmp_path, {"userId": [1], "x": [1]}, {"userid": [2], "x": [2]})
     for columns in (None, ["userId"]):
         with pytest.raises(Error, match=r"in0 has userId, and .*in1 has userid"):
-            readers.load(paths, columns=columns)
+            seqrecords.load(paths, columns=columns)
         with pytest.raises(Error, match=r"in0 has userId, and .*in1 has userid"):
             convert(paths, tmp_path / "out", columns=columns)
     if kind != "records":
-        assert readers.load(paths, columns=["x"]).to_arrow()["x"].to_pylist() == [1, 2]
+        assert seqrecords.load(paths, columns=["x"]).to_arrow()["x"].to_pylist() == [1, 2]
 
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_file_that_has_both_names_settles_it(kind, tmp_path):
     paths = write(kind, tmp_path, {"a": [1]}, {"A": [2]}, {"a": [3], "A": [4]})
-    assert readers.load(paths).to_arrow().to_pydict() == {"a": [1, None, 3], "A": [None, 2, 4]}
+    assert seqrecords.load(paths).to_arrow().to_pydict() == {"a": [1, None, 3], "A": [None, 2, 4]}
 
 
 @pytest.mark.parametrize("kind", TYPED)
 def test_fields_that_differ_in_case_are_refused(kind, tmp_path):
     with pytest.raises(Error, match=r"has s\.userId, and .* has s\.userid"):
-        readers.load(write(kind, tmp_path, {"s": [[{"userId": 1}]]}, {"s": [[{"userid": 2}]]}))
+        seqrecords.load(write(kind, tmp_path, {"s": [[{"userId": 1}]]}, {"s": [[{"userid": 2}]]}))
 
 
 def test_appends_and_streams_refuse_another_case(tmp_path):
@@ -64,9 +64,9 @@ def test_appends_and_streams_refuse_another_case(tmp_path):
 
 @pytest.mark.slow
 def test_sparks_reader_refuses_another_case(spark, tmp_path):  # noqa: F811
-    import pipelines.spark
+    import seqrecords.spark
 
-    pipelines.spark.register(spark)
+    seqrecords.spark.register(spark)
     write("foreign", tmp_path, {"userId": [1]}, {"userid": [2]})
     for reader in (spark.read, spark.read.schema("userId long")):
         with pytest.raises(Exception, match=r"has userId, and .* has userid"):
@@ -88,21 +88,21 @@ def arrow_tensors(shape):
 @pytest.mark.parametrize("tensors", [ray_tensors, arrow_tensors])
 def test_tensors_of_different_shapes_are_refused(kind, tensors, tmp_path):
     paths = write(kind, tmp_path, tensors([2, 3]), tensors([2, 3]), tensors([3, 2]))
-    assert len(readers.load(paths[:2]).to_arrow()) == 2
-    for read in (readers.load, lambda paths: convert(paths, tmp_path / "out")):
+    assert len(seqrecords.load(paths[:2]).to_arrow()) == 2
+    for read in (seqrecords.load, lambda paths: convert(paths, tmp_path / "out")):
         with pytest.raises(Error, match=r"column x has tensors of \[2, 3\] in .*, and of \[3, 2\] in .*in2"):
             read(paths)
     if kind != "records":
-        assert len(readers.load(paths, columns=["id"])) == 3
+        assert len(seqrecords.load(paths, columns=["id"])) == 3
 
 
 @pytest.mark.parametrize("request_", [{"Age": [3], "id": [1]}, {"s": [{"N": 1}]}])
 def test_a_request_that_misspells_a_name_is_refused(request_):
-    spec = readers.load(pa.table({"id": [1, 2], "age": [3, None], "s": [{"n": 1}, None]})).spec
+    spec = seqrecords.load(pa.table({"id": [1, 2], "age": [3, None], "s": [{"n": 1}, None]})).spec
     with pytest.raises(Error, match=r"the table has (Age|s\.N), and the spec has (age|s\.n)"):
         encode(pa.table(request_), spec)
     with pytest.raises(Error, match="differ only in case"):
-        readers.load(pa.table(request_), spec=spec)
+        seqrecords.load(pa.table(request_), spec=spec)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_saved_spec_with_an_edited_type_is_refused(values, edited, tmp_path):
     spec = convert(pa.table({"x": values}), tmp_path)
     text = spec.to_json().replace(f'"type": "{spec.plan.leaves[0].arrow}"', f'"type": "{edited}"')
     with pytest.raises(Error, match=r"the given spec has x as .*, and .* stores it as"):
-        readers.load(tmp_path, spec=text)
+        seqrecords.load(tmp_path, spec=text)
 
 
 @pytest.mark.parametrize("new_value", [5000, 6000])
@@ -128,18 +128,18 @@ def test_the_types_of_replaced_shards_are_those_that_they_were_written_with(new_
     second = pa.table({"x": pa.array([new_value], pa.timestamp("ns"))})
     saved = convert(first, tmp_path, keep="1d").to_json()
     convert(second, tmp_path, mode="overwrite")
-    assert readers.load(tmp_path, spec=saved).to_arrow() == first
+    assert seqrecords.load(tmp_path, spec=saved).to_arrow() == first
     with pytest.raises(Error, match=r"has x as timestamp\[s\], and .* stores it as timestamp\[ms\]"):
-        readers.load(tmp_path, spec=saved.replace("[ms]", "[s]"))
+        seqrecords.load(tmp_path, spec=saved.replace("[ms]", "[s]"))
 
 
 @pytest.mark.parametrize(
     ("value", "type_"), [(datetime(2020, 1, 1, 12), pa.date32()), (2, pa.bool_()), (0.123, pa.decimal128(5, 2))]
 )
 def test_a_given_spec_does_not_cut_values(value, type_, tmp_path):
-    table, spec = pa.table({"x": [value]}), readers.load(pa.table({"x": pa.nulls(1, type_)})).spec
+    table, spec = pa.table({"x": [value]}), seqrecords.load(pa.table({"x": pa.nulls(1, type_)})).spec
     with pytest.raises(Error, match=r"row 0, column x: .* without loss"):
-        readers.load(parquet(tmp_path / "in", table), spec=spec).to_arrow()
+        seqrecords.load(parquet(tmp_path / "in", table), spec=spec).to_arrow()
     with pytest.raises(Error, match=r"row 0, column x: .* without loss"):
         encode(table, spec)
 

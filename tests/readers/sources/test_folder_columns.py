@@ -6,10 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import readers
 import seqcodecs
-from pipelines import describe, verify
+import seqrecords
 from seqcodecs import Error
+from seqrecords.commands import describe, verify
 from tests.helpers.converting import convert
 from tests.helpers.tfrecords import example, framed, put
 
@@ -33,14 +33,16 @@ def rows(data):
 
 
 def test_every_way_of_reading_has_them():
-    data = readers.load("t")
+    data = seqrecords.load("t")
     assert rows(data) == [data[i] for i in range(9)] == rows(pickle.loads(pickle.dumps(data))) == ROWS
     assert rows(data[[7, 1]]) == [ROWS[7], ROWS[1]]
     assert (
-        rows(data.filter(pc.field("label") == 1)) == rows(readers.load("t", where=pc.field("label") == 1)) == ROWS[3:6]
+        rows(data.filter(pc.field("label") == 1))
+        == rows(seqrecords.load("t", where=pc.field("label") == 1))
+        == ROWS[3:6]
     )
-    assert rows(readers.load("t", columns=["label"])) == [{"label": row["label"]} for row in ROWS]
-    for chosen in (data.shuffle(0), readers.mix([data.shuffle(0), data]), data.map(lambda table: table)):
+    assert rows(seqrecords.load("t", columns=["label"])) == [{"label": row["label"]} for row in ROWS]
+    for chosen in (data.shuffle(0), seqrecords.mix([data.shuffle(0), data]), data.map(lambda table: table)):
         batch = next(iter(chosen.batches(9)))
         assert batch["label"].tolist() == (batch["id"] // 3).tolist()
         assert batch["kind.null0"].tolist() == (batch["id"] < 3).tolist()
@@ -48,33 +50,33 @@ def test_every_way_of_reading_has_them():
 
 def test_a_conversion_and_the_commands_have_them(capsys):
     convert("t", "out")
-    assert rows(readers.load("out")) == ROWS
-    assert "folder_columns" not in readers.load("out").spec.to_json()
+    assert rows(seqrecords.load("out")) == ROWS
+    assert "folder_columns" not in seqrecords.load("out").spec.to_json()
     assert verify.main(["out", "--against", "t"]) == describe.main(["t", "--head", "9"]) == 0
     assert "a b" in capsys.readouterr().out
     convert("t/label=2", "daily", partition_by=["label"])
-    assert rows(readers.load("daily", columns=["id", "label", "kind"])) == ROWS[6:]
+    assert rows(seqrecords.load("daily", columns=["id", "label", "kind"])) == ROWS[6:]
 
 
 def test_types_parse_the_names_of_the_folders():
-    table = readers.load("t", types={"label": "string", "id": "int8"}).to_arrow()
+    table = seqrecords.load("t", types={"label": "string", "id": "int8"}).to_arrow()
     assert (table["label"].to_pylist()[-1], table["id"].type) == ("2", pa.int8())
     with pytest.raises(Error, match="the folder kind=a%20b"):
-        readers.load("t", types={"kind": "int64"}).to_arrow()
+        seqrecords.load("t", types={"kind": "int64"}).to_arrow()
 
 
 def test_a_saved_spec_has_them_but_parses_only_the_records():
     import readers.tensorflow
 
-    spec = seqcodecs.Spec.from_json(readers.load("t").spec.to_json())
-    assert rows(readers.load("t", spec=spec)) == ROWS
+    spec = seqcodecs.Spec.from_json(seqrecords.load("t").spec.to_json())
+    assert rows(seqrecords.load("t", spec=spec)) == ROWS
     if spec.inferred:  # The spec of converted datasets asks for all their shards.
-        assert rows(readers.load("t/label=1", spec=spec)) == ROWS[3:6]
-    assert [type(row["label"]) for row in readers.load("t", spec=spec, types={"label": "string"})] == [str] * 9
+        assert rows(seqrecords.load("t/label=1", spec=spec)) == ROWS[3:6]
+    assert [type(row["label"]) for row in seqrecords.load("t", spec=spec, types={"label": "string"})] == [str] * 9
     records = seqcodecs.encode(pa.Table.from_pylist(ROWS), spec)
     assert seqcodecs.decode(records, spec).column_names == list(readers.tensorflow.parse(records, spec)) == ["id"]
 
 
 def test_a_key_of_the_records_goes_before_their_folder():
     put("own/id=7/a.tfrecord", framed(example(id=1)))
-    assert rows(readers.load("own")) == rows(readers.load("own", spec=readers.load("own").spec)) == [{"id": 1}]
+    assert rows(seqrecords.load("own")) == rows(seqrecords.load("own", spec=seqrecords.load("own").spec)) == [{"id": 1}]

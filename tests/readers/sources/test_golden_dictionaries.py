@@ -13,7 +13,7 @@ import pytest
 from pyarrow import feather
 from pyarrow import parquet as pq
 
-import readers
+import seqrecords
 
 # The kind of source, its rows, its categories, and the bytes of each.
 INPUTS = {
@@ -34,7 +34,7 @@ def load(name, folder):
         pq.write_table(table, source := folder / "input")
     elif kind == "ipc":
         feather.write_feather(table, source := folder / "input", "uncompressed", chunksize=10_000)
-    return readers.load(source)
+    return seqrecords.load(source)
 
 
 @pytest.mark.parametrize("name", INPUTS)
@@ -55,4 +55,4 @@ def test_a_large_dictionary_does_not_shrink_the_shuffle(tmp_path):
     table = pa.table({"id": np.arange(300_000), "user": users})
     pq.write_table(table, tmp_path / "input")
     for source in (table, tmp_path / "input"):
-        assert np.ptp(next(iter(readers.load(source).shuffle(0).batches(256)))["id"]) > 250_000
+        assert np.ptp(next(iter(seqrecords.load(source).shuffle(0).batches(256)))["id"]) > 250_000

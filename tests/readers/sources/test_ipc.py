@@ -14,11 +14,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import readers
-from pipelines import describe, verify
+import seqrecords
 from readers.ipc import blocks, index
 from readers.sources import ipc
 from seqcodecs import Error
+from seqrecords.commands import describe, verify
 from tests.helpers import strategies
 from tests.helpers.converting import convert, ids, rows, tree
 
@@ -51,7 +51,7 @@ def small_blocks(monkeypatch):
 @given(strategies.tables(), st.sampled_from(FORMATS), st.sampled_from([None, "zstd", "lz4"]), st.integers(1, 4))
 def test_any_table_reads_as_it_does_from_memory(table, kind, compression, size):
     table = table.unify_dictionaries()
-    found, expected = readers.load(ipc_bytes(table, kind, size, compression=compression)), readers.load(table)
+    found, expected = seqrecords.load(ipc_bytes(table, kind, size, compression=compression)), seqrecords.load(table)
     assert found.spec.to_json() == expected.spec.to_json()
     assert repr(found[1:].to_arrow().to_pydict()) == repr(expected[1:].to_arrow().to_pydict())
 
@@ -61,32 +61,32 @@ def test_random_access_shuffles_and_resuming_on_every_store(kind, store, monkeyp
     monkeypatch.setattr(blocks, "BATCH_BYTES", 2000)
     (store / "0.arrow").write(ipc_bytes(TABLE[:40], kind))
     (store / "1.arrow").write(ipc_bytes(TABLE[40:], kind, 20, compression="zstd"))
-    data = readers.load(store)
+    data = seqrecords.load(store)
     assert pickle.loads(pickle.dumps(data)).to_arrow() == TABLE
     assert data[[59, 3, 41]].to_arrow() == TABLE.take([59, 3, 41])
     batches = data.shuffle(0, buffer_bytes=2000).batches(8)
     epoch = [batch["id"].tolist() for batch in batches]
     assert sorted(row for batch in epoch for row in batch) == list(range(60))
-    resumed = readers.load(store).shuffle(0, buffer_bytes=2000).batches(8, start=batches.state(3))
+    resumed = seqrecords.load(store).shuffle(0, buffer_bytes=2000).batches(8, start=batches.state(3))
     assert [batch["id"].tolist() for batch in resumed] == epoch[3:]
 
 
 def test_a_file_that_changed_is_noticed(tmp_path):
     path = save(tmp_path / "a.arrow", pa.table({"id": [1, 2]}))
-    data = readers.load(path)
+    data = seqrecords.load(path)
     state = data.batches(1).state(1)
     save(path, pa.table({"id": [3, 4]}))
     with pytest.raises(Error, match="has changed"):
         data.to_arrow()
     with pytest.raises(Error, match="state"):
-        next(iter(readers.load(path).batches(1, start=state)))
+        next(iter(seqrecords.load(path).batches(1, start=state)))
 
 
 @pytest.mark.parametrize(("kind", "deltas"), [("stream", False), ("stream", True), ("file", True)])
 def test_dictionaries_that_grow_or_are_replaced(kind, deltas):
     words = [f"word {number}" for number in range(40)]
     arrays = [pa.DictionaryArray.from_arrays([number] * 50, words[: number + 1]) for number in range(40)]
-    data = readers.load(
+    data = seqrecords.load(
         ipc_bytes([pa.record_batch({"w": array}) for array in arrays], kind, emit_dictionary_deltas=deltas)
     )
     assert [data[row]["w"] for row in range(49, 2000, 150)] == words[::3]
@@ -97,23 +97,23 @@ def test_dictionaries_that_grow_or_are_replaced(kind, deltas):
 def test_the_files_of_polars(write, tmp_path):
     frame = pl.from_arrow(TABLE).with_columns(kind=pl.col("day").cast(pl.Categorical), text=pl.col("day") + "x" * 20)
     getattr(frame.lazy() if write == "sink_ipc" else frame, write)(tmp_path / "a.ipc")
-    assert readers.load(tmp_path / "a.ipc")[5:].to_arrow().to_pylist() == frame[5:].to_dicts()
+    assert seqrecords.load(tmp_path / "a.ipc")[5:].to_arrow().to_pylist() == frame[5:].to_dicts()
 
 
 def test_folders_columns_and_files_that_differ(tmp_path, tmp_path_factory):
     save(tmp_path / "k=1/a.arrow", pa.table({"id": pa.array([1], pa.int8()), "odd": [1], "s": [{"a": 1, "b": [2]}]}))
     save(tmp_path / "k=2/a.arrow", pa.table({"id": [2], "odd": ["x"]}), "file")
     with pytest.raises(Error, match=r"odd has two types(.|\n)*k=2/a.arrow"):
-        readers.load(tmp_path)
+        seqrecords.load(tmp_path)
     types = {"odd": "string", "k": "string"}
     output = tmp_path_factory.mktemp("out")
     convert(tmp_path, output, types=types)
-    for found in (readers.load(tmp_path, types=types), readers.load(output)):
+    for found in (seqrecords.load(tmp_path, types=types), seqrecords.load(output)):
         assert [(row["odd"], row["k"]) for row in found] == [("1", "1"), ("x", "2")]
-    data = readers.load(tmp_path, columns=["k", "id", "s.a"])
+    data = seqrecords.load(tmp_path, columns=["k", "id", "s.a"])
     assert data.to_arrow().to_pydict() == {"k": [1, 2], "id": [1, 2], "s": [{"a": 1}, None]}
     assert data.filter(pc.field("k") == 2)[0]["id"] == 2
-    assert readers.load(tmp_path, columns=["k"]).to_arrow()["k"].to_pylist() == [1, 2]
+    assert seqrecords.load(tmp_path, columns=["k"]).to_arrow()["k"].to_pylist() == [1, 2]
     assert ids(tmp_path, where=pc.field("k") == 1, columns=["id"], shapes={"s.b": (1,)}) == [1]
     assert ids(tmp_path, where=pc.field("k") == 3) == []
 
@@ -121,23 +121,23 @@ def test_folders_columns_and_files_that_differ(tmp_path, tmp_path_factory):
 def test_the_headers_show_a_late_null_and_a_late_length(monkeypatch):
     monkeypatch.setattr(ipc, "_FULL_SCAN_BYTES", 0)
     table = pa.table({"n": [1] * 70 + [None] + [1] * 229, "x": [[1, 2]] * 220 + [[1]] + [[1, 2]] * 79})
-    data = readers.load(ipc_bytes(table))
+    data = seqrecords.load(ipc_bytes(table))
     assert data.spec.inferred == "sample"
-    assert data.spec.profile == readers.load(table).spec.profile
+    assert data.spec.profile == seqrecords.load(table).spec.profile
 
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_damage_is_an_error_and_never_a_crash(kind):
     intact = ipc_bytes(TABLE, kind, 30)
     with pytest.raises(Error, match=r"not a valid Arrow IPC file: it .*cut short"):
-        readers.load(intact[:-50])
+        seqrecords.load(intact[:-50])
     generator = random.Random(0)
     failures = 0
     for _ in range(60):
         damaged = bytearray(intact)
         damaged[generator.randrange(len(intact))] ^= generator.choice([1, 0x40, 0xFF])
         try:
-            readers.load(bytes(damaged)).to_arrow().validate(full=True)
+            seqrecords.load(bytes(damaged)).to_arrow().validate(full=True)
         except Error:
             failures += 1
     assert failures > 6
@@ -145,7 +145,7 @@ def test_damage_is_an_error_and_never_a_crash(kind):
 
 def test_two_streams_in_one_file_are_not_read_as_one():
     with pytest.raises(Error, match="more bytes follow"):
-        readers.load(ipc_bytes(TABLE) * 2)
+        seqrecords.load(ipc_bytes(TABLE) * 2)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -175,30 +175,30 @@ def test_a_folder_of_hugging_face_gives_only_the_files_of_its_state(tmp_path):
     convert([saved / "train", saved / "test"], tmp_path / "out")
     assert ids([saved / "train", saved / "test"]) == ids(tmp_path / "out") == list(range(9))
     with pytest.raises(Error, match="has the splits train, test"):
-        readers.load(saved)
+        seqrecords.load(saved)
     convert(saved, tmp_path / "one", input_split="test")
     assert ids(saved, split="test") == ids(tmp_path / "one") == [5, 6, 7, 8]
     with pytest.raises(Error, match="has no split 'val'"):
-        readers.load(saved, split="val")
+        seqrecords.load(saved, split="val")
     (saved / "test/data-00001-of-00002.arrow").unlink()
     with pytest.raises(Error, match=r"00001-of-00002.arrow is missing"):
-        readers.load(saved / "test")
+        seqrecords.load(saved / "test")
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.txt"])
 def test_the_refusal_of_json_points_to_its_recipe(name, tmp_path):
     text = b'{"id": 1}\n{"id": 2}\n'
     (tmp_path / name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
-    for use in (readers.load, lambda source: convert(source, tmp_path / "out")):
+    for use in (seqrecords.load, lambda source: convert(source, tmp_path / "out")):
         with pytest.raises(Error, match=r"is JSON.*duckdb.*docs/inputs.md"):
             use(tmp_path)
 
 
 @pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, dict])
 def test_load_takes_frames(make):
-    data = readers.load(make(TABLE.to_pydict()))
+    data = seqrecords.load(make(TABLE.to_pydict()))
     assert data.to_arrow().to_pylist() == TABLE.to_pylist()
-    assert readers.load(make({"x": [1.0]}), types={"x": "int8"}).schema.types == [pa.int8()]
+    assert seqrecords.load(make({"x": [1.0]}), types={"x": "int8"}).schema.types == [pa.int8()]
     assert next(iter(data.batches(4)))["frames"].shape == (4, None, 2)
 
 
@@ -209,4 +209,4 @@ def test_a_function_may_return_polars(result, tmp_path):
 
     expected = TABLE.append_column("odd", pa.array([i if i % 2 else None for i in range(60)])).to_pylist()
     convert(TABLE, tmp_path, transform=shift)
-    assert readers.load(tmp_path).to_arrow().to_pylist() == list(readers.load(TABLE).map(shift)) == expected
+    assert seqrecords.load(tmp_path).to_arrow().to_pylist() == list(seqrecords.load(TABLE).map(shift)) == expected

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 
-import pipelines
 import readers
 import readers.tensorflow
 import seqcodecs
+import seqrecords
 from tests.helpers.converting import convert, parquet
 from tests.helpers.training import as_list
 
@@ -29,7 +29,7 @@ def first_batch(request, tmp_path):
         source = parquet(tmp_path / "in.parquet", table)
         if request.param in ("records", "parse"):
             convert(source, source := tmp_path / "out")
-        data = readers.load(source)
+        data = seqrecords.load(source)
         if request.param == "parse":
             return readers.tensorflow.parse(seqcodecs.encode(table, data.spec), data.spec, **options)
         if request.param == "map":
@@ -74,7 +74,7 @@ def test_a_value_that_does_not_fit_is_an_error_that_names_its_row(first_batch, c
 
 def test_a_standardized_decimal_may_be_large(first_batch):
     column = decimals([10**30, 3 * 10**30])
-    preprocess = pipelines.fit_preprocessor(pa.table({"x": column}), standardize=["x"], quiet=True)
+    preprocess = seqrecords.fit_preprocessor(pa.table({"x": column}), standardize=["x"], quiet=True)
     assert as_list(first_batch(column, preprocess=preprocess)["x"]) == pytest.approx([-1, 1])
 
 
@@ -83,7 +83,7 @@ def test_every_framework_gets_the_ids(tmp_path):
 
     source = parquet(tmp_path / "in.parquet", pa.table({"x": decimals(IDS)}))
     convert(source, tmp_path / "out")
-    batches = readers.load(tmp_path / "out").batches(2)
+    batches = seqrecords.load(tmp_path / "out").batches(2)
     with jax.enable_x64():
         loaders = [
             batches.to_torch(),
@@ -103,4 +103,4 @@ def test_a_conversion_to_float32_does_not_round_ids(tmp_path):
     with pytest.raises(seqcodecs.Error, match=r"row 1, column x: float32 would round .* --types x=int64"):
         convert(table, tmp_path, doubles="float32")
     convert(table, tmp_path, doubles="float32", types={"x": "int64"})
-    assert readers.load(tmp_path).to_arrow()["x"].to_pylist() == [2**24, *IDS]
+    assert seqrecords.load(tmp_path).to_arrow()["x"].to_pylist() == [2**24, *IDS]

@@ -1,4 +1,4 @@
-"""readers.load on Parquet: its sources, its batches, the shapes that it infers, and its memory."""
+"""seqrecords.load on Parquet: its sources, its batches, the shapes that it infers, and its memory."""
 
 import re
 
@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import pipelines
-import readers
+import seqrecords
 from seqcodecs import Error, decode, encode
 from tests.helpers.comparing import assert_same_table
 from tests.helpers.specs import spec_of
@@ -42,7 +41,7 @@ def folder(table, tmp_path_factory):
     pq.write_table(table, folder / "whole.parquet", row_group_size=128)
     pq.write_table(table[:110], folder / "table/a.parquet", row_group_size=25)
     pq.write_table(table[110:], folder / "table/b.parquet")
-    pipelines.to_records(folder / "table", folder / "records", quiet=True)
+    seqrecords.to_records(folder / "table", folder / "records", quiet=True)
     return folder
 
 
@@ -59,7 +58,7 @@ SOURCES = {
 
 def bits(batch):
     def one(value):
-        if isinstance(value, readers.Ragged):
+        if isinstance(value, seqrecords.Ragged):
             return one(value.flat_values), [splits.tolist() for splits in value.nested_row_splits]
         return value.dtype, value.shape, value.tolist() if value.dtype == object else value.tobytes()
 
@@ -68,7 +67,7 @@ def bits(batch):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_source_gives_the_table_and_the_batches_of_records(folder, table, source):
-    data, records = readers.load(SOURCES[source](folder)), readers.load(folder / "records")
+    data, records = seqrecords.load(SOURCES[source](folder)), seqrecords.load(folder / "records")
     assert (len(data), data.schema, data[-1]["id"]) == (ROWS, table.schema, ROWS - 1)
     assert_same_table(data.to_arrow(), table)
     assert_same_table(data[100:200].to_arrow(), table[100:200])
@@ -77,7 +76,7 @@ def test_every_source_gives_the_table_and_the_batches_of_records(folder, table, 
 
 
 def test_shuffled_shares_hold_each_row_once_and_resume(folder):
-    data = readers.load(folder / "table").shuffle(5, buffer_bytes=20_000)
+    data = seqrecords.load(folder / "table").shuffle(5, buffer_bytes=20_000)
     shares = [data.shard(index, 3).batches(16) for index in range(3)]
     ids = np.concatenate([batch["id"] for share in shares for batch in share]).tolist()
     assert sorted(ids) == list(range(ROWS)) != ids
@@ -86,7 +85,7 @@ def test_shuffled_shares_hold_each_row_once_and_resume(folder):
 
 
 def test_a_file_in_memory_whole_and_in_part(folder):
-    data = readers.load((folder / "whole.parquet").read_bytes())
+    data = seqrecords.load((folder / "whole.parquet").read_bytes())
     assert data.schema.names == [*SCHEMA.names, "id"]
     (whole,), (part,) = data.batches(len(data)), data[100:200].batches(100)
     assert (whole["id"].tolist(), part["id"].tolist()) == (list(range(ROWS)), list(range(100, 200)))
@@ -95,7 +94,7 @@ def test_a_file_in_memory_whole_and_in_part(folder):
 def test_length_and_schema_come_from_the_footer_alone(folder, table):
     content = (folder / "whole.parquet").read_bytes()
     footer = 8 + int.from_bytes(content[-8:-4], "little")
-    data = readers.load(b"PAR1" + bytes(len(content) - 4 - footer) + content[-footer:])
+    data = seqrecords.load(b"PAR1" + bytes(len(content) - 4 - footer) + content[-footer:])
     assert (len(data), data.schema, len(data.shard(0, 2))) == (ROWS, table.schema, ROWS // 2)
     with pytest.raises(Error, match="not a valid Parquet file"):
         data.to_arrow()
@@ -103,7 +102,7 @@ def test_length_and_schema_come_from_the_footer_alone(folder, table):
 
 def test_a_file_that_changes_after_loading_is_an_error(tmp_path):
     pq.write_table(pa.table({"x": [1, 2]}), tmp_path / "a")
-    data = readers.load(tmp_path)
+    data = seqrecords.load(tmp_path)
     pq.write_table(pa.table({"x": [3, 4, 5]}), tmp_path / "a")
     with pytest.raises(Error, match="has changed"):
         data.to_arrow()
@@ -111,7 +110,7 @@ def test_a_file_that_changes_after_loading_is_an_error(tmp_path):
 
 def test_writing_to_a_batch_leaves_the_table_alone():
     table = pa.table({"x": np.arange(4)})
-    for batch in readers.load(table).batches(4):
+    for batch in seqrecords.load(table).batches(4):
         batch["x"][:] = -1
     assert table["x"].to_pylist() == [0, 1, 2, 3]
 
@@ -131,14 +130,16 @@ def write_long(path, lengths=None, null=None, **options):
 
 
 def test_a_list_of_one_length_is_dense(tmp_path):
-    data = readers.load(write_long(tmp_path / "a"))
+    data = seqrecords.load(write_long(tmp_path / "a"))
     assert data.spec.inferred == "sample"
     assert {batch["it's"].shape for batch in data.batches(1000)} == {(1000, 10)}
 
 
 def test_footers_show_lengths_and_nulls_that_the_sample_missed(tmp_path):
-    assert isinstance(next(iter(readers.load(write_long(tmp_path / "a", [9])).batches(4)))["it's"], readers.Ragged)
-    batch = next(iter(readers.load(write_long(tmp_path / "b", null=True)).batches(4)))
+    assert isinstance(
+        next(iter(seqrecords.load(write_long(tmp_path / "a", [9])).batches(4)))["it's"], seqrecords.Ragged
+    )
+    batch = next(iter(seqrecords.load(write_long(tmp_path / "b", null=True)).batches(4)))
     assert batch["it's"].shape == batch["it's.null1"].shape == (4, 10)
 
 
@@ -146,7 +147,7 @@ def test_footers_show_lengths_and_nulls_that_the_sample_missed(tmp_path):
 @pytest.mark.parametrize("oddity", [{"lengths": [9, 11]}, {"null": True, "write_statistics": False}])
 def test_a_mismatch_outside_the_sample_names_its_row_and_a_fix_that_works(tmp_path, oddity, shuffled):
     def batches(**declared):
-        data = readers.load(tmp_path / "a", **declared)
+        data = seqrecords.load(tmp_path / "a", **declared)
         return list((data.shuffle(0) if shuffled else data).batches(1000))
 
     write_long(tmp_path / "a", **oddity)
@@ -158,18 +159,18 @@ def test_a_mismatch_outside_the_sample_names_its_row_and_a_fix_that_works(tmp_pa
 
 def test_small_data_is_scanned_for_its_shapes(tmp_path):
     pq.write_table(pa.table({"v": [[1, 2]] * 5000 + [[1], [1, 2, 3]] + [[1, 2]] * 9000}), tmp_path / "a", 1000)
-    assert readers.load(tmp_path).spec.inferred == "scan"
-    assert isinstance(next(iter(readers.load(tmp_path).batches(4)))["v"], readers.Ragged)
+    assert seqrecords.load(tmp_path).spec.inferred == "scan"
+    assert isinstance(next(iter(seqrecords.load(tmp_path).batches(4)))["v"], seqrecords.Ragged)
 
 
 def test_a_declared_shape_is_enforced(tmp_path):
     pq.write_table(pa.table({"v": [[1, 2], [3, 4]]}), tmp_path / "a")
-    assert next(iter(readers.load(tmp_path, shapes={"v": (None,)}).batches(2)))["v"].to_list() == [[1, 2], [3, 4]]
+    assert next(iter(seqrecords.load(tmp_path, shapes={"v": (None,)}).batches(2)))["v"].to_list() == [[1, 2], [3, 4]]
     with pytest.raises(Error, match="row 0, column v: a list has 2 elements, where the shape says 3"):
-        list(readers.load(tmp_path, shapes={"v": (3,)}).batches(2))
+        list(seqrecords.load(tmp_path, shapes={"v": (3,)}).batches(2))
 
 
 def test_a_shape_may_be_an_int_and_a_filesystem_may_not_be_a_string():
-    assert readers.load(pa.table({"v": [[1, 2]]}), shapes={"v": 2}).spec.profile.lengths == {("v", 0): 2}
+    assert seqrecords.load(pa.table({"v": [[1, 2]]}), shapes={"v": 2}).spec.profile.lengths == {("v", 0): 2}
     with pytest.raises(Error, match="filesystem is one of pyarrow or fsspec"):
-        readers.load("table", filesystem="s3")
+        seqrecords.load("table", filesystem="s3")

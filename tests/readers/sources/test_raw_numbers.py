@@ -10,10 +10,11 @@ from pyarrow import feather
 
 import readers
 import readers.tensorflow
-from pipelines import convert as convert_command
-from pipelines import describe, verify
+import seqrecords
 from seqcodecs import Error, encode
 from seqcodecs.errors import UsageError
+from seqrecords.commands import convert as convert_command
+from seqrecords.commands import describe, verify
 from tests.helpers.converting import convert, parquet
 from tests.helpers.tfrecords import example, framed, sequence_example
 from tests.helpers.training import plain
@@ -26,7 +27,7 @@ TYPES = {"wave": pa.list_(pa.int16())}
 
 
 def values(source, name="wave", **options):
-    return readers.load(source, **options).to_arrow()[name].to_pylist()
+    return seqrecords.load(source, **options).to_arrow()[name].to_pylist()
 
 
 @pytest.fixture(params=["table", "parquet", "ipc", "records", "foreign"])
@@ -44,7 +45,7 @@ def source(request, tmp_path):
 
 
 def test_bytes_become_numbers_in_rows_batches_and_conversions(source, tmp_path):
-    data = pickle.loads(pickle.dumps(readers.load(source, types=TYPES)))
+    data = pickle.loads(pickle.dumps(seqrecords.load(source, types=TYPES)))
     assert data.schema.field("wave").type == TYPES["wave"]
     assert data.to_arrow()["wave"].to_pylist() == [data[row]["wave"] for row in range(4)] == WAVES
     (batch,) = data.batches(4)
@@ -52,7 +53,7 @@ def test_bytes_become_numbers_in_rows_batches_and_conversions(source, tmp_path):
     assert batch["wave"].to_list() == [wave or [] for wave in WAVES]
     assert batch["wave.null0"].tolist() == [False, True, False, False]
     assert values(source, types=TYPES, spec=data.spec.to_json()) == WAVES
-    assert len(readers.mix([data, data]).to_arrow()["wave"].combine_chunks().flatten()) == 12
+    assert len(seqrecords.mix([data, data]).to_arrow()["wave"].combine_chunks().flatten()) == 12
     convert(source, tmp_path / "out", types=TYPES)
     assert values(tmp_path / "out") == WAVES
 
@@ -77,7 +78,7 @@ def test_bytes_that_do_not_fit_name_their_row(source):
 @pytest.mark.parametrize("type_", ["list<string>", "list<list<int8>>", "list<int8", pa.map_(pa.int8(), pa.int8())])
 def test_other_nested_types_are_refused(type_):
     with pytest.raises(UsageError, match="wave needs the Arrow type"):
-        readers.load(TABLE, types={"wave": type_})
+        seqrecords.load(TABLE, types={"wave": type_})
 
 
 def test_a_folder_key_takes_no_list_type(tmp_path):
@@ -103,9 +104,9 @@ def test_frames_of_a_feature_list_from_the_command_line(engine, tmp_path, reques
 
 @pytest.mark.slow
 def test_a_dataframe_of_bytes(spark, tmp_path):  # noqa: F811
-    import pipelines.spark
+    import seqrecords.spark
 
-    pipelines.spark.write(spark.createDataFrame(TABLE).coalesce(1), str(tmp_path / "out"), types=TYPES, quiet=True)
+    seqrecords.spark.write(spark.createDataFrame(TABLE).coalesce(1), str(tmp_path / "out"), types=TYPES, quiet=True)
     assert values(tmp_path / "out") == WAVES
 
 
@@ -114,13 +115,13 @@ def test_stock_ops_give_the_same_numbers(type_, tmp_path):
     one, two = np.array([0.1]).tobytes(), np.array([2.0, -3.5]).tobytes()
     table = pa.table({"x": [one, None, two], "s": [[{"y": one}, {"y": None}], [], [{"y": two}]]})
     records = encode(table, convert(table, tmp_path / "out"))
-    data = readers.load(tmp_path / "out", types={"x": type_, "s.y": type_})
+    data = seqrecords.load(tmp_path / "out", types={"x": type_, "s.y": type_})
     for floats in (None, "float32"):
         expected = plain(data.batches(3, floats=floats))
         assert plain([readers.tensorflow.parse(records, data.spec, floats=floats)]) == expected
         assert plain(data.batches(3, floats=floats).to_tensorflow(decoder="graph")) == expected
-        assert plain(readers.load(table, types={"x": type_, "s.y": type_}).batches(3, floats=floats)) == expected
-    cut = encode(table.set_column(0, "x", pa.array([one, b"abc", two])), readers.load(tmp_path / "out").spec)
+        assert plain(seqrecords.load(table, types={"x": type_, "s.y": type_}).batches(3, floats=floats)) == expected
+    cut = encode(table.set_column(0, "x", pa.array([one, b"abc", two])), seqrecords.load(tmp_path / "out").spec)
     if type_ != "list<uint8>":
         with pytest.raises(tf.errors.InvalidArgumentError, match="record 1, column x: its bytes are not a whole"):
             readers.tensorflow.parse(cut, data.spec)

@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import pipelines
-import readers
 import seqcodecs
-from pipelines import convert, describe, verify
+import seqrecords
 from readers.tensorflow import parse
 from seqcodecs import Error
+from seqrecords.commands import convert, describe, verify
 from tests.helpers.tensors import assert_same_batch
 from tests.helpers.tfrecords import example, framed, sequence_example
 from tests.helpers.training import store
@@ -34,7 +33,7 @@ def source_of(kind, table, folder):
 
 
 def first_batch(source, **options):
-    data = readers.load(source, **options)
+    data = seqrecords.load(source, **options)
     return next(iter(data.batches(len(data))))
 
 
@@ -46,20 +45,20 @@ def test_a_flat_list_or_a_tensor_column_folds(tmp_path, kind, column):
     assert np.array_equal(first_batch(source, shapes={"x": (5, 3)})["x"], VALUES)
     assert first_batch(source, shapes={"x": (None, 3)})["x"].shape == (4, None, 3)
     for shape in [(5, 3), (None, 3), (5, None)]:
-        data = readers.load(source, shapes={"x": shape})
+        data = seqrecords.load(source, shapes={"x": shape})
         assert data.to_arrow()["x"].to_pylist() == VALUES.tolist()
-        assert readers.load(source, spec=data.spec.to_json()).to_arrow().equals(data.to_arrow())
+        assert seqrecords.load(source, spec=data.spec.to_json()).to_arrow().equals(data.to_arrow())
     with pytest.raises(Error, match="15 values"):
-        readers.load(source, shapes={"x": (4, 3)}).to_arrow()
+        seqrecords.load(source, shapes={"x": (4, 3)}).to_arrow()
     with pytest.raises(Error, match="only one of these lengths can be open"):
-        readers.load(source, shapes={"x": (None, None)})
+        seqrecords.load(source, shapes={"x": (None, None)})
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "foreign"])
 def test_a_row_that_does_not_fill_the_shape_is_named(tmp_path, kind):
     source = source_of(kind, pa.table({"x": [[1, 2], [], [1, 2, 3, 4], [1, 2, 3]]}), tmp_path)
     with pytest.raises(Error, match=r"(row|record) [13], column x: its 3 values do not fill the shape \[N, 2\]"):
-        list(readers.load(source, shapes={"x": (None, 2)}).batches(2))
+        list(seqrecords.load(source, shapes={"x": (None, 2)}).batches(2))
 
 
 @settings(max_examples=8, deadline=None, derandomize=True)
@@ -82,9 +81,9 @@ def test_all_decoders_fold_inside_lists_and_structs_with_nulls(tmp_path_factory,
     shapes = {"e.x": (None, *shape)}
     folder = tmp_path_factory.mktemp("fold")
     for kind in KINDS:
-        data = readers.load(store(table, kind, folder, 1), shapes=shapes)
+        data = seqrecords.load(store(table, kind, folder, 1), shapes=shapes)
         assert data.to_arrow()["e"].to_pylist() == events(np.ndarray.tolist)
-    records = seqcodecs.encode(table, readers.load(folder / "records").spec)
+    records = seqcodecs.encode(table, seqrecords.load(folder / "records").spec)
     assert_same_batch(parse(records, data.spec), next(iter(data.batches(6))))
 
 
@@ -94,9 +93,9 @@ def test_another_tools_keys_become_lists_and_feature_lists_fold(tmp_path):
     assert batch["one"].to_list() == [[0], [1], [2]]
     assert batch["late"].shape == (3, 1, 1)
     assert batch["steps"].to_list() == [[[[1, 2], [3, 4]]] * n for n in range(3)]
-    spec = readers.load(path).spec
+    spec = seqrecords.load(path).spec
     path = foreign(tmp_path, [sequence_example({"one": [1, 2], "late": 1}, steps=[])])
-    assert readers.load(path, spec=spec, shapes={"one": (None,)})[0]["one"] == [1, 2]
+    assert seqrecords.load(path, spec=spec, shapes={"one": (None,)})[0]["one"] == [1, 2]
 
 
 def test_what_is_not_a_flat_list_is_not_folded(tmp_path):
@@ -105,7 +104,7 @@ def test_what_is_not_a_flat_list_is_not_folded(tmp_path):
     for shapes, message in [({"id": (1,)}, "needs 0"), ({"pairs": (1, 1)}, "needs 1"), ({"swapped": (3, 5)}, "axes")]:
         for kind in KINDS:
             with pytest.raises(Error, match=message):
-                readers.load(store(table, kind, tmp_path / message, 1), shapes=shapes)
+                seqrecords.load(store(table, kind, tmp_path / message, 1), shapes=shapes)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -113,12 +112,12 @@ def test_what_is_not_a_flat_list_is_not_folded(tmp_path):
 def test_a_cast_keeps_the_order_of_a_tensors_axes(tmp_path, kind, type_):
     swapped = pa.FixedShapeTensorArray.from_numpy_ndarray(VALUES.transpose(0, 2, 1))
     source = store(pa.table({"x": swapped}), kind, tmp_path / "source", 1)
-    pipelines.to_records(source, tmp_path / "out", types={"x": type_}, quiet=True)
-    for data in (readers.load(source, types={"x": type_}), readers.load(tmp_path / "out")):
+    seqrecords.to_records(source, tmp_path / "out", types={"x": type_}, quiet=True)
+    for data in (seqrecords.load(source, types={"x": type_}), seqrecords.load(tmp_path / "out")):
         assert data.schema.field("x").type.permutation == swapped.type.permutation
         assert list(map(int, data[1]["x"])) == FLAT[1]
     with pytest.raises(Error, match="axes"):
-        readers.load(source, types={"x": type_}, shapes={"x": (3, 5)})
+        seqrecords.load(source, types={"x": type_}, shapes={"x": (3, 5)})
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "foreign"])
@@ -127,7 +126,7 @@ def test_shapes_may_name_columns_that_are_left_out(tmp_path, kind):
     for shape in [(15,), (5, 3)]:
         assert list(first_batch(source, columns=["id"], shapes={"x": shape}, nullable=["x"])) == ["id"]
     with pytest.raises(Error, match="there is no column 'y'"):
-        readers.load(source, columns=["id"], shapes={"y": (15,)})
+        seqrecords.load(source, columns=["id"], shapes={"y": (15,)})
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "foreign", "stream"])
@@ -136,19 +135,19 @@ def test_convert_ignores_the_shapes_of_columns_that_are_left_out(tmp_path, kind)
     source = [table] if kind == "stream" else source_of(kind, table, tmp_path)
     options = {"columns": ["id"], "nullable": ["x"], "quiet": True}
     with pytest.raises(Error, match="there is no column 'y'"):
-        pipelines.to_records(source, tmp_path / "out", shape={"y": (15,)}, **options)
-    assert pipelines.to_records(source, tmp_path / "out", shape={"x": (5, 3)}, **options).schema.names == ["id"]
+        seqrecords.to_records(source, tmp_path / "out", shape={"y": (15,)}, **options)
+    assert seqrecords.to_records(source, tmp_path / "out", shape={"x": (5, 3)}, **options).schema.names == ["id"]
 
 
 def test_convert_makes_a_list_of_another_tools_key(tmp_path):
     path = foreign(tmp_path, [example(tags=n, other=1) for n in range(2)])
     out = tmp_path / "out"
     options = {"columns": ["tags"], "types": {"tags": "int8"}, "mode": "append", "quiet": True}
-    pipelines.to_records(path, out, shape={"tags": (None,)}, **options)
+    seqrecords.to_records(path, out, shape={"tags": (None,)}, **options)
     assert verify.main([str(out), "--against", str(path), "--types", "tags=int8"]) == 0
     with pytest.raises(Error, match="written with --shape for this column, give that again"):
-        pipelines.to_records(path, out, append_id="again", **options)
-    pipelines.to_records(foreign(tmp_path, [example(tags=[2, 3])]), out, **options)
+        seqrecords.to_records(path, out, append_id="again", **options)
+    seqrecords.to_records(foreign(tmp_path, [example(tags=[2, 3])]), out, **options)
     assert first_batch(out)["tags"].to_list() == [[0], [1], [2, 3]]
 
 
@@ -166,11 +165,11 @@ def test_convert_folds_and_appends_to_lists_that_were_nested(tmp_path):
     assert convert.main([*flags, str(tmp_path / "a")]) == 0
     assert np.array_equal(first_batch(tmp_path / "a")["x"], VALUES)
     assert verify.main([str(tmp_path / "a"), "--against", str(tmp_path / "flat.parquet")]) == 0
-    pipelines.to_records(pa.table({"x": VALUES.tolist()}), tmp_path / "b", quiet=True)
+    seqrecords.to_records(pa.table({"x": VALUES.tolist()}), tmp_path / "b", quiet=True)
     assert convert.main([*flags, str(tmp_path / "b"), "--mode", "append", "--append-id", "flat"]) == 0
     assert np.array_equal(first_batch(tmp_path / "b")["x"], np.concatenate([VALUES, VALUES]))
     with pytest.raises(Error, match=r"flat\.parquet, row 0, column x: its 15 values do not fill the shape \[N, 2\]"):
-        pipelines.to_records(tmp_path / "flat.parquet", tmp_path / "c", shape={"x": (None, 2)})
+        seqrecords.to_records(tmp_path / "flat.parquet", tmp_path / "c", shape={"x": (None, 2)})
 
 
 @pytest.mark.parametrize("kind", ["parquet", "records"])

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs.plan import Plan, make_plan
 from tests.helpers.training import KINDS, ids_of, joined, store
 
@@ -39,7 +39,7 @@ def run_interrupted(action, line, interruption):
 def test_a_slice_has_its_rows_wherever_another_thread_starts_the_first_loop(kind, tmp_path):
     path = store(pa.table({"id": range(ROWS)}), kind, tmp_path, 4)
     for line in itertools.count():
-        data = readers.load(path)
+        data = seqrecords.load(path)
 
         def loop(data=data):
             assert sorted(joined(ids_of(data.shuffle(0).batches(ROWS)))) == list(range(ROWS))
@@ -53,7 +53,7 @@ def test_a_slice_has_its_rows_wherever_another_thread_starts_the_first_loop(kind
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_used_dataset_pickles_with_its_order(kind, tmp_path):
-    data = readers.load(store(pa.table({"id": range(ROWS)}), kind, tmp_path, 4))
+    data = seqrecords.load(store(pa.table({"id": range(ROWS)}), kind, tmp_path, 4))
     assert data[7] == {"id": 7}
     expected = ids_of(data.shuffle(0).batches(8))
     copy = pickle.loads(pickle.dumps(data))
@@ -61,7 +61,7 @@ def test_a_used_dataset_pickles_with_its_order(kind, tmp_path):
 
 
 def test_the_first_loop_may_start_while_a_source_is_pickled(tmp_path):
-    data = readers.load(store(pa.table({"id": range(ROWS)}), "parquet", tmp_path, 4))
+    data = seqrecords.load(store(pa.table({"id": range(ROWS)}), "parquet", tmp_path, 4))
     loops = []
 
     class Interrupted(pickle.Pickler):

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import readers
 import seqcodecs
-from pipelines import convert as convert_command
-from pipelines import describe, restore, verify
+import seqrecords
 from seqcodecs import Error
 from seqcodecs.errors import UsageError
+from seqrecords.commands import convert as convert_command
+from seqrecords.commands import describe, restore, verify
 from tests.helpers.converting import convert, parquet
 from tests.helpers.tfrecords import example, framed
 
@@ -30,7 +30,7 @@ TYPES = {"user": pa.int64(), "events.kind": "int16"}
 
 
 def values(source, name="x", **options):
-    return readers.load(source, **options).to_arrow()[name].to_pylist()
+    return seqrecords.load(source, **options).to_arrow()[name].to_pylist()
 
 
 @pytest.fixture(params=["table", "parquet", "records"])
@@ -43,7 +43,7 @@ def source(request, tmp_path):
 
 @pytest.mark.filterwarnings("error")
 def test_decimal_ids_become_exact_integers(source):
-    data = pickle.loads(pickle.dumps(readers.load(source, types=TYPES)))
+    data = pickle.loads(pickle.dumps(seqrecords.load(source, types=TYPES)))
     assert data.schema.field("user").type == pa.int64()
     assert data[1] == {"user": IDS[1], "events": [{"kind": None, "at": 6}, {"kind": 300, "at": 7}]}
     (batch,) = data.batches(2, pad=True, floats="float32")
@@ -51,7 +51,7 @@ def test_decimal_ids_become_exact_integers(source):
     assert (batch["events.kind"].dtype, batch["events.kind"].tolist()) == ("int16", [[1, 0], [0, 300]])
     assert data.filter(pc.field("user") == IDS[1]).to_arrow()["user"].to_pylist() == IDS[1:]
     assert len(data.windows(["events"], 1).to_arrow()) == 3
-    (mixed,) = readers.mix([data, readers.load(data.to_arrow())]).batches(4)
+    (mixed,) = seqrecords.mix([data, seqrecords.load(data.to_arrow())]).batches(4)
     assert sorted(mixed["user"].tolist()) == sorted(IDS * 2)
     assert values(source, "user", types=TYPES, columns=["user"]) == IDS
 
@@ -60,7 +60,7 @@ def test_a_loss_names_its_row(source, tmp_path):
     message = r"(row|record) 1, column events.kind: 300 \(double\) cannot be cast to int8"
     for read in (lambda data: data[1:].to_arrow(), lambda data: list(data.batches(1))):
         with pytest.raises(Error, match=message):
-            read(readers.load(source, types={"events.kind": pa.int8()}))
+            read(seqrecords.load(source, types={"events.kind": pa.int8()}))
     if source is TABLE or str(source).endswith("parquet"):
         with pytest.raises(Error, match=message):
             convert(source, tmp_path / "out", types={"events.kind": pa.int8()})
@@ -68,16 +68,16 @@ def test_a_loss_names_its_row(source, tmp_path):
 
 def test_wrong_names_and_types_are_refused(source):
     with pytest.raises(Error, match="no column 'usr'; the columns are user, events"):
-        readers.load(source, types={"usr": "int64"})
+        seqrecords.load(source, types={"usr": "int64"})
     with pytest.raises(Error, match=r"such as events\.(kind|at)"):
-        readers.load(source, types={"events": "int64"})
+        seqrecords.load(source, types={"events": "int64"})
     with pytest.raises(UsageError, match="types: user needs the Arrow type"):
-        readers.load(source, types={"user": int})
+        seqrecords.load(source, types={"user": int})
 
 
 def test_a_state_resumes_only_with_the_same_types(source):
     def batches(**options):
-        return readers.load(source, **options).batches
+        return seqrecords.load(source, **options).batches
 
     state = batches(types=TYPES)(1).state(1)
     assert [batch["user"].tolist() for batch in batches(types=TYPES)(1, start=state)] == [IDS[1:]]
@@ -88,15 +88,15 @@ def test_a_state_resumes_only_with_the_same_types(source):
 
 
 def test_a_saved_spec_repeats_the_cast(source):
-    data = readers.load(source, types=TYPES)
+    data = seqrecords.load(source, types=TYPES)
     for types in (None, TYPES):
-        assert readers.load(source, spec=data.spec.to_json(), types=types).to_arrow() == data.to_arrow()
+        assert seqrecords.load(source, spec=data.spec.to_json(), types=types).to_arrow() == data.to_arrow()
 
 
 def test_the_spec_of_cast_records_never_misreads_them(tmp_path):
     table = pa.table({"x": pa.array([5], pa.timestamp("s"))})
     stored = convert(table, tmp_path / "out")
-    spec = readers.load(tmp_path / "out", types={"x": pa.timestamp("ms")}).spec
+    spec = seqrecords.load(tmp_path / "out", types={"x": pa.timestamp("ms")}).spec
     assert json.loads(spec.to_json())["stored_types"] == {"x": "timestamp[s]"}
     decoded = seqcodecs.decode(seqcodecs.encode(table, stored), spec)
     assert decoded["x"].cast(pa.int64()).to_pylist() == [5000]
@@ -139,9 +139,9 @@ def test_datasets_with_two_types_are_cast_before_they_are_merged(tmp_path, capsy
     for path, x in zip(paths, ([4, 6], [9.0, None], ["7", "300"]), strict=True):
         convert(pa.table({"x": x, "day": ["a", "b"]}), path, partition_by="day")
     with pytest.raises(Error, match="--types x=double or --types x=int64"):
-        readers.load(paths)
+        seqrecords.load(paths)
     expected = [4, 6, 9, None, 7, 300]
-    data = readers.load(paths, types={"x": "int64"})
+    data = seqrecords.load(paths, types={"x": "int64"})
     assert data[[5, 0, 2, 4, 1]].to_arrow()["x"].to_pylist() == [300, 4, 9, 7, 6]
     assert [x for batch in data.batches(4) for x in batch["x"].tolist()] == [x or 0 for x in expected]
     assert data.filter(pc.field("day") == "b").to_arrow()["x"].to_pylist() == expected[1::2]
@@ -161,10 +161,10 @@ def test_other_tools_records(tmp_path):
         (tmp_path / f"month={month}").mkdir()
         (tmp_path / f"month={month}/part").write_bytes(framed(example(text="é".encode(), flag=flag, x=[1.0, 2.0])))
     types = {"text": "string", "flag": "bool", "x": "int8", "month": "int8"}
-    data = readers.load(tmp_path, types=types, where=pc.field("month") < 9)
+    data = seqrecords.load(tmp_path, types=types, where=pc.field("month") < 9)
     assert list(data) == [{"flag": True, "text": "é", "x": [1, 2], "month": 8}]
     with pytest.raises(Error, match=r"month=10/part, record 0, column flag: 2 \(int64\) cannot be cast to bool"):
-        readers.load(tmp_path, types=types).to_arrow()
+        seqrecords.load(tmp_path, types=types).to_arrow()
 
 
 def test_other_tools_files_with_two_kinds_are_cast_before_they_are_merged(tmp_path, capsys):
@@ -172,7 +172,7 @@ def test_other_tools_files_with_two_kinds_are_cast_before_they_are_merged(tmp_pa
     for name, rows in files.items():
         (tmp_path / name).write_bytes(framed(*(example(x=x, id=1) for x in rows)))
     with pytest.raises(Error, match="--types x=double"):
-        readers.load(tmp_path)
+        seqrecords.load(tmp_path)
     expected = [[4], [6, 7], [9, 1], [3], None]
     for type_ in ("int8", "double"):
         assert values(tmp_path, types={"x": type_}) == expected

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-import readers
+import seqrecords
 from readers.storage import cache as cache_module
 from seqcodecs import Error
 from tests.helpers.converting import convert, ids, rows
@@ -21,8 +21,9 @@ BLOCKS = 6
 READER = """
 import sys
 import readers
+import seqrecords
 
-data = readers.load(sys.argv[1], cache=sys.argv[2], cache_bytes=int(sys.argv[3]))
+data = seqrecords.load(sys.argv[1], cache=sys.argv[2], cache_bytes=int(sys.argv[3]))
 print("ready", flush=True)
 sys.stdin.readline()
 print(sorted(data.shuffle(0).to_arrow()["id"].to_pylist()) == list(range(60)))
@@ -54,7 +55,7 @@ def shard_requests(proxy):
 def count_fetches(dataset, proxy, cache, **options):
     """Reads the dataset in a new run, and returns how many requests that sent for shards."""
     proxy.clear()
-    assert readers.load(dataset.through(proxy), cache=cache, **options).to_arrow() == TABLE
+    assert seqrecords.load(dataset.through(proxy), cache=cache, **options).to_arrow() == TABLE
     return len(shard_requests(proxy))
 
 
@@ -80,12 +81,12 @@ def test_later_epochs_and_runs_ask_for_no_shard(remote_store, cache, compression
     table = TABLE[:25]
     convert(table, remote_store, compression=compression)
     with Proxy(remote_store.server.port) as proxy:
-        first_run = readers.load(remote_store.through(proxy), cache=cache)
+        first_run = seqrecords.load(remote_store.through(proxy), cache=cache)
         assert first_run.to_arrow() == table
         proxy.clear()
         assert sum(len(batch["id"]) for batch in first_run.shuffle(1).batches(7, epochs=2)) == 50
         assert not proxy.requests
-        second_run = readers.load(remote_store.through(proxy), cache=cache, columns=["id"])
+        second_run = seqrecords.load(remote_store.through(proxy), cache=cache, columns=["id"])
         assert second_run[13] == {"id": 13}
         assert second_run.shard(1, 2).to_arrow().num_rows == 12
     assert not [request for request in proxy.requests if ".tfrecord" in request.target or ".index" in request.target]
@@ -98,7 +99,7 @@ def test_processes_share_the_cache_and_fetch_each_block_once(dataset, proxy, cac
 
 
 def test_the_bound_holds_and_what_fits_stays(dataset, proxy, cache):
-    data = readers.load(dataset.through(proxy), cache=cache, cache_bytes=2_500_000)
+    data = seqrecords.load(dataset.through(proxy), cache=cache, cache_bytes=2_500_000)
     for seed, fetches in enumerate([BLOCKS, BLOCKS - 2, BLOCKS - 2]):
         proxy.clear()
         assert data.shuffle(seed).to_arrow().sort_by("id") == TABLE
@@ -111,13 +112,13 @@ def test_the_bound_holds_and_what_fits_stays(dataset, proxy, cache):
 def test_an_older_dataset_makes_room_and_foreign_files_stay(dataset, proxy, cache):
     other = new_place("gcs")
     convert(noise(60, 100_000, seed=1), other)
-    readers.load(other, cache=cache).to_arrow()
+    seqrecords.load(other, cache=cache).to_arrow()
     foreign = [cache / "notes.txt", cache / f"{'0' * 32}.entry", block_entries(cache)[0].parent / "mine.entry"]
     for path in foreign:
         path.write_bytes(b"mine")
     assert [count_fetches(dataset, proxy, cache, cache_bytes=6_500_000) for _ in range(2)] == [BLOCKS, 0]
     assert bytes_in(cache) <= 6_500_000
-    readers.load(other, cache=cache, cache_bytes=0)
+    seqrecords.load(other, cache=cache, cache_bytes=0)
     assert [path.read_bytes() for path in foreign] == [b"mine"] * 3
 
 
@@ -144,7 +145,7 @@ def test_a_full_disk_costs_only_fetches(dataset, proxy, cache, call):
         def __getattr__(self, name):
             return fail if name == call else getattr(os, name)
 
-    data = readers.load(dataset.through(proxy), cache=cache, cache_bytes=6_500_000)
+    data = seqrecords.load(dataset.through(proxy), cache=cache, cache_bytes=6_500_000)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache_module, "os", FullDisk())
         for _ in range(2):
@@ -172,7 +173,7 @@ def test_damaged_and_swapped_entries_are_fetched_again(dataset, proxy, cache):
 
 
 def test_the_folder_may_be_removed_during_a_run(dataset, proxy, cache):
-    data = readers.load(dataset.through(proxy), cache=cache, cache_bytes=6_500_000)
+    data = seqrecords.load(dataset.through(proxy), cache=cache, cache_bytes=6_500_000)
     data.to_arrow()
     shutil.rmtree(cache)
     assert data.to_arrow() == TABLE
@@ -197,7 +198,7 @@ def test_an_overwritten_dataset_is_never_served_stale(cache):
     place = new_place("gcs")
     for seed in range(2):
         convert(noise(10, 1000, seed), place, mode="overwrite")
-        assert readers.load(place, cache=cache).to_arrow() == noise(10, 1000, seed)
+        assert seqrecords.load(place, cache=cache).to_arrow() == noise(10, 1000, seed)
 
 
 def test_sources_whose_names_do_not_identify_their_bytes_are_refused(tmp_path, cache):
@@ -205,7 +206,7 @@ def test_sources_whose_names_do_not_identify_their_bytes_are_refused(tmp_path, c
     (tmp_path / "b.tfrecord").write_bytes(tfrecord_bytes(range(3)))
     for source in (tmp_path / "a.parquet", tmp_path / "b.tfrecord", rows(0, 3), tfrecord_bytes(range(3))):
         with pytest.raises(ValueError, match="cache is only for converted datasets"):
-            readers.load(source, cache=cache)
+            seqrecords.load(source, cache=cache)
 
 
 def test_wrong_options_are_named(dataset, cache, tmp_path):
@@ -217,4 +218,4 @@ def test_wrong_options_are_named(dataset, cache, tmp_path):
         ({"cache": tmp_path / "file"}, "cannot make the cache"),
     ]:
         with pytest.raises(Error, match=message):
-            readers.load(dataset, **options)
+            seqrecords.load(dataset, **options)

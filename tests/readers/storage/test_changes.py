@@ -6,7 +6,7 @@ import shutil
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.converting import convert, ids, rows
 from tests.services.stores.samples import batch_ids, parquet_bytes, tfrecord_bytes
@@ -26,7 +26,7 @@ def test_a_file_that_is_replaced_by_one_of_equal_size_is_an_error(store, encode)
     file = store / "data"
     assert len(encode(ASCENDING)) == len(encode(DESCENDING))
     file.write(encode(ASCENDING))
-    data = readers.load(store, on_error="skip")
+    data = seqrecords.load(store, on_error="skip")
     batches = data.batches(40)
     assert batch_ids(batches) == [ASCENDING]
     if store.kind == "local":
@@ -44,7 +44,7 @@ def test_a_file_that_is_replaced_by_one_of_equal_size_is_an_error(store, encode)
 @either_format
 def test_an_epoch_never_mixes_the_rows_of_two_versions(store, encode):
     (store / "data").write(encode(ASCENDING))
-    batches = iter(readers.load(store).batches(40, epochs=None))
+    batches = iter(seqrecords.load(store).batches(40, epochs=None))
     next(batches)
     (store / "data").write(encode(DESCENDING))
     with pytest.raises(Error, match="data has changed since it was opened"):  # noqa: PT012
@@ -76,13 +76,13 @@ def test_a_partition_and_its_dataset_under_another_name_are_read_once(tmp_path):
 def test_a_resume_state_fits_a_copy_but_not_other_rows_of_the_same_size(store, tmp_path, encode):
     (tmp_path / "first").mkdir()
     (tmp_path / "first/data").write_bytes(encode(ASCENDING))
-    batches = readers.load(tmp_path / "first").shuffle(0).batches(8)
+    batches = seqrecords.load(tmp_path / "first").shuffle(0).batches(8)
     state, remaining = batches.state(2), batch_ids(batches)[2:]
     assert state["version"] == 2
     shutil.rmtree(tmp_path / "first")
 
     (store / "data").write(encode(ASCENDING))
-    assert batch_ids(readers.load(store).shuffle(0).batches(8, start=state)) == remaining
+    assert batch_ids(seqrecords.load(store).shuffle(0).batches(8, start=state)) == remaining
     (store / "data").write(encode(DESCENDING))
     with pytest.raises(Error, match="the data has changed"):
-        readers.load(store).shuffle(0).batches(8, start=state)
+        seqrecords.load(store).shuffle(0).batches(8, start=state)

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-import readers
-from pipelines import describe, drop, restore, verify
-from pipelines.tasks.run import PartWriter
+import seqrecords
 from readers.parquet import byte_ranges
 from readers.sources import records
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
+from seqrecords.commands import describe, drop, restore, verify
+from seqrecords.tasks.run import PartWriter
 from tests.helpers.converting import convert, ids, parts_written, rows
 from tests.helpers.tfrecords import COMPRESS
 from tests.services.stores.proxy import Proxy
@@ -69,14 +69,14 @@ def test_globs_need_no_folder_markers(store):
     for number, path in enumerate(paths):
         (store / "table" / path).write(parquet_bytes(pa.table({"id": [number]})))
     (store / "table2/e.parquet").write(parquet_bytes(pa.table({"id": [9]})))
-    assert readers.load(store / "table/day=*/*.parquet").to_arrow().to_pydict() == {"id": [0, 1], "day": [1, 2]}
+    assert seqrecords.load(store / "table/day=*/*.parquet").to_arrow().to_pydict() == {"id": [0, 1], "day": [1, 2]}
     assert ids(store / "table") == ids(store / "table/**") == ids(store / "table/**/*.parquet") == [0, 1, 2, 4]
     assert ids(store / "**/[be].parquet") == [2, 9]
     assert ids(store / "table/day?/*") == [4]
     with pytest.raises(Error, match="matches no files"):
-        readers.load(store / "table/month=*/*.parquet")
+        seqrecords.load(store / "table/month=*/*.parquet")
     with pytest.raises(Error, match="does not exist"):
-        readers.load(store / "tab")
+        seqrecords.load(store / "tab")
 
 
 def test_a_failed_conversion_resumes(store, disk):
@@ -95,7 +95,7 @@ def test_a_failed_conversion_resumes(store, disk):
     with mock.patch.object(PartWriter, "close", close_two_parts), pytest.raises(Error, match="the store is down"):
         convert(store / "in", store / "out", **options)
     with pytest.raises(Error, match="did not finish"):
-        readers.load(store / "out")
+        seqrecords.load(store / "out")
     with parts_written() as numbers:
         convert(store / "in", store / "out", **options)
     assert numbers == [2]
@@ -108,7 +108,7 @@ def test_records_of_several_blocks_give_the_same_batches_as_on_disk(store, disk,
     table = noise(70, 100_000)
     for output in (store, disk):
         convert(table, output, shards=2, compression=compression)
-    data, local = readers.load(store), readers.load(disk)
+    data, local = seqrecords.load(store), seqrecords.load(disk)
     assert data.to_arrow() == table
     assert data[41] == local[41]
     shuffled = pickle.loads(pickle.dumps(data.shuffle(3, buffer_bytes=2_000_000).shard(1, 2)))
@@ -127,9 +127,9 @@ def test_parquet_gives_the_same_batches_as_on_disk(store, disk, row_group_size, 
         for number in range(2):
             half = table[60 * number : 60 * number + 60]
             (place / f"{number}.parquet").write(parquet_bytes(half, row_group_size=row_group_size, write_batch_size=4))
-    assert readers.load(store).to_arrow() == table
-    assert readers.load(store)[50:70].to_arrow() == table[50:70]
-    remote, local = (readers.load(place, columns=["frames", "id"]) for place in (store, disk))
+    assert seqrecords.load(store).to_arrow() == table
+    assert seqrecords.load(store)[50:70].to_arrow() == table[50:70]
+    remote, local = (seqrecords.load(place, columns=["frames", "id"]) for place in (store, disk))
     assert remote.to_arrow() == table.select(["frames", "id"])
     assert batch_ids(remote.shuffle(2).batches(16)) == batch_ids(local.shuffle(2).batches(16))
 
@@ -147,7 +147,7 @@ def test_files_of_other_tools_are_read_with_any_compression(store):
         (store / f"data-{number}").write(compress(tfrecord_bytes(range(5 * number, 5 * number + 5))))
     (store / "data-9").write(b"")
     assert ids(store) == list(range(15))
-    assert sorted(row["id"] for row in readers.load(store).shuffle(0)) == list(range(15))
+    assert sorted(row["id"] for row in seqrecords.load(store).shuffle(0)) == list(range(15))
 
 
 def test_verify_describe_and_restore_work(store, disk, capsys):
@@ -161,7 +161,7 @@ def test_verify_describe_and_restore_work(store, disk, capsys):
         assert restore.main(["--input", str(store / "records"), "--output", str(output)]) == 0
     assert list(disk.files()) == ["_SUCCESS", "part-00000.parquet"]
     assert (store / "restored").files() == disk.files()
-    assert readers.load(store / "restored").to_arrow() == table
+    assert seqrecords.load(store / "restored").to_arrow() == table
 
     shard = store / "records" / spec.shards[0].path
     shard.write(shard.read()[:-9])
@@ -201,5 +201,5 @@ def test_one_row_costs_a_few_requests_however_many_shards_there_are(remote_store
     convert(rows(0, 60), tmp_path, shards=30)
     copy_folder(tmp_path, remote_store)
     with Proxy(remote_store.server.port) as proxy:
-        assert readers.load(remote_store.through(proxy))[5]["id"] == 5
+        assert seqrecords.load(remote_store.through(proxy))[5]["id"] == 5
     assert len(proxy.requests) <= 12

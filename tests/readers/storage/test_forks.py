@@ -15,13 +15,14 @@ from tests.services.stores.servers import REMOTE_KINDS, new_place
 PLAIN_FORKS = """
 import gc, os, sys, threading, warnings
 import readers
+import seqrecords
 from tests.services.stores.samples import noise
 
 warnings.simplefilter("error", UserWarning)
 records, parquet = sys.argv[1:]
 table = noise(96, 5000)
 # Without retries, a reply that goes to the wrong process cannot be hidden by a second attempt.
-sources = [readers.load(url, retry_seconds=0, on_error="skip") for url in (records, parquet)]
+sources = [seqrecords.load(url, retry_seconds=0, on_error="skip") for url in (records, parquet)]
 
 def check(data):
     assert data.shuffle(os.getpid()).to_arrow().sort_by("id") == table
@@ -35,7 +36,7 @@ def fork_children():
         if number == 0:
             sources.clear()
             gc.collect()
-            check(readers.load(records, retry_seconds=0))
+            check(seqrecords.load(records, retry_seconds=0))
         for data in sources:
             check(data)
         sys.exit(7)
@@ -48,7 +49,7 @@ print(fork_children(), flush=True)
 
 def keep_reading():
     while not done.is_set():
-        check(readers.load(records, retry_seconds=0))
+        check(seqrecords.load(records, retry_seconds=0))
 
 done = threading.Event()
 reader = threading.Thread(target=keep_reading)
@@ -64,7 +65,7 @@ import readers, torch
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 for url in sys.argv[1:]:
-    data = readers.load(url, retry_seconds=0).shuffle(1)
+    data = seqrecords.load(url, retry_seconds=0).shuffle(1)
     expected = [batch["id"].tolist() for batch in data.batches(8)]
     other_loop = iter(data.batches(8, epochs=None))
     next(other_loop)
@@ -80,7 +81,7 @@ import os, sys, warnings
 import readers, seqcodecs
 
 warnings.filterwarnings("ignore", "os.fork")
-data = readers.load(sys.argv[1], columns=["id"])
+data = seqrecords.load(sys.argv[1], columns=["id"])
 batches = data.batches(8)
 loops = [data, batches, batches.to_torch(), batches.to_torch(device="cpu"), batches.to_jax()]
 iterators = [iter(loop) for loop in loops]
@@ -122,13 +123,13 @@ fs.finalize_s3()  # Any use of pyarrow's own client is now an error.
 direct, stalling = sys.argv[1:]
 is_importing = threading.Event()
 sys.addaudithook(pause_in_the_import)
-threading.Thread(target=lambda: readers.load(stalling).to_arrow(), daemon=True).start()
+threading.Thread(target=lambda: seqrecords.load(stalling).to_arrow(), daemon=True).start()
 is_importing.wait()
-fork_and_run(lambda: len(readers.load(direct).to_arrow()))
+fork_and_run(lambda: len(seqrecords.load(direct).to_arrow()))
 sys.stdin.readline()
-fork_and_run(lambda: len(readers.load(direct).to_arrow()))
+fork_and_run(lambda: len(seqrecords.load(direct).to_arrow()))
 arrow.prepare_java()
-fork_and_run(lambda: readers.load("hdfs://127.0.0.1:1/x"))
+fork_and_run(lambda: seqrecords.load("hdfs://127.0.0.1:1/x"))
 """
 
 

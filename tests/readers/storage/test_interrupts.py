@@ -18,15 +18,16 @@ PRELUDE = """
 import signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits a handler that ignores it.
 import readers
-from pipelines.__main__ import main
+import seqrecords
+from seqrecords.__main__ import main
 """
 TRAINING = """
-for batch in readers.load(sys.argv[1]).shuffle(0).batches(4):
+for batch in seqrecords.load(sys.argv[1]).shuffle(0).batches(4):
     pass
 """
 CATCHING = """
 try:
-    loop = iter(readers.load(sys.argv[1]).batches(4))
+    loop = iter(seqrecords.load(sys.argv[1]).batches(4))
     next(loop)
 except KeyboardInterrupt:
     sys.exit(5)

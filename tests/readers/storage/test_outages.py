@@ -10,14 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 
-import readers
-from pipelines import describe, restore, verify
+import seqrecords
 from readers.sources import parquet as parquet_source
 from readers.storage.locations import locate
 from readers.storage.stores import arrow, retry
 from readers.storage.stores.client import Stamp
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
+from seqrecords.commands import describe, restore, verify
 from tests.helpers.converting import convert, ids, rows
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.samples import batch_ids, noise, parquet_bytes, tfrecord_bytes, wait_until
@@ -70,7 +70,7 @@ def fail_until_warned(proxy, fault, caught, functions, matches=lambda request: T
 @pytest.mark.parametrize("fault", ["refuse", "cut", "stall"])
 def test_an_outage_gives_one_warning_and_the_same_batches(kind, fault, monkeypatch):
     with sources_behind_proxy(kind) as (proxy, places), recorded_warnings() as caught:
-        loops = [readers.load(place, on_error="skip").shuffle(1).batches(5) for place in places]
+        loops = [seqrecords.load(place, on_error="skip").shuffle(1).batches(5) for place in places]
         expected = [batch_ids(loop) for loop in loops]
         if fault == "stall":
             monkeypatch.setattr(retry, "STALL_SECONDS", 1)
@@ -94,7 +94,7 @@ def test_the_tasks_of_a_conversion_try_again(kind, methods, tmp_path):
         output = replace(records, path=f"{records.path}2")
         (spec,) = fail_until_warned(proxy, "cut", caught, [lambda: convert(parquet, output, shards=2)], is_of_a_task)
         assert spec.shards == convert(parquet, tmp_path, shards=2).shards
-        assert readers.load(output).to_arrow() == TABLE
+        assert seqrecords.load(output).to_arrow() == TABLE
     assert len(caught) == 1
 
 
@@ -116,7 +116,7 @@ def test_the_limit_counts_anew_for_each_outage(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(retry, "time", clock)
     with sources_behind_proxy("gcs") as (proxy, places), recorded_warnings() as caught:
-        data = readers.load(places[0])
+        data = seqrecords.load(places[0])
         data[0]
         proxy.clear()
         proxy.fault = fail_three_times
@@ -130,7 +130,7 @@ def test_the_limit_counts_anew_for_each_outage(monkeypatch):
 )
 def test_giving_up_is_never_taken_for_damage(kind, fault, seconds, monkeypatch):
     with sources_behind_proxy(kind) as (proxy, places), recorded_warnings() as caught:
-        sources = [readers.load(place, on_error="skip", retry_seconds=seconds) for place in places]
+        sources = [seqrecords.load(place, on_error="skip", retry_seconds=seconds) for place in places]
         for data in sources:
             data.to_arrow()
         proxy.fault = lambda request: fault
@@ -152,9 +152,9 @@ def test_denied_access_and_wrong_paths_fail_at_once(remote_store):
     with Proxy(remote_store.server.port) as proxy, warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         place = remote_store.through(proxy)
-        data = readers.load(place)
+        data = seqrecords.load(place)
         with pytest.raises(Error, match="nothing does not exist"):
-            readers.load(place / "nothing")
+            seqrecords.load(place / "nothing")
         proxy.fault = lambda request: "deny"
         for call in (data.to_arrow, lambda: ids(place), lambda: convert(rows(0, 3), place / "out")):
             proxy.clear()
@@ -171,7 +171,7 @@ def test_an_address_that_never_answered_is_tried_only_briefly(kind):
         recorded_warnings() as caught,
         pytest.raises(TransientError, match=f"cannot read {place.through(proxy).shown}"),
     ):
-        readers.load(place.through(proxy))
+        seqrecords.load(place.through(proxy))
     assert not caught
 
 
@@ -185,7 +185,7 @@ def test_the_threads_stop_trying_when_a_loop_is_closed(monkeypatch):
     with sources_behind_proxy("gcs") as (proxy, places), recorded_warnings() as caught:
         for place in places:
             proxy.fault = None
-            batches = readers.load(place).batches(48, epochs=None)
+            batches = seqrecords.load(place).batches(48, epochs=None)
             caught.clear()
             # The threads run ahead of the loop, so they meet the outage while the loop has its first batch.
             loop = iter(batches)
@@ -202,7 +202,7 @@ def test_the_threads_stop_trying_when_a_loop_is_closed(monkeypatch):
 @pytest.mark.parametrize("value", [-1, "soon", None, True, float("nan")])
 def test_a_wrong_limit_is_refused(value):
     with pytest.raises(ValueError, match="retry_seconds: it is a number of seconds"):
-        readers.load(rows(0, 3), retry_seconds=value)
+        seqrecords.load(rows(0, 3), retry_seconds=value)
 
 
 def test_verify_stops_in_an_outage_and_blames_no_shard(monkeypatch, capsys):
@@ -260,7 +260,7 @@ def test_pyarrows_own_client_opens_a_blob_once_for_several_reads_and_does_not_wa
 def test_pyarrows_own_client_does_not_try_again_when_access_is_denied(monkeypatch):
     monkeypatch.setattr(arrow, "hides_settings", lambda filesystem: True)
     with pytest.raises(Error, match="access was denied; check the SAS token"):
-        readers.load(f"{BUCKET}/a", filesystem=azure_with_key(new_place("azure").server.port, b"wrong"))
+        seqrecords.load(f"{BUCKET}/a", filesystem=azure_with_key(new_place("azure").server.port, b"wrong"))
 
 
 def test_requests_reuse_their_threads_until_those_have_been_idle(monkeypatch):

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 import pytest
 from pyarrow import fs
 
-import readers
-from pipelines.convert import main
+import seqrecords
 from readers.storage.locations import locate
 from seqcodecs import Error
+from seqrecords.commands.convert import main
 from tests.helpers.converting import convert, ids, parquet, rows, tree, upload
 from tests.services.s3_server import (
     KEY,
@@ -33,7 +33,7 @@ def test_s3_serves_as_input_and_output_with_the_same_bytes(s3, tmp_path, capsys)
     assert tree(f"{s3}/out") == tree(tmp_path / "out")
     assert ids(f"{s3a}/out") == ids(f"{s3}/table") == ids(f"{s3}/out/part-*") == list(range(40))
     assert ids(f"{s3}/t*/b*") == list(range(30, 40))
-    shuffled = pickle.loads(pickle.dumps(readers.load(f"{s3}/out").shuffle(1)))
+    shuffled = pickle.loads(pickle.dumps(seqrecords.load(f"{s3}/out").shuffle(1)))
     assert sorted(np.concatenate([batch["id"] for batch in shuffled.batches(16)])) == list(range(40))
     with pytest.raises(Error, match="holds the input"):
         convert(f"{s3a}/table", s3, mode="overwrite")
@@ -55,14 +55,14 @@ def test_modes_splits_and_partitions_on_s3_are_as_on_disk(s3, tmp_path):
 def test_a_multipart_upload_gives_a_complete_shard(s3):
     table = pa.table({"id": range(12), "noise": [np.random.default_rng(i).bytes(1_000_000) for i in range(12)]})
     convert(table, s3, shards=1)
-    assert readers.load(s3).to_arrow().equals(table)
+    assert seqrecords.load(s3).to_arrow().equals(table)
 
 
 def test_a_missing_bucket_is_named(s3):
     with pytest.raises(Error, match="the bucket of s3://missing/out does not exist"):
         convert(rows(0, 3), "s3://missing/out")
     with pytest.raises(Error, match="s3://missing/out does not exist"):
-        readers.load("s3://missing/out")
+        seqrecords.load("s3://missing/out")
 
 
 def test_wrong_keys_in_the_environment_are_explained(s3, monkeypatch, capsys):
@@ -85,7 +85,7 @@ def test_wrong_keys_in_the_environment_are_explained(s3, monkeypatch, capsys):
 )
 def test_no_message_shows_a_secret_from_the_url(s3, secret, query, message):
     with pytest.raises(Error, match=message) as caught:
-        readers.load(s3.replace("//", f"//{KEY}:{secret}@") + query)
+        seqrecords.load(s3.replace("//", f"//{KEY}:{secret}@") + query)
     assert "hunter" not in str(caught.value)
 
 
@@ -120,4 +120,4 @@ def test_a_given_file_system_takes_the_path_of_a_url(tmp_path):
 
 def test_an_unknown_scheme_is_named():
     with pytest.raises(Error, match="cannot open nothing://data/out"):
-        readers.load("nothing://data/out")
+        seqrecords.load("nothing://data/out")

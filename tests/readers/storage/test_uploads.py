@@ -13,11 +13,11 @@ from urllib.parse import unquote
 
 import pytest
 
-from pipelines import restore
 from readers.storage.locations import locate
 from readers.storage.stores import rest, retry
 from readers.storage.upload import new_spool, publish_bytes
 from seqcodecs import Error
+from seqrecords.commands import restore
 from tests.helpers.converting import convert, ids, rows
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.servers import REMOTE_KINDS, SAS, new_place

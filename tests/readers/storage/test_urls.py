@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 import pytest
 
-import readers
-from pipelines.__main__ import main
+import seqrecords
 from readers.storage.locations import locate
 from readers.storage.stores import arrow
 from seqcodecs import Error
+from seqrecords.__main__ import main
 from tests.helpers.converting import convert, rows
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.samples import parquet_bytes
@@ -57,10 +57,10 @@ def test_no_output_no_log_and_no_file_has_a_secret(kind, capsys, caplog):
     assert [main(command) for command in misplaced] == [2] * len(misplaced)
     with pytest.raises(SystemExit):
         main(["compact", first, second])
-    data = readers.load(first)
+    data = seqrecords.load(first)
     require_no_secret("".join(capsys.readouterr()))
     require_no_secret(caplog.text)
-    require_no_secret(repr([data, data.spec, data.batches(2), *locate([first]), readers.load(source).spec]))
+    require_no_secret(repr([data, data.spec, data.batches(2), *locate([first]), seqrecords.load(source).spec]))
     require_no_secret(b"".join(place.files().values()).decode("latin-1"))
 
 
@@ -69,20 +69,20 @@ def test_no_traceback_has_a_secret(kind):
     place = new_place(kind)
     shard = convert(rows(0, 4), place / "records").shards[0].path
     with Proxy(place.server.port) as proxy:
-        data = readers.load(place.through(proxy) / "records")
+        data = seqrecords.load(place.through(proxy) / "records")
         proxy.fault = lambda request: "deny" if ".tfrecord" in request.target else None
         url = str(place / "records")
         calls = [
             data.to_arrow,
             lambda: convert(rows(0, 4), place.through(proxy) / "out"),
             lambda: convert(rows(0, 4), place / "records" / shard),
-            lambda: readers.load(url.replace("tests", "missing")),
-            lambda: readers.load(url.replace("://", "x://")),
-            lambda: readers.load(url.replace("://", ":/")),
-            lambda: readers.load(f"{url}&colour=red x"),
-            lambda: readers.load(url, spec=place / "nothing"),
-            lambda: readers.load(url, cache=url),
-            lambda: readers.load(url, filesystem=url),
+            lambda: seqrecords.load(url.replace("tests", "missing")),
+            lambda: seqrecords.load(url.replace("://", "x://")),
+            lambda: seqrecords.load(url.replace("://", ":/")),
+            lambda: seqrecords.load(f"{url}&colour=red x"),
+            lambda: seqrecords.load(url, spec=place / "nothing"),
+            lambda: seqrecords.load(url, cache=url),
+            lambda: seqrecords.load(url, filesystem=url),
         ]
         for call in calls:
             with pytest.raises(Error) as caught:
@@ -108,7 +108,7 @@ def test_a_url_with_one_slash_is_never_a_relative_path(path, message, tmp_path, 
 
     monkeypatch.setattr(arrow.fs, "HadoopFileSystem", connect)
     monkeypatch.chdir(tmp_path)
-    for call in (lambda: readers.load(path), lambda: convert(rows(0, 3), path)):
+    for call in (lambda: seqrecords.load(path), lambda: convert(rows(0, 3), path)):
         with pytest.raises(Error, match=message):
             call()
     assert not list(tmp_path.iterdir())

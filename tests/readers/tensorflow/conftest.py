@@ -1,7 +1,6 @@
 import pytest
 
-import pipelines
-import readers
+import seqrecords
 from tests.helpers.training import sequences
 
 
@@ -13,5 +12,5 @@ def table():
 @pytest.fixture(scope="package")
 def data(table, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tensorflow") / "records"
-    pipelines.to_records(table, folder, shards=3, quiet=True)
-    return readers.load(folder)
+    seqrecords.to_records(table, folder, shards=3, quiet=True)
+    return seqrecords.load(folder)

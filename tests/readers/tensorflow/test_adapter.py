@@ -12,9 +12,8 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 
-import pipelines
-import readers
 import seqcodecs
+import seqrecords
 from readers.tensorflow import bridge
 from tests.helpers.tensors import assert_same_batch, assert_same_batches
 from tests.helpers.training import as_list, heavy, joined, reader_threads, wait_until_stable
@@ -45,8 +44,8 @@ def test_shapes_are_static_and_specs_are_the_usual_ones(data):
 @pytest.mark.parametrize("decoder", ["native", "graph"])
 @pytest.mark.parametrize(("remainder", "shape"), [("keep", (None, 2, None)), ("pad", (2, None, None))])
 def test_a_fixed_list_around_ragged_ones_keeps_its_length(decoder, remainder, shape, tmp_path):
-    pipelines.to_records(pa.table({"x": [[[1], []], [[2, 3], [4]], [[], [5]]]}), tmp_path / "r", quiet=True)
-    batches = readers.load(tmp_path / "r").batches(2, remainder=remainder)
+    seqrecords.to_records(pa.table({"x": [[[1], []], [[2, 3], [4]], [[], [5]]]}), tmp_path / "r", quiet=True)
+    batches = seqrecords.load(tmp_path / "r").batches(2, remainder=remainder)
     dataset = batches.to_tensorflow(decoder=decoder)
     assert dataset.element_spec["x"].shape == shape
     assert_same_batches(dataset, batches)
@@ -54,7 +53,7 @@ def test_a_fixed_list_around_ragged_ones_keeps_its_length(decoder, remainder, sh
 
 def test_strings_keep_every_byte():
     table = pa.table({"s": [b"", b"a\0", b"\0\0", b"\xff"], "none": [b""] * 4, "grid": [[[b"x\0", b""]], [], [], []]})
-    batches = readers.load(table).batches(2)
+    batches = seqrecords.load(table).batches(2)
     assert_same_batches(batches.to_tensorflow(), batches)
 
 
@@ -118,7 +117,7 @@ def test_a_strategy_divides_batches_among_replicas_and_drops_no_row(data, table,
 
 
 def test_threads_that_share_a_new_iterator_get_each_batch_once():
-    iterator = iter(readers.load(pa.table({"id": range(400)})).batches(10).to_tensorflow())
+    iterator = iter(seqrecords.load(pa.table({"id": range(400)})).batches(10).to_tensorflow())
     barrier = threading.Barrier(4)
 
     def read(_):
@@ -143,7 +142,7 @@ def test_dropping_the_iterator_ends_the_threads(data, device):
 
 def test_an_error_in_the_background_reaches_the_caller_and_does_not_turn_into_an_end(data):
     before = set(bridge._passes)
-    iterator = iter(data.batches(5, pad=readers.Pad(sizes={"ids": 2})).to_tensorflow())
+    iterator = iter(data.batches(5, pad=seqrecords.Pad(sizes={"ids": 2})).to_tensorflow())
     for _ in range(2):
         with pytest.raises(tf.errors.OpError, match=r"part-00000\S+, record 0, column ids: .* padded size is 2"):
             next(iterator)
@@ -154,12 +153,12 @@ def test_an_error_in_the_background_reaches_the_caller_and_does_not_turn_into_an
 
 
 def test_skipped_records_may_leave_out_whole_steps(tmp_path):
-    pipelines.to_records(heavy(6), tmp_path / "r", quiet=True)
+    seqrecords.to_records(heavy(6), tmp_path / "r", quiet=True)
     (shard,) = (tmp_path / "r").glob("part-*")
     damaged = bytearray(shard.read_bytes())
     damaged[100] ^= 1
     shard.write_bytes(damaged)
-    dataset = readers.load(tmp_path / "r", on_error="skip").batches(1, remainder="drop").to_tensorflow()
+    dataset = seqrecords.load(tmp_path / "r", on_error="skip").batches(1, remainder="drop").to_tensorflow()
     assert dataset.cardinality() == tf.data.UNKNOWN_CARDINALITY
     with pytest.warns(UserWarning, match="skipped 1"):
         assert [as_list(batch["id"]) for batch in dataset] == [[1], [2], [3], [4], [5]]
@@ -172,7 +171,7 @@ def test_an_unknown_decoder_is_refused(data):
 
 EXIT_WHILE_PREFETCHING = """
 import pyarrow as pa, readers
-batches = readers.load(pa.table({"x": [[1], [2, 3]] * 500})).batches(8, epochs=None)
+batches = seqrecords.load(pa.table({"x": [[1], [2, 3]] * 500})).batches(8, epochs=None)
 iterators = [iter(batches.to_tensorflow(device=device).prefetch(300)) for device in (None, "CPU:0")]
 print([next(iterator)["x"].shape[0] for iterator in iterators])
 """

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
-import readers
 import seqcodecs
+import seqrecords
 from readers.tensorflow import Field, parquet_dataset
 from tests.helpers.tensors import assert_same_batches
 from tests.helpers.training import as_list, joined, plain
@@ -88,10 +88,10 @@ class TestInterleave:
 
 def test_names_are_inferred_as_load_infers_them(table, tmp_path):
     pq.write_table(table, path := tmp_path / "t.parquet")
-    assert_same_batches(parquet_dataset(path, 5), readers.load(path).batches(5))
+    assert_same_batches(parquet_dataset(path, 5), seqrecords.load(path).batches(5))
     dataset = parquet_dataset([path], 5, ["events", Field("point")], drop_remainder=True)
     assert (len(dataset), dataset.element_spec["point"].shape) == (4, (5, 2))
-    assert_same_batches(dataset, readers.load(path, columns=["events", "point"]).batches(5, remainder="drop"))
+    assert_same_batches(dataset, seqrecords.load(path, columns=["events", "point"]).batches(5, remainder="drop"))
 
 
 def test_declared_fields_have_their_declared_shapes(table, tmp_path):
@@ -173,7 +173,7 @@ def test_wrong_arguments_are_refused_before_any_file_is_read(call, message):
 
 def test_shapes_of_parquet_and_of_a_pandas_function_are_static(tmp_path):
     vectors = np.arange(80, dtype=np.float32).reshape(8, 10)
-    data = readers.load(write(tmp_path, id=range(8), v=list(vectors)))
+    data = seqrecords.load(write(tmp_path, id=range(8), v=list(vectors)))
     assert data.batches(4).to_tensorflow().element_spec["v"].shape == (None, 10)
 
     def fold(frame):
@@ -187,7 +187,7 @@ def test_shapes_of_parquet_and_of_a_pandas_function_are_static(tmp_path):
 
 def test_a_file_in_memory_is_read_whole_and_in_part():
     pq.write_table(pa.table({"id": range(300), "text": list(map(str, range(300)))}), sink := pa.BufferOutputStream())
-    data = readers.load(sink.getvalue().to_pybytes())
+    data = seqrecords.load(sink.getvalue().to_pybytes())
     assert (data.schema.names, len(data)) == (["id", "text"], 300)
     (whole,), (part,) = (rows.batches(len(rows)).to_tensorflow() for rows in (data, data[100:200]))
     assert as_list(whole["id"]) == list(range(300))

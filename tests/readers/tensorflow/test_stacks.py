@@ -7,7 +7,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import readers
+import seqrecords
 from readers.batching import padded
 from readers.tensorflow import adapter, stacks
 from tests.helpers.strategies import tables
@@ -19,7 +19,7 @@ from tests.helpers.training import random_pad_options
 @given(tables(min_rows=1, max_rows=12, trainable=True), st.integers(0, 2**32))
 def test_any_table_gives_numpys_padded_batches(table, seed):
     rng = random.Random(seed)
-    data = readers.load(table)
+    data = seqrecords.load(table)
     size, options = random_pad_options(data, rng)
     batches = data.batches(size, **options)
     with pytest.MonkeyPatch.context() as patch:
@@ -31,7 +31,7 @@ def test_any_table_gives_numpys_padded_batches(table, seed):
 @given(tables(min_rows=1, max_rows=12, trainable=True), st.integers(0, 2**32))
 def test_any_table_gives_numpys_ragged_batches_in_each_format_of_stacks(table, seed):
     rng = random.Random(seed)
-    batches = readers.load(table).shuffle(0).batches(rng.randint(1, 5), remainder=rng.choice(["keep", "pad"]))
+    batches = seqrecords.load(table).shuffle(0).batches(rng.randint(1, 5), remainder=rng.choice(["keep", "pad"]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stacks, "_MAX_ROW_BYTES", rng.choice([0, 1 << 20]))
         assert_same_batches(batches.to_tensorflow(), batches)

@@ -15,11 +15,11 @@ import pyarrow.compute as pc
 import pytest
 import tensorflow as tf
 
-import readers
 import seqcodecs
-from pipelines import describe, restore, verify
+import seqrecords
 from readers.tensorflow import features, parse
 from seqcodecs import Error
+from seqrecords.commands import describe, restore, verify
 from tests.helpers.tensors import assert_same_batch
 from tests.helpers.tfrecords import example, framed
 from tests.helpers.training import plain
@@ -39,7 +39,7 @@ def as_bytes(value):
 
 def rows_of(source, **options):
     """Returns the rows in the form of the expected files, which have the bytes of all strings as Latin-1."""
-    rows = as_bytes(readers.load(source, **options).to_arrow().to_pylist())
+    rows = as_bytes(seqrecords.load(source, **options).to_arrow().to_pylist())
     return json.loads(json.dumps(rows, default=lambda data: data.decode("latin-1")))
 
 
@@ -107,11 +107,11 @@ def test_the_layout_between_the_old_and_the_new_one_gives_the_same_spec(tmp_path
     document = json.loads((GOLDEN / "kinds.features-4.5.json").read_text())
     for content in (document["content"], json.dumps(document["content"])):
         (folder / "features.json").write_text(json.dumps(document | {"content": content}))
-        assert readers.load(folder).spec.to_json() == readers.load(GOLDEN / "kinds").spec.to_json()
+        assert seqrecords.load(folder).spec.to_json() == seqrecords.load(GOLDEN / "kinds").spec.to_json()
 
 
 def test_batches_have_the_declared_types_and_shapes():
-    (batch,) = readers.load(GOLDEN / "kinds").batches(4)
+    (batch,) = seqrecords.load(GOLDEN / "kinds").batches(4)
     expected = {
         "steps.action": ("float32", (4, None, 7)),
         "steps.is_last": ("bool", (4, None)),
@@ -132,7 +132,7 @@ def test_batches_have_the_declared_types_and_shapes():
 
 def test_columns_types_shapes_and_operations_apply():
     rows = expected_rows("kinds")
-    data = readers.load(
+    data = seqrecords.load(
         GOLDEN / "kinds",
         columns=["steps.action", "metadata.id", "frames.depth"],
         types={"metadata.id": "string", "frames.depth": "int64"},
@@ -143,17 +143,17 @@ def test_columns_types_shapes_and_operations_apply():
         assert row["metadata"] == {"id": str(expected["metadata"]["id"])}
         assert row["steps"] == [{"action": [[value] for value in step["action"]]} for step in expected["steps"]]
         assert row["frames"] == [{"depth": [[line] for line in frame["depth"]]} for frame in expected["frames"]]
-    train = readers.load(EPISODES, split="train")
+    train = seqrecords.load(EPISODES, split="train")
     pairs = train.filter(pc.list_value_length(pc.field("steps")) > 1).windows(["steps"], 2, short="drop")
-    (batch,) = readers.mix([pairs.shuffle(0), pairs]).batches(8)
+    (batch,) = seqrecords.mix([pairs.shuffle(0), pairs]).batches(8)
     assert batch["steps.action"].shape == (8, 2, 7)
-    assert next(iter(readers.load(GOLDEN / "kinds").batches(4, floats="float32")))["exact"].dtype == np.float32
+    assert next(iter(seqrecords.load(GOLDEN / "kinds").batches(4, floats="float32")))["exact"].dtype == np.float32
 
 
 def test_a_saved_spec_reads_the_shards_and_stock_ops_agree():
-    names = [name for name in readers.load(GOLDEN / "kinds").schema.names if name not in ENCODED]
-    data = readers.load(GOLDEN / "kinds", columns=names)
-    spec = seqcodecs.Spec.from_json(readers.load(GOLDEN / "kinds").spec.to_json())
+    names = [name for name in seqrecords.load(GOLDEN / "kinds").schema.names if name not in ENCODED]
+    data = seqrecords.load(GOLDEN / "kinds", columns=names)
+    spec = seqcodecs.Spec.from_json(seqrecords.load(GOLDEN / "kinds").spec.to_json())
     assert rows_of(GOLDEN / "kinds/*.tfrecord-*", spec=spec) == expected_rows("kinds")
     (records,) = tf.data.TFRecordDataset(sorted(map(str, GOLDEN.glob("kinds/*.tfrecord-*")))).batch(4)
     assert_same_batch(parse(records, spec, columns=names), next(iter(data.batches(4))))
@@ -165,31 +165,31 @@ def test_a_saved_spec_reads_the_shards_and_stock_ops_agree():
 
 
 def test_a_glob_of_shards_gives_the_stored_keys():
-    data = readers.load(EPISODES / "episodes-train*")
+    data = seqrecords.load(EPISODES / "episodes-train*")
     assert len(data) == 9
     assert data.schema.field("steps/is_last").type == pa.list_(pa.int64())
 
 
 def test_splits_and_folders_are_never_mixed_unasked(tmp_path):
     with pytest.raises(Error, match=f"^{EPISODES} has the splits train, val; choose one with split="):
-        readers.load(EPISODES)
+        seqrecords.load(EPISODES)
     with pytest.raises(Error, match=r"has no split 'train\[:2\]'; its splits are train, val"):
-        readers.load(EPISODES, split="train[:2]")
+        seqrecords.load(EPISODES, split="train[:2]")
     shutil.copytree(EPISODES, tmp_path / "1.0.0")
-    assert len(readers.load(tmp_path, split="val")) == len(readers.load(tmp_path / "1.0.0/*", split="val")) == 3
+    assert len(seqrecords.load(tmp_path, split="val")) == len(seqrecords.load(tmp_path / "1.0.0/*", split="val")) == 3
     (tmp_path / "more").write_bytes(framed(example(id=1)))
     with pytest.raises(Error, match="more cannot be loaded together with the TFDS folder"):
-        readers.load(tmp_path, split="val")
+        seqrecords.load(tmp_path, split="val")
     shutil.copytree(EPISODES, tmp_path / "2.0.0")
     with pytest.raises(Error, match="has 2 TFDS folders"):
-        readers.load(tmp_path, split="val")
+        seqrecords.load(tmp_path, split="val")
 
 
 def test_the_counts_need_no_scan_and_show_a_cut_between_records(tmp_path, capsys):
     folder = copy(EPISODES, tmp_path)
     shard = folder / "episodes-train.tfrecord-00001-of-00002"
     shard.write_bytes(shard.read_bytes()[: 16 + int.from_bytes(shard.read_bytes()[:8], "little")])
-    data = readers.load(folder, split="train")
+    data = seqrecords.load(folder, split="train")
     assert len(data) == 9
     assert len(data[:4].to_arrow()) == 4
     with pytest.raises(Error, match=r"00001-of-00002 holds 1 records, and dataset_info\.json says 5"):
@@ -200,7 +200,7 @@ def test_the_counts_need_no_scan_and_show_a_cut_between_records(tmp_path, capsys
     assert "dataset_info.json says 5" in capsys.readouterr().out
     shard.unlink()
     with pytest.raises(Error, match="00001-of-00002 is missing"):
-        readers.load(folder, split="train")
+        seqrecords.load(folder, split="train")
     assert rows_of(folder, split="val") == expected_rows("episodes", "val")
 
 
@@ -227,9 +227,9 @@ def test_a_template_names_the_shards_and_stays_in_the_folder(tmp_path):
 @pytest.mark.parametrize("name", ["array_record", "parquet", "riegeli"])
 def test_other_file_formats_are_refused_by_name(tmp_path, name):
     with pytest.raises(Error, match=f"in the file format {name}"):
-        readers.load(copy(EPISODES, tmp_path / "a", fileFormat=name), split="val")
+        seqrecords.load(copy(EPISODES, tmp_path / "a", fileFormat=name), split="val")
     both = copy(EPISODES, tmp_path / "b", fileFormat=name, alternativeFileFormats=["tfrecord"])
-    assert len(readers.load(both, split="val")) == 3
+    assert len(seqrecords.load(both, split="val")) == 3
 
 
 def test_unknown_features_keep_their_stored_form_and_nothing_is_imported(tmp_path, monkeypatch):
@@ -297,7 +297,7 @@ def test_an_outermost_sequence_gives_a_list_for_each_column(tmp_path):
     ],
 )
 def test_a_record_that_does_not_fit_its_feature_is_named(tmp_path, feature, good, bad, message, in_graph):
-    data = readers.load(write(tmp_path, kind("FeaturesDict", a=feature), good, bad))
+    data = seqrecords.load(write(tmp_path, kind("FeaturesDict", a=feature), good, bad))
     with pytest.raises(Error, match=f"00001, record 1, column a.*{message}"):
         data.to_arrow()
     if in_graph:
@@ -307,7 +307,7 @@ def test_a_record_that_does_not_fit_its_feature_is_named(tmp_path, feature, good
 
 def test_compressed_tensors_are_decoded_a_few_rows_at_a_time(tmp_path):
     feature = kind("FeaturesDict", a=tensor("float64", 1 << 15, encoding="zlib"))
-    data = readers.load(write(tmp_path, feature, *[{"a": zlib.compress(bytes(1 << 18))}] * 800))
+    data = seqrecords.load(write(tmp_path, feature, *[{"a": zlib.compress(bytes(1 << 18))}] * 800))
     tracemalloc.start()
     assert sum(len(batch["a"]) for batch in data.batches(4)) == 800
     _, peak = tracemalloc.get_traced_memory()
@@ -331,7 +331,7 @@ def test_compressed_tensors_are_decoded_a_few_rows_at_a_time(tmp_path):
 def test_an_invalid_features_file_is_named(tmp_path, text):
     (write(tmp_path, {}, {"a": 1}) / "features.json").write_text(text)
     with pytest.raises(Error, match=r"features\.json"):
-        readers.load(tmp_path)
+        seqrecords.load(tmp_path)
 
 
 def test_the_commands_take_a_split(tmp_path, capsys):
@@ -351,5 +351,5 @@ def test_the_commands_take_a_split(tmp_path, capsys):
 def test_a_folder_loads_from_every_store(store):
     for path in EPISODES.iterdir():
         (store / path.name).write(path.read_bytes())
-    expected = readers.load(EPISODES, split="val")
-    assert plain(readers.load(store, split="val").batches(2)) == plain(expected.batches(2))
+    expected = seqrecords.load(EPISODES, split="val")
+    assert plain(seqrecords.load(store, split="val").batches(2)) == plain(expected.batches(2))

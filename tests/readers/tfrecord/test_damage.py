@@ -14,8 +14,7 @@ import pyarrow as pa
 import pytest
 from isal import igzip
 
-import pipelines
-import readers
+import seqrecords
 from readers.storage.locations import locate
 from readers.tfrecord.index import Index
 from readers.tfrecord.shards import DamagePolicy, ShardFile, find_index
@@ -28,7 +27,7 @@ compressions = pytest.mark.parametrize("compression", list(COMPRESS))
 
 
 def convert(table, folder, **options):
-    pipelines.to_records(table, folder, quiet=True, **options)
+    seqrecords.to_records(table, folder, quiet=True, **options)
     return sorted(folder.rglob("part-*"))[0]
 
 
@@ -46,7 +45,7 @@ def flips(data):
 
 def read_or_error(source, **options):
     try:
-        return readers.load(source, **options).to_arrow().to_pylist()
+        return seqrecords.load(source, **options).to_arrow().to_pylist()
     except Error as error:
         return str(error)
 
@@ -69,7 +68,7 @@ def first_difference(data, intact):
 def read_skipping(source, **options):
     with warnings.catch_warnings(record=True) as reports:
         warnings.simplefilter("always")
-        data = readers.load(source, on_error="skip", **options)
+        data = seqrecords.load(source, on_error="skip", **options)
         rows = data.to_arrow().to_pylist()
     assert bool(reports) == bool(data.skipped)
     assert len(rows) + data.skipped == len(data)
@@ -102,7 +101,7 @@ def test_every_cut_and_flip_of_another_tools_file(compression):
     rows = [{"id": n, "x": [0.5] * (n + 2)} for n in range(3)]
     records = [example(**row) for row in rows]
     intact = COMPRESS[compression](framed(*records))
-    spec = readers.load(intact).spec
+    spec = seqrecords.load(intact).spec
     starts = [len(framed(*records[:count])) for count in range(3)] if compression == "none" else [0]
     for data in cuts(intact)[1:] + flips(intact):
         # Nothing in the format tells a cut between two plain records from the end of a file.
@@ -133,19 +132,19 @@ def test_a_lost_or_damaged_index_is_rebuilt_to_the_same_blocks(tmp_path, blocks,
     stored, size = path.read_bytes(), shard.stat().st_size
     assert len(Index.from_bytes(stored, size, 350).blocks) == 4
     assert not any(Index.from_bytes(data, size, 350) for data in cuts(stored) + flips(stored))
-    order = readers.load(tmp_path).shuffle(3, buffer_bytes=1 << 20).to_arrow()
+    order = seqrecords.load(tmp_path).shuffle(3, buffer_bytes=1 << 20).to_arrow()
     for spoil in (lambda: path.write_bytes(flipped(stored, 20)), path.unlink):
         spoil()
         place, index = locate([shard, path])
         assert find_index(ShardFile(place, size, 350, index), DamagePolicy()).to_bytes() == stored
-        assert readers.load(tmp_path).shuffle(3, buffer_bytes=1 << 20).to_arrow() == order
+        assert seqrecords.load(tmp_path).shuffle(3, buffer_bytes=1 << 20).to_arrow() == order
 
 
 @compressions
 def test_skipping_loses_no_more_than_a_block_in_any_epoch(tmp_path, blocks, compression):
     shard = convert(blocks, tmp_path, compression=compression)
     shard.write_bytes(flipped(shard.read_bytes(), 1_500_001))
-    data = readers.load(tmp_path, on_error="skip", columns=["id"])
+    data = seqrecords.load(tmp_path, on_error="skip", columns=["id"])
     with pytest.warns(UserWarning, match=f"skipped .* damaged record.*{shard.name}, byte") as reports:
         ids = [n for batch in data.shuffle(0).batches(64, epochs=3) for n in batch["id"].tolist()]
     lost = set(range(350)) - set(ids)
@@ -169,7 +168,7 @@ def test_a_damaged_length_before_a_large_record_counts_once(tmp_path):
 def test_endless_epochs_end_when_all_is_damaged(tmp_path, compression):
     shard = convert(TABLE, tmp_path, compression=compression)
     shard.write_bytes(bytes(shard.stat().st_size))
-    data = readers.load(tmp_path, on_error="skip")
+    data = seqrecords.load(tmp_path, on_error="skip")
     assert list(data.batches(2, epochs=2)) == []
     with pytest.raises(Error, match="all records of an epoch are damaged"):
         list(itertools.islice(data.batches(2, epochs=None), 1))
@@ -230,13 +229,13 @@ def test_a_missing_shard_is_noticed_from_its_partitions_folder_too(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"partition_by": "id"}, {"split": ["a=0.5", "b=0.5"], "split_by": "id"}])
 def test_a_half_written_folder_never_loads(tmp_path, monkeypatch, options):
-    spec = pipelines.to_records(TABLE, tmp_path / "whole", quiet=True)
+    spec = seqrecords.to_records(TABLE, tmp_path / "whole", quiet=True)
 
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("pipelines.conversion.commit", interrupt)
-    monkeypatch.setattr("pipelines.commit.protocol.give_up", interrupt)  # As after a kill, nothing is removed.
+    monkeypatch.setattr("seqrecords.conversion.commit", interrupt)
+    monkeypatch.setattr("seqrecords.commit.protocol.give_up", interrupt)  # As after a kill, nothing is removed.
     with pytest.raises(KeyboardInterrupt):
         convert(TABLE, tmp_path / "half", **options)
     shard = next((tmp_path / "half").rglob("part-*"))
@@ -248,6 +247,6 @@ def test_a_half_written_folder_never_loads(tmp_path, monkeypatch, options):
 @pytest.mark.parametrize(("mark", "encoding"), [(codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")])
 def test_a_spec_saved_on_windows_is_taken(tmp_path, mark, encoding):
     data = framed(example(größe=1))
-    text = readers.load(data).spec.to_json().replace("\n", "\r\n")
+    text = seqrecords.load(data).spec.to_json().replace("\n", "\r\n")
     (tmp_path / "spec.json").write_bytes(mark + text.encode(encoding))
     assert read_or_error(data, spec=tmp_path / "spec.json") == [{"größe": 1}]

@@ -5,7 +5,7 @@ import gzip
 import numpy as np
 import pytest
 
-import readers
+import seqrecords
 from readers.sources import records as record_source
 from readers.tfrecord import shards
 from seqcodecs import Error
@@ -44,34 +44,34 @@ def as_lists(batches):
 def test_it_gives_the_same_batches_and_indexes_as_a_scan_and_needs_none(folder, scans, monkeypatch, size, options):
     for limit in "_MAX_READ_BYTES", "_MAX_UNSTREAMED_BYTES":
         monkeypatch.setattr(record_source, limit, 1 << 20)
-    data = readers.load(folder)
+    data = seqrecords.load(folder)
     batches = data.batches(size, **options)
     found, state = as_lists(batches), batches.state(0)
     assert (len(batches), len(data), scans) == (len(found), sum(ROWS_BY_FILE), [])
-    scanned = readers.load(folder)
+    scanned = seqrecords.load(folder)
     assert (len(scanned), len(scans)) == (len(data), len(ROWS_BY_FILE))
     assert found == as_lists(scanned.batches(size, **options))
     assert state == scanned.batches(size, **options).state(0)
 
 
 def test_a_loop_that_is_left_early_spoils_nothing(folder):
-    batches = readers.load(folder).batches(10)
+    batches = seqrecords.load(folder).batches(10)
     assert next(iter(batches))["id"].tolist() == list(range(10))
     assert np.concatenate([batch["id"] for batch in batches]).tolist() == list(range(sum(ROWS_BY_FILE)))
 
 
 def test_files_that_have_blocks_are_scanned_so_that_threads_can_share_them(tmp_path, scans):
     (tmp_path / "a.gz").write_bytes(gzip.compress(frames(range(5))) + gzip.compress(frames(range(5, 9))))
-    assert [batch["id"].tolist() for batch in readers.load(tmp_path).batches(6)] == [[0, 1, 2, 3, 4, 5], [6, 7, 8]]
+    assert [batch["id"].tolist() for batch in seqrecords.load(tmp_path).batches(6)] == [[0, 1, 2, 3, 4, 5], [6, 7, 8]]
     assert len(scans) == 1
 
 
 def test_damage_and_mismatches_name_their_file(folder, tmp_path):
-    spec = readers.load(folder).spec
+    spec = seqrecords.load(folder).spec
     (tmp_path / "a.gz").write_bytes((folder / "0.gz").read_bytes())
     (tmp_path / "b.gz").write_bytes(gzip.compress(frames(range(9)))[:-12])
     with pytest.raises(Error, match=r"b\.gz, byte .* damaged or cut short"):
-        as_lists(readers.load(tmp_path, spec=spec).batches(10))
+        as_lists(seqrecords.load(tmp_path, spec=spec).batches(10))
     (tmp_path / "b.gz").write_bytes(gzip.compress(frames(range(9)) + framed(example(id=0.5))))
     with pytest.raises(Error, match=r"b\.gz, record 9, column id"):
-        as_lists(readers.load(tmp_path, spec=spec).batches(10))
+        as_lists(seqrecords.load(tmp_path, spec=spec).batches(10))

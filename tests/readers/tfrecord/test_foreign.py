@@ -11,10 +11,10 @@ import pytest
 import tensorflow as tf
 from google.protobuf import descriptor_pb2
 
-import readers
-from pipelines import describe
+import seqrecords
 from readers.tfrecord import blocks, infer
 from seqcodecs import Error
+from seqrecords.commands import describe
 from tests.helpers.tfrecords import example, framed, sequence_example
 
 
@@ -28,7 +28,7 @@ def write(path, records, compression=""):
 
 
 def rows_of(source, **options):
-    return readers.load(source, **options).to_arrow().to_pylist()
+    return seqrecords.load(source, **options).to_arrow().to_pylist()
 
 
 def field(number, content):
@@ -41,7 +41,7 @@ def test_examples_are_detected_by_content(tmp_path, compression):
     write(tmp_path / "a.gz", [example(**row) for row in rows[:2]], compression)
     write(tmp_path / "b-00000-of-00001", [], compression)
     write(tmp_path / "c.parquet", [example(**row) for row in rows[2:]], compression)
-    data = readers.load(tmp_path)
+    data = seqrecords.load(tmp_path)
     assert data.to_arrow().to_pylist() == rows
     assert data.schema == pa.schema(
         {"id": pa.int64(), "ids": pa.list_(pa.int64()), "raw": pa.binary(), "w": pa.list_(pa.float32())}
@@ -56,7 +56,7 @@ def test_sequence_examples_of_mixed_compression_train(tmp_path):
     for at, compression in enumerate(["", "GZIP", "ZLIB"]):
         records = [sequence_example({"id": row["id"]}, steps=row["steps"]) for row in rows[at * 10 : at * 10 + 10]]
         write(tmp_path / f"part-r-{at}", records, compression)
-    data = readers.load(tmp_path)
+    data = seqrecords.load(tmp_path)
     assert data.to_arrow().to_pylist() == rows
     seen = []
     for worker in range(2):
@@ -85,8 +85,8 @@ def test_a_folder_of_empty_shards_needs_a_spec(tmp_path):
     for compression in ("", "GZIP", "ZLIB"):
         write(tmp_path / f"empty{compression}", [], compression)
     with pytest.raises(Error, match="no record has a key to infer a spec from; pass one with spec="):
-        readers.load(tmp_path)
-    data = readers.load(tmp_path, spec=readers.load(framed(example(id=1))).spec)
+        seqrecords.load(tmp_path)
+    data = seqrecords.load(tmp_path, spec=seqrecords.load(framed(example(id=1))).spec)
     assert (len(data), data.to_arrow().column_names, list(data.batches(2))) == (0, ["id"], [])
 
 
@@ -96,7 +96,7 @@ def test_a_feature_with_no_kind_is_missing():
         sequence_example({"never": None, "some": None, "list": None}, steps=[]),
         b"",
     ]
-    data = readers.load(framed(*records))
+    data = seqrecords.load(framed(*records))
     assert data.to_arrow().to_pydict() == {
         "list": [[], None, None],
         "never": [None, None, None],
@@ -138,12 +138,12 @@ def test_the_last_of_a_repeated_key_counts():
 )
 def test_other_messages_are_refused_as_such(tmp_path, record):
     with pytest.raises(Error, match=r"other.*neither (a )?tf.train.Example nor"):
-        readers.load(write(tmp_path / "other", [record]))
+        seqrecords.load(write(tmp_path / "other", [record]))
 
 
 def test_two_kinds_under_one_key_are_refused():
     with pytest.raises(Error, match="the key 'a' holds both a FloatList and an Int64List"):
-        readers.load(framed(example(a=1), example(a=1.5)))
+        seqrecords.load(framed(example(a=1), example(a=1.5)))
 
 
 @pytest.mark.parametrize(
@@ -162,9 +162,9 @@ def test_a_mismatch_outside_the_sample_names_its_record_and_a_fix_that_works(tmp
     folder.mkdir()
     for number in range(40):  # A sample takes every second file.
         (folder / f"{number:02d}").write_bytes(framed(example(id=1, unset=None), *[late] * (number == 39)))
-    for read in (readers.Dataset.to_arrow, lambda data: list(data.batches(8))):
+    for read in (seqrecords.Dataset.to_arrow, lambda data: list(data.batches(8))):
         with pytest.raises(Error, match=f"39, record 1, column {column}: .*describe PATH --scan --format json"):
-            read(readers.load(folder))
+            read(seqrecords.load(folder))
     assert describe.main([str(folder), "--scan", "--format", "json"]) == 0
     (tmp_path / "spec.json").write_text(capsys.readouterr().out)
     assert rows_of(folder, spec=tmp_path / "spec.json")[40][column] == value
@@ -198,7 +198,7 @@ def test_one_large_gzip_member_is_streamed_once_in_bounded_memory(tmp_path, monk
     monkeypatch.setattr("readers.tfrecord.decompress.allocate", lambda size: np.empty(size + 64, np.uint8)[:size])
     tracemalloc.start()
     try:
-        data = readers.load(tmp_path, columns=["id"])
+        data = seqrecords.load(tmp_path, columns=["id"])
         ids = [n for batch in data.shuffle(0, buffer_bytes=4 << 20).batches(16) for n in batch["id"].tolist()]
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -214,16 +214,16 @@ def test_keys_that_were_not_asked_for_may_hold_anything(tmp_path, monkeypatch):
     write(tmp_path / "a", records)
     write(tmp_path / "b", [example(label=3, late=1)])
     with pytest.raises(Error, match="name them in columns="):
-        readers.load(tmp_path)
+        seqrecords.load(tmp_path)
     monkeypatch.setattr(infer, "SAMPLE_FILES", 1)
     expected = [{"label": n} for n in range(4)]
-    data = readers.load(tmp_path, columns=["label"])
+    data = seqrecords.load(tmp_path, columns=["label"])
     assert data.to_arrow().to_pylist() == rows_of(tmp_path, columns=["label"], spec=data.spec) == expected
     assert [batch["label"].tolist() for batch in data.batches(4)] == [[0, 1, 2, 3]]
     with pytest.raises(Error, match="the key 'mixed'"):
-        readers.load(tmp_path, columns=["label", "mixed"])
+        seqrecords.load(tmp_path, columns=["label", "mixed"])
     with pytest.raises(Error, match="there is no column 'lable'; the columns are label, mixed"):
-        readers.load(tmp_path, columns=["lable"])
+        seqrecords.load(tmp_path, columns=["lable"])
     for options in ({"columns": ["late"]}, {"columns": ["label"], "types": {"late": "int8"}}):
         with pytest.raises(Error, match=r"no column 'late'.*inferred from a sample.*--scan"):
-            readers.load(tmp_path, **options)
+            seqrecords.load(tmp_path, **options)

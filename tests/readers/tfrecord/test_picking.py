@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 import pytest
 from hypothesis import given, settings
 
-import pipelines
-import readers
+import seqrecords
 from readers.storage.stores import local
 from readers.tfrecord import picking
 from seqcodecs import Error
@@ -26,7 +25,7 @@ SOME = [2999, 0, 1500, 1499, 7, 1500, 2000]
 
 @pytest.fixture
 def folder(tmp_path):
-    pipelines.to_records(TABLE, tmp_path / "records", shards=2, quiet=True)
+    seqrecords.to_records(TABLE, tmp_path / "records", shards=2, quiet=True)
     return tmp_path / "records"
 
 
@@ -54,8 +53,8 @@ def outcome(read):
 @given(tables(min_rows=1, max_rows=4))
 def test_a_row_of_any_table_has_the_values_that_pyarrow_gives(table):
     with tempfile.TemporaryDirectory() as folder:
-        pipelines.to_records(table, folder, quiet=True)
-        data = readers.load(folder)
+        seqrecords.to_records(table, folder, quiet=True)
+        data = seqrecords.load(folder)
         for i in range(len(table)):
             assert outcome(lambda i=i: data[i]) == outcome(lambda i=i: data[i : i + 1].to_arrow().to_pylist()[0])
 
@@ -64,8 +63,8 @@ def test_a_row_of_any_table_has_the_values_that_pyarrow_gives(table):
 @pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
 def test_timestamps_are_those_of_pyarrow(tmp_path, unit, zone):
     table = pa.table({"at": pa.array([[-1, None, 1_720_000_000], [2**62]], pa.list_(pa.timestamp(unit, zone)))})
-    pipelines.to_records(table, tmp_path, quiet=True)
-    data = readers.load(tmp_path)
+    seqrecords.to_records(table, tmp_path, quiet=True)
+    data = seqrecords.load(tmp_path)
     assert data[0] == table[:1].to_pylist()[0]
     for i in range(2):
         assert outcome(lambda i=i: data[i]) == outcome(lambda i=i: table[i : i + 1].to_pylist()[0])
@@ -82,7 +81,7 @@ def test_timestamps_are_those_of_pyarrow(tmp_path, unit, zone):
     ],
 )
 def test_positions_mean_the_same_as_in_a_loop(folder, shape):
-    data = shape(readers.load(folder))
+    data = shape(seqrecords.load(folder))
     rows, positions = list(data), [position % len(data) for position in SOME]
     assert [data[i] for i in positions] == data[positions].to_arrow().to_pylist() == [rows[i] for i in positions]
     assert np.concatenate([batch["id"] for batch in data[positions].batches(3)]).tolist() == [
@@ -91,7 +90,7 @@ def test_positions_mean_the_same_as_in_a_loop(folder, shape):
 
 
 def test_a_block_is_read_once_and_then_only_its_records(folder, sizes_read):
-    data = readers.load(folder)
+    data = seqrecords.load(folder)
     assert [data[i] for i in SOME] == [ROWS[i] for i in SOME]
     sizes_read.clear()
     assert data[8] == ROWS[8]
@@ -102,29 +101,29 @@ def test_a_block_is_read_once_and_then_only_its_records(folder, sizes_read):
 
 
 def test_a_record_that_fills_its_block_is_read_once(tmp_path, sizes_read):
-    pipelines.to_records(pa.table({"x": [b"a" * 1_000_000, b"b" * 1_000_000]}), tmp_path, quiet=True)
-    assert readers.load(tmp_path)[1] == {"x": b"b" * 1_000_000}
+    seqrecords.to_records(pa.table({"x": [b"a" * 1_000_000, b"b" * 1_000_000]}), tmp_path, quiet=True)
+    assert seqrecords.load(tmp_path)[1] == {"x": b"b" * 1_000_000}
     assert len(sizes_read) == 1
 
 
 def test_the_oldest_frames_are_forgotten(folder, sizes_read, monkeypatch):
     monkeypatch.setattr(picking, "_MAX_REMEMBERED_BYTES", 4000)  # Enough for one block.
-    data = readers.load(folder)
+    data = seqrecords.load(folder)
     assert [data[i]["id"] for i in (0, 1, 2000, 0)] == [0, 1, 2000, 0]
     assert sum(size > 4000 for size in sizes_read) == 3
 
 
 @pytest.mark.parametrize("compression", ["gzip", "zlib"])
 def test_compressed_shards_are_read_in_blocks(tmp_path, compression):
-    pipelines.to_records(TABLE, tmp_path, compression=compression, quiet=True)
-    data = readers.load(tmp_path)
+    seqrecords.to_records(TABLE, tmp_path, compression=compression, quiet=True)
+    data = seqrecords.load(tmp_path)
     assert [data[i] for i in SOME] == data[SOME].to_arrow().to_pylist() == [ROWS[i] for i in SOME]
 
 
 @pytest.mark.parametrize("is_remembered", [False, True])
 @pytest.mark.parametrize("part", ["record", "length"])
 def test_damage_is_found_in_a_picked_record(folder, part, is_remembered):
-    strict, skipping = readers.load(folder), readers.load(folder, on_error="skip")
+    strict, skipping = seqrecords.load(folder), seqrecords.load(folder, on_error="skip")
     if is_remembered:
         assert strict[0] == skipping[0] == ROWS[0]
     shard = min(folder.glob("part-*"))
@@ -143,7 +142,7 @@ def test_damage_is_found_in_a_picked_record(folder, part, is_remembered):
 
 
 def test_a_shard_that_is_cut_later_is_noticed(folder):
-    data = readers.load(folder)
+    data = seqrecords.load(folder)
     assert data[0] == ROWS[0]
     os.truncate(min(folder.glob("part-*")), 100_000)
     with pytest.raises(Error, match="is cut short"):
@@ -151,15 +150,15 @@ def test_a_shard_that_is_cut_later_is_noticed(folder):
 
 
 def test_a_replaced_shard_is_read_where_it_is_kept(folder):
-    data = readers.load(folder)
+    data = seqrecords.load(folder)
     assert data[0] == ROWS[0]
-    pipelines.to_records(TABLE[:1], folder, mode="overwrite", keep="1d", quiet=True)
+    seqrecords.to_records(TABLE[:1], folder, mode="overwrite", keep="1d", quiet=True)
     assert [data[1], data[2000]] == [ROWS[1], ROWS[2000]]
 
 
 def test_another_tools_file_that_is_rewritten_is_noticed(tmp_path):
     (path := tmp_path / "data.tfrecord").write_bytes(framed(example(a=1), example(a=2)))
-    data = readers.load(path)
+    data = seqrecords.load(path)
     assert data[1] == {"a": 2}
     path.write_bytes(framed(example(a=3), example(a=4)))
     os.utime(path, (1, 1))

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import as_list, plain
 from tests.readers.derived.packing_rules import documents
 
-DATA = readers.load(documents([i * 7 % 11 for i in range(60)]))
+DATA = seqrecords.load(documents([i * 7 % 11 for i in range(60)]))
 FRAMEWORKS = ["to_torch", "to_jax", "to_tensorflow"]
 BATCHES = {
     "plain": lambda **options: DATA.shuffle(0).batches(7, pad=True, **options),
@@ -31,7 +31,9 @@ def shift(batch):
         "reversed": tokens[:, ::-1],
         "next": np.where(batch["tokens.mask"], tokens + 1, -100),
         "count": batch["tokens.mask"].sum(),
-        "ragged": readers.Ragged(tokens[batch["tokens.mask"]], (np.append(0, batch["tokens.mask"].sum(1).cumsum()),)),
+        "ragged": seqrecords.Ragged(
+            tokens[batch["tokens.mask"]], (np.append(0, batch["tokens.mask"].sum(1).cumsum()),)
+        ),
     }
 
 
@@ -61,7 +63,7 @@ def test_tensorflow_prefetches_the_results_to_a_device():
 
 
 def test_tensorflow_knows_the_ranks_and_the_sizes_of_what_is_unchanged():
-    batches = readers.load(pa.table({"x": [[1, 2]] * 3, "s": ["a"] * 3})).batches(2)
+    batches = seqrecords.load(pa.table({"x": [[1, 2]] * 3, "s": ["a"] * 3})).batches(2)
     dataset = batches.map(lambda batch: batch | {"y": batch["x"] * 2, "z": batch["x"], "n": 1.5}).to_tensorflow()
     shapes = {key: spec.shape.as_list() for key, spec in dataset.element_spec.items()}
     assert shapes == {"x": [None, 2], "s": [None], "y": [None, None], "z": [None, 2], "n": []}
@@ -72,7 +74,7 @@ def test_tensorflow_knows_the_ranks_and_the_sizes_of_what_is_unchanged():
 
 
 def test_the_rows_that_pad_a_ragged_batch_stay_empty_in_tensorflow():
-    batches = readers.load(pa.table({"pairs": [[[1], [2, 3]], [[], [4]]]})).batches(3, remainder="pad").map(dict)
+    batches = seqrecords.load(pa.table({"pairs": [[[1], [2, 3]], [[], [4]]]})).batches(3, remainder="pad").map(dict)
     (batch,) = batches.to_tensorflow()
     assert batch["pairs"].to_list() == [[[1], [2, 3]], [[], [4]], []]
 
@@ -92,7 +94,7 @@ def test_it_runs_in_the_background_and_keeps_the_length_and_the_state():
 
 @pytest.mark.parametrize("key", ["y", "labels"])
 def test_a_null_in_a_label_is_still_noticed(key):
-    batches = readers.load(pa.table({"x": [1, 2], "y": [1, None]})).batches(2)
+    batches = seqrecords.load(pa.table({"x": [1, 2], "y": [1, None]})).batches(2)
     batches = batches.map(lambda batch: {"sum": batch["x"] + batch["y"], key: batch["y"]}).map(dict)
     with pytest.raises(Error, match="row 1, column y: the label is null"):
         list(batches.to_torch(label=key))

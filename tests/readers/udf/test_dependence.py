@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 import pytest
 from hypothesis import given, settings
 
-import readers
-from pipelines.convert import main
+import seqrecords
 from seqcodecs import Error
+from seqrecords.commands.convert import main
 from tests.helpers.converting import convert, parquet
 from tests.helpers.strategies import tables
 
@@ -91,16 +91,16 @@ OTHER_ROWS = {
 @pytest.mark.parametrize("name", DEPENDENT)
 def test_a_result_that_depends_on_the_batches_needs_per_batch(name, tmp_path):
     with pytest.raises(Error, match=r"depends on which rows share a batch.*per_batch=True"):
-        readers.load(TABLE).map(DEPENDENT[name])
+        seqrecords.load(TABLE).map(DEPENDENT[name])
     with pytest.raises(Error, match=r"depends on which rows share a batch.*--per-batch"):
         convert(TABLE, tmp_path, transform=DEPENDENT[name])
-    assert len(readers.load(TABLE).map(DEPENDENT[name], per_batch=True)) == ROWS
+    assert len(seqrecords.load(TABLE).map(DEPENDENT[name], per_batch=True)) == ROWS
     assert convert(TABLE, tmp_path, transform=DEPENDENT[name], per_batch=True).rows == ROWS
 
 
 @pytest.mark.parametrize("name", INDEPENDENT)
 def test_an_everyday_function_passes(name, tmp_path):
-    assert len(readers.load(TABLE).map(INDEPENDENT[name])) == ROWS
+    assert len(seqrecords.load(TABLE).map(INDEPENDENT[name])) == ROWS
     assert convert(TABLE, tmp_path, transform=INDEPENDENT[name]).rows == ROWS
 
 
@@ -133,7 +133,7 @@ def test_grouping_is_found_in_a_random_order_and_beside_a_clock(tmp_path):
 @settings(max_examples=40)
 @given(tables(min_rows=2))
 def test_no_type_causes_or_hides_a_difference(table):
-    data = readers.load(table)
+    data = seqrecords.load(table)
     assert len(data.map(lambda rows: rows)) == len(table)
     with pytest.raises(Error, match="other values in the column batch size"):
         data.map(lambda rows: rows.append_column("batch size", [[len(rows)] * len(rows)]))
@@ -142,7 +142,7 @@ def test_no_type_causes_or_hides_a_difference(table):
 def test_the_check_calls_the_function_on_a_bounded_number_of_rows(tmp_path):
     calls = []
     table = pa.table({"id": range(20_000)})
-    readers.load(table).map(lambda rows: calls.append(len(rows)) or rows)
+    seqrecords.load(table).map(lambda rows: calls.append(len(rows)) or rows)
     assert (len(calls), sum(calls)) == (3, 2 * 256)
     calls.clear()
     convert(table, tmp_path, transform=lambda rows: calls.append(len(rows)) or rows)
@@ -150,13 +150,13 @@ def test_the_check_calls_the_function_on_a_bounded_number_of_rows(tmp_path):
 
 
 def test_each_row_keeps_its_seed_in_the_halves():
-    assert len(readers.load(TABLE).map(lambda table, seeds: {"x": seeds}, seed=0)) == ROWS
+    assert len(seqrecords.load(TABLE).map(lambda table, seeds: {"x": seeds}, seed=0)) == ROWS
     with pytest.raises(Error, match="other values in the column x"):
-        readers.load(TABLE).map(lambda t, seeds: {"x": np.random.default_rng(seeds[0]).random(len(t))}, seed=0)
+        seqrecords.load(TABLE).map(lambda t, seeds: {"x": np.random.default_rng(seeds[0]).random(len(t))}, seed=0)
 
 
 def test_a_filter_on_a_random_column_is_refused():
-    data = readers.load(TABLE).map(lambda t: {"id": t["id"], "u": np.random.default_rng().random(len(t))})
+    data = seqrecords.load(TABLE).map(lambda t: {"id": t["id"], "u": np.random.default_rng().random(len(t))})
     assert len(data.filter(pc.field("id") < 5)) == 5
     with pytest.raises(Error, match="gives the column u other values each time"):
         data.filter(pc.field("u") < 0.5)

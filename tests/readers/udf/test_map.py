@@ -13,8 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-import pipelines
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.comparing import assert_same_table
 
@@ -29,13 +28,13 @@ def folder(tmp_path_factory):
     (folder / "table").mkdir()
     pq.write_table(TABLE[:1000], folder / "table/a.parquet", row_group_size=300)
     pq.write_table(TABLE[1000:], folder / "table/b.parquet")
-    pipelines.to_records(folder / "table", folder / "records", quiet=True)
+    seqrecords.to_records(folder / "table", folder / "records", quiet=True)
     return folder
 
 
 @pytest.fixture(params=["table", "records"])
 def data(request, folder):
-    return readers.load(folder / request.param)
+    return seqrecords.load(folder / request.param)
 
 
 def joined(data, key):
@@ -56,8 +55,8 @@ def test_a_pandas_function_reshapes_rows_with_nothing_declared(data):
 
 
 def test_the_same_function_works_as_a_transform(folder, tmp_path):
-    pipelines.to_records(folder / "table", tmp_path, transform=reshape, transform_format="pandas", quiet=True)
-    np.testing.assert_array_equal(joined(readers.load(tmp_path), "v"), VALUES.reshape(-1, 2, 5), strict=True)
+    seqrecords.to_records(folder / "table", tmp_path, transform=reshape, transform_format="pandas", quiet=True)
+    np.testing.assert_array_equal(joined(seqrecords.load(tmp_path), "v"), VALUES.reshape(-1, 2, 5), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +83,7 @@ def test_arrays_of_many_dimensions_as_a_whole_or_by_row():
             "some": [np.ones((1, 2), bool) if i % 2 else None for i in ids],
         }
 
-    batch = next(iter(readers.load(TABLE).map(function).batches(3)))
+    batch = next(iter(seqrecords.load(TABLE).map(function).batches(3)))
     np.testing.assert_array_equal(batch["whole"], np.uint8([np.full((2, 3), i) for i in range(3)]), strict=True)
     assert batch["by_row"].flat_values.shape == (6, 2)
     assert batch["by_row"].to_list() == [[[0, 0]], [[1, 1]] * 2, [[2, 2]] * 3]
@@ -134,7 +133,7 @@ def test_a_mismatch_outside_the_sample_names_a_fix_that_works(folder, early, lat
     def function(table):
         return {"x": [late if i == 2900 else early for i in table["id"].to_pylist()]}
 
-    data = readers.load(folder / "table")
+    data = seqrecords.load(folder / "table")
     with pytest.raises(Error, match=message):
         list(data.map(function).batches(64))
     declared = {"schema": pa.schema({"x": pa.array([late]).type})} if remedy == "schema" else {"nullable": ["x"]}
@@ -145,7 +144,7 @@ def test_a_mismatch_outside_the_sample_names_a_fix_that_works(folder, early, lat
 
 def test_unchanged_columns_keep_the_inputs_shapes_and_nullability():
     table = pa.table({"v": [[1]] * 999 + [[1, 2]], "x": [1] * 999 + [None]})
-    last = list(readers.load(table).map(lambda table: table).batches(999))[-1]
+    last = list(seqrecords.load(table).map(lambda table: table).batches(999))[-1]
     assert (last["v"].to_list(), last["x.null0"].tolist()) == ([[1, 2]], [True])
 
 
@@ -164,7 +163,7 @@ def test_unchanged_columns_keep_the_inputs_shapes_and_nullability():
 )
 def test_a_wrong_result_is_explained(function, message):
     with pytest.raises(Error, match=message):
-        list(readers.load(TABLE).map(function, per_batch=True).batches(64))
+        list(seqrecords.load(TABLE).map(function, per_batch=True).batches(64))
 
 
 def test_the_functions_own_error_reaches_the_caller(data):
@@ -205,7 +204,7 @@ FRAGILE = pa.table(
 
 
 def through_pandas(function, table=FRAGILE):
-    return readers.load(table).map(function, format="pandas").to_arrow()
+    return seqrecords.load(table).map(function, format="pandas").to_arrow()
 
 
 @pytest.mark.parametrize("function", [lambda frame: frame, lambda frame: frame.copy(), dict])
@@ -219,8 +218,8 @@ def test_pandas_changes_nothing_that_is_renamed():
 
 
 def test_pandas_changes_nothing_in_the_rows_that_a_transform_keeps(tmp_path):
-    pipelines.to_records(FRAGILE, tmp_path, transform=lambda f: f[f.row < 3], transform_format="pandas", quiet=True)
-    assert_same_table(readers.load(tmp_path).to_arrow(), FRAGILE[:3])
+    seqrecords.to_records(FRAGILE, tmp_path, transform=lambda f: f[f.row < 3], transform_format="pandas", quiet=True)
+    assert_same_table(seqrecords.load(tmp_path).to_arrow(), FRAGILE[:3])
 
 
 def test_what_a_function_writes_into_rows_is_kept():
@@ -260,7 +259,7 @@ def test_the_error_for_a_later_length_gives_the_schema_to_paste(result):
     def function(table):
         return {"x": result([1 + (row >= 300) for row in table["id"].to_pylist()])}
 
-    data = readers.load(pa.table({"id": range(400)}))
+    data = seqrecords.load(pa.table({"id": range(400)}))
     with pytest.raises(Error, match="for any length, pass") as raised:
         list(data.map(function).batches(100))
     schema = eval(re.search(r"schema=(.*)\)$", str(raised.value))[1])

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 
-import readers
+import seqrecords
 from readers.udf.to_arrow import to_arrow
 from seqcodecs import Error
 from tests.helpers.converting import convert
@@ -25,14 +25,14 @@ TOKYO, BERLIN = (NOON.replace(tzinfo=ZoneInfo(name)) for name in ("Asia/Tokyo", 
 def column_of(request, tmp_path):
     def load(values):
         if request.param == "dict":
-            return readers.load({"c": values})
+            return seqrecords.load({"c": values})
         if request.param == "pandas":
-            return readers.load(pd.DataFrame({"c": pd.Series(values, dtype=object)}))
+            return seqrecords.load(pd.DataFrame({"c": pd.Series(values, dtype=object)}))
         if request.param == "map":
-            data = readers.load({"id": range(len(values))})
+            data = seqrecords.load({"id": range(len(values))})
             return data.map(lambda table: {"c": [values[i] for i in table["id"].to_pylist()]})
         convert(({"id": 0, "c": value} for value in values), tmp_path)
-        return readers.load(tmp_path)
+        return seqrecords.load(tmp_path)
 
     return lambda values: load(values).to_arrow()["c"]
 
@@ -91,7 +91,7 @@ def test_bfloat16_tensors_become_float32(tmp_path):
     torch = pytest.importorskip("torch")
     tensor = torch.full((2, 2), 3e38, dtype=torch.bfloat16, requires_grad=True)
     convert([{"whole": tensor, "rows": list(tensor), "numbers": list(tensor[0])}], tmp_path)
-    data, value = readers.load(tmp_path), tensor[0, 0].item()
+    data, value = seqrecords.load(tmp_path), tensor[0, 0].item()
     assert data.schema.types == [pa.list_(pa.float32()), pa.list_(pa.float32()), pa.float32()]
     assert list(data) == [{"whole": [value] * 2, "rows": [value] * 2, "numbers": value}] * 2
 
@@ -117,6 +117,6 @@ def test_rows_that_spell_a_key_in_different_case_are_refused(tmp_path):
 def test_rows_whose_time_zone_changes_late_are_in_utc(tmp_path):
     times = [TOKYO] * 100 + [BERLIN]
     convert([{"at": time, "all": [time]} for time in times], tmp_path / "records")
-    table = readers.load(tmp_path / "records").to_arrow()
+    table = seqrecords.load(tmp_path / "records").to_arrow()
     assert table["at"].type.tz == "UTC"
     assert table.to_pylist() == [{"at": time, "all": [time]} for time in times]

@@ -17,9 +17,8 @@ from readers.threads import parallel_map
 from seqcodecs import Error
 from seqcodecs.schema import arrow_types
 from seqcodecs.wire.records import masked_crc
-
-from ...job.options import Options
-from ...tasks.shard_writer import EXTENSIONS
+from seqrecords.job.options import Options
+from seqrecords.tasks.shard_writer import EXTENSIONS
 
 _FILE_NAME = re.compile(r"part-\d{5,}-bytes-[0-9a-f]{32}\.tfrecord(\.gz|\.zlib)?")
 _STAGING_PREFIX = "_bytes-"

@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any
 
 from seqcodecs import Error
-
-from .. import bootstrap
-from ..bootstrap import Deployment
-from ..shipping import ship
+from seqrecords.spark import bootstrap
+from seqrecords.spark.bootstrap import Deployment
+from seqrecords.spark.shipping import ship
 
 _FORMATS = ("tfrecord", "tfrecords")
 
@@ -16,7 +15,7 @@ _FORMATS = ("tfrecord", "tfrecords")
 def register(session: Any) -> None:
     """Lets `df.write.format("tfrecord")` and `spark.read.format("tfrecord")` work in this session. It needs Spark 4."""
     if not hasattr(session, "dataSource") or int(session.version.partition(".")[0]) < 4:
-        raise Error(f"a Python data source needs Spark 4, and this is {session.version}; use pipelines.spark.write")
+        raise Error(f"a Python data source needs Spark 4, and this is {session.version}; use seqrecords.spark.write")
     deployment = ship(session)
     for name in _FORMATS:
         session.dataSource.register(_make_data_source(name, deployment))
@@ -30,8 +29,8 @@ def _make_data_source(name: str, deployment: Deployment) -> type:
     """
     from pyspark.sql.datasource import DataSource
 
-    from .reader import infer_schema, make_reader
-    from .writer import make_writer
+    from seqrecords.spark.datasource.reader import infer_schema, make_reader
+    from seqrecords.spark.datasource.writer import make_writer
 
     load_infer_schema, load_make_reader, load_make_writer = (
         partial(bootstrap.unpack, deployment, pickle.dumps(function))

@@ -11,8 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from seqcodecs.errors import UsageError
-
-from ...job.options import Options, make_options, takes_multiple_values
+from seqrecords.job.options import Options, make_options, takes_multiple_values
 
 _RECORD_TYPES = {"sequenceexample": "sequence-example", "example": "example", "bytearray": None}
 _CODECS = {
@@ -25,10 +24,10 @@ _CONNECTOR_OPTIONS = ("path", "paths", "recordtype", "codec")
 _UNSUPPORTED_OPTIONS = {
     "shards": "repartition the frame",
     "workers": "coalesce the frame",
-    "transform": "use pipelines.spark.write",
-    "shuffle": "use pipelines.spark.write, because Spark gives a data source no way to exchange rows",
+    "transform": "use seqrecords.spark.write",
+    "shuffle": "use seqrecords.spark.write, because Spark gives a data source no way to exchange rows",
     "engine": "leave it out",
-    "mode": 'use .mode("append") or .mode("overwrite"), or pipelines.spark.write for the other modes',
+    "mode": 'use .mode("append") or .mode("overwrite"), or seqrecords.spark.write for the other modes',
 }
 
 

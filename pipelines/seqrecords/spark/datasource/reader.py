@@ -22,12 +22,11 @@ from seqcodecs.schema import arrow_types
 from seqcodecs.schema.casts import cast_loss
 from seqcodecs.schema.conflicts import NameCaseError
 from seqcodecs.wire.records import group_by_size
-
-from ..bootstrap import Deployment
-from ..shipping import ShippedObject
-from ..types import arrow_schema, spark_schema
-from .options import check_option_names, is_byte_array, parse_paths
-from .scan import Scan, read_file, relax_spec
+from seqrecords.spark.bootstrap import Deployment
+from seqrecords.spark.datasource.options import check_option_names, is_byte_array, parse_paths
+from seqrecords.spark.datasource.scan import Scan, read_file, relax_spec
+from seqrecords.spark.shipping import ShippedObject
+from seqrecords.spark.types import arrow_schema, spark_schema
 
 # These two are Spark's defaults for its own file sources.
 _MAX_TASK_BYTES = 128 << 20

@@ -12,16 +12,21 @@ from pyspark.sql.datasource import DataSourceArrowWriter, WriterCommitMessage
 from readers.storage.delete import remove_scratch_folder
 from readers.storage.locations import locate
 from seqcodecs import Error
-
-from ...commit.protocol import give_up
-from ...modes.transaction import Transaction, begin_without_driver, commit, prepare
-from ..bootstrap import Deployment
-from ..dataframe import SOURCE, overwrite_dynamically, write_partition
-from ..outcomes import check_shared_output
-from ..shipping import ShippedObject
-from ..types import receive_batches, source_schema
-from . import byte_arrays
-from .options import check_option_names, is_byte_array, parse_overwrite_mode, parse_paths, parse_write_options
+from seqrecords.commit.protocol import give_up
+from seqrecords.modes.transaction import Transaction, begin_without_driver, commit, prepare
+from seqrecords.spark.bootstrap import Deployment
+from seqrecords.spark.dataframe import SOURCE, overwrite_dynamically, write_partition
+from seqrecords.spark.datasource import byte_arrays
+from seqrecords.spark.datasource.options import (
+    check_option_names,
+    is_byte_array,
+    parse_overwrite_mode,
+    parse_paths,
+    parse_write_options,
+)
+from seqrecords.spark.outcomes import check_shared_output
+from seqrecords.spark.shipping import ShippedObject
+from seqrecords.spark.types import receive_batches, source_schema
 
 
 def make_writer(deployment: Deployment, spark_options: Mapping[str, str], schema: Any, overwrite: bool) -> Any:

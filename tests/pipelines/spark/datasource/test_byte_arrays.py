@@ -3,10 +3,10 @@
 import pyarrow as pa
 import pytest
 
-from pipelines.job.options import make_options
-from pipelines.spark.datasource import byte_arrays
 from readers.storage.locations import locate
 from seqcodecs import Error
+from seqrecords.job.options import make_options
+from seqrecords.spark.datasource import byte_arrays
 from tests.helpers.converting import ids
 from tests.helpers.tfrecords import example
 

@@ -8,8 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-import pipelines
-import readers
+import seqrecords
 from seqcodecs import Error
 from tests.helpers.converting import parquet
 from tests.helpers.tfrecords import put_ids
@@ -23,7 +22,7 @@ GZIP, ZLIB = (f"org.apache.hadoop.io.compress.{name}Codec" for name in ("Gzip", 
 
 @pytest.fixture(scope="module")
 def session(spark):
-    pipelines.spark.register(spark)
+    seqrecords.spark.register(spark)
     return spark
 
 
@@ -132,7 +131,7 @@ def test_types_that_spark_lacks_become_the_nearest_spark_type(session, tmp_path)
             "time": pa.array([5], pa.time32("s")),
         }
     )
-    pipelines.to_records(table, tmp_path / "day=7", quiet=True)
+    seqrecords.to_records(table, tmp_path / "day=7", quiet=True)
     assert rows(load(session, tmp_path)) == [
         {"big": Decimal(2**64 - 1), "pair": [200, 1], "kind": "a", "at": datetime(2020, 1, 2), "time": 5, "day": 7}
     ]
@@ -153,7 +152,7 @@ def test_append_always_appends_and_a_failed_overwrite_keeps_the_data(session, tm
 
 
 def test_an_overwrite_of_some_partitions_must_say_what_it_means(session, tmp_path):
-    pipelines.to_records({"id": [0, 1, 2], "key": [0, 1, 2]}, tmp_path, partition_by="key", quiet=True)
+    seqrecords.to_records({"id": [0, 1, 2], "key": [0, 1, 2]}, tmp_path, partition_by="key", quiet=True)
     frame = session.range(11, 12, numPartitions=1).selectExpr("id", "id - 10 AS key")
     with pytest.raises(Exception, match=r"would remove key=0 .* Give the option partitionOverwriteMode"):
         save(frame, tmp_path, "overwrite", partitionBy="key")
@@ -185,7 +184,7 @@ def test_other_tools_files_need_no_spec(session, tf, tmp_path):
 
 def read_here(path, schema=None, **options):
     """Runs the data source's reader in this process, because Spark's Python processes are slow to start."""
-    from pipelines.spark.datasource.reader import infer_schema, make_reader
+    from seqrecords.spark.datasource.reader import infer_schema, make_reader
 
     options["path"] = str(path)
     reader = make_reader({}, options, schema or infer_schema(options), schema is None)
@@ -218,13 +217,13 @@ def test_a_schema_that_would_change_a_converted_value_is_an_error(session, tmp_p
     from pyspark.sql.types import StructType
 
     table = pa.table({"n": [2, 3], "x": [0.4, 1e300], "t": pa.array([1, 2], pa.timestamp("us", "UTC"))})
-    pipelines.to_records(table, tmp_path, quiet=True)
+    seqrecords.to_records(table, tmp_path, quiet=True)
     with pytest.raises(Error, match=rf"(column|has) {schema[0]}\b"):
         read_here(tmp_path, StructType.fromDDL(schema))
 
 
 def test_nanoseconds_can_be_read_as_long(session, tmp_path):
-    pipelines.to_records(pa.table({"t": pa.array([1], pa.timestamp("ns"))}), tmp_path, quiet=True)
+    seqrecords.to_records(pa.table({"t": pa.array([1], pa.timestamp("ns"))}), tmp_path, quiet=True)
     assert session.read.format("tfrecord").schema("t long").load(str(tmp_path)).first().t == 1
 
 
@@ -236,7 +235,7 @@ def test_a_key_that_the_sample_missed_is_an_error(session, tf, tmp_path):
 
 
 def test_a_truncated_shard_is_an_error(session, tmp_path):
-    spec = pipelines.to_records(pa.table({"id": [1, 2]}), tmp_path / "out", quiet=True)
+    spec = seqrecords.to_records(pa.table({"id": [1, 2]}), tmp_path / "out", quiet=True)
     os.truncate(tmp_path / "out" / spec.shards[0].path, spec.shards[0].bytes // 2)
     with pytest.raises(Error, match="cut short"):
         read_here(tmp_path / "out")
@@ -265,7 +264,7 @@ def test_byte_arrays_pass_unchanged(session, tf, tmp_path, codec, compression):
     ],
 )
 def test_a_write_that_cannot_be_done_as_asked_is_refused(session, tmp_path, options, message):
-    from pipelines.spark.datasource.writer import make_writer
+    from seqrecords.spark.datasource.writer import make_writer
 
     (tmp_path / "mine.txt").write_text("mine")
     with pytest.raises(Error, match=message):
@@ -294,7 +293,7 @@ def test_the_option_types_casts_what_is_written(session, tmp_path):
 def test_a_split_of_a_tfds_folder_has_its_declared_types(session):
     folder = Path(__file__).parents[3] / "golden/tfds/episodes"
     found = load(session, folder, input_split="val").toArrow().to_pylist()
-    expected = readers.load(folder, split="val").to_arrow().to_pylist()
+    expected = seqrecords.load(folder, split="val").to_arrow().to_pylist()
     assert sorted(found, key=str) == sorted(expected, key=str)
 
 
@@ -306,7 +305,7 @@ def test_only_the_files_that_a_streaming_job_committed_are_read(session, tmp_pat
     for file in list((tmp_path / "sink").glob("*/part-*")):
         file.with_name("part-00000-failed.c000.snappy.parquet").write_bytes(file.read_bytes())
     expected = rows(session.read.parquet(str(tmp_path / "sink")))
-    assert list(readers.load((tmp_path / "sink").rename(tmp_path / "moved"))) == expected
+    assert list(seqrecords.load((tmp_path / "sink").rename(tmp_path / "moved"))) == expected
     assert len(expected) == 2
 
 
@@ -324,5 +323,5 @@ def test_rename_and_the_seed_of_a_split_are_options(session, tmp_path):
     options = {"split": "a=0.5 b=0.5", "split_by": "key", "split_seed": 3}
     save(frame, tmp_path / "out", rename="id=key image.encoded=image/encoded", **options)
     table = pa.table({"key": range(40), "image/encoded": range(1, 41)})
-    pipelines.to_records(table, tmp_path / "expected", quiet=True, **options | {"split": {"a": 0.5, "b": 0.5}})
-    assert list(readers.load(tmp_path / "out/a")) == list(readers.load(tmp_path / "expected/a"))
+    seqrecords.to_records(table, tmp_path / "expected", quiet=True, **options | {"split": {"a": 0.5, "b": 0.5}})
+    assert list(seqrecords.load(tmp_path / "out/a")) == list(seqrecords.load(tmp_path / "expected/a"))

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import fs
 
-import readers
+import seqrecords
 from readers.storage.delete import remove, remove_if_empty
 from readers.storage.locations import locate
 from readers.storage.stores import azure, rest
@@ -57,7 +57,7 @@ def test_a_download_that_is_always_cut_is_an_error(place):
     """pyarrow's client would repeat it until the process crashes."""
     convert(rows(0, 4), place)
     with Proxy(place.server.port) as proxy:
-        data = readers.load(place.through(proxy), retry_seconds=0)
+        data = seqrecords.load(place.through(proxy), retry_seconds=0)
         proxy.fault = lambda request: "cut" if ".tfrecord" in request.target else None
         with pytest.raises(Error, match=r"cannot read \S+\.tfrecord: .*IncompleteRead"):
             data.to_arrow()

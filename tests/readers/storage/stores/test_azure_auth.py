@@ -16,7 +16,7 @@ import pytest
 from azure import identity
 from pyarrow import fs
 
-import readers
+import seqrecords
 from readers.storage.locations import locate
 from readers.storage.stores import retry
 from seqcodecs import Error
@@ -118,16 +118,16 @@ def test_the_identity_of_the_machine_writes_and_reads_with_one_token_for_all_thr
 
 def test_refused_credentials_fail_at_once_and_name_the_cause(url, token_queries, answer_az):
     with pytest.raises(Error, match=r"access was denied; check .*no such identity"):
-        readers.load(f"{url}?client_id=unknown")
+        seqrecords.load(f"{url}?client_id=unknown")
     with pytest.raises(Error, match=r"access was denied; check .*EnvironmentCredential"):
-        readers.load(f"{url}?credential_kind=environment")
+        seqrecords.load(f"{url}?credential_kind=environment")
     with pytest.raises(Error, match=r"access was denied; check .*tenant_id"):
-        readers.load(f"{url}?credential_kind=workload_identity")
+        seqrecords.load(f"{url}?credential_kind=workload_identity")
     with pytest.raises(Error, match=r"access was denied; check .*HTTP 403"):
-        readers.load(f"{url}?credential_kind=anonymous")
+        seqrecords.load(f"{url}?credential_kind=anonymous")
     answer_az(token := make_token("https://another.invalid"))
     with pytest.raises(Error, match=r"access was denied; check .*HTTP 403") as caught:
-        readers.load(f"{url}?credential_kind=cli")
+        seqrecords.load(f"{url}?credential_kind=cli")
     assert token not in "".join(traceback.format_exception(caught.value))
 
 
@@ -135,7 +135,7 @@ def test_a_token_is_renewed_and_a_failure_to_renew_it_is_an_outage(url, answer_a
     monkeypatch.setattr(retry, "_QUIET_SECONDS", 0)
     answer_az(make_token(RESOURCE), seconds=0)
     convert(rows(0, 4), f"{url}?credential_kind=cli")
-    data = readers.load(f"{url}?credential_kind=cli")
+    data = seqrecords.load(f"{url}?credential_kind=cli")
     answer_az(None)
     messages = []
 
@@ -158,7 +158,7 @@ def test_the_secret_of_a_url_goes_to_the_library_as_it_was_meant(url, answer_az)
 
 def test_no_token_is_fetched_without_tls(token_queries):
     with pytest.raises(Error, match="without TLS, Azure needs a SAS token"):
-        readers.load(f"{new_place('azure').shown}?enable_tls=false")
+        seqrecords.load(f"{new_place('azure').shown}?enable_tls=false")
     assert not token_queries
 
 
@@ -166,19 +166,19 @@ def test_a_given_file_system_is_used_for_its_endpoint_and_its_key():
     place = new_place("azure")
     path, filesystem = f"{BUCKET}/{place.path}", azure_with_key(place.server.port)
     convert(rows(0, 4), place)
-    data = readers.load(path, filesystem=filesystem)
+    data = seqrecords.load(path, filesystem=filesystem)
     assert pickle.loads(pickle.dumps(data)).to_arrow() == rows(0, 4)
     with mock.patch("os.getpid", return_value=0):
         assert data.to_arrow() == rows(0, 4)
     with pytest.raises(Error, match=r"access was denied; check .*HTTP 403"):
-        readers.load(path, filesystem=azure_with_key(place.server.port, b"another key"))
+        seqrecords.load(path, filesystem=azure_with_key(place.server.port, b"another key"))
 
 
 def test_a_given_file_system_that_hides_its_settings_is_used_itself_but_not_after_a_fork():
     place = new_place("azure")
     filesystem, path = fs.FileSystem.from_uri(f"{place}&background_writes=false")
     convert(rows(0, 4), place)
-    data = readers.load(path, filesystem=filesystem)
+    data = seqrecords.load(path, filesystem=filesystem)
     assert data.to_arrow() == rows(0, 4)
     with mock.patch("os.getpid", return_value=0), pytest.raises(Error, match="pass its URL instead of filesystem="):
         data.to_arrow()

@@ -16,12 +16,12 @@ import pytest
 import requests
 from pyarrow import fs
 
-import readers
-from pipelines import compact, describe, drop, verify
+import seqrecords
 from readers.storage.locations import locate
 from readers.storage.stores import gcs, rest
 from readers.storage.upload import publish_bytes
 from seqcodecs import Error
+from seqrecords.commands import compact, describe, drop, verify
 from tests.helpers.converting import convert, ids, rows
 from tests.services.dataflow import loopback_only
 from tests.services.stores.proxy import Proxy
@@ -113,7 +113,7 @@ def gate(place, tmp_path, monkeypatch):
 
 def test_a_service_account_writes_and_reads_and_renews_its_token(gate, place):
     convert(rows(0, 4), gate.url)
-    data = readers.load(gate.url)
+    data = seqrecords.load(gate.url)
     (file,) = locate([gate.url])
     file.exists()
     gate.expired_tokens = len(gate.tokens)
@@ -125,29 +125,29 @@ def test_a_service_account_writes_and_reads_and_renews_its_token(gate, place):
 def test_an_outage_of_the_token_server_is_tried_again_and_a_refusal_is_not(gate, place, monkeypatch):
     monkeypatch.setattr("google.auth._exponential_backoff.time", SimpleNamespace(sleep=lambda seconds: None))
     convert(rows(0, 4), place)
-    data = readers.load(gate.url)
+    data = seqrecords.load(gate.url)
     gate.expired_tokens, gate.token_failures = len(gate.tokens), [(503, {})] * 4
     with warnings.catch_warnings(action="ignore"):
         assert data.to_arrow() == rows(0, 4)
     gate.token_failures = [(400, {"error": "invalid_grant"})]
     with pytest.raises(Error, match=r"access was denied; check GOOGLE_APPLICATION_CREDENTIALS.*invalid_grant"):
-        readers.load(gate.url)
+        seqrecords.load(gate.url)
 
 
 def test_missing_or_wrong_credentials_are_explained(gate, monkeypatch, tmp_path):
     with pytest.raises(Error, match=r"check that the bucket is public.*401"):
-        readers.load(gate.url.replace("//", "//anonymous@") + "&scheme=https")
+        seqrecords.load(gate.url.replace("//", "//anonymous@") + "&scheme=https")
     (tmp_path / "account.json").write_text("{}")
     with pytest.raises(Error, match=r"account\.json"):
-        readers.load(gate.url)
+        seqrecords.load(gate.url)
     monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS")
     with pytest.raises(Error, match="write gs://anonymous@bucket/path"):
-        readers.load(gate.url)
+        seqrecords.load(gate.url)
 
 
 def test_a_request_that_the_store_calls_invalid_is_not_tried_again(gate, place):
     convert(rows(0, 4), place)
-    data = readers.load(gate.url)
+    data = seqrecords.load(gate.url)
     gate.rejects = True
     with warnings.catch_warnings(action="error", category=UserWarning), pytest.raises(Error, match="Invalid argument"):
         data.to_arrow()
@@ -160,7 +160,7 @@ def test_a_given_file_system_is_used_for_its_endpoint_and_its_token(gate, place)
     given = fs.GcsFileSystem(
         access_token="my-token", credential_token_expiration=expiry, endpoint_override=gate.endpoint
     )
-    data = readers.load(place.path, filesystem=fs.SubTreeFileSystem(BUCKET, given))
+    data = seqrecords.load(place.path, filesystem=fs.SubTreeFileSystem(BUCKET, given))
     assert pickle.loads(pickle.dumps(data)).to_arrow() == rows(0, 4)
     assert ids(f"gs://{BUCKET}/{place.path}", filesystem=given) == [0, 1, 2, 3]
     assert gate.tokens == ["my-token"]
@@ -185,7 +185,7 @@ def test_a_public_bucket_is_read_with_tls(monkeypatch):
 
     monkeypatch.setattr(gcs.AuthorizedSession, "request", record)
     with pytest.raises(Error, match="nothing is sent"):
-        readers.load("gs://anonymous@bucket/a.parquet")
+        seqrecords.load("gs://anonymous@bucket/a.parquet")
     assert urls == ["https://storage.googleapis.com/storage/v1/b/bucket/o/a.parquet"]
 
 
@@ -248,7 +248,7 @@ def test_a_split_that_was_copied_to_a_bucket_of_its_name_is_a_dataset_of_its_own
         assert verify.main([bucket, "--against", str(source)]) == 0
         assert compact.main([bucket]) == 0
         assert drop.main([bucket, "day=a"]) == 0
-        assert set(readers.load(bucket).to_arrow()["day"].to_pylist()) == {"b"}
+        assert set(seqrecords.load(bucket).to_arrow()["day"].to_pylist()) == {"b"}
         assert verify.main([bucket, "--against", str(source)]) == 1
         assert "which has all" not in capsys.readouterr().err
         assert all("/b/train" in request.target for request in proxy.requests)

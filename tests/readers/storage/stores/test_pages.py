@@ -2,7 +2,7 @@
 
 import pytest
 
-import readers
+import seqrecords
 from readers.storage.locations import locate
 from readers.storage.stores import azure, gcs
 from seqcodecs import Error
@@ -39,6 +39,6 @@ def test_a_listing_has_all_its_pages(kind, later_page):
         # A failure on a later page must not look like the end of the listing.
         proxy.fault = lambda request: "cut" if later_page in request.target else None
         with pytest.raises(Error, match="cannot read"):
-            readers.load(place.through(proxy), retry_seconds=0)
+            seqrecords.load(place.through(proxy), retry_seconds=0)
         proxy.fault = lambda request: "miss" if later_page in request.target else None
         assert not locate([place.through(proxy)])[0].list()

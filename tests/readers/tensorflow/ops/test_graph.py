@@ -5,9 +5,9 @@ import pyarrow.compute as pc
 import pytest
 import tensorflow as tf
 
-import pipelines
 import readers
 import seqcodecs
+import seqrecords
 from tests.helpers.tensors import assert_same_batches
 from tests.helpers.training import CountingFileSystem, ids_of
 
@@ -15,7 +15,7 @@ from tests.helpers.training import CountingFileSystem, ids_of
 @pytest.fixture(scope="module")
 def ids(tmp_path_factory):
     folder = tmp_path_factory.mktemp("graph") / "ids"
-    pipelines.to_records(pa.table({"id": range(25)}), folder, shards=4, quiet=True)
+    seqrecords.to_records(pa.table({"id": range(25)}), folder, shards=4, quiet=True)
     return folder
 
 
@@ -23,13 +23,13 @@ def ids(tmp_path_factory):
     ("layout", "options"),
     [
         ({}, {"remainder": "pad"}),
-        ({"compression": "gzip", "record": "example"}, {"remainder": "pad", "pad": readers.Pad(fill={"point": -1})}),
+        ({"compression": "gzip", "record": "example"}, {"remainder": "pad", "pad": seqrecords.Pad(fill={"point": -1})}),
         ({"compression": "zlib", "sequence": ["ids", "events"]}, {"floats": "float32"}),
     ],
 )
 def test_gives_the_native_decoders_batches_and_specs(table, layout, options, tmp_path):
-    pipelines.to_records(table, tmp_path / "r", shards=3, quiet=True, **layout)
-    batches = readers.load(tmp_path / "r").batches(5, **options)
+    seqrecords.to_records(table, tmp_path / "r", shards=3, quiet=True, **layout)
+    batches = seqrecords.load(tmp_path / "r").batches(5, **options)
     dataset = batches.to_tensorflow(decoder="graph")
     assert dataset.element_spec == batches.to_tensorflow().element_spec
     assert_same_batches(dataset, batches)
@@ -49,14 +49,14 @@ def test_gives_the_native_decoders_batches_and_specs(table, layout, options, tmp
     ],
 )
 def test_slices_shards_epochs_and_starts_give_the_same_steps(ids, choose, options):
-    batches = choose(readers.load(ids)).batches(4, **options)
+    batches = choose(seqrecords.load(ids)).batches(4, **options)
     dataset = batches.to_tensorflow(decoder="graph")
     assert len(dataset) == len(batches)
     assert_same_batches(dataset, batches)
 
 
 def test_an_endless_dataset_can_be_rebuilt_from_a_graph_with_no_python_in_it(ids):
-    data = readers.load(ids)
+    data = seqrecords.load(ids)
     dataset = data.batches(10, epochs=None, start=1).to_tensorflow(decoder="graph")
     graph = tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset))
     assert b"PyFunc" not in graph.numpy()
@@ -66,9 +66,9 @@ def test_an_endless_dataset_can_be_rebuilt_from_a_graph_with_no_python_in_it(ids
 
 @pytest.mark.parametrize("compression", ["none", "gzip"])
 def test_a_shard_cut_anywhere_is_an_error_or_loses_no_row(compression, tmp_path):
-    pipelines.to_records(pa.table({"id": range(4)}), tmp_path / "r", shards=2, compression=compression, quiet=True)
+    seqrecords.to_records(pa.table({"id": range(4)}), tmp_path / "r", shards=2, compression=compression, quiet=True)
     shard = min((tmp_path / "r").glob("part-*"))
-    whole, batches = shard.read_bytes(), readers.load(tmp_path / "r").batches(3)
+    whole, batches = shard.read_bytes(), seqrecords.load(tmp_path / "r").batches(3)
     dataset, errors = batches.to_tensorflow(decoder="graph"), {}
     sizes = range(0, len(whole), 3)
     for size in sizes:
@@ -90,8 +90,8 @@ def test_a_shard_cut_anywhere_is_an_error_or_loses_no_row(compression, tmp_path)
 
 
 def test_a_row_that_does_not_fit_is_named_by_its_file(tmp_path):
-    pipelines.to_records(pa.table({"x": [[1]] * 4 + [[1, 2], [1]]}), tmp_path / "r", shards=2, quiet=True)
-    dataset = readers.load(tmp_path / "r", shapes={"x": (1,)})[1:].batches(2).to_tensorflow(decoder="graph")
+    seqrecords.to_records(pa.table({"x": [[1]] * 4 + [[1, 2], [1]]}), tmp_path / "r", shards=2, quiet=True)
+    dataset = seqrecords.load(tmp_path / "r", shapes={"x": (1,)})[1:].batches(2).to_tensorflow(decoder="graph")
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"part-00001\S+, record 1, column x"):
         list(dataset)
 
@@ -99,14 +99,14 @@ def test_a_row_that_does_not_fit_is_named_by_its_file(tmp_path):
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (lambda ids: readers.load(ids).map(lambda rows: rows), "map"),
-        (lambda ids: readers.load(ids).shuffle(0), "shuffle"),
-        (lambda ids: readers.load(ids).filter(pc.field("id") > 1), "filter"),
-        (lambda ids: readers.load(ids)[[2, 0]], "a list of rows"),
-        (lambda ids: readers.mix([readers.load(ids)] * 2), "mix"),
-        (lambda ids: readers.load(ids, on_error="skip"), "skip"),
-        (lambda ids: readers.load(pa.table({"id": [1]})), "Parquet or a table"),
-        (lambda ids: readers.load(min(ids.glob("part-*")).read_bytes()), "outside a converted dataset"),
+        (lambda ids: seqrecords.load(ids).map(lambda rows: rows), "map"),
+        (lambda ids: seqrecords.load(ids).shuffle(0), "shuffle"),
+        (lambda ids: seqrecords.load(ids).filter(pc.field("id") > 1), "filter"),
+        (lambda ids: seqrecords.load(ids)[[2, 0]], "a list of rows"),
+        (lambda ids: seqrecords.mix([seqrecords.load(ids)] * 2), "mix"),
+        (lambda ids: seqrecords.load(ids, on_error="skip"), "skip"),
+        (lambda ids: seqrecords.load(pa.table({"id": [1]})), "Parquet or a table"),
+        (lambda ids: seqrecords.load(min(ids.glob("part-*")).read_bytes()), "outside a converted dataset"),
         (lambda ids: CountingFileSystem().load(ids), "no file system"),
     ],
 )
@@ -118,7 +118,7 @@ def test_what_needs_python_is_refused(ids, make, named):
 def test_windows_and_random_crops_are_refused(data):
     with pytest.raises(seqcodecs.Error, match="windows"):
         data.windows(["ids"], 2).batches(4).to_tensorflow(decoder="graph")
-    pad = readers.Pad(sizes={"ids": 2}, truncate="random")
+    pad = seqrecords.Pad(sizes={"ids": 2}, truncate="random")
     with pytest.raises(seqcodecs.Error, match='decoder="graph" cannot crop at random'):
         data.batches(4, pad=pad).to_tensorflow(decoder="graph")
     with pytest.raises(seqcodecs.Error, match="parse cannot crop at random"):
@@ -127,7 +127,7 @@ def test_windows_and_random_crops_are_refused(data):
 
 @pytest.mark.parametrize("truncate", ["keep_first", "keep_last"])
 def test_left_padding_gives_the_native_batches(data, truncate):
-    batches = data.batches(5, pad=readers.Pad(sizes={"ids": 2, "frames": (3,)}, truncate=truncate, side="left"))
+    batches = data.batches(5, pad=seqrecords.Pad(sizes={"ids": 2, "frames": (3,)}, truncate=truncate, side="left"))
     assert_same_batches(batches.to_tensorflow(decoder="graph"), batches)
 
 

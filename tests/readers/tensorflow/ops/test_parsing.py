@@ -11,9 +11,8 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import pipelines
-import readers
 import seqcodecs
+import seqrecords
 from readers import Pad
 from readers.tensorflow import features, parse
 from seqcodecs.plan import Kind
@@ -26,12 +25,12 @@ LAYOUTS = [{}, {"record": "example"}, {"sequence": ["ids", "tags", "point", "eve
 
 
 def numpy_batch(table, columns=None, **options):
-    return next(iter(readers.load(table, columns=columns).batches(len(table), **options)))
+    return next(iter(seqrecords.load(table, columns=columns).batches(len(table), **options)))
 
 
 def both_decoders(table, folder, layout, **options):
-    spec = pipelines.to_records(table, folder, quiet=True, workers=1, **layout)
-    native = next(iter(readers.load(folder).batches(len(table), **options)))
+    spec = seqrecords.to_records(table, folder, quiet=True, workers=1, **layout)
+    native = next(iter(seqrecords.load(folder).batches(len(table), **options)))
     return parse(seqcodecs.encode(table, spec), spec, **options), native
 
 
@@ -47,7 +46,7 @@ def test_stock_tensorflow_reads_the_sources_values_with_the_features(layout, com
         "cube": [[[[1, 2], [3]], [[4]]], [], [[], [[]]]],
         "events": [[{"n": 1}], [], [{"n": 2}, {"n": 3}]],
     }
-    spec = pipelines.to_records(pa.table(columns), tmp_path / "r", compression=compression, quiet=True, **layout)
+    spec = seqrecords.to_records(pa.table(columns), tmp_path / "r", compression=compression, quiet=True, **layout)
     files = sorted(map(str, (tmp_path / "r").glob("part-*")))
     (records,) = tf.data.TFRecordDataset(files, compression.upper().replace("NONE", "")).batch(3)
     context, sequence = features(spec)
@@ -81,7 +80,7 @@ def test_graph_and_native_decoders_agree_on_any_table(table, choices, tmp_path_f
 @settings(max_examples=25)
 @given(table=tables(min_rows=1, trainable=True), size=st.integers(1, 4))
 def test_any_table_gives_the_same_batches_in_tf_data_and_numpy(table, size):
-    batches = readers.load(table).batches(size)
+    batches = seqrecords.load(table).batches(size)
     assert_same_batches(batches.to_tensorflow(), batches)
 
 
@@ -92,8 +91,8 @@ def test_every_leaf_type_comes_through_a_dataset_with_either_decoder(tmp_path):
     table = make_table(
         pa.schema([(name, pa.list_(type_)) for name, type_ in types.items()]), 40, trainable=True, seed=1
     )
-    pipelines.to_records(table, tmp_path / "r", quiet=True)
-    batches = readers.load(tmp_path / "r").batches(40)
+    seqrecords.to_records(table, tmp_path / "r", quiet=True)
+    batches = seqrecords.load(tmp_path / "r").batches(40)
     for decoder in ("native", "graph"):
         assert_same_batch(next(iter(batches.to_tensorflow(decoder=decoder))), next(iter(batches)))
 
@@ -242,7 +241,7 @@ def test_other_tools_missing_values_are_nulls(tmp_path):
     with tf.io.TFRecordWriter(str(tmp_path / "other")) as writer:
         for record in records:
             writer.write(record)
-    data = readers.load(tmp_path / "other")
+    data = seqrecords.load(tmp_path / "other")
     batch = parse(records, data.spec)
     assert as_list(batch["ids.null0"]) == [False, True, False]
     assert_same_batch(batch, next(iter(data.batches(3))))
@@ -289,13 +288,13 @@ def test_a_saved_model_serves_records_without_a_label_where_there_is_only_tensor
 
 def test_records_that_are_read_with_types(tmp_path):
     table = pa.table({"n": [1, 300], "text": [b"a", b"b"], "user": pa.array([Decimal(7)] * 2, pa.decimal128(38, 0))})
-    stored = pipelines.to_records(table, tmp_path / "out", quiet=True)
+    stored = seqrecords.to_records(table, tmp_path / "out", quiet=True)
     records = seqcodecs.encode(table, stored)
-    data = readers.load(tmp_path / "out", types={"n": "int16", "text": "string", "user": "int64"})
+    data = seqrecords.load(tmp_path / "out", types={"n": "int16", "text": "string", "user": "int64"})
     batch = parse(records, data.spec, columns=["n", "text"])
     assert (batch["n"].dtype, batch["n"].numpy().tolist()) == (tf.int16, [1, 300])
     with pytest.raises(tf.errors.InvalidArgumentError):
-        parse(records, readers.load(tmp_path / "out", types={"n": "int8"}).spec, columns=["n"])
+        parse(records, seqrecords.load(tmp_path / "out", types={"n": "int8"}).spec, columns=["n"])
     assert features(data.spec) == features(stored)
     with pytest.raises(seqcodecs.Error, match="parse cannot cast user"):
         parse(records, data.spec)

@@ -14,8 +14,8 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import readers
 import seqcodecs
+import seqrecords
 from readers import Pad
 from readers.tensorflow import parse
 from tests.helpers.preprocess.plain import plain_id, plain_standardized, preprocessor, scaling, vocabulary
@@ -52,7 +52,7 @@ def random_transform(spec, leaf, values, rng):
     seed=st.integers(0, 999),
 )
 def test_stock_ops_the_native_core_and_plain_python_agree_on_any_table(table, seed):
-    rng, data = random.Random(seed), readers.load(table)
+    rng, data = random.Random(seed), seqrecords.load(table)
     (raw,) = data.batches(len(table))
     parts, expected = [], {}
     for leaf in data.spec.plan.leaves:
@@ -91,13 +91,13 @@ def test_an_optimized_graph_rounds_in_the_same_way():
     )
     spec = spec_of(table)
     batch = tf.function(lambda records: parse(records, spec, preprocess=p), [RECORDS])(seqcodecs.encode(table, spec))
-    assert_same_batch(batch, *readers.load(table).batches(150, preprocess=p))
+    assert_same_batch(batch, *seqrecords.load(table).batches(150, preprocess=p))
     assert batch["x"].numpy().tolist() == [plain_standardized(x, 0.0, 49.0) for x in table["x"].to_pylist()]
     assert batch["big"].numpy().tolist() == batch["negative"].numpy().tolist() == [1, 1, 4] * 50
 
 
 def test_the_graph_decoder_gives_the_native_batches_also_after_serializing(table, tmp_path):
-    data = readers.load(store(table.select(["name", "tags", "weight"]), "records", tmp_path, 2))
+    data = seqrecords.load(store(table.select(["name", "tags", "weight"]), "records", tmp_path, 2))
     p = preprocessor(vocabulary("name,tags", ["n3", "t7"]), scaling("weight", 0.5, 0.3))
     batches = data.batches(8, preprocess=p, pad=Pad(fill={"tags": 9, "weight": -1}), remainder="pad")
     dataset = batches.to_tensorflow(decoder="graph")
@@ -174,7 +174,7 @@ def test_saved_models_have_their_tables_where_there_is_only_tensorflow(tmp_path)
 
 def test_lists_that_may_be_null_are_checked_against_the_width():
     table = pa.table({"x": [[[1.0, 10.0], None], [[3.0, 30.0]], [[1.0], [2.0]]]})
-    spec, p = readers.load(table).spec, preprocessor(scaling("x", [2.0, 20.0], [1.0, 10.0]))
+    spec, p = seqrecords.load(table).spec, preprocessor(scaling("x", [2.0, 20.0], [1.0, 10.0]))
     records = tf.constant(seqcodecs.encode(table, spec))
     for run in (parse, tf.function(parse)):
         assert run(records[:2], spec, preprocess=p)["x"].to_list() == [[[-1, -1], []], [[1, 1]]]
