@@ -108,13 +108,9 @@ def test_the_installed_package_runs_the_main_job(installation, request, tmp_path
 
 def test_the_wheel_has_every_module(from_wheel):
     (packages,) = from_wheel.parent.glob("lib/*/site-packages")
-    for name, folder in {
-        "seqrecords": "pipelines/seqrecords",
-        "readers": "readers",
-        "seqcodecs": "codecs/seqcodecs",
-    }.items():
+    for folder in (ROOT / "pipelines/seqrecords", ROOT / "readers", ROOT / "codecs/seqcodecs"):
         installed, expected = (
-            {p.relative_to(top) for p in top.rglob("*.py")} for top in (packages / name, ROOT / folder)
+            {p.relative_to(top) for p in top.rglob("*.py")} for top in (packages / folder.name, folder)
         )
         assert installed == expected
 
