@@ -10,9 +10,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tensorflow as tf
 
-import readers
-import readers.tensorflow
-import seqcodecs
 import seqrecords
 
 SHOWS, EPISODES = 6, 5
@@ -60,7 +57,7 @@ def make_model(ids: int) -> keras.Model:
     return model
 
 
-def examples(users: seqrecords.Dataset, preprocessor: seqcodecs.Preprocessor, epochs: int) -> tf.data.Dataset:
+def examples(users: seqrecords.Dataset, preprocessor: seqrecords.Preprocessor, epochs: int) -> tf.data.Dataset:
     """Returns windows of events, in which each event's label is the next video. Padding has the weight 0."""
 
     def shift(batch: dict[str, tf.Tensor]) -> tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor]:
@@ -69,20 +66,19 @@ def examples(users: seqrecords.Dataset, preprocessor: seqcodecs.Preprocessor, ep
 
     columns = ["videos", "seconds"]
     windows = users.windows(columns, HISTORY + 1, stride=HISTORY).shuffle(0)
-    pad = seqrecords.Pad(
-        sizes=dict.fromkeys(columns, HISTORY + 1), side="left"
-    )  # XLA compiles again for each new size.
+    # XLA compiles again for each new size.
+    pad = seqrecords.Pad(sizes=dict.fromkeys(columns, HISTORY + 1), side="left")
     batches = windows.batches(64, epochs=epochs, pad=pad, preprocess=preprocessor)
-    return readers.tensorflow.prefetch(batches.to_tensorflow().map(shift), "auto")
+    return seqrecords.tensorflow.prefetch(batches.to_tensorflow().map(shift), "auto")
 
 
-def export(model: keras.Model, spec: seqcodecs.Spec, preprocessor: seqcodecs.Preprocessor, folder: Path) -> None:
+def export(model: keras.Model, spec: seqrecords.Spec, preprocessor: seqrecords.Preprocessor, folder: Path) -> None:
     """Saves a model that takes records with raw values, and gives names. Running it needs only TensorFlow."""
     columns = ["videos", "seconds"]
     pad = seqrecords.Pad(sizes=dict.fromkeys(columns, HISTORY), truncate="keep_last", side="left")
 
     def serve(records: tf.Tensor) -> dict[str, tf.Tensor]:
-        batch = readers.tensorflow.parse(records, spec, columns=columns, pad=pad, preprocess=preprocessor)
+        batch = seqrecords.tensorflow.parse(records, spec, columns=columns, pad=pad, preprocess=preprocessor)
         scores = model({name: batch[name] for name in columns})[:, -1, 2:]  # The ids 0 and 1 are not videos.
         return {"video": tf.gather(preprocessor.vocabulary("videos"), tf.argmax(scores, axis=1))}
 
@@ -110,7 +106,7 @@ def main(folder: Path) -> None:
     export(model, spec, preprocessor, folder / "model")
     histories = pa.table({"videos": [["show2/ep0", "show2/ep1"]] * 2, "seconds": [[1500.0, 1480.0], [1500.0, 250.0]]})
     loaded = tf.saved_model.load(str(folder / "model"))
-    answers = loaded.signatures["serving_default"](tf.constant(seqcodecs.encode(histories, spec)))["video"].numpy()
+    answers = loaded.signatures["serving_default"](tf.constant(seqrecords.encode(histories, spec)))["video"].numpy()
     print(f"After show2/ep1, a long view leads to {answers[0].decode()}, and a short one to {answers[1].decode()}.")
     assert answers.tolist() == [b"show2/ep2", b"show3/ep0"]
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tensorflow as tf
 
-from readers.tensorflow import Field, parquet_dataset
+from seqrecords.tensorflow import Field, parquet_dataset
 
 FIELDS = [Field("uid", tf.int64), Field("recent", tf.int64, ragged_rank=1), Field("label", tf.float64)]
 

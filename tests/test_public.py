@@ -1,15 +1,16 @@
-"""The manual names everything that is public."""
+"""The reference has every public name, signature and flag."""
 
 import importlib
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 from seqrecords.__main__ import COMMANDS
 
-ROOT = Path(__file__).parent.parent
+DOCS = Path(__file__).parent.parent / "docs"
 MODULES = ["seqrecords", "seqrecords.tensorflow", "seqrecords.spark", "seqrecords.beam"]
 PUBLIC_PARTS = {
     "Spec": ["from_json", "to_json"],
@@ -17,59 +18,57 @@ PUBLIC_PARTS = {
     "WriteRecords": [],
     "ReadRecords": [],
 }
-INSTANCES = {"Dataset": "data", "Batches": "batches", "Preprocessor": "p"}  # What the manual calls such objects.
+INSTANCES = {"Dataset": "data", "Batches": "batches", "Preprocessor": "preprocessor"}  # As the manual calls them.
 
 
-def names_of(module_name):
-    module = importlib.import_module(module_name)
-    for name in module.__all__:
-        value, path = getattr(module, name), f"{module_name}.{name}"
-        yield path
-        if inspect.isclass(value):
-            for part in PUBLIC_PARTS.get(name, [part for part in vars(value) if not part.startswith("_")]):
-                yield f"{path}.{part}"
+def public_names():
+    """Yields the owner, the name and the value of each module's names, and of each class's."""
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            value = getattr(module, name)
+            yield module.__name__, name, value
+            if inspect.isclass(value):
+                for part in PUBLIC_PARTS.get(name, [part for part in vars(value) if not part.startswith("_")]):
+                    yield name, part, getattr(value, part)
 
 
-@pytest.fixture
-def surface(capsys):
-    lines = [line for module in MODULES for line in names_of(module)]
-    for command in COMMANDS:
-        with pytest.raises(SystemExit):
-            importlib.import_module(f"seqrecords.commands.{command}").main(["--help"])
-        lines += [f"{command} {flag}" for flag in re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE)]
-    return lines
+def signature_of(function):
+    """Returns the signature without types and `self`."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"]
+    return str(inspect.Signature(bare)).replace("'", '"')
 
 
-def code_in(text):
-    """The code blocks and the inline code of Markdown. Prose may use a word such as "map" in any sense."""
-    return re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL)
+def is_documented(owner, name, text):
+    """A name counts only as inline code and after its owner, as in `data.map`."""
+    pattern = rf"`({owner}|{INSTANCES.get(owner, owner)})\.{re.escape(name)}(?!\w)"
+    return bool(re.search(pattern, " ".join(text.split())))
 
 
-def is_documented(line, pages):
-    """A name counts only in code and after its owner, as in `data.map`. A flag counts on its command's page."""
-    if flag := re.fullmatch(r"(\w+) (--[\w-]+)", line):
-        text, pattern = pages["convert" if flag[1] == "convert" else "commands"], rf"{flag[2]}(?![\w-])"
-    else:
-        *_, owner, name = line.split(".")
-        text, pattern = "\n".join(pages.values()), rf"\b({owner}|{INSTANCES.get(owner, owner)})\.{name}\b"
-    return any(re.search(pattern, code) for code in code_in(text))
-
-
-def test_the_manual_has_every_public_name(surface):
-    pages = {page.stem: page.read_text() for page in ROOT.glob("docs/*.md")}
-    assert [line for line in surface if not is_documented(line, pages)] == []
+def test_the_reference_has_every_public_name_and_signature():
+    text = (DOCS / "python.md").read_text()
+    names = [
+        (owner, name + signature_of(value) if inspect.isroutine(value) else name)
+        for owner, name, value in public_names()
+    ]
+    assert [(owner, name) for owner, name in names if not is_documented(owner, name, text)] == []
 
 
 @pytest.mark.parametrize(
-    ("line", "text", "expected"),
+    ("name", "text", "expected"),
     [
-        ("seqrecords.Dataset.map", "Call `data.map(function)`.", True),
-        ("seqrecords.Dataset.map", "A map is a list, and data.map is prose.", False),
-        ("seqrecords.Dataset.map", "`map`, `records.map(parse)` and `data.mapping`", False),
-        ("convert --split", "`--split NAME=SHARE`", True),
-        ("convert --split", "`--split-by COL`", False),
-        ("describe --split", "`--split NAME=SHARE`", False),
+        ("map(function, seed=None)", "Call `data.map(function,\n  seed=None)`.", True),
+        ("map(function, seed=None)", "Call `data.map(function)`.", False),
+        ("map", "A map is a list, and data.map is prose.", False),
+        ("map", "`map`, `records.map(parse)` and `data.mapping`", False),
     ],
 )
-def test_only_a_mention_of_the_name_itself_counts(line, text, expected):
-    assert is_documented(line, {"convert": text, "commands": ""}) == expected
+def test_only_a_mention_of_the_name_itself_counts(name, text, expected):
+    assert is_documented("Dataset", name, text) == expected
+
+
+def test_the_page_of_the_commands_is_up_to_date():
+    page = (DOCS / "commands.md").read_text()
+    assert [command for command in COMMANDS if f"`seqrecords {command} " not in page] == []
+    updated = runpy.run_path(str(DOCS / "update_commands.py"))["updated"]
+    assert page == updated(page), "run python docs/update_commands.py"
