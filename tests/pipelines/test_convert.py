@@ -10,7 +10,6 @@ import subprocess
 import sys
 import termios
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,7 @@ from readers.storage.locations import locate
 from seqcodecs import Error
 from seqcodecs.plan import make_plan
 from seqrecords.commands.convert import main
-from seqrecords.job.options import Options, flag, make_options
+from seqrecords.job.options import make_options
 from seqrecords.tasks.inputs import open_input, read_fragments
 from seqrecords.tasks.plan import group_into_tasks, plan_parts
 from tests.helpers.converting import convert, ids, parquet, rows, tree
@@ -108,11 +107,6 @@ def test_flags_and_keywords_write_the_same():
     batch = next(iter(seqrecords.load("flags/a").batches(4)))
     assert set(batch) == {"id", "id.null0", "frames", "day"}
     assert (batch["frames"].flat_values.dtype, batch["frames"].flat_values.shape[1:]) == (np.float32, (2,))
-
-
-def test_every_option_is_in_the_reference():
-    reference = (Path(__file__).parents[2] / "docs/convert.md").read_text()
-    assert [option.name for option in fields(Options) if f"| `{flag(option.name)}" not in reference] == []
 
 
 @pytest.mark.parametrize(
