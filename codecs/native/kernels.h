@@ -100,7 +100,7 @@ Buffer cut_offsets(const int64_t* offsets, const std::vector<int64_t>& edges);
 // Copies records into one buffer, without gaps. A record with a negative length has no bytes.
 Buffer copy_records(const uint64_t* addresses, const int64_t* lengths, size_t count);
 
-// Chooses the source of each of the next `count` rows of a mix, as docs/rows.md describes, and updates `credits`.
+// Chooses the source of each of the next `count` rows of a mix, as docs/orders.md describes, and updates `credits`.
 // A source's credit is its weight times the rows so far, minus the sum of all weights times its own rows so far.
 void take_turns(const int64_t* weights, int64_t* credits, size_t sources, uint16_t* turns, size_t count);
 

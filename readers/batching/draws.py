@@ -1,6 +1,6 @@
 """Computes a random number for each row, as a pure function of a seed, its use, the epoch and the row's position.
 
-A resumed run must get the same numbers in every later release, so never change the formula. docs/rows.md has it.
+A resumed run must get the same numbers in every later release, so never change the formula. docs/orders.md has it.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Decides which source gives each row of a mix. The rule is Tijdeman's, and docs/rows.md describes it.
+"""Decides which source gives each row of a mix. The rule is Tijdeman's, and docs/orders.md describes it.
 
 A resumed run must get the same order in every later release, so never change the rule or the rounding.
 """

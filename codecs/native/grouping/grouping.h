@@ -1,4 +1,4 @@
-// Divides rows into packs, or into batches that fit a budget. The rules are in docs/packing.md, and are fixed for good.
+// Divides rows into packs, or into batches that fit a budget. The rules are in docs/orders.md, and are fixed for good.
 #pragma once
 
 #include <cstdint>

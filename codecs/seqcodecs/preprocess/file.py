@@ -1,4 +1,4 @@
-"""Writes and reads the JSON file of a preprocessor, as docs/preprocess.md describes it."""
+"""Writes and reads the JSON file of a preprocessor, as docs/format.md describes it."""
 
 import json
 import math

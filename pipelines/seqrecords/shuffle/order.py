@@ -1,4 +1,4 @@
-"""Gives each row the key by which it is sorted. docs/format.md describes this order, which never changes."""
+"""Gives each row the key by which it is sorted. docs/orders.md describes this order, which never changes."""
 
 from dataclasses import dataclass
 

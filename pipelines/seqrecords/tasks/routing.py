@@ -18,7 +18,7 @@ from seqcodecs.wire.encoder import Encoded, Encoder
 from seqrecords.job.options import Options
 
 _MAX_FOLDER_NAME_BYTES = 255
-_SEED_STEP = 0x9E3779B97F4A7C15  # That of SplitMix64. docs/format.md has the hash, which never changes.
+_SEED_STEP = 0x9E3779B97F4A7C15  # That of SplitMix64. docs/orders.md has the hash, which never changes.
 
 
 class Router:

@@ -1,4 +1,4 @@
-"""Computes packs and the batches of a budget in plain Python, by the words of docs/packing.md."""
+"""Computes packs and the batches of a budget in plain Python, by the words of docs/orders.md."""
 
 import numpy as np
 import pyarrow as pa
