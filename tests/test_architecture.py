@@ -73,6 +73,6 @@ def test_the_architecture_lists_the_private_names_that_the_source_uses():
     foreign = (used - methods - fields) | (methods - used)
     names = {name for name in foreign if re.fullmatch(r"_[a-z_]*[a-z]", name)} - NAMED_TUPLE_METHODS
     modules = {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
-    names |= {module for module in modules if re.search(r"\.(_|internal\b)", module)}
+    names |= {module for module in modules if re.search(r"\.(_(?!_)|internal\b)", module)}
     assert "_flat_structure" in names
     assert {name for name in names if f"{name}`" not in private_names_section()} == set()
