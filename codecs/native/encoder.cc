@@ -104,22 +104,6 @@ inline uint8_t* put_bytes(uint8_t* pos, const uint8_t* from, size_t size, bool c
   return pos - size;
 }
 
-// Widens a few values at a time, so that the wide copy stays in the processor's cache.
-uint8_t* put_int32s(uint8_t* pos, const int32_t* values, int64_t begin, int64_t end, const Kernels& kernels) {
-  constexpr int64_t kMaxCount = 64;
-  int64_t wide[kMaxCount];
-  while (end > begin) {
-    const int64_t count = std::min(kMaxCount, end - begin);
-    end -= count;
-    for (int64_t ahead = 1024; ahead < 1024 + 4 * count; ahead += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(values + end) - ahead));
-    }
-    std::copy_n(values + end, count, wide);
-    pos = kernels.put_varints(pos, wide, 0, count);
-  }
-  return pos;
-}
-
 class Writer {
  public:
   Writer(const Plan& plan, const std::vector<Column<View>>& columns, int64_t rows)
@@ -233,7 +217,7 @@ class Writer {
     if (output.source == ValueSource::Residuals) return kernels_.put_residuals(pos, doubles, begin, end);
     if (output.source == ValueSource::Nulls) return kernels_.put_positions(pos, bytes, begin, end);
     if (output.source == ValueSource::Int32s) {
-      return put_int32s(pos, static_cast<const int32_t*>(output.values), begin, end, kernels_);
+      return kernels_.put_int32s(pos, static_cast<const int32_t*>(output.values), begin, end);
     }
     for (; end > begin; --end) {
       const int64_t from = output.offsets[end - 1], to = output.offsets[end];

@@ -21,7 +21,8 @@ inline uint8_t* put_varint_fast(uint8_t* pos, uint64_t value) {
   return pos - size;
 }
 
-uint8_t* put_varints(uint8_t* pos, const int64_t* values, int64_t begin, int64_t end) {
+template <class Value>
+uint8_t* put_varints(uint8_t* pos, const Value* values, int64_t begin, int64_t end) {
   while (end > begin) pos = put_varint_fast(pos, values[--end]);
   return pos;
 }
@@ -181,8 +182,8 @@ void take_turns(const int64_t* weights, int64_t* credits, size_t sources, uint16
 }
 
 const Kernels& kernels() {
-  static const Kernels portable{put_varints,   put_as_float32, put_residuals, put_positions,
-                                count_varints, get_varints,    get_doubles,   narrow};
+  static const Kernels portable{put_varints,   put_varints, put_as_float32, put_residuals, put_positions,
+                                count_varints, get_varints, get_doubles,    narrow};
   static const Kernels* const vector = vector_kernels();
   return vector && !portable_only ? *vector : portable;
 }

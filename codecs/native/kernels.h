@@ -13,6 +13,7 @@ constexpr size_t kVarintPadding = 2 * kPadding;
 // may overwrite up to kPadding bytes before that start.
 struct Kernels {
   uint8_t* (*put_varints)(uint8_t* pos, const int64_t* values, int64_t begin, int64_t end);
+  uint8_t* (*put_int32s)(uint8_t* pos, const int32_t* values, int64_t begin, int64_t end);
   uint8_t* (*put_as_float32)(uint8_t* pos, const double* values, int64_t begin, int64_t end);
   uint8_t* (*put_residuals)(uint8_t* pos, const double* values, int64_t begin, int64_t end);
   // Writes the positions of the flags that are set, relative to `begin`, as varints.

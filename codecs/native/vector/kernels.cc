@@ -81,8 +81,9 @@ VECTOR inline FloatBits to_float32_bits(U64s doubles) {
   return bits & ~(FloatBits((bits & 0x7F800000) == 0) >> 1);
 }
 
+template <class Integer>
 struct Integers {
-  using Value = int64_t;
+  using Value = Integer;
   static uint64_t one(int64_t value) { return value; }
   VECTOR static U64s many(U64s values) { return values; }
 };
@@ -123,6 +124,56 @@ VECTOR uint8_t* put_many_varints(uint8_t* pos, const typename Numbers::Value* va
     }
   }
   return put_each_varint<Numbers, Writer>(pos, values, begin, end);
+}
+
+// Writes the lanes from `first` on. All lanes are below 2^28, so two neighbours fit one word, which is written at once.
+VECTOR inline uint8_t* put_short_varints(uint8_t* pos, U32s values, int first) {
+  typedef int32_t I32s __attribute__((vector_size(sizeof(U32s))));
+  I32s lanes;
+  for (int lane = 0; lane < 2 * kLanes; ++lane) lanes[lane] = lane;
+  const I32s is_skipped = lanes < first, numbers = I32s(values);
+  const I32s unused_bytes = -((numbers < 1 << 7) + (numbers < 1 << 14) + (numbers < 1 << 21));
+  const U32s unused_bits = U32s(unused_bytes) * 8;
+  U32s groups = (values & 0x3FFF) | (values << 2 & 0x3FFF0000);
+  groups += groups & 0x3F803F80;
+  // Each varint ends where its lane ends. The first of a pair then moves up to the second.
+  const U64s varints = U64s((groups | 0x00808080 >> unused_bits) << unused_bits);
+  const U64s pairs = (varints & 0xFFFFFFFF00000000) | (varints & 0xFFFFFFFF) << (U64s(unused_bits) >> 32);
+  alignas(32) uint64_t words[kLanes];
+  alignas(32) uint32_t sizes[2 * kLanes];
+  const U64s each_size = U64s((4 - unused_bytes) & ~is_skipped);
+  store_vector(words, pairs);
+  store_vector(sizes, each_size + (each_size >> 32));
+  asm("" : "+m"(words), "+m"(sizes));  // Loading a lane from memory is faster than extracting it.
+  for (int pair = kLanes - 1; pair >= 0; --pair) {
+    store(pos - 8, words[pair]);
+    pos -= sizes[2 * pair];
+  }
+  return pos;
+}
+
+// Writes small integers, such as tokens and ids, with vectors. It leaves the rest to `put_rest` at the first large one.
+template <class Value, auto put_rest>
+VECTOR __attribute__((noinline)) uint8_t* put_small_integers(uint8_t* pos, const Value* values, int64_t begin,
+                                                             int64_t end) {
+  constexpr int kCount = 2 * kLanes;
+  typedef Value Values __attribute__((vector_size(kCount * sizeof(Value))));
+  for (; end > begin && end >= kCount; end -= kCount) {  // The last iteration may also read values before `begin`.
+    __builtin_prefetch(values + end - 256);
+    __builtin_prefetch(pos - 512, 1);
+    const U64s all_bits = load_vector(values + end - kCount) | load_vector(values + end - sizeof(U64s) / sizeof(Value));
+    if (any_bit(all_bits & (sizeof(Value) == 4 ? 0xF0000000F0000000 : 0xFFFFFFFFF0000000))) break;
+    Values wide;
+    std::memcpy(&wide, values + end - kCount, sizeof wide);
+    pos = put_short_varints(pos, __builtin_convertvector(wide, U32s), std::max<int64_t>(begin + kCount - end, 0));
+  }
+  return end > begin ? put_rest(pos, values, begin, end) : pos;
+}
+
+template <class Value, auto put_any>
+VECTOR uint8_t* put_integers(uint8_t* pos, const Value* values, int64_t begin, int64_t end) {
+  if (end - begin < 3) return put_any(pos, values, begin, end);
+  return put_small_integers<Value, put_any>(pos, values, begin, end);
 }
 
 VECTOR uint8_t* put_as_float32(uint8_t* pos, const double* values, int64_t begin, int64_t end) {
@@ -292,10 +343,16 @@ VECTOR uint64_t narrow(const uint64_t* values, size_t count, int width, uint64_t
   return narrow_inline(values, count, width, min, out);
 }
 
-template <class Writer, auto put_integers>
-constexpr Kernels kKernels{put_integers,          put_as_float32, put_many_varints<Residuals, Writer>,
-                           put_positions<Writer>, count_varints,  get_varints,
-                           get_doubles,           narrow};
+template <class Writer, auto put_large_integers>
+constexpr Kernels kKernels{put_integers<int64_t, put_large_integers>,
+                           put_integers<int32_t, put_each_varint<Integers<int32_t>, Writer>>,
+                           put_as_float32,
+                           put_many_varints<Residuals, Writer>,
+                           put_positions<Writer>,
+                           count_varints,
+                           get_varints,
+                           get_doubles,
+                           narrow};
 
 }  // namespace
 
@@ -304,9 +361,9 @@ const Kernels* vector_kernels() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return nullptr;
   // AMD processors before Zen 3 run pdep in microcode, which is slower than shifts.
   const bool slow_deposit = __builtin_cpu_is("amdfam15h") || __builtin_cpu_is("amdfam17h");
-  if (!slow_deposit) return &kKernels<DepositWriter, put_each_varint<Integers, DepositWriter>>;
+  if (!slow_deposit) return &kKernels<DepositWriter, put_each_varint<Integers<int64_t>, DepositWriter>>;
 #endif
-  return &kKernels<ShiftWriter, put_many_varints<Integers, ShiftWriter>>;
+  return &kKernels<ShiftWriter, put_many_varints<Integers<int64_t>, ShiftWriter>>;
 }
 
 }  // namespace seqrecords

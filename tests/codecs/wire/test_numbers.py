@@ -1,4 +1,4 @@
-"""The decoder gives numbers their final type as it reads, in pieces whose edges must not show."""
+"""Numbers are encoded and decoded in pieces whose edges must not show."""
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,17 @@ def test_varints_of_every_size_side_by_side(bits):
     values = rng.integers(0, 2**bits, 40_000, np.uint64) >> rng.integers(0, bits, 40_000, np.uint64)
     values[::1009] = 2**64 - 1
     assert_round_trip(pa.table({"x": lists_of(pa.array(values.view(np.int64)), rng, 40)}))
+
+
+@pytest.mark.parametrize("type_", [pa.int32(), pa.int64()], ids=str)
+def test_small_integers_have_the_bytes_of_protobuf_in_lists_of_any_length(type_):
+    rng = np.random.default_rng(0)
+    edges = [0, *(2**bits - less for bits in (7, 14, 21) for less in (1, 0)), 2**28 - 1]
+    values = rng.choice(edges, 6000)
+    values[::151] = rng.choice([2**28, 2**31 - 1, -1], 40)
+    table = pa.table({"x": lists_of(pa.array(values, type_), rng, 30)})
+    for record, row in zip(encode(table, spec_of(table)), table["x"].to_pylist(), strict=True):
+        assert not row or record.removesuffix(b"\x12\0") == example(x=row)
 
 
 @pytest.mark.parametrize("type_", NARROW, ids=str)
