@@ -74,5 +74,6 @@ class LocalEngine:
         def write(group: Group, on_rows: OnRows) -> list[Receipt]:
             return [write_group(job, spill, group, on_rows)]
 
+        spill.merge_runs(self.slots())
         written = self.run(Work(write, join_lists), Groups(summary, job.options).all, on_rows)
         return combine_receipts(summary, written)

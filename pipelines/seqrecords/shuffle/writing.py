@@ -42,6 +42,7 @@ def write_received(job: Job, group: Group, pieces: Iterable[Run]) -> Receipt:
             if buffer.is_full:
                 spill.add(buffer.take())
         spill.add(buffer.take())
+        spill.merge_runs()
         return write_group(job, spill, group)
 
 

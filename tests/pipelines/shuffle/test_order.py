@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from itertools import permutations
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -121,6 +122,17 @@ def test_shards_have_even_rows_in_the_order_of_the_seed(tmp_path_factory, count,
     assert len(sizes) == min(count, shards)
     assert max(sizes) - min(sizes) <= 1
     assert ids(out) == in_order(range(count), seed)
+
+
+def test_the_reads_of_the_spill_do_not_grow_with_the_square_of_the_rows(monkeypatch, small_parts, small_runs):
+    monkeypatch.setattr(plan, "_TARGET_PART_COUNT", 1000)
+    monkeypatch.setattr(groups, "_MIN_GROUP_BYTES", 3000)
+    source = pa.Table.from_batches(rows(0, 2000).to_batches(20))
+    with mock.patch.object(spill, "_find_rows", wraps=spill._find_rows) as find_rows:
+        spec = convert(source, "out", shuffle=0, workers=2)
+    assert ids("out") == in_order(range(2000), 0)
+    assert len(spec.shards) > 40
+    assert find_rows.call_count < 100 * len(spec.shards) / 4  # Each shard could ask each of the 100 runs.
 
 
 def test_the_shards_of_a_folder_depend_on_its_own_size(monkeypatch, small_parts):
