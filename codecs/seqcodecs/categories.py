@@ -6,6 +6,7 @@ Values are compared by their bits, because Arrow treats -0.0 as 0.0, and cannot 
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
+from weakref import WeakValueDictionary
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +14,10 @@ import pyarrow.compute as pc
 from seqcodecs.errors import Error
 from seqcodecs.plan import NodeId
 from seqcodecs.schema import arrow_types
+
+# Categories in use that are known to be distinct and valid, by their number. Every part of a conversion usually has
+# the same ones, and comparing them is a hundred times faster than hashing them.
+_checked: WeakValueDictionary[int, pa.Array] = WeakValueDictionary()
 
 
 def distinct(values: pa.Array) -> pa.Array:
@@ -43,11 +48,7 @@ def merge_categories(known: dict[NodeId, pa.Array], new: Mapping[NodeId, pa.Arra
     for node_id, dictionary in new.items():
         if node_id in known and is_same(known[node_id], dictionary):  # Each batch of a file has the same, large or not.
             continue
-        values = distinct(dictionary)
-        try:
-            values.validate(full=True)
-        except pa.ArrowInvalid as error:
-            raise Error(f"column {node_id[0]} has a category that is not valid: {error}") from None
+        values = _distinct_and_valid(dictionary, node_id[0])
         type_ = known.setdefault(node_id, values).type
         first, second = _to_hashable(known[node_id]), _to_hashable(values.cast(type_))
         if first.equals(second):
@@ -64,6 +65,19 @@ def merge_categories(known: dict[NodeId, pa.Array], new: Mapping[NodeId, pa.Arra
         except CycleError:
             name, _depth = node_id
             raise Error(f"column {name} orders its categories in two ways; give all its files one order") from None
+
+
+def _distinct_and_valid(dictionary: pa.Array, column: str) -> pa.Array:
+    values = _checked.get(len(dictionary))
+    if values is not None and is_same(values, dictionary):
+        return values
+    values = distinct(dictionary)
+    try:
+        values.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise Error(f"column {column} has a category that is not valid: {error}") from None
+    _checked[len(values)] = values
+    return values
 
 
 def _to_hashable(values: pa.Array) -> pa.Array:

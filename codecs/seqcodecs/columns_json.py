@@ -42,16 +42,16 @@ def _write_node(node: Node, plan: Plan, profile: Profile) -> Json:
     if isinstance(type_, pa.DictionaryType):
         entry["dictionary"] = {"indices": str(type_.index_type), "ordered": type_.ordered}
     if node.id in profile.categories:
-        entry["categories"] = write_categories(profile.categories[node.id])
+        values = profile.categories[node.id]
+        is_plain = values.type in arrow_types.STRINGS or pa.types.is_integer(values.type)
+        entry["categories"] = values.to_pylist() if is_plain else write_categories(values)
     if not node.is_leaf:
         entry["fields"] = [_write_node(child, plan, profile) for child in plan.children[node.index]]
     return entry
 
 
-def write_categories(values: pa.Array) -> list[Any] | Json:
-    """Returns strings and integers as a JSON list, and values of other types as Arrow IPC data."""
-    if values.type in arrow_types.STRINGS or pa.types.is_integer(values.type):
-        return values.to_pylist()
+def write_categories(values: pa.Array) -> Json:
+    """Returns the values as Arrow IPC data, which holds any type, and is far faster to write than a JSON list."""
     return {"arrow_ipc": base64.b64encode(pa.record_batch([values], ["values"]).serialize()).decode()}
 
 
