@@ -15,6 +15,8 @@ from seqcodecs.schema.folding import Shape, fixed_product, format_shape
 
 Array = npt.NDArray[Any]
 
+SPLITMIX_STEP = 0x9E3779B97F4A7C15  # What SplitMix64 adds to its state before each call of `mix_bits`.
+
 
 class Column(NamedTuple):
     """All entries of one node. Each attribute is an Array, or None if the node does not use it.
@@ -130,9 +132,11 @@ def nested_offsets(nulls: Array | None, lengths: Sequence[Any]) -> list[Column]:
 def mix_bits(values: Array) -> Array:
     """Applies the finalizer of SplitMix64, which spreads the bits of each value evenly over 64 bits."""
     values = values.astype(np.uint64)
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        values ^= values >> np.uint64(shift)
+        values *= np.uint64(factor)
+    values ^= values >> np.uint64(31)
+    return values
 
 
 def concatenate_ranges(starts: Array, lengths: Array) -> Array:

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqcodecs.columns import Array, mix_bits
+from seqcodecs.columns import SPLITMIX_STEP, Array, mix_bits
 
 KEY_BITS = 64
-_STEP = np.uint64(0x9E3779B97F4A7C15)  # That of SplitMix64.
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,7 @@ class Positions:
     def keys(self, seed: int, numbers: Array) -> Array:
         """Returns the keys of the part's rows with these numbers. Different positions never have the same key."""
         # If a transform adds rows, they get positions after the end of the input that no other part uses.
-        rounds, offsets = np.divmod(numbers.astype(np.uint64), np.uint64(self.count))
-        positions = np.uint64(self.first) + offsets + rounds * np.uint64(self.total)
-        return mix_bits(mix_bits(np.array([seed], np.uint64)) + (positions + np.uint64(1)) * _STEP)
+        numbers = numbers.astype(np.uint64)
+        rounds = numbers // np.uint64(self.count)
+        positions = np.uint64(self.first) + numbers + rounds * np.uint64((self.total - self.count) % 2**64)
+        return mix_bits(mix_bits(np.array([seed], np.uint64)) + (positions + np.uint64(1)) * np.uint64(SPLITMIX_STEP))

@@ -18,10 +18,11 @@ from seqrecords.job.options import Options
 
 def is_in_folder(folder: Location, location: Location) -> bool:
     """Returns whether the location is the folder or is inside it, also through links."""
-    # The test uses a child of the location, so that it is also true for the folder itself.
-    if (location / "_").relative_to(folder) is not None:
-        return True
-    return (location.resolved() / "_").relative_to(folder.resolved()) is not None
+    return _is_inside(folder, location) or _is_inside(folder.resolved(), location.resolved())
+
+
+def _is_inside(folder: Location, location: Location) -> bool:
+    return (location / "_").relative_to(folder) is not None  # With a child, it is also true for the folder itself.
 
 
 def _is_in_place(sources: list[Location], output: Location, options: Options) -> bool:
@@ -69,7 +70,7 @@ def discover_input(sources: list[Location], output: Location, options: Options) 
     own_shards: list[File] = []
 
     def is_own(entry: File) -> bool:
-        is_shard = _is_shard(entry.location)
+        is_shard = bool(layout.SHARD.fullmatch(entry.location.name))
         own = (is_shard or entry.hidden) and is_in_folder(output, entry.location)
         if own and is_shard:
             own_shards.append(entry)
@@ -94,11 +95,8 @@ def discover_input(sources: list[Location], output: Location, options: Options) 
     return discovered
 
 
-def _is_shard(location: Location) -> bool:
-    return bool(layout.SHARD.fullmatch(location.name))
-
-
 def _require_outside(output: Location, locations: Iterable[Location]) -> None:
+    resolved = output.resolved()
     for location in locations:
-        if is_in_folder(output, location):
+        if _is_inside(output, location) or _is_inside(resolved, location.resolved()):
             raise Error(f"the output {output} holds the input {location}; records need a folder of their own")

@@ -24,7 +24,7 @@ from seqrecords.job.splits import bins_of
 from seqrecords.modes import bad_rows
 from seqrecords.tasks.inputs import read_fragments
 from seqrecords.tasks.plan import Task
-from seqrecords.tasks.routing import Router
+from seqrecords.tasks.routing import Route, Router
 from seqrecords.tasks.shard_set import Destination, ShardSet
 
 T = TypeVar("T")
@@ -218,10 +218,11 @@ class RowEncoder:
         receipt.record_bytes += int(records.offsets[-1] - records.offsets[0])
         receipt.exact_bytes += records.exact_bytes
         receipt.add_to_digest(records.checksums)
-        numbers = np.delete(np.arange(first_number, self.next_number), bad)
-        for split, partition_path, routed_records, rows in routes:
-            receipt.partitions.setdefault(origin, set()).add(partition_path)
-            self._write((split, partition_path), routed_records, numbers[rows])
+        numbers = np.arange(first_number, self.next_number)
+        numbers = np.delete(numbers, bad) if bad else numbers
+        for route in routes:
+            receipt.partitions.setdefault(origin, set()).add(route.partition_path)
+            self._write((route.split, route.partition_path), route.records, numbers[route.rows])
 
 
 class _Rows(NamedTuple):
@@ -245,5 +246,5 @@ class _Rows(NamedTuple):
 class _EncodedBatch(NamedTuple):
     columns: Columns
     records: Encoded
-    routes: list[tuple[str, str, Encoded, Array]]  # As `Router.route` gives them.
+    routes: list[Route]
     key_bins: int  # As in `Receipt`.

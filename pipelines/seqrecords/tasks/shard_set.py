@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-import numpy as np
-
 from readers.tfrecord.decompress import Compression
 from readers.threads import IO_THREADS, parallel_map
 from seqcodecs.spec import Shard
@@ -30,12 +28,10 @@ class ShardSet:
         self._job = job
         self._number = number
         self._salt = salt
-        if job.options.shard_size:
-            self._max_shard_bytes = job.options.shard_size
-        elif job.options.shards:  # A size limit would give more shards than the user asked for.
-            self._max_shard_bytes = _UNLIMITED_BYTES
-        else:
-            self._max_shard_bytes = DEFAULT_SHARD_BYTES
+        # With --shards, a size limit would give more shards than the user asked for.
+        self._max_shard_bytes = job.options.shard_size or (
+            _UNLIMITED_BYTES if job.options.shards else DEFAULT_SHARD_BYTES
+        )
         self._full_counts: Counter[Destination] = Counter()
         self._unpublished: dict[ShardId, ShardWriter] = {}
         self._published: dict[ShardId, Shard] = {}
@@ -46,16 +42,17 @@ class ShardSet:
             shard_id = (destination, self._full_counts[destination])
             writer = self._unpublished.get(shard_id) or self._open(shard_id)
             max_offset = records.offsets[0] + self._max_shard_bytes - writer.bytes
-            rows_that_fit = int(np.searchsorted(records.offsets, max_offset, "right")) - 1
+            rows_that_fit = int(records.offsets.searchsorted(max_offset, "right")) - 1
             # An empty shard takes at least one record, so a record that is larger than the limit gets its own shard.
-            min_rows = 0 if writer.bytes else 1
-            rows = max(rows_that_fit, min_rows)
+            rows = max(rows_that_fit, 0 if writer.bytes else 1)
+            if rows == len(records):
+                writer.add(records)
+                return
             if rows:
                 writer.add(records[:rows])
             records = records[rows:]
-            if len(records):
-                self._full_counts[destination] += 1
-                yield shard_id
+            self._full_counts[destination] += 1
+            yield shard_id
 
     def publish(self, shard_id: ShardId) -> None:
         """Publishes a shard that is full, while the part goes on."""

@@ -3,13 +3,12 @@
 import hashlib
 import os
 from functools import partial
-from typing import BinaryIO
 
 from isal import isal_zlib
 
 from readers.storage import layout
 from readers.storage.locations import Location
-from readers.storage.upload import discard, new_spool, publish_bytes, publish_content_addressed, temporary_spool
+from readers.storage.upload import discard, new_spool, publish_bytes, publish_content_addressed
 from readers.tfrecord.compress import Compressor
 from readers.tfrecord.decompress import Compression
 from readers.tfrecord.index import BlockCutter, Index
@@ -52,7 +51,7 @@ class ShardWriter:
         return self._cutter.bytes
 
     def add(self, records: Encoded) -> None:
-        start, stop = records.offsets[[0, -1]]
+        start, stop = records.offsets[0], records.offsets[-1]
         with self._dataset.translate_errors("write to"), open(self._spool, "ab") as file:
             file.write(records.data[start:stop].data)
         self._cutter.add(records.offsets[1:] - start)
@@ -61,19 +60,17 @@ class ShardWriter:
     def close(self) -> Shard:
         """Publishes the index and the shard, and removes the spool."""
         blocks = self._cutter.blocks()
-        with self._dataset.translate_errors("write to"), temporary_spool(self._work) as compressed_spool:
+        with self._dataset.translate_errors("write to"):
             if os.path.getsize(self._spool) != self.bytes:
                 raise TransientError(f"{self._spool} was removed or changed while it was being written")
             if self._compression:
-                with open(self._spool, "rb") as source, open(compressed_spool, "wb") as target:
-                    self._compress(source, target, blocks)
+                self._compress(blocks)
             self._digest.update(blocks.tobytes())
             path = f"{self._prefix}{self._digest.hexdigest()}{self._suffix}.tfrecord{EXTENSIONS[self._compression]}"
             index = Index(self._compression, blocks)
-            spool = compressed_spool if self._compression else self._spool
             self._dataset.run_together(
                 partial(publish_bytes, index.to_bytes(), self._dataset / layout.index_path(path), self._work),
-                partial(publish_content_addressed, spool, self._dataset / path, self._work),
+                partial(publish_content_addressed, self._spool, self._dataset / path, self._work),
             )
         self.discard()
         return Shard(path, self._cutter.rows, int(blocks[:, _STORED_BYTES].sum()))
@@ -81,10 +78,15 @@ class ShardWriter:
     def discard(self) -> None:
         discard(self._spool)
 
-    def _compress(self, source: BinaryIO, target: BinaryIO, blocks: Array) -> None:
-        """Compresses each block, and updates its stored size in `blocks`."""
+    def _compress(self, blocks: Array) -> None:
+        """Replaces the spool with a compressed one, and updates the stored sizes in `blocks`."""
         compressor = Compressor(self._compression)
-        for i, block in enumerate(blocks):
-            data = compressor.block(source.read(block[_RAW_BYTES]), last=i == len(blocks) - 1)
-            block[_STORED_BYTES] = target.write(data)
-            self._digest.update(isal_zlib.crc32(data).to_bytes(4, "little"))
+        raw_spool, self._spool = self._spool, new_spool(self._work)
+        try:
+            with open(raw_spool, "rb") as source, open(self._spool, "ab") as target:
+                for i, block in enumerate(blocks):
+                    data = compressor.block(source.read(block[_RAW_BYTES]), last=i == len(blocks) - 1)
+                    block[_STORED_BYTES] = target.write(data)
+                    self._digest.update(isal_zlib.crc32(data).to_bytes(4, "little"))
+        finally:
+            discard(raw_spool)
