@@ -86,6 +86,15 @@ def rows_start_at(first_row: int) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def locate_rows(origin: object, first_row: int = 0) -> Iterator[None]:
+    """Makes the error of a batch's row name the file or table `origin`, and the number of the row there."""
+    try:
+        yield
+    except RowError as error:
+        raise error.with_location(f"{origin}, row {first_row + error.row}") from None
+
+
 def require_int(name: str, value: Any, minimum: int | None) -> int:
     """Returns the argument `name` as an int. NumPy integers are accepted, but bools are not."""
     is_integer = hasattr(value, "__index__") and not isinstance(value, bool)

@@ -14,7 +14,7 @@ from seqcodecs.errors import Error, UsageError
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import MAX_LEVELS, no_such_column
 from seqcodecs.schema.folding import Shape
-from seqcodecs.schema.leaf_types import LeafTypes
+from seqcodecs.schema.leaf_types import LeafTypes, dtype_name
 
 MAX_LEAVES = 100_000
 
@@ -53,13 +53,8 @@ class Kind(IntEnum):
     INT = 3
 
 
-RAW_DTYPES = (
-    "bool",
-    "float16",
-    "float32",
-    "float64",
-    *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)),
-)
+_INT_DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+RAW_DTYPES = ("bool", "float16", "float32", "float64", *_INT_DTYPES)
 
 
 @dataclass(frozen=True)
@@ -164,17 +159,9 @@ class Node:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type of a leaf's values in a Column."""
-        if pa.types.is_integer(self.arrow):
-            return np.dtype(str(self.arrow))
-        if pa.types.is_floating(self.arrow):
-            return np.dtype(f"float{self.arrow.bit_width}")
-        if self.arrow == pa.bool_():
-            return np.dtype("bool")
-        if self.type is Type.BYTES:
-            return np.dtype("O")
-        if self.type is Type.DECIMAL:
-            return np.dtype("float64")
-        return np.dtype("int64")
+        if self.is_number or self.arrow == pa.bool_():
+            return np.dtype(dtype_name(self.arrow))
+        return np.dtype({Type.BYTES: "O", Type.DECIMAL: "float64"}.get(self.type, "int64"))
 
 
 @dataclass(frozen=True)
@@ -299,8 +286,7 @@ def _add_nodes(nodes: list[Node], field: pa.Field, name: str, parent: Node | Non
         lists = (*parent.lists, parent.index) if parent.type is Type.LIST else parent.lists
         node = Node(len(nodes), name, column=parent.column, type=type_, field=field, parent=parent.index, lists=lists)
     nodes.append(node)
-    for child in arrow_types.children(field.type):
-        child_name = name if type_ is Type.LIST else f"{name}.{child.name}"
+    for child, child_name in arrow_types.named_children(field, name):
         _add_nodes(nodes, child, child_name, node, level + 1)
 
 

@@ -143,16 +143,23 @@ def parse_for_reading(footer: bytes, max_dictionary_bytes: int | None = None) ->
     metadata = parquet.metadata
     plain_leaves = set()
     if max_dictionary_bytes and (leaves := dictionary_leaves(parquet.schema_arrow)):
-        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        groups = _row_groups(metadata)
         sizes = ((leaf, large_dictionary_bytes(group.column(leaf))) for group in groups for leaf in leaves)
         plain_leaves = {leaf for leaf, size in sizes if size > max_dictionary_bytes}
     edited = with_simpler_types(footer, metadata, plain_leaves)
     return metadata if edited is None else parse_footer(edited).metadata, bool(plain_leaves)
 
 
-def fetch_footer(file: ParquetFile) -> bytes:
+def _fetch_footer(file: ParquetFile) -> bytes:
     footer, _ = file.location.read_range(file.stamp.size - file.footer_bytes, file.footer_bytes, file.stamp)
     return footer
+
+
+@contextmanager
+def reopen_footer(file: ParquetFile) -> Iterator[pq.ParquetFile]:
+    """Reads a footer again, because keeping those of all files would take too much memory."""
+    with translate_parquet_errors(file.location):
+        yield parse_footer(_fetch_footer(file))
 
 
 def read_footers(
@@ -165,7 +172,7 @@ def read_footers(
     schema_cache: dict[bytes, pa.Schema] = {}
     all_leaves: set[str] = set()  # Also those of the columns that are not selected.
 
-    def normalize(stored: pa.Schema, spark_schema: bytes | None, location: Location) -> pa.Schema:
+    def normalize(stored: pa.Schema, spark_schema: bytes, location: Location) -> pa.Schema:
         schema = _normalize_schema(stored, spark_schema, columns, location)
         if types:
             all_leaves.update(leaf_types.types_of(pa.schema([f for f in stored if f.name not in schema.names])))
@@ -210,12 +217,8 @@ def narrow_byte_ranges(files: ParquetFiles, columns: Sequence[str]) -> ParquetFi
     """Returns the same files, from which only these top-level columns are fetched ahead."""
 
     def narrow(footer: Footer) -> Footer:
-        file = footer.file
-        with translate_parquet_errors(file.location):
-            parquet = parse_footer(fetch_footer(file))
-            leaves = leaf_indices(parquet.schema_arrow, columns)
-            groups = map(parquet.metadata.row_group, range(len(footer.rows)))
-            return replace(footer, byte_ranges=tuple(ranges_of(group, leaves, file.stamp.size) for group in groups))
+        with reopen_footer(footer.file) as parquet:
+            return replace(footer, byte_ranges=_byte_ranges(footer.file, parquet, columns))
 
     if all(footer.file.location.is_local for footer in files.footers):
         return files
@@ -224,13 +227,25 @@ def narrow_byte_ranges(files: ParquetFiles, columns: Sequence[str]) -> ParquetFi
 
 def _has_only_nulls(file: ParquetFile, name: str) -> bool:
     """Returns whether the footer says that the file has a leaf of this name, with no values."""
-    with translate_parquet_errors(file.location):
-        parquet = parse_footer(fetch_footer(file))
-        names = [leaf for column in parquet.schema_arrow for leaf in leaf_names(column, column.name)]
-        if name not in names:
+    with reopen_footer(file) as parquet:
+        leaf = leaf_positions(parquet.schema_arrow).get(name)
+        if leaf is None:
             return False
-        chunks = (parquet.metadata.row_group(i).column(names.index(name)) for i in range(parquet.num_row_groups))
+        chunks = (group.column(leaf) for group in _row_groups(parquet.metadata))
         return all(getattr(chunk.statistics, "null_count", 0) == chunk.num_values for chunk in chunks)
+
+
+def _row_groups(metadata: pq.FileMetaData) -> list[pq.RowGroupMetaData]:
+    return [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+
+
+def _byte_ranges(
+    file: ParquetFile, parquet: pq.ParquetFile, columns: Sequence[str]
+) -> tuple[tuple[ByteRange, ...], ...]:
+    if file.location.is_local:
+        return ((),) * parquet.num_row_groups
+    leaves = leaf_indices(parquet.schema_arrow, columns)
+    return tuple(ranges_of(group, leaves, file.stamp.size) for group in _row_groups(parquet.metadata))
 
 
 def _find_footer(file: File) -> tuple[ParquetFile, bytes]:
@@ -248,7 +263,7 @@ def _find_footer(file: File) -> tuple[ParquetFile, bytes]:
 def _read_footer(
     listed: File,
     int96_unit: str,
-    normalize: Callable[[pa.Schema, bytes | None, Location], pa.Schema],
+    normalize: Callable[[pa.Schema, bytes, Location], pa.Schema],
     schema_cache: dict[bytes, pa.Schema],
     first_file: File,
 ) -> _ParsedFooter:
@@ -257,13 +272,13 @@ def _read_footer(
         parquet = parse_footer(footer_data, int96_unit)
         metadata = parquet.metadata
         stored = parquet.schema_arrow
-        groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+        groups = _row_groups(metadata)
         group_rows = tuple(group.num_rows for group in groups)
         group_bytes = tuple(max(group.total_byte_size, 1) for group in groups)
-        spark_schema = (metadata.metadata or {}).get(_SPARK_SCHEMA)
+        spark_schema = (metadata.metadata or {}).get(_SPARK_SCHEMA, b"")
         for name in range_indexes(stored, metadata.num_rows):
             stored = stored.append(pa.field(name, pa.int64()))
-        cache_key = stored.remove_metadata().serialize().to_pybytes() + (spark_schema or b"")
+        cache_key = stored.remove_metadata().serialize().to_pybytes() + spark_schema
         is_new_schema = cache_key not in schema_cache
         if is_new_schema:  # Thousands of files usually have only a few different schemas.
             # With setdefault, threads that get here at the same time end up with the same object.
@@ -271,11 +286,7 @@ def _read_footer(
         schema = schema_cache[cache_key]
         leaves = leaf_indices(parquet.schema_arrow, schema.names) if "timestamp" in str(stored.types) else []
         int96_leaves = [i for i in leaves if parquet.schema.column(i).physical_type == "INT96"]
-        byte_ranges: tuple[tuple[ByteRange, ...], ...] = ((),) * len(groups)
-        if not file.location.is_local:
-            leaves = leaf_indices(parquet.schema_arrow, schema.names)
-            byte_ranges = tuple(ranges_of(group, leaves, file.stamp.size) for group in groups)
-    footer = Footer(file, group_rows, group_bytes, byte_ranges)
+        footer = Footer(file, group_rows, group_bytes, _byte_ranges(file, parquet, schema.names))
     all_columns = parquet.schema_arrow if listed is first_file or is_new_schema else None
     if not int96_leaves:
         return _ParsedFooter(footer, schema, all_columns, None)
@@ -283,14 +294,13 @@ def _read_footer(
 
 
 def _normalize_schema(
-    stored: pa.Schema, spark_schema: bytes | None, columns: Sequence[str] | None, location: Location
+    stored: pa.Schema, spark_schema: bytes, columns: Sequence[str] | None, location: Location
 ) -> pa.Schema:
     """Returns the normalized schema of a file's top-level columns that `columns` may refer to."""
     try:
         schema = schemas.normalize(schemas.top_level(stored, columns))
-        return (
-            vectors.as_lists(schema, spark_schema, columns) if spark_schema and b"VectorUDT" in spark_schema else schema
-        )
+        has_vectors = b"VectorUDT" in spark_schema
+        return vectors.as_lists(schema, spark_schema, columns) if has_vectors else schema
     except Error as error:
         raise Error(f"{location}: {error}") from None
 
@@ -312,6 +322,12 @@ def range_indexes(stored: pa.Schema, rows: int) -> dict[str, range]:
 def leaf_names(field: pa.Field, name: str) -> list[str]:
     """Returns the dotted names of the field's leaves, in the order of its Parquet columns."""
     return [leaf_name for leaf_name, _ in leaf_types.leaves(field, name)]
+
+
+def leaf_positions(stored: pa.Schema) -> dict[str, int]:
+    """Returns the index of each Parquet column, by the dotted name of its leaf."""
+    names = (name for column in stored for name in leaf_names(column, column.name))
+    return {name: index for index, name in enumerate(names)}
 
 
 def leaf_indices(stored: pa.Schema, columns: Sequence[str]) -> list[int]:
@@ -359,7 +375,7 @@ def _probe_int96(file: ParquetFile, leaves: list[int]) -> _Int96Needs:
     wide_range = not leaves  # A file written by Spark has no leaves to probe, and may use the whole range.
     has_nanoseconds = False
     with translate_parquet_errors(file.location), open_file(file.location, file.stamp) as handle:
-        metadata = parse_for_reading(fetch_footer(file))[0] if leaves else None
+        metadata = parse_for_reading(_fetch_footer(file))[0] if leaves else None
         for leaf in leaves:
             readers = [
                 pq.ParquetFile(handle, metadata=metadata, coerce_int96_timestamp_unit=unit, pre_buffer=False)

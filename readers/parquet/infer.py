@@ -11,12 +11,12 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from readers.parquet.footers import ParquetFile, fetch_footer, leaf_names, parse_footer, translate_parquet_errors
+from readers.parquet.footers import ParquetFile, leaf_positions, reopen_footer
 from readers.parquet.row_groups import RowGroupReader, RowRange
 from readers.threads import parallel_map
 from seqcodecs.arrow.dictionaries import LARGE_DICTIONARY_BYTES
 from seqcodecs.arrow.flatten import flatten
-from seqcodecs.errors import RowError
+from seqcodecs.errors import locate_rows
 from seqcodecs.plan import Node, NodeId, Plan, Type
 from seqcodecs.profile import Profile
 from seqcodecs.wire.encoder import BATCH_BYTES, dictionary_bytes, estimate_record_bytes
@@ -81,10 +81,8 @@ def _read_sample(
     for row_range, batches in reader.read_each((groups[index][0] for index in group_indices), _PREFETCH_BYTES):
         bytes_before, first_row = total_bytes, row_range.first_row
         for batch in batches:
-            try:
+            with locate_rows(row_range.file.location, first_row):
                 observed.observe(batch, plan)
-            except RowError as error:
-                raise error.with_location(f"{row_range.file.location}, row {first_row + error.row}") from None
             first_row += len(batch)
             total_rows += len(batch)
             total_bytes += estimate_record_bytes(batch, max_dictionary_bytes)
@@ -120,10 +118,8 @@ def _observe_contradicting_groups(observed: Sample, groups: list[RowRange], plan
 
 def _read_counts(file: ParquetFile, groups: list[RowRange], plan: Plan) -> list[tuple[RowRange, dict[str, _Counts]]]:
     """Returns each of the file's row groups with the counts of the plan's leaves, by leaf name."""
-    with translate_parquet_errors(file.location):
-        parquet = parse_footer(fetch_footer(file))
-    names = [name for column in parquet.schema_arrow for name in leaf_names(column, column.name)]
-    index_by_name = {name: index for index, name in enumerate(names)}
+    with reopen_footer(file) as parquet:
+        index_by_name = leaf_positions(parquet.schema_arrow)
     partition_values = dict(file.partition)
     file_counts = []
     for row_group in groups:

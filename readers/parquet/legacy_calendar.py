@@ -14,12 +14,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from seqcodecs.columns import Array
+from seqcodecs.schema.arrow_types import UNITS_PER_SECOND
 
 _FIRST_GREGORIAN_DAY = -141_427  # 1582-10-15
 _MARCH_OF_YEAR_0 = -719_468  # In the Julian calendar, that date is two days earlier.
 _FIRST_COMMON_SECOND = -2_208_988_800  # From 1900 on, both calendars agree in all time zones.
 _DAY_SECONDS = 86_400
-_UNITS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _EPOCH = datetime(1970, 1, 1)
 _FIRST_PYTHON_SECOND = -62_135_510_400  # 0001-01-02
 _FIXED_OFFSET = re.compile(r"(?:GMT|UTC|UT)?([+-])(\d\d?)(?::?(\d\d))?(?::?(\d\d))?")
@@ -48,7 +48,7 @@ class LegacyCalendar:
             return array
         is_date = pa.types.is_date32(type_)
         values = array.view(pa.int32() if is_date else pa.int64()).fill_null(0).to_numpy()
-        units = 1 if is_date else _UNITS_PER_SECOND[type_.unit]
+        units = 1 if is_date else UNITS_PER_SECOND[type_.unit]
         is_old = values < (_FIRST_GREGORIAN_DAY if is_date else _FIRST_COMMON_SECOND * units)
         if not is_old.any():
             return array

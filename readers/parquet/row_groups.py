@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import tee
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +33,7 @@ from seqcodecs import Error
 from seqcodecs.arrow.dictionaries import LARGE_DICTIONARY_BYTES, ROW_TOO_LARGE
 from seqcodecs.arrow.rebuild import cast_batch
 from seqcodecs.columns import Array
-from seqcodecs.errors import RowError, rows_start_at
+from seqcodecs.errors import RowError, locate_rows, rows_start_at
 from seqcodecs.plan import Plan
 from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes, split_by_size
 
@@ -130,6 +131,29 @@ def _plan_reads(row_ranges: Iterable[RowRange]) -> Iterator[ReadPlan]:
         yield ReadPlan(file.location, file.stamp, byte_ranges)
 
 
+class _OpenFile(NamedTuple):
+    prefetcher: Prefetcher
+    handle: pa.NativeFile
+    metadata: pq.FileMetaData
+
+    def reader(self, row_range: RowRange) -> pq.ParquetFile:
+        # Unless pre_buffer is off and buffer_size is set, pyarrow holds whole row groups in memory. But a remote store
+        # is faster with few, large requests.
+        column_buffer_bytes = max(_BUFFER_BYTES // max(self.metadata.num_columns, 1), 16 << 10)
+        return pq.ParquetFile(
+            self.handle,
+            metadata=self.metadata,
+            pre_buffer=False,
+            buffer_size=min(column_buffer_bytes, (64 << 10) if row_range.file.location.is_local else (8 << 20)),
+            coerce_int96_timestamp_unit=row_range.int96_unit,
+            page_checksum_verification=True,
+        )
+
+    def repeated_bytes(self, leaves: Sequence[int], group: int) -> Array | None:
+        with self.prefetcher.peeking():
+            return repeated_bytes(self.handle, self.metadata, group, leaves)
+
+
 class RowGroupReader:
     """Reads row ranges in batches of about `batch_bytes`.
 
@@ -179,9 +203,9 @@ class RowGroupReader:
             # The file's own stamp may come from another machine. Then only its size and its footer can be compared.
             _, stamp = location.read_range(0, 0, stamp)
         try:
-            with translate_parquet_errors(location), prefetcher.open_next() as handle:
-                metadata = self._get_metadata(handle, row_range.file, stamp)
-                for batch in self._read_in_smaller_batches_if_needed(prefetcher, handle, metadata, row_range):
+            with translate_parquet_errors(location), prefetcher.open_next() as handle, locate_rows(location):
+                file = _OpenFile(prefetcher, handle, self._get_metadata(handle, row_range.file, stamp))
+                for batch in self._read_in_smaller_batches_if_needed(file, row_range):
                     check_local_file(location, stamp)
                     yield batch
         except Error:
@@ -199,43 +223,29 @@ class RowGroupReader:
         self._footers = dict([*self._footers.items(), ((file, stamp), metadata)][-_MAX_CACHED_FOOTERS:])
         return metadata
 
-    def _read_in_smaller_batches_if_needed(
-        self, prefetcher: Prefetcher, handle: pa.NativeFile, metadata: pq.FileMetaData, row_range: RowRange
-    ) -> Iterator[pa.RecordBatch]:
+    def _read_in_smaller_batches_if_needed(self, file: _OpenFile, row_range: RowRange) -> Iterator[pa.RecordBatch]:
         max_batch_rows = _MAX_BATCH_ROWS
         next_row = row_range.start
         while next_row < row_range.stop:
             try:
-                for batch in self._read_range(
-                    prefetcher, handle, metadata, replace(row_range, start=next_row), max_batch_rows
-                ):
+                for batch in self._read_range(file, replace(row_range, start=next_row), max_batch_rows):
                     next_row += batch.num_rows
                     yield batch
-            except RowError as error:
-                raise error.with_location(f"{row_range.file.location}, row {error.row}") from None
             except pa.ArrowNotImplementedError as error:
                 # The rows grew so suddenly that a batch overflowed Arrow's offsets. pyarrow's reader cannot continue
                 # after that, so retry with a new reader and smaller batches.
                 if "chunked array" not in str(error):
                     raise
                 if self._batch_rows == 1:
-                    row = row_range.first_row + next_row
-                    raise Error(f"{row_range.file.location}, row {row}: {ROW_TOO_LARGE}") from None
+                    raise RowError(row_range.first_row + next_row, None, ROW_TOO_LARGE) from None
                 self._batch_rows = max(self._batch_rows // _GROWTH_FACTOR, 1)
                 max_batch_rows = self._batch_rows
 
-    def _read_range(
-        self,
-        prefetcher: Prefetcher,
-        handle: pa.NativeFile,
-        metadata: pq.FileMetaData,
-        row_range: RowRange,
-        max_batch_rows: int,
-    ) -> Iterator[pa.RecordBatch]:
+    def _read_range(self, file: _OpenFile, row_range: RowRange, max_batch_rows: int) -> Iterator[pa.RecordBatch]:
         """Yields the rows of the range, cast to the plan's schema, and adjusts the batch size after each batch."""
         location = row_range.file.location
         rows_decoded = 0
-        for decoded in self._decode(prefetcher, handle, metadata, row_range):
+        for decoded in self._decode(file, row_range):
             batch = decoded[max(row_range.start - rows_decoded, 0) : row_range.stop - rows_decoded]
             rows_decoded += decoded.num_rows
             try:
@@ -260,49 +270,27 @@ class RowGroupReader:
             " it is damaged, or has changed"
         )
 
-    def _decode(
-        self, prefetcher: Prefetcher, handle: pa.NativeFile, metadata: pq.FileMetaData, row_range: RowRange
-    ) -> Iterator[pa.RecordBatch]:
+    def _decode(self, file: _OpenFile, row_range: RowRange) -> Iterator[pa.RecordBatch]:
         """Yields pyarrow's batches for the range's row groups, from the start of the first group."""
-        file = row_range.file
-        is_local = file.location.is_local
-        # Unless pre_buffer is off and buffer_size is set, pyarrow holds whole row groups in memory. But a remote store
-        # is faster with few, large requests.
-        column_buffer_bytes = max(_BUFFER_BYTES // max(metadata.num_columns, 1), 16 << 10)
-        max_column_buffer_bytes = (64 << 10) if is_local else (8 << 20)
-        parquet = pq.ParquetFile(
-            handle,
-            metadata=metadata,
-            pre_buffer=False,
-            buffer_size=min(column_buffer_bytes, max_column_buffer_bytes),
-            coerce_int96_timestamp_unit=row_range.int96_unit,
-            page_checksum_verification=True,
-        )
+        parquet, metadata = file.reader(row_range), file.metadata
         stored = parquet.schema_arrow
         leaves = leaf_indices(stored, self._plan.schema.names)
 
-        if file != self._last_file:
+        if row_range.file != self._last_file:
             self._batch_rows = min(self._batch_rows, _MAX_BATCH_ROWS_IN_NEW_FILE)
-            self._last_file = file
+            self._last_file = row_range.file
 
         # pyarrow cannot put the dictionaries of two row groups into one nested array, so read one group at a time.
         dictionaries = set(dictionary_leaves(stored))
         reads: Sequence[Sequence[int]] = [[i] for i in row_range.groups] if dictionaries else [row_range.groups]
         pandas_indexes = range_indexes(stored, metadata.num_rows)
         # If pyarrow's own threads waited for a store, the main thread could not react to Ctrl-C.
-        use_threads = self._use_threads and (is_local or threading.current_thread() is not threading.main_thread())
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        use_threads = self._use_threads and (row_range.file.location.is_local or not is_main_thread)
         row = row_range.first_row
         calendar = find_legacy_calendar(metadata, leaves)
-        strings = [
-            leaf
-            for leaf in leaves
-            if leaf not in dictionaries and metadata.schema.column(leaf).physical_type == "BYTE_ARRAY"
-        ]
-
-        def measure(group: int) -> Array | None:
-            with prefetcher.peeking():
-                return repeated_bytes(handle, metadata, group, strings)
-
+        strings = [leaf for leaf in leaves if metadata.schema.column(leaf).physical_type == "BYTE_ARRAY"]
+        measure = partial(file.repeated_bytes, [leaf for leaf in strings if leaf not in dictionaries])
         for group_indices in reads:
             groups = [metadata.row_group(i) for i in group_indices]
             group_rows = [group.num_rows for group in groups]

@@ -12,6 +12,7 @@ from pyarrow import types
 
 from seqcodecs.columns import Array
 from seqcodecs.schema.arrow_types import BINARIES, STRINGS, is_bytes, without_view
+from seqcodecs.schema.leaf_types import dtype_name
 
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
@@ -127,7 +128,7 @@ def _cast_number(values: pa.Array, target: pa.DataType) -> pa.Array:
 
     numbers = _numbers(values)
     with np.errstate(all="ignore"):
-        converted = numbers.astype(str(target) if types.is_integer(target) else f"float{target.bit_width}")
+        converted = numbers.astype(dtype_name(target))
         integers, floats = (converted, numbers) if types.is_integer(target) else (numbers, converted)
         # What a float outside the integer's range is converted to depends on the processor.
         in_range = np.isfinite(floats) & (floats < np.float64(np.iinfo(integers.dtype).max + 1))
@@ -138,7 +139,7 @@ def _cast_number(values: pa.Array, target: pa.DataType) -> pa.Array:
 def _round(floats: pa.Array, target: pa.DataType) -> pa.Array:
     numbers = _numbers(floats)
     with np.errstate(all="ignore"):
-        rounded = numbers.astype(f"float{target.bit_width}")
+        rounded = numbers.astype(dtype_name(target))
     _require(np.array_equal(np.isinf(rounded), np.isinf(numbers)))
     return _with_nulls(rounded, floats)
 
@@ -151,7 +152,7 @@ def _rescale(decimals: pa.Array, target: pa.DataType) -> pa.Array:
 
 def _require_same_digits(texts: pa.Array, floats: pa.Array) -> None:
     """Checks that each float is exactly the number in its text, or is printed as that number."""
-    numbers = _numbers(_to_common_type(floats)).astype(f"float{floats.type.bit_width}")
+    numbers = _numbers(_to_common_type(floats)).astype(dtype_name(floats.type))
     limits = np.finfo(numbers.dtype)
     digits = _numbers(pc.binary_length(pc.ascii_trim(texts, "-+0.")))
     doubtful = np.flatnonzero((digits > limits.precision) | ((digits > 0) & (np.abs(numbers) < limits.tiny)))

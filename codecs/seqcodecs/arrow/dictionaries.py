@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from seqcodecs.arrow.lists import starts_and_sizes
+from seqcodecs.arrow.lists import starts_and_sizes, stored_offsets
 from seqcodecs.columns import Array, offsets_of
+from seqcodecs.schema.arrow_types import BYTES_WITH_OFFSETS
 
 LARGE_DICTIONARY_BYTES = 1_000_000
 """A larger dictionary must not be counted, copied or hashed for each small batch."""
@@ -16,7 +17,6 @@ ROW_TOO_LARGE = "it is over the limit of 2 GB"
 
 _SHORT_VALUE_BYTES = 128  # If no value is longer, each counts with the mean size, which is faster.
 _MAX_VALUES_PER_INDEX = 32  # Finding the longest value of a dictionary with more is slower than looking them up.
-_OFFSET_TYPES = {pa.string(): np.int32, pa.binary(): np.int32, pa.large_string(): np.int64, pa.large_binary(): np.int64}
 
 
 def has_dictionary(type_: pa.DataType) -> bool:
@@ -65,21 +65,16 @@ def decoded_bytes(array: pa.Array) -> Array:
     return totals[starts + sizes - first] - totals[starts - first]
 
 
-def _offsets(dictionary: pa.Array) -> Array:
-    dtype = np.dtype(_OFFSET_TYPES[dictionary.type])
-    return np.frombuffer(dictionary.buffers()[1], dtype, len(dictionary) + 1, dictionary.offset * dtype.itemsize)
-
-
 def has_long_values(dictionary: pa.Array) -> bool:
-    is_text = dictionary.type in _OFFSET_TYPES and len(dictionary) > 0
-    return is_text and np.diff(_offsets(dictionary)).max() > _SHORT_VALUE_BYTES
+    is_text = dictionary.type in BYTES_WITH_OFFSETS and len(dictionary) > 0
+    return is_text and np.diff(stored_offsets(dictionary)).max() > _SHORT_VALUE_BYTES
 
 
 def _value_bytes(array: pa.DictionaryArray) -> Array:
     dictionary, indices = array.dictionary, array.indices
-    if dictionary.type not in _OFFSET_TYPES or not len(dictionary):
+    if dictionary.type not in BYTES_WITH_OFFSETS or not len(dictionary):
         return np.broadcast_to(dictionary.get_total_buffer_size() // max(len(dictionary), 1), len(array))
-    offsets = _offsets(dictionary)
+    offsets = stored_offsets(dictionary)
     if len(dictionary) <= _MAX_VALUES_PER_INDEX * len(array) and not has_long_values(dictionary):
         return np.broadcast_to(int(offsets[-1] - offsets[0]) // len(dictionary), len(array))
     positions = (indices.fill_null(0) if indices.null_count else indices).to_numpy().astype(np.intp)

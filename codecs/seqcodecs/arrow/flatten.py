@@ -4,14 +4,13 @@ import shlex
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
 from seqcodecs import _native
 from seqcodecs.arrow import vectors
 from seqcodecs.arrow.casting import CAST_ERRORS, cast_exactly, find_loss
 from seqcodecs.arrow.dictionaries import MAX_ROW_BYTES, ROW_TOO_LARGE, decoded_bytes
-from seqcodecs.arrow.lists import elements_of, values_of
+from seqcodecs.arrow.lists import elements_of, stored_offsets, values_of, view_buffer
 from seqcodecs.columns import Array, Column, Columns, fold_lists, offsets_of, view_as_numbers
 from seqcodecs.errors import Error, RowError
 from seqcodecs.plan import Node, Plan, Type
@@ -173,13 +172,6 @@ def cast_leaf(values: pa.Array, type_: pa.DataType, node: Node, columns: Columns
         raise RowError(columns.row_of(node, entry), node.name, cause) from None
 
 
-def _view_buffer(array: pa.Array, dtype: npt.DTypeLike, count: int) -> Array:
-    """Returns `count` items of the array's values or offsets buffer, starting at its first entry, without copying."""
-    if not len(array):  # An empty array may have no buffers.
-        return np.zeros(count, dtype)
-    return np.frombuffer(array.buffers()[1], dtype, count, array.offset * np.dtype(dtype).itemsize)
-
-
 def _unpack_bits(array: pa.Array, buffer_index: int, *, invert: bool = False) -> Array:
     """Returns one bool for each entry, from the array's validity bitmap (buffer 0) or boolean values (buffer 1)."""
     first_byte, first_bit = divmod(array.offset, 8)
@@ -200,7 +192,7 @@ def _flatten_list(array: pa.Array) -> tuple[Column, pa.Array]:
     """Returns the Column of the lists, and their elements."""
     nulls = _null_mask(array)
     if isinstance(array, pa.ListArray | pa.LargeListArray):
-        arrow_offsets = _view_buffer(array, np.int32 if isinstance(array, pa.ListArray) else np.int64, len(array) + 1)
+        arrow_offsets = stored_offsets(array)
         widened = _native.widen_offsets(arrow_offsets, nulls)
         if widened is not None:  # No null list has elements, so one slice has all the elements.
             elements = values_of(array)[int(arrow_offsets[0]) : int(arrow_offsets[-1])]
@@ -236,7 +228,7 @@ def flatten_leaf(array: pa.Array, node: Node, keep_doubles: bool = False) -> Col
     if node.type is Type.BYTES:
         return _flatten_strings(array, nulls)
     if node.is_number and array.type == node.arrow:
-        return Column(_zero_nulls(_view_buffer(array, node.dtype, len(array)), nulls), nulls=nulls)
+        return Column(_zero_nulls(view_buffer(array, node.dtype, len(array)), nulls), nulls=nulls)
     if node.arrow == pa.float32() and (array.type == pa.float64() or pa.types.is_decimal(array.type)):
         doubles = _flatten_numbers(array, nulls).values
         return Column(doubles if keep_doubles else _round_to_float32(doubles), nulls=nulls)
@@ -257,11 +249,11 @@ def _flatten_numbers(array: pa.Array, nulls: Array | None) -> Column:
         return Column(values if nulls is None else values & ~nulls, nulls=nulls)
     width = array.type.byte_width
     if pa.types.is_decimal(array.type):
-        unscaled = _view_buffer(array, f"V{width}", len(array)).view(np.uint8)
+        unscaled = view_buffer(array, f"V{width}", len(array)).view(np.uint8)
         buffers = _native.spell_decimals(unscaled, width, array.type.scale, nulls)
         return Column.from_native(buffers, np.float64)._replace(nulls=nulls)
     dtype_kind = "f" if pa.types.is_floating(array.type) else "i"
-    return Column(_zero_nulls(_view_buffer(array, f"{dtype_kind}{width}", len(array)), nulls), nulls=nulls)
+    return Column(_zero_nulls(view_buffer(array, f"{dtype_kind}{width}", len(array)), nulls), nulls=nulls)
 
 
 def _round_to_float32(doubles: Array) -> Array:
@@ -273,10 +265,9 @@ def _round_to_float32(doubles: Array) -> Array:
 
 
 def _flatten_strings(array: pa.Array, nulls: Array | None) -> Column:
-    has_int32_offsets = array.type in (pa.string(), pa.binary())
-    if not has_int32_offsets and array.type not in (pa.large_string(), pa.large_binary()):
+    if array.type not in arrow_types.BYTES_WITH_OFFSETS:
         array = array.cast(pa.large_binary())
-    offsets = _view_buffer(array, np.int32 if has_int32_offsets else np.int64, len(array) + 1)
+    offsets = stored_offsets(array)
     widened = _native.widen_offsets(offsets, nulls)
     if widened is None:  # A null entry has bytes, which a Column does not allow.
         return _flatten_strings(array.cast(pa.large_binary()).fill_null(b""), None)._replace(nulls=nulls)

@@ -1,6 +1,7 @@
 """Extracts the elements of lists of any type. Arrow's own kernels fail on nested extensions, views and some maps."""
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from seqcodecs import _native
@@ -61,26 +62,32 @@ def starts_and_sizes(lists: pa.Array) -> tuple[Array, Array]:
         size = getattr(type_, "list_size", 0)
         return (lists.offset + np.arange(count)) * size, np.full(count, size, np.int64)
     if isinstance(type_, pa.ListViewType | pa.LargeListViewType):
-        return _read_buffer(lists, 1, count).astype(np.int64), _read_buffer(lists, 2, count).astype(np.int64)
+        starts, sizes = (view_buffer(lists, _offset_dtype(type_), count, index) for index in (1, 2))
+        return starts.astype(np.int64), sizes.astype(np.int64)
     offsets = stored_offsets(lists).astype(np.int64)
     return offsets[:-1], np.diff(offsets)
 
 
-def stored_offsets(lists: pa.Array) -> Array:
-    """Returns the offsets of a list, large list or map array that is not empty, without a copy."""
-    return _read_buffer(lists, 1, len(lists) + 1)
+def view_buffer(array: pa.Array, dtype: npt.DTypeLike, count: int, index: int = 1) -> Array:
+    """Returns `count` items of the array's values or offsets, starting at its first entry, without copying."""
+    if not len(array):  # An empty array may have no buffers.
+        return np.zeros(count, dtype)
+    return np.frombuffer(array.buffers()[index], dtype, count, array.offset * np.dtype(dtype).itemsize)
+
+
+def stored_offsets(array: pa.Array) -> Array:
+    """Returns the offsets of lists, maps or strings that are no views and have no fixed size, without copying."""
+    return view_buffer(array, _offset_dtype(array.type), len(array) + 1)
+
+
+def _offset_dtype(type_: pa.DataType) -> npt.DTypeLike:
+    return np.int64 if arrow_types.is_large(type_) else np.int32
 
 
 def take_validity(array: pa.Array, positions: Array) -> pa.Buffer | None:
     """Returns the validity bitmap of the entries at `positions`."""
     # The data buffer of a boolean array has the same format as a validity bitmap.
     return array.is_valid().take(positions).buffers()[1] if array.null_count else None
-
-
-def _read_buffer(lists: pa.Array, index: int, length: int) -> Array:
-    """Buffer 1 has the offsets. A list view also has the sizes, in buffer 2."""
-    dtype = np.dtype(np.int64 if isinstance(lists.type, pa.LargeListType | pa.LargeListViewType) else np.int32)
-    return np.frombuffer(lists.buffers()[index], dtype, length, lists.offset * dtype.itemsize)
 
 
 def _take(array: pa.Array, positions: Array) -> pa.Array:

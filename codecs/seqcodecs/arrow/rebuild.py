@@ -142,32 +142,39 @@ def _pack_bits(bits: Array) -> pa.Buffer:
     return pa.py_buffer(np.packbits(bits, bitorder="little"))
 
 
-def _build_offsets(offsets: Array, large: bool, node: Node) -> pa.Buffer:
-    if not large and offsets[-1] >= 2**31:
+def _build_offsets(offsets: Array, type_: pa.DataType, node: Node) -> Array:
+    if arrow_types.is_large(type_):
+        return offsets
+    if offsets[-1] >= 2**31:
         raise TooManyRowsError(f"column {node.name} holds more than its type can")
-    return pa.py_buffer(offsets if large else offsets.astype(np.int32))
+    return offsets.astype(np.int32)
+
+
+def _require_size(columns: Columns, node: Node, size: int, cause: str) -> Array:
+    """Checks that each list or string has this size, or is null and empty. Returns which of them are not null."""
+    _, offsets, _, nulls = columns.nodes[node.index]
+    valid = np.ones(len(offsets) - 1, np.bool_) if nulls is None else ~nulls
+    wrong = np.diff(offsets) != valid * size
+    if wrong.any():
+        raise MismatchError(columns.row_of(node, int(wrong.argmax())), node.name, cause)
+    return valid
 
 
 def _build_list(columns: Columns, node: Node, validity: pa.Buffer | None, elements: pa.Array) -> pa.Array:
-    type_ = node.arrow
-    _, offsets, _, nulls = columns.nodes[node.index]
-    count = len(offsets) - 1
+    type_, column = node.arrow, columns.nodes[node.index]
+    buffers = [validity]
     if isinstance(type_, pa.FixedSizeListType):
-        valid = np.ones(count, np.bool_) if nulls is None else ~nulls
-        wrong = np.diff(offsets) != valid * type_.list_size  # A null list must be empty.
-        if wrong.any():
-            row = columns.row_of(node, int(wrong.argmax()))
-            raise MismatchError(row, node.name, f"a list is not {type_.list_size} long")
-        if nulls is not None:
+        valid = _require_size(columns, node, type_.list_size, f"a list is not {type_.list_size} long")
+        if column.nulls is not None:
             elements = _insert_placeholders(node, np.repeat(valid, type_.list_size), elements)
-        return pa.Array.from_buffers(type_, count, [validity], children=[elements])
-    large = isinstance(type_, pa.LargeListType | pa.LargeListViewType)
-    buffers = [validity, _build_offsets(offsets, large, node)]
-    if isinstance(type_, pa.ListViewType | pa.LargeListViewType):
-        buffers.append(pa.py_buffer(np.diff(offsets).astype(np.int64 if large else np.int32)))
+    else:
+        offsets = _build_offsets(column.offsets, type_, node)
+        buffers.append(pa.py_buffer(offsets))
+        if isinstance(type_, pa.ListViewType | pa.LargeListViewType):
+            buffers.append(pa.py_buffer(np.diff(offsets)))
     if isinstance(type_, pa.MapType):  # The fields of the map type may have other names than `key` and `value`.
         elements = pa.StructArray.from_arrays(elements.flatten(), fields=[type_.key_field, type_.item_field])
-    return pa.Array.from_buffers(type_, count, buffers, children=[elements])
+    return pa.Array.from_buffers(type_, len(column.offsets) - 1, buffers, children=[elements])
 
 
 def _insert_placeholders(node: Node, valid_slots: Array, elements: pa.Array) -> pa.Array:
@@ -194,15 +201,18 @@ def _insert_placeholders(node: Node, valid_slots: Array, elements: pa.Array) -> 
 
 
 def _build_leaf(columns: Columns, node: Node, validity: pa.Buffer | None) -> pa.Array:
-    type_ = node.arrow
-    values = columns.nodes[node.index].values
+    type_, column = node.arrow, columns.nodes[node.index]
+    values = column.values
     count = columns.entries(node)
     if type_ == pa.null():
         return pa.nulls(count)
     if node.type is Type.BYTES:
         return _build_strings(columns, node, validity)
     if node.type is Type.DECIMAL:
-        values = _parse_decimals(columns, node)
+        values = unscaled_decimals(column, type_)
+        if values is None:
+            row = columns.row_of(node, find_long_decimal(column, type_) or 0)
+            raise RowError(row, node.name, f"a value does not fit {type_}")
     elif pa.types.is_temporal(type_) and type_.bit_width == 32:
         values = values.astype(np.int32)
     data = _pack_bits(values) if type_ == pa.bool_() else pa.py_buffer(values)
@@ -226,33 +236,19 @@ def find_long_decimal(column: Column, type_: pa.DataType) -> int | None:
     return bisect_left(entries, True, key=lambda last: unscaled_decimals(column, type_, last + 1) is None)
 
 
-def _parse_decimals(columns: Columns, node: Node) -> object:
-    column = columns.nodes[node.index]
-    unscaled = unscaled_decimals(column, node.arrow)
-    if unscaled is None:
-        row = columns.row_of(node, find_long_decimal(column, node.arrow) or 0)
-        raise RowError(row, node.name, f"a value does not fit {node.arrow}")
-    return unscaled
-
-
 def _build_strings(columns: Columns, node: Node, validity: pa.Buffer | None) -> pa.Array:
     type_ = node.arrow
     column = columns.nodes[node.index]
     count = columns.entries(node)
-    text = pa.py_buffer(column.text)
     if pa.types.is_fixed_size_binary(type_):
-        valid = np.ones(count, np.bool_) if column.nulls is None else ~column.nulls
-        wrong = np.diff(column.offsets) != valid * type_.byte_width  # A null must have no bytes.
-        if wrong.any():
-            row = columns.row_of(node, int(wrong.argmax()))
-            raise MismatchError(row, node.name, f"a value is not {type_.byte_width} bytes long")
+        valid = _require_size(columns, node, type_.byte_width, f"a value is not {type_.byte_width} bytes long")
         slots = np.zeros((count, type_.byte_width), np.uint8)
         slots[valid] = column.text[column.offsets[0] : column.offsets[-1]].reshape(valid.sum(), type_.byte_width)
         return pa.Array.from_buffers(type_, count, [validity, pa.py_buffer(slots)])
     # A view array has no offsets, so it is built as an ordinary array and then cast.
     built_type = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(type_, type_)
-    offsets = _build_offsets(column.offsets, built_type in (pa.large_string(), pa.large_binary()), node)
-    array = pa.Array.from_buffers(built_type, count, [validity, offsets, text])
+    offsets = _build_offsets(column.offsets, built_type, node)
+    array = pa.Array.from_buffers(built_type, count, [validity, pa.py_buffer(offsets), pa.py_buffer(column.text)])
     return array if built_type == type_ else _without_missing_buffers(array.cast(type_))
 
 

@@ -9,9 +9,8 @@ from seqcodecs.arrow.rebuild import find_long_decimal, refuse_forbidden_nulls
 from seqcodecs.columns import Column, Columns
 from seqcodecs.errors import RowError
 from seqcodecs.plan import Node, Type
-from seqcodecs.schema.arrow_types import STRINGS
+from seqcodecs.schema.arrow_types import STRINGS, UNITS_PER_SECOND
 
-_UNITS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _SECONDS_PER_DAY = 86_400
 
 
@@ -51,7 +50,7 @@ def _find_invalid(leaf: Node, column: Column) -> tuple[int, str, str] | None:
             return None
         return entry, f"{column.strings()[entry].decode()} has more digits than its type {type_} allows", "string"
     if pa.types.is_time(type_):
-        invalid = (column.values < 0) | (column.values >= _SECONDS_PER_DAY * _UNITS_PER_SECOND[type_.unit])
+        invalid = (column.values < 0) | (column.values >= _SECONDS_PER_DAY * UNITS_PER_SECOND[type_.unit])
     elif pa.types.is_date64(type_):
         invalid = column.values % (_SECONDS_PER_DAY * 1000) != 0
     else:

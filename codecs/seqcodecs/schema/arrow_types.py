@@ -9,6 +9,8 @@ MAX_LEVELS = 64
 
 STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
+BYTES_WITH_OFFSETS = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
+UNITS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 LIST_MAKERS = {
     "list": pa.list_,
     "large_list": pa.large_list,
@@ -17,6 +19,7 @@ LIST_MAKERS = {
 }
 
 _LISTS = (pa.ListType, pa.MapType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_LARGE_BYTES = (pa.large_string(), pa.large_binary())
 _MAX_NAMES_SHOWN = 30
 
 
@@ -31,14 +34,17 @@ def without_view(type_: pa.DataType) -> pa.DataType:
     """Replaces a string or binary view with the large type, because few of Arrow's kernels accept views."""
     if type_ == pa.string_view():
         return pa.large_string()
-    if type_ == pa.binary_view():
-        return pa.large_binary()
-    return type_
+    return pa.large_binary() if type_ == pa.binary_view() else type_
 
 
 def is_list(type_: pa.DataType) -> bool:
     """Returns whether the type is any kind of list, or a map."""
     return isinstance(type_, _LISTS)
+
+
+def is_large(type_: pa.DataType) -> bool:
+    """Returns whether the type has 64-bit offsets."""
+    return isinstance(type_, pa.LargeListType | pa.LargeListViewType) or type_ in _LARGE_BYTES
 
 
 def is_bytes(type_: pa.DataType) -> bool:
@@ -59,6 +65,12 @@ def children(type_: pa.DataType) -> list[pa.Field]:
     if is_list(type_):
         return [type_.value_field]
     return list(type_) if isinstance(type_, pa.StructType) else []
+
+
+def named_children(field: pa.Field, name: str) -> list[tuple[pa.Field, str]]:
+    """Returns the children of a field whose dotted name is `name`, with theirs. An element has the name of its list."""
+    in_list = is_list(plain(field.type))
+    return [(child, name if in_list else f"{name}.{child.name}") for child in children(field.type)]
 
 
 def with_children(type_: pa.DataType, fields: list[pa.Field]) -> pa.DataType:

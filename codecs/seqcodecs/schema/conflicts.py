@@ -1,13 +1,13 @@
 """Finds schemas whose types could be merged, but whose columns would then mean something else."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import combinations
+from itertools import chain, combinations
 
 import pyarrow as pa
 
 from seqcodecs.errors import Error
-from seqcodecs.schema.arrow_types import children, is_list, plain
-from seqcodecs.schema.schemas import may_refer_to
+from seqcodecs.schema.arrow_types import children, is_list, named_children, plain
+from seqcodecs.schema.schemas import is_selected
 
 
 class NameCaseError(Error):
@@ -27,9 +27,9 @@ def refuse_conflicts(schemas: Iterable[tuple[str, pa.Schema]], columns: Sequence
     names: dict[str, set[str]] = {}
     tensors: dict[str, tuple[str, str]] = {}  # The first shape that was seen for each name, and its source.
     for source, schema in sources:
-        for name, field in (pair for column in schema for pair in _walk(column, column.name)):
+        for name, field in chain.from_iterable(map(_walk, schema)):
             names.setdefault(source, set()).add(name)
-            if (shape := _tensor_shape(field)) and _is_selected(name, columns):
+            if (shape := _tensor_shape(field)) and is_selected(name, columns):
                 first_shape, first_source = tensors.setdefault(name, (shape, source))
                 if shape != first_shape:
                     raise Error(
@@ -48,7 +48,7 @@ def refuse_case_conflicts(names_by_source: Mapping[str, Iterable[str]], columns:
     for key in sorted(key for key, sources in spellings.items() if len(sources) > 1):
         sources = spellings[key]
         for first, second in combinations(sources, 2):
-            is_read = _is_selected(first, columns) or _is_selected(second, columns)
+            is_read = is_selected(first, columns) or is_selected(second, columns)
             if is_read and set(sources[first]).isdisjoint(sources[second]):
                 error = NameCaseError(
                     f"{sources[first][0]} has {first}, and {sources[second][0]} has {second}; these names differ only"
@@ -58,18 +58,13 @@ def refuse_case_conflicts(names_by_source: Mapping[str, Iterable[str]], columns:
                 raise error
 
 
-def _is_selected(name: str, columns: Sequence[str] | None) -> bool:
-    return columns is None or any(may_refer_to(name, column) or may_refer_to(column, name) for column in columns)
-
-
-def _walk(field: pa.Field, name: str) -> Iterator[tuple[str, pa.Field]]:
-    """Yields a field and all its descendants, each after its dotted name."""
-    pending = [(name, field)]
+def _walk(field: pa.Field) -> Iterator[tuple[str, pa.Field]]:
+    """Yields a column and all its descendants, each after its dotted name."""
+    pending = [(field, field.name)]
     while pending:
-        name, field = pending.pop()
+        field, name = pending.pop()
         yield name, field
-        in_list = is_list(plain(field.type))
-        pending += [(name if in_list else f"{name}.{child.name}", child) for child in children(field.type)]
+        pending += named_children(field, name)
 
 
 def _tensor_shape(field: pa.Field) -> str | None:

@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from seqcodecs.errors import Error, NoSuchColumnError, as_names
-from seqcodecs.schema.arrow_types import MAX_LEVELS, children, is_bytes, is_list, no_such_column, plain, with_children
+from seqcodecs.schema import arrow_types
+from seqcodecs.schema.arrow_types import MAX_LEVELS, children, is_bytes, is_list, named_children, plain, with_children
 
 LeafTypes = Mapping[str, pa.DataType]
 """A type for each of some leaves or partition keys, by name. A list type reads the bytes of a leaf as numbers."""
@@ -102,11 +103,11 @@ def format_types(types: LeafTypes) -> list[str]:
 
 def leaves(field: pa.Field, name: str) -> Iterator[tuple[str, pa.DataType]]:
     """Yields the dotted name and the type of each leaf of a field that is called `name`, in depth-first order."""
-    child_fields = children(field.type)
-    if not child_fields:
+    named = named_children(field, name)
+    if not named:
         yield name, plain(field.type)
-    for child in child_fields:
-        yield from leaves(child, name if is_list(plain(field.type)) else f"{name}.{child.name}")
+    for child, child_name in named:
+        yield from leaves(child, child_name)
 
 
 def types_of(schema: pa.Schema) -> dict[str, pa.DataType]:
@@ -123,13 +124,11 @@ def _with_types(field: pa.Field, name: str, types: LeafTypes, is_element: bool =
     type_ = types.get(name, field.type)
     if child_fields := children(field.type):
         in_list = is_list(plain(field.type))
-        names = [name if in_list else f"{name}.{child.name}" for child in child_fields]
-        retyped = [_with_types(*pair, types, in_list) for pair in zip(child_fields, names, strict=True)]
+        retyped = [_with_types(*named, types, in_list) for named in named_children(field, name)]
         type_ = field.type if retyped == child_fields else with_children(field.type, retyped)
-        if isinstance(
-            tensor := field.type, pa.FixedShapeTensorType
-        ):  # A cast keeps its shape and the order of its axes.
-            type_ = pa.fixed_shape_tensor(retyped[0].type, tensor.shape, tensor.dim_names, tensor.permutation)
+        old = field.type
+        if isinstance(old, pa.FixedShapeTensorType):  # A cast keeps its shape and the order of its axes.
+            type_ = pa.fixed_shape_tensor(retyped[0].type, old.shape, old.dim_names, old.permutation)
     elif type_.num_fields and not is_bytes(plain(field.type)) and field.type != pa.null():
         if is_element and field.type == value_type(type_):  # It has these numbers already.
             return field
@@ -148,4 +147,4 @@ def require_leaves(types: LeafTypes, schema: pa.Schema, other_names: Iterable[st
     for name in sorted(set(types) - {*leaf_names, *other_names}):
         if field := next((leaf for leaf in leaf_names if leaf.startswith(f"{name}.")), None):
             raise Error(f"types: {name} has fields, and each has its own type; name one, such as {field}")
-        raise NoSuchColumnError(f"types: {no_such_column(name, schema)}")
+        raise NoSuchColumnError(f"types: {arrow_types.no_such_column(name, schema)}")

@@ -59,7 +59,7 @@ def normalize(schema: pa.Schema) -> pa.Schema:
 
     Only the metadata that marks an extension type is kept, and only leaves are dictionary-encoded.
     """
-    return pa.schema([_map_leaves(field, _normalize_leaf, field.name) for field in schema])
+    return _map_leaves(schema, _normalize_leaf)
 
 
 def _normalize_leaf(type_: pa.DataType) -> pa.DataType:
@@ -82,35 +82,25 @@ def narrow(schema: pa.Schema, keep: Container[str] = ()) -> pa.Schema:
     def narrow_leaf(type_: pa.DataType) -> pa.DataType:
         return pa.float32() if plain(type_) == pa.float64() or pa.types.is_decimal(plain(type_)) else type_
 
-    return pa.schema([_map_leaves(field, narrow_leaf, field.name, keep) for field in schema])
+    return _map_leaves(schema, narrow_leaf, keep)
 
 
 def _map_leaves(
-    field: pa.Field,
-    convert: Callable[[pa.DataType], pa.DataType],
-    column: str,
-    keep: Container[str] = (),
-    path: str = "",
-    level: int = 1,
-) -> pa.Field:
-    """Applies `convert` to each leaf type. Drops all metadata, except the extension metadata of an unchanged type.
+    schema: pa.Schema, convert: Callable[[pa.DataType], pa.DataType], keep: Container[str] = ()
+) -> pa.Schema:
+    """Converts the type of each leaf that `keep` does not name. Only an unchanged extension keeps its metadata."""
 
-    The leaves that `keep` names are not converted. The name of `field` is `column`, followed by `path`.
-    """
-    if level > MAX_LEVELS:
-        raise Error(f"column {column} nests deeper than the limit of {MAX_LEVELS} levels")
-    if child_fields := children(field.type):
-        is_list = arrow_types.is_list(plain(field.type))
-        converted = [
-            _map_leaves(child, convert, column, keep, path if is_list else f"{path}.{child.name}", level + 1)
-            for child in child_fields
-        ]
-        type_ = with_children(field.type, converted)
-    else:
-        type_ = field.type if column + path in keep else convert(field.type)
-    extension = {key: value for key, value in (field.metadata or {}).items() if key.startswith(b"ARROW:extension:")}
-    metadata = extension if extension and type_ == field.type else None
-    return pa.field(field.name, type_, field.nullable, metadata)
+    def map_field(field: pa.Field, name: str, column: str, level: int) -> pa.Field:
+        if level > MAX_LEVELS:
+            raise Error(f"column {column} nests deeper than the limit of {MAX_LEVELS} levels")
+        if named := arrow_types.named_children(field, name):
+            type_ = with_children(field.type, [map_field(*child, column, level + 1) for child in named])
+        else:
+            type_ = field.type if name in keep else convert(field.type)
+        extension = {key: value for key, value in (field.metadata or {}).items() if key.startswith(b"ARROW:extension:")}
+        return pa.field(field.name, type_, field.nullable, extension if extension and type_ == field.type else None)
+
+    return pa.schema([map_field(field, field.name, field.name, 1) for field in schema])
 
 
 def concat_safe(schema: pa.Schema, *, large: bool = False) -> pa.Schema:
@@ -138,6 +128,11 @@ def _concat_safe_field(field: pa.Field, large: bool) -> pa.Field:
 def may_refer_to(name: str, column: str) -> bool:
     """Returns whether `name` is the name of the column, or could be the name of a field in the column."""
     return f"{name}.".startswith(f"{column}.")
+
+
+def is_selected(name: str, columns: Sequence[str] | None) -> bool:
+    """Returns whether `columns` selects the column or field `name`, or a part of it. None selects everything."""
+    return columns is None or any(may_refer_to(name, column) or may_refer_to(column, name) for column in columns)
 
 
 def top_level(schema: pa.Schema, names: Sequence[str] | None) -> pa.Schema:
@@ -182,13 +177,8 @@ def _prune(field: pa.Field, name: str, selected_names: set[str]) -> pa.Field | N
     """Returns the field with only its selected descendants, or None if there are none. `name` is its dotted name."""
     if name in selected_names:
         return field
-    is_list = arrow_types.is_list(plain(field.type))
-    kept = []
-    for child in children(field.type):
-        child_name = name if is_list else f"{name}.{child.name}"
-        pruned = _prune(child, child_name, selected_names)
-        if pruned is not None:
-            kept.append(pruned)
+    pruned = (_prune(*child, selected_names) for child in arrow_types.named_children(field, name))
+    kept = [child for child in pruned if child is not None]
     return pa.field(field.name, with_children(field.type, kept), field.nullable) if kept else None
 
 

@@ -17,7 +17,7 @@ from readers.storage.locations import Location
 from readers.udf.frames import as_table, is_frame
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
-from seqcodecs.errors import RowError, UsageError
+from seqcodecs.errors import UsageError, locate_rows
 from seqcodecs.plan import Plan
 from seqcodecs.schema import arrow_types, leaf_types, schemas
 from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
@@ -71,10 +71,8 @@ class TableFragment:
     @staticmethod
     def read(fragments: Sequence["TableFragment"], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
         for fragment in fragments:
-            try:
+            with locate_rows("the table", fragment.read_start):
                 batch = cast_batch(fragment.batch, plan)
-            except RowError as error:
-                raise error.with_location(f"the table, row {fragment.read_start + error.row}") from None
             yield batch, "the table", fragment.read_start
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -159,9 +157,8 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     schema = opened.decoder.schema
     if options.bad_rows and decoder.spec.casts and not decoder.stored_by_shard:  # The decoder would fail at a bad row.
         opened = replace(opened, decoder=replace(opened.decoder, spec=opened.decoder.spec.without_casts()))
-    files, ranges = list_record_ranges(opened)
+    files, fragments, sizes = list_record_ranges(opened)
     stored_spec = None if decoder.spec.layout.foreign else replace(decoder.spec, rows=0, shards=(), folder_columns=())
-    fragments, sizes = [fragment for fragment, _ in ranges], [size for _, size in ranges]
     return Input(
         schema, fragments, sizes, list(files), sources, decoder.stored.schema, stored_spec, discovered.split_rules
     )
@@ -181,16 +178,10 @@ def read_fragments(fragments: Sequence[Fragment], plan: Plan) -> Iterator[tuple[
 def select_schema(schema: pa.Schema, options: Options) -> pa.Schema:
     """Returns the normalized schema of the columns that are converted, with the types that the user chose."""
     # `types` may name a column that `columns` leaves out. Spark and Beam have already dropped that from the schema.
-    unselected = (
-        [] if options.columns is None else [name for name in options.types if not _is_selected(name, options.columns)]
-    )
+    unselected = [name for name in options.types if not schemas.is_selected(name, options.columns)]
     leaf_types.require_leaves(options.types, schema, unselected)
     schema = schemas.without_index(schema) if options.columns is None else schemas.select(schema, options.columns)
     return leaf_types.with_types(schemas.normalize(schema), options.types)
-
-
-def _is_selected(name: str, columns: Sequence[str]) -> bool:
-    return any(schemas.may_refer_to(name, column) or schemas.may_refer_to(column, name) for column in columns)
 
 
 def _open_table(table: pa.Table | pa.RecordBatch, options: Options) -> Input:

@@ -53,14 +53,13 @@ class RecordRange:
                     first_row += len(batch)
 
 
-def list_record_ranges(source: RecordSource) -> tuple[list[OpenedFile], list[tuple[RecordRange, int]]]:
-    """Returns the files of a source, and its ranges of complete blocks with their sizes before compression."""
-    files = []
-    ranges = []
+def list_record_ranges(source: RecordSource) -> tuple[list[OpenedFile], list[RecordRange], list[int]]:
+    """Returns the files of a source, its ranges of complete blocks, and their sizes before compression."""
+    files, ranges, sizes = [], [], []
     for file, file_source in source.split_by_file():
         files.append(file)
         offsets = offsets_of(file_source.block_rows).tolist()
         for blocks in group_by_size(file_source.block_bytes, BATCH_BYTES):
-            size = int(file_source.block_bytes[blocks].sum())
-            ranges.append((RecordRange(file, file_source, offsets[blocks.start], offsets[blocks.stop]), size))
-    return files, ranges
+            ranges.append(RecordRange(file, file_source, offsets[blocks.start], offsets[blocks.stop]))
+            sizes.append(int(file_source.block_bytes[blocks].sum()))
+    return files, ranges, sizes

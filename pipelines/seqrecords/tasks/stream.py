@@ -36,6 +36,7 @@ NAME = "the stream"  # What errors call it.
 _HEAD_BYTES = 32_000_000
 _HEAD_ITEMS = 1024
 _END = object()
+_LAZY_TABLES = [("pyarrow.dataset", "Dataset"), ("pyarrow.dataset", "Scanner"), ("polars", "LazyFrame")]
 _SCAN_BATCH_ROWS = 1024  # The default of pyarrow.dataset would be gigabytes of large rows.
 
 
@@ -106,12 +107,8 @@ def is_stream(source: Any) -> bool:
         return bool(source) and not any(isinstance(item, str | os.PathLike) for item in source)
     if isinstance(source, str | bytes | bytearray | memoryview | os.PathLike) or is_frame(source):
         return False
-    return isinstance(source, Iterable) or hasattr(source, "__arrow_c_stream__") or _is_lazy_table(source)
-
-
-def _is_lazy_table(source: Any) -> bool:
-    classes = [("pyarrow.dataset", "Dataset"), ("pyarrow.dataset", "Scanner"), ("polars", "LazyFrame")]
-    return any(is_instance(source, *name) for name in classes)
+    is_lazy_table = any(is_instance(source, *name) for name in _LAZY_TABLES)
+    return isinstance(source, Iterable) or hasattr(source, "__arrow_c_stream__") or is_lazy_table
 
 
 @contextmanager
@@ -148,9 +145,8 @@ def _iterate(source: Any, columns: Sequence[str] | None) -> tuple[pa.Schema | No
         # Its rows are dicts, which have lost their types.
         raise UsageError('for a Hugging Face dataset, pass dataset.with_format("arrow").iter(1000)')
     if is_instance(source, "polars", "LazyFrame"):
-        return as_table(source.clear().collect(), columns).schema, source.collect_batches(
-            chunk_size=_SCAN_BATCH_ROWS * 8
-        )
+        schema = as_table(source.clear().collect(), columns).schema
+        return schema, source.collect_batches(chunk_size=_SCAN_BATCH_ROWS * 8)
     if is_instance(source, "pyarrow.dataset", "Dataset"):
         return source.schema, _scan(source)
     if is_instance(source, "pyarrow.dataset", "Scanner"):
