@@ -50,6 +50,9 @@ std::string written(uint8_t* (*put)(uint8_t*, const T*, int64_t, int64_t), const
 void check_integers(const Kernels& vector, const std::vector<uint64_t>& values) {
   const std::string bytes = plain_varints(values);
   REQUIRE(written(vector.put_varints, {values.begin(), values.end()}, 0) == bytes);
+  const std::vector<int32_t> narrowed(values.begin(), values.end());
+  const size_t begin = random_bits() % (values.size() + 1);
+  REQUIRE(written(vector.put_int32s, narrowed, begin) == plain_varints({narrowed.begin() + begin, narrowed.end()}));
 
   const Buffer data = buffer_of(bytes, kVarintPadding - kPadding), out(8 * values.size());
   const size_t middle = values.size() / 3;
