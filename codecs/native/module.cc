@@ -260,6 +260,19 @@ PyObject* py_longest_string(PyObject* args) {
   return PyLong_FromUnsignedLong(longest);
 }
 
+PyObject* py_classes_of(PyObject* values) {
+  const OwnedRef iterator(checked(PyObject_GetIter(values)));
+  OwnedRef classes(checked(PySet_New(nullptr)));
+  PyTypeObject* previous = nullptr;
+  while (const OwnedRef value{PyIter_Next(iterator.get())}) {
+    if (Py_TYPE(value.get()) == previous) continue;
+    previous = Py_TYPE(value.get());
+    checked(PySet_Add(classes.get(), reinterpret_cast<PyObject*>(previous)) == 0);
+  }
+  checked(!PyErr_Occurred());
+  return classes.release();
+}
+
 PyObject* py_spell_decimals(PyObject* args) {
   PyObject *unscaled, *nulls;
   int width, scale;
@@ -556,6 +569,7 @@ PyMethodDef methods[] = {
     METHOD(standardize, METH_VARARGS),
     METHOD(masked_crc, METH_O),
     METHOD(allocate, METH_O),
+    METHOD(classes_of, METH_O),
     METHOD(use_portable, METH_O),
     {},
 };

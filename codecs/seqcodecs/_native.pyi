@@ -102,3 +102,5 @@ def allocate(size: int, /) -> Any:
     """Returns writable, uninitialized memory. It is followed by padding, because the decoder reads past the end."""
 
 def use_portable(only: bool, /) -> None: ...
+def classes_of(values: Any, /) -> set[type]:
+    """Returns `set(map(type, values))`, several times faster."""

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from readers.udf.values import Converter, as_numpy
+from seqcodecs import _native
 from seqcodecs.schema import arrow_types, schemas
 from seqcodecs.schema.arrow_types import MAX_LEVELS, children, plain, with_children
 from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes
@@ -53,7 +54,8 @@ def _copy(value: Any, levels: int) -> Any:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*(_copy(item, levels - 1) for item in value))
     if isinstance(value, list | tuple):
-        return list(value) if set(map(type, value)) <= _IMMUTABLE else [_copy(item, levels - 1) for item in value]
+        is_flat = _native.classes_of(value) <= _IMMUTABLE
+        return list(value) if is_flat else [_copy(item, levels - 1) for item in value]
     if isinstance(value, set):
         return set(value)
     if isinstance(value, bytearray | memoryview):

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from seqcodecs import Error
+from seqcodecs import Error, _native
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import MAX_LEVELS, children, plain
@@ -36,6 +36,8 @@ _FAMILIES: dict[str, Any] = {
     "timestamp": datetime.datetime | np.datetime64,
     "date": datetime.date,
 }
+# Giving pyarrow the type that it would infer saves it a pass over the values.
+_LEAF_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string()}
 _NULL = pa.null()
 
 
@@ -58,10 +60,10 @@ class Converter:
         """`path` has an entry for each level above the values: the key in a struct, or "" for a list."""
         if len(path) > MAX_LEVELS:
             raise ValueError(f"it nests deeper than the limit of {MAX_LEVELS} levels")
-        classes = set(map(type, values))
+        classes = _native.classes_of(values)
         if replacements := {each: replace for each in classes if (replace := self._replacement_for(each))}:
             values = [replacements[type(value)](value) if type(value) in replacements else value for value in values]
-            classes = set(map(type, values))
+            classes = _native.classes_of(values)
         has_nulls = type(None) in classes
         classes.discard(type(None))
         families = set(map(_family_of, classes))
@@ -77,7 +79,8 @@ class Converter:
         if families == {"struct"}:
             return self._to_structs(values, hint, path, nulls)
         if families == {"list"}:
-            return self._to_lists([value for value in values if value is not None], nulls, hint, path)
+            present = [value for value in values if value is not None] if has_nulls else list(values)
+            return self._to_lists(present, nulls, hint, path)
         return self._to_timestamps(values) if families == {"timestamp"} else _to_leaves(values, classes)
 
     def _replacement_for(self, class_: type) -> Callable[[Any], Any] | None:
@@ -118,8 +121,11 @@ class Converter:
             concatenate = np.ma.concatenate if any(map(np.ma.isMaskedArray, lists)) else np.concatenate
             return nest(from_numpy(concatenate(lists, axis=None)), np.array([each.shape for each in lists]), nulls)
         element_hint = children(hint)[0].type if arrow_types.is_list(plain(hint)) else _NULL
-        elements = self.to_array(list(chain.from_iterable(lists)), element_hint, (*path, ""))
-        return nest(elements, np.fromiter(map(len, lists), np.int64)[:, None], nulls)
+        values: list[Any] = []
+        for each in lists:  # This is several times faster than `chain`.
+            values.extend(each)
+        elements = self.to_array(values, element_hint, (*path, ""))
+        return nest(elements, np.fromiter(map(len, lists), np.int64, len(lists))[:, None], nulls)
 
     def _to_timestamps(self, values: Collection[Any]) -> pa.Array:
         present = [value for value in values if value is not None]
@@ -227,8 +233,9 @@ def _to_leaves(values: Collection[Any], classes: set[type]) -> pa.Array:
     from_pandas = any(each.__module__.startswith("pandas") for each in classes)
     if from_pandas and any(getattr(value, "nanoseconds", 0) for value in values):
         return pa.array(values, pa.duration("ns"))
+    type_ = _LEAF_TYPES.get(next(iter(classes))) if len(classes) == 1 else None
     try:
-        return _in_one_piece(pa.array(values))
+        return _in_one_piece(pa.array(values, type_))
     except OverflowError:
         return pa.array(values, pa.uint64())
 
