@@ -13,6 +13,7 @@ from seqcodecs.schema.arrow_types import MAX_LEVELS, children, plain, with_child
 from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes
 
 _MAX_ROWS = 4096
+_SEQUENCES = (list, tuple)
 _IMMUTABLE = {type(None), bool, int, float, str, bytes}
 
 
@@ -49,13 +50,13 @@ def _copy(value: Any, levels: int) -> Any:
     """Works like `copy.deepcopy`, but is fast for long lists, and copies only the visible part of a tensor."""
     if type(value) in _IMMUTABLE or levels < 0:
         return value
-    if isinstance(value, Mapping):
-        return {key: _copy(item, levels - 1) for key, item in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*(_copy(item, levels - 1) for item in value))
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         is_flat = _native.classes_of(value) <= _IMMUTABLE
         return list(value) if is_flat else [_copy(item, levels - 1) for item in value]
+    if isinstance(value, Mapping):  # This test is slow, so it comes after those of lists.
+        return {key: item if type(item) in _IMMUTABLE else _copy(item, levels - 1) for key, item in value.items()}
     if isinstance(value, set):
         return set(value)
     if isinstance(value, bytearray | memoryview):
