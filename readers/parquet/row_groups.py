@@ -37,6 +37,7 @@ from seqcodecs.errors import RowError, locate_rows, rows_start_at
 from seqcodecs.plan import Plan
 from seqcodecs.wire.encoder import BATCH_BYTES, estimate_record_bytes, split_by_size
 
+_BATCH_BYTES_PER_NODE = 256 << 10
 _INITIAL_BATCH_ROWS = 64
 _MAX_BATCH_ROWS = 1 << 16
 _MAX_BATCH_ROWS_IN_NEW_FILE = 512  # The limit for the first batch of each later file, whose rows may be larger.
@@ -77,7 +78,10 @@ class RowRange:
     @staticmethod
     def read(ranges: Sequence["RowRange"], plan: Plan) -> Iterator[tuple[pa.RecordBatch, str, int]]:
         """Yields the rows in batches, each with the name of its file and the number of its first row there."""
-        for row_range, batches in RowGroupReader(plan).read_each(merge_adjacent(ranges)):
+        # pyarrow copies a batch several times, which is faster if it fits the processor's cache. But each node has a
+        # fixed cost in Python for each batch.
+        batch_bytes = min(max(len(plan.nodes) * _BATCH_BYTES_PER_NODE, BATCH_BYTES // 2), BATCH_BYTES)
+        for row_range, batches in RowGroupReader(plan, batch_bytes=batch_bytes).read_each(merge_adjacent(ranges)):
             first_row = row_range.first_row + row_range.start
             for batch in batches:
                 yield batch, str(row_range.file.location), first_row

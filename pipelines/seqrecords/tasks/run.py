@@ -203,18 +203,18 @@ class RowEncoder:
         self._job.contract.check(columns)
         records = self._encoder.encode(columns)
         hashes = self._router.hash_keys(batch)
-        return _EncodedBatch(columns, records, list(self._router.route(batch, records, hashes)), bins_of(hashes))
+        return _EncodedBatch(columns, records, list(self._router.route(batch, records, hashes)), hashes)
 
     def _write_encoded(self, encoded: "_EncodedBatch | None", bad: list[int], origin: str) -> None:
         first_number = self.next_number
         self.next_number += len(bad) + (len(encoded.records) if encoded else 0)
         if encoded is None:
             return
-        columns, records, routes, key_bins = encoded
+        columns, records, routes, hashes = encoded
         receipt = self.receipt
         receipt.profile.observe(columns)
         receipt.rows_kept += columns.rows
-        receipt.key_bins |= key_bins
+        receipt.key_bins |= bins_of(hashes) if len(hashes) else 0
         receipt.record_bytes += int(records.offsets[-1] - records.offsets[0])
         receipt.exact_bytes += records.exact_bytes
         receipt.add_to_digest(records.checksums)
@@ -247,4 +247,4 @@ class _EncodedBatch(NamedTuple):
     columns: Columns
     records: Encoded
     routes: list[Route]
-    key_bins: int  # As in `Receipt`.
+    hashes: Array  # As `Router.hash_keys` gives them.
