@@ -12,6 +12,10 @@ from hypothesis import strategies as st
 
 import seqrecords
 from seqcodecs import Error
+from seqcodecs.categories import merge_categories
+from seqcodecs.plan import make_plan
+from seqcodecs.profile import Profile
+from seqrecords.job.job import Receipt
 from tests.helpers.comparing import plain_values
 from tests.helpers.converting import convert, ids, parquet
 from tests.helpers.strategies import DECIMALS, TEMPORALS
@@ -104,3 +108,21 @@ def test_more_ordered_categories_than_their_indices_can_number(tmp_path):
     ]
     with pytest.raises(Error, match="column x has 199 categories, more than int8 can number"):
         convert(pa.table({"x": pa.chunked_array(chunks)}), tmp_path)
+
+
+def test_categories_are_checked_even_if_as_many_other_ones_were():
+    known, other = {}, {}
+    merge_categories(known, {("x", 0): pa.array(["a", "b"])})
+    merge_categories(other, {("x", 0): pa.array(["b", "b"])})
+    assert other["x", 0].to_pylist() == ["b"]
+    with pytest.raises(Error, match="orders its categories in two ways"):
+        merge_categories(known, {("x", 0): pa.array(["b", "a"])})
+    with pytest.raises(Error, match="column y has a category that is not valid"):
+        merge_categories(known, {("y", 0): pa.array([b"a", b"\xff"]).view(pa.string())})
+
+
+@pytest.mark.parametrize("type_", [pa.string(), pa.string_view()], ids=str)
+def test_a_receipt_keeps_the_order_of_its_categories(type_):
+    plan = make_plan(pa.schema({"x": pa.dictionary(pa.int8(), type_, ordered=True)}))
+    receipt = Receipt(profile=Profile(categories={("x", 0): pa.array(["low", "much higher than that"], type_)}))
+    assert Receipt.from_json(receipt.to_json().encode(), plan) == receipt
