@@ -1,10 +1,11 @@
 """Turns an Arrow schema into a plan: the nodes of its columns, and the keys that store them in a record."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -257,8 +258,19 @@ class Plan:
         return _native.compile(nodes, keys, self.layout.example, strict)
 
 
+# The plans in use, by the identity of their schemas. A spec is often copied with other rows, shards or lengths.
+_plans: WeakValueDictionary[tuple[int, Layout], Plan] = WeakValueDictionary()
+
+
 def make_plan(schema: pa.Schema, layout: Layout = _DEFAULT_LAYOUT, types: LeafTypes | None = None) -> Plan:
     """Returns the plan of a schema. Raises an Error if records cannot hold the schema."""
+    plan = _plans.get((id(schema), layout))
+    if plan is None:
+        plan = _plans[id(schema), layout] = _new_plan(schema, layout)
+    return replace(plan, types=types) if types else plan
+
+
+def _new_plan(schema: pa.Schema, layout: Layout) -> Plan:
     if not len(schema):
         raise Error("the table has no columns")
     nodes: list[Node] = []
@@ -272,7 +284,7 @@ def make_plan(schema: pa.Schema, layout: Layout = _DEFAULT_LAYOUT, types: LeafTy
     keys = [key for node in nodes for key in _make_keys(node, layout)]
     _check_name_conflicts(nodes, keys)
     keys.sort(key=lambda key: (key.in_feature_lists, key.name.encode()))
-    return Plan(schema, layout, tuple(nodes), tuple(keys), types or {})
+    return Plan(schema, layout, tuple(nodes), tuple(keys))
 
 
 def _add_nodes(nodes: list[Node], field: pa.Field, name: str, parent: Node | None, level: int) -> None:
@@ -286,7 +298,7 @@ def _add_nodes(nodes: list[Node], field: pa.Field, name: str, parent: Node | Non
         lists = (*parent.lists, parent.index) if parent.type is Type.LIST else parent.lists
         node = Node(len(nodes), name, column=parent.column, type=type_, field=field, parent=parent.index, lists=lists)
     nodes.append(node)
-    for child, child_name in arrow_types.named_children(field, name):
+    for child, child_name in () if node.is_leaf else arrow_types.named_children(field, name):
         _add_nodes(nodes, child, child_name, node, level + 1)
 
 

@@ -191,10 +191,11 @@ def _parse_spec(document: dict[str, Any]) -> Spec:
         raise ValueError("its shards' rows do not add up to its own")
     if len({shard.path for shard in shards}) < len(shards):
         raise ValueError("it lists a shard twice")
+    plan = make_plan(schema, layout)
     spec = Spec(
         schema=schema,
         layout=layout,
-        profile=profile.finalized(make_plan(schema, layout)),
+        profile=profile.finalized(plan),
         rows=rows,
         shards=shards,
         doubles=document["doubles"],
