@@ -80,7 +80,7 @@ class Router:
     def hash_keys(self, batch: pa.RecordBatch) -> Array:
         """Returns, for each row, the number in [0, 1) that decides its split. Without splits, the result is empty.
 
-        docs/format.md describes this hash, which never changes.
+        docs/orders.md describes this hash, which never changes.
         """
         if not self._key_encoder:
             return np.zeros(0)

@@ -20,6 +20,7 @@ from readers.sources import ipc
 from seqcodecs import Error
 from seqrecords.commands import describe, verify
 from tests.helpers import strategies
+from tests.helpers.comparing import assert_same_table
 from tests.helpers.converting import convert, ids, rows, tree
 
 TABLE = rows(0, 60)
@@ -53,7 +54,7 @@ def test_any_table_reads_as_it_does_from_memory(table, kind, compression, size):
     table = table.unify_dictionaries()
     found, expected = seqrecords.load(ipc_bytes(table, kind, size, compression=compression)), seqrecords.load(table)
     assert found.spec.to_json() == expected.spec.to_json()
-    assert repr(found[1:].to_arrow().to_pydict()) == repr(expected[1:].to_arrow().to_pydict())
+    assert_same_table(found[1:].to_arrow(), expected[1:].to_arrow())
 
 
 @pytest.mark.parametrize("kind", FORMATS)
