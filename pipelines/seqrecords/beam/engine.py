@@ -7,7 +7,6 @@ import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
 from typing import Any
 
 import apache_beam as beam
@@ -30,8 +29,9 @@ from seqrecords.beam.transport import Distribute, Payload
 from seqrecords.job.job import Job, Receipt
 from seqrecords.modes.transaction import Transaction
 from seqrecords.remote import package
-from seqrecords.remote.errors import from_text
-from seqrecords.remote.guard import Failure, Guard
+from seqrecords.remote.errors import from_text, unwrap_errors
+from seqrecords.remote.progress import Progress, watch_progress
+from seqrecords.remote.runner import Failure, TaskRunner
 from seqrecords.remote.stop import StopSignal
 from seqrecords.tasks.engine import DeferredJob, OnRows, T, Work
 from seqrecords.tasks.plan import Task
@@ -46,7 +46,7 @@ class BeamEngine:
         self._workers = workers
         self._runner, self._options = configure_runner(flags, workers)
         self._is_remote = not is_local(self._runner)  # The runner is a service, which retries a failed bundle.
-        self._sources = {path: text for each in functions for path, text in package.user_sources(each.call).items()}
+        self._sources = package.user_sources(functions)
         Payload.of(functions, self._sources)  # This refuses a job that cannot be sent, before anything is written.
         stage_package(self._runner, self._options, locations)
         self._new_pipeline()  # So does this, if the runner lacks an option.
@@ -64,17 +64,18 @@ class BeamEngine:
             )
         with nullcontext(work.folder) if work.folder else self._scratch_folder() as folder:
             stop, results = StopSignal.new(folder), Results(folder)
-            run_tasks = _RunTasks(Payload.of(work.run, self._sources), Guard(stop, self._is_remote), results)
-            failures = self._new_pipeline() | "Tasks" >> Distribute(enumerate(tasks)) | "Run" >> beam.ParDo(run_tasks)
-            with results.watched(on_rows):
-                self._wait_for(failures, stop)
+            with watch_progress(work.folder, on_rows) as progress:
+                runner = TaskRunner(stop, retries=self._is_remote)
+                run = beam.FlatMap(_run_task, Payload.of(work, self._sources), runner, results, progress)
+                self._wait_for(self._new_pipeline() | "Tasks" >> Distribute(enumerate(tasks)) | "Run" >> run, stop)
             return work.merge(results.read(len(tasks), are_small=bool(work.folder)))
 
     def shuffle(self, job: Job, tasks: Sequence[Task], on_rows: OnRows) -> list[Receipt]:
         stop, results = StopSignal.new(job.work), Results(job.work)
-        guard = Guard(stop, self._is_remote)
-        outcomes = shuffle_tasks(self._new_pipeline(), Payload.of(job, self._sources), tasks, guard)
-        self._wait_for(outcomes | "Result" >> beam.FlatMap(_write_result, guard, results), stop)
+        with watch_progress(job.work, on_rows, stages=2) as progress:
+            runner = TaskRunner(stop, retries=self._is_remote)
+            outcomes = shuffle_tasks(self._new_pipeline(), Payload.of(job, self._sources), tasks, runner, progress)
+            self._wait_for(outcomes | "Result" >> beam.FlatMap(_write_result, runner, results), stop)
         return next(results.read(1, are_small=True))
 
     def _new_pipeline(self) -> beam.Pipeline:
@@ -127,35 +128,29 @@ class BeamEngine:
                 remove_scratch_folder(folder.with_brief_retries())
 
 
-class _RunTasks(beam.DoFn):
-    """Runs numbered tasks, writes their results, and outputs their failures."""
+def _run_task(
+    pickled: bytes, work: Payload[Work[Any]], runner: TaskRunner, results: Results, progress: Progress
+) -> Iterator[Failure]:
+    """Writes the result of a numbered task, or outputs its failure."""
 
-    def __init__(self, run: Payload[Any], guard: Guard, results: Results) -> None:
-        super().__init__()
-        self._payload = run
-        self._guard = guard
-        self._results = results
-        self._run: Any = None
-
-    def process(self, task: bytes) -> Iterator[Failure]:
-        yield from self._guard.run(partial(self._run_task, *pickle.loads(task)))
-
-    def _run_task(self, number: int, task: Any) -> Iterable[Any]:
-        self._run = self._run or self._payload.open()
-        rows: list[int] = []
-        result = self._run(task, rows.append)
-        if isinstance(result, list):  # Only the tasks of a conversion return one.
+    def run() -> Iterable[Any]:
+        number, task = pickle.loads(pickled)
+        with progress.counting(f"task-{number}") as on_rows:
+            result = work.value.run(task, on_rows)
+        if work.value.returns_receipts:
             count_receipts(result)
-        self._results.write(number, sum(rows), result)
+        results.write(number, result)
         return ()
 
+    return runner.run(run)
 
-def _write_result(outcome: Any, guard: Guard, results: Results) -> Iterable[Any]:
+
+def _write_result(outcome: Any, runner: TaskRunner, results: Results) -> Iterable[Any]:
     def write() -> Iterable[Any]:
-        results.write(0, 0, outcome)
+        results.write(0, outcome)
         return ()
 
-    return [outcome] if isinstance(outcome, Failure) else guard.run(write)
+    return [outcome] if isinstance(outcome, Failure) else runner.run(write)
 
 
 def _key_text(failure: Failure) -> tuple[int, str]:
@@ -184,14 +179,10 @@ def _raise_worker_error(stop: StopSignal) -> None:
 def _translate_errors(pipeline: beam.Pipeline) -> Iterator[None]:
     """Raises the seqrecords error that a runner's exception contains. Other remote failures count as transient."""
     try:
-        with _hide_tracebacks():
+        with unwrap_errors(), _hide_tracebacks():
             yield
-    except Error:
-        raise
     except Exception as error:
-        if original := from_text(str(error)):
-            raise original from None
-        if is_local(pipeline.runner):
+        if isinstance(error, Error) or is_local(pipeline.runner):
             raise
         raise TransientError(f"the Beam job failed: {error}") from error
 

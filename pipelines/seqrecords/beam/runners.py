@@ -3,7 +3,6 @@
 import argparse
 import difflib
 import re
-import tempfile
 import warnings
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -34,7 +33,6 @@ _WORKER_LIBRARIES = {"GLIBC": (2, 36), "GLIBCXX": (3, 4, 30), "CXXABI": (1, 3, 1
 _ARM_MACHINES = re.compile(r"(t2a|c4a|n4a|a4x)-")
 
 _libraries_by_wheel: dict[str, frozenset[str]] = {}  # What each wheel that was built here asks for, for its stores.
-_folders: list[object] = []
 
 
 def is_dataflow(runner: PipelineRunner) -> bool:
@@ -70,7 +68,7 @@ def configure_runner(arguments: Sequence[str], workers: int | None) -> tuple[Pip
         raise UsageError("--dry_run and --template_location need --runner DataflowRunner")
     if _is_instance(runner, "FnApiRunner"):
         direct = options.view_as(DirectOptions)
-        if not _has_flag("--direct_num_workers", arguments):
+        if not any(argument.partition("=")[0] == "--direct_num_workers" for argument in arguments):
             direct.direct_num_workers = workers or cpu_count()
         if direct.direct_running_mode == "in_memory":
             # None uses the same threads, but avoids Beam's warning about the GIL, which the tasks release.
@@ -81,10 +79,6 @@ def configure_runner(arguments: Sequence[str], workers: int | None) -> tuple[Pip
     elif workers:
         warnings.warn(f"--workers has no effect on {type(runner).__name__}; use its own options", stacklevel=2)
     return runner, options
-
-
-def _has_flag(flag: str, arguments: Sequence[str]) -> bool:
-    return any(argument.partition("=")[0] == flag for argument in arguments)
 
 
 def _create_runner(options: PipelineOptions) -> PipelineRunner:
@@ -182,18 +176,11 @@ def _find_incompatibility(options: PipelineOptions) -> str | None:
 
 @cache
 def _build_wheel(used_libraries: frozenset[str]) -> str:
-    wheel = str(package.build_wheel(_new_folder(), used_libraries))
+    wheel = str(package.build_wheel(package.lasting_folder(), used_libraries))
     _libraries_by_wheel[wheel] = used_libraries
     return wheel
 
 
 @cache
 def _repack_isal() -> str:
-    return str(package.repack_library(_new_folder(), "isal") or "")
-
-
-def _new_folder() -> Path:
-    """The folder is kept until Python exits, because Beam reads a wheel only when a pipeline is run."""
-    folder = tempfile.TemporaryDirectory(prefix="seqrecords-")
-    _folders.append(folder)
-    return Path(folder.name)
+    return str(package.repack_library(package.lasting_folder(), "isal") or "")

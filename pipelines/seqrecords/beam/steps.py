@@ -42,25 +42,25 @@ def job_of(transaction: beam.PCollection) -> beam.pvalue.AsSingleton:
 
 
 def _extract_job(transaction: Payload[Transaction]) -> Payload[Job]:
-    return Payload.of(transaction.open().job, transaction.sources)
+    return Payload.of(transaction.value.job, transaction.sources)
 
 
 def _begin(transaction: Payload[Transaction]) -> Payload[Transaction]:
-    return Payload.of(begin_without_driver(transaction.open()), transaction.sources)
+    return Payload.of(begin_without_driver(transaction.value), transaction.sources)
 
 
 def _describe_start(payload: Payload[Transaction]) -> Payload[tuple[Job, set[int]]]:
     """Returns what every task needs: the job, and the numbers of the parts that an earlier run has finished."""
-    transaction = payload.open()
+    transaction = payload.value
     return Payload.of((transaction.job, {receipt.number for receipt in transaction.finished}), payload.sources)
 
 
 def _list_finished(transaction: Payload[Transaction]) -> list[Receipt]:
-    return list(transaction.open().finished)
+    return list(transaction.value.finished)
 
 
 def _run_unfinished_parts(task: bytes, start: Payload[tuple[Job, set[int]]]) -> list[Receipt]:
-    job, finished = start.open()
+    job, finished = start.value
     return count_receipts(run_task(job, tuple(part for part in pickle.loads(task) if part.number not in finished)))
 
 
@@ -75,7 +75,7 @@ def add_commit(transaction: beam.PCollection, receipts: beam.PCollection, rows: 
 def _commit(payload: Payload[Transaction], receipts: Iterable[Receipt], rows: int | None) -> Spec:
     # A retry must produce the same spec, even if it gets the receipts in another order.
     ordered = sorted(receipts, key=lambda receipt: [shard.path for _, shard in receipt.shards])
-    transaction = payload.open()
+    transaction = payload.value
     try:
         return combine_splits(commit(transaction, ordered, rows=rows).specs)
     except Error as error:

@@ -2,30 +2,26 @@
 
 import pickle
 import sys
-import tempfile
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from importlib import metadata
-from pathlib import Path
+from functools import cache, cached_property
 from typing import Any, Generic, TypeVar
 
 import apache_beam as beam
 from apache_beam.internal.cloudpickle import cloudpickle
 
 from seqcodecs import Error
-from seqrecords.remote.package import module_names
+from seqrecords.remote.package import installed_version, lasting_folder, module_names
 
 T = TypeVar("T")
 
 _install_lock = threading.Lock()
-# These references keep the temporary folders until Python exits.
-_source_folders: dict[frozenset[tuple[str, bytes]], Any] = {}
 
 
 @dataclass(frozen=True)
 class Payload(Generic[T]):
-    """A pickled value with the source files of the user's modules, which `open` makes importable first."""
+    """A pickled value with the source files of the user's modules, which it makes importable before it unpickles."""
 
     pickled: bytes
     sources: Mapping[str, bytes]
@@ -38,36 +34,35 @@ class Payload(Generic[T]):
     @classmethod
     def of(cls, value: T, sources: Mapping[str, bytes]) -> "Payload[T]":
         try:
-            return cls(cloudpickle.dumps(value), sources, metadata.version("seqrecords"))
+            return cls(cloudpickle.dumps(value), sources, installed_version())
         except (pickle.PicklingError, TypeError) as error:
             raise Error(f"the transform cannot be sent to the workers: {error}; define it in a module") from None
 
-    def open(self) -> T:
-        installed = metadata.version("seqrecords")
-        if installed != self.version:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves out `value`, which only cloudpickle can pickle."""
+        return Payload, (self.pickled, self.sources, self.version)
+
+    @cached_property
+    def value(self) -> T:
+        if (installed := installed_version()) != self.version:
             raise Error(f"the job is for seqrecords {self.version}, and the workers have {installed}; install it there")
-        _install_sources(self.sources)
+        if any(name not in sys.modules for name in module_names(self.sources)):
+            with _install_lock:
+                _install_sources(frozenset(self.sources.items()))
         try:
             return pickle.loads(self.pickled)
         except ImportError as error:
             raise Error(f"the workers cannot import the transform: {error}; add it to --requirements_file") from None
 
 
-def _install_sources(sources: Mapping[str, bytes]) -> None:
-    """Writes the source files to a folder on `sys.path`, unless all their modules are already imported."""
-    any_missing = any(name not in sys.modules for name in module_names(sources))
-    with _install_lock:
-        if not any_missing:
-            return
-        key = frozenset(sources.items())
-        if key in _source_folders:
-            return
-        folder = _source_folders[key] = tempfile.TemporaryDirectory(prefix="seqrecords-")
-        for name, text in sources.items():
-            path = Path(folder.name, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(text)
-        sys.path.insert(0, folder.name)
+@cache
+def _install_sources(sources: frozenset[tuple[str, bytes]]) -> None:
+    """Writes the source files to a new folder on `sys.path`."""
+    folder = lasting_folder()
+    for name, text in sources:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text)
+    sys.path.insert(0, str(folder))
 
 
 class Distribute(beam.PTransform):

@@ -96,8 +96,7 @@ class WriteRecords(beam.PTransform):
             heads = fragments | "Heads" >> beam.FlatMap(_first_rows)
             sample = heads | beam.combiners.Sample.FixedSizeGlobally(_SAMPLE_FRAGMENTS)
             side_inputs["sample"] = beam.pvalue.AsSingleton(sample)
-        sources = package.user_sources(function.call) if function else {}
-        request = Payload.of((self._output, declared, options, uuid.uuid4().hex), sources)
+        request = Payload.of((self._output, declared, options, uuid.uuid4().hex), package.user_sources([function]))
         transaction = pipeline | "Request" >> beam.Create([request]) | "Begin" >> beam.Map(_begin, **side_inputs)
         transaction_input = beam.pvalue.AsSingleton(transaction)
         if options.shuffle is not None:
@@ -142,7 +141,7 @@ def _begin(
     `inferred` is a schema, and `sample` is a list of fragments. They are annotated as Any, because older versions of
     Beam fail when they check the default values against those types.
     """
-    output, declared, options, step_id = request.open()
+    output, declared, options, step_id = request.value
     schema = complete_schema(declared, inferred)
     all_columns = schema.names
     if len(schema) or inferred is not None:
@@ -190,14 +189,13 @@ class _EncodeBundle(beam.DoFn):
     def start_bundle(self) -> None:
         self._encoder = None
 
-    def process(self, fragment: TableFragment, payload: Payload[Transaction]) -> Iterator[Any]:
+    def process(self, fragment: TableFragment, transaction: Payload[Transaction]) -> Iterator[Any]:
+        if not transaction.value.needs_writing:
+            return
         if self._encoder is None:
-            transaction = payload.open()
-            if not transaction.needs_writing:
-                return
-            # A bundle has no position, so it takes a random one.
-            self._encoder = RunEncoder(transaction.job, 0, Positions(secrets.randbits(64)))
-            self._add = _make_fragment_adder(transaction.job, self._encoder.rows.add)
+            job = transaction.value.job
+            self._encoder = RunEncoder(job, 0, Positions(secrets.randbits(64)))  # A bundle has no position of its own.
+            self._add = _make_fragment_adder(job, self._encoder.rows.add)
         self._add(fragment)
         yield from in_pieces(self._encoder.full_runs())
 
@@ -228,13 +226,10 @@ class _WriteBundle(beam.DoFn):
     def start_bundle(self) -> None:
         self.teardown()
 
-    def process(self, fragment: TableFragment, payload: Payload[Transaction]) -> None:
-        if self._attempt is None:
-            transaction = payload.open()
-            if not transaction.needs_writing:
-                return
-            self._attempt = _WriteAttempt(transaction.job, 0)
-        self._attempt.add(fragment)
+    def process(self, fragment: TableFragment, transaction: Payload[Transaction]) -> None:
+        if transaction.value.needs_writing:
+            self._attempt = self._attempt or _WriteAttempt(transaction.value.job, 0)
+            self._attempt.add(fragment)
 
     def finish_bundle(self) -> Iterator[Any]:
         if self._attempt:
@@ -248,11 +243,10 @@ class _WriteBundle(beam.DoFn):
         self._attempt = None
 
 
-def _write_shard(shard: tuple[int, Iterable[TableFragment]], payload: Payload[Transaction]) -> Iterator[Receipt]:
+def _write_shard(shard: tuple[int, Iterable[TableFragment]], transaction: Payload[Transaction]) -> Iterator[Receipt]:
     number, fragments = shard
-    transaction = payload.open()
-    if transaction.needs_writing:
-        attempt = _WriteAttempt(transaction.job, number)
+    if transaction.value.needs_writing:
+        attempt = _WriteAttempt(transaction.value.job, number)
         with attempt.writer:
             for fragment in fragments:
                 attempt.add(fragment)

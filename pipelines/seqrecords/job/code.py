@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import inspect
 import json
+import os
 import pkgutil
 import sys
 import sysconfig
@@ -18,7 +19,7 @@ from typing import Any
 from readers.storage.snapshot import short_digest
 from seqcodecs.import_names import is_our_folder
 
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _MAX_DEPTH = 4
 
 # For the file of each module that `version` has seen imported: its import, and the digest that the file had then.
@@ -69,12 +70,15 @@ def version(transform: Any) -> str | None:
         return "" if transform is None else None
     module = pkgutil.resolve_name(transform.partition(":")[0])
     own_name = module.__name__.partition(".")[0]
-    seen, digests = {own_name, *_loaded_beside(own_name)}, {}
+    seen, digests = {own_name}, {}
+    # `import_module` may have loaded modules beside it that no import statement names.
+    if (root := import_root(own_name)) and not LIBRARY_FOLDERS.intersection(root.parts):
+        seen |= modules_in(root)
     pending = list(seen)
     while pending:
         name = pending.pop()
         for path in _files_of(name):
-            if name != own_name and _LIBRARY_FOLDERS.intersection(path.parts):
+            if name != own_name and LIBRARY_FOLDERS.intersection(path.parts):
                 digests[str(path)] = str(path.stat().st_mtime_ns)
                 break
             source = path.read_bytes()
@@ -93,15 +97,25 @@ def version(transform: Any) -> str | None:
     return short_digest(json.dumps(digests, sort_keys=True).encode()) if digests else None
 
 
-def _loaded_beside(name: str) -> Iterator[str]:
-    """Yields the top-level modules that were imported from the folder of `name`, as `import_module` may have done."""
-    roots = {}
-    for loaded_name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and "." not in loaded_name and not loaded_name.startswith("__"):
-            roots[loaded_name] = Path(file.removesuffix("/__init__.py")).parent
-    if name in roots and not _LIBRARY_FOLDERS.intersection(roots[name].parts):
-        yield from (other for other, root in roots.items() if root == roots[name])
+def import_root(name: str) -> Path | None:
+    """Returns the entry of `sys.path` under which an imported module was found."""
+    attributes = getattr(sys.modules.get(name), "__dict__", {})  # Asking a lazy module for an attribute would load it.
+    file = attributes.get("__file__")
+    if not isinstance(file, str):
+        return None
+    if name == "__main__" and attributes.get("__spec__"):
+        name = attributes["__spec__"].name
+    depth = name.count(".")
+    if "__path__" in attributes:  # The file of a package is its __init__.py, which is one folder deeper.
+        depth += 1
+    parents = Path(os.path.abspath(file)).parents
+    return parents[depth] if depth < len(parents) else None
+
+
+def modules_in(root: Path) -> set[str]:
+    """Returns the top-level modules that were imported from an entry of `sys.path`, except the main program."""
+    names = {name.partition(".")[0] for name in list(sys.modules) if import_root(name) == root}
+    return names - {"__main__", "__mp_main__"}
 
 
 def _files_of(name: str) -> Iterator[Path]:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from seqcodecs import Error
 from seqcodecs.errors import LibraryError, TransientError, UsageError
@@ -27,3 +28,14 @@ def from_text(text: str) -> Error | None:
     if match := _LIBRARY_ERROR.search(text):
         return TransientError(f"a worker cannot import seqrecords: {match[1]}")
     return None
+
+
+@contextmanager
+def unwrap_errors() -> Iterator[None]:
+    """If a seqrecords error made a job fail, raises that error instead of the engine's, which has stack traces."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, Error) and (original := from_text(str(error))):
+            raise original from None
+        raise

@@ -5,21 +5,22 @@ import csv
 import hashlib
 import importlib.util
 import io
-import os
 import re
-import sys
 import sysconfig
+import tempfile
 import zipfile
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable, Collection, Iterable
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import readers
 import seqcodecs
+from readers.udf.function import Function
 from seqcodecs import _native, libraries
 from seqcodecs.import_names import is_our_folder
+from seqrecords.job.code import LIBRARY_FOLDERS, import_root, modules_in
 
 _PACKAGES = {
     "seqcodecs": Path(seqcodecs.__file__).parent,
@@ -27,6 +28,20 @@ _PACKAGES = {
     "seqrecords": Path(__file__).parents[1],
 }
 _INSTALLER_FILES = ("INSTALLER", "RECORD", "REQUESTED", "direct_url.json")
+
+_folders: list[object] = []  # These references keep the temporary folders.
+
+
+def lasting_folder() -> Path:
+    """Returns a new folder that is kept until Python exits. Spark and Beam read the files to send at any later time."""
+    folder = tempfile.TemporaryDirectory(prefix="seqrecords-")
+    _folders.append(folder)
+    return Path(folder.name)
+
+
+@cache
+def installed_version() -> str:
+    return metadata.version("seqrecords")
 
 
 def platform_tag() -> str:
@@ -98,11 +113,7 @@ def _write_wheel(folder: Path, name: str, tag: str, files: dict[str, bytes]) -> 
     csv.writer(record).writerows([(path, f"sha256={_digest(data)}", len(data)) for path, data in files.items()])
     files[f"{name}.dist-info/RECORD"] = f"{record.getvalue()}{name}.dist-info/RECORD,,\r\n".encode()
     wheel = folder / f"{name}-{tag}.whl"
-    with zipfile.ZipFile(wheel, "w") as archive:
-        for member, data in files.items():
-            entry = zipfile.ZipInfo(member)  # It has no date, so the wheel is reproducible.
-            entry.external_attr = 0o100644 << 16  # Every user may read the unpacked file.
-            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    wheel.write_bytes(zip_files(files))
     return wheel
 
 
@@ -110,26 +121,34 @@ def _digest(data: bytes) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
 
 
-def user_sources(function: Callable[..., Any]) -> dict[str, bytes]:
-    """Returns the Python files of the function's module or package, and of the imported ones in the same folder.
+def zip_files(files: dict[str, bytes]) -> bytes:
+    zipped = io.BytesIO()
+    with zipfile.ZipFile(zipped, "w") as archive:
+        for path, data in files.items():
+            entry = zipfile.ZipInfo(path)  # It has no date, so the same files always give the same bytes.
+            entry.external_attr = 0o100644 << 16  # Every user may read the unpacked file.
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return zipped.getvalue()
+
+
+def user_sources(functions: Iterable[Function | None]) -> dict[str, bytes]:
+    """Returns the Python files of each function's module or package, and of the imported ones in the same folder.
 
     The keys are paths relative to that folder. The standard library and packages that pip installed are left out.
     """
+    return {path: text for function in functions if function for path, text in _sources_of(function.call).items()}
+
+
+def _sources_of(function: Callable[..., Any]) -> dict[str, bytes]:
     while isinstance(function, partial):
         function = function.func
     module = getattr(function, "__module__", None) or ""
-    root = _import_root(module) or (Path.cwd() if module == "__main__" else None)  # A notebook has no file.
-    standard_library = _import_root("csv")
-    if root is None or root == standard_library or root.name in ("site-packages", "dist-packages"):
+    root = import_root(module) or (Path.cwd() if module == "__main__" else None)  # A notebook has no file.
+    standard_library = import_root("csv")
+    if root is None or root == standard_library or root.name in LIBRARY_FOLDERS:
         return {}
-    top_names = {name.partition(".")[0] for name in list(sys.modules) if _import_root(name) == root}
-    top_names -= {"__main__", "__mp_main__", "seqcodecs"}
-    top_names = {top_name for top_name in top_names if not is_our_folder(root / top_name)}
-    paths = [
-        path
-        for top_name in sorted(top_names)
-        for path in (root / f"{top_name}.py", *sorted((root / top_name).rglob("*.py")))
-    ]
+    names = sorted(name for name in modules_in(root) if name != "seqcodecs" and not is_our_folder(root / name))
+    paths = [path for name in names for path in (root / f"{name}.py", *sorted((root / name).rglob("*.py")))]
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths if path.is_file()}
 
 
@@ -145,18 +164,3 @@ def module_names(paths: Collection[str]) -> set[str]:
         is_shared = parts[0] in ("pipelines", "readers") and f"{parts[0]}/__init__.py" not in paths
         names.add(".".join(parts[:2]) if is_shared else parts[0])
     return names
-
-
-def _import_root(name: str) -> Path | None:
-    """Returns the entry of `sys.path` under which an imported module was found."""
-    attributes = getattr(sys.modules.get(name), "__dict__", {})  # Asking a lazy module for an attribute would load it.
-    file = attributes.get("__file__")
-    if not isinstance(file, str):
-        return None
-    if name == "__main__" and attributes.get("__spec__"):
-        name = attributes["__spec__"].name
-    depth = name.count(".")
-    if "__path__" in attributes:  # The file of a package is its __init__.py, which is one folder deeper.
-        depth += 1
-    parents = Path(os.path.abspath(file)).parents
-    return parents[depth] if depth < len(parents) else None

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ from pyspark import TaskContext
 from readers.storage.locations import Location, PathLike, locate
 from seqcodecs import Spec
 from seqcodecs.errors import UsageError, rows_start_at
+from seqcodecs.wire.batches import regroup
 from seqcodecs.wire.encoder import split_by_size
 from seqrecords.commit.protocol import before_writing
 from seqrecords.commit.state import read_snapshot
@@ -21,12 +22,14 @@ from seqrecords.job.job import Job, Receipt
 from seqrecords.job.misfits import cast_sample
 from seqrecords.job.options import Options, make_options
 from seqrecords.modes.transaction import begun, commit, finish_without_writing, prepare
+from seqrecords.remote.errors import unwrap_errors
+from seqrecords.remote.progress import UNWATCHED
+from seqrecords.remote.runner import TaskRunner
 from seqrecords.reporting import report
 from seqrecords.shuffle.encoding import encode_tables
 from seqrecords.spark import outcomes
-from seqrecords.spark.batch_size import join_small_batches, small_arrow_batches
+from seqrecords.spark.batch_size import small_arrow_batches
 from seqrecords.spark.bootstrap import Deployment
-from seqrecords.spark.outcomes import TaskRunner
 from seqrecords.spark.shipping import for_workers, ship
 from seqrecords.spark.shuffle import write_shuffled
 from seqrecords.spark.types import needed_columns, receive_batches, source_schema
@@ -70,13 +73,14 @@ def write(df: Any, output: PathLike, **options: Any) -> Spec:
         df = df.coalesce(parsed_options.workers)
     with begun(transaction) as transaction:
         job = transaction.job
-        runner = TaskRunner(job.work)
-        with outcomes.unwrap_errors(), small_arrow_batches(df.sparkSession, job.source_plan):
+        runner = outcomes.new_runner(job.work)
+        convert = partial(_convert_partition, runner, job, names)
+        with unwrap_errors(), small_arrow_batches(df.sparkSession, job.source_plan):
             if job.options.shuffle is None:
-                write_task = for_workers(deployment, partial(_write_task, runner, job, names))
+                write_task = for_workers(deployment, lambda batches: outcomes.as_batches(convert(batches)))
                 receipts = outcomes.collect(df.mapInArrow(write_task, outcomes.SCHEMA))
             else:
-                receipts = write_shuffled(df, partial(_encode_task, runner, job, names), deployment, runner, job)
+                receipts = write_shuffled(df, convert, deployment, runner, job, UNWATCHED)
         result = commit(transaction, receipts)
     return report(transaction, result, receipts, started)
 
@@ -106,15 +110,13 @@ def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Receipt:
     return write_tables(job, number, batches, f"partition {number}")
 
 
-def _write_task(
+def _convert_partition(
     runner: TaskRunner, job: Job, names: list[str], batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    received = receive_batches(join_small_batches(batches), names, job.source_schema)
-    return outcomes.as_batches(runner.run(lambda: [write_partition(job, received)]))
-
-
-def _encode_task(runner: TaskRunner, job: Job, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
-    received = receive_batches(join_small_batches(batches), names, job.source_schema)
+) -> Iterator[Any]:
+    """Yields the receipt of the current Spark task's partition, or for a shuffle its runs and its summary."""
+    received = receive_batches(chain.from_iterable(regroup(batches)), names, job.source_schema)
+    if job.options.shuffle is None:
+        return runner.run(lambda: [write_partition(job, received)])
     number = TaskContext.get().partitionId()
     return runner.run(partial(encode_tables, job, number, received, f"partition {number}"))
 
@@ -129,14 +131,9 @@ def _sample_batches(
     """
     yielded = 0
     for count in (1, _MAX_SAMPLE_BATCHES):
-        head = df.mapInArrow(
-            for_workers(
-                deployment, partial(_first_batches, names, schema, replace(options, transform=None, like=None), count)
-            ),
-            outcomes.SCHEMA,
-        )
-        with outcomes.unwrap_errors():
-            rows = head.take(count)
+        first_batches = partial(_first_batches, names, schema, replace(options, transform=None, like=None), count)
+        with unwrap_errors():
+            rows = df.mapInArrow(for_workers(deployment, first_batches), outcomes.SCHEMA).take(count)
         yield from (pa.ipc.read_record_batch(pa.py_buffer(row[0]), schema) for row in rows[yielded:])
         yielded = len(rows)
         if not yielded:

@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,8 +10,7 @@ import pyarrow as pa
 from readers.storage.locations import Location
 from seqcodecs import Error
 from seqrecords.commit.state import lease_file
-from seqrecords.remote.errors import from_text
-from seqrecords.remote.guard import Guard, raise_failure
+from seqrecords.remote.runner import TaskRunner, raise_failure
 from seqrecords.remote.stop import StopSignal
 from seqrecords.spark.bootstrap import Deployment
 from seqrecords.spark.shipping import for_workers
@@ -22,20 +20,11 @@ SCHEMA = "outcome binary"
 _PIECE_BYTES = 16 << 20  # Spark Connect limits the size of a row.
 
 
-class TaskRunner:
-    """Runs the Spark tasks of one job. `work` is its work folder, if it belongs to a write."""
-
-    def __init__(self, work: Location | None) -> None:
-        self._work = work
-        self._guard = Guard(StopSignal.new(work) if work else None, retries=True)
-
-    def run(self, task: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-        def checked() -> Iterable[Any]:
-            if self._work:
-                check_shared_output(self._work)
-            return task()
-
-        return self._guard.run(checked)
+def new_runner(work: Location | None) -> TaskRunner:
+    """`work` is the job's work folder, if it belongs to a write."""
+    if work is None:
+        return TaskRunner(None, retries=True)
+    return TaskRunner(StopSignal.new(work), retries=True, check=partial(check_shared_output, work))
 
 
 def check_shared_output(work: Location) -> None:
@@ -74,17 +63,6 @@ def collect_merged(frame: Any, deployment: Deployment, merge: Callable[[Iterable
 
 def _merge(merge: Callable[[Iterable[T]], T], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     results = raise_failure(map(pickle.loads, values_in(batches)))
-    (outcome,) = Guard(None, retries=False).run(lambda: [merge(results)])
+    (outcome,) = TaskRunner(None, retries=False).run(lambda: [merge(results)])
     merged = pickle.dumps(outcome)
     return (as_batch(merged[start : start + _PIECE_BYTES]) for start in range(0, len(merged), _PIECE_BYTES))
-
-
-@contextmanager
-def unwrap_errors() -> Iterator[None]:
-    """If a seqrecords error made the Spark job fail, raises that error instead of Spark's two stack traces."""
-    try:
-        yield
-    except Exception as error:
-        if original := from_text(str(error)):
-            raise original from None
-        raise

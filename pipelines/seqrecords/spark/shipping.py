@@ -1,19 +1,13 @@
 """Sends this package, and the code of a transform, to Spark's workers as archives that Spark unpacks."""
 
-import atexit
 import functools
 import hashlib
-import io
 import pickle
-import shutil
 import sysconfig
-import tempfile
 import threading
 import weakref
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +15,14 @@ from pyspark import cloudpickle
 
 from readers.udf.function import Function
 from seqcodecs import Error
-from seqrecords.remote.package import build_wheel, module_names, user_sources
+from seqrecords.remote.package import (
+    build_wheel,
+    installed_version,
+    lasting_folder,
+    module_names,
+    user_sources,
+    zip_files,
+)
 from seqrecords.spark import bootstrap
 from seqrecords.spark.bootstrap import Deployment
 from seqrecords.spark.sessions import spark_context
@@ -34,10 +35,10 @@ _shipped: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 def ship(session: Any, *functions: Function | None) -> Deployment:
     """Sends each archive once per session. Spark must unpack it, as Python cannot import native code from a zip."""
-    sources = {path: text for function in functions if function for path, text in user_sources(function.call).items()}
+    sources = user_sources(functions)
     with _lock:
         package = _package_archive()
-        code = _write_archive("transform", _zip(sources)) if sources else None
+        code = _write_archive("transform", zip_files(sources)) if sources else None
         context = spark_context(session)
         sent = _shipped.setdefault(context or session, set())
         for archive in (package, code):
@@ -52,7 +53,7 @@ def ship(session: Any, *functions: Function | None) -> Deployment:
         "package": package.name,
         "code": code and code.name,
         "modules": tuple(module_names(sources)),
-        "version": _version(),
+        "version": installed_version(),
         "platform": sysconfig.get_platform(),
     }
 
@@ -88,34 +89,12 @@ def for_workers(deployment: Deployment, function: Callable[[Any], Any]) -> Calla
 
 
 @functools.cache
-def _version() -> str:
-    return metadata.version("seqrecords")
-
-
-@functools.cache
-def _archive_folder() -> Path:
-    """Executors may fetch an archive at any time, so the folder is kept until Python exits."""
-    folder = Path(tempfile.mkdtemp(prefix="seqrecords-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
-
-
-@functools.cache
 def _package_archive() -> Path:
-    return _write_archive("seqrecords", build_wheel(_archive_folder()).read_bytes())
+    return _write_archive("seqrecords", build_wheel(lasting_folder()).read_bytes())
 
 
+@functools.cache
 def _write_archive(name: str, data: bytes) -> Path:
-    path = _archive_folder() / f"{name}-{hashlib.sha256(data).hexdigest()[:16]}.zip"
-    if not path.exists():
-        path.write_bytes(data)
+    path = lasting_folder() / f"{name}-{hashlib.sha256(data).hexdigest()[:16]}.zip"
+    path.write_bytes(data)
     return path
-
-
-def _zip(files: dict[str, bytes]) -> bytes:
-    data = io.BytesIO()
-    with zipfile.ZipFile(data, "w") as archive:
-        for path, content in files.items():
-            # The entry has no date, so the same code always gives the same archive name.
-            archive.writestr(zipfile.ZipInfo(path), content)
-    return data.getvalue()

@@ -16,11 +16,12 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Guard:
+class TaskRunner:
     """Lets a job fail only after all of its tasks have ended, so that none still writes while the driver cleans up."""
 
     stop: StopSignal | None
     retries: bool  # Whether the engine runs a task again that has raised an error.
+    check: Callable[[], None] | None = None  # It is called before each task, and may raise an error.
 
     def run(self, task: Callable[[], Iterable[Any]]) -> Iterator[Any]:
         """Yields the results of the task, and a Failure for its error. Later tasks then yield only that Failure.
@@ -30,6 +31,8 @@ class Guard:
         try:
             text = self.stop.read() if self.stop else None
             if text is None:
+                if self.check:
+                    self.check()
                 yield from task()
             elif text:  # The engine may discard the attempt that failed. The driver itself stops tasks with no text.
                 yield Failure(text)
