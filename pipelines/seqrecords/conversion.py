@@ -134,4 +134,5 @@ def _write_parts(transaction: Transaction, parts: Sequence[Part], engine: Engine
 def _run_tasks(engine: Engine, job: Job, tasks: Sequence[Task], on_rows: OnRows) -> list[Receipt]:
     if job.options.shuffle is not None:  # It stores no receipts, so there are never finished parts to leave out.
         return engine.shuffle(job, tasks, on_rows)
-    return engine.run(Work(partial(run_task, job), join_lists, job.work, count_input_bytes(tasks)), tasks, on_rows)
+    work = Work(partial(run_task, job), join_lists, job.work, count_input_bytes(tasks), returns_receipts=True)
+    return engine.run(work, tasks, on_rows)

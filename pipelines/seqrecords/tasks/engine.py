@@ -26,6 +26,7 @@ class Work(Generic[T]):
     merge: Callable[[Iterable[T]], T]  # It takes the results in any order.
     folder: Location | None = None  # The work folder, if the tasks belong to a write. Their results are then small.
     input_bytes: int = 0  # What all tasks read, if that is known.
+    returns_receipts: bool = False  # Whether each result is a list of receipts, which Beam reports as metrics.
 
 
 def join_lists(lists: Iterable[list[T]]) -> list[T]:
