@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from readers.discovery import commits, formats, huggingface, shard_sets, splits
+from readers.discovery import commits, formats, huggingface, shard_sets, split_keys, splits
 from readers.discovery.datasets import StoredDataset, group_by_dataset, whole_datasets
 from readers.storage import committed, partitions
 from readers.storage.listing import File, list_files
@@ -32,8 +32,7 @@ class Discovered:
     files: list[File] = field(default_factory=list)
     table_format: str | None = None  # PARQUET or IPC, if the files are not TFRecords.
     tfds: TfdsSplit | None = None  # Set if `files` are the shards of a TFDS folder.
-    # Set if these are the rows of several splits, which the user did not ask for. It says so, and what to do.
-    mixed_splits: str | None = None
+    mixed_splits: splits.MixedSplits | None = None
 
     @property
     def shards(self) -> list[ShardFile]:
@@ -122,7 +121,9 @@ def discover(
 
 
 def _of_datasets(datasets: list[StoredDataset], split: str | None) -> Discovered:
-    datasets, mixed_splits = splits.select_datasets(datasets, split)
+    # The splits of a conversion go before a column that is named like splits.
+    by_key = None if any(dataset.spec.split for dataset in datasets) else split_keys.select_datasets(datasets, split)
+    datasets, mixed_splits = by_key or splits.select_datasets(datasets, split)
     return Discovered(datasets, mixed_splits=mixed_splits)
 
 
@@ -138,7 +139,7 @@ def _of_files(entries: list[File], split: str | None) -> Discovered:
         files = formats.with_hidden_records(entries)
     mixed_splits = None
     if files and not has_splits:
-        files, mixed_splits = splits.select_files(files, split)
+        files, mixed_splits = split_keys.select_files(files, split) or splits.select_files(files, split)
     shard_sets.require_complete(files)
     if table_format:
         files = formats.without_empty_files(files)

@@ -6,7 +6,7 @@ Splits count only below a folder that the user named. Several that are named in 
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import reduce
 from posixpath import splitext
 from typing import NamedTuple
@@ -20,13 +20,13 @@ from seqcodecs import Error
 from seqcodecs.errors import UsageError
 
 # The usual names of splits, each with its purpose.
-_PURPOSES = {
+PURPOSES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
     **dict.fromkeys(("eval", "evaluation", "holdout"), "eval"),
 }
-_WORD = re.compile(rf"(?<![a-z])({'|'.join(_PURPOSES)})(?:set|data)?(?![a-z])", re.IGNORECASE)
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(PURPOSES)})(?:set|data)?(?![a-z])", re.IGNORECASE)
 _HUB_FILE = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 _TFX_FOLDER = re.compile(r"Split-(.+)")
 
@@ -38,15 +38,34 @@ class _Split(NamedTuple):
     is_plain_folder: bool = False
 
 
+class MixedSplits(NamedTuple):
+    """The splits of a source, if the user did not ask for several. Their rows may be looked at, but not trained on."""
+
+    folder: Location
+    names: list[str]
+    key: str = ""  # If the splits are folders such as split=train, the column that tells their rows apart.
+
+    def refuse(self, kept_columns: Container[str] | None = ()) -> None:
+        """Raises, unless the caller is a conversion that keeps the key. None stands for all columns."""
+        if not self.key or (kept_columns is not None and self.key not in kept_columns):
+            raise UsageError(layout.ask_for_split(self.folder, self.names))
+
+    def is_chosen_by(self, expression: object) -> bool:
+        """Returns whether a pyarrow expression names the key. Its user has then chosen among the splits."""
+        if not self.key or expression is None:
+            return False
+        return bool(re.search(rf"(?<!\w){re.escape(self.key)}(?!\w)", str(expression)))
+
+
 def split_needs_folder(source: object) -> Error:
     return UsageError(f"{source} has no splits; split= and --input-split need a folder that has some")
 
 
-def select_datasets(datasets: list[StoredDataset], split: str | None) -> tuple[list[StoredDataset], str | None]:
-    """Returns the datasets of `split`, and `Discovered.mixed_splits`."""
+def select_datasets(datasets: list[StoredDataset], split: str | None) -> tuple[list[StoredDataset], MixedSplits | None]:
+    """Returns the datasets of `split`, and without one the splits that are mixed."""
     if split is None:
         splits = (_split_of_dataset(dataset) for dataset in datasets if dataset.shards)
-        return datasets, _describe_mixed(splits)
+        return datasets, _find_mixed(splits)
     by_parent: dict[Location, list[str]] = {}
     for dataset in datasets:
         by_parent.setdefault(dataset.folder.parent, []).append(dataset.folder.name)
@@ -58,15 +77,15 @@ def select_datasets(datasets: list[StoredDataset], split: str | None) -> tuple[l
     return [dataset for dataset in datasets if dataset.folder in chosen], None
 
 
-def select_files(files: list[File], split: str | None) -> tuple[list[File], str | None]:
-    """Returns the files of `split`, and `Discovered.mixed_splits`. Raises if there are splits that need a choice."""
+def select_files(files: list[File], split: str | None) -> tuple[list[File], MixedSplits | None]:
+    """Returns the files of `split`, and without one the splits that are mixed. Some kinds are refused at once."""
     by_file = _split_files(files)
     if split is None:
         splits = [found for file, found in by_file.items() if file.path_in_folder and file.size]
-        mixed = _describe_mixed(splits)
+        mixed = _find_mixed(splits)
         # Like converted splits, folders such as train/ and eval/ may be looked at together.
         if mixed and not all(found.is_plain_folder for found in splits if found.purpose):
-            raise UsageError(mixed)
+            mixed.refuse()
         return files, mixed
     names = list(dict.fromkeys(found.name for found in by_file.values()))
     if split == layout.ALL_SPLITS and split not in names:
@@ -82,13 +101,13 @@ def select_files(files: list[File], split: str | None) -> tuple[list[File], str 
     return chosen, None
 
 
-def _describe_mixed(candidates: Iterable[_Split | None]) -> str | None:
+def _find_mixed(candidates: Iterable[_Split | None]) -> MixedSplits | None:
     splits = {found.name: found for found in candidates if found}
     certain = [found for found in splits.values() if found.purpose]
     # train_2025 and train_2026 are not held out from each other.
     if not certain or len({found.purpose or found.name for found in splits.values()}) < 2:
         return None
-    return layout.ask_for_split(certain[0].folder, list(splits))
+    return MixedSplits(certain[0].folder, list(splits))
 
 
 def _split_of_dataset(dataset: StoredDataset) -> _Split | None:
@@ -107,7 +126,7 @@ def _split_files(files: list[File]) -> dict[File, _Split]:
     by_file = {file: found for file in files if (found := _split_of_file(file, common, file.path_in_folder.count("/")))}
     if len({found.name for found in by_file.values()}) == 1:  # Nor does the folder of dev/train and dev/test.
         by_name = {file: found for file in by_file if (found := _split_of_file(file, common, 0))}
-        return by_name if _describe_mixed(by_name.values()) else by_file
+        return by_name if _find_mixed(by_name.values()) else by_file
     return by_file
 
 
@@ -121,14 +140,14 @@ def _split_of_file(file: File, common_words: Counter[str], folders: int) -> _Spl
     of_folders = []
     for _ in range(folders):
         if found := _split_of_folder(folder):
-            if not found.is_plain_folder or found.name.lower() in _PURPOSES:
+            if not found.is_plain_folder or found.name.lower() in PURPOSES:
                 return found
             of_folders.append(found)
         folder = folder.parent
     hub_name = _HUB_FILE.fullmatch(name)
     if words := _words_of(name):
         word = next(iter(Counter(words) - common_words), words[0])
-        return _Split(hub_name[1] if hub_name else word, _PURPOSES[word], file.location.parent)
+        return _Split(hub_name[1] if hub_name else word, PURPOSES[word], file.location.parent)
     if of_folders:
         return of_folders[0]
     return _Split(hub_name[1], None, file.location.parent) if hub_name else None
@@ -137,5 +156,5 @@ def _split_of_file(file: File, common_words: Counter[str], folders: int) -> _Spl
 def _split_of_folder(folder: Location) -> _Split | None:
     if match := _TFX_FOLDER.fullmatch(folder.name):
         return _Split(match[1], match[1], folder.parent)
-    purposes = set() if "=" in folder.name else {_PURPOSES[word] for word in _words_of(folder.name)}
+    purposes = set() if "=" in folder.name else {PURPOSES[word] for word in _words_of(folder.name)}
     return _Split(folder.name, " ".join(sorted(purposes)), folder.parent, is_plain_folder=True) if purposes else None

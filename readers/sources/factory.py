@@ -1,6 +1,6 @@
 """Opens a Table, or what `discover` found, as a Source."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from posixpath import basename
 from typing import Any
@@ -10,7 +10,7 @@ import pyarrow as pa
 from readers.discovery.datasets import StoredDataset
 from readers.discovery.discover import Discovered, as_locations, discover
 from readers.discovery.formats import IPC
-from readers.discovery.splits import split_needs_folder
+from readers.discovery.splits import MixedSplits, split_needs_folder
 from readers.ipc.index import index_files
 from readers.parquet.footers import read_footers
 from readers.sources.base import Source
@@ -108,17 +108,21 @@ class Opened:
 
     source: Source
     request: str = ""  # The result of `digest_request`, if the source is files that have no spec of their own.
-    mixed_splits: str | None = None  # As in `Discovered`.
+    mixed_splits: MixedSplits | None = None
     split_rules: frozenset[tuple[str, str]] = frozenset()  # As in `Discovered`.
 
     def pin(self, spec: Spec) -> Spec:
         """Returns a spec of the source as users get it, to save it."""
         return pin_files(spec, self.source, self.request)
 
-    def require_one_split(self) -> None:
-        """Keeps the rows that were held out from training."""
+    def require_one_split(self, kept_columns: Container[str] | None = ()) -> None:
+        """Keeps the rows that were held out from training. See `MixedSplits.refuse`."""
         if self.mixed_splits:
-            raise UsageError(self.mixed_splits)
+            self.mixed_splits.refuse(kept_columns)
+
+    def filtered(self, expression: Any) -> "Opened":
+        is_chosen = self.mixed_splits and self.mixed_splits.is_chosen_by(expression)
+        return replace(self, mixed_splits=None) if is_chosen else self
 
 
 def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> Opened:
@@ -134,13 +138,21 @@ def open_source(source: Any, options: LoadOptions, filesystem: Any = None) -> Op
     spec = options.spec
     discovered = discover(sources, split=options.split, version=options.version, allow_missing_spec=spec is not None)
     opened = open_discovered(discovered.with_outer_keys(spec.folder_columns if spec else ()), options)
-    if discovered.datasets or discovered.tfds:  # These list their shards. The pin of one split selects only that.
-        return Opened(opened, "", None if spec and spec.split else discovered.mixed_splits, discovered.split_rules)
+    if discovered.datasets or discovered.tfds:  # These list their shards.
+        mixed = discovered.mixed_splits
+        is_chosen = spec and mixed and _pins_some_splits(spec, mixed)
+        return Opened(opened, "", None if is_chosen else mixed, discovered.split_rules).filtered(options.where)
     request = digest_request(sources, options.split, options.where)
     if spec:
         require_pinned_files(spec, opened, request, sources)
     is_given = spec is not None and not discovered.table_format  # Tables get a spec of their own.
-    return Opened(opened, "" if is_given else request, discovered.mixed_splits)
+    return Opened(opened, "" if is_given else request, discovered.mixed_splits).filtered(options.where)
+
+
+def _pins_some_splits(spec: Spec, splits: MixedSplits) -> bool:
+    if not splits.key:
+        return bool(spec.split)
+    return len({dict(partitions.parse(shard.path)).get(splits.key) for shard in spec.shards}) < len(splits.names)
 
 
 def open_discovered(discovered: Discovered, options: LoadOptions) -> RecordSource | TableFilesSource:

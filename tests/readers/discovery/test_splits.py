@@ -78,7 +78,8 @@ def test_the_names_of_other_tools_files_give_splits(read, train, other, name):
         ["train_2025-00000-of-00001", "train_2026-00000-of-00001"],
         ["clicks-00000-of-00001", "views-00000-of-00001"],
         ["latest.parquet", "training.parquet"],
-        ["split=eval/a.parquet", "split=train/a.parquet"],
+        ["env=dev/a.parquet", "env=test/a.parquet"],
+        ["by=bus/a.parquet", "by=train/a.parquet"],
     ],
 )
 def test_other_names_give_no_splits(read, names):
@@ -162,3 +163,62 @@ def test_a_dataset_of_several_splits_is_converted_only_on_request():
         convert(seqrecords.load("sets").filter(pc.field("id") > 9), "out")
     assert convert(seqrecords.load("sets", split="all"), "out").rows == 40
     assert convert(seqrecords.load("sets"), "again", split={"a": 0.5, "b": 0.5}, split_by="id").rows == 40
+
+
+def make_key_folders(kind, keys=("split",)):
+    """Rows 0 and 1 are for training, 2 for validation and 3 for the test."""
+    table = pa.table({"id": range(4), "day": [1, 2, 1, 2], "split": ["train", "train", "val", "test"]})
+    if kind == "dataset":
+        convert(table, "t", partition_by=keys)
+        return
+    for row in table.to_pylist():
+        folder = "/".join(["t", *(f"{key}={row[key]}" for key in keys)])
+        if kind == "datasets":
+            convert({"id": [row["id"]]}, folder, mode="append", append_id=row["id"])
+        else:
+            put_ids(f"{folder}/part-{row['id']}.{kind}", row["id"])
+
+
+def trained_ids(data):
+    return sorted(id_ for batch in data.batches(4) for id_ in batch["id"].tolist())
+
+
+@pytest.mark.parametrize("keys", [["split"], ["day", "split"]], ids=str)
+@pytest.mark.parametrize("kind", ["parquet", "tfrecord", "dataset", "datasets"])
+def test_folders_of_a_key_are_splits_and_that_key_is_a_column(kind, keys):
+    make_key_folders(kind, keys)
+    data, split = seqrecords.load("t"), pc.field("split")
+    assert sorted(data.to_arrow()["split"].to_pylist()) == ["test", "train", "train", "val"]
+    for use in (
+        lambda: data.batches(4),
+        lambda: data.filter(pc.field("id") > 0).batches(4),
+        lambda: seqrecords.fit_preprocessor("t", standardize="id"),
+        lambda: convert("t", "out", columns=["id"]),
+        lambda: convert(seqrecords.load("t", columns=["id"]), "out"),
+    ):
+        with pytest.raises(Error, match=r't has the splits \w+, \w+, \w+; choose one.*"all"'):
+            use()
+    assert trained_ids(seqrecords.load("t", split="train")) == trained_ids(data.filter(split == "train")) == [0, 1]
+    assert trained_ids(seqrecords.load("t", where=split != "test")) == [0, 1, 2]
+    assert trained_ids(seqrecords.load("t", split="all")) == trained_ids(seqrecords.load("t/" + "*=*/" * len(keys)))
+    with pytest.raises(Error, match="t has no split 'eval'"):
+        seqrecords.load("t", split="eval")
+    assert convert("t", "val", input_split="val").rows == 1
+    assert convert("t", "whole").rows == convert(data, "streamed").rows == 4  # These keep the column.
+
+
+def test_a_where_on_another_key_chooses_no_split():
+    make_key_folders("parquet", ["day", "split"])
+    for data in (seqrecords.load("t", where=pc.field("day") == 1), seqrecords.load("t/day=1")):
+        with pytest.raises(Error, match="t has the splits"):
+            data.batches(4)
+
+
+def test_the_pin_of_one_value_of_a_key_is_a_choice_and_survives_a_replacement():
+    make_key_folders("dataset")
+    train, everything = seqrecords.load("t", split="train").spec, seqrecords.load("t").spec
+    convert({"id": [7, 8], "day": [1, 1], "split": ["train"] * 2}, "t", mode="overwrite-partitions", keep="1d")
+    assert trained_ids(seqrecords.load("t", spec=train)) == [0, 1]
+    assert trained_ids(seqrecords.load("t", spec=everything, split="train")) == [0, 1]
+    with pytest.raises(Error, match="t has the splits"):
+        seqrecords.load("t", spec=everything).batches(4)
