@@ -139,9 +139,9 @@ class Dataset:
                 yield row
                 require_same_process(pid)
 
-    def _require_one_split(self) -> None:
+    def _require_one_split(self, kept_columns: Sequence[str] = ()) -> None:
         if self._opened:
-            self._opened.require_one_split()
+            self._opened.require_one_split(kept_columns)
 
     def _then(self, operation: Operation) -> "Dataset":
         return replace(self, _declared=self._declared.then(operation))
@@ -155,7 +155,8 @@ class Dataset:
         Example:
             data.filter(pc.list_value_length(pc.field("items")) >= 8)
         """
-        return replace(self, _declared=filter_rows(self._declared, expression))
+        opened = self._opened and self._opened.filtered(expression)
+        return replace(self, _declared=filter_rows(self._declared, expression), _opened=opened)
 
     def windows(
         self, columns: str | Sequence[str], size: int, *, stride: int | None = None, short: str = "keep"

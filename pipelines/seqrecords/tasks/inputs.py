@@ -17,7 +17,7 @@ from readers.storage.locations import Location
 from readers.udf.frames import as_table, is_frame
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
-from seqcodecs.errors import UsageError, locate_rows
+from seqcodecs.errors import locate_rows
 from seqcodecs.plan import Plan
 from seqcodecs.schema import arrow_types, leaf_types, schemas
 from seqcodecs.wire.encoder import estimate_record_bytes, split_by_size
@@ -131,7 +131,7 @@ def open_input(source: Any, output: Location, options: Options) -> Input:
     locations = as_locations(source, retry_seconds=options.retry_seconds)
     discovered = discover_input(locations, output, options)
     if discovered.mixed_splits and not options.split:
-        raise UsageError(discovered.mixed_splits)
+        discovered.mixed_splits.refuse(options.columns)
     if not discovered.datasets and not discovered.tfds and not any(file.size for file in discovered.files):
         raise Error(f"there are no data files in {', '.join(map(str, locations))}, only empty ones")
     # A key=value folder above all the sources normally gives no column. It does if the output needs that column.

@@ -122,7 +122,7 @@ def open_stream(source: Any, options: Options) -> Iterator[Stream]:
     if options.input_split is not None:
         raise split_needs_folder(NAME)
     if isinstance(source, Dataset) and not options.split:
-        source._require_one_split()
+        source._require_one_split(options.columns or source.schema.names)
     declared, values = _iterate(source, options.columns)
     items = _number_items(values, options.columns, must_copy=declared is None and not isinstance(source, list | tuple))
     try:
