@@ -6,9 +6,9 @@ It applies only to the files that were found in a folder. Those of a list or a g
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from urllib.parse import unquote
 
 from readers.storage import layout
@@ -35,10 +35,10 @@ def select_committed(entries: list[File]) -> list[File]:
     files = [entry for entry in entries if not entry.hidden and entry.path_in_folder]
     markers = [entry.location for entry in entries if entry.hidden and entry.path_in_folder]
     by_folder: dict[Location, list[File]] = defaultdict(list)
-    for file in files:
-        by_folder[file.location.parent].append(file)
+    for _, (first, *others) in groupby(files, lambda file: file.location.path.rpartition("/")[0]):
+        by_folder[first.location.parent] += [first, *others]
     _refuse_unfinished_jobs(markers, list(by_folder))
-    _refuse_hive_transactions(files)
+    _refuse_hive_transactions(folder for folder, inside in by_folder.items() if "/" in inside[0].path_in_folder)
     uncommitted = set(_uncommitted_in_databricks(markers, by_folder))
     for marker in markers:
         if marker.name == SPARK_LOG:
@@ -58,12 +58,12 @@ def _refuse_unfinished_jobs(markers: list[Location], data_folders: list[Location
             )
 
 
-def _refuse_hive_transactions(files: list[File]) -> None:
+def _refuse_hive_transactions(subfolders: Iterable[Location]) -> None:
     """Only Hive's metastore knows which folders of a transactional table are current."""
     tables: dict[Location, dict[str, re.Match[str]]] = defaultdict(dict)
-    for file in files:
-        if "/" in file.path_in_folder and (match := _HIVE_FOLDER.fullmatch(file.location.parent.name)):
-            tables[file.location.parent.parent][match[0]] = match
+    for folder in subfolders:
+        if match := _HIVE_FOLDER.fullmatch(folder.name):
+            tables[folder.parent][match[0]] = match
     for table, folders in tables.items():
         # Each folder has the rows of a range of writes. A base has those of all earlier ones too.
         ranges = sorted({(int(match["first"] or 0), int(match["last"])) for match in folders.values()})
@@ -128,6 +128,8 @@ def _uncommitted_in_databricks(markers: list[Location], by_folder: dict[Location
     Databricks deletes both after a while, and the files then stay visible.
     """
     matches = {marker: match for marker in markers if (match := _DATABRICKS_MARKER.fullmatch(marker.name))}
+    if not matches:
+        return
     transactions = {(marker.parent, match[2]) for marker, match in matches.items()}
     commits = [marker for marker, match in matches.items() if match[1] == "committed"]
     added: dict[Location, Location] = {}  # The commit of each file.

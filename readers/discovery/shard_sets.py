@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -22,28 +22,25 @@ _MAX_SHOWN = 3
 class _Shard(NamedTuple):
     file: File
     name: re.Match[str]
-
-    @property
-    def folder(self) -> str:
-        return self.file.location.parent.path
-
-    @property
-    def number(self) -> int:
-        return int(self.name["index"])
-
-    @property
-    def total(self) -> int:
-        return int(self.name["total"])
+    folder: str
+    number: int
+    total: int
 
 
 def require_complete(files: list[File]) -> None:
-    matches = ((file, _NAME.fullmatch(file.location.name)) for file in files if file.path_in_folder)
-    shards = [_Shard(file, match) for file, match in matches if match and _counts_shards(match)]
+    shards = []
+    for file in files:
+        folder, _, name = file.location.path.rpartition("/")
+        if file.path_in_folder and "of" in name and (match := _NAME.fullmatch(name)) and _counts_shards(match):
+            shards.append(_Shard(file, match, folder, int(match["index"]), int(match["total"])))
+    broken = _broken_sets(shards, lambda shard: (shard.name["prefix"], shard.name["suffix"], shard.folder))
+    if not broken:
+        return
     # A set may be spread over several folders, and each of its names may end with another id.
-    spread = _in_broken_sets(shards, lambda shard: (shard.name["prefix"], shard.name["suffix"]))
-    with_ids = _in_broken_sets(shards, lambda shard: (shard.name["prefix"], shard.folder))
-    for group in _group(shards, lambda shard: (shard.name["prefix"], shard.name["suffix"], shard.folder)):
-        if group[0] in spread and group[0] in with_ids and (problem := _find_problem(group)):
+    spread = _broken_sets(shards, lambda shard: (shard.name["prefix"], shard.name["suffix"]))
+    with_ids = _broken_sets(shards, lambda shard: (shard.name["prefix"], shard.folder))
+    for (prefix, suffix, folder), problem in broken.items():
+        if (prefix, suffix) in spread and (prefix, folder) in with_ids:
             raise Error(f"{problem}; {CHOOSE_FILES}")
 
 
@@ -52,15 +49,12 @@ def _counts_shards(name: re.Match[str]) -> bool:
     return len(name["index"]) == len(name["total"]) or (name["of"] == "-of-" and not _YEAR.fullmatch(name["total"]))
 
 
-def _group(shards: list[_Shard], key: Callable[[_Shard], Hashable]) -> Iterable[list[_Shard]]:
+def _broken_sets(shards: list[_Shard], key: Callable[[_Shard], tuple[str, ...]]) -> dict[tuple[str, ...], str]:
+    """Groups the shards by `key`, and returns the problem of each group that is not one complete set."""
     groups = defaultdict(list)
     for shard in shards:
         groups[key(shard)].append(shard)
-    return groups.values()
-
-
-def _in_broken_sets(shards: list[_Shard], key: Callable[[_Shard], Hashable]) -> set[_Shard]:
-    return {shard for group in _group(shards, key) if _find_problem(group) for shard in group}
+    return {name: problem for name, group in groups.items() if (problem := _find_problem(group))}
 
 
 def _find_problem(shards: list[_Shard]) -> str | None:

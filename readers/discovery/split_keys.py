@@ -15,8 +15,8 @@ from readers.storage.partitions import PartitionValues
 
 def select_files(files: list[File], split: str | None) -> tuple[list[File], MixedSplits | None] | None:
     """Works like `splits.select_files`. Returns None if no key gives splits."""
-    in_folders = (partitions.parse(file.path_in_folder) for file in files if file.partition and file.size)
-    found = _find_splits(files[0].location.parent, (file.partition for file in files) if split else in_folders)
+    paths = {file.partition: file.path_in_folder for file in files if file.size}
+    found = _find_splits(files[0].location.parent, paths if split else map(partitions.parse, paths.values()))
     if found is None:
         return None
     if split is None:

@@ -38,6 +38,15 @@ class _Split(NamedTuple):
     is_plain_folder: bool = False
 
 
+class _Clues(NamedTuple):
+    """All that the path of a file says about its split."""
+
+    folder: str
+    depth: int  # The number of folders between the file and the one that the user named.
+    words: tuple[str, ...]  # The usual names of splits in the file's name.
+    hub_name: str | None  # The x of x-00000-of-00001.
+
+
 class MixedSplits(NamedTuple):
     """The splits of a source, if the user did not ask for several. Their rows may be looked at, but not trained on."""
 
@@ -79,24 +88,25 @@ def select_datasets(datasets: list[StoredDataset], split: str | None) -> tuple[l
 
 def select_files(files: list[File], split: str | None) -> tuple[list[File], MixedSplits | None]:
     """Returns the files of `split`, and without one the splits that are mixed. Some kinds are refused at once."""
-    by_file = _split_files(files)
+    by_file = list(zip(files, _split_files(files), strict=True))
     if split is None:
-        splits = [found for file, found in by_file.items() if file.path_in_folder and file.size]
+        splits = [found for file, found in by_file if found and file.path_in_folder and file.size]
         mixed = _find_mixed(splits)
         # Like converted splits, folders such as train/ and eval/ may be looked at together.
         if mixed and not all(found.is_plain_folder for found in splits if found.purpose):
             mixed.refuse()
         return files, mixed
-    names = list(dict.fromkeys(found.name for found in by_file.values()))
+    splits = [found for _, found in by_file if found]
+    names = list(dict.fromkeys(found.name for found in splits))
     if split == layout.ALL_SPLITS and split not in names:
         return files, None
     if not names:
         raise split_needs_folder(files[0].location)
-    layout.choose_splits(next(iter(by_file.values())).folder, names, split)
-    chosen = [file for file, found in by_file.items() if found.name == split]
+    layout.choose_splits(splits[0].folder, names, split)
+    chosen = [file for file, found in by_file if found and found.name == split]
     extensions = {splitext(file.location.name)[1] for file in chosen}
-    for file in files:
-        if file.size and file not in by_file and splitext(file.location.name)[1] in extensions:
+    for file, found in by_file:
+        if file.size and not found and splitext(file.location.name)[1] in extensions:
             raise Error(f"the name of {file.location} does not say whether it is in the split {split}; {CHOOSE_FILES}")
     return chosen, None
 
@@ -118,39 +128,45 @@ def _split_of_dataset(dataset: StoredDataset) -> _Split | None:
     return _split_of_folder(dataset.folder)
 
 
-def _split_files(files: list[File]) -> dict[File, _Split]:
-    """Returns the split of each file that has one."""
+def _split_files(files: list[File]) -> list[_Split | None]:
+    """Returns the split of each file. Thousands of files have only a few different clues."""
+    clues = list(map(_read_clues, files))
+    locations = {clue: file.location for clue, file in zip(clues, files, strict=True)}
     # In ab_test_train beside ab_test_eval, the word that all names have says nothing.
-    words = filter(None, (Counter(_words_of(file.location.name)) for file in files))
+    words = (Counter(clue.words) for clue in locations if clue.words)
     common = reduce(operator.and_, words, next(words, Counter()))
-    by_file = {file: found for file in files if (found := _split_of_file(file, common, file.path_in_folder.count("/")))}
-    if len({found.name for found in by_file.values()}) == 1:  # Nor does the folder of dev/train and dev/test.
-        by_name = {file: found for file in by_file if (found := _split_of_file(file, common, 0))}
-        return by_name if _find_mixed(by_name.values()) else by_file
-    return by_file
+    splits = {clue: _split_of_file(location.parent, clue, common) for clue, location in locations.items()}
+    if len({found.name for found in splits.values() if found}) == 1:  # Nor does the folder of dev/train and dev/test.
+        by_name = {clue: _split_of_file(locations[clue].parent, clue._replace(depth=0), common) for clue in splits}
+        splits = by_name if _find_mixed(by_name.values()) else splits
+    return [splits[clue] for clue in clues]
 
 
-def _words_of(name: str) -> list[str]:
-    return [word.lower() for word in _WORD.findall(name)]
+def _read_clues(file: File) -> _Clues:
+    folder, _, name = file.location.path.rpartition("/")
+    hub_file = _HUB_FILE.fullmatch(name)
+    return _Clues(folder, file.path_in_folder.count("/"), _words_of(name), hub_file[1] if hub_file else None)
 
 
-def _split_of_file(file: File, common_words: Counter[str], folders: int) -> _Split | None:
+def _words_of(name: str) -> tuple[str, ...]:
+    return tuple(map(str.lower, _WORD.findall(name)))
+
+
+def _split_of_file(parent: Location, clues: _Clues, common_words: Counter[str]) -> _Split | None:
     """A folder such as train/ goes before the name of the file, and that before a folder such as test_run/."""
-    folder, name = file.location.parent, file.location.name
-    of_folders = []
-    for _ in range(folders):
+    folder, of_folders = parent, []
+    for _ in range(clues.depth):
         if found := _split_of_folder(folder):
             if not found.is_plain_folder or found.name.lower() in PURPOSES:
                 return found
             of_folders.append(found)
         folder = folder.parent
-    hub_name = _HUB_FILE.fullmatch(name)
-    if words := _words_of(name):
-        word = next(iter(Counter(words) - common_words), words[0])
-        return _Split(hub_name[1] if hub_name else word, PURPOSES[word], file.location.parent)
+    if clues.words:
+        word = next(iter(Counter(clues.words) - common_words), clues.words[0])
+        return _Split(clues.hub_name or word, PURPOSES[word], parent)
     if of_folders:
         return of_folders[0]
-    return _Split(hub_name[1], None, file.location.parent) if hub_name else None
+    return _Split(clues.hub_name, None, parent) if clues.hub_name else None
 
 
 def _split_of_folder(folder: Location) -> _Split | None:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from readers.ipc.blocks import BlockRange, translate_ipc_errors
-from readers.ipc.messages import DICTIONARY, RECORD_BATCH, Message, read_messages
+from readers.ipc.messages import DICTIONARY, RECORD_BATCH, HeaderReader, Message, read_messages
 from readers.storage import partitions
 from readers.storage.files import OpenedFile
 from readers.storage.listing import File
@@ -120,11 +120,12 @@ def _normalize(index: _FileIndex, columns: Sequence[str] | None) -> pa.Schema:
 
 def _index_file(listed: File) -> _FileIndex:
     location = listed.location
-    stamp = location.stamp()
+    reader = HeaderReader(location)
+    stamp = reader.stamp
     if stamp.size != listed.size:
         raise location.changed_error()
     with translate_ipc_errors(location):
-        schema_message, messages = read_messages(location, stamp)
+        schema_message, messages = read_messages(reader)
         stored = pa.ipc.read_schema(pa.py_buffer(schema_message)).remove_metadata()
         empty = BlockRange(OpenedFile(location, listed.partition, stamp, b""), schema_message, (), range(0), 0, 0, 0)
         blocks, unusual, digest = _cut_blocks(empty, messages)

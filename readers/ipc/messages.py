@@ -4,15 +4,14 @@ pyarrow cannot say where a record batch is, or how many rows it has, without rea
 are from Message.fbs and File.fbs in Arrow's specification.
 """
 
+import copy
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from readers.storage.locations import Location
-from readers.storage.stores.client import Stamp
 from readers.threads import parallel_map
 from seqcodecs.columns import Array
 
@@ -71,54 +70,50 @@ class _Table(NamedTuple):
         return np.frombuffer(self.data, dtype, self._unpack("<I", start), start + 4)
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(NamedTuple):
     start: int
     stop: int
     kind: int
     header: bytes
-
-    def _content(self) -> _Table:
-        return _Table.root(self.header).table(2)
+    content: _Table  # The table of the schema, the dictionary or the record batch.
 
     @property
     def rows(self) -> int:
         """The number of rows of a record batch."""
-        if (rows := self._content().number(0, "<q")) < 0:
+        if (rows := self.content.number(0, "<q")) < 0:
             raise ValueError(f"the batch at byte {self.start} has {rows} rows")
         return rows
 
     @property
     def nodes(self) -> Array:
         """The `length` and the number of `nulls` of each array in a record batch, at any depth."""
-        return self._content().structs(1, _NODE)
+        return self.content.structs(1, _NODE)
 
     @property
     def dictionary_id(self) -> int:
-        return self._content().number(0, "<q")
+        return self.content.number(0, "<q")
 
     @property
     def is_delta(self) -> bool:
         """Whether a dictionary message adds to the dictionary, instead of replacing it."""
-        return bool(self._content().number(2, "<B"))
+        return bool(self.content.number(2, "<B"))
 
 
-class _HeaderReader:
+class HeaderReader:
     """Reads the headers of messages, and keeps the last bytes that it fetched."""
 
-    def __init__(self, location: Location, stamp: Stamp) -> None:
-        self._location = location
-        self._stamp = stamp
+    def __init__(self, location: Location) -> None:
+        self.location = location
         self._start = 0
-        self._data = b""
         self._read_bytes = _HEADER_READ_BYTES
+        self._data, self.stamp = location.read_range(0, _HEADER_READ_BYTES)
 
     def read(self, start: int, length: int) -> bytes:
-        if not 0 <= start <= start + length <= self._stamp.size:
+        if not 0 <= start <= start + length <= self.stamp.size:
             raise ValueError(f"it is cut short or damaged at byte {start}")
         if not self._start <= start <= self._start + len(self._data) - length:
             self._start = start
-            self._data, _ = self._location.read_range(start, max(length, self._read_bytes), self._stamp)
+            self._data, _ = self.location.read_range(start, max(length, self._read_bytes), self.stamp)
         return self._data[start - self._start : start - self._start + length]
 
     def message_at(self, start: int) -> Message | None:
@@ -132,30 +127,30 @@ class _HeaderReader:
         root = _Table.root(header)
         body_bytes = root.number(3, "<q")
         stop = start + _PREFIX_BYTES + header_bytes + body_bytes
-        if body_bytes < 0 or stop > self._stamp.size:
+        if body_bytes < 0 or stop > self.stamp.size:
             raise ValueError(f"it is cut short or damaged at byte {start}")
         kind = root.number(1, "<B")
-        reads_many = kind == RECORD_BATCH and body_bytes < _SMALL_MESSAGE_BYTES and not self._location.is_local
+        reads_many = kind == RECORD_BATCH and body_bytes < _SMALL_MESSAGE_BYTES and not self.location.is_local
         self._read_bytes = _REMOTE_READ_BYTES if reads_many else _HEADER_READ_BYTES
-        return Message(start, stop, kind, header)
+        return Message(start, stop, kind, header, root.table(2))
 
 
-def read_messages(location: Location, stamp: Stamp) -> tuple[bytes, Iterator[Message]]:
+def read_messages(reader: HeaderReader) -> tuple[bytes, Iterator[Message]]:
     """Returns the schema as a serialized message, and the other messages in the order of a stream.
 
     It raises ValueError if the file is not valid.
     """
-    reader = _HeaderReader(location, stamp)
     head = reader.read(0, len(FILE_MAGIC))
     if head == FILE_MAGIC:
-        return _read_file_format(reader, location, stamp)
+        return _read_file_format(reader)
     first = reader.message_at(0) if head.startswith(MESSAGE_MAGIC) else None
     if first is None or first.kind != SCHEMA:
         raise ValueError("it does not start with a schema")
-    return reader.read(0, first.stop), _walk_stream(reader, first.stop, stamp.size)
+    return reader.read(0, first.stop), _walk_stream(reader, first.stop)
 
 
-def _walk_stream(reader: _HeaderReader, position: int, size: int) -> Iterator[Message]:
+def _walk_stream(reader: HeaderReader, position: int) -> Iterator[Message]:
+    size = reader.stamp.size
     while position < size:  # The marker at the end is optional.
         message = reader.message_at(position)
         if message is None:
@@ -166,8 +161,8 @@ def _walk_stream(reader: _HeaderReader, position: int, size: int) -> Iterator[Me
         position = message.stop
 
 
-def _read_file_format(reader: _HeaderReader, location: Location, stamp: Stamp) -> tuple[bytes, Iterator[Message]]:
-    footer_stop = stamp.size - _TRAILER_BYTES
+def _read_file_format(reader: HeaderReader) -> tuple[bytes, Iterator[Message]]:
+    footer_stop = reader.stamp.size - _TRAILER_BYTES
     footer_bytes, magic = struct.unpack("<i6s", reader.read(footer_stop, _TRAILER_BYTES))
     if magic != FILE_MAGIC:
         raise ValueError("it has no footer, so it is cut short or still being written")
@@ -176,14 +171,14 @@ def _read_file_format(reader: _HeaderReader, location: Location, stamp: Stamp) -
     starts = entries["start"].tolist()  # The dictionaries come first.
 
     def read_at(positions: list[int]) -> list[Message]:
-        own_reader = _HeaderReader(location, stamp)
+        own_reader = copy.copy(reader)  # Each thread needs its own.
         messages = [message for start in positions if (message := own_reader.message_at(start))]
         if len(messages) < len(positions):
             raise ValueError("its footer lists a batch that is not there")
         return messages
 
     def messages() -> Iterator[Message]:
-        threads = 1 if location.is_local else location.max_requests
+        threads = 1 if reader.location.is_local else reader.location.max_requests
         groups = [starts[i : i + _ENTRIES_PER_THREAD] for i in range(0, len(starts), _ENTRIES_PER_THREAD)]
         for first in range(0, len(groups), threads):
             for group in parallel_map(read_at, groups[first : first + threads], threads):

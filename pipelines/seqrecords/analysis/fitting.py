@@ -14,7 +14,7 @@ from readers.batching.chain import Chain
 from readers.dataset import Dataset
 from readers.loading import load
 from readers.ranks import Rank
-from readers.storage.locations import Location, PathLike, locate
+from readers.storage.locations import PathLike, locate
 from seqcodecs import Error, Preprocessor
 from seqcodecs.errors import UsageError
 from seqcodecs.plan import Node, make_plan
@@ -62,9 +62,10 @@ def fit_preprocessor(
         beam_options: Beam's own flags.
     """
     request = parse_request(vocabulary, standardize)
-    options = engine_options({"engine": engine, "workers": workers, "quiet": quiet}, beam_options)
+    options = make_options({"engine": engine, "workers": workers, "quiet": quiet})
+    check_beam_options(options, beam_options)
     if isinstance(extend, str | os.PathLike):
-        extend = read_preprocessor(locate([extend])[0])
+        extend = read_preprocessor(extend, options.retry_seconds)
     elif not isinstance(extend, Preprocessor | None):
         raise UsageError(f"extend is a Preprocessor or the path of its file, not {type(extend).__name__}")
     data = source if isinstance(source, Dataset) else load(source, columns=request.leaves)
@@ -73,13 +74,8 @@ def fit_preprocessor(
     return fit(data._declared.for_rank(Rank(0, 1)), request, extend or Preprocessor(), options, beam_options)
 
 
-def engine_options(values: Mapping[str, Any], beam_options: Sequence[str]) -> Options:
-    options = make_options(values)
-    check_beam_options(options, beam_options)
-    return options
-
-
-def read_preprocessor(location: Location) -> Preprocessor:
+def read_preprocessor(path: PathLike, retry_seconds: float) -> Preprocessor:
+    (location,) = locate([path], retry_seconds=retry_seconds)
     text = location.read()
     if text is None:
         raise Error(f"{location} does not exist")

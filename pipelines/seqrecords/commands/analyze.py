@@ -12,49 +12,49 @@ from readers.storage.locations import Location, locate
 from readers.storage.upload import make_folder, publish_bytes, require_bucket
 from seqcodecs import Preprocessor
 from seqcodecs.errors import UsageError
-from seqrecords.analysis.fitting import engine_options, fit, read_preprocessor
+from seqrecords.analysis.fitting import fit, read_preprocessor
 from seqrecords.analysis.request import make_request
 from seqrecords.commands import cli
+from seqrecords.engines.choice import check_beam_options
 from seqrecords.job.options import add_flags
 
-_OPTIONS = ("shape", "engine", "workers", "quiet")
 _HEAD_BYTES = 256  # A preprocessor's file names its version within these.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("analyze", __doc__)
-    parser.add_argument("path", nargs="+", metavar="PATH", help="a dataset, other tools' TFRecords, or Parquet")
+    parser.add_argument("path", nargs="+", metavar="PATH", help=cli.ANY_SOURCE)
     parser.add_argument(
         "--vocabulary",
         nargs="+",
         action="extend",
         default=[],
         metavar="COL[,COL][=N]",
-        help="give ids to the N most frequent values, or to all; columns that a comma joins share their ids",
+        help="give ids to the N most frequent values, or to all. Joined columns share their ids: history,target=50000",
     )
     parser.add_argument(
         "--standardize", nargs="+", action="extend", metavar="COL", help="measure the mean and the standard deviation"
     )
-    parser.add_argument("--output", required=True, metavar="FILE", help="the path or URL of the file to write")
-    parser.add_argument("--extend", metavar="FILE", help="keep the ids and figures of this file, and append new values")
-    add_flags(parser, _OPTIONS)
+    parser.add_argument(
+        "--output", required=True, metavar="FILE", help="the path or URL to write; only a preprocessor is replaced"
+    )
+    parser.add_argument("--extend", metavar="FILE", help="keep this file's ids and figures, and append new values")
+    add_flags(parser, ("shape", "engine", "workers", "quiet"))
     cli.add_source_flags(parser)
-    parser.epilog = "With --engine beam, Beam's own options may follow."
-    args, beam_options = parser.parse_known_args(arguments)
+    args, beam_options = cli.parse_with_beam_options(parser, arguments)
     return cli.run(lambda: _analyze(args, beam_options))
 
 
 def _analyze(args: argparse.Namespace, beam_options: list[str]) -> None:
-    options = engine_options({name: getattr(args, name) for name in _OPTIONS}, beam_options)
+    options = cli.options(args)
+    check_beam_options(options, beam_options)
     request = make_request(map(_parse_vocabulary, args.vocabulary), args.standardize)
     load_options = replace(cli.load_options(args), columns=request.leaves, shapes=options.shape)
-    old = Preprocessor()
-    if args.extend is not None:
-        old = read_preprocessor(locate([args.extend], retry_seconds=load_options.retry_seconds)[0])
+    old = Preprocessor() if args.extend is None else read_preprocessor(args.extend, options.retry_seconds)
     opened = open_source(args.path, load_options)
     opened.require_one_split()
     # A wrong output is noticed before the long pass.
-    (output,) = locate([args.output], retry_seconds=load_options.retry_seconds)
+    (output,) = locate([args.output], retry_seconds=options.retry_seconds)
     require_bucket(output)
     if args.output.endswith("/") or output.info().type == fs.FileType.Directory:
         raise UsageError(f"--output names a file, and {output} is a folder")

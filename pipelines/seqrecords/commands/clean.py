@@ -1,4 +1,4 @@
-"""Shuts out every unfinished write to a dataset, and removes its files."""
+"""Shuts out every unfinished write to a dataset, dead or running, and removes its files. No committed row changes."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from seqrecords.commands import cli
 from seqrecords.commit import protocol
 from seqrecords.commit.changes import End
 from seqrecords.inspection.text import printable
-from seqrecords.job.options import Options, add_flags, make_options
+from seqrecords.job.options import Options, add_flags
 from seqrecords.maintenance.rewrite import open_write
 from seqrecords.reporting import pluralize
 
@@ -15,8 +15,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("clean", __doc__)
     parser.add_argument("path", metavar="PATH", help="the dataset's folder or URL")
     add_flags(parser, ("retry_seconds", "quiet"))
-    options = vars(parser.parse_args(arguments))
-    return cli.run(lambda: clean(options.pop("path"), make_options(options)))
+    args = parser.parse_args(arguments)
+    return cli.run(lambda: clean(args.path, cli.options(args)))
 
 
 def clean(path: str, options: Options) -> None:

@@ -18,17 +18,15 @@ from seqrecords.inspection.text import format_row
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("describe", __doc__)
-    parser.add_argument(
-        "path", nargs="+", metavar="PATH", help="a dataset, other tools' TFRecords, a TFDS folder, or Parquet"
-    )
+    parser.add_argument("path", nargs="+", metavar="PATH", help=cli.ANY_SOURCE)
     parser.add_argument(
         "--format",
         choices=("text", "json", "python", "tfmd"),
         default="text",
-        help="a table (the default), the spec, a parser that needs only TensorFlow, or a schema for TFX",
+        help="text is a table (the default), json the spec, python a parser for TensorFlow alone, tfmd a TFX schema",
     )
-    parser.add_argument("--head", type=int, default=0, metavar="N", help="print the first rows too")
-    parser.add_argument("--scan", action="store_true", help="read all rows, not a sample")
+    parser.add_argument("--head", type=int, default=0, metavar="N", help="also print the first N rows, shortened")
+    parser.add_argument("--scan", action="store_true", help="read all rows, and not a sample of about 16 MB")
     parser.add_argument("--history", action="store_true", help="list the dataset's commits instead, as text or json")
     cli.add_source_flags(parser)
     args = parser.parse_args(arguments)
@@ -36,9 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         reads_rows = args.head or args.scan or args.types or args.input_split
         if len(args.path) > 1 or reads_rows or args.format not in ("text", "json"):
             parser.error("--history takes one dataset, and goes only with --format text or json")
-        return cli.run(
-            lambda: print_history(args.path[0], cli.load_options(args).retry_seconds, as_json=args.format == "json")
-        )
+        as_json = args.format == "json"
+        return cli.run(lambda: print_history(args.path[0], cli.options(args).retry_seconds, as_json=as_json))
     return cli.run(lambda: _describe(args.path, args.format, args.head, cli.load_options(args, scan=args.scan)))
 
 

@@ -1,10 +1,12 @@
 """Finds the problems of TFRecord files: damage, wrong counts, bad indexes and unlisted files."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
+from tqdm import tqdm
 
 from readers.discovery.datasets import StoredDataset
 from readers.discovery.discover import Discovered
@@ -12,108 +14,125 @@ from readers.sources.factory import LoadOptions, open_records
 from readers.storage import layout
 from readers.storage.listing import list_files
 from readers.tfrecord.decompress import Chunk, Compression
-from readers.tfrecord.index import scan_index
+from readers.tfrecord.index import Index, scan_index
 from readers.tfrecord.shards import DamagePolicy, ShardFile, detect_compression, read_index, read_shard
+from readers.threads import ThreadGroup, cpu_count
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 from seqcodecs.wire.decoder import Decoder
 from seqcodecs.wire.infer import Survey
-from seqrecords.reporting import pluralize
+from seqrecords.reporting import format_bytes, pluralize
 
-
-class Problem(NamedTuple):
-    kind: str  # One word, which `verify` prints before the message.
-    message: str  # Names the file.
+_NOTE = "note"  # Any other kind of finding is a problem, which makes `verify` fail.
 
 
 @dataclass
-class Findings:
-    """The result of checking one file or folder. A problem makes `verify` fail, and a note does not."""
+class _Findings:
+    """The result of checking one file or folder."""
 
     rows: int = 0
-    problems: list[Problem] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    lines: list[tuple[str, str]] = field(default_factory=list)  # One word for the kind, and a message naming the file.
+
+    def add(self, kind: str, message: str) -> None:
+        self.lines.append((kind, message))
 
 
-def shards_to_check(discovered: Discovered) -> Iterator[tuple[ShardFile, Decoder | None]]:
-    """Yields each file with the decoder of its spec. Files of other tools have no spec, so their decoder is None."""
+def check_all(discovered: Discovered, consequence: str) -> None:
+    """Prints each finding, and a summary. If there are problems, that is an error which ends with `consequence`."""
+    shards = _shards_with_decoders(discovered)
+    checks = [partial(_check_shard, shard, decoder) for shard, decoder in shards]
+    checks += [partial(_check_folder, dataset) for dataset in discovered.datasets]
+    rows = problems = 0
+    with ThreadGroup() as thread_group, tqdm(total=len(checks), leave=False, disable=None) as bar:
+        findings: _Findings
+        for findings in thread_group.run(checks, threads=min(cpu_count(), 8), ahead=64):
+            rows += findings.rows
+            for kind, message in findings.lines:
+                problems += kind != _NOTE
+                bar.write(f"{kind + ':':8} {message}", sys.stdout)
+            bar.update()
+    sys.stdout.flush()
+    size = format_bytes(sum(shard.size for shard, _ in shards))
+    files = f"{pluralize(len(shards), 'shard' if discovered.datasets else 'file')}, {size}"
+    if problems:
+        raise Error(f"found {pluralize(problems, 'problem')} in {files}{consequence}")
+    checked = "checksums and counts" if all(shard.expected_rows is not None for shard, _ in shards) else "checksums"
+    print(f"All {checked} are right: {pluralize(rows, 'row')} in {files}.", flush=True)
+
+
+def _shards_with_decoders(discovered: Discovered) -> list[tuple[ShardFile, Decoder | None]]:
+    """Files of other tools have no spec, so their decoder is None."""
+    decoder = None
     if discovered.tfds:
-        source = open_records(discovered, LoadOptions())
-        # What a sample says about unknown features is no reason to call a record wrong.
-        tfds_decoder = (
-            None if source.decoder.spec.inferred else Decoder(source.decoder.stored, source.decoder.spec, strict=False)
-        )
-        yield from ((shard, tfds_decoder) for shard in source.shards)
-        return
-    for file in discovered.files:
-        yield ShardFile(file.location, file.size), None
-    for dataset in discovered.datasets:
-        decoder = Decoder(dataset.spec, dataset.spec)
-        for shard in dataset.shards:
-            yield dataset.file_of(shard), decoder
+        tfds = open_records(discovered, LoadOptions()).decoder
+        if not tfds.spec.inferred:  # What a sample says about unknown features is no reason to call a record wrong.
+            decoder = Decoder(tfds.stored, tfds.spec, strict=False)
+    if not discovered.datasets:
+        return [(shard, decoder) for shard in discovered.shards]
+    decoders = [(dataset, Decoder(dataset.spec, dataset.spec)) for dataset in discovered.datasets]
+    return [(dataset.file_of(shard), own) for dataset, own in decoders for shard in dataset.shards]
 
 
-def check_shard(shard: ShardFile, decoder: Decoder | None) -> Findings:
+def _check_shard(shard: ShardFile, decoder: Decoder | None) -> _Findings:
     """Checks a file's size, records, row count and index. It continues to read after a damaged record."""
-    findings = Findings()
+    findings = _Findings()
     location = shard.location
     try:
         info = location.info()
         if not info.is_file:
-            return Findings(problems=[Problem("missing", f"{location} is not there, though the spec lists it")])
-        if info.size != shard.size:
+            findings.add("missing", f"{location} is not there, though the spec lists it")
+        elif info.size != shard.size:
             kind = "cut" if info.size < shard.size else "grown"
-            message = f"{location} ends at byte {info.size}, and the spec says {shard.size}"
-            return Findings(problems=[Problem(kind, message)])
-        compression = detect_compression(shard)
-        scanned = scan_index(_check_chunks(shard, compression, decoder, findings), compression, shard.size)
-        if not findings.problems and shard.expected_rows not in (None, findings.rows):
-            findings.problems.append(Problem("count", shard.describe_wrong_count(findings.rows)))
-        if shard.index is None:  # A file of another tool has no index to check.
-            return findings
-
-        index = read_index(shard)
-        if index is None and not shard.index.exists():
-            findings.notes.append(f"{shard.index} is missing, so readers scan its shard first")
-            return findings
-        if index is not None:
-            if findings.problems:  # The scan of a bad shard cannot show whether the index is right.
-                return findings
-            if index.compression is compression and np.array_equal(index.blocks, scanned.blocks):
-                return findings
-        message = f"{shard.index} is damaged, or does not fit {location.name}; remove it"
-        findings.problems.append(Problem("index", message))
+            findings.add(kind, f"{location} ends at byte {info.size}, and the spec says {shard.size}")
+        else:
+            compression = detect_compression(shard)
+            scanned = scan_index(_check_chunks(shard, compression, decoder, findings), compression, shard.size)
+            if not findings.lines and shard.expected_rows not in (None, findings.rows):
+                findings.add("count", shard.describe_wrong_count(findings.rows))
+            _check_index(shard, scanned, findings)
     except Error as error:
         if isinstance(error, TransientError) and not location.is_local:  # Every other file would wait for it too.
             raise
-        findings.problems.append(Problem("unreadable", str(error)))
+        findings.add("unreadable", str(error))
     return findings
 
 
-def check_folder(dataset: StoredDataset) -> Findings:
+def _check_index(shard: ShardFile, scanned: Index, findings: _Findings) -> None:
+    if shard.index is None:  # A file of another tool has none.
+        return
+    index = read_index(shard)
+    if index is None and not shard.index.exists():
+        findings.add(_NOTE, f"{shard.index} is missing, so readers scan its shard first")
+        return
+    differs = index and (index.compression != scanned.compression or not np.array_equal(index.blocks, scanned.blocks))
+    if index is None or (differs and not findings.lines):  # The scan of a bad shard says nothing about its index.
+        findings.add("index", f"{shard.index} is damaged, or does not fit {shard.location.name}; remove it")
+
+
+def _check_folder(dataset: StoredDataset) -> _Findings:
     """Checks that a dataset's folder has its success marker, and no record files that the spec does not list.
 
     seqrecords ignores an unlisted file, but a reader that finds its files with a glob would read it.
     """
-    findings = Findings()
+    findings = _Findings()
     folder = dataset.folder
     if dataset.shards != dataset.spec.shards:  # The user asked for only some of the shards.
         return findings
-    listed = {(folder / shard.path).resolved() for shard in dataset.shards}
-    for file in list_files([folder]):
-        if not file.hidden and file.location.resolved() not in listed:
-            findings.problems.append(Problem("stray", f"{file.location} is not among the shards that the spec lists"))
-    if not (folder / layout.SPEC).exists():
-        findings.notes.append(
-            f"{folder / layout.SPEC} is missing, which stock TensorFlow needs; `seqrecords clean` writes it"
-        )
-    if not (folder / layout.SUCCESS).exists():
-        findings.notes.append(f"{folder / layout.SUCCESS} is missing: a conversion may be running, or was interrupted")
+    listed = {folder / shard.path for shard in dataset.shards}
+    others = [file.location for file in list_files([folder]) if not file.hidden and file.location not in listed]
+    targets = {location.resolved() for location in listed} if others else ()  # Another name may be a link to a shard.
+    for location in others:
+        if location.resolved() not in targets:
+            findings.add("stray", f"{location} is not among the shards that the spec lists")
+    if not (spec := folder / layout.SPEC).exists():
+        findings.add(_NOTE, f"{spec} is missing, which stock TensorFlow needs; `seqrecords clean` writes it")
+    if not (success := folder / layout.SUCCESS).exists():
+        findings.add(_NOTE, f"{success} is missing: a conversion may be running, or was interrupted")
     return findings
 
 
 def _check_chunks(
-    shard: ShardFile, compression: Compression, decoder: Decoder | None, findings: Findings
+    shard: ShardFile, compression: Compression, decoder: Decoder | None, findings: _Findings
 ) -> Iterator[Chunk]:
     """Yields the chunks of a file, and adds its row count, first damage and first parse error to `findings`."""
     damage = DamagePolicy(skip=True)
@@ -136,6 +155,6 @@ def _check_chunks(
     if first_damage:
         kind = "cut" if "file is cut short" in first_damage else "damaged"
         others = f" (and {pluralize(damaged_count - 1, 'more place')})" if damaged_count > 1 else ""
-        findings.problems.append(Problem(kind, first_damage + others))
+        findings.add(kind, first_damage + others)
     if mismatch:
-        findings.problems.append(Problem("misfit", mismatch))
+        findings.add("misfit", mismatch)

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby, islice
 
 import numpy as np
 import pyarrow as pa
@@ -22,11 +23,12 @@ from seqcodecs.profile import Profile
 from seqcodecs.wire.encoder import Encoder
 from seqcodecs.wire.infer import Survey
 from seqcodecs.wire.records import FRAME_BYTES, HEADER_BYTES, Records, address_of
-from seqrecords.inspection.values import NumberStats, StringStats, new_value_stats
+from seqrecords.inspection.values import NumberStats, StringStats
 
 # A sample of Parquet comes from up to this many row groups, and is about this large when it is encoded as records.
 _SAMPLE_GROUPS = 8
 _SAMPLE_BYTES = 16 << 20
+_NODES_PER_CHUNK, _MAX_JOINED_CHUNKS = 64, 16
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Stats:
             self.nulls[node.index] += 0 if column.nulls is None else int(column.nulls.sum())
             if node.is_leaf:
                 if node.index not in self.values:
-                    self.values[node.index] = new_value_stats(node)
+                    self.values[node.index] = StringStats() if node.type is Type.BYTES else NumberStats()
                 self.values[node.index].observe(column)
             elif node.type is Type.LIST:
                 lengths = np.diff(column.offsets)
@@ -88,25 +90,24 @@ def _collect_record_stats(source: RecordSource, scan: bool) -> Stats:
 def _sample_records(source: RecordSource, scan: bool) -> Iterator[tuple[RecordDecoder, ShardRecords]]:
     """Yields the records of `sample`, each time with their decoder."""
     decoders = {own.shards[0].location: replace(own, check_profile=False) for own in source.shard_decoders()}
-    for shard_records in sample(source.shards, DamagePolicy(), scan=scan):
-        yield decoders[shard_records.shard.location], shard_records
+    # Each column has a fixed cost for each call, so the chunks of a wide table are joined.
+    count = min(len(source.decoder.spec.plan.nodes) // _NODES_PER_CHUNK + 1, _MAX_JOINED_CHUNKS)
+    for location, chunks in groupby(sample(source.shards, DamagePolicy(), scan=scan), lambda read: read.shard.location):
+        while joined := list(islice(chunks, count)):
+            records = Records.join([chunk.records for chunk in joined])
+            numbers = np.concatenate([chunk.numbers for chunk in joined])
+            yield decoders[location], replace(joined[0], records=records, numbers=numbers)
 
 
 def _collect_parquet_stats(source: Source, scan: bool) -> Stats:
     """Measures Parquet as the records that it would be converted to."""
     stats = Stats()
     encoder = Encoder(source.decoder.spec.plan)
-    group_count = len(source.block_rows)
-    evenly_spaced = {group_count * i // _SAMPLE_GROUPS for i in range(_SAMPLE_GROUPS)}
-    sampled_groups = sorted(evenly_spaced) if group_count else []
-    group_starts = offsets_of(source.block_rows).tolist()
-    if scan:
-        slices = [Slice(0, source.rows)]
-    else:
-        slices = [Slice(group_starts[group], group_starts[group + 1]) for group in sampled_groups]
-    bytes_per_group = _SAMPLE_BYTES // max(len(sampled_groups), 1)
+    starts, blocks = offsets_of(source.block_rows).tolist(), len(source.block_rows)
+    sampled = sorted({blocks * i // _SAMPLE_GROUPS for i in range(_SAMPLE_GROUPS)}) if blocks else []
+    slices = [Slice(0, source.rows)] if scan else [Slice(starts[block], starts[block + 1]) for block in sampled]
     for row_slice in slices:
-        target_bytes = stats.record_bytes + bytes_per_group
+        target_bytes = stats.record_bytes + _SAMPLE_BYTES // len(slices)
         for columns, records in Chain(source, (row_slice,)).stream(partial(_encode, encoder)):
             stats.observe(columns, records)
             if not scan and stats.record_bytes >= target_bytes:
@@ -124,13 +125,11 @@ def _encode(encoder: Encoder, rows: Rows) -> tuple[Columns, Records]:
 
 def first_rows(source: Source, count: int) -> Iterator[pa.Table]:
     """Yields the first `count` rows. It uses no index, because building one could require a scan of every file."""
-    tables = _read_tables(source, count)
-    while count > 0:
-        table = next(tables, None)
-        if table is None:
-            return
+    for table in _read_tables(source, count) if count else ():
         yield table[:count]
         count -= len(table)
+        if count <= 0:
+            return
 
 
 def _read_tables(source: Source, max_rows: int) -> Iterator[pa.Table]:

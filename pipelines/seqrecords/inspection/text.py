@@ -252,6 +252,8 @@ def align_columns(rows: Sequence[Sequence[str]], right_aligned: int | None = Non
 
 def _display_width(text: str) -> int:
     """Returns the width of a text in a terminal, where a wide character takes two cells and a combining one none."""
+    if text.isascii():
+        return len(text)
     width = 0
     for character in text:
         if unicodedata.east_asian_width(character) in ("W", "F"):

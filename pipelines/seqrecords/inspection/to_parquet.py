@@ -2,8 +2,8 @@
 
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +15,7 @@ from readers.sources.factory import LoadOptions, open_records
 from readers.sources.records import RecordSource
 from readers.storage import layout
 from readers.storage.delete import remove, remove_scratch_folder
-from readers.storage.locations import Location
+from readers.storage.locations import Location, locate
 from readers.storage.upload import make_folder, move, publish, publish_bytes, temporary_spool
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.rebuild import cast_batch
@@ -31,8 +31,9 @@ _ROW_GROUP_BYTES = 32 << 20  # The target size of a row group, measured in memor
 _FILE_BYTES = 256_000_000  # The target size of a file.
 
 
-def to_parquet(paths: list[str], output: Location, options: LoadOptions, quiet: bool) -> None:
-    """Writes the records at `paths` as Parquet files into `output`, which must be a new or empty folder."""
+def to_parquet(paths: list[str], folder: str, options: LoadOptions, quiet: bool) -> None:
+    """Writes the records at `paths` as Parquet files into `folder`, which must be new or empty."""
+    (output,) = locate([folder], retry_seconds=options.retry_seconds)
     output_existed = output.exists()
     # Some clones of S3 still list a subfolder for a while after its last file is gone.
     if output_existed and (output.info().is_file or output.list(recursive=False)):
@@ -45,20 +46,17 @@ def to_parquet(paths: list[str], output: Location, options: LoadOptions, quiet: 
     # subfolder that readers skip, and then moved out one by one.
     rename_folder = output.is_local and not output_existed
     staging = output.parent / f".{output.name[:50]}-{uuid.uuid4().hex}.tmp" if rename_folder else output / "_temporary"
-    try:
-        with output.translate_errors("write to"):
-            make_folder(staging, output)
-            sizes = _write_files(source, staging, quiet)
-            if rename_folder:
-                publish_bytes(b"", staging / layout.SUCCESS, staging)
-                move(staging, output, staging)
-            else:
-                _publish_files(staging, output, list(sizes))
-    except BaseException as error:
-        if output.is_local or not isinstance(error, KeyboardInterrupt):  # Ctrl-C must not wait for a store.
-            with suppress(Error):
-                remove_scratch_folder(staging.with_brief_retries())
-        raise
+    with _after_failure(staging, remove_scratch_folder), output.translate_errors("write to"):
+        make_folder(staging, output)
+        sizes = _write_files(source, staging, quiet)
+        if rename_folder:
+            publish_bytes(b"", staging / layout.SUCCESS, staging)
+            move(staging, output, staging)
+        else:
+            with _after_failure(output, lambda folder: remove(folder, list(sizes))):
+                for name in sizes:
+                    move(staging / name, output / name, staging)
+                publish_bytes(b"", output / layout.SUCCESS, staging)
     remove_scratch_folder(staging)
     if not quiet:
         files = pluralize(len(sizes), "file")
@@ -68,7 +66,8 @@ def to_parquet(paths: list[str], output: Location, options: LoadOptions, quiet: 
 def _write_files(source: RecordSource, staging: Location, quiet: bool) -> dict[str, int]:
     """Writes the files, and returns their sizes by name. A source without rows gets one file, to keep the schema."""
     sizes: dict[str, int] = {}
-    plan = make_plan(_parquet_schema(source.decoder.spec))
+    spec = source.decoder.spec
+    plan = make_plan(pa.schema([_parquet_field(column, spec) for column in spec.plan.children[-1]]))
     row_groups = _read_row_groups(source, plan, quiet)
     row_group = next(row_groups, pa.Table.from_batches([], plan.schema))
     while row_group is not None:
@@ -111,26 +110,19 @@ def _read_row_groups(source: RecordSource, plan: Plan, quiet: bool) -> Iterator[
         yield pa.Table.from_batches(pending)
 
 
-def _publish_files(staging: Location, output: Location, names: list[str]) -> None:
-    """Moves the files into the output, and adds the success marker. If that fails, it removes the files again."""
+@contextmanager
+def _after_failure(folder: Location, clean_up: Callable[[Location], object]) -> Iterator[None]:
     try:
-        for name in names:
-            move(staging / name, output / name, staging)
-        publish_bytes(b"", output / layout.SUCCESS, staging)
+        yield
     except BaseException as error:
-        if output.is_local or not isinstance(error, KeyboardInterrupt):
+        if folder.is_local or not isinstance(error, KeyboardInterrupt):  # Ctrl-C must not wait for a store.
             with suppress(Error):
-                remove(output.with_brief_retries(), names)
+                clean_up(folder.with_brief_retries())
         raise
 
 
-def _parquet_schema(spec: Spec) -> pa.Schema:
-    """Returns the spec's schema, with each type that Parquet cannot store replaced by one that has the same values."""
-    column_nodes = spec.plan.children[-1]  # The parent index of a column is -1.
-    return pa.schema([_parquet_field(node, spec) for node in column_nodes])
-
-
 def _parquet_field(node: Node, spec: Spec) -> pa.Field:
+    """Returns the field, with each type that Parquet cannot store replaced by one that has the same values."""
     type_ = node.field.type
     plain_type = node.arrow
     if not node.is_leaf:

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from seqcodecs.columns import Column
-from seqcodecs.plan import Node, Type
 from seqrecords.tally.counts import Counts, add_counts, count_values, most_frequent, valid_values
 
 MAX_COUNTED_BYTES = 256  # Longer strings are not compared.
@@ -67,7 +66,3 @@ class StringStats:
         values, counts = self.candidates
         chosen = most_frequent(self.candidates, np.arange(len(counts)), limit)
         return Counts(values.take(chosen), counts[chosen])
-
-
-def new_value_stats(leaf: Node) -> NumberStats | StringStats:
-    return StringStats() if leaf.type is Type.BYTES else NumberStats()

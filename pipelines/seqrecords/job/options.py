@@ -45,15 +45,16 @@ def _parse_names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_parse_strings(value)))
 
 
-def _parse_count(value: Any) -> int:
-    if isinstance(value, str) and value.isdecimal():
-        value = int(value)
-    return require_int("it", value, 1)
+def _parse_count(value: Any, minimum: int = 1) -> int:
+    return require_int("it", int(value) if isinstance(value, str) and value.isdecimal() else value, minimum)
+
+
+def _parse_limit(value: Any) -> int:
+    return _parse_count(value, minimum=0)
 
 
 def _parse_seed(value: Any) -> int:
-    seed = _parse_limit(value)
-    if seed >= 2**64:
+    if (seed := _parse_limit(value)) >= 2**64:
         raise ValueError("it must be below 2**64")
     return seed
 
@@ -161,10 +162,6 @@ def _parse_folder(value: Any) -> str:
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
-def _parse_limit(value: Any) -> int:
-    return require_int("it", int(value) if isinstance(value, str) and value.isdecimal() else value, 0)
-
-
 def _parse_function(value: Any) -> Any:
     if not callable(value) and not re.fullmatch(r"[\w.]+:[\w.]+", str(value)):
         raise ValueError(f"{value!r} is not of the form module:function")
@@ -195,17 +192,29 @@ class Options:
     does the same for `partition_by` and `compression`, and a conversion in place for all of these.
     """
 
-    engine: str = _option("local", ("local", "spark", "beam"), "what runs the tasks (default: local)")
-    mode: str = _option("error", MODES, "what to do if the output exists (default: error)")
+    engine: str = _option(
+        "local", ("local", "spark", "beam"), "run the tasks on local threads, Spark or Beam (default: local)"
+    )
+    mode: str = _option(
+        "error",
+        MODES,
+        "what to do if the output has a dataset (default: error). ignore leaves it as it is, append adds the input that"
+        " is new, and overwrite-partitions replaces the partitions that get rows",
+    )
     append_id: str | None = _option(
-        None, _parse_id, "add the rows if no earlier append had this id, whatever they are", "ID"
+        None, _parse_id, "with --mode append: add the rows only if no earlier append had this id", "ID"
     )
     replace: Conditions | None = _option(
-        None, parse_conditions, "the partitions that overwrite-partitions replaces: day=2026-01-05", "KEY=VALUE"
+        None,
+        parse_conditions,
+        "with --mode overwrite-partitions: the partitions to replace, as for drop: day=2026-01-05",
+        "CONDITION",
     )
-    columns: tuple[str, ...] | None = _option(None, _parse_names, "convert only these columns or fields", "COL")
+    columns: tuple[str, ...] | None = _option(
+        None, _parse_names, "convert only these columns or fields: events.kind", "COL"
+    )
     doubles: str | None = _option(
-        None, ("exact", "float32"), "keep every bit of doubles and decimals (the default), or not"
+        None, ("exact", "float32"), "keep every bit of doubles and decimals, or round them (default: exact)"
     )
     compression: str | None = _option(
         None, ("none", "gzip", "zlib"), "how to compress the shards (default: none, or as the dataset has it)"
@@ -214,27 +223,34 @@ class Options:
     shard_size: int | None = _option(
         None, _parse_size, "a shard's maximum size before compression (default: 256MB)", "SIZE"
     )
-    partition_by: tuple[str, ...] | None = _option(None, _parse_names, "write key=value folders", "COL")
+    partition_by: tuple[str, ...] | None = _option(
+        None, _parse_names, "write key=value folders by these columns", "COL"
+    )
     split: Mapping[str, float] = _option(
         {}, _parse_splits, "write one dataset for each share: train=0.9 eval=0.1", "NAME=SHARE"
     )
     split_by: tuple[str, ...] = _option((), _parse_names, "the columns whose hash picks a row's split", "COL")
-    split_seed: int | None = _option(None, _parse_seed, "a number that gives the keys other splits", "N")
+    split_seed: int | None = _option(None, _parse_seed, "give the keys other splits (default: 0, or inherited)", "N")
     # The history must not show it, because a URL may contain secrets. Fingerprints cover its spec instead.
     like: Spec | str | None = _option(
-        None, _parse_dataset, "require the spec of this dataset", "DATASET", shapes_output=False
+        None, _parse_dataset, "keep to this dataset's spec, and refuse other rows", "DATASET", shapes_output=False
     )
     shape: Mapping[str, tuple[int | None, ...]] = _option(
-        {}, _parse_shapes, "declare list lengths, N for any: frames=N,128", "COL=SHAPE"
+        {},
+        _parse_shapes,
+        "declare list lengths, outermost first and N for any: frames=N,128. Extra lengths fold a flat list",
+        "COL=SHAPE",
     )
-    nullable: tuple[str, ...] = _option((), _parse_names, "declare that these columns may hold nulls", "COL")
-    widen: bool = _option(False, _parse_bool, "allow an append or --like to widen the spec")
-    sequence: tuple[str, ...] | None = _option(None, _parse_names, "put these plain lists in feature_lists", "COL")
+    nullable: tuple[str, ...] = _option((), _parse_names, "allow nulls in these columns, even if there are none", "COL")
+    widen: bool = _option(False, _parse_bool, "let an append or --like make the spec less strict")
+    sequence: tuple[str, ...] | None = _option(None, _parse_names, "store these flat lists in feature_lists", "COL")
     record: str | None = _option(
         None, ("sequence-example", "example"), "the protobuf message (default: sequence-example)"
     )
-    transform: Any = _option(None, _parse_function, "apply this function to batches of rows first", "MODULE:FUNCTION")
-    transform_format: str = _option("arrow", FORMATS, "what the transform receives (default: arrow)")
+    transform: Any = _option(
+        None, _parse_function, "apply this function to each batch of rows first", "MODULE:FUNCTION"
+    )
+    transform_format: str = _option("arrow", FORMATS, "the kind of table for --transform (default: arrow)")
     per_batch: bool = _option(
         False, _parse_bool, "allow the transform to depend on which rows share a batch", shapes_output=False
     )
@@ -243,10 +259,10 @@ class Options:
     )
     shuffle: int | None = _option(None, _parse_seed, "write the rows in a random order, across all shards", "SEED")
     bad_rows: str | None = _option(
-        None, _parse_folder, "write the rows that do not fit to this folder, and go on", "DIR", shapes_output=False
+        None, _parse_folder, "set rows that do not fit aside as Parquet, and go on", "DIR", shapes_output=False
     )
     max_bad_rows: int = _option(
-        1000, _parse_limit, "fail if more rows than this do not fit (default: 1000)", "N", shapes_output=False
+        1000, _parse_limit, "fail if --bad-rows gets more rows (default: 1000)", "N", shapes_output=False
     )
     workers: int | None = _option(
         None, _parse_count, "how many tasks run at once (default: all cores)", "N", shapes_output=False
@@ -255,7 +271,7 @@ class Options:
     keep: float | None = _option(
         None,
         _parse_duration,
-        "from now on, keep replaced shards for this long, such as 7d",
+        "from now on, keep replaced shards this long for running readers: 7d, 12h, or 0 for not at all",
         "DURATION",
         shapes_output=False,
     )
@@ -268,9 +284,14 @@ class Options:
         shapes_output=False,
     )
     types: LeafTypes = _option(
-        {}, parse_types, "cast columns, fields or folder keys as they are read: user=int64", "COL=TYPE"
+        {},
+        parse_types,
+        "cast columns, fields or folder keys as they are read: user=int64. A list type reads bytes as numbers",
+        "COL=TYPE",
     )
-    input_split: str | None = _option(None, _parse_text, "read this split of a folder that has several, or all", "NAME")
+    input_split: str | None = _option(
+        None, _parse_text, 'read this split of a folder that has several, or "all"', "NAME"
+    )
 
     @property
     def splits(self) -> list[str]:

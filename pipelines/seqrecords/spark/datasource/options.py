@@ -75,7 +75,7 @@ def parse_write_options(spark_options: Mapping[str, str], overwrite: bool) -> Op
             options[name] = text  # `make_options` reports the unknown name.
         elif not takes_multiple_values(field):
             options[field.name] = text
-        elif "=" in field.metadata["metavar"]:  # These are separated by spaces, which a type may have after a comma.
+        elif field.metadata["metavar"] != "COL":  # These are separated by spaces, which a type may have after a comma.
             options[field.name] = re.sub(r", +(?=\d+\)|-|tz=)", ",", text).split()
         else:  # Column names are separated by commas.
             options[field.name] = map(str.strip, text.split(","))
