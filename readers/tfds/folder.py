@@ -33,15 +33,10 @@ class TfdsSplit:
         return sum(counts) if len(counts) == len(self.shards) else None
 
 
-def _find_infos(files: Sequence[File]) -> dict[Location, dict[str, Any]]:
-    """Returns the parsed `dataset_info.json` of each TFDS folder that `files` contain."""
-    candidates = [file.location for file in files if file.location.name == INFO]
-    return {location: info for location in candidates if (info := _read_info(location))}
-
-
 def find_split(files: Sequence[File], split: str | None) -> TfdsSplit | None:
     """Returns a split of the TFDS folder that `files` contain, or None if they contain no such folder."""
-    infos = _find_infos(files)
+    candidates = [file.location for file in files if file.location.name == INFO]
+    infos = {location: info for location in candidates if (info := _read_info(location))}
     if not infos:
         return None
     (location, info), *others = infos.items()

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import apache_beam as beam
@@ -44,17 +45,12 @@ class ReadRecords(beam.PTransform):
     ) -> None:
         super().__init__()
         self._path = path
-        self._load_options = {
-            "columns": columns,
-            "where": where,
-            "spec": spec,
-            "on_error": on_error,
-            "types": types,
-            "split": split,
-        }
+        self._load = partial(
+            readers.load, path, columns=columns, where=where, spec=spec, on_error=on_error, types=types, split=split
+        )
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        source = readers.load(self._path, **self._load_options)._chain.source
+        source = self._load()._chain.source
         if not isinstance(source, RecordSource):
             shown = ", ".join(map(str, as_locations(self._path)))
             raise Error(f"{shown} holds no TFRecords; read Parquet with beam.io.ReadFromParquetBatched")

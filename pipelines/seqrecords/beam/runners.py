@@ -126,12 +126,8 @@ def stage_package(runner: PipelineRunner, options: PipelineOptions, locations: C
     if is_local(runner) or options.view_as(PortableOptions).environment_type == "LOOPBACK":
         return
     dataflow = is_dataflow(runner)
-    if dataflow:
-        for location in locations:
-            if location.is_local:
-                raise Error(
-                    f"{location} is on this machine, where Dataflow's workers cannot reach it; use a gs:// path"
-                )
+    if dataflow and (local := next((location for location in locations if location.is_local), None)):
+        raise Error(f"{local} is on this machine, where Dataflow's workers cannot reach it; use a gs:// path")
     setup = options.view_as(SetupOptions)
     packages = setup.extra_packages or []
     staged = _find_package(packages, "seqrecords")

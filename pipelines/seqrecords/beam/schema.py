@@ -60,11 +60,9 @@ def unify_schemas(batch_schemas: Iterable[pa.Schema | None], cast: Collection[st
     """Returns a schema that fits all the batches, or None if there are none. Beam also passes in earlier results."""
     result = None
     for schema in batch_schemas:
-        if schema is None:
-            continue
         if result is None:
             result = schema
-        elif not result.equals(schema):
+        elif schema is not None and not result.equals(schema):
             refuse_conflicts([("one element", result), ("another", schema)])
             try:
                 result = unify_inferred(result, schema, cast)
@@ -81,48 +79,36 @@ def check_batch(
     `columns_selected` means that the user selected columns. The batch may then have fields that are not in the schema.
     `cast` names the leaves whose cast checks each value by itself.
     """
+
+    def check_fields(arrays: dict[str, pa.Array], length: int, fields: Iterable[pa.Field], prefix: str) -> None:
+        for field in fields:
+            check_field(arrays.pop(field.name, pa.nulls(length)), field, prefix + field.name)
+        if arrays and not columns_selected:
+            extra = prefix + next(iter(arrays))
+            raise Error(f"an element has {extra}, which the schema lacks; add it, or choose with columns=")
+
+    def check_field(array: pa.Array, field: pa.Field, name: str) -> None:
+        if array.null_count and not field.nullable:
+            raise Error(f"column {name} is null or missing in an element, and the schema says that it never is")
+        given, wanted = plain(array.type), plain(field.type)
+        if given == wanted or vectors.is_vector(given):
+            return
+        array = array.storage if isinstance(array, pa.ExtensionArray) else array
+        if isinstance(array, pa.StructArray) and isinstance(wanted, pa.StructType):
+            non_null = array.drop_null()
+            check_fields(dict(zip(given.names, non_null.flatten(), strict=True)), len(non_null), wanted, f"{name}.")
+        elif arrow_types.is_list(array.type) and arrow_types.is_list(wanted):
+            entries = array.cast(pa.list_(children(given)[0])) if isinstance(array, pa.MapArray) else array
+            check_field(entries.flatten(), children(wanted)[0], name)
+        elif name not in cast and _is_lossy(given, wanted) and array.null_count < len(array):
+            raise Error(
+                f"column {name} holds {format_type(given)}, and the schema says {format_type(wanted)};"
+                " convert its values first"
+            )
+
     if not batch.schema.equals(schema):
         kept = batch if columns_selected else batch.select(schemas.without_index(batch.schema).names)
-        arrays = dict(zip(kept.schema.names, kept.columns, strict=True))
-        _check_fields(arrays, len(batch), list(schema), "", columns_selected, cast)
-
-
-def _check_fields(
-    arrays: dict[str, pa.Array],
-    length: int,
-    fields: list[pa.Field],
-    prefix: str,
-    columns_selected: bool,
-    cast: Collection[str],
-) -> None:
-    for field in fields:
-        _check_field(arrays.pop(field.name, pa.nulls(length)), field, prefix + field.name, columns_selected, cast)
-    if arrays and not columns_selected:
-        raise Error(
-            f"an element has {prefix}{next(iter(arrays))}, which the schema lacks; add it, or choose with columns="
-        )
-
-
-def _check_field(array: pa.Array, field: pa.Field, name: str, columns_selected: bool, cast: Collection[str]) -> None:
-    if array.null_count and not field.nullable:
-        raise Error(f"column {name} is null or missing in an element, and the schema says that it never is")
-    given = plain(array.type)
-    wanted = plain(field.type)
-    if given == wanted or vectors.is_vector(given):
-        return
-    array = array.storage if isinstance(array, pa.ExtensionArray) else array
-    if isinstance(array, pa.StructArray) and isinstance(wanted, pa.StructType):
-        non_null = array.drop_null()
-        arrays = dict(zip([field.name for field in given], non_null.flatten(), strict=True))
-        _check_fields(arrays, len(non_null), list(wanted), f"{name}.", columns_selected, cast)
-    elif arrow_types.is_list(array.type) and arrow_types.is_list(wanted):
-        entries = array.cast(pa.list_(children(given)[0])) if isinstance(array, pa.MapArray) else array
-        _check_field(entries.flatten(), children(wanted)[0], name, columns_selected, cast)
-    elif name not in cast and _is_lossy(given, wanted) and array.null_count < len(array):
-        raise Error(
-            f"column {name} holds {format_type(given)}, and the schema says {format_type(wanted)};"
-            " convert its values first"
-        )
+        check_fields(dict(zip(kept.schema.names, kept.columns, strict=True)), len(batch), schema, "")
 
 
 def _is_lossy(given: pa.DataType, wanted: pa.DataType) -> bool:

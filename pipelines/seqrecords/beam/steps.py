@@ -27,12 +27,8 @@ def add_conversion(
     if transaction.job.options.shuffle is not None:
         receipts = shuffle_tasks(pipeline, job_of(begun), tasks) | "Each" >> beam.FlatMap()
     else:
-        start = begun | "Job" >> beam.Map(_describe_start)
-        new = (
-            pipeline
-            | "Tasks" >> Distribute(tasks)
-            | "Convert" >> beam.FlatMap(_run_unfinished_parts, beam.pvalue.AsSingleton(start))
-        )
+        start = beam.pvalue.AsSingleton(begun | "Job" >> beam.Map(_describe_start))
+        new = pipeline | "Tasks" >> Distribute(tasks) | "Convert" >> beam.FlatMap(_run_unfinished_parts, start)
         receipts = (new, begun | "Earlier" >> beam.FlatMap(_list_finished)) | "Receipts" >> beam.Flatten()
     add_commit(begun, receipts, sum(part.rows for task in tasks for part in task))
 

@@ -122,10 +122,8 @@ def _check_output(output: Location, schema: pa.Schema | None, options: Options) 
 def _schema_of(fragment: TableFragment, options: Options) -> pa.Schema:
     schema = fragment.batch.schema
     if options.columns is not None:
-        selected = [
-            field for field in schema if any(schemas.may_refer_to(name, field.name) for name in options.columns)
-        ]
-        schema = pa.schema(selected)
+        names = options.columns
+        schema = pa.schema([field for field in schema if any(schemas.may_refer_to(name, field.name) for name in names)])
     return with_types(schemas.normalize(schema), options.types)
 
 

@@ -60,17 +60,17 @@ class _LocatedRows:
 def compare_with_source(discovered: Discovered, against: list[str], options: LoadOptions, renames: Renames) -> None:
     """Raises an Error if the records differ from the Parquet at the paths `against`. Otherwise prints a summary."""
     records = open_records(discovered, replace(options, types={}))  # A cast could make unequal values equal.
-    datasets = discovered.datasets
+    datasets, plan = discovered.datasets, records.decoder.spec.plan
     # The records may be inside their source's folder, so `open_input` needs their location to skip them.
     output: Location = datasets[0].folder if datasets else discovered.files[0].location
     if datasets and datasets[0].spec.split and not output.is_bucket:
         output = output.parent
     # The shapes make lists of another tool's keys that have one value, where the records have lists.
-    lists = {column.name: (None,) for column in records.decoder.spec.plan.children[-1] if column.type is Type.LIST}
+    lists = {column.name: (None,) for column in plan.children[-1] if column.type is Type.LIST}
     source_options = Options(
         types=options.types, shape=lists, input_split=options.split, rename=renames, retry_seconds=options.retry_seconds
     )
-    columns = (*records.decoder.schema.names, *_sparse_vector_fields(records.decoder.spec.plan))
+    columns = (*records.decoder.schema.names, *_sparse_vector_fields(plan))
     columns = tuple(map(source_options.name_in_input, columns))
     parquet = open_input(against, output, replace(source_options, columns=columns))
     read_parquet = partial(_read_parquet, records, parquet, options.types, renames)
@@ -82,10 +82,8 @@ def compare_with_source(discovered: Discovered, against: list[str], options: Loa
         raise Error(f"the records have {pluralize(records.rows, 'row')}, and the source has {parquet_rows:,}{hint}")
 
     # The Parquet is flattened by the records' plan, so a difference would be hidden if that drops or rounds values.
-    doubles_rounded = (
-        any(dataset.spec.doubles == "float32" for dataset in datasets) or records.decoder.spec.layout.foreign
-    )
-    _refuse_losses(rename_schema(parquet.schema, renames), records.decoder.spec.plan, doubles_rounded)
+    doubles_rounded = any(dataset.spec.doubles == "float32" for dataset in datasets) or plan.layout.foreign
+    _refuse_losses(rename_schema(parquet.schema, renames), plan, doubles_rounded)
 
     ordered_difference = _compare_in_order(records, read_parquet())
     if ordered_difference:
@@ -101,7 +99,7 @@ def compare_with_source(discovered: Discovered, against: list[str], options: Loa
         caveats += ", with doubles rounded to float32"
     print(f"Every value in {pluralize(len(records.decoder.schema), 'column')} equals the source's{caveats}.")
     full_schema = renamed_schema(schemas.without_index(parquet.full_schema), renames)
-    if omitted := list(_omitted_names(full_schema, records.decoder.spec.plan)):
+    if omitted := list(_omitted_names(full_schema, plan)):
         print(f"Only the source has: {', '.join(map(printable, omitted))}.")
 
 

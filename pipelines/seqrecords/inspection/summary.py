@@ -5,7 +5,6 @@ from dataclasses import replace
 from readers.sources.base import Source
 from readers.sources.records import RecordSource
 from readers.sources.table_files import TableFilesSource
-from readers.tfrecord.decompress import Compression
 from readers.tfrecord.shards import detect_compression
 from seqcodecs import Spec
 from seqcodecs.plan import Role
@@ -32,16 +31,11 @@ def summarize(name: str, source: Source, stats: Stats) -> list[str]:
     return lines
 
 
-def _compression_name(source: Source) -> str:
-    """Returns TensorFlow's name for the compression of the first non-empty shard, or "" if there is no compression."""
-    shards = source.shards if isinstance(source, RecordSource) else ()
-    compression = next((detect_compression(shard) for shard in shards if shard.size), Compression.NONE)
-    return compression.name if compression else ""
-
-
 def _format_headline(name: str, source: Source, spec: Spec, stats: Stats) -> str:
+    compression = None
     if isinstance(source, RecordSource):
         file_sizes = [shard.size for shard in source.shards]
+        compression = next((detect_compression(shard) for shard in source.shards if shard.size), None)
         kind = "Example records" if spec.layout.example else "SequenceExample records"
         if any(placement.key is not None for placement in spec.layout.placements):
             kind += " of TFDS"
@@ -57,8 +51,8 @@ def _format_headline(name: str, source: Source, spec: Spec, stats: Stats) -> str
         facts.append(pluralize(rows, "row"))
     facts.append(pluralize(len(file_sizes), "file" if spec.inferred else "shard"))
     facts.append(format_bytes(sum(file_sizes)))
-    if compression := _compression_name(source):
-        facts.append(compression.lower())
+    if compression:
+        facts.append(compression.name.lower())
     if spec.partition_by:
         facts.append(f"partitioned by {', '.join(spec.partition_by)}")
     return f"{name}: {', '.join(facts)}"

@@ -179,10 +179,7 @@ def format_percent(count: int, total: int) -> str:
 
 def format_row(table: pa.Table, row: int) -> list[str]:
     """Returns an indented line for each column, with its name and its value in this row."""
-    cells = [
-        (printable(name), format_value(column[row]))
-        for name, column in zip(table.schema.names, table.columns, strict=True)
-    ]
+    cells = [(printable(name), format_value(table[name][row])) for name in table.schema.names]
     return [f"  {line}" for line in align_columns(cells)]
 
 

@@ -66,7 +66,8 @@ def cache(df: Any, cache_dir: PathLike) -> Cached:
     key = (root, df.schema, df.semanticHash(), _file_versions(df.inputFiles()))
     lease = uuid.uuid4().hex
     with _lock:
-        entry = next((entry for entry in _entries if _matches(entry, df, key)), None)
+        similar = (entry for entry in _entries if entry.df.sparkSession is df.sparkSession and entry.key == key)
+        entry = next((entry for entry in similar if df.sameSemantics(entry.df)), None)
         if entry is None:
             name = f"seqrecords-cache-{lease}"
             entry = _Entry(df, key, folder=root / name, url=_subfolder_url(os.fspath(cache_dir), root, name))
@@ -100,10 +101,6 @@ def _subfolder_url(cache_dir: str, root: Location, name: str) -> str:
     return f"{address.rstrip('/')}/{name}{separator}{query}"
 
 
-def _matches(entry: _Entry, df: Any, key: tuple[Any, ...]) -> bool:
-    return entry.df.sparkSession is df.sparkSession and entry.key == key and df.sameSemantics(entry.df)
-
-
 def _find_entry(lease: str) -> _Entry | None:
     return next((entry for entry in _entries if lease in entry.leases), None)
 
@@ -132,7 +129,5 @@ def _remove(entry: _Entry) -> None:
 def _remove_all() -> None:
     """Removes all remaining caches, because a later session could not find them."""
     while _entries:
-        entry = _entries.pop()
-        if entry.pid == os.getpid():
-            with suppress(Error):
-                _remove(entry)
+        with suppress(Error):
+            _remove(_entries.pop())

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -74,12 +75,8 @@ def receive_batches(batches: Iterable[pa.RecordBatch], names: list[str], schema:
 def spark_schema(schema: pa.Schema) -> Any:
     """Returns the Spark schema for an Arrow schema. A type that Spark does not have becomes the nearest Spark type."""
     fields = [_to_supported_field(field, field.name) for field in schema]
-    return StructType(
-        [
-            StructField(field.name, from_arrow_type(field.type, prefer_timestamp_ntz=True), field.nullable)
-            for field in fields
-        ]
-    )
+    to_spark = partial(from_arrow_type, prefer_timestamp_ntz=True)
+    return StructType([StructField(field.name, to_spark(field.type), field.nullable) for field in fields])
 
 
 def _to_supported_field(field: pa.Field, column: str) -> pa.Field:

@@ -22,6 +22,8 @@ from tests.services.spark_cluster import clean_variables, python_without, spark_
 from tests.services.spark_frames import ids_in
 from tests.services.spark_sessions import require_spark
 
+pytestmark = pytest.mark.integration
+
 SHIFT = "def shift(table):\n    return {'id': table['id'].to_numpy() + 100}\n"
 
 CLIENT = """

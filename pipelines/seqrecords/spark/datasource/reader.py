@@ -55,18 +55,15 @@ def make_reader(deployment: Deployment, spark_options: Mapping[str, str], schema
         record_types = [field.type for field in wanted if field.name not in partition_columns]
         if record_types != [pa.binary()]:
             raise Error(f"ByteArray records are read into one binary column, not {schema.simpleString()}")
-        scan = Scan(
-            stored=None, inferred=False, wanted=wanted, output_schema=output_schema, partition_columns=partition_columns
-        )
-        return _Reader(deployment, scan, files)
-    # A column that is in both the records and the folder names is read from the records.
-    if stored is None:
+        stored = None
+    elif stored is None:
         sampled = None
         try:
             sampled = infer_spec(files, DamagePolicy())
         except Error as error:  # The user may have supplied a schema because none can be inferred.
             if isinstance(error, NameCaseError) and not set(error.names).isdisjoint(wanted.names):
                 raise
+        # A column that is in both the records and the folder names is read from the records.
         partition_columns -= set(sampled.schema.names if sampled else ())
         _check_name_case(wanted, sampled.plan.by_name if sampled else ())
         record_fields = [field for field in wanted if field.name not in partition_columns]

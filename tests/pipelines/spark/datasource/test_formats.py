@@ -4,6 +4,8 @@ import os
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pyarrow as pa
 import pytest
@@ -42,6 +44,31 @@ def load(session, path, schema=None, **options):
     return (reader.schema(schema) if schema else reader).load(path if isinstance(path, list) else str(path))
 
 
+def read_here(path, schema=None, **options):
+    """Runs the data source's reader in this process, because Spark's Python processes are slow to start."""
+    from seqrecords.spark.datasource.reader import infer_schema, make_reader
+
+    options["path"] = str(path)
+    reader = make_reader({}, options, schema or infer_schema(options), schema is None)
+    return [row for part in reader.partitions() for batch in reader.read(part) for row in batch.to_pylist()]
+
+
+def write_here(table, path, mode="append", **options):
+    """Does the same for the writer. As Spark does, it passes the options as text, with their names in lower case."""
+    from seqrecords.spark.datasource.writer import make_writer
+    from seqrecords.spark.types import spark_schema
+
+    options = {name.lower(): str(value) for name, value in options.items()} | {"path": str(path)}
+    writer = make_writer({}, options, spark_schema(table.schema), mode == "overwrite")
+    with mock.patch("pyspark.TaskContext.get", return_value=SimpleNamespace(partitionId=lambda: 0)):
+        messages = [writer.write(iter(table.to_batches()))]
+    try:
+        writer.commit(messages)
+    except Error:
+        writer.abort(messages)
+        raise
+
+
 def rows(df):
     return df.toArrow().sort_by(df.columns[0]).to_pylist()
 
@@ -64,6 +91,7 @@ def write_foreign(tf, path, records, compression=""):
             writer.write(record.SerializeToString())
 
 
+@pytest.mark.integration
 def test_a_parser_for_the_connectors_layout_reads_the_output(session, tf, tmp_path):
     frame = session.range(1, 3).selectExpr(
         "int(id) AS id",
@@ -108,6 +136,7 @@ def test_a_parser_for_the_connectors_layout_reads_the_output(session, tf, tmp_pa
     assert plain(parsed(tmp_path / "examples", "ZLIB", lambda r: tf.io.parse_single_example(r, context))) == wanted
 
 
+@pytest.mark.integration
 def test_datasets_written_by_seqrecords_keep_their_types(session, tmp_path):
     frame = rich_frame(session)
     save(frame, tmp_path / "out")
@@ -121,6 +150,7 @@ def test_datasets_written_by_seqrecords_keep_their_types(session, tmp_path):
     assert [v and v.toArray().tolist() for v in as_vectors[0].inner.vectors] == RICH[0]["inner"]["vectors"]
 
 
+@pytest.mark.integration
 def test_types_that_spark_lacks_become_the_nearest_spark_type(session, tmp_path):
     table = pa.table(
         {
@@ -137,6 +167,7 @@ def test_types_that_spark_lacks_become_the_nearest_spark_type(session, tmp_path)
     ]
 
 
+@pytest.mark.integration
 def test_append_always_appends_and_a_failed_overwrite_keeps_the_data(session, tmp_path):
     out, frame = tmp_path / "out", session.range(2).selectExpr("id", "id AS key")
     save(frame, out, partitionBy="key")
@@ -151,21 +182,27 @@ def test_append_always_appends_and_a_failed_overwrite_keeps_the_data(session, tm
     assert ids_in(out) == [7]
 
 
-def test_an_overwrite_of_some_partitions_must_say_what_it_means(session, tmp_path):
+def test_an_overwrite_of_some_partitions_must_say_what_it_means(tmp_path):
     seqrecords.to_records({"id": [0, 1, 2], "key": [0, 1, 2]}, tmp_path, partition_by="key", quiet=True)
-    frame = session.range(11, 12, numPartitions=1).selectExpr("id", "id - 10 AS key")
-    with pytest.raises(Exception, match=r"would remove key=0 .* Give the option partitionOverwriteMode"):
-        save(frame, tmp_path, "overwrite", partitionBy="key")
-    save(frame, tmp_path, "overwrite", partitionOverwriteMode="dynamic")
+    table = pa.table({"id": [11], "key": [1]})
+    with pytest.raises(Error, match=r"would remove key=0 .* Give the option partitionOverwriteMode"):
+        write_here(table, tmp_path, "overwrite", partitionBy="key")
+    write_here(table, tmp_path, "overwrite", partitionOverwriteMode="dynamic")
     assert (ids_in(tmp_path), (tmp_path / "_SUCCESS").exists()) == ([0, 2, 11], True)
-    save(frame, tmp_path, "overwrite", replace="key>0")
+    write_here(table, tmp_path, "overwrite", replace="key>0")
     for _ in range(2):
-        save(frame, tmp_path, appendId="7")
+        write_here(table, tmp_path, appendId=7)
     assert ids_in(tmp_path) == [0, 11, 11]
-    save(frame, tmp_path, "overwrite", partitionBy="key", partitionOverwriteMode="static")
+    write_here(table, tmp_path, "overwrite", partitionBy="key", partitionOverwriteMode="static")
     assert ids_in(tmp_path) == [11]
 
 
+def test_a_frame_is_saved_and_loaded(session, tmp_path):
+    save(session.range(0, 3, 1, 1), tmp_path, recordType="Example")
+    assert rows(load(session, tmp_path, "id long")) == [{"id": 0}, {"id": 1}, {"id": 2}]
+
+
+@pytest.mark.integration
 def test_other_tools_files_need_no_spec(session, tf, tmp_path):
     first = {"id": [1], "name": [b"a"], "x": [0.5, 1.5]}, {"steps": [[1], [2]]}
     write_foreign(tf, tmp_path / "day=a%2Fb" / "part-r-00000", [first], "ZLIB")
@@ -180,15 +217,6 @@ def test_other_tools_files_need_no_spec(session, tf, tmp_path):
         {"id": 1, "name": "a", "x": [Decimal("0.5"), Decimal("1.5")], "steps": [1, 2], "absent": None, "day": "a/b"},
         {"id": 2, "name": None, "x": [Decimal("2.5")], "steps": None, "absent": None, "day": "c"},
     ]
-
-
-def read_here(path, schema=None, **options):
-    """Runs the data source's reader in this process, because Spark's Python processes are slow to start."""
-    from seqrecords.spark.datasource.reader import infer_schema, make_reader
-
-    options["path"] = str(path)
-    reader = make_reader({}, options, schema or infer_schema(options), schema is None)
-    return [row for part in reader.partitions() for batch in reader.read(part) for row in batch.to_pylist()]
 
 
 @pytest.mark.parametrize(
@@ -224,7 +252,7 @@ def test_a_schema_that_would_change_a_converted_value_is_an_error(session, tmp_p
 
 def test_nanoseconds_can_be_read_as_long(session, tmp_path):
     seqrecords.to_records(pa.table({"t": pa.array([1], pa.timestamp("ns"))}), tmp_path, quiet=True)
-    assert session.read.format("tfrecord").schema("t long").load(str(tmp_path)).first().t == 1
+    assert read_here(tmp_path, session.range(1).toDF("t").schema) == [{"t": 1}]
 
 
 def test_a_key_that_the_sample_missed_is_an_error(session, tf, tmp_path):
@@ -242,9 +270,10 @@ def test_a_truncated_shard_is_an_error(session, tmp_path):
 
 
 @pytest.mark.parametrize(("codec", "compression"), [(GZIP, "GZIP"), (ZLIB, "ZLIB")])
+@pytest.mark.integration
 def test_byte_arrays_pass_unchanged(session, tf, tmp_path, codec, compression):
+    write_here(pa.table({"old": [b"old"]}), tmp_path, recordType="ByteArray")
     frame = session.range(3).selectExpr("binary(repeat('x', int(id))) AS anything")
-    save(frame, tmp_path, recordType="ByteArray")
     save(frame, tmp_path, "overwrite", recordType="ByteArray", codec=codec)
     files = sorted(map(str, tmp_path.glob("part-*")))
     assert list(tf.data.TFRecordDataset(files, compression).as_numpy_iterator()) == [b"", b"x", b"xx"]
@@ -282,14 +311,13 @@ def test_an_option_with_an_empty_name_is_refused_like_any_other(session, tmp_pat
         read_here(tmp_path, **{"": "x", "pathglobfilter": "*.gz"})
 
 
-def test_the_option_types_casts_what_is_written(session, tmp_path):
-    frame = session.range(1, numPartitions=1).selectExpr(
-        "CAST(1400000000000000001 AS DECIMAL(38, 0)) AS id", "1.5D AS x"
-    )
-    save(frame, tmp_path / "out", types="x=decimal128(4, 2) id=int64")
+def test_the_option_types_casts_what_is_written(tmp_path):
+    table = pa.table({"id": pa.array([1400000000000000001], pa.decimal128(38, 0)), "x": [1.5]})
+    write_here(table, tmp_path / "out", types="x=decimal128(4, 2) id=int64")
     assert repr(rows_in(tmp_path / "out")) == repr([{"id": 1400000000000000001, "x": Decimal("1.50")}])
 
 
+@pytest.mark.integration
 def test_a_split_of_a_tfds_folder_has_its_declared_types(session):
     folder = Path(__file__).parents[3] / "golden/tfds/episodes"
     found = load(session, folder, input_split="val").toArrow().to_pylist()
@@ -297,6 +325,7 @@ def test_a_split_of_a_tfds_folder_has_its_declared_types(session):
     assert sorted(found, key=str) == sorted(expected, key=str)
 
 
+@pytest.mark.integration
 def test_only_the_files_that_a_streaming_job_committed_are_read(session, tmp_path):
     parquet(tmp_path / "in/a.parquet", pa.table({"id": [1, 2], "day": ["a b", "c:%d"]}))
     stream = session.readStream.schema("id long, day string").parquet(str(tmp_path / "in")).writeStream
@@ -309,19 +338,19 @@ def test_only_the_files_that_a_streaming_job_committed_are_read(session, tmp_pat
     assert len(expected) == 2
 
 
-def test_the_reader_follows_the_rules_for_folders(session, tmp_path):
+def test_the_reader_follows_the_rules_for_folders(tmp_path):
     for id_, name in enumerate(["Split-train/_0.tfrecord", "Split-train/beam-temp-1/a", "Split-eval/x-00000-of-00002"]):
         put_ids(tmp_path / name, id_)
-    assert rows(load(session, tmp_path, input_split="train")) == [{"id": 0}]
+    assert read_here(tmp_path, input_split="train") == [{"id": 0}]
     for options, message in [({}, "has the splits eval, train"), ({"input_split": "all"}, "lacks x-00001-of-00002")]:
-        with pytest.raises(Exception, match=message):
-            rows(load(session, tmp_path, **options))
+        with pytest.raises(Error, match=message):
+            read_here(tmp_path, **options)
 
 
-def test_rename_and_the_seed_of_a_split_are_options(session, tmp_path):
-    frame = session.range(0, 40, 1, 1).selectExpr("id", "named_struct('encoded', id + 1) image")
+def test_rename_and_the_seed_of_a_split_are_options(tmp_path):
+    table = pa.table({"id": range(40), "image": [{"encoded": number + 1} for number in range(40)]})
     options = {"split": "a=0.5 b=0.5", "split_by": "key", "split_seed": 3}
-    save(frame, tmp_path / "out", rename="id=key image.encoded=image/encoded", **options)
+    write_here(table, tmp_path / "out", rename="id=key image.encoded=image/encoded", **options)
     table = pa.table({"key": range(40), "image/encoded": range(1, 41)})
     seqrecords.to_records(table, tmp_path / "expected", quiet=True, **options | {"split": {"a": 0.5, "b": 0.5}})
     assert list(seqrecords.load(tmp_path / "out/a")) == list(seqrecords.load(tmp_path / "expected/a"))
