@@ -60,6 +60,7 @@ def source(gs):
     return gs / "in.parquet"
 
 
+@pytest.mark.integration
 def test_the_local_runner_writes_to_dataflows_store(gs, source):
     seqrecords.to_records(source, gs / "first", engine="beam", shards=2)
     assert seqrecords.load(gs / "first").to_arrow() == TABLE
@@ -68,6 +69,7 @@ def test_the_local_runner_writes_to_dataflows_store(gs, source):
     assert seqrecords.load(gs / "second").to_arrow().sort_by("id") == TABLE
 
 
+@pytest.mark.integration
 def test_a_conversion_is_submitted_and_runs_on_what_it_staged(gs, source, service, worker, own_transform):
     service.run = lambda: worker.run(service.staging) or "JOB_STATE_DONE"
     options = {"shards": 4, "workers": 7, "transform": own_transform}
@@ -98,6 +100,7 @@ def test_an_analysis_returns_its_counts_through_the_temporary_folder(source, ser
         fit(tmp_path / "local.parquet", engine="beam", beam_options=service.flags)
 
 
+@pytest.mark.integration
 def test_a_users_pipeline_stages_the_same_wheel_from_a_checkout_or_an_installed_wheel(gs, service, worker, tmp_path):
     seqrecords.to_records(TABLE, gs / "in", shards=2)
     template = [*service.flags, f"--template_location={tmp_path / 'template'}"]
@@ -133,6 +136,7 @@ def test_a_template_writes_nothing_until_it_runs_and_then_commits(gs, source, se
     assert seqrecords.load(gs / "out").to_arrow() == TABLE
 
 
+@pytest.mark.integration
 def test_a_template_shuffles(gs, source, service, tmp_path):
     flags = [*service.flags, f"--template_location={tmp_path / 'template'}"]
     seqrecords.to_records(source, gs / "out", engine="beam", beam_options=flags, shards=4, shuffle=1)

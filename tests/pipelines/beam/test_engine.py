@@ -79,6 +79,7 @@ def test_a_worker_error_has_the_same_message_as_on_the_local_engine(source, caps
     assert not (source.parent / "out").exists()
 
 
+@pytest.mark.integration
 def test_worker_processes_get_the_transform_and_share_the_tasks(source, own_transform):  # noqa: F811
     flags = ["--shards", "6", "--workers", "2", "--direct_running_mode=multi_processing"]
     assert convert(source, "--transform", own_transform, *flags) == 0
@@ -89,6 +90,7 @@ def test_worker_processes_get_the_transform_and_share_the_tasks(source, own_tran
     assert os.getpid() not in shares
 
 
+@pytest.mark.integration
 def test_worker_processes_with_old_libraries_name_them(source, tmp_path, monkeypatch, capsys):
     folder, message = old_worker(tmp_path / "old")
     monkeypatch.setenv("PYTHONPATH", str(folder))

@@ -148,6 +148,7 @@ def test_an_empty_collection_needs_a_schema_from_somewhere(tmp_path):
     assert seqrecords.load(tmp_path / "out").to_arrow() == schema.empty_table()
 
 
+@pytest.mark.integration
 def test_modes(tmp_path):
     def days(**counts):
         ids = itertools.count()
@@ -187,6 +188,7 @@ def test_a_transform_and_splits(tmp_path):
     assert sorted(train + held_out, key=lambda row: row["id"]) == [{"id": i, "half": 0.5} for i in range(50)]
 
 
+@pytest.mark.integration
 def test_rename_and_a_transform_that_depends_on_the_batches(tmp_path):
     def center(table):
         return table.append_column("x", pc.subtract(table["id"], pc.mean(table["id"])))
