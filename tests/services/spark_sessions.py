@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -37,8 +38,14 @@ def submit_flags(**more):
 def _session():
     from pyspark.sql import SparkSession
 
+    # These make a new Python worker start faster. It still gets seqrecords only as it is shipped.
+    quick_workers = {
+        "spark.python.daemon.module": "tests.services.spark_daemon",
+        "spark.executorEnv.PYTHONPATH": str(Path(__file__).parents[2]),
+        "spark.executorEnv.PYTHONDONTWRITEBYTECODE": "",
+    }
     # Two workers, and two attempts at each task.
-    return SparkSession.builder.master("local[2,2]").config(map=SETTINGS).getOrCreate()
+    return SparkSession.builder.master("local[2,2]").config(map=SETTINGS | quick_workers).getOrCreate()
 
 
 @pytest.fixture(scope="session")

@@ -11,12 +11,11 @@ def increment_counters(**amounts: int) -> None:
 
 
 def count_receipts(receipts: list[Receipt]) -> list[Receipt]:
-    for receipt in receipts:
-        increment_counters(rows_read=receipt.rows_read)
-        count_written(receipt)
-    return receipts
+    increment_counters(rows_read=sum(receipt.rows_read for receipt in receipts))
+    return list(map(count_written, receipts))
 
 
-def count_written(receipt: Receipt) -> None:
+def count_written(receipt: Receipt) -> Receipt:
     size = sum(shard.bytes for _, shard in receipt.shards)
     increment_counters(rows_written=receipt.rows_kept, bytes_written=size, shards_written=len(receipt.shards))
+    return receipt

@@ -158,20 +158,20 @@ def _key_text(failure: Failure) -> tuple[int, str]:
 
 
 def _report_error(group: tuple[int, Iterable[str]], stop: StopSignal, remote: bool) -> None:
-    """Stores one of the errors where the driver reads it.
+    """Makes sure that the driver can read one of the errors.
 
     A remote job also fails, so that the service shows the error. A local job fails only if the error cannot be
     stored, because its workers would print a traceback.
     """
     _, errors = group
     text = min(errors)
-    if not stop.write_reason(text) or remote:
+    if not stop.set(text) or remote:
         raise RuntimeError(text)
 
 
 def _raise_worker_error(stop: StopSignal) -> None:
     """Raises the error that a worker has stored, if there is one."""
-    if error := from_text(stop.read_reason()):
+    if error := from_text(stop.read() or ""):
         raise error from None
 
 

@@ -2,8 +2,9 @@
 
 import secrets
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -36,11 +37,12 @@ from seqrecords.remote import package
 from seqrecords.shuffle.encoding import RunEncoder, in_pieces
 from seqrecords.shuffle.order import Positions
 from seqrecords.tasks.inputs import TableFragment, select_schema
-from seqrecords.tasks.run import PartWriter, make_table_adder
+from seqrecords.tasks.run import PartWriter, make_table_adder, write_tables
 
 # A transform is tried on the first rows of a few fragments, to find the schema of its result.
 _SAMPLE_FRAGMENTS = 16
 _SAMPLE_ROWS = 1024
+_ORIGIN = "a bundle of the PCollection"  # What an error calls the place of a row.
 
 
 class WriteRecords(beam.PTransform):
@@ -167,16 +169,11 @@ def _existing_schema(output: Location, options: Options) -> pa.Schema:
     raise Error(f"the PCollection for {output} is empty, so there is no schema to infer; give WriteRecords schema=")
 
 
-def _make_fragment_adder(job: Job, add: Callable[[pa.RecordBatch, str, int], None]) -> Callable[[TableFragment], None]:
-    add_table = make_table_adder(job, add, "a bundle of the PCollection")
-
-    def add_fragment(fragment: TableFragment) -> None:
-        if len(fragment.batch):
-            columns_selected = job.options.columns is not None
-            check_batch(fragment.batch, job.source_schema, columns_selected=columns_selected, cast=job.options.types)
-            add_table(fragment.batch)
-
-    return add_fragment
+def _checked_rows(job: Job, fragment: TableFragment) -> pa.RecordBatch:
+    if len(fragment.batch):
+        columns_selected = job.options.columns is not None
+        check_batch(fragment.batch, job.source_schema, columns_selected=columns_selected, cast=job.options.types)
+    return fragment.batch
 
 
 class _EncodeBundle(beam.DoFn):
@@ -190,11 +187,11 @@ class _EncodeBundle(beam.DoFn):
     def process(self, fragment: TableFragment, transaction: Payload[Transaction]) -> Iterator[Any]:
         if not transaction.value.needs_writing:
             return
+        job = transaction.value.job
         if self._encoder is None:
-            job = transaction.value.job
             self._encoder = RunEncoder(job, 0, Positions(secrets.randbits(64)))  # A bundle has no position of its own.
-            self._add = _make_fragment_adder(job, self._encoder.rows.add)
-        self._add(fragment)
+            self._add = make_table_adder(job, self._encoder.rows.add, _ORIGIN)
+        self._add(_checked_rows(job, fragment))
         yield from in_pieces(self._encoder.full_runs())
 
     def finish_bundle(self) -> Iterator[Any]:
@@ -202,53 +199,40 @@ class _EncodeBundle(beam.DoFn):
             yield from map(GlobalWindows.windowed_value, in_pieces(self._encoder.close()))
 
 
-class _WriteAttempt:
-    """One attempt to write the rows of a bundle or of a shard. A runner may make several attempts."""
-
-    def __init__(self, job: Job, number: int) -> None:
-        # The random bytes give different file names to bundles with equal rows, and to attempts at the same bundle.
-        self.writer = PartWriter(job, number, uuid.uuid4().bytes)
-        self.add = _make_fragment_adder(job, self.writer.add)
-
-    def close(self) -> Receipt:
-        receipt = self.writer.close()
-        count_written(receipt)
-        return receipt
-
-
 class _WriteBundle(beam.DoFn):
     """Writes each bundle to its own shards, and outputs its receipt."""
 
-    _attempt: _WriteAttempt | None = None
+    _writer: PartWriter | None = None
 
     def start_bundle(self) -> None:
         self.teardown()
 
     def process(self, fragment: TableFragment, transaction: Payload[Transaction]) -> None:
-        if transaction.value.needs_writing:
-            self._attempt = self._attempt or _WriteAttempt(transaction.value.job, 0)
-            self._attempt.add(fragment)
+        if not transaction.value.needs_writing:
+            return
+        job = transaction.value.job
+        if self._writer is None:
+            self._writer = PartWriter(job, 0, uuid.uuid4().bytes)  # So bundles with equal rows get different names.
+            self._add = make_table_adder(job, self._writer.add, _ORIGIN)
+        self._add(_checked_rows(job, fragment))
 
     def finish_bundle(self) -> Iterator[Any]:
-        if self._attempt:
-            yield GlobalWindows.windowed_value(self._attempt.close())
-        self._attempt = None
+        if self._writer:
+            yield GlobalWindows.windowed_value(count_written(self._writer.close()))
+        self._writer = None
 
     def teardown(self) -> None:
         """Discards the files that a failed bundle left open."""
-        if self._attempt:
-            self._attempt.writer.discard()
-        self._attempt = None
+        if self._writer:
+            self._writer.discard()
+        self._writer = None
 
 
 def _write_shard(shard: tuple[int, Iterable[TableFragment]], transaction: Payload[Transaction]) -> Iterator[Receipt]:
     number, fragments = shard
     if transaction.value.needs_writing:
-        attempt = _WriteAttempt(transaction.value.job, number)
-        with attempt.writer:
-            for fragment in fragments:
-                attempt.add(fragment)
-            yield attempt.close()
+        job = transaction.value.job
+        yield count_written(write_tables(job, number, map(partial(_checked_rows, job), fragments), _ORIGIN))
 
 
 class AssignShards(beam.PTransform):

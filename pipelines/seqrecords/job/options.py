@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from readers.storage.locations import parse_retry_seconds
@@ -21,7 +22,7 @@ from seqcodecs.schema.leaf_types import LeafTypes, format_types, parse_types
 from seqcodecs.schema.schemas import may_refer_to
 from seqrecords.job.conditions import Conditions, parse_conditions
 
-# ruff: noqa: RUF009 (ruff cannot see that `_option` returns a dataclass field)
+# ruff: noqa: RUF009 (ruff cannot see that `_option` and `_setting` return a dataclass field)
 
 MODES = ("error", "overwrite", "append", "ignore", "overwrite-partitions")
 
@@ -184,6 +185,9 @@ def _option(
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)
 
 
+_setting = partial(_option, shapes_output=False)  # Declares an option that the history does not show.
+
+
 @dataclass(frozen=True)
 class Options:
     """The validated options of a conversion.
@@ -232,8 +236,8 @@ class Options:
     split_by: tuple[str, ...] = _option((), _parse_names, "the columns whose hash picks a row's split", "COL")
     split_seed: int | None = _option(None, _parse_seed, "give the keys other splits (default: 0, or inherited)", "N")
     # The history must not show it, because a URL may contain secrets. Fingerprints cover its spec instead.
-    like: Spec | str | None = _option(
-        None, _parse_dataset, "keep to this dataset's spec, and refuse other rows", "DATASET", shapes_output=False
+    like: Spec | str | None = _setting(
+        None, _parse_dataset, "keep to this dataset's spec, and refuse other rows", "DATASET"
     )
     shape: Mapping[str, tuple[int | None, ...]] = _option(
         {},
@@ -251,37 +255,27 @@ class Options:
         None, _parse_function, "apply this function to each batch of rows first", "MODULE:FUNCTION"
     )
     transform_format: str = _option("arrow", FORMATS, "the kind of table for --transform (default: arrow)")
-    per_batch: bool = _option(
-        False, _parse_bool, "allow the transform to depend on which rows share a batch", shapes_output=False
-    )
+    per_batch: bool = _setting(False, _parse_bool, "allow the transform to depend on which rows share a batch")
     rename: Mapping[str, str] = _option(
         {}, _parse_renames, "rename columns, or lift out struct fields: rgb=image/encoded", "OLD=NEW"
     )
     shuffle: int | None = _option(None, _parse_seed, "write the rows in a random order, across all shards", "SEED")
-    bad_rows: str | None = _option(
-        None, _parse_folder, "set rows that do not fit aside as Parquet, and go on", "DIR", shapes_output=False
-    )
-    max_bad_rows: int = _option(
-        1000, _parse_limit, "fail if --bad-rows gets more rows (default: 1000)", "N", shapes_output=False
-    )
-    workers: int | None = _option(
-        None, _parse_count, "how many tasks run at once (default: all cores)", "N", shapes_output=False
-    )
-    quiet: bool = _option(False, _parse_bool, "show no progress bar and no summary", shapes_output=False)
-    keep: float | None = _option(
+    bad_rows: str | None = _setting(None, _parse_folder, "set rows that do not fit aside as Parquet, and go on", "DIR")
+    max_bad_rows: int = _setting(1000, _parse_limit, "fail if --bad-rows gets more rows (default: 1000)", "N")
+    workers: int | None = _setting(None, _parse_count, "how many tasks run at once (default: all cores)", "N")
+    quiet: bool = _setting(False, _parse_bool, "show no progress bar and no summary")
+    keep: float | None = _setting(
         None,
         _parse_duration,
         "from now on, keep replaced shards this long for running readers: 7d, 12h, or 0 for not at all",
         "DURATION",
-        shapes_output=False,
     )
-    note: str | None = _option(None, _parse_text, "a text for the dataset's history", "TEXT", shapes_output=False)
-    retry_seconds: float = _option(
+    note: str | None = _setting(None, _parse_text, "a text for the dataset's history", "TEXT")
+    retry_seconds: float = _setting(
         retry.DEFAULT_SECONDS,
         parse_retry_seconds,
         f"how long to keep trying when a store fails (default: {retry.DEFAULT_SECONDS})",
         "SECONDS",
-        shapes_output=False,
     )
     types: LeafTypes = _option(
         {},

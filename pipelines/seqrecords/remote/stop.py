@@ -8,8 +8,6 @@ from readers.storage.locations import Location
 from readers.storage.upload import publish_bytes
 from seqcodecs import Error
 
-_REASON = "reason"
-
 
 @dataclass(frozen=True)
 class StopSignal:
@@ -28,23 +26,11 @@ class StopSignal:
     def read(self) -> str | None:
         """Returns one of the texts with which it was set, or None if it is not set."""
         names = self.folder.first_files(1)
-        return self._read(names[0]) if names else None
+        return ((self.folder / names[0]).read() or b"").decode() if names else None
 
-    def set(self, text: str = "") -> None:
-        self._write(uuid.uuid4().hex, text)
-
-    def write_reason(self, text: str) -> bool:
-        """Stores the job's error for the driver, and returns whether it could. Only one task may call this."""
-        return self._write(_REASON, text)
-
-    def read_reason(self) -> str:
-        return self._read(_REASON)
-
-    def _read(self, name: str) -> str:
-        return ((self.folder / name).read() or b"").decode()
-
-    def _write(self, name: str, text: str) -> bool:
+    def set(self, text: str = "") -> bool:
+        """Returns whether the text could be stored."""
         with suppress(Error):
-            publish_bytes(text.encode(), self.folder / name, self.folder.parent)
+            publish_bytes(text.encode(), self.folder / uuid.uuid4().hex, self.folder.parent)
             return True
         return False

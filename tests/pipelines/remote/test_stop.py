@@ -15,11 +15,9 @@ def test_no_two_tasks_write_the_same_name_and_all_files_go_with_the_work_folder(
     stop = StopSignal.new(work)
     assert stop.read() is None
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(StopSignal.set, [stop] * 8, ["failed"] * 8))
-    assert (stop.read(), stop.read_reason()) == ("failed", "")
+        assert all(pool.map(StopSignal.set, [stop] * 8, ["failed"] * 8))
+    assert stop.read() == "failed"
     assert StopSignal.new(work).read() is None
-    assert stop.write_reason("why")
-    assert stop.read_reason() == "why"
-    assert len(store.files()) == 8 + 1
+    assert len(store.files()) == 8
     remove_work(output, work)
     assert not output.list()
