@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 from benchmarks import environments
@@ -24,6 +25,7 @@ def run(settings: Settings) -> Iterator[Section]:
         return
     try:
         jar = settings.jar or environments.jar(settings.cache)
+        _copy_metadata(environments.interpreter(environments.SPARK_3_5, settings.cache))
     except environments.Unavailable as error:
         failed = {JAR: Outcome([], error=f"{error}, or pass --jar FILE")}
         yield from (Section("jar", workload, METHOD, failed, [], ("wall",)) for workload in settings.workloads)
@@ -36,6 +38,14 @@ def run(settings: Settings) -> Iterator[Section]:
             Figure("spark.write, as fast as the jar", write, at_least=WRITE_AS_FAST_AS_THE_JAR),
         ]
         yield Section("jar", workload, METHOD, outcomes, figures, ("wall",))
+
+
+def _copy_metadata(python: Path) -> None:
+    """That Python imports seqrecords from the checkout, and needs the package's metadata to ship it to Spark."""
+    (packages,) = python.parents[1].glob("lib/*/site-packages")
+    folder = packages / "seqrecords.dist-info"
+    folder.mkdir(exist_ok=True)
+    (folder / "METADATA").write_text(metadata.distribution("seqrecords").read_text("METADATA") or "")
 
 
 def _contenders(workload: str, jar: Path, settings: Settings) -> list[Contender]:

@@ -40,6 +40,7 @@ def test_batches_have_static_shapes_also_after_a_pandas_function(spark, tmp_path
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.integration
 def test_the_same_function_serves_as_a_transform(spark, tmp_path):
     seqrecords.spark.write(frame(spark), tmp_path / "out", transform=reshape, transform_format="pandas", quiet=True)
     batch = next(iter(seqrecords.load(tmp_path / "out").batches(4)))
@@ -63,6 +64,7 @@ def test_one_plan_is_stored_once_and_kept_until_its_last_user_leaves(spark, tmp_
     assert {path.name for path in tmp_path.rglob("*")} == {"mine", stored.name, "notes.txt"}
 
 
+@pytest.mark.integration
 def test_other_names_or_files_are_another_plan(spark, tmp_path):
     cache, table = seqrecords.spark.cache, str(tmp_path / "table")
     spark.range(1).write.parquet(table)

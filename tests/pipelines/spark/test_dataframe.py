@@ -132,6 +132,7 @@ def test_a_transform_whose_first_rows_are_dropped(spark, tmp_path):
     assert rows_in(tmp_path / "out") == [{"id": i, "name": f"n{i}"} for i in range(15, 20)]
 
 
+@pytest.mark.integration
 def test_workers_follow_the_module_of_a_transform_as_it_changes(spark, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "shifting.py").write_text(
@@ -144,6 +145,7 @@ def test_workers_follow_the_module_of_a_transform_as_it_changes(spark, tmp_path,
         del sys.modules["shifting"], sys.modules["shifting_step"]
 
 
+@pytest.mark.integration
 def test_a_retried_task_neither_duplicates_nor_loses_rows(spark, tmp_path):
     def fail_once_midway(batches):
         from pyspark import TaskContext
@@ -210,6 +212,7 @@ def test_what_is_not_a_bounded_frame_is_refused(spark, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.integration
 def test_vectors_stay_sparse_if_their_fields_are_chosen(spark, tmp_path):
     from pyspark.ml.linalg import Vectors
 
@@ -229,6 +232,7 @@ def test_vectors_stay_sparse_if_their_fields_are_chosen(spark, tmp_path):
     assert verify.main([str(tmp_path / "files"), "--against", source, "--types", "id=int8"]) == 0
 
 
+@pytest.mark.integration
 def test_rename_and_a_transform_that_depends_on_the_batches(spark, tmp_path):
     options = {"transform": lambda table: table.sort_by([("id", "descending")]), "rename": {"id": "key"}}
     with pytest.raises(Error, match="depends on which rows share a batch"):

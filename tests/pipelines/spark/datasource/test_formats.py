@@ -150,7 +150,6 @@ def test_datasets_written_by_seqrecords_keep_their_types(session, tmp_path):
     assert [v and v.toArray().tolist() for v in as_vectors[0].inner.vectors] == RICH[0]["inner"]["vectors"]
 
 
-@pytest.mark.integration
 def test_types_that_spark_lacks_become_the_nearest_spark_type(session, tmp_path):
     table = pa.table(
         {
@@ -202,7 +201,6 @@ def test_a_frame_is_saved_and_loaded(session, tmp_path):
     assert rows(load(session, tmp_path, "id long")) == [{"id": 0}, {"id": 1}, {"id": 2}]
 
 
-@pytest.mark.integration
 def test_other_tools_files_need_no_spec(session, tf, tmp_path):
     first = {"id": [1], "name": [b"a"], "x": [0.5, 1.5]}, {"steps": [[1], [2]]}
     write_foreign(tf, tmp_path / "day=a%2Fb" / "part-r-00000", [first], "ZLIB")
@@ -270,7 +268,6 @@ def test_a_truncated_shard_is_an_error(session, tmp_path):
 
 
 @pytest.mark.parametrize(("codec", "compression"), [(GZIP, "GZIP"), (ZLIB, "ZLIB")])
-@pytest.mark.integration
 def test_byte_arrays_pass_unchanged(session, tf, tmp_path, codec, compression):
     write_here(pa.table({"old": [b"old"]}), tmp_path, recordType="ByteArray")
     frame = session.range(3).selectExpr("binary(repeat('x', int(id))) AS anything")
@@ -317,7 +314,6 @@ def test_the_option_types_casts_what_is_written(tmp_path):
     assert repr(rows_in(tmp_path / "out")) == repr([{"id": 1400000000000000001, "x": Decimal("1.50")}])
 
 
-@pytest.mark.integration
 def test_a_split_of_a_tfds_folder_has_its_declared_types(session):
     folder = Path(__file__).parents[3] / "golden/tfds/episodes"
     found = load(session, folder, input_split="val").toArrow().to_pylist()
