@@ -84,6 +84,13 @@ def test_a_sample_is_bounded_and_says_so(tmp_path, run, monkeypatch, kind):
     assert ("a sample" in scanned, "300 rows" in scanned, cells(scanned)["x"][2]) == (False, True, "0.3% of rows")
 
 
+def test_a_wide_table_counts_each_row_once(tmp_path, run):
+    convert(pa.table({"id": range(350), **{f"c{i}": [bytes(150)] * 350 for i in range(70)}}), tmp_path, shards=1)
+    text = run(tmp_path, "--scan")
+    assert "350 rows" in text
+    assert "min 0, mean 174.5, max 349" in text
+
+
 def test_head_prints_the_first_rows(tmp_path, run):
     table = pa.table(
         {
