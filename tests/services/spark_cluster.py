@@ -2,8 +2,8 @@
 
 import os
 import sys
-import sysconfig
 import venv
+from importlib import metadata
 from pathlib import Path
 
 from tests.services.spark_sessions import SETTINGS, require_spark, submit_flags
@@ -15,7 +15,7 @@ def python_without(folder, *lacking):
     """Makes an environment with all packages of this one except seqrecords and `lacking`."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+    for entry in Path(metadata.distribution("numpy").locate_file("")).iterdir():
         if not entry.name.startswith((*OURS, *lacking)) and entry.suffix != ".pth":
             (packages / entry.name).symlink_to(entry)
     return folder / "bin" / "python"
