@@ -1,6 +1,7 @@
 """Runs conversions in processes that are killed at a chosen step of their work on the file system.
 
-They are forked from a separate server process, which has no threads or clients that a fork would break.
+They are forked from a separate server process, which has no threads or clients that a fork would break. Requests that a
+command sends together go one after the other here, so a step is the same one in every run.
 """
 
 import itertools
@@ -19,6 +20,7 @@ from unittest import mock
 import pytest
 from pyarrow import fs
 
+from readers import threads
 from readers.storage import upload
 from readers.storage.locations import locate
 from readers.storage.stores import arrow
@@ -67,6 +69,19 @@ def emulate_store(store, step=int):
         yield
 
 
+def _send_in_turn(backwards):
+    """Replaces `parallel_map` everywhere. With `backwards`, what it would run at the same time goes last to first."""
+    real = threads.parallel_map
+
+    def in_turn(function, items, threads=threads.IO_THREADS):
+        direction = -1 if backwards and threads > 1 else 1
+        return [function(item) for item in list(items)[::direction]][::direction]
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("readers.", "seqrecords.")) and vars(module).get("parallel_map") is real:
+            module.parallel_map = in_turn
+
+
 def _convert(request):
     """Runs one conversion until the requested step kills it, and prints the number of each part that finishes."""
     steps = itertools.count()
@@ -83,6 +98,8 @@ def _convert(request):
         print(json.loads(text)["number"], flush=True)
 
     os.environ |= request["variables"]
+    os.fsync = lambda descriptor: None  # A kill loses nothing that the system has been given.
+    _send_in_turn(request["backwards"])
     run.publish_bytes = publish_receipt
     for client in (LocalClient, arrow.FileSystemClient, S3Client, GcsClient, AzureClient):
         for name in {"put", "put_if", "copy", "delete", "remove_if_empty"} & set(vars(client)):
@@ -124,10 +141,11 @@ def kill():
     command, pipe = [sys.executable, "-m", "tests.services.killing"], subprocess.PIPE
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe, text=True) as server:
 
-        def run_until(step, source, output, options, store=None):
+        def run_until(step, source, output, options, store=None, backwards=True):
             variables = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "TMPDIR"))}
             request = {"step": step, "source": source, "output": output, "options": options, "store": store}
-            print(json.dumps(request | {"variables": variables}, default=str), file=server.stdin, flush=True)
+            request |= {"variables": variables, "backwards": backwards}
+            print(json.dumps(request, default=str), file=server.stdin, flush=True)
             finished = set()
             while not (line := server.stdout.readline()).startswith("exit"):
                 finished.add(int(line))

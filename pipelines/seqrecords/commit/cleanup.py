@@ -12,7 +12,7 @@ from posixpath import basename, dirname
 from pyarrow import fs
 
 from readers.storage import layout, legacy, log
-from readers.storage.delete import is_behind_link, remove, remove_if_empty
+from readers.storage.delete import is_behind_link, remove, remove_if_empty, remove_scratch_folder
 from readers.storage.layout import path_in_split
 from readers.storage.locations import Location, MissingFileError
 from readers.storage.snapshot import Snapshot, shards_by_path, short_digest
@@ -129,8 +129,8 @@ def remove_work(output: Location, work: Location) -> None:
     """Removes the temporary files of a write, and last its lease, which shows a later run that work may be left."""
     discard_spools(work)
     try:
-        remove(work, [path for path, info in work.list().items() if info.is_file])
-        output.run_together(partial(remove_if_empty, work), partial(remove, work.parent, [lease_file(work).name]))
+        remove_scratch_folder(work)
+        remove(work.parent, [lease_file(work).name])
         if output.is_local:  # Elsewhere, removing a folder can take the lease of a write that is just beginning.
             remove_if_empty(work.parent)
     except TransientError as error:

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from fnmatch import fnmatch
+from functools import partial
 
 import pytest
 
@@ -102,15 +103,19 @@ def test_a_change_of_splits_never_loads_as_a_mixture(kill, tmp_path, source, bef
     kill_at_steps(kill, source, copies_of(tmp_path, before), options, itertools.count(), always_loads=False)
 
 
-@pytest.mark.parametrize("case", ["append", pytest.param("split, overwrite", marks=pytest.mark.slow)])
-def test_a_store_that_cannot_replace_a_file_atomically_loses_nothing(kill, tmp_path, source, case):
+@pytest.mark.parametrize(
+    ("case", "backwards"),
+    [
+        ("overwrite", True),
+        pytest.param("overwrite", False, marks=pytest.mark.integration),
+        pytest.param("append", True, marks=pytest.mark.integration),
+        pytest.param("split, overwrite", True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_store_that_cannot_replace_a_file_atomically_loses_nothing(kill, tmp_path, source, case, backwards):
     before, options = CASES[case]
-    kill_at_steps(kill, source, copies_of(tmp_path, before), options, itertools.count(), "hdfs")
-
-
-def test_a_store_without_atomic_replace_keeps_a_committed_shard_that_is_written_again(kill, tmp_path, source):
-    start = copies_of(tmp_path, {}, source)
-    kill_at_steps(kill, source, start, {"mode": "overwrite"}, itertools.count(), "hdfs")
+    start = copies_of(tmp_path, before)
+    kill_at_steps(partial(kill, backwards=backwards), source, start, options, itertools.count(), "hdfs")
 
 
 def test_kills_on_s3_leave_old_or_new_and_no_spool(kill, s3, tmp_path, source, monkeypatch):
