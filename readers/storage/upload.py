@@ -11,8 +11,8 @@ import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from posixpath import dirname
 
+from readers.storage import layout
 from readers.storage.delete import remove
 from readers.storage.files import open_file
 from readers.storage.locations import Location
@@ -147,7 +147,7 @@ def _spool_of(data: bytes, target: Location, work: Location, durable: bool) -> I
 
 def _sync_if(durable: bool, target: Location, path: str) -> None:
     if durable and target.is_local:
-        local.sync([path])
+        local.sync(path)
 
 
 def sync(output: Location, paths: Iterable[str]) -> None:
@@ -155,13 +155,9 @@ def sync(output: Location, paths: Iterable[str]) -> None:
     if not output.is_local:
         return
     files = {path for path in paths if os.path.exists((output / path).path)}
-    folders = set()
-    for path in files:
-        while path:
-            path = dirname(path)
-            folders.add(path)
+    folders = {"", *layout.parent_folders(files)} if files else set()
     with output.translate_errors("write to"):
-        parallel_map(lambda path: local.sync([(output / path).path]), [*files, *folders])
+        parallel_map(local.sync, [(output / path).path for path in (*files, *folders)])
 
 
 def copy(source: Location, target: Location, size: int, work: Location) -> None:

@@ -102,7 +102,7 @@ def _convert(request):
     _send_in_turn(request["backwards"])
     run.publish_bytes = publish_receipt
     for client in (LocalClient, arrow.FileSystemClient, S3Client, GcsClient, AzureClient):
-        for name in {"put", "put_if", "copy", "delete", "remove_if_empty"} & set(vars(client)):
+        for name in ("put", "put_if", "copy", "delete", "remove_if_empty"):
             setattr(client, name, stepping(getattr(client, name)))
     with emulate_store(request["store"], step), warnings.catch_warnings(action="ignore"):
         run_command(request["source"], request["output"], request["options"])

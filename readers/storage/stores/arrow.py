@@ -5,9 +5,7 @@ import ctypes
 import os
 import posixpath
 import re
-import threading
 import uuid
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,9 +15,6 @@ from pyarrow import fs
 
 from readers.storage.stores.client import Stamp
 from seqcodecs import Error
-
-_MAX_CACHED_HANDLES = 4096
-_OPEN_WAIT_SECONDS = 1  # How long a thread waits for another one that is opening the same file.
 
 _java_pid: int | None = None  # The process that started a Java VM for HDFS.
 
@@ -156,15 +151,7 @@ class HdfsClient(FileSystemClient):
 
 
 class GivenAzureClient(FileSystemClient):
-    """Reads from Azure with the user's own file system, if that `hides_settings`.
-
-    Opening a file costs a request, but holds no connection, so handles are reused.
-    """
-
-    def __init__(self, filesystem: fs.FileSystem) -> None:
-        super().__init__(filesystem)
-        self._handles: dict[str, tuple[pa.NativeFile, Stamp]] = {}
-        self._open_locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+    """Reads from Azure with the user's own file system, if that `hides_settings`."""
 
     @_translate_denial()
     def info(self, path: str) -> fs.FileInfo:
@@ -180,41 +167,15 @@ class GivenAzureClient(FileSystemClient):
 
     @_translate_denial()
     def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
-        file, stamp = self._reuse_or_open(path, expected) if expected and length else self._open(path)
-        try:
-            data = _read_range(file, start, length)
-        except OSError:
-            # Only opening tells a file that was removed or cut from a failure of the store.
-            _, current = self._open(path)
-            if current == stamp:
-                raise
-            return self.read(path, start, length, expected)
+        file, stamp = self._open(path)
+        data = _read_range(file, start, length)
         if expected and expected.version and length:  # pyarrow cannot ask for the bytes of one version only.
             _, stamp = self._open(path)
         return data, stamp
 
-    def _reuse_or_open(self, path: str, expected: Stamp) -> tuple[pa.NativeFile, Stamp]:
-        """Reads of one file often start together. The first one opens it for all, unless its request stalls."""
-        lock = self._open_locks.setdefault(path, threading.Lock())
-        is_locked = lock.acquire(timeout=_OPEN_WAIT_SECONDS)
-        try:
-            handle = self._handles.get(path)
-            return handle if handle and expected.matches(handle[1]) else self._open(path)
-        finally:
-            if is_locked:
-                lock.release()
-
     def _open(self, path: str) -> tuple[pa.NativeFile, Stamp]:
-        try:
-            file = self._filesystem.open_input_file(path)
-        except OSError:
-            self._handles.pop(path, None)
-            raise
-        stamp = Stamp(file.size(), file.metadata().get("ETag", b"").decode())
-        if len(self._handles) >= _MAX_CACHED_HANDLES:
-            self._handles = {}
-        self._handles[path] = (file, stamp)
-        return file, stamp
+        file = self._filesystem.open_input_file(path)
+        return file, Stamp(file.size(), file.metadata().get("ETag", b"").decode())
 
 
 def _read_range(file: pa.NativeFile, start: int, length: int) -> bytes:

@@ -6,15 +6,13 @@ needs six times the CPU for a large read.
 """
 
 import base64
-import builtins
 import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from email.utils import formatdate, parsedate_to_datetime
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote, unquote, urlencode
 from xml.etree import ElementTree
 
@@ -22,7 +20,7 @@ import requests
 from pyarrow import fs
 
 from readers.storage.stores import azure_auth, rest, retry
-from readers.storage.stores.client import BadRequestError, ConditionError, Stamp
+from readers.storage.stores.client import BadRequestError, Stamp
 from readers.threads import parallel_map
 
 _API_VERSION = "2021-12-02"
@@ -48,12 +46,7 @@ class _FolderNotEmptyError(OSError):
     pass
 
 
-class _Entry(NamedTuple):
-    key: str  # The container and the name of a blob. For a prefix, it ends with a slash.
-    file: fs.FileInfo | None  # None for a folder.
-
-
-class AzureClient:
+class AzureClient(rest.ObjectClient):
     """`settings` are the arguments of pyarrow's AzureFileSystem, and may also have the `credential_kind` of a URL."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -68,83 +61,42 @@ class AzureClient:
         # For the spool and the path of each unfinished upload, the ids of its stored blocks, by their offsets.
         self._stored_blocks: dict[tuple[str, str], dict[int, str]] = {}
 
-    def info(self, path: str) -> fs.FileInfo:
-        if "/" in path and (entry := self._find(path)):
-            return entry.file or fs.FileInfo(path, fs.FileType.Directory)
-        with suppress(FileNotFoundError):
-            # A SAS token for a container does not allow reading its properties, so this also finds containers.
-            if next(self._list_blobs(path, maxresults="1"), None) or "/" not in path:
-                return fs.FileInfo(path, fs.FileType.Directory)
-        return fs.FileInfo(path, fs.FileType.NotFound)
-
-    def list(self, path: str, recursive: bool) -> list[fs.FileInfo]:
-        try:
-            entries = list(self._list_blobs(path) if recursive else self._list_blobs(path, delimiter="/"))
-        except FileNotFoundError:
-            return []
-        folders = rest.implied_folders(path, (key if file else f"{key}/" for key, file in entries))
-        return [*folders, *(file for _, file in entries if file)]
-
-    def first_files(self, path: str, count: int) -> builtins.list[str]:
-        entries = self._list_blobs(path, delimiter="/", maxresults=str(count + 1))  # One may be the folder's marker.
-        try:
-            return list(islice((file.base_name for _, file in entries if file), count))
-        except FileNotFoundError:
-            return []
-
-    def read_all(self, path: str) -> tuple[bytes, Stamp]:
-        response, body = self._call("GET", path)
-        return body, Stamp(len(body), response.headers["ETag"])
-
-    def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
-        if length:
-            response, body = self._call("GET", path, headers=rest.range_header(start, length))
-            if response.status_code != rest.RANGE_NOT_SATISFIABLE:
-                data, size = rest.cut_range(response.headers.get("Content-Range"), body, start, length)
-                return data, Stamp(size, response.headers["ETag"])
-        response, _ = self._call("HEAD", path)
-        return b"", Stamp(int(response.headers["Content-Length"]), response.headers["ETag"])
-
     def put(self, spool: str, path: str, scratch: str) -> None:
         self._upload(spool, path, {})
-
-    def put_if(self, spool: str, path: str, scratch: str, version: str | None) -> bool:
-        condition = {"If-Match": version} if version else {"If-None-Match": "*"}
-        return rest.try_conditional_put(lambda: self._upload(spool, path, condition), version)
 
     def copy(self, source: str, target: str, size: int) -> bool:
         return False  # Azure copies in the background, and the target is empty until then.
 
-    def move(self, source: str, target: str) -> bool:
-        return False
-
-    def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
-            self._call("DELETE", path)
-
-    def make_folder(self, path: str) -> None:
-        """Does nothing, because a key needs no folder. With a hierarchical namespace, an upload creates its folders."""
-
     def remove_if_empty(self, path: str) -> None:
         with suppress(FileNotFoundError, _FolderNotEmptyError):
             folders = []
-            for entry in self._list_blobs(path):
-                if entry.file:
+            for entry in self._list(path):
+                if entry.is_file:
                     return
-                folders.append(entry.key)
-            if "/" in path and (own := self._find(path)) and not own.file:
-                folders.append(path)
+                folders.append(entry.path)
             for folder in sorted(folders, reverse=True):  # The deepest comes first.
                 self.delete(folder)
+            if "/" in path and not self._find(path).is_file:
+                self.delete(path)
 
-    def _find(self, path: str) -> _Entry | None:
-        try:
-            response, _ = self._call("HEAD", path)
-        except FileNotFoundError:
-            return None
-        if response.headers.get(f"x-ms-meta-{_FOLDER_KEY}") == "true":
-            return _Entry(path, None)
-        return _file_entry(path, response.headers)
+    def _find(self, path: str) -> fs.FileInfo:
+        response, _ = self._call("HEAD", path)
+        is_folder = response.headers.get(f"x-ms-meta-{_FOLDER_KEY}") == "true"
+        return rest.folder_info(path) if is_folder else _file_info(path, response.headers)
+
+    def _download(self, path: str, headers: dict[str, str]) -> tuple[bytes, str | None, str | None]:
+        response, body = self._call("GET", path, headers=headers)
+        return body, response.headers.get("Content-Range"), response.headers["ETag"]
+
+    def _stamp(self, path: str) -> Stamp:
+        response, _ = self._call("HEAD", path)
+        return Stamp(int(response.headers["Content-Length"]), response.headers["ETag"])
+
+    def _put_if(self, spool: str, path: str, version: str | None) -> None:
+        self._upload(spool, path, {"If-Match": version} if version else {"If-None-Match": "*"})
+
+    def _delete(self, path: str) -> None:
+        self._call("DELETE", path)
 
     def _upload(self, spool: str, path: str, condition: dict[str, str]) -> None:
         if "./" in f"{path}/":
@@ -179,19 +131,18 @@ class AzureClient:
         """Puts `data` with its checksum, which the store verifies."""
         self._call("PUT", path, parameters, headers | {"Content-MD5": rest.content_md5(data)}, rest.Body(data))
 
-    def _list_blobs(self, path: str, **parameters: str) -> Iterator[_Entry]:
+    def _list(self, path: str, *, recursive: bool = True, page_size: int | None = None) -> Iterator[fs.FileInfo]:
         container, _, name = path.partition("/")
-        if name:
-            parameters["prefix"] = f"{name}/"
-        for item in self._list_items(container, parameters):
+        parameters = {"delimiter": "" if recursive else "/", "maxresults": page_size, "prefix": name and f"{name}/"}
+        for item in self._list_items(container, {key: str(value) for key, value in parameters.items() if value}):
             text = item.findtext("Name", "")
             is_encoded = item.find("Name[@Encoded='true']") is not None  # The name has a character that XML forbids.
             key = f"{container}/{unquote(text) if is_encoded else text}"
             metadata = {field.tag.lower(): field.text for field in item.iterfind("Metadata/*")}
             if key.endswith("/") or metadata.get(_FOLDER_KEY) == "true":
-                yield _Entry(key, None)
+                yield rest.folder_info(key)
             else:
-                yield _file_entry(key, {field.tag: field.text or "" for field in item.iterfind("Properties/*")})
+                yield _file_info(key, {field.tag: field.text or "" for field in item.iterfind("Properties/*")})
 
     def _list_items(self, container: str, parameters: dict[str, str]) -> Iterator[ElementTree.Element]:
         """Yields the items of all pages of a listing. A page may be empty although more follow."""
@@ -231,14 +182,14 @@ class AzureClient:
             stream=True,
         )
         body = rest.read_body(response)
-        if response.status_code >= 300 and response.status_code != rest.RANGE_NOT_SATISFIABLE:
+        if response.status_code >= 300:
             raise _error(response)
         return response, body
 
 
-def _file_entry(key: str, properties: Mapping[str, str]) -> _Entry:
+def _file_info(path: str, properties: Mapping[str, str]) -> fs.FileInfo:
     modified = parsedate_to_datetime(properties["Last-Modified"])
-    return _Entry(key, fs.FileInfo(key, fs.FileType.File, mtime=modified, size=int(properties["Content-Length"])))
+    return fs.FileInfo(path, fs.FileType.File, mtime=modified, size=int(properties["Content-Length"]))
 
 
 def _error(response: requests.Response) -> OSError:
@@ -249,7 +200,9 @@ def _error(response: requests.Response) -> OSError:
     if status in (401, 403) or code == "PublicAccessNotPermitted":
         return PermissionError(f"access was denied; {azure_auth.ADVICE} ({cause})")
     if code in ("BlobAlreadyExists", "ConditionNotMet"):
-        return ConditionError(cause)
+        return rest.ConditionError(cause)
+    if status == 416:
+        return rest.RangeError(cause)
     if code == "DirectoryIsNotEmpty":
         return _FolderNotEmptyError(cause)
     # If two tasks upload the same shard, the first to finish discards the blocks of the other, which can try again.

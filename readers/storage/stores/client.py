@@ -38,10 +38,6 @@ class BadRequestError(OSError):
     """The store said that a request is not valid, so sending it again cannot help."""
 
 
-class ConditionError(OSError):
-    """The store refused a write because its condition did not hold. `put_if` turns this into False."""
-
-
 class Stamp(NamedTuple):
     """Identifies the content that a file had at one moment."""
 

@@ -5,15 +5,12 @@ GIL. It also leaves out folders that have no marker, and reports some failed lis
 """
 
 import base64
-import builtins
 import json
 import os
-import posixpath
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
-from itertools import islice
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -25,7 +22,7 @@ from google.oauth2.credentials import Credentials
 from pyarrow import fs
 
 from readers.storage.stores import rest, retry
-from readers.storage.stores.client import BadRequestError, ConditionError, Stamp
+from readers.storage.stores.client import BadRequestError, Stamp
 from seqcodecs.wire.records import masked_crc
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -40,7 +37,7 @@ class _UploadLostError(OSError):
     """The store cannot finish this upload, but a new one may succeed."""
 
 
-class GcsClient:
+class GcsClient(rest.ObjectClient):
     """`settings` are the arguments of pyarrow's GcsFileSystem."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -54,53 +51,6 @@ class GcsClient:
         rest.configure_session(self._session, self._endpoint)
         self._unfinished_uploads: dict[tuple[str, str], str] = {}  # The URL of each, by its spool and its path.
 
-    def info(self, path: str) -> fs.FileInfo:
-        bucket, _, name = path.partition("/")
-        with suppress(FileNotFoundError):
-            if name:
-                return _file_info(bucket, self._call("GET", _object_url(path)).json())
-        with suppress(FileNotFoundError):
-            page = next(self._list_pages(path, maxResults=1))
-            if not name or page.get("items") or page.get("nextPageToken"):
-                return fs.FileInfo(path, fs.FileType.Directory)
-        return fs.FileInfo(path, fs.FileType.NotFound)
-
-    def list(self, path: str, recursive: bool) -> list[fs.FileInfo]:
-        bucket, _, _ = path.partition("/")
-        files = []
-        names = []
-        try:
-            for page in self._list_pages(path, delimiter=None if recursive else "/"):
-                items = page.get("items", ())
-                files += [_file_info(bucket, item) for item in items if not item["name"].endswith("/")]
-                names += [*page.get("prefixes", ()), *(item["name"] for item in items)]
-        except FileNotFoundError:
-            return []
-        return [*rest.implied_folders(path, (f"{bucket}/{name}" for name in names)), *files]
-
-    def first_files(self, path: str, count: int) -> builtins.list[str]:
-        pages = self._list_pages(path, delimiter="/", maxResults=count + 1)  # One may be the folder's own marker.
-        names = (posixpath.basename(item["name"]) for page in pages for item in page.get("items", ()))
-        try:
-            return list(islice(filter(None, names), count))
-        except FileNotFoundError:
-            return []
-
-    def read_all(self, path: str) -> tuple[bytes, Stamp]:
-        response = self._download(path, {})
-        data = rest.read_body(response)
-        return data, Stamp(len(data), response.headers["X-Goog-Generation"])
-
-    def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
-        if length:
-            response = self._download(path, rest.range_header(start, length))
-            body = rest.read_body(response)
-            if response.status_code != rest.RANGE_NOT_SATISFIABLE:
-                data, size = rest.cut_range(response.headers.get("Content-Range"), body, start, length)
-                return data, Stamp(size, response.headers["X-Goog-Generation"])
-        item = self._call("GET", _object_url(path)).json()
-        return b"", Stamp(int(item.get("size", 0)), item["generation"])
-
     def put(self, spool: str, path: str, scratch: str) -> None:
         data = rest.map_file(spool)
         if len(data) <= rest.PART_BYTES:
@@ -112,12 +62,6 @@ class GcsClient:
             self._unfinished_uploads.pop((spool, path), None)
             raise
 
-    def put_if(self, spool: str, path: str, scratch: str, version: str | None) -> bool:
-        data = rest.map_file(spool)
-        return rest.try_conditional_put(
-            lambda: self._put_at_once(data, path, ifGenerationMatch=version or "0"), version
-        )
-
     def copy(self, source: str, target: str, size: int) -> bool:
         url = f"{_object_url(source)}/rewriteTo{_object_url(target).removeprefix('/storage/v1')}"
         progress: dict[str, Any] = {}
@@ -125,18 +69,27 @@ class GcsClient:
             progress = self._call("POST", url, params={"rewriteToken": progress.get("rewriteToken")}, json={}).json()
         return True
 
-    def move(self, source: str, target: str) -> bool:
-        return False
-
-    def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
-            self._call("DELETE", _object_url(path))
-
-    def make_folder(self, path: str) -> None:
-        """Does nothing, because a key needs no folder."""
-
     def remove_if_empty(self, path: str) -> None:
         """Does nothing, because this client never writes a marker."""
+
+    def _find(self, path: str) -> fs.FileInfo:
+        return _item_info(path.partition("/")[0], self._call("GET", _object_url(path)).json())
+
+    def _download(self, path: str, headers: dict[str, str]) -> tuple[bytes, str | None, str | None]:
+        # Accepting gzip keeps the store from decompressing an object that has the content encoding gzip.
+        headers = headers | {"Accept-Encoding": "gzip"}
+        response = self._call("GET", _object_url(path), params={"alt": "media"}, headers=headers, stream=True)
+        return rest.read_body(response), response.headers.get("Content-Range"), response.headers["X-Goog-Generation"]
+
+    def _stamp(self, path: str) -> Stamp:
+        item = self._call("GET", _object_url(path)).json()
+        return Stamp(int(item.get("size", 0)), item["generation"])
+
+    def _put_if(self, spool: str, path: str, version: str | None) -> None:
+        self._put_at_once(rest.map_file(spool), path, ifGenerationMatch=version or "0")
+
+    def _delete(self, path: str) -> None:
+        self._call("DELETE", _object_url(path))
 
     def _put_at_once(self, data: memoryview, path: str, **parameters: str) -> None:
         """Sends the metadata and the bytes in one request. The store verifies the checksum in the metadata."""
@@ -189,21 +142,21 @@ class GcsClient:
             retry.stored_parts().add(start // rest.PART_BYTES)
         return response
 
-    def _list_pages(self, path: str, **parameters: Any) -> Iterator[dict[str, Any]]:
+    def _list(self, path: str, *, recursive: bool = True, page_size: int | None = None) -> Iterator[fs.FileInfo]:
         bucket, _, name = path.partition("/")
-        parameters["prefix"] = f"{name}/" if name else ""
-        parameters["fields"] = "items(name,size,updated),prefixes,nextPageToken"
+        parameters = {
+            "delimiter": None if recursive else "/",
+            "maxResults": page_size,
+            "prefix": f"{name}/" if name else "",
+            "fields": "items(name,size,updated),prefixes,nextPageToken",
+        }
         while True:
             page = self._call("GET", f"/storage/v1/b/{quote(bucket)}/o", params=parameters).json()
-            yield page
+            yield from (rest.folder_info(f"{bucket}/{prefix}") for prefix in page.get("prefixes", ()))
+            yield from (_item_info(bucket, item) for item in page.get("items", ()))
             if not page.get("nextPageToken"):
                 return
             parameters["pageToken"] = page["nextPageToken"]
-
-    def _download(self, path: str, headers: dict[str, str]) -> requests.Response:
-        # Accepting gzip keeps the store from decompressing an object that has the content encoding gzip.
-        headers = headers | {"Accept-Encoding": "gzip"}
-        return self._call("GET", _object_url(path), params={"alt": "media"}, headers=headers, stream=True)
 
     def _call(self, method: str, url: str, **options: Any) -> requests.Response:
         try:
@@ -212,7 +165,7 @@ class GcsClient:
             if error.retryable or isinstance(error.__cause__ or error, exceptions.TransportError):
                 raise OSError(str(error)) from None
             raise PermissionError(f"access was denied; {self._advice} ({error})") from None
-        if response.ok or response.status_code == rest.RANGE_NOT_SATISFIABLE:
+        if response.ok:
             return response
         cause = f"HTTP {response.status_code} {response.reason}"
         with suppress(ValueError, KeyError, TypeError):
@@ -222,7 +175,9 @@ class GcsClient:
         if response.status_code == 410 or "match calculated CRC32C" in cause:
             raise _UploadLostError(cause)
         if response.status_code == 412:
-            raise ConditionError(cause)
+            raise rest.ConditionError(cause)
+        if response.status_code == 416:
+            raise rest.RangeError(cause)
         if response.status_code in (401, 403):
             raise PermissionError(f"access was denied; {self._advice} ({cause})")
         raise BadRequestError(cause) if response.status_code == 400 else OSError(cause)
@@ -275,6 +230,9 @@ def _stored_bytes(response: requests.Response) -> int:
     return int(stored.rpartition("-")[2]) + 1 if stored else 0
 
 
-def _file_info(bucket: str, item: dict[str, Any]) -> fs.FileInfo:
+def _item_info(bucket: str, item: dict[str, Any]) -> fs.FileInfo:
+    path = f"{bucket}/{item['name']}"
+    if path.endswith("/"):
+        return rest.folder_info(path)
     modified = datetime.fromisoformat(item["updated"])
-    return fs.FileInfo(f"{bucket}/{item['name']}", fs.FileType.File, mtime=modified, size=int(item.get("size", 0)))
+    return fs.FileInfo(path, fs.FileType.File, mtime=modified, size=int(item.get("size", 0)))

@@ -8,7 +8,7 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
@@ -39,22 +39,21 @@ def read_ranges(path: str, memory: memoryview, starts: list[int], sizes: list[in
         os.close(descriptor)
 
 
-def sync(paths: Iterable[str]) -> None:
-    """Waits until the files or folders are on the disk, where the file system can promise that."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:
-                raise
-        finally:
-            os.close(descriptor)
+def sync(path: str) -> None:
+    """Waits until a file or folder is on the disk, where the file system can promise that."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _replace(source: str, target: str) -> bool:
     if os.path.exists(target):  # Otherwise a power cut could leave neither the old content nor the new.
-        sync([source])
+        sync(source)
     os.replace(source, target)
     return True
 
@@ -63,7 +62,7 @@ def _replace_version(source: str, target: str, version: str) -> bool:
     """Replaces a file if it has `version`. Another process can still replace it between the check and the rename."""
     with suppress(OSError):  # The file system's clock may be so coarse that both files would have the same version.
         os.utime(source, ns=(time.time_ns(),) * 2)
-    sync([source])
+    sync(source)
     try:
         if stamp_of(os.stat(target)).version != version:
             return False
@@ -131,13 +130,9 @@ def _publish(spool: str, path: str, scratch: str, place: Callable[[str, str], bo
 
     if os.path.dirname(spool) == scratch:
         return in_folder(os.path.dirname(path), partial(place_here, spool))
-    copy = f"{scratch}/{uuid.uuid4().hex}.tmp"
-    try:
+    with _temporary_beside(f"{scratch}/spool") as copy:
         shutil.copyfile(spool, copy)
         return in_folder(os.path.dirname(path), partial(place_here, copy))
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(copy)
 
 
 def _copy(source: str, target: str, size: int) -> None:
@@ -148,7 +143,7 @@ def _copy(source: str, target: str, size: int) -> None:
         if os.path.getsize(target) == size:  # Another process has copied the shard, and may have deleted the source.
             return
     with _temporary_beside(target) as temporary:
-        sync([shutil.copyfile(source, temporary)])
+        sync(shutil.copyfile(source, temporary))
         os.replace(temporary, target)
 
 
@@ -162,11 +157,8 @@ class LocalClient:
         return self._filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive))
 
     def first_files(self, path: str, count: int) -> builtins.list[str]:
-        try:
-            with os.scandir(path) as entries:
-                return heapq.nsmallest(count, (entry.name for entry in entries if entry.is_file()))
-        except FileNotFoundError:
-            return []
+        with os.scandir(path) as entries:
+            return heapq.nsmallest(count, (entry.name for entry in entries if entry.is_file()))
 
     def read_all(self, path: str) -> tuple[bytes, Stamp]:
         with open(path, "rb") as file:
@@ -188,7 +180,7 @@ class LocalClient:
 
     def copy(self, source: str, target: str, size: int) -> bool:
         in_folder(os.path.dirname(target), partial(_copy, source, target, size))
-        sync([os.path.dirname(target)])
+        sync(os.path.dirname(target))
         return True
 
     def move(self, source: str, target: str) -> bool:

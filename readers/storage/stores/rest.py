@@ -1,27 +1,120 @@
 """The parts that the HTTP clients for S3, GCS and Azure share."""
 
 import base64
+import builtins
 import hashlib
 import mmap
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import urllib3
 from pyarrow import fs
 
-from readers.storage.stores.client import MAX_REQUESTS, ConditionError
+from readers.storage.stores.client import MAX_REQUESTS, BadRequestError, Stamp
 
 if TYPE_CHECKING:
     import requests
 
 TIMEOUT_SECONDS = 30  # A request fails when nothing is sent or received for this long.
-RANGE_NOT_SATISFIABLE = 416
 PART_BYTES = 16 << 20  # A larger file is uploaded in parts of this size. GCS needs a multiple of 256 KiB.
 UPLOAD_THREADS = 8
 _PIECE_BYTES = 128 << 10
+
+
+class ConditionError(OSError):
+    """The store refused a write because its condition did not hold."""
+
+
+class RangeError(BadRequestError):
+    """The store refused a read because it starts after the end of the object."""
+
+
+class ObjectClient(ABC):
+    """Makes a `Client` of the requests of an object store. A path is a bucket and a key."""
+
+    @abstractmethod
+    def _find(self, path: str) -> fs.FileInfo:
+        """Describes the object of this very name."""
+
+    @abstractmethod
+    def _list(self, path: str, *, recursive: bool = True, page_size: int | None = None) -> Iterator[fs.FileInfo]:
+        """Yields the objects below `path`, page by page. Markers and common prefixes are folders."""
+
+    @abstractmethod
+    def _download(self, path: str, headers: dict[str, str]) -> tuple[bytes, str | None, str | None]:
+        """Returns the body, its Content-Range, and the version of the object."""
+
+    @abstractmethod
+    def _stamp(self, path: str) -> Stamp: ...
+
+    @abstractmethod
+    def _put_if(self, spool: str, path: str, version: str | None) -> None:
+        """Raises ConditionError where `put_if` returns False."""
+
+    @abstractmethod
+    def _delete(self, path: str) -> None: ...
+
+    def info(self, path: str) -> fs.FileInfo:
+        is_bucket = "/" not in path
+        if not is_bucket:
+            with suppress(FileNotFoundError):
+                return self._find(path)
+        with suppress(FileNotFoundError):  # Credentials that may list a bucket may not read its properties.
+            if next(self._list(path, page_size=1), None) or is_bucket:
+                return folder_info(path)
+        return fs.FileInfo(path, fs.FileType.NotFound)
+
+    def list(self, path: str, recursive: bool) -> list[fs.FileInfo]:
+        try:
+            entries = list(self._list(path, recursive=recursive))
+        except FileNotFoundError:
+            return []
+        keys = (entry.path if entry.is_file else f"{entry.path}/" for entry in entries)
+        return [*map(folder_info, _implied_folders(path, keys)), *(entry for entry in entries if entry.is_file)]
+
+    def first_files(self, path: str, count: int) -> builtins.list[str]:
+        entries = self._list(path, recursive=False, page_size=count + 1)  # One may be the folder's own marker.
+        return list(islice((entry.base_name for entry in entries if entry.is_file), count))
+
+    def read_all(self, path: str) -> tuple[bytes, Stamp]:
+        body, _, version = self._download(path, {})
+        return body, Stamp(len(body), version)
+
+    def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
+        if length:
+            with suppress(RangeError):
+                body, content_range, version = self._download(path, {"Range": f"bytes={start}-{start + length - 1}"})
+                if total := re.search(r"/(\d+)$", content_range or ""):
+                    return body, Stamp(int(total[1]), version)
+                return body[start : start + length], Stamp(len(body), version)  # The reply has the whole object.
+        return b"", self._stamp(path)
+
+    def put_if(self, spool: str, path: str, scratch: str, version: str | None) -> bool:
+        try:
+            self._put_if(spool, path, version)
+        except ConditionError:
+            return False
+        except FileNotFoundError:
+            if version is None:  # No file was expected, so it is the bucket that is missing.
+                raise
+            return False
+        return True
+
+    def move(self, source: str, target: str) -> bool:
+        return False
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._delete(path)
+
+    def make_folder(self, path: str) -> None:  # noqa: B027
+        """Does nothing, because a key needs no folder. Where a store has real folders, an upload creates them."""
 
 
 class Body:
@@ -52,19 +145,6 @@ def content_md5(data: bytes | memoryview | mmap.mmap) -> str:
     return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
-def try_conditional_put(put: Callable[[], object], version: str | None) -> bool:
-    """Calls `put`, which has the condition that `Client.put_if` describes. Returns whether the condition held."""
-    try:
-        put()
-    except ConditionError:
-        return False
-    except FileNotFoundError:
-        if version is None:  # No file was expected, so it is the bucket that is missing.
-            raise
-        return False
-    return True
-
-
 def configure_session(session: "requests.Session", endpoint: str) -> None:
     """Prepares a session for many requests at the same time, all of which go to `endpoint`."""
     from requests.adapters import HTTPAdapter  # S3 does not need this library.
@@ -74,10 +154,6 @@ def configure_session(session: "requests.Session", endpoint: str) -> None:
     environment = session.merge_environment_settings(endpoint, {}, None, None, None)
     session.proxies, session.verify = environment["proxies"], environment["verify"]
     session.trust_env = False
-
-
-def range_header(start: int, length: int) -> dict[str, str]:
-    return {"Range": f"bytes={start}-{start + length - 1}"}
 
 
 def read_body(response: "requests.Response") -> bytes:
@@ -90,14 +166,11 @@ def read_body(response: "requests.Response") -> bytes:
     return data
 
 
-def cut_range(content_range: str | None, body: bytes, start: int, length: int) -> tuple[bytes, int]:
-    """Returns the bytes that a `range_header` asked for, and the size of the whole object."""
-    if total := re.search(r"/(\d+)$", content_range or ""):
-        return body, int(total[1])
-    return body[start : start + length], len(body)  # The reply has the whole object.
+def folder_info(path: str) -> fs.FileInfo:
+    return fs.FileInfo(path, fs.FileType.Directory)
 
 
-def implied_folders(path: str, keys: Iterable[str]) -> list[fs.FileInfo]:
+def _implied_folders(path: str, keys: Iterable[str]) -> set[str]:
     """Returns the folders below `path` that the keys are in. A key that ends with a slash names a folder."""
     folders = set()
     for key in keys:
@@ -105,4 +178,4 @@ def implied_folders(path: str, keys: Iterable[str]) -> list[fs.FileInfo]:
         while len(folder) > len(path) and folder not in folders:
             folders.add(folder)
             folder = posixpath.dirname(folder)
-    return [fs.FileInfo(folder, fs.FileType.Directory) for folder in folders]
+    return folders

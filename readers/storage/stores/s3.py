@@ -3,11 +3,9 @@
 pyarrow's client cannot put conditionally. It also holds a global lock during each request, which hangs a forked child.
 """
 
-import builtins
 import encodings.idna  # noqa: F401 (the first request would import it, and a fork at that moment could hang the child)
 import mmap
 import os
-import posixpath
 import socket
 import ssl
 from collections.abc import Iterator
@@ -15,7 +13,6 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import botocore.session
@@ -25,7 +22,7 @@ from botocore.config import Config
 from pyarrow import fs
 
 from readers.storage.stores import rest, retry
-from readers.storage.stores.client import MAX_REQUESTS, BadRequestError, ConditionError, Stamp, delaying_forks
+from readers.storage.stores.client import MAX_REQUESTS, BadRequestError, Stamp, delaying_forks
 from readers.storage.stores.s3_settings import S3Settings
 from readers.threads import parallel_map
 
@@ -64,63 +61,16 @@ class _UnsupportedError(BadRequestError):
     pass
 
 
-class _RangeError(BadRequestError):
-    pass
-
-
-class S3Client:
+class S3Client(rest.ObjectClient):
     def __init__(self, settings: S3Settings) -> None:
         self._settings = settings
         with _translate_errors(_ADVICE):
             self._connection = _Connection(settings)
 
-    def info(self, path: str) -> fs.FileInfo:
-        if "/" in path:
-            with suppress(FileNotFoundError):
-                head = self._head(path)
-                if head.get("ContentType", "").startswith("application/x-directory"):  # Clones with real folders.
-                    return fs.FileInfo(path, fs.FileType.Directory)
-                return fs.FileInfo(path, fs.FileType.File, mtime=head.get("LastModified"), size=head["ContentLength"])
-        with suppress(FileNotFoundError):
-            pages = self._list_pages(path, MaxKeys=1)
-            if any(page.get("Contents") or "/" not in path for page in pages):
-                return fs.FileInfo(path, fs.FileType.Directory)
-        return fs.FileInfo(path, fs.FileType.NotFound)
-
-    def list(self, path: str, recursive: bool) -> list[fs.FileInfo]:
-        bucket, _, _ = path.partition("/")
-        files = []
-        keys = []
-        try:
-            for page in self._list_pages(path) if recursive else self._list_pages(path, Delimiter="/"):
-                items = page.get("Contents", ())
-                files += [_file_info(bucket, item) for item in items if not item["Key"].endswith("/")]
-                keys += [*(item["Prefix"] for item in page.get("CommonPrefixes", ())), *(item["Key"] for item in items)]
-        except FileNotFoundError:
-            return []
-        return [*rest.implied_folders(path, (f"{bucket}/{key}" for key in keys)), *files]
-
-    def first_files(self, path: str, count: int) -> builtins.list[str]:
+    def first_files(self, path: str, count: int) -> list[str]:
         if path.partition("/")[0].endswith("--x-s3"):  # A directory bucket lists its keys in no order.
-            return sorted(info.base_name for info in self.list(path, recursive=False) if info.is_file)[:count]
-        keys = self._list_keys(path, Delimiter="/", MaxKeys=count + 1)  # One may be the folder's own marker.
-        try:
-            return list(islice(filter(None, map(posixpath.basename, keys)), count))
-        except FileNotFoundError:
-            return []
-
-    def read_all(self, path: str) -> tuple[bytes, Stamp]:
-        reply = self._call("get_object", **_object(path))
-        return reply["Body"], Stamp(len(reply["Body"]), reply.get("ETag"))
-
-    def read(self, path: str, start: int, length: int, expected: Stamp | None) -> tuple[bytes, Stamp]:
-        if length:
-            with suppress(_RangeError):
-                reply = self._call("get_object", **_object(path), **rest.range_header(start, length))
-                data, size = rest.cut_range(reply.get("ContentRange"), reply["Body"], start, length)
-                return data, Stamp(size, reply.get("ETag"))
-        head = self._head(path)
-        return b"", Stamp(head["ContentLength"], head.get("ETag"))
+            return sorted(entry.base_name for entry in self._list(path, recursive=False) if entry.is_file)[:count]
+        return super().first_files(path, count)
 
     def put(self, spool: str, path: str, scratch: str) -> None:
         size = os.path.getsize(spool)
@@ -128,15 +78,6 @@ class S3Client:
             self._put_parts(spool, size, path)
         else:
             self._send("put_object", spool, 0, size, **_object(path))
-
-    def put_if(self, spool: str, path: str, scratch: str, version: str | None) -> bool:
-        condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
-        put = partial(self._send, "put_object", spool, 0, os.path.getsize(spool), **_object(path), **condition)
-        try:
-            return rest.try_conditional_put(put, version)
-        except _UnsupportedError:
-            self.put(spool, path, scratch)
-            return True
 
     def copy(self, source: str, target: str, size: int) -> bool:
         if size > _MAX_COPY_BYTES:
@@ -147,35 +88,48 @@ class S3Client:
             return False
         return True
 
-    def move(self, source: str, target: str) -> bool:
-        return False
-
-    def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
-            self._call("delete_object", **_object(path))
-
-    def make_folder(self, path: str) -> None:
-        """Does nothing, because a key needs no folder."""
-
     def remove_if_empty(self, path: str) -> None:
         """Deletes the markers that other tools have written. This client writes none."""
-        bucket, _, _ = path.partition("/")
         with suppress(FileNotFoundError):
             markers = []
-            for key in self._list_keys(path):
-                if not key.endswith("/"):
+            for entry in self._list(path):
+                if entry.is_file:
                     return
-                markers.append(key)
-            for key in sorted(markers, reverse=True):  # The deepest comes first.
-                self.delete(f"{bucket}/{key}")
+                markers.append(entry.path)
+            for marker in sorted(markers, reverse=True):  # The deepest comes first.
+                self.delete(marker)
+
+    def _find(self, path: str) -> fs.FileInfo:
+        head = self._head(path)
+        if head.get("ContentType", "").startswith("application/x-directory"):  # Clones with real folders.
+            return rest.folder_info(path)
+        return fs.FileInfo(path, fs.FileType.File, mtime=head.get("LastModified"), size=head["ContentLength"])
+
+    def _download(self, path: str, headers: dict[str, str]) -> tuple[bytes, str | None, str | None]:
+        reply = self._call("get_object", **_object(path), **headers)
+        return reply["Body"], reply.get("ContentRange"), reply.get("ETag")
+
+    def _stamp(self, path: str) -> Stamp:
+        head = self._head(path)
+        return Stamp(head["ContentLength"], head.get("ETag"))
+
+    def _put_if(self, spool: str, path: str, version: str | None) -> None:
+        condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+        try:
+            self._send("put_object", spool, 0, os.path.getsize(spool), **_object(path), **condition)
+        except _UnsupportedError:
+            self.put(spool, path, "")
+
+    def _delete(self, path: str) -> None:
+        self._call("delete_object", **_object(path))
 
     def _head(self, path: str) -> dict[str, Any]:
         try:
             return self._call("head_object", **_object(path))
         except BadRequestError:
             # The reply to a HEAD has no body, so only a GET can tell the cause, such as an expired token.
-            with suppress(_RangeError):
-                self._call("get_object", **_object(path), **rest.range_header(0, 1))
+            with suppress(rest.RangeError):
+                self._download(path, {"Range": "bytes=0-0"})
         return self._call("head_object", **_object(path))
 
     def _put_parts(self, spool: str, size: int, path: str) -> None:
@@ -206,18 +160,18 @@ class S3Client:
                 operation, Body=body, ContentLength=length, ContentMD5=rest.content_md5(body), **parameters
             )
 
-    def _list_keys(self, path: str, **parameters: Any) -> Iterator[str]:
-        return (item["Key"] for page in self._list_pages(path, **parameters) for item in page.get("Contents", ()))
-
-    def _list_pages(self, path: str, **parameters: Any) -> Iterator[dict[str, Any]]:
-        """Yields all pages of a listing. A page may be empty although more follow."""
+    def _list(self, path: str, *, recursive: bool = True, page_size: int | None = None) -> Iterator[fs.FileInfo]:
         bucket, _, name = path.partition("/")
+        parameters: dict[str, Any] = {} if recursive else {"Delimiter": "/"}
+        if page_size:
+            parameters["MaxKeys"] = page_size
         while True:
             page = self._call("list_objects_v2", Bucket=bucket, Prefix=f"{name}/" if name else "", **parameters)
             token = page.get("NextContinuationToken")
             if "IsTruncated" not in page or (page["IsTruncated"] and not token):
                 raise OSError("the reply is not a complete listing")
-            yield page
+            yield from (rest.folder_info(f"{bucket}/{item['Prefix']}") for item in page.get("CommonPrefixes", ()))
+            yield from (_item_info(bucket, item) for item in page.get("Contents", ()))
             if not page["IsTruncated"]:
                 return
             parameters["ContinuationToken"] = token
@@ -405,8 +359,11 @@ def _object(path: str) -> dict[str, str]:
     return {"Bucket": bucket, "Key": key}
 
 
-def _file_info(bucket: str, item: dict[str, Any]) -> fs.FileInfo:
-    return fs.FileInfo(f"{bucket}/{item['Key']}", fs.FileType.File, mtime=item.get("LastModified"), size=item["Size"])
+def _item_info(bucket: str, item: dict[str, Any]) -> fs.FileInfo:
+    path = f"{bucket}/{item['Key']}"
+    if path.endswith("/"):
+        return rest.folder_info(path)
+    return fs.FileInfo(path, fs.FileType.File, mtime=item.get("LastModified"), size=item["Size"])
 
 
 @contextmanager
@@ -447,5 +404,5 @@ def _error_of_reply(reply: dict[str, Any], advice: str) -> OSError:
     if status == 404:
         return FileNotFoundError("the bucket does not exist" if code == "NoSuchBucket" else cause)
     if status == 412:
-        return ConditionError(cause)
-    return _RangeError(cause) if status == rest.RANGE_NOT_SATISFIABLE else BadRequestError(cause)
+        return rest.ConditionError(cause)
+    return rest.RangeError(cause) if status == 416 else BadRequestError(cause)

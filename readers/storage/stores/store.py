@@ -1,13 +1,13 @@
 """Defines `Store`, which describes a store, and gives each process its own client for it."""
 
-import copy
 import os
 import pickle
+import pkgutil
 import re
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, unquote
@@ -23,7 +23,12 @@ from seqcodecs import Error, libraries
 T = TypeVar("T")
 
 _IN_PROCESS = ("local", "memory")
-_OBJECT_STORES = ("s3", "gcs", "abfs")
+# The class of each client, which is imported only when it is needed, and the libraries that it imports.
+_OBJECT_STORES: dict[str, tuple[str, tuple[str, ...]]] = {
+    "s3": ("s3:S3Client", libraries.FOR_S3),
+    "gcs": ("gcs:GcsClient", libraries.FOR_GCS),
+    "abfs": ("azure:AzureClient", libraries.FOR_AZURE),
+}
 # pyarrow's settings for Azure. It takes any other part of a URL's query for a SAS token.
 _AZURE_SETTINGS = {
     *("blob_storage_authority", "dfs_storage_authority", "enable_tls", "background_writes"),
@@ -80,10 +85,8 @@ class Store:
         return () if self.kind in _IN_PROCESS else (*libraries.FOR_REMOTE_STORES, *self.client_libraries)
 
     def with_brief_retries(self) -> "Store":
-        store = copy.copy(self)
-        store.retry_seconds = min(self.retry_seconds, retry.BRIEF_SECONDS)
-        store._clients = self._clients
-        return store
+        """Returns a store that shares its clients with this one."""
+        return replace(self, retry_seconds=min(self.retry_seconds, retry.BRIEF_SECONDS))
 
     def request(self, call: Callable[[Client], T], subject: str, stall_seconds: float | None = None) -> T:
         """Returns `call(client)`. A remote store is tried again, as `retry.run` describes.
@@ -116,15 +119,12 @@ class Store:
         if pid not in self._clients:
             with self._connect_locks.setdefault(pid, threading.Lock()):
                 if pid not in self._clients:
-                    self._clients[pid] = self._connect_here()
+                    if self.kind == "hdfs":
+                        arrow.prepare_java()
+                    client = self.connect()
+                    _live_clients.add(client)
+                    self._clients[pid] = client
         return self._clients[pid]
-
-    def _connect_here(self) -> Client:
-        if self.kind == "hdfs":
-            arrow.prepare_java()
-        client = self.connect()
-        _live_clients.add(client)
-        return client
 
 
 LOCAL = Store("local", "", LocalClient)
@@ -168,35 +168,22 @@ def open_filesystem(filesystem: fs.FileSystem, retry_seconds: float) -> Store:
 
 
 def _object_store(kind: str, address: str, settings: Any, retry_seconds: float, secrets: tuple[str, ...]) -> Store:
-    connect: Callable[[Any], Client]
-    needed: tuple[str, ...]
-    if kind == "s3":
-        connect, needed = _connect_to_s3, libraries.FOR_S3
-    elif kind == "gcs":
-        connect, needed = _connect_to_gcs, libraries.FOR_GCS
-    else:
-        connect, needed = _connect_to_azure, libraries.FOR_AZURE
-        if azure_auth.needs_token(settings):
-            needed += libraries.FOR_AZURE_TOKENS
-    return Store(kind, address, partial(connect, settings), retry_seconds, secrets, needed)
+    _, needed = _OBJECT_STORES[kind]
+    if kind == "abfs" and azure_auth.needs_token(settings):
+        needed += libraries.FOR_AZURE_TOKENS
+    return Store(kind, address, partial(_connect_to_object_store, kind, settings), retry_seconds, secrets, needed)
+
+
+def _connect_to_object_store(kind: str, settings: Any) -> Client:
+    name, needed = _OBJECT_STORES[kind]
+    with importing(needed):
+        client_class = pkgutil.resolve_name(f"{__package__}.{name}")
+    return client_class(settings)
 
 
 def open_bytes(data: pa.Buffer) -> Store:
     """Returns a store in which every path has these bytes."""
     return Store("memory", "memory", partial(arrow.FileSystemClient, _BytesFileSystem(data)))
-
-
-def _connect_to_s3(settings: s3_settings.S3Settings) -> Client:
-    with importing(libraries.FOR_S3):
-        from readers.storage.stores.s3 import S3Client
-    return S3Client(settings)
-
-
-def _connect_to_gcs(settings: dict[str, Any]) -> Client:
-    with importing(libraries.FOR_GCS):
-        from readers.storage.stores.gcs import GcsClient
-
-    return GcsClient(settings)
 
 
 def _parse_azure_url(url: str) -> tuple[dict[str, Any], str]:
@@ -218,13 +205,6 @@ def _azure_credentials(url: str) -> dict[str, str]:
     return settings if settings.keys() <= _AZURE_SETTINGS else {"sas_token": query}
 
 
-def _connect_to_azure(settings: dict[str, Any]) -> Client:
-    with importing(libraries.FOR_AZURE):
-        from readers.storage.stores.azure import AzureClient
-
-    return AzureClient(settings)
-
-
 @dataclass(frozen=True)
 class _GivenFileSystem:
     """Connects with the user's own file system, or in a forked process with a copy that has its own connections."""
@@ -237,7 +217,7 @@ class _GivenFileSystem:
             return arrow.wrap(self.filesystem)
         if self.filesystem.type_name == "abfs":
             if not arrow.hides_settings(self.filesystem):  # It was pickled, and now has the default credentials.
-                return _connect_to_azure(arrow.settings_of(self.filesystem))
+                return _connect_to_object_store("abfs", arrow.settings_of(self.filesystem))
             raise Error(
                 "this AzureFileSystem would share its connections with the parent process; pass its URL instead of"
                 " filesystem="

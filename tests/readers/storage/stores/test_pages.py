@@ -1,5 +1,7 @@
 """The clients for GCS and Azure follow the pages of a listing themselves."""
 
+from functools import partialmethod
+
 import pytest
 
 import seqrecords
@@ -15,16 +17,8 @@ from tests.services.stores.servers import new_place
 
 @pytest.fixture(autouse=True)
 def _small_pages(monkeypatch):
-    list_items, list_pages = azure.AzureClient._list_items, gcs.GcsClient._list_pages
-
-    def list_on_azure(client, container, parameters):
-        return list_items(client, container, {"maxresults": "2"} | parameters)
-
-    def list_on_gcs(client, path, **parameters):
-        return list_pages(client, path, **{"maxResults": 2} | parameters)
-
-    monkeypatch.setattr(azure.AzureClient, "_list_items", list_on_azure)
-    monkeypatch.setattr(gcs.GcsClient, "_list_pages", list_on_gcs)
+    for client in (azure.AzureClient, gcs.GcsClient):
+        monkeypatch.setattr(client, "_list", partialmethod(client._list, page_size=2))
     monkeypatch.delenv("CLOUD_STORAGE_EMULATOR_ENDPOINT", raising=False)
 
 
