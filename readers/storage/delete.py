@@ -21,7 +21,8 @@ def remove(output: Location, paths: Collection[str]) -> None:
         if not is_behind_link(output, path):
             file.request(lambda client: client.delete(file.path), "remove")
 
-    parallel_map(remove_one, list(paths), output.max_requests)
+    is_quick = output.is_local and len(paths) < output.max_requests  # Starting threads would take longer.
+    parallel_map(remove_one, list(paths), 1 if is_quick else output.max_requests)
 
 
 def remove_if_empty(output: Location, path: str = "") -> None:

@@ -37,7 +37,7 @@ def read_snapshot(output: Location) -> Snapshot:
     work_paths = (output / layout.WORK).list() if layout.WORK in names else {}
     journal = read_journal(output) if work_paths else None
     folders = ["", *(name for name, info in names.items() if not info.is_file and "=" not in name)] if names else []
-    texts = parallel_map(lambda folder: (output / folder / layout.SPEC).read(), folders, output.max_requests)
+    texts = parallel_map(lambda folder: (output / folder / layout.SPEC).read(), folders, output.threads_for_reads)
     published = {
         folder: text
         for folder, text in zip(folders, texts, strict=True)

@@ -32,6 +32,16 @@ class MissingFileError(TransientError):
     """The store said that a file does not exist."""
 
 
+@contextmanager
+def suppress_damage() -> Iterator[None]:
+    """Suppresses the error for a file that is missing or damaged, but not that for a failure of its store."""
+    try:
+        yield
+    except Error as error:
+        if isinstance(error, TransientError) and not isinstance(error, MissingFileError):
+            raise
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Location:
     store: Store
@@ -80,9 +90,14 @@ class Location:
         """How many small requests to this store are worth sending at the same time."""
         return IO_THREADS if self.is_local else MAX_REQUESTS
 
+    @property
+    def threads_for_reads(self) -> int:
+        """Works like `max_requests` for quick reads. On a local disk, threads would cost more than they save."""
+        return 1 if self.is_local else MAX_REQUESTS
+
     def run_together(self, *functions: Callable[[], Any]) -> Sequence[Any]:
         """Returns the results of functions that use this store. For a remote store, they run at the same time."""
-        return parallel_map(lambda function: function(), functions, 1 if self.is_local else MAX_REQUESTS)
+        return parallel_map(lambda function: function(), functions, self.threads_for_reads)
 
     def relative_to(self, folder: "Location") -> str | None:
         """Returns the path relative to `folder`, or None if this location is not inside `folder`."""

@@ -2,9 +2,8 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from readers.storage import layout
 from readers.storage.locations import Location
@@ -12,8 +11,6 @@ from readers.storage.snapshot import Entry, FileGroup, FileId, Ledger, Snapshot
 from readers.storage.upload import publish_bytes, publish_bytes_if
 from readers.threads import parallel_map
 from seqcodecs import Error
-
-T = TypeVar("T")
 
 FORMAT_VERSION = 1
 
@@ -33,8 +30,9 @@ def read_newest(output: Location, known: Snapshot | None = None, *, at_least: in
         return None
     if known and known.number == number:
         return known
+    snapshot = read_file(output, number, with_groups=True)
     # If it has expired since the listing, there are newer ones.
-    return _read(output, number, _parse_snapshot) or read_newest(output, at_least=number + 1)
+    return read_newest(output, at_least=number + 1) if snapshot.is_expired else snapshot
 
 
 def read_version(output: Location, newest: Snapshot, version: int) -> Snapshot | None:
@@ -43,17 +41,35 @@ def read_version(output: Location, newest: Snapshot, version: int) -> Snapshot |
         return newest
     # The last file of that version expires last. Each file adds at most one version, except the first.
     numbers = range(1, newest.number - (newest.version - version) + 1)
-    count = bisect_left(numbers, version + 1, key=lambda number: _read(output, number, _parse_version))
-    found = _read(output, count, _parse_snapshot) if count else None
-    return found if found and found.version == version else None
+    count = bisect_left(numbers, version + 1, key=lambda number: read_file(output, number).version)
+    found = read_file(output, count) if count else None
+    return found if found and found.version == version and not found.is_expired else None
 
 
 def read_history(output: Location, newest: Snapshot) -> list[Entry]:
     if not newest.number:
         return list(newest.entries)
     numbers = range(1, newest.number + 1)
-    by_file = parallel_map(lambda number: _read(output, number, _parse_entries), numbers, output.max_requests)
+    by_file = parallel_map(lambda number: read_file(output, number).entries, numbers, output.threads_for_reads)
     return [entry for entries in by_file for entry in entries]
+
+
+def read_file(output: Location, number: int, *, with_groups: bool = False) -> Snapshot:
+    """Returns the snapshot in a file. If that has expired, it has only its number, its version and its entries.
+
+    The groups of the ledger are most of the cost, and only those of the newest snapshot are ever needed.
+    """
+    file = _file(output, number)
+    text = file.read()
+    try:
+        document = json.loads(text or b"")
+        if document["format_version"] > FORMAT_VERSION:
+            raise Error(f"{file} has a newer format than this seqrecords reads; upgrade seqrecords")
+        return _parse(document, number, with_groups)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise Error(
+            f"{file} is {'missing' if text is None else 'damaged'}; restore it, or {describe_removal(output)}"
+        ) from None
 
 
 def create(output: Location, snapshot: Snapshot, work: Location) -> bool:
@@ -65,18 +81,14 @@ def create(output: Location, snapshot: Snapshot, work: Location) -> bool:
 
 def expire(output: Location, number: int, work: Location) -> None:
     """Cuts a file down to its part of the history. It is never deleted, so that its number stays taken."""
-    if snapshot := _read(output, number, _parse_snapshot):
+    snapshot = read_file(output, number)
+    if not snapshot.is_expired:
         cut_down(output, snapshot, work)
 
 
 def cut_down(output: Location, snapshot: Snapshot, work: Location) -> None:
     """Replaces a file that is not the newest with one that has only the version and the entries of `snapshot`."""
     publish_bytes(_encode(snapshot), _file(output, snapshot.number), work)
-
-
-def read_file(output: Location, number: int) -> tuple[Snapshot, Snapshot | None]:
-    """Returns what remains of a file when it expires, and the whole snapshot if it has not."""
-    return _read(output, number, lambda *parsed: (_parse_head(*parsed), _parse_snapshot(*parsed)))
 
 
 def describe_removal(output: Location) -> str:
@@ -100,39 +112,16 @@ def _encode(snapshot: Snapshot, **more: Any) -> bytes:
     return json.dumps(document, default=vars, separators=(",", ":")).encode() + b"\n"
 
 
-def _read(output: Location, number: int, parse: Callable[[dict[str, Any], int], T]) -> T:
-    file = _file(output, number)
-    text = file.read()
-    try:
-        document = json.loads(text or b"")
-        if document["format_version"] > FORMAT_VERSION:
-            raise Error(f"{file} has a newer format than this seqrecords reads; upgrade seqrecords")
-        return parse(document, number)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise Error(
-            f"{file} is {'missing' if text is None else 'damaged'}; restore it, or {describe_removal(output)}"
-        ) from None
-
-
-def _parse_version(document: dict[str, Any], number: int) -> int:
-    return int(document["version"])
-
-
-def _parse_entries(document: dict[str, Any], number: int) -> tuple[Entry, ...]:
-    return tuple(Entry(**entry) for entry in document["entries"])
-
-
-def _parse_head(document: dict[str, Any], number: int) -> Snapshot:
-    return Snapshot(number, _parse_version(document, number), _parse_entries(document, number))
-
-
-def _parse_snapshot(document: dict[str, Any], number: int) -> Snapshot | None:
+def _parse(document: dict[str, Any], number: int, with_groups: bool) -> Snapshot:
+    start = Snapshot(number, int(document["version"]), tuple(Entry(**entry) for entry in document["entries"]))
     if "state" not in document:
-        return None
-    start = _parse_head(document, number)
+        return start
     ledger = document["state"]["ledger"]
-    groups = [FileGroup(**group | {"files": list(map(FileId._make, group["files"]))}) for group in ledger["groups"]]
+    groups = ledger["groups"] if with_groups else []
+    groups = [FileGroup(**group | {"files": list(map(FileId._make, group["files"]))}) for group in groups]
     state = document["state"] | {"ledger": Ledger(**ledger | {"groups": groups})}
-    if not all(isinstance(state[name], type(getattr(start, name))) for name in state) or "specs" not in state:
+    if not all(isinstance(state[name], type(getattr(start, name))) for name in state):
         raise TypeError("a field has the wrong type")
+    if "specs" not in state or not state["times"]:
+        raise ValueError("a field is missing")
     return replace(start, **state)

@@ -92,6 +92,11 @@ class Snapshot:
     times: list[float] = field(default_factory=list)  # When the newest files of the log were written, if still whole.
 
     @property
+    def is_expired(self) -> bool:
+        """Whether its file was cut down to the version and the entries. A whole file has at least its own time."""
+        return bool(self.number) and not self.times
+
+    @property
     def expired_files(self) -> int:
         return self.number - len(self.times)
 

@@ -105,11 +105,12 @@ class _Cleaner:
             return False
         if listing is not None:
             listed = shards_by_path(self.snapshot.parse_specs(output))
-            unneeded = find_own(state, listing) - _needed(listed, self.snapshot.kept)
+            own = find_own(state, listing)
+            unneeded = own - _needed(listed, self.snapshot.kept)
             if not others and (sealed := _seal_orphans(output, work, self.snapshot, unneeded)) != self.snapshot:
                 self.snapshot = sealed
                 return False
-            self._mismatch = _sweep(output, work, state, listing, listed, unneeded)
+            self._mismatch = _sweep(output, work, state, listing, listed, own, unneeded)
             self._checked = self.snapshot.number if is_listing_current and not others else 0
         self._sweeps = not others and self._checked != self.snapshot.number
         if self._sweeps:
@@ -229,7 +230,13 @@ def _needed(shards: Collection[str], kept: Collection[str]) -> set[str]:
 
 
 def _sweep(
-    output: Location, work: Location, state: State, listing: Listing, listed: Collection[str], unneeded: set[str]
+    output: Location,
+    work: Location,
+    state: State,
+    listing: Listing,
+    listed: Collection[str],
+    own: set[str],
+    unneeded: set[str],
 ) -> str | None:
     """Removes the files that are sealed and not needed. Returns why a glob for shards is still wrong, if it is."""
     snapshot = state.snapshot
@@ -252,7 +259,7 @@ def _sweep(
     for write_id in set(writes.values()):
         discard_spools(work.parent / write_id)
     folders = find_own(state, listing, _DATA_FOLDER) | layout.parent_folders(unneeded)
-    folders -= layout.parent_folders(find_own(state, listing) - unneeded)
+    folders -= layout.parent_folders(own - unneeded)
     folders |= {path for path in work_paths if not listing[path].is_file}
     parallel_map(partial(remove_if_empty, output), sorted(path for path in folders if dirname(path) not in folders))
     if missing:

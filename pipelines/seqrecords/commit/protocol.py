@@ -16,7 +16,7 @@ from readers.storage.delete import remove, remove_if_empty
 from readers.storage.locations import Location, MissingFileError
 from readers.storage.snapshot import Snapshot, shards_by_path
 from readers.storage.upload import make_folder, publish_bytes, publish_bytes_if, sync
-from readers.threads import Cancelled, Scope, parallel_map, wait_for_any
+from readers.threads import Cancelled, Scope, wait_for_any
 from seqcodecs import Error, Spec
 from seqcodecs.errors import TransientError
 from seqcodecs.spec import Shard
@@ -155,6 +155,7 @@ def commit(
     """
     output, lease = write.output, write.lease
     change, expired_files = Change(), write.state.snapshot.expired_files
+    earlier_runs = write.earlier_runs(write.state.leases)
 
     def find_sealed(snapshot: Snapshot) -> list[str]:
         return [path for path in written if changes.is_sealed(snapshot, path)]
@@ -173,7 +174,7 @@ def commit(
             raise OutdatedError(f"another write's clean-up has taken the name {output / sealed[0]}; run this again")
         change, expired_files = plan(snapshot) if plan else Change(), snapshot.expired_files
         snapshot = changes.apply(snapshot, change, lease, write.origin, time.time())
-        snapshot = changes.end(snapshot, write.earlier_runs(write.state.leases), End.RUN_AGAIN)
+        snapshot = changes.end(snapshot, earlier_runs, End.RUN_AGAIN)
         return changes.end(snapshot, write.state.leases, change.shuts_out) if change.shuts_out else snapshot
 
     started = time.monotonic()
@@ -182,9 +183,7 @@ def commit(
     # An object store has confirmed each shard to this process, and the lease shows that the folder was not removed.
     is_confirmed = output.store.is_object_store and not has_strays and lease.id in (other.id for other in state.leases)
     if not is_confirmed and lease.id not in snapshot.ended and not find_sealed(snapshot):
-        parallel_map(
-            partial(_require_shard, output), list(written.items()), 1 if output.is_local else output.max_requests
-        )
+        output.run_together(*(partial(_require_shard, output, path, shard) for path, shard in written.items()))
         if snapshot.specs:  # Otherwise a power cut could take the new shards after the old ones were removed.
             sync(output, [*written, *map(index_path, written)])
     if _wait_for_turn(write, state, started, slots=_MAX_TURNS):
@@ -200,10 +199,9 @@ def commit(
             raise _UnconfirmedError(str(error)) from None
 
     new = shards_by_path(change.new or {})
-    has_garbage = has_strays or any(path not in new for path in (*shards_by_path(change.old), *written))
-    has_garbage |= (
-        bool(change.shuts_out or write.earlier_runs(write.state.leases)) or snapshot.kept != write.state.snapshot.kept
-    )
+    has_unlisted_shards = any(path not in new for path in (*shards_by_path(change.old), *written))
+    ends_others = bool(change.shuts_out or earlier_runs)
+    has_garbage = has_strays or has_unlisted_shards or ends_others or snapshot.kept != write.state.snapshot.kept
     is_quiet = write.found_clean and snapshot.number == write.state.snapshot.number + 1
     try:
         if before_clean_up:
@@ -263,7 +261,7 @@ def give_up(write: Write, error: BaseException | None, *, resumable: bool) -> Er
             f"{_as_sentence(error)} The commit could not be read back, so {output} has either the old data or the new;"
             f" {advice}"
         )
-    return not_committed(error, "; run this again to go on from the finished shards" if keeps_shards else "")
+    return _not_committed(error, "; run this again to go on from the finished shards" if keeps_shards else "")
 
 
 def check_not_ended(output: Location, work: Location) -> None:
@@ -313,10 +311,10 @@ def before_writing() -> Iterator[None]:
     try:
         yield
     except TransientError as error:
-        raise not_committed(error) from error.__cause__
+        raise _not_committed(error) from error.__cause__
 
 
-def not_committed(error: BaseException | None, advice: str = "") -> Error:
+def _not_committed(error: BaseException | None, advice: str = "") -> Error:
     return TransientError(f"{_as_sentence(error)} Nothing is committed{advice}")
 
 
@@ -364,8 +362,7 @@ def _despite_clean_ups(write: Write, publish: Callable[[], bool | None]) -> bool
     return publish()
 
 
-def _require_shard(output: Location, path_and_shard: tuple[str, Shard]) -> None:
-    path, shard = path_and_shard
+def _require_shard(output: Location, path: str, shard: Shard) -> None:
     if (output / path).info().size != shard.bytes:
         raise TransientError(f"{output / path} was written, but is not there. Do all workers see the same {output}?")
 

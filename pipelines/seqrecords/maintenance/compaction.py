@@ -107,16 +107,15 @@ def _group_shards(write: Write, split: str, spec: Spec, max_bytes: int) -> Itera
 
     folder = write.output / split
     by_partition = defaultdict(list)
-    threads = 1 if folder.is_local else folder.max_requests
-    for shard, size in zip(spec.shards, parallel_map(size_if_small, spec.shards, threads), strict=True):
+    sizes = parallel_map(size_if_small, spec.shards, folder.threads_for_reads)
+    for shard, size in zip(spec.shards, sizes, strict=True):
         by_partition[dirname(shard.path)].append((shard, size))
     for shards_and_sizes in by_partition.values():
         run: list[Shard] = []
         run_bytes = 0
         for shard, size in shards_and_sizes:
-            if run and (
-                size is None or run_bytes + size > max_bytes or compression_of(shard) != compression_of(run[0])
-            ):
+            fits = size is not None and run_bytes + size <= max_bytes
+            if run and not (fits and compression_of(shard) == compression_of(run[0])):
                 yield tuple(run)
                 run = []
                 run_bytes = 0

@@ -8,13 +8,13 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from posixpath import basename
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from readers.storage import layout, log, partitions
-from readers.storage.locations import Location, MissingFileError, PathLike
+from readers.storage.locations import Location, PathLike, suppress_damage
 from readers.storage.snapshot import Snapshot, shards_by_path, short_digest
 from seqcodecs import Error, Spec
 from seqcodecs.columns import Array
@@ -26,11 +26,11 @@ from seqrecords.commit.changes import Change, OutdatedError, combine_splits, wit
 from seqrecords.commit.protocol import Committed, Write
 from seqrecords.commit.state import read_snapshot
 from seqrecords.engines.choice import check_beam_options, open_engine
-from seqrecords.job.conditions import Conditions, parse_conditions
+from seqrecords.job.conditions import Conditions
 from seqrecords.job.options import Options, make_options
 from seqrecords.maintenance.copying import copy_shards, read_chunks, unless_removed
 from seqrecords.maintenance.redaction import Redactor, redact_log
-from seqrecords.maintenance.rewrite import open_write
+from seqrecords.maintenance.rewrite import open_write, parse_where
 from seqrecords.maintenance.row_filters import RowFilter, make_filter
 from seqrecords.modes import repeats
 from seqrecords.reporting import pluralize
@@ -68,10 +68,7 @@ def delete_rows(
 
 def delete(path: PathLike, where: Any, options: Options, beam_options: Sequence[str] = ()) -> Spec:
     check_beam_options(options, beam_options)
-    try:
-        conditions = parse_conditions(where)
-    except ValueError as error:
-        raise UsageError(f"where: {error}") from None
+    conditions = parse_where(where)
     write, specs = open_write(path, "delete", options)
     output = write.output
     row_filter = make_filter(conditions, combine_splits(specs))
@@ -122,9 +119,14 @@ def _search_and_commit(
     for _ in range(_MAX_ROUNDS):
         whole = combine_splits(snapshot.parse_specs(output))
         row_filter = make_filter(conditions, whole)
-        for spec, shards, are_kept in _unsearched(output, snapshot, whole, replacements, row_filter):
-            search = _Search(output, write.work, spec, row_filter, are_kept)
-            replacements |= search.run(shards, options, beam_options)
+        search = _Search(output, write.work, whole, row_filter, are_kept=False)
+        unsearched = [shard for shard in whole.shards if shard.path not in replacements]
+        replacements |= search.run(unsearched, options, beam_options)
+        kept = snapshot.kept.keys() - replacements.keys()
+        replacements |= dict.fromkeys(kept)  # What cannot be searched may have the rows.
+        for spec, shards in _find_specs(output, snapshot, kept):
+            if _has_columns(spec, whole, row_filter):
+                replacements |= replace(search, spec=spec, are_kept=True).run(shards, options, beam_options)
         written = {new.path: new for path, new in replacements.items() if new and new.path != path}
         plan = partial(_plan, output, replacements, row_filter)
         redact = partial(redact_log, output, write.work, where=row_filter)
@@ -135,27 +137,15 @@ def _search_and_commit(
     raise TransientError(f"other writes changed {output} each time that it had been searched")
 
 
-class _Shards(NamedTuple):
-    spec: Spec | None  # It is None if they cannot be searched.
-    shards: list[Shard]  # Their paths are relative to the output.
-    are_kept: bool
-
-
-def _unsearched(
-    output: Location, snapshot: Snapshot, current: Spec, done: Replacements, where: RowFilter
-) -> Iterable[_Shards]:
-    """Yields the current shards, and the kept ones with the specs that they were written for."""
-    yield _Shards(current, [shard for shard in current.shards if shard.path not in done], False)
-    kept = snapshot.kept.keys() - done.keys()
+def _find_specs(output: Location, snapshot: Snapshot, kept: set[str]) -> Iterable[tuple[Spec, list[Shard]]]:
+    """Yields kept shards with the specs that they were written for, as far as the log still has those."""
     number = snapshot.number
     while kept and (number := number - 1) > snapshot.expired_files:
-        _, earlier = log.read_file(output, number)
-        if earlier and earlier.specs:
-            spec = combine_splits(earlier.parse_specs(output))
-            shards = [shard for shard in spec.shards if shard.path in kept]
-            kept -= {shard.path for shard in shards}
-            yield _Shards(spec if _has_columns(spec, current, where) else None, shards, True)
-    yield _Shards(None, [Shard(path, 0, 0) for path in kept], True)
+        if specs := log.read_file(output, number).parse_specs(output):
+            spec = combine_splits(specs)
+            if shards := [shard for shard in spec.shards if shard.path in kept]:
+                kept = kept - {shard.path for shard in shards}
+                yield spec, shards
 
 
 def _has_columns(spec: Spec, current: Spec, where: RowFilter) -> bool:
@@ -171,13 +161,13 @@ class _Search:
 
     output: Location
     work: Location
-    spec: Spec | None
+    spec: Spec
     where: RowFilter
     are_kept: bool
 
     def run(self, shards: list[Shard], options: Options, beam_options: Sequence[str]) -> Replacements:
-        if self.spec is None or not shards:  # What cannot be searched may have the rows.
-            return dict.fromkeys(shard.path for shard in shards)
+        if not shards:
+            return {}
         keys = pa.schema([self.spec.schema.field(name) for name in self.spec.partition_by])
         possible = {partitions.parse(shard.path) for shard in self.spec.shards}
         # A condition such as day!=3 needs a partition with that value, which an earlier spec may lack.
@@ -195,17 +185,17 @@ class _Search:
         return found | engine.run(work, [suspects[task::count] for task in range(count)], lambda rows: None)
 
     def _run_task(self, shards: list[Shard], on_rows: OnRows) -> Replacements:
-        assert self.spec
         decoder = Decoder(self.spec, self.spec.view(self.where.columns))
         found: Replacements = {}
         for shard in shards:
             split = layout.split_of(shard.path)
             own = replace(shard, path=shard.path.removeprefix(f"{split}/"))
-            search = partial(self._search, decoder, split, own)
             if self.are_kept:
-                found[shard.path] = shard if self._is_clean(decoder, split, own) else None
-            elif result := unless_removed(self.output, split, [own], search):
-                found |= result
+                found[shard.path] = None
+                with suppress_damage():
+                    found[shard.path] = None if self._find_rows(decoder, split, own).any() else shard
+            else:
+                found |= unless_removed(self.output, split, [own], partial(self._search, decoder, split, own)) or {}
         return found
 
     def _search(self, decoder: Decoder, split: str, shard: Shard) -> Replacements:
@@ -219,14 +209,6 @@ class _Search:
             return {path: None}
         new = copy_shards(self.output / split, [shard], self.work, ~mask) if mask.any() else shard
         return {path: replace(new, path=layout.path_in_split(split, new.path))}
-
-    def _is_clean(self, decoder: Decoder, split: str, shard: Shard) -> bool:
-        try:
-            return not self._find_rows(decoder, split, shard).any()
-        except Error as error:
-            if isinstance(error, TransientError) and not isinstance(error, MissingFileError):
-                raise
-            return False
 
     def _find_rows(self, decoder: Decoder, split: str, shard: Shard) -> Array:
         tables: list[pa.Table] = []

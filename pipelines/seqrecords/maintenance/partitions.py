@@ -11,12 +11,11 @@ from readers.storage import partitions
 from readers.storage.locations import PathLike
 from readers.storage.snapshot import Snapshot
 from seqcodecs import Error, Spec
-from seqcodecs.errors import UsageError
 from seqrecords.commit import protocol
 from seqrecords.commit.changes import Change, combine_splits, with_shards
-from seqrecords.job.conditions import parse_conditions, select_partitions
+from seqrecords.job.conditions import select_partitions
 from seqrecords.job.options import Options, make_options
-from seqrecords.maintenance.rewrite import open_write
+from seqrecords.maintenance.rewrite import open_write, parse_where
 from seqrecords.modes import repeats
 from seqrecords.reporting import pluralize
 
@@ -36,10 +35,7 @@ def drop_partitions(
 
 
 def drop(path: PathLike, where: Any, options: Options) -> Spec:
-    try:
-        conditions = parse_conditions(where)
-    except ValueError as error:
-        raise UsageError(f"where: {error}") from None
+    conditions = parse_where(where)
     description = shlex.join(conditions) if isinstance(conditions, tuple) else str(conditions)
     write, _ = open_write(path, f"drop {description}", options)
     output = write.output

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from readers.storage import log, partitions
 from readers.storage.locations import Location
-from readers.storage.snapshot import Entry, Ledger, Snapshot, shards_by_path
+from readers.storage.snapshot import Entry, Ledger, Snapshot
 from readers.threads import parallel_map
 from seqrecords.maintenance.row_filters import RowFilter
 
@@ -16,6 +16,7 @@ _HIDDEN = "..."
 _QUOTE_IN_QUOTES = "'\"'\"'"  # As shlex writes it.
 # In the text of a pyarrow expression: a line of a list of strings, a string with escapes, or a number or date.
 _LITERAL = re.compile(r'^ *"(.*)",?$|"((?:\\.|[^"\\])*)"|(-?\d[\d.:-]*)', re.MULTILINE)
+_SHARD_FOLDER = re.compile(r'"path":\s*"([^"]*/)')  # In the text of a spec.
 
 
 class Redactor:
@@ -23,7 +24,7 @@ class Redactor:
 
     def __init__(self, where: RowFilter, remaining: Collection[str]) -> None:
         self._where = where
-        self.partitions = _partition_values(remaining)
+        self.partitions = {pair for path in remaining if "=" in path for pair in partitions.parse(path)}
         self._is_secret = cache(self._find_out)
         names = "|".join(map(re.escape, where.columns))
         self._in_path = re.compile(rf"(?<![^/])({names})=([^/]*)")
@@ -75,25 +76,26 @@ def redact_log(output: Location, work: Location, newest: Snapshot, where: RowFil
     Any key of a partition is a value of its rows, whichever columns the condition has. And a version that lacks a
     partition cannot be loaded.
     """
-    redactor = Redactor(where, _paths(output, newest))
+    redactor = Redactor(where, _folders(newest))
+
+    @cache
+    def is_lost(folder: str) -> bool:
+        return not redactor.partitions.issuperset(partitions.parse(folder))
 
     def is_revealing(snapshot: Snapshot) -> bool:
-        has_lost_partitions = not _partition_values(_paths(output, snapshot)) <= redactor.partitions
+        has_lost_partitions = any(map(is_lost, _folders(snapshot)))
         return has_lost_partitions or redactor.ledger(snapshot.ledger) != snapshot.ledger
 
     def redact_file(number: int) -> None:
-        head, snapshot = log.read_file(output, number)
-        redacted = tuple(map(redactor.entry, head.entries))
-        if redacted != head.entries or (snapshot and is_revealing(snapshot)):
-            log.cut_down(output, replace(head, entries=redacted), work)
+        snapshot = log.read_file(output, number)
+        redacted = tuple(map(redactor.entry, snapshot.entries))
+        if redacted != snapshot.entries or is_revealing(snapshot):
+            log.cut_down(output, replace(snapshot, entries=redacted), work)
 
-    parallel_map(redact_file, range(1, newest.number), output.max_requests)
-
-
-def _paths(output: Location, snapshot: Snapshot) -> list[str]:
-    has_partitions = any("=" in text for text in snapshot.specs.values())  # This saves parsing the specs.
-    return [*(shards_by_path(snapshot.parse_specs(output)) if has_partitions else ()), *snapshot.kept]
+    parallel_map(redact_file, range(1, newest.number), output.threads_for_reads)
 
 
-def _partition_values(paths: Collection[str]) -> set[tuple[str, str | None]]:
-    return {pair for folder in {path.rpartition("/")[0] for path in paths} for pair in partitions.parse(f"{folder}/")}
+def _folders(snapshot: Snapshot) -> set[str]:
+    """Returns the folders of the current and kept shards. Parsing each spec of a long log would be too slow."""
+    current = (folder for text in snapshot.specs.values() for folder in _SHARD_FOLDER.findall(text))
+    return {*current, *(path.rpartition("/")[0] + "/" for path in snapshot.kept)}

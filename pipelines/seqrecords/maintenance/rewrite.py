@@ -4,10 +4,19 @@ from readers.storage import committed
 from readers.storage.locations import PathLike, locate
 from readers.storage.snapshot import short_digest
 from seqcodecs import Error, Spec
+from seqcodecs.errors import UsageError
 from seqrecords.commit.changes import Origin
 from seqrecords.commit.protocol import Write, before_writing, new_lease
 from seqrecords.commit.state import read_state
+from seqrecords.job.conditions import Conditions, parse_conditions
 from seqrecords.job.options import Options
+
+
+def parse_where(where: object) -> Conditions:
+    try:
+        return parse_conditions(where)
+    except ValueError as error:
+        raise UsageError(f"where: {error}") from None
 
 
 def open_write(path: PathLike, command: str, options: Options) -> tuple[Write, dict[str, Spec]]:

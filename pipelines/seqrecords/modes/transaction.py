@@ -13,13 +13,12 @@ import pyarrow as pa
 from readers.discovery.splits import split_needs_folder
 from readers.storage import committed, layout, log
 from readers.storage.delete import is_behind_link
-from readers.storage.locations import Location, MissingFileError, locate
+from readers.storage.locations import Location, locate, suppress_damage
 from readers.storage.snapshot import FileId, Snapshot, number_after, shards_by_path
 from readers.storage.upload import require_bucket
 from readers.tfrecord.shards import DamagePolicy, ShardFile, read_shard
 from readers.threads import Scope, parallel_map, wait_for_any
 from seqcodecs import Error, Spec
-from seqcodecs.errors import TransientError
 from seqcodecs.spec import Shard
 from seqrecords.commit import protocol
 from seqrecords.commit.changes import Change, End, Lease, Origin, OutdatedError, is_sealed
@@ -308,15 +307,12 @@ def _read_receipt(job: Job, snapshot: Snapshot, file: Location) -> Receipt | Non
 
 def _are_intact(job: Job, shards: Iterable[tuple[str, Shard]]) -> bool:
     """Reads the shards, which are given with their splits. Returns False if one is missing or damaged."""
-    try:
+    with suppress_damage():
         for split, shard in shards:
             for _ in read_shard(ShardFile(job.folder_of(split) / shard.path, shard.bytes, shard.rows), DamagePolicy()):
                 pass
-    except Error as error:
-        if isinstance(error, TransientError) and not isinstance(error, MissingFileError):
-            raise
-        return False
-    return True
+        return True
+    return False
 
 
 def _check_counts(total: Receipt, input_rows: int | None) -> None:
