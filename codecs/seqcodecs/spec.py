@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Container, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -158,7 +158,7 @@ class Spec:
             **{name: value for name, value in optional.items() if value},
             "columns": columns_json.write(self.plan, self.profile),
             "features": parse_features(stored.plan, stored.profile),
-            "shards": [asdict(shard) for shard in self.shards],
+            "shards": [{"path": shard.path, "rows": shard.rows, "bytes": shard.bytes} for shard in self.shards],
         }
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
 
