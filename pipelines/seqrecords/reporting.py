@@ -59,7 +59,8 @@ def report(transaction: Transaction, result: Committed, receipts: Sequence[Recei
     if total.bad_rows:
         rows = pluralize(total.bad_rows, "bad row")
         print(f"Set aside {rows} in {transaction.bad_rows_folder}, such as {total.first_bad_row}.")
-    print(f"Removed {pluralize(change.rows_removed, 'row')}; the dataset has {spec.rows:,}.")
+    if change.old or change.new is None:  # A new dataset has nothing to compare with.
+        print(f"Removed {pluralize(change.rows_removed, 'row')}; the dataset has {spec.rows:,}.")
     return spec
 
 

@@ -45,7 +45,8 @@ def test_one_late_row_does_not_replace_the_day_before(key):
 
 
 def test_a_day_may_shrink_to_a_tenth_and_further_if_its_folder_names_it(capsys):
-    convert(rows(0, 300, days="a"), "out", **DAILY)
+    convert(rows(0, 300, days="a"), "out", quiet=False, **DAILY)
+    assert "Removed" not in capsys.readouterr().out
     convert(rows(0, 30, days="a"), "out", quiet=False, **DAILY)
     assert capsys.readouterr().out.endswith("Removed 300 rows; the dataset has 30.\n")
     parquet("table/day=a/0.parquet", rows(1, 2).drop_columns("day"))
