@@ -14,6 +14,7 @@ from readers.storage.locations import locate
 from seqcodecs import Error
 from tests.helpers.converting import assert_globs_are_right, contents, convert, copy_to, ids, ids_or_none, parquet, rows
 from tests.services.killing import run_command
+from tests.services.stores.marks import with_quick
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.servers import REMOTE_KINDS, new_place
 
@@ -40,14 +41,16 @@ FAULTS = ("refuse", "cut", "lose")
 EXTENTS = ("that request", "all from it on")
 
 # The store, the case, and the stride. Each request has six trials, so a stride of 5 leaves none out.
+QUICK_RUN = ("gcs", "append", 31)
 RUNS = [
+    QUICK_RUN,
     ("gcs", "append", 5),
     *((kind, case, 13) for kind in ("s3", "azure") for case in ("append", "overwrite")),
     *(("azure", case, 79) for case in ("splits", "compact")),
     *(("gcs", case, 37) for case in ("overwrite", "new splits", "overwrite-partitions", "drop", "compact")),
 ]
 if _stride := os.environ.get("SEQRECORDS_FAULT_STRIDE"):
-    RUNS = [(kind, case, int(_stride)) for kind in REMOTE_KINDS for case in CASES]
+    RUNS = [QUICK_RUN, *((kind, case, int(_stride)) for kind in REMOTE_KINDS for case in CASES)]
 
 
 def failing(number, fault, extent):
@@ -77,7 +80,7 @@ def allowed_views(message, old, new):
     return [old, new]
 
 
-@pytest.mark.parametrize(("kind", "case", "stride"), RUNS)
+@pytest.mark.parametrize(("kind", "case", "stride"), with_quick(RUNS, QUICK_RUN))
 def test_a_failed_request_loses_nothing_and_is_reported_truly(kind, case, stride, tmp_path):
     before, command, options = CASES[case]
     if command == NEW_ROWS:

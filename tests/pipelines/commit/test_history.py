@@ -18,6 +18,7 @@ from seqcodecs import Error
 from seqrecords.commands import describe
 from seqrecords.commit import changes
 from tests.helpers.converting import contents, convert, history, ids, parquet, rows, tree, upload
+from tests.services.stores.marks import quick_stores
 from tests.services.stores.servers import SAS, SECRET
 
 SPLIT = {"split": {"train": 0.5, "eval": 0.5}, "split_by": "id"}
@@ -142,6 +143,7 @@ def test_a_log_that_cannot_be_read_is_named_and_nothing_is_removed(damage):
 
 
 @pytest.mark.parametrize("layout", [{}, SPLIT], ids=["whole", "split"])
+@quick_stores("local", "gcs")
 def test_load_opens_a_version_while_its_shards_are_there(layout, store):
     convert(rows(0, 8), store, partition_by="day", **layout)
     convert(rows(8, 16), store, mode="append", keep="1d", **layout)

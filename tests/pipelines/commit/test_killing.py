@@ -14,6 +14,7 @@ from seqcodecs import Error
 from tests.helpers.converting import contents, convert, files, ids, ids_or_none, parquet, parts_written, rows, tree
 from tests.services.killing import emulate_store, kill  # noqa: F401
 from tests.services.s3_server import s3  # noqa: F401
+from tests.services.stores.marks import with_quick
 
 # ruff: noqa: F811 (fixtures)
 
@@ -91,13 +92,14 @@ def copies_of(tmp_path, options, table=None):
     return start
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", with_quick(CASES, "error", "split, append"))
 def test_a_kill_at_any_step_leaves_old_or_new_and_the_command_finishes(kill, tmp_path, source, case):
     before, options = CASES[case]
     kill_at_steps(kill, source, copies_of(tmp_path, before), options, itertools.count())
 
 
 @pytest.mark.parametrize(("before", "options"), [({}, SPLIT), (SPLIT, {})])
+@pytest.mark.integration
 def test_a_change_of_splits_never_loads_as_a_mixture(kill, tmp_path, source, before, options):
     options = options | {"mode": "overwrite"}
     kill_at_steps(kill, source, copies_of(tmp_path, before), options, itertools.count(), always_loads=False)
@@ -118,6 +120,7 @@ def test_a_store_that_cannot_replace_a_file_atomically_loses_nothing(kill, tmp_p
     kill_at_steps(partial(kill, backwards=backwards), source, start, options, itertools.count(), "hdfs")
 
 
+@pytest.mark.integration
 def test_kills_on_s3_leave_old_or_new_and_no_spool(kill, s3, tmp_path, source, monkeypatch):
     (spools := tmp_path / "spools").mkdir()
     monkeypatch.setenv("TMPDIR", str(spools))

@@ -32,6 +32,7 @@ from seqrecords.tasks.run import run_task, write_tables
 from seqrecords.tasks.shard_writer import ShardWriter
 from tests.helpers.converting import assert_globs_are_right, convert, files, history, ids, parquet, parts_written, rows
 from tests.pipelines.commit.test_races import check_folder
+from tests.services.stores.marks import quick_remote_stores, quick_stores
 from tests.services.stores.proxy import Proxy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no _SUCCESS")
@@ -110,6 +111,7 @@ def test_an_overwrite_does_not_shut_out_a_write_that_began_after_it():
     assert ids("out") == list(range(4, 12))
 
 
+@quick_stores("local", "gcs")
 def test_the_same_command_takes_over_the_finished_shards_although_others_have_committed(store):
     def append_and_run_again():
         convert(rows(4, 8), store, mode="append")
@@ -221,6 +223,7 @@ def test_a_conversion_in_place_fails_if_the_rows_changed_but_not_if_they_were_co
 
 
 @pytest.mark.parametrize(("method", "name"), [("DELETE", "part-"), ("P", "_spec.json")])
+@quick_remote_stores("gcs")
 def test_a_request_that_arrives_after_later_commits_does_no_harm(remote_store, method, name):
     """The slow writer is cut off as the request arrives, so it cannot mend anything."""
     is_held, has_arrived = threading.Event(), threading.Event()
@@ -246,6 +249,7 @@ def test_a_request_that_arrives_after_later_commits_does_no_harm(remote_store, m
     check_folder(remote_store)
 
 
+@quick_stores("local", "gcs")
 def test_a_store_that_ignores_conditions_takes_one_write_at_a_time(store, monkeypatch):
     client = CLIENTS[store.kind]
     monkeypatch.setattr(client, "put_if", lambda self, *arguments: self.put(*arguments[:3]) or True)

@@ -30,6 +30,7 @@ from tests.helpers.converting import convert, files, ids, rows, tree
 from tests.helpers.strategies import tables
 from tests.helpers.training import as_list, joined
 from tests.pipelines.commit.test_races import check_folder
+from tests.services.stores.marks import quick_remote_stores
 from tests.services.stores.proxy import Proxy
 
 GOLDEN = Path(__file__).parents[2] / "golden"
@@ -94,6 +95,7 @@ def flatten(values):
     return joined(map(flatten, values)) if isinstance(values, list) else [values]
 
 
+@pytest.mark.integration
 def test_a_moved_folder_gives_every_golden_table_where_there_is_only_tensorflow():
     for flags in GOLDEN.glob("*/flags.txt"):
         folder = shutil.copytree(flags.parent / "records", f"written/{flags.parent.name}")
@@ -249,6 +251,7 @@ def test_a_folder_whose_parser_was_imported_is_still_read_and_overwritten():
     assert ids("out") == [24, 25, 26, 27]
 
 
+@quick_remote_stores("gcs")
 def test_a_slow_writer_does_not_leave_an_older_one(remote_store):
     """The slow writer is cut off as its request arrives, so it cannot mend anything."""
     is_held, has_arrived = threading.Event(), threading.Event()

@@ -22,6 +22,7 @@ from seqrecords.commit.parser import parser_source
 from tests.helpers.converting import assert_globs_are_right, convert, copy_to, files, history, ids, parquet, rows
 from tests.services.killing import run_command
 from tests.services.racing import HELD, Writer, race
+from tests.services.stores.marks import quick_stores, with_quick
 from tests.services.stores.servers import KINDS, new_place
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -141,6 +142,7 @@ def start(tmp_path):
     return make
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_writer_is_held_at_a_request_while_another_commits(kind, start):
     @functools.cache
@@ -166,13 +168,14 @@ def test_a_writer_is_held_at_a_request_while_another_commits(kind, start):
             raise
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", with_quick(KINDS, "local"))
 def test_two_writers_start_together(kind, start):
     for layout, first, second, _ in trials(kind, LAYOUTS, NAMES, NAMES, range(POSITIONS // 4)):
         output, commands = start(kind, layout, first, second)
         check_outcome(output, commands, race(output, [(command.source, command.options) for command in commands]))
 
 
+@quick_stores("local")
 def test_eight_days_are_backfilled_at_once_beside_a_compaction(store, tmp_path):
     def backfill(days):
         for day in days:

@@ -23,6 +23,7 @@ from seqrecords.maintenance.rewrite import open_write
 from tests.helpers.converting import assert_globs_are_right, convert, history, ids, parquet, rows
 from tests.services.killing import kill  # noqa: F401
 from tests.services.spark_sessions import spark  # noqa: F401
+from tests.services.stores.marks import quick_stores
 
 # ruff: noqa: F811 (fixtures)
 
@@ -50,6 +51,7 @@ def traces(folder):
     ]
 
 
+@quick_stores("local", "gcs")
 def test_nothing_of_a_person_remains(store):
     sources = [parquet("a.parquet", people(0, 20)), parquet("b.parquet", people(20, 21, days="z"))]
     options = SPLIT | {"partition_by": "day", "shape": {"frames": (None, 2)}}
@@ -84,6 +86,7 @@ def test_only_the_shards_with_such_rows_change(compression, where):
 
 
 @pytest.mark.parametrize("engine", ["spark", "beam"])
+@pytest.mark.integration
 def test_every_engine_gives_the_same_rows(engine, request, tmp_path):
     if engine == "spark":
         request.getfixturevalue("spark")

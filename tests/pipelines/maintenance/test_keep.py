@@ -17,6 +17,7 @@ from seqrecords.commands import verify
 from seqrecords.commit.state import read_snapshot
 from tests.helpers.converting import assert_globs_are_right, contents, convert, files, history, ids, rows
 from tests.helpers.training import ids_of
+from tests.services.stores.marks import quick_stores
 
 SPLIT = {"split": {"train": 0.5, "eval": 0.5}, "split_by": "id"}
 OTHER_SPLIT = {"split": {"train": 0.75, "test": 0.25}, "split_by": "id"}
@@ -53,6 +54,7 @@ def start_training(folder, written_spec):
     return check
 
 
+@quick_stores("local", "gcs")
 def test_a_training_goes_on_after_compact_drop_and_overwrite(store):
     check = start_training(store, convert(rows(0, 16), store, partition_by="day", shards=2, keep="1d"))
     compact_shards(store)

@@ -8,6 +8,7 @@ import pytest
 import seqrecords
 from tests.helpers.converting import assert_globs_are_right, contents, convert, history, ids, parquet, rows
 from tests.services.killing import kill, run_command  # noqa: F401
+from tests.services.stores.marks import with_quick
 
 # ruff: noqa: F811 (fixtures)
 
@@ -33,7 +34,7 @@ def commits(folder):
     ]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", with_quick(CASES, "compact, keep"))
 def test_a_kill_at_any_step_leaves_old_or_new_and_the_command_finishes(kill, tmp_path, case):
     before, command, options = CASES[case]
     if command == "convert":

@@ -214,6 +214,7 @@ class Lifecycle(RuleBasedStateMachine):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.integration
 def test_any_sequence_of_commands_agrees_with_the_model(kill):
     count = int(os.environ.get("SEQRECORDS_LIFECYCLES", "12"))
     # Shrinking would replay the sequence for many minutes.

@@ -92,6 +92,7 @@ def test_later_epochs_and_runs_ask_for_no_shard(remote_store, cache, compression
     assert not [request for request in proxy.requests if ".tfrecord" in request.target or ".index" in request.target]
 
 
+@pytest.mark.integration
 def test_processes_share_the_cache_and_fetch_each_block_once(dataset, proxy, cache):
     proxy.latency = 0.1
     assert [finish(process) for process in run_readers(3, dataset.through(proxy), cache, 10**9)] == ["True\n"] * 3

@@ -16,6 +16,7 @@ from seqrecords.commands import describe, drop, restore, verify
 from seqrecords.tasks.run import PartWriter
 from tests.helpers.converting import convert, ids, parts_written, rows
 from tests.helpers.tfrecords import COMPRESS
+from tests.services.stores.marks import quick_stores
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.samples import batch_ids, copy_folder, noise, parquet_bytes, tfrecord_bytes
 from tests.services.stores.servers import Place
@@ -79,6 +80,7 @@ def test_globs_need_no_folder_markers(store):
         seqrecords.load(store / "tab")
 
 
+@quick_stores("local", "gcs")
 def test_a_failed_conversion_resumes(store, disk):
     for number in range(3):
         (store / f"in/{number}.parquet").write(parquet_bytes(rows(10 * number, 10 * number + 10)))
@@ -104,6 +106,7 @@ def test_a_failed_conversion_resumes(store, disk):
 
 
 @pytest.mark.parametrize("compression", ["none", "gzip", "zlib"])
+@quick_stores("local", "gcs")
 def test_records_of_several_blocks_give_the_same_batches_as_on_disk(store, disk, compression, monkeypatch):
     table = noise(70, 100_000)
     for output in (store, disk):
@@ -120,6 +123,7 @@ def test_records_of_several_blocks_give_the_same_batches_as_on_disk(store, disk,
 
 
 @pytest.mark.parametrize("row_group_size", [3, 1000])
+@quick_stores("local", "gcs")
 def test_parquet_gives_the_same_batches_as_on_disk(store, disk, row_group_size, monkeypatch):
     monkeypatch.setattr(byte_ranges, "_MAX_REQUEST_BYTES", 700_000)
     table = noise(120, 50_000).append_column("frames", rows(0, 120)["frames"])
@@ -150,6 +154,7 @@ def test_files_of_other_tools_are_read_with_any_compression(store):
     assert sorted(row["id"] for row in seqrecords.load(store).shuffle(0)) == list(range(15))
 
 
+@quick_stores("local", "gcs")
 def test_verify_describe_and_restore_work(store, disk, capsys):
     table = rows(0, 30)
     (store / "in/a.parquet").write(parquet_bytes(table))
@@ -171,6 +176,7 @@ def test_verify_describe_and_restore_work(store, disk, capsys):
         ids(store / "records")
 
 
+@quick_stores("local", "gcs")
 def test_a_file_of_somebody_else_survives_every_clean_up(store):
     convert(rows(0, 4), store, partition_by="day")
     # Only hidden names let an overwrite begin.

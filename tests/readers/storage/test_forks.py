@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 from tests.helpers.converting import convert
+from tests.services.stores.marks import with_quick
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.samples import finish, noise, parquet_bytes, start_python, wait_until
 from tests.services.stores.servers import REMOTE_KINDS, new_place
@@ -14,7 +15,6 @@ from tests.services.stores.servers import REMOTE_KINDS, new_place
 # The scripts run in their own processes, because that of pytest has the threads of TensorFlow, Java and gRPC.
 PLAIN_FORKS = """
 import gc, os, sys, threading, warnings
-import readers
 import seqrecords
 from tests.services.stores.samples import noise
 
@@ -61,7 +61,7 @@ reader.join()
 
 DATA_LOADER = """
 import sys, warnings
-import readers, torch
+import seqrecords, torch
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 for url in sys.argv[1:]:
@@ -78,12 +78,14 @@ print("done")
 
 INHERITED_ITERATORS = """
 import os, sys, warnings
-import readers, seqcodecs
+import seqcodecs, seqrecords
 
 warnings.filterwarnings("ignore", "os.fork")
 data = seqrecords.load(sys.argv[1], columns=["id"])
 batches = data.batches(8)
-loops = [data, batches, batches.to_torch(), batches.to_torch(device="cpu"), batches.to_jax()]
+loops = [data, batches]
+if sys.argv[2] == "with loaders":
+    loops += [batches.to_torch(), batches.to_torch(device="cpu"), batches.to_jax()]
 iterators = [iter(loop) for loop in loops]
 for iterator in iterators:
     next(iterator)
@@ -100,7 +102,7 @@ print([1 + sum(1 for _ in iterator) for iterator in iterators])
 
 FORKS_BESIDE_A_THREAD = """
 import os, sys, threading, time
-import readers, seqcodecs
+import seqcodecs, seqrecords
 from pyarrow import fs
 from readers.storage.stores import arrow
 
@@ -147,6 +149,7 @@ def make_records(place):
     return place / "records"
 
 
+@pytest.mark.integration
 def test_forked_children_and_their_parent_all_read_the_right_rows(remote_store):
     make_records(remote_store)
     (remote_store / "a.parquet").write(parquet_bytes(noise(96, 5000), row_group_size=24))
@@ -155,6 +158,7 @@ def test_forked_children_and_their_parent_all_read_the_right_rows(remote_store):
         assert run(PLAIN_FORKS, place / "records", place / "a.parquet") == "[7, 7, 7]\n" * 2
 
 
+@pytest.mark.integration
 def test_the_workers_of_a_data_loader_read_every_store_beside_another_loop():
     pytest.importorskip("torch")
     assert run(DATA_LOADER, *(make_records(new_place(kind)) for kind in REMOTE_KINDS)) == "done\n"
@@ -171,10 +175,10 @@ def test_a_child_reads_s3_while_its_parent_imports_the_client_or_is_stalled_but_
     assert process.returncode == 0
 
 
-def test_an_inherited_iterator_raises_and_the_parent_goes_on():
-    pytest.importorskip("torch")
-    *errors, counts = run(INHERITED_ITERATORS, make_records(new_place("gcs"))).splitlines()
-    assert [error.partition(";")[0] for error in errors] == [
-        "this iterator was started before its process was forked"
-    ] * 5
-    assert counts == "[96, 12, 12, 12, 12]"
+@pytest.mark.parametrize("loops", with_quick(["plain", "with loaders"], "plain"))
+def test_an_inherited_iterator_raises_and_the_parent_goes_on(loops):
+    *errors, counts = run(INHERITED_ITERATORS, make_records(new_place("gcs")), loops).splitlines()
+    expected = [96, 12] if loops == "plain" else [96, 12, 12, 12, 12]
+    message = "this iterator was started before its process was forked"
+    assert [error.partition(";")[0] for error in errors] == [message] * len(expected)
+    assert counts == str(expected)

@@ -8,18 +8,17 @@ import pytest
 
 from readers import threads
 from tests.helpers.converting import convert
+from tests.services.stores.marks import quick_remote_stores
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.samples import finish, noise, parquet_bytes, start_python, wait_until
-
-# Each client waits longer than this for a stalled request, so a process that waited for one would fail the test.
-LIMIT_SECONDS = 8
 
 PRELUDE = """
 import signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits a handler that ignores it.
-import readers
 import seqrecords
+from readers.storage.stores import rest
 from seqrecords.__main__ import main
+rest.TIMEOUT_SECONDS = 3600  # A process that waits for a stalled request fails the test.
 """
 TRAINING = """
 for batch in seqrecords.load(sys.argv[1]).shuffle(0).batches(4):
@@ -73,6 +72,7 @@ def test_ctrl_c_waits_for_the_threads_that_it_cancels(monkeypatch):
     assert sorted(ended) == [0, 1]
 
 
+@quick_remote_stores("gcs")
 def test_ctrl_c_ends_the_process_whatever_is_stalled(remote_store):
     convert(noise(20, 10_000), remote_store / "records", shards=2)
     (remote_store / "a.parquet").write(parquet_bytes(noise(20, 10_000), row_group_size=5))
@@ -94,5 +94,5 @@ def test_ctrl_c_ends_the_process_whatever_is_stalled(remote_store):
         for process, proxy, is_stalled, exit_code in runs:
             wait_until(lambda: any(map(is_stalled, proxy.requests)) or process.poll() is not None)  # noqa: B023
             process.send_signal(signal.SIGINT)
-            output = finish(process, LIMIT_SECONDS)
+            output = finish(process)
             assert process.returncode == exit_code, output

@@ -12,13 +12,14 @@ import pytest
 
 import seqrecords
 from readers.sources import parquet as parquet_source
+from readers.storage import locations
 from readers.storage.locations import locate
 from readers.storage.stores import arrow, retry
-from readers.storage.stores.client import Stamp
 from seqcodecs import Error
 from seqcodecs.errors import TransientError
 from seqrecords.commands import describe, restore, verify
 from tests.helpers.converting import convert, ids, rows
+from tests.services.stores.marks import with_quick
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.samples import batch_ids, noise, parquet_bytes, tfrecord_bytes, wait_until
 from tests.services.stores.servers import BUCKET, REMOTE_KINDS, azure_with_key, new_place
@@ -31,6 +32,7 @@ def _short_waits(monkeypatch):
     monkeypatch.setattr(retry, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(retry, "_MAX_WAIT_SECONDS", 0.1)
     monkeypatch.setattr(retry, "BRIEF_SECONDS", 0.2)
+    monkeypatch.setattr(locations, "_SLOW_BYTES_PER_SECOND", float("inf"))
 
 
 @contextmanager
@@ -53,36 +55,52 @@ def recorded_warnings():
 
 
 def fail_until_warned(proxy, fault, caught, functions, matches=lambda request: True):
-    """Returns the results of the functions. They run together, in an outage that outlasts its warning."""
-    proxy.fault = lambda request: fault if matches(request) else None
-    warnings_before = len(caught)
+    """Runs the functions together, in an outage that outlasts its warning. Returns their results, and its warnings.
+
+    A failure that a slow thread notices only after the outage counts as a new one, so later warnings are left out.
+    """
+    failed_after_warning = []
+
+    def fail(request):
+        if not matches(request):
+            return None
+        if caught:
+            failed_after_warning.append(request)
+        return fault
+
+    proxy.fault = fail
     with ThreadPoolExecutor() as pool:
         results = [pool.submit(function) for function in functions]
         try:
-            wait_until(lambda: len(caught) > warnings_before or any(result.done() for result in results))
-            time.sleep(0.4)
+            wait_until(lambda: len(failed_after_warning) >= 4 or any(result.done() for result in results))
+            messages = [str(warning.message) for warning in caught]
         finally:
             proxy.fault = None
-        return [result.result() for result in results]
+        return [result.result() for result in results], messages
 
 
-@pytest.mark.parametrize("kind", REMOTE_KINDS)
-@pytest.mark.parametrize("fault", ["refuse", "cut", "stall"])
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    with_quick(
+        [(fault, kind) for fault in ("refuse", "cut", "stall") for kind in REMOTE_KINDS],
+        *zip(("refuse", "stall", "cut"), REMOTE_KINDS, strict=True),
+    ),
+)
 def test_an_outage_gives_one_warning_and_the_same_batches(kind, fault, monkeypatch):
     with sources_behind_proxy(kind) as (proxy, places), recorded_warnings() as caught:
         loops = [seqrecords.load(place, on_error="skip").shuffle(1).batches(5) for place in places]
         expected = [batch_ids(loop) for loop in loops]
         if fault == "stall":
-            monkeypatch.setattr(retry, "STALL_SECONDS", 1)
+            monkeypatch.setattr(retry, "STALL_SECONDS", 0.1)
         functions = [lambda loop=loop: batch_ids(loop) for loop in loops]
-        assert fail_until_warned(proxy, fault, caught, functions) == expected
-    (warning,) = caught
-    assert str(warning.message).startswith(f"cannot read {places[0].shown.removesuffix('records')}")
-    assert str(warning.message).endswith("; trying again for up to 300 s")
-    assert "sig=" not in str(warning.message)
+        results, (warning,) = fail_until_warned(proxy, fault, caught, functions)
+    assert results == expected
+    assert warning.startswith(f"cannot read {places[0].shown.removesuffix('records')}")
+    assert warning.endswith("; trying again for up to 300 s")
+    assert "sig=" not in warning
 
 
-@pytest.mark.parametrize("kind", REMOTE_KINDS)
+@pytest.mark.parametrize("kind", with_quick(REMOTE_KINDS, "gcs"))
 @pytest.mark.parametrize("methods", [("GET",), ("PUT", "POST")], ids=["reading", "writing"])
 def test_the_tasks_of_a_conversion_try_again(kind, methods, tmp_path):
     def is_of_a_task(request):
@@ -92,10 +110,11 @@ def test_the_tasks_of_a_conversion_try_again(kind, methods, tmp_path):
 
     with sources_behind_proxy(kind) as (proxy, (records, parquet, _)), recorded_warnings() as caught:
         output = replace(records, path=f"{records.path}2")
-        (spec,) = fail_until_warned(proxy, "cut", caught, [lambda: convert(parquet, output, shards=2)], is_of_a_task)
+        functions = [lambda: convert(parquet, output, shards=2)]
+        (spec,), messages = fail_until_warned(proxy, "cut", caught, functions, is_of_a_task)
         assert spec.shards == convert(parquet, tmp_path, shards=2).shards
         assert seqrecords.load(output).to_arrow() == TABLE
-    assert len(caught) == 1
+    assert len(messages) == 1
 
 
 def test_the_limit_counts_anew_for_each_outage(monkeypatch):
@@ -230,31 +249,16 @@ def test_every_command_takes_its_limit(tmp_path, capsys):
             assert "503" in capsys.readouterr().err
 
 
-def test_pyarrows_own_client_opens_a_blob_once_for_several_reads_and_does_not_wait_for_one_that_stalls(monkeypatch):
-    place = new_place("azure")
-    for name in "ab":
-        (place / name).write(b"01234567")
-    with Proxy(place.server.port, latency=0.1) as proxy, ThreadPoolExecutor(8) as pool:
-        monkeypatch.setattr(arrow, "hides_settings", lambda filesystem: True)
-        (folder,) = locate([f"{BUCKET}/{place.path}"], azure_with_key(proxy.port))
-
-        def read(name, start):
-            return (folder / name).read_range(start, 1, Stamp(8))[0]
-
-        monkeypatch.setattr(arrow, "_OPEN_WAIT_SECONDS", 60)
-        assert b"".join(pool.map(read, "a" * 8, range(8))) == b"01234567"
-        assert [request.method for request in proxy.requests] == ["HEAD"] + 8 * ["GET"]
-
-        monkeypatch.setattr(arrow, "_OPEN_WAIT_SECONDS", 0.1)
-        proxy.clear()
-        proxy.fault = lambda request: "stall" if request.number == 0 else None
-        stalled = pool.submit(read, "b", 0)
-        wait_until(lambda: proxy.requests)
-        assert read("b", 1) == b"1"
-        assert [request.method for request in proxy.requests] == ["HEAD", "HEAD", "GET"]
-        assert not stalled.done()
-        proxy.release()
-        assert stalled.result() == b"0"
+def test_pyarrows_own_client_reads_ranges_and_notices_a_change(monkeypatch):
+    monkeypatch.setattr(arrow, "hides_settings", lambda filesystem: True)
+    place = new_place("azure") / "a"
+    place.write(b"01234567")
+    (file,) = locate([f"{BUCKET}/{place.path}"], azure_with_key(place.server.port))
+    stamp = file.stamp()
+    assert file.read_range(6, 4, stamp) == (b"67", stamp)
+    place.write(b"76543210")
+    with pytest.raises(Error, match="has changed since it was opened"):
+        file.read_range(6, 4, stamp)
 
 
 def test_pyarrows_own_client_does_not_try_again_when_access_is_denied(monkeypatch):

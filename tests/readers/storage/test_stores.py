@@ -39,6 +39,7 @@ def test_s3_serves_as_input_and_output_with_the_same_bytes(s3, tmp_path, capsys)
         convert(f"{s3a}/table", s3, mode="overwrite")
 
 
+@pytest.mark.integration
 def test_modes_splits_and_partitions_on_s3_are_as_on_disk(s3, tmp_path):
     split = {"split": {"a": 0.5, "b": 0.5}, "split_by": "id"}
     for output in (s3, tmp_path):

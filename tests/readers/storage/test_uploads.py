@@ -43,6 +43,7 @@ def upload_with_fault(place, data, fault, failing_number):
     return None
 
 
+@pytest.mark.integration
 def test_a_failed_upload_is_never_a_success_and_leaves_no_partial_object():
     small, large = os.urandom(1000), os.urandom(21 << 20)
     cases = [

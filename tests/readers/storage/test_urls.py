@@ -13,6 +13,7 @@ from readers.storage.stores import arrow
 from seqcodecs import Error
 from seqrecords.__main__ import main
 from tests.helpers.converting import convert, rows
+from tests.services.stores.marks import with_quick
 from tests.services.stores.proxy import Proxy
 from tests.services.stores.samples import parquet_bytes
 from tests.services.stores.servers import SAS, SECRET, new_place
@@ -24,7 +25,7 @@ def require_no_secret(text):
             assert spelling[:12] not in text
 
 
-@pytest.mark.parametrize("kind", ["s3", "azure"])
+@pytest.mark.parametrize("kind", with_quick(["s3", "azure"], "azure"))
 def test_no_output_no_log_and_no_file_has_a_secret(kind, capsys, caplog):
     caplog.set_level(logging.DEBUG)
     place = new_place(kind)
