@@ -4,6 +4,7 @@ They are forked from a separate server process, which has no threads or clients 
 command sends together go one after the other here, so a step is the same one in every run.
 """
 
+import importlib
 import itertools
 import json
 import os
@@ -119,7 +120,8 @@ def run_command(source, output, options):
 
 
 def _serve():
-    import pandas  # noqa: F401 (pyarrow would import it in every child)
+    for name in ("pandas", "tenacity", "multiprocessing.synchronize"):  # Otherwise every child would import them.
+        importlib.import_module(name)
 
     for line in sys.stdin:
         if not (child := os.fork()):

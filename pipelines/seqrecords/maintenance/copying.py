@@ -1,7 +1,8 @@
 """Copies records from stored shards to a new one. It checks every checksum, and decodes nothing."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from posixpath import basename, dirname, join
 from typing import TypeVar
 
@@ -11,7 +12,7 @@ from readers.storage.locations import Location
 from readers.storage.stores.client import Stamp
 from readers.tfrecord.decompress import Chunk, Compression
 from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size, read_shard
-from readers.threads import check_cancelled
+from readers.threads import IO_THREADS, ThreadGroup, check_cancelled
 from seqcodecs import Error
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.spec import Shard
@@ -23,6 +24,7 @@ from seqrecords.tasks.shard_writer import EXTENSIONS, ShardWriter
 T = TypeVar("T")
 
 _READ_BYTES = (2 << 20) - 64  # With the padding of `allocate`, it is 2 MiB.
+_USUAL_COMPRESSION = 4
 
 
 def copy_shards(folder: Location, shards: Sequence[Shard], work: Location, wanted: Array | None = None) -> Shard:
@@ -39,12 +41,11 @@ def copy_shards(folder: Location, shards: Sequence[Shard], work: Location, wante
     )
     try:
         row = 0
-        for shard in shards:
-            for chunk in read_chunks(folder, shard):
+        with ThreadGroup() as threads:
+            for chunk in chain.from_iterable(_read_ahead(folder, shards, threads)):
                 count = len(chunk.frames.offsets)
-                records = Encoded(
-                    chunk.data, np.append(chunk.frames.offsets, chunk.frames.consumed_bytes), chunk.checksums()
-                )
+                offsets = np.append(chunk.frames.offsets, chunk.frames.consumed_bytes)
+                records = Encoded(chunk.data, offsets, chunk.checksums())
                 writer.add(records if wanted is None else _select(records, wanted[row : row + count]))
                 row += count
         return writer.close()
@@ -52,10 +53,18 @@ def copy_shards(folder: Location, shards: Sequence[Shard], work: Location, wante
         writer.discard()
 
 
+def is_small(shard: Shard) -> bool:
+    """Returns whether reading a remote shard is mostly waiting for the reply, and many such fit in memory."""
+    return shard.bytes * (_USUAL_COMPRESSION if compression_of(shard) else 1) <= _READ_BYTES
+
+
 def read_chunks(folder: Location, shard: Shard) -> Iterator[Chunk]:
-    """Yields the checked frames of a shard. A plain local shard is read directly, which saves a copy of its bytes."""
+    """Yields the checked frames of a shard.
+
+    A plain shard is read directly, which saves a copy of its bytes and a request, unless it must be fetched ahead.
+    """
     file = ShardFile.in_dataset(folder, shard)
-    if compression_of(shard) or not folder.is_local:
+    if compression_of(shard) or not (folder.is_local or is_small(shard)):
         chunks: Iterator[Chunk] = (shard_records.chunk for shard_records in read_shard(file, DamagePolicy()))
     else:
         chunks = _read_directly(file)
@@ -82,6 +91,19 @@ def unless_removed(output: Location, split: str, shards: Sequence[Shard], read: 
         if spec and set(shards) <= set(spec.shards):
             raise
         return None
+
+
+def _read_ahead(folder: Location, shards: Sequence[Shard], threads: ThreadGroup) -> Iterable[Iterable[Chunk]]:
+    """Returns the chunks of each shard. Small remote shards are read in the background, and the others when needed."""
+
+    def read(shard: Shard) -> Iterable[Chunk]:
+        chunks = read_chunks(folder, shard)
+        return list(chunks) if is_small(shard) else chunks
+
+    if folder.is_local:
+        return (read_chunks(folder, shard) for shard in shards)
+    count = min(IO_THREADS, len(shards))
+    return threads.run((partial(read, shard) for shard in shards), threads=count, ahead=count)
 
 
 def _select(records: Encoded, wanted: Array) -> Encoded:

@@ -28,7 +28,7 @@ from seqrecords.commit.state import read_snapshot
 from seqrecords.engines.choice import check_beam_options, open_engine
 from seqrecords.job.conditions import Conditions
 from seqrecords.job.options import Options, make_options
-from seqrecords.maintenance.copying import copy_shards, read_chunks, unless_removed
+from seqrecords.maintenance.copying import copy_shards, is_small, read_chunks, unless_removed
 from seqrecords.maintenance.redaction import Redactor, redact_log
 from seqrecords.maintenance.rewrite import open_write, parse_where
 from seqrecords.maintenance.row_filters import RowFilter, make_filter
@@ -37,6 +37,7 @@ from seqrecords.reporting import pluralize
 from seqrecords.tasks.engine import OnRows, Work
 
 _MAX_ROUNDS = 50  # Each one searches the shards that other writes have committed meanwhile.
+_REMOTE_WORKERS = 8
 
 Replacements = dict[str, Shard | None]
 """For each shard that was searched, by its path in the output: itself, its copy without the rows, or None."""
@@ -178,7 +179,8 @@ class _Search:
         if not suspects or set(self.where.columns) <= set(keys.names):
             return found | dict.fromkeys(shard.path for shard in suspects)
         if options.engine == "local" and not self.output.is_local:  # The threads mostly wait for the store.
-            options = replace(options, workers=options.workers or 8)
+            workers = self.output.max_requests if all(map(is_small, suspects)) else _REMOTE_WORKERS
+            options = replace(options, workers=options.workers or workers)
         engine = open_engine(options, beam_options, [self.output])
         count = min(engine.slots(), len(suspects))
         work = Work(replace(self, spec=replace(self.spec, shards=(), appends=()))._run_task, _merge, self.work)

@@ -1,6 +1,7 @@
 """`compact` joins small shards, and keeps every record and its order."""
 
 import os
+import threading
 import warnings
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from seqrecords import compact_shards
 from seqrecords.commands import compact, verify
 from tests.helpers.converting import assert_globs_are_right, convert, history, ids, rows, tree
 from tests.helpers.training import heavy
+from tests.services.stores.proxy import Proxy
+from tests.services.stores.servers import new_place
 
 SPLIT = {"split": {"train": 0.5, "eval": 0.5}, "split_by": "id"}
 
@@ -39,6 +42,25 @@ def test_stock_tensorflow_reads_the_same_records_from_one_shard(compression):
     assert records(spec) == before
     assert seqrecords.load("out").to_arrow().equals(table)
     assert verify.main(["out"]) == 0
+
+
+@pytest.mark.parametrize("compression", ["none", "gzip"])
+def test_small_remote_shards_are_read_together_and_keep_their_order(compression):
+    table, place = heavy(2400), new_place("gcs")
+    convert(table[:8], place, shards=4, compression=compression)
+    convert(table[8:], place, mode="append", shards=1, compression=compression)  # This one is not small.
+    small = {shard.path for shard in seqrecords.load(place).spec.shards[:4]}
+    together = threading.Barrier(len(small), timeout=60)
+
+    def wait_for_the_others(request):
+        for path in [path for path in list(small) if path in request.target]:
+            small.remove(path)
+            together.wait()
+
+    with Proxy(place.server.port, fault=wait_for_the_others) as proxy:
+        assert len(compact_shards(place.through(proxy)).shards) == 1
+    assert not small
+    assert seqrecords.load(place).to_arrow().equals(table)
 
 
 def test_rows_keep_their_order_in_each_partition_and_split():

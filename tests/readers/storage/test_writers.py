@@ -45,6 +45,14 @@ def test_one_of_several_writers_creates_a_file(store):
     assert store.files() == {"a": b"%d" % won.index(True)}
 
 
+def test_a_shard_that_is_written_again_is_never_missing_on_a_store_without_atomic_replace(tmp_path):
+    folder, work = open_folder("out", filesystem=fs._MockFileSystem())
+    for data, stored in [(b"cut", b"cut"), (b"whole", b"whole"), (b"again", b"whole")]:  # Only sizes are compared.
+        (tmp_path / "spool").write_bytes(data)
+        upload.publish_content_addressed(str(tmp_path / "spool"), folder / "shard", work)
+        assert (folder / "shard").read() == stored
+
+
 def refuse_links(source, target):
     """Fails as Linux does on a mount without hard links."""
     number = errno.EEXIST if os.path.exists(target) else errno.EPERM
