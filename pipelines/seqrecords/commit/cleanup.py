@@ -264,9 +264,9 @@ def _sweep(
     parallel_map(partial(remove_if_empty, output), sorted(path for path in folders if dirname(path) not in folders))
     if missing:
         return f"its shard {min(missing.values())} is missing; write that data again, or drop its partition"
-    return (
-        behind_link and f"{behind_link} is not in the dataset, but is behind a link, so seqrecords does not remove it"
-    )
+    if behind_link:
+        return f"{behind_link} is not in the dataset, but is behind a link, so seqrecords does not remove it"
+    return None
 
 
 def _keep(output: Location, work: Location, listing: Listing, path: str) -> None:

@@ -230,12 +230,12 @@ def _merge(results: Iterable[Replacements]) -> Replacements:
 def _plan(output: Location, replacements: Mapping[str, Shard | None], where: RowFilter, snapshot: Snapshot) -> Change:
     old = snapshot.parse_specs(output)
     current = shards_by_path(old)
-    if any(path not in replacements for path in (*current, *snapshot.kept)):
+    stored = {*current, *snapshot.kept}
+    if not stored <= replacements.keys():
         raise OutdatedError(f"{output} has shards that were not searched")
-    erased = frozenset(
-        path for path in (*current, *snapshot.kept) if not (new := replacements[path]) or new.path != path
-    )
-    ledger = Redactor(where, {*current, *snapshot.kept} - erased).ledger(snapshot.ledger)
+    untouched = {path for path in stored if (new := replacements[path]) and new.path == path}
+    erased = frozenset(stored - untouched)
+    ledger = Redactor(where, untouched).ledger(snapshot.ledger)
     if erased.isdisjoint(current):
         return Change(ledger=ledger, erased=erased)
 
@@ -248,4 +248,4 @@ def _plan(output: Location, replacements: Mapping[str, Shard | None], where: Row
     if not left and where.has_not_equal:
         raise UsageError(f"the conditions hold for every row of {output}, so the value after != is probably wrong")
     emptied = {partitions.parse(path) for path in current} - left
-    return Change(old, specs, ledger=repeats.after_delete(ledger, emptied), erased=erased)
+    return Change(old, specs, ledger=repeats.without_partitions(ledger, emptied, by_delete=True), erased=erased)

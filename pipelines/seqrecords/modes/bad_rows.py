@@ -56,9 +56,8 @@ def set_aside(
     causes = [f"column {error.column}: {error.cause}" if error.column else error.cause for error in errors.values()]
     receipt.bad_rows += len(errors)
     receipt.partitions.setdefault(origin, set())
-    receipt.first_bad_row = (
-        receipt.first_bad_row or f"{origin}{'' if rows[0] is None else f', row {rows[0]}'}, {causes[0]}"
-    )
+    place = origin if rows[0] is None else f"{origin}, row {rows[0]}"
+    receipt.first_bad_row = receipt.first_bad_row or f"{place}, {causes[0]}"
     if job.bad_row_counts is not None:
         job.bad_row_counts.append(len(errors))
     require_few(job.options, max(receipt.bad_rows, sum(job.bad_row_counts or ())), receipt)

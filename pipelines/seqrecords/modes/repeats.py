@@ -122,21 +122,17 @@ def record(
     )
 
 
-def without_partitions(ledger: Ledger, removed: Iterable[partitions.PartitionValues]) -> Ledger:
+def without_partitions(
+    ledger: Ledger, removed: Iterable[partitions.PartitionValues], *, by_delete: bool = False
+) -> Ledger:
+    """Forgets partitions. After a delete, unlike after a drop, appending their files again is no error."""
     names = set(map(_name, removed))
-    groups = [replace(group, partitions=[n for n in group.partitions if n not in names]) for group in ledger.groups]
-    return replace(ledger, groups=groups)
 
+    def remaining(group: FileGroup) -> list[str]:
+        left = [name for name in group.partitions if name not in names]
+        return [_NOWHERE] if by_delete and group.partitions and not left else left
 
-def after_delete(ledger: Ledger, emptied: Iterable[partitions.PartitionValues]) -> Ledger:
-    """Forgets the emptied partitions. Unlike after a drop, appending their files again is no error."""
-    groups = zip(ledger.groups, without_partitions(ledger, emptied).groups, strict=True)
-    return replace(
-        ledger,
-        groups=[
-            replace(new, partitions=[_NOWHERE]) if old.partitions and not new.partitions else new for old, new in groups
-        ],
-    )
+    return replace(ledger, groups=[replace(group, partitions=remaining(group)) for group in ledger.groups])
 
 
 def with_partitions(ledger: Ledger, new: Iterable[partitions.PartitionValues]) -> Ledger:

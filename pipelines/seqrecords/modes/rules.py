@@ -147,9 +147,9 @@ def _check_overwrite(
         return Ledger()
     if snapshot.rows_version > intent.read_version:
         raise Error(f"another write changed the rows of {job.output} while they were converted; run this again")
-    return (
-        snapshot.ledger if keys == job.contract.spec.partition_by else repeats.with_partitions(snapshot.ledger, after)
-    )
+    if keys == job.contract.spec.partition_by:
+        return snapshot.ledger
+    return repeats.with_partitions(snapshot.ledger, after)
 
 
 def _choose_replaced(

@@ -114,6 +114,7 @@ def test_a_moved_folder_gives_every_golden_table_where_there_is_only_tensorflow(
         assert_has_the_values(found[folder], folder)
 
 
+@pytest.mark.integration
 @settings(max_examples=15)
 @given(table=tables(min_rows=1), layout=st.sampled_from(["default", "example", "sequence"]))
 def test_any_table_is_parsed(table, layout, tmp_path_factory):

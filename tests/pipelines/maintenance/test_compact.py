@@ -33,7 +33,8 @@ def test_stock_tensorflow_reads_the_same_records_from_one_shard(compression):
 
     def records(spec):
         paths = [f"out/{shard.path}" for shard in spec.shards]
-        return list(tf.data.TFRecordDataset(paths, compression.upper().replace("NONE", "")).as_numpy_iterator())
+        (batch,) = tf.data.TFRecordDataset(paths, compression.upper().replace("NONE", "")).batch(len(table) + 1)
+        return batch.numpy().tolist()
 
     table = heavy(7000)  # Each shard has several blocks.
     before = records(convert(table, "out", shards=3, compression=compression))
