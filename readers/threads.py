@@ -196,7 +196,7 @@ class ThreadGroup:
         At most `ahead` work items are running or waiting to be consumed. `work_items` is itself iterated in the
         background, and may consume the results of an earlier `run`.
         """
-        stage = _Stage((_guard_stop_iteration(item) for item in work_items), self._scope, threads, ahead)
+        stage = _Stage(work_items, self._scope, threads, ahead)
         # The threads start only after the stage is registered, so that an interrupt finds the stage and stops it.
         self._stages.append(stage)
         if self._scope.cancelled:  # A background thread is adding the stage, and the group has ended meanwhile.
@@ -233,7 +233,8 @@ class _Stage(Generic[T]):
         self._free_slots: SimpleQueue[None] = SimpleQueue()
         for _ in range(ahead):
             self._free_slots.put(None)
-        self._results: SimpleQueue[Future[T] | None] = SimpleQueue()
+        # Each work item gets a queue, which will hold its result and its error. That costs less than a Future.
+        self._results: SimpleQueue[SimpleQueue[tuple[Any, BaseException | None]] | None] = SimpleQueue()
         self._stopped = False
         self.threads = [scope.thread(self._work) for _ in range(threads)]
 
@@ -246,14 +247,18 @@ class _Stage(Generic[T]):
 
     def _run_next(self) -> bool:
         """Runs the next work item. Returns False if it failed, or if there are no more."""
-        result: Future[T] = Future()
+        result: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        work_item = None
         try:
             with self._order_lock:
                 self._results.put(result)
                 work_item = next(self._work_items)
-            result.set_result(work_item())
+            result.put((work_item(), None))
         except BaseException as error:
-            result.set_exception(error)
+            if work_item and isinstance(error, StopIteration):  # The consumer would mistake it for the end of the data.
+                cause, error = error, RuntimeError("a function raised StopIteration")
+                error.__cause__ = cause
+            result.put((None, error))
             return False
         return True
 
@@ -265,26 +270,19 @@ class _Stage(Generic[T]):
         result = self._results.get()
         if result is None or self._stopped:
             raise Cancelled
+        value, error = result.get()
+        self._free_slots.put(None)
         try:
-            return result.result()  # After the last work item, this raises the StopIteration of their iterator.
+            if error is not None:
+                raise error  # After the last work item, this is the StopIteration of their iterator.
         finally:
-            del result  # Otherwise an exception's traceback would keep the future in a reference cycle.
-            self._free_slots.put(None)
+            del error  # Otherwise its traceback would keep it in a reference cycle.
+        return value
 
     def stop(self) -> None:
         self._stopped = True
         self._free_slots.put(None)
         self._results.put(None)
-
-
-def _guard_stop_iteration(work_item: Callable[[], T]) -> Callable[[], T]:
-    def run() -> T:
-        try:
-            return work_item()
-        except StopIteration as error:  # The consumer would mistake it for the end of the data.
-            raise RuntimeError("a function raised StopIteration") from error
-
-    return run
 
 
 @atexit.register

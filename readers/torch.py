@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from readers.batching.assemble import Batch
-from readers.batching.batch_spec import SupervisedKeys
+from readers.batching.batch_spec import BatchSpec, SupervisedKeys
 from readers.batching.iterator import BatchConfig, cut_and_map, iterate_batches
 from readers.device import Packing, convert_arrays, pack, plan_packing, prefetch_batches, warn_of_unusable_gpu
 from readers.loops.epochs import MAX_WORKERS, Loop, Worker
@@ -20,7 +20,7 @@ from readers.loops.loader import Loader
 from readers.loops.request import BatchRequest
 from readers.ragged import Ragged
 from seqcodecs import Error
-from seqcodecs.columns import Array
+from seqcodecs.columns import Array, Columns
 from seqcodecs.errors import UsageError
 
 __all__: list[str] = []
@@ -147,9 +147,19 @@ def _find_device(name: Any) -> torch.device | None:
     return device
 
 
-def _cut_tensors(*arguments: Any) -> list[Batch]:
+def _cut_tensors(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws: Array | None) -> list[Batch]:
     """Works like `cut_and_map`, and wraps the arrays as tensors. So the user's loop does not have to wait for that."""
-    return [convert_arrays(batch, partial(map, torch.from_numpy), TorchRagged) for batch in cut_and_map(*arguments)]
+    batches = cut_and_map(columns, edges, batch_spec, draws)
+    signature = batch_spec.result_signature()
+    dense_keys = [key for key, (dtype, _, ragged_rank) in signature.items() if dtype.kind != "O" and not ragged_rank]
+    ragged_keys = [key for key, (dtype, _, ragged_rank) in signature.items() if dtype.kind != "O" and ragged_rank]
+    wrap = torch.from_numpy
+    for batch in batches:
+        for key in dense_keys:
+            batch[key] = wrap(batch[key])
+        if ragged_keys:
+            batch |= convert_arrays({key: batch[key] for key in ragged_keys}, partial(map, wrap), TorchRagged)
+    return batches
 
 
 def _free_late(batches: BatchStream) -> BatchStream:

@@ -110,12 +110,9 @@ class ColumnBuilder {
     if (key.in_feature_lists) set_nulls(lists[0], stream.missing_rows);
 
     Column<Buffer>& column = columns_[key.node];
-    if (key.kind == Kind::Bytes) {
-      column.offsets = std::move(stream.text_ends);
-      column.text = std::move(stream.values);
-    } else {
-      column.values = std::move(stream.values);
-    }
+    column.offsets = std::move(stream.text_ends);
+    (key.kind == Kind::Bytes && stream.strings != Stream::kBorrow ? column.text : column.values) =
+        std::move(stream.values);
   }
 
   // Turns the lengths in a #len stream into offsets. In each Feature, the lengths must add up to the number of values
@@ -150,6 +147,7 @@ class ColumnBuilder {
       Buffer expanded(8 * (count + 1));
       for (int64_t i = 0; i <= count; ++i) expanded.as<int64_t>()[i] = stream.text_ends.as<int64_t>()[ends[i]];
       stream.text_ends = std::move(expanded);
+      if (stream.strings == Stream::kBorrow) stream.values = expand_numbers<uint64_t>(stream.values, ends, count);
     } else {
       const int width = stream.width();
       const auto expand = width == 1   ? expand_numbers<uint8_t>
@@ -219,8 +217,9 @@ class ColumnBuilder {
 
 }  // namespace
 
-std::vector<Column<Buffer>> decode(const Plan& plan, const KeyTable& table, const Records& records) {
-  return ColumnBuilder(plan, read_streams(plan, table, records), records.count).run();
+std::vector<Column<Buffer>> decode(const Plan& plan, const KeyTable& table, const Records& records,
+                                   bool borrow_strings) {
+  return ColumnBuilder(plan, read_streams(plan, table, records, borrow_strings), records.count).run();
 }
 
 }  // namespace seqrecords

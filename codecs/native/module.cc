@@ -18,6 +18,7 @@
 #include "preprocess/lookup.h"
 #include "preprocess/standardize.h"
 #include "storage/files.h"
+#include "strings/cells.h"
 #include "survey.h"
 
 namespace seqrecords {
@@ -83,6 +84,7 @@ class BufferBorrower {
 
 struct BufferObject {
   PyObject_HEAD Buffer buffer;
+  bool holds_objects;  // The buffer is an array of references, which it owns.
 };
 
 // Moves the buffer into a new Python object. Returns None for an unallocated buffer.
@@ -97,8 +99,20 @@ PyObject* wrap(Column<Buffer>& column) {
   return Py_BuildValue("NNNN", wrap(column.values), wrap(column.offsets), wrap(column.text), wrap(column.nulls));
 }
 
+// Changes many references to an object in one step. The object must have at least one other.
+void add_references(PyObject* object, Py_ssize_t count) { Py_SET_REFCNT(object, Py_REFCNT(object) + count); }
+
 void free_buffer(PyObject* self) {
-  reinterpret_cast<BufferObject*>(self)->buffer.~Buffer();
+  auto& [head, buffer, holds_objects] = *reinterpret_cast<BufferObject*>(self);
+  PyObject **cell = buffer.as<PyObject*>(), **const end = cell + (holds_objects ? buffer.count<PyObject*>() : 0);
+  while (cell < end) {
+    PyObject* const object = *cell;
+    PyObject** const first = cell;
+    while (++cell < end && *cell == object) continue;  // Padding makes long runs of one object.
+    if (object && cell - first > 1) add_references(object, 1 - (cell - first));
+    Py_XDECREF(object);
+  }
+  buffer.~Buffer();
   PyObject_Free(self);
   Py_DECREF(buffer_type);
 }
@@ -168,12 +182,13 @@ PyObject* py_encode(PyObject* args) {
 
 PyObject* py_decode(PyObject* args) {
   PyObject *plan, *addresses, *lengths;
-  checked(PyArg_ParseTuple(args, "OOO", &plan, &addresses, &lengths));
+  int borrow_strings = false;
+  checked(PyArg_ParseTuple(args, "OOO|p", &plan, &addresses, &lengths, &borrow_strings));
   BufferBorrower borrow;
   const Records records = borrow.records(addresses, lengths);
   const CompiledPlan& compiled = plan_from_capsule(plan);
   OwnedRef list(checked(PyList_New(0)));
-  for (auto& column : without_gil([&] { return decode(compiled.plan, compiled.table, records); })) {
+  for (auto& column : without_gil([&] { return decode(compiled.plan, compiled.table, records, borrow_strings); })) {
     append(list, wrap(column));
   }
   return list.release();
@@ -476,49 +491,56 @@ PyObject* py_standardize(PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyObject* py_fill_strings(PyObject* args) {
-  // Taking the GIL again can take long, so it is released only for much work.
-  constexpr int64_t kManyStrings = 4096, kLargeBytes = 2048, kManyBytes = 64 << 10;
-  PyObject *array, *ends, *bytes;
-  checked(PyArg_ParseTuple(args, "OOO", &array, &ends, &bytes));
-  BufferBorrower borrow;
-  const View out = borrow(array, PyBUF_ND | PyBUF_WRITABLE | PyBUF_FORMAT);
-  const Values strings{{}, borrow(ends), borrow(bytes)};
-  if (strings.offsets.size != out.size + 1) throw Fault{"each string needs an offset"};
-  const auto find = [&] { return find_repeats(strings); };
-  const Buffer repeats = out.size < kManyStrings ? find() : without_gil(find);
-  const int64_t *firsts = repeats.as<int64_t>(), *offsets = strings.offsets.as<int64_t>();
-  PyObject** const objects = const_cast<PyObject**>(out.as<PyObject*>());
-  std::vector<std::pair<char*, std::string_view>> large;  // The objects that are not filled yet, and their strings.
-  for (int64_t i = 0; i < out.size; ++i) {
-    const char* text = strings.text.as<char>() + offsets[i];
-    const int64_t size = offsets[i + 1] - offsets[i];
-    PyObject* object = firsts[i] < i ? Py_NewRef(objects[firsts[i]])
-                                     : checked(PyBytes_FromStringAndSize(size < kLargeBytes ? text : nullptr, size));
-    Py_XDECREF(std::exchange(objects[i], object));
-    if (size >= kLargeBytes) large.emplace_back(PyBytes_AsString(object), std::string_view(text, size));
+// malloc gives the free end of a heap back to the system, and the page faults of getting it again take several times as
+// long as copying strings into it. So the last large string of each recent call stays alive, and marks that end as used.
+// `bytes` is the size of all large strings of the call.
+void keep_heap(PyObject* last_string, int64_t bytes) {
+  constexpr int64_t kMaxCalls = 16, kMaxBytes = 256 << 20;
+  static std::deque<std::pair<PyObject*, int64_t>> kept;
+  static int64_t kept_bytes = 0;
+  kept.emplace_back(Py_NewRef(last_string), bytes);
+  for (kept_bytes += bytes; kept.size() > kMaxCalls || kept_bytes > kMaxBytes; kept.pop_front()) {
+    Py_DECREF(kept.front().first);
+    kept_bytes -= kept.front().second;
   }
-  const auto fill = [&] {
-    for (const auto& [to, from] : large) std::memcpy(to, from.data(), from.size());
-  };
-  large.empty() || strings.text.size < kManyBytes ? fill() : without_gil(fill);
-  Py_RETURN_NONE;
 }
 
-PyObject* py_take_objects(PyObject* args) {
-  PyObject *array, *source, *index_array, *fill;
-  checked(PyArg_ParseTuple(args, "OOOO", &array, &source, &index_array, &fill));
+// Only the objects are made while the GIL is held: one for each distinct string, with all its references at once.
+PyObject* py_make_strings(PyObject* args) {
+  // Taking the GIL again can take long, so it is released only for much work.
+  constexpr int64_t kManyCells = 4096, kManyBytes = 64 << 10, kLargeBytes = 2048, kMaxKeptBytes = 1 << 20;
+  PyObject *offset_array, *text_array, *address_array, *position_array, *fill;
+  checked(PyArg_ParseTuple(args, "OOOOO", &offset_array, &text_array, &address_array, &position_array, &fill));
   BufferBorrower borrow;
-  const View out = borrow(array, PyBUF_ND | PyBUF_WRITABLE | PyBUF_FORMAT);
-  const View objects = borrow(source, PyBUF_ND | PyBUF_FORMAT), indices = borrow(index_array);
-  if (indices.size != out.size || indices.width != 8) throw Fault{"each object needs an index"};
-  PyObject** const taken = const_cast<PyObject**>(out.as<PyObject*>());
-  for (int64_t i = 0; i < out.size; ++i) {
-    const uint64_t index = indices.as<uint64_t>()[i];
-    PyObject* object = index < uint64_t(objects.size) ? objects.as<PyObject*>()[index] : fill;
-    Py_XDECREF(std::exchange(taken[i], Py_NewRef(object)));
+  const View offsets = borrow(offset_array), text = borrow(text_array), addresses = borrow(address_array),
+             positions = borrow(position_array);
+  const auto run = [](bool is_much, auto work) { return is_much ? without_gil(work) : work(); };
+  const bool has_many_cells = (positions.width ? positions : offsets).size >= kManyCells;
+  StringCells cells = run(has_many_cells, [&] { return StringCells(offsets, text, addresses, positions); });
+
+  std::vector<OwnedRef> objects;
+  std::vector<std::pair<char*, std::string_view>> large;  // The objects that are not filled yet, and their strings.
+  int64_t large_bytes = 0;
+  PyObject* highest = nullptr;
+  for (const std::string_view string : cells.distinct) {
+    const int64_t size = string.size();
+    objects.emplace_back(checked(PyBytes_FromStringAndSize(size < kLargeBytes ? string.data() : nullptr, size)));
+    if (size < kLargeBytes) continue;
+    large.emplace_back(PyBytes_AsString(objects.back().get()), string);
+    large_bytes += size;
+    if (size <= kMaxKeptBytes) highest = std::max(highest, objects.back().get(), std::less<>());
   }
-  Py_RETURN_NONE;
+  objects.emplace_back(Py_NewRef(fill));
+  run(has_many_cells || large_bytes >= kManyBytes, [&] {
+    for (const auto& [to, from] : large) std::memcpy(to, from.data(), from.size());
+    uintptr_t* const cell = cells.indices.as<uintptr_t>();
+    for (size_t i = 0; i < cells.indices.count<uintptr_t>(); ++i) cell[i] = uintptr_t(objects[cell[i]].get());
+  });
+  PyObject* const result = checked(wrap(cells.indices));
+  reinterpret_cast<BufferObject*>(result)->holds_objects = true;
+  for (size_t i = 0; i < objects.size(); ++i) add_references(objects[i].get(), cells.uses[i]);
+  if (highest) keep_heap(highest, large_bytes);
+  return result;
 }
 
 PyObject* py_use_portable(PyObject* flag) {
@@ -554,8 +576,7 @@ PyMethodDef methods[] = {
     METHOD(longest_string, METH_VARARGS),
     METHOD(spell_decimals, METH_VARARGS),
     METHOD(parse_decimals, METH_VARARGS),
-    METHOD(fill_strings, METH_VARARGS),
-    METHOD(take_objects, METH_VARARGS),
+    METHOD(make_strings, METH_VARARGS),
     METHOD(cut_offsets, METH_VARARGS),
     METHOD(pad, METH_VARARGS),
     METHOD(widen_offsets, METH_VARARGS),

@@ -76,12 +76,30 @@ inline void read_strings_fast(Stream& stream, Bytes& list) {
   list.begin = pos;
 }
 
+// Adds the addresses of a BytesList's strings. Returns false if the stream's first string is small, so it has copies.
+__attribute__((noinline)) bool add_borrowed_strings(Stream& stream, Bytes list) {
+  constexpr size_t kMinBorrowedBytes = 2048;
+  while (!list.empty()) {
+    const Bytes string = take_values(list, Kind::Bytes);
+    if (stream.strings == Stream::kMayBorrow) {
+      stream.strings = string.size() < kMinBorrowedBytes ? Stream::kCopy : Stream::kBorrow;
+      if (stream.strings == Stream::kCopy) return false;
+    }
+    stream.values.push(string.begin);
+    stream.text_ends.push<int64_t>(stream.text_ends.as<int64_t>()[current_end(stream)] + string.size());
+  }
+  return true;
+}
+
 // Appends the values of a Feature to the stream. Returns false if the Feature has no kind.
 __attribute__((always_inline)) inline bool add_feature(Stream& stream, Bytes feature, Bytes name) {
   const Kind expected = stream.kind, kind = unwrap_feature(feature);
   if (kind == Kind::None) return false;
   if (kind != expected) throw_wrong_kind(kind, expected, name);
-  if (kind == Kind::Bytes) read_strings_fast(stream, feature);
+  if (kind == Kind::Bytes) {
+    if (__builtin_expect(stream.strings != Stream::kCopy, 0) && add_borrowed_strings(stream, feature)) return true;
+    read_strings_fast(stream, feature);
+  }
   while (!feature.empty()) {
     append(stream.values, take_values(feature, kind));
     if (kind == Kind::Bytes) stream.text_ends.push<int64_t>(stream.values.size());
@@ -184,7 +202,7 @@ void discard_row(Stream& stream, int64_t row) {
   }
   if (stream.kind == Kind::Bytes) {
     stream.text_ends.resize(8 * (end + 1));
-    end = stream.text_ends.as<int64_t>()[end];
+    end = stream.strings == Stream::kBorrow ? 8 * end : stream.text_ends.as<int64_t>()[end];
   }
   stream.values.resize(end);
 }
@@ -210,7 +228,7 @@ __attribute__((always_inline)) inline void add_map_entry(Stream& stream, int64_t
   stream.row_ends.as<int64_t>()[stream.rows = row + 1] = end;
 }
 
-Stream make_stream(const Plan& plan, const Key& key, int64_t rows) {
+Stream make_stream(const Plan& plan, const Key& key, int64_t rows, bool borrow_strings) {
   Stream stream;
   if (key.role == Role::Ignored) return stream;
   stream.key = &key;
@@ -223,6 +241,7 @@ Stream make_stream(const Plan& plan, const Key& key, int64_t rows) {
   stream.values = Buffer(0);
   if (key.in_feature_lists) stream.time_step_ends = Buffer::zeros(8);
   if (key.kind == Kind::Bytes) stream.text_ends = Buffer::zeros(8);
+  if (borrow_strings && plan.nodes[key.node].type == Type::Bytes) stream.strings = Stream::kMayBorrow;
   return stream;
 }
 
@@ -293,7 +312,8 @@ __attribute__((always_inline)) inline int KeyTable::find(bool in_feature_lists, 
   }
 }
 
-std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const Records& records) {
+std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const Records& records,
+                                 bool borrow_strings) {
   constexpr int64_t kSampleRows = 16, kMinBytesPerDecode = 128 << 10, kManyRows = 64, kManyBytesPerStream = 4 << 10;
   // There is a sentinel stream at each end. The first is the `previous` stream at the start of a record. The last
   // matches no key, so it stops the search in read_context_fast().
@@ -302,7 +322,7 @@ std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const 
   Stream* const streams = all_streams.data() + 1;
   all_streams.back().preamble = &kNeverMatches;
   for (size_t i = 0; i < plan.keys.size(); ++i) {
-    (streams[i] = make_stream(plan, plan.keys[i], records.count)).preamble = &table.preambles[i];
+    (streams[i] = make_stream(plan, plan.keys[i], records.count, borrow_strings)).preamble = &table.preambles[i];
   }
   const std::vector<Stream*> encoded = link_encoded_streams(plan, streams);
   const int64_t many_bytes = kManyBytesPerStream * encoded.size();

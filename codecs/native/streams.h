@@ -38,6 +38,8 @@ struct Stream {
   Buffer decoded;               // The numbers that were already decoded and removed from `values`.
   size_t decoded_features = 0;  // How many Features have their values in `decoded`.
   Buffer text_ends;             // Where each string ends in `values`.
+  // If the first string is large, it and all others stay in the records. `values` then has their addresses.
+  enum { kCopy, kMayBorrow, kBorrow } strings = kCopy;
   // The rows without the key, and the rows or time steps whose Feature has no kind.
   std::vector<int64_t> missing_rows, missing_time_steps;
   const Key* key = nullptr;
@@ -71,6 +73,7 @@ class KeyTable {
 };
 
 // Returns one stream for each key of the plan.
-std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const Records& records);
+std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const Records& records,
+                                 bool borrow_strings);
 
 }  // namespace seqrecords

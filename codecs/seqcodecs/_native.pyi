@@ -22,7 +22,7 @@ def compile(nodes: list[tuple[int, int]], keys: list[Any], example: bool, strict
 def encode(plan: object, columns: list[Any], rows: int, /) -> tuple[Any, Any, Any, int, bool]:
     """Returns (buffer, frame offsets, record checksums, bytes used by #exact keys, whether a double overflowed)."""
 
-def decode(plan: object, addresses: Any, lengths: Any, /) -> list[tuple[Any, Any, Any, Any]]:
+def decode(plan: object, addresses: Any, lengths: Any, borrow_strings: bool = False, /) -> list[tuple[Any, Any, Any, Any]]:
     """Returns one column for each node. The records must be in memory that came from `allocate`."""
 
 def survey(
@@ -78,11 +78,8 @@ def standardize(values: Any, nulls: Any, means: Any, deviations: Any, out: Any, 
     """Writes the standardized values as float32. See standardize.h."""
 
 def longest_string(strings: Any, /) -> int: ...
-def fill_strings(out: Any, offsets: Any, text: Any, /) -> None:
-    """Fills an object array with bytes. Short strings that repeat often share one object."""
-
-def take_objects(out: Any, objects: Any, indices: Any, fill: Any, /) -> None:
-    """Fills an object array with the objects at the int64 indices, and with `fill` for an index beyond them."""
+def make_strings(offsets: Any, text: Any, addresses: Any, positions: Any, fill: bytes, /) -> Any:
+    """Returns a buffer that owns a reference to a bytes object in each of its cells. See strings/cells.h."""
 
 def spell_decimals(unscaled: Any, width: int, scale: int, nulls: Any, /) -> tuple[Any, Any, Any, Any]: ...
 def parse_decimals(values: Any, offsets: Any, text: Any, width: int, precision: int, scale: int, /) -> Any: ...

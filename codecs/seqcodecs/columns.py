@@ -22,6 +22,7 @@ class Column(NamedTuple):
     """All entries of one node. Each attribute is an Array, or None if the node does not use it.
 
     A null list is empty, a null leaf is zero or has no bytes, and the fields of a null struct are null.
+    *Borrowed* strings are still in their records. They have no `text`, and `values` has their addresses.
     """
 
     values: Any = None  # The numbers. For decimals, these are the nearest doubles.
@@ -40,11 +41,15 @@ class Column(NamedTuple):
             None if nulls is None else np.frombuffer(nulls, np.bool_),
         )
 
-    def strings(self) -> Array:
-        """Returns the entries as an array of bytes objects."""
-        strings = np.empty(len(self.offsets) - 1, object)
-        _native.fill_strings(strings, self.offsets, self.text)
-        return strings
+    def strings(self, positions: Array | None = None, fill: bytes = b"") -> Array:
+        """Returns the entries as an array of bytes objects. Short strings that repeat often share one object.
+
+        With `positions`, it returns only those entries, which must rise, and `fill` for a position beyond them.
+        """
+        addresses = self.values if self.text is None else None
+        cells = _native.make_strings(self.offsets, self.text, addresses, positions, fill)
+        # An array that owns its memory would be filled with None first, and freed one reference at a time.
+        return np.ndarray(len(self.offsets) - 1 if positions is None else len(positions), object, cells)
 
 
 @dataclass(frozen=True)
@@ -67,13 +72,6 @@ class Columns:
         for list_index in reversed(node.lists):
             entry = int(np.searchsorted(self.nodes[list_index].offsets, entry, "right")) - 1
         return int(entry)
-
-
-def take_objects(objects: Array, indices: Array, fill: object) -> Array:
-    """Returns the objects at these indices, and `fill` for an index beyond them. It is faster than NumPy's `take`."""
-    taken = np.empty(len(indices), object)
-    _native.take_objects(taken, objects, indices, fill)
-    return taken
 
 
 def offsets_of(lengths: Array) -> Array:

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import accumulate, repeat
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from readers.batching.batch_spec import NULL_LABEL, ROW_MASK, BatchField, BatchSpec
-from readers.batching.padded import flat_numbers, pad_fields
+from readers.batching.padded import Lists, Padded, flat_numbers, pad_fields
 from readers.ragged import Ragged
-from seqcodecs.columns import Array, Columns, cut_offsets, offsets_of, take_objects
+from seqcodecs.columns import Array, Columns, cut_offsets, offsets_of
 from seqcodecs.errors import RowError
 
 Batch = dict[str, Any]
@@ -26,11 +26,13 @@ def cut_batches(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws
     """
     if len(edges) < 2:
         return []
-    values_by_key = _cut_padded(columns, edges, batch_spec, draws)
-    values_by_key |= _cut_views(
-        columns, edges, [field for field in batch_spec.fields if field.key not in values_by_key], batch_spec.rows
-    )
-    keys = list(batch_spec.signature())
+    values_by_key: dict[str, list[Any]] = {}
+    for padded in pad_fields(columns, edges, batch_spec, draws, share_masks=False):
+        for key, arrays in _cut_padded(columns, padded, batch_spec).items():
+            values_by_key.setdefault(key, []).extend(arrays)
+    unpadded = [field for field in batch_spec.fields if field.key not in values_by_key]
+    values_by_key |= _cut_views(columns, edges, unpadded, batch_spec.rows)
+    keys = batch_spec.keys
     return list(map(dict, map(zip, repeat(keys), zip(*map(values_by_key.__getitem__, keys), strict=True))))
 
 
@@ -60,6 +62,7 @@ def _cut_views(columns: Columns, edges: list[int], fields: list[BatchField], row
     row_splits: dict[int, list[Array]] = {}  # The row splits of the list in each batch.
     slices: dict[int, list[slice]] = {}  # The ranges between the edges.
     values_by_key: dict[str, list[Any]] = {}
+    equal_batches = edges == [edges[1] * batch for batch in range(len(edges))]
     for field in fields:
         parent = _ROWS
         for index in field.ragged_lists:
@@ -72,7 +75,10 @@ def _cut_views(columns: Columns, edges: list[int], fields: list[BatchField], row
         if parent not in slices:
             slices[parent] = list(map(slice, element_edges[parent], element_edges[parent][1:]))
         flat = _flat_values(columns, field)
-        flat_by_batch = [flat[batch] for batch in slices[parent]]
+        if parent == _ROWS and equal_batches:  # Iterating over an array is faster than slicing it.
+            flat_by_batch = list(flat.reshape(len(edges) - 1, edges[1], *field.item_shape))
+        else:
+            flat_by_batch = [flat[batch] for batch in slices[parent]]
         if field.ragged_rank:
             splits_by_batch = zip(*(row_splits[index] for index in field.ragged_lists), strict=True)
             values_by_key[field.key] = list(map(Ragged, flat_by_batch, splits_by_batch))
@@ -94,37 +100,26 @@ def _append_empty_rows(splits: Array, rows: int) -> Array:
     return np.pad(splits, (0, missing_rows), "edge") if missing_rows else splits
 
 
-def _cut_padded(columns: Columns, edges: list[int], batch_spec: BatchSpec, draws: Array | None) -> dict[str, list[Any]]:
-    """Returns the array in each batch for each key that needs padding, and for each mask."""
-    arrays_by_key: dict[str, list[Any]] = {}
-    strings_by_key: dict[str, Array] = {}
+def _cut_padded(columns: Columns, padded: Padded, batch_spec: BatchSpec) -> dict[str, Iterable[Array]]:
+    """Returns the array in each of these batches for each key that needs padding, and for each mask."""
+    shapes = {lists: list(map(tuple, array.tolist())) for lists, array in padded.shapes.items()}
+    starts = {lists: offsets_of(array.prod(axis=1))[:-1] for lists, array in padded.shapes.items()}
 
-    def cut(key: str, flat: Array, shapes: list[list[int]], item_shape: tuple[int, ...] = ()) -> None:
-        arrays_by_key.setdefault(key, []).extend(_split_into_shapes(flat, shapes, item_shape))
+    def cut(flat: Array, lists: Lists, item_shape: tuple[int, ...] = ()) -> Iterable[Array]:
+        """There is a view for each key of each batch, so each takes one call, and no Python code runs for it."""
+        batch_shapes = [shape + item_shape for shape in shapes[lists]] if item_shape else shapes[lists]
+        if batch_shapes.count(batch_shapes[0]) == len(batch_shapes):
+            return flat.reshape(len(batch_shapes), *batch_shapes[0])
+        byte_starts = starts[lists] * (math.prod(item_shape) * flat.itemsize)
+        return map(np.ndarray, batch_shapes, repeat(flat.dtype), repeat(flat.data), byte_starts.tolist())
 
-    for padded in pad_fields(columns, edges, batch_spec, draws, share_masks=False):
-        shapes = {lists: array.tolist() for lists, array in padded.shapes.items()}
-        for field in batch_spec.fields:
-            if field.key not in padded.arrays:
-                continue
-            flat = padded.arrays[field.key]
-            if field.dtype.kind == "O":
-                if field.key not in strings_by_key:
-                    strings_by_key[field.key] = columns.nodes[field.node.index].strings()
-                flat = take_objects(strings_by_key[field.key], flat, field.fill)
-            cut(field.key, flat, shapes[field.ragged_lists], field.item_shape)
-            if field.mask:
-                cut(field.mask, padded.arrays[field.mask], shapes[field.ragged_lists])
-        if batch_spec.rows:
-            cut(ROW_MASK, padded.arrays[ROW_MASK], shapes[()])
-    return arrays_by_key
-
-
-def _split_into_shapes(flat: Array, shapes: list[list[int]], item_shape: tuple[int, ...]) -> Iterable[Array]:
-    """Returns consecutive views of `flat`. There is one for each key of each batch, so no Python code runs for each."""
-    if shapes.count(shapes[0]) == len(shapes):
-        return flat.reshape(len(shapes), *shapes[0], *item_shape)
-    if item_shape:
-        shapes = [[*shape, *item_shape] for shape in shapes]
-    edges = list(accumulate(map(math.prod, shapes), initial=0))
-    return map(np.ndarray.reshape, map(flat.__getitem__, map(slice, edges, edges[1:])), shapes)
+    arrays = {ROW_MASK: cut(padded.arrays[ROW_MASK], ())} if batch_spec.rows else {}
+    for field in batch_spec.fields:
+        if (flat := padded.arrays.get(field.key)) is None:
+            continue
+        if field.dtype.kind == "O":
+            flat = columns.nodes[field.node.index].strings(flat, field.fill)
+        arrays[field.key] = cut(flat, field.ragged_lists, field.item_shape)
+        if field.mask:
+            arrays[field.mask] = cut(padded.arrays[field.mask], field.ragged_lists)
+    return arrays

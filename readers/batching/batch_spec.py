@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from readers.padding import Pad
+from readers.threads import lazy_property
 from readers.udf.batch_function import BatchFunction, Signature
 from seqcodecs import Error, Spec
 from seqcodecs.errors import UsageError
@@ -33,12 +34,12 @@ class BatchField:
     mask: str | None  # The key of the field's padding mask.
     multiples: tuple[int, ...]  # For each dimension of `shape`: the number to which padding rounds a size of None up.
 
-    @property
+    @lazy_property
     def ragged_lists(self) -> tuple[int, ...]:
         """The indices of the list nodes that have row splits before any padding, outermost first."""
         return self.node.lists[: self.ragged_rank]
 
-    @property
+    @lazy_property
     def item_shape(self) -> tuple[int, ...]:
         """The dimensions inside the ragged lists. They all have a fixed length."""
         return cast(tuple[int, ...], self.shape[self.ragged_rank :])
@@ -57,6 +58,10 @@ class BatchSpec:
     # For each leaf that is a label, by its index: the value to put in place of a null, or None if a null is an error.
     label_fills: Mapping[int, Any] = dataclass_field(default_factory=dict)
     functions: tuple[BatchFunction, ...] = ()  # Those of `Batches.map`. `fields` describes what the first one gets.
+
+    @lazy_property
+    def keys(self) -> list[str]:
+        return list(self.signature())
 
     def result_signature(self) -> Signature:
         """Works like `signature`, for the batches that the last function returns."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,18 @@ from readers.batching.steps.budgets import Budget, steps_by_budget
 from readers.batching.steps.in_order import Prepare, Run, Stage, Steps, prepare, steps_in_order
 from readers.batching.timeline import Timeline
 from readers.sources.base import Rows
+from readers.sources.decoders import RecordDecoder
 from readers.sources.losses import LossChecker
 from readers.threads import ThreadGroup, lazy_property, require_same_process
-from seqcodecs import Error
-from seqcodecs.columns import Array, Columns, offsets_of
+from seqcodecs import Error, Spec
+from seqcodecs.columns import Array, Columns
 from seqcodecs.preprocess.applying import Applier
 
 # A work item decodes the rows of several consecutive steps in one call. These constants determine its size.
-_WORK_ITEM_BYTES = 8 << 20
+_WORK_ITEM_BYTES = 14 << 20
 _PADDED_WORK_ITEM_BYTES = 4 << 20  # Padded batches are often several times as large as their rows.
-_MAX_WORK_ITEM_BYTES = 16 << 20
-_BYTES_PER_FIELD = 16 << 10
-_MAX_STEPS = 64
+_BYTES_PER_FIELD = 256 << 10
+_MAX_STEPS = 256
 _MAX_MAPPED_ROWS = 2048  # A work item cannot be interrupted, and a user's function may be slow.
 
 Cutter = Callable[[Columns, list[int], BatchSpec, Array | None], list[Any]]
@@ -85,6 +86,15 @@ class BatchConfig:
         """The random numbers that decide where lists are cropped, if they are cropped at random."""
         pad = self.batch_spec.pad
         return self.chain.make_draws(int(pad.seed), use=0) if pad and pad.truncate == "random" else None
+
+    @property
+    def decode(self) -> Callable[[Rows, Spec], Columns]:
+        """Decodes rows. Large strings are not copied out of their records, unless their text must be changed."""
+        decoder = self.chain.decoder
+        changes_text = self.applier or any(isinstance(fill, bytes) for fill in self.batch_spec.label_fills.values())
+        if isinstance(decoder, RecordDecoder) and not changes_text:
+            return partial(decoder.columns, borrow_strings=True)
+        return decoder.columns
 
     @lazy_property
     def loss_checker(self) -> LossChecker:
@@ -198,10 +208,11 @@ def _max_steps(config: BatchConfig) -> int:
 
 def _max_bytes(config: BatchConfig) -> float:
     """Returns the size of the rows at which a work item takes no further step."""
+    fields = config.batch_spec.fields
+    if not config.batch_spec.pad or not any(field.ragged_rank for field in fields):
+        return _WORK_ITEM_BYTES
     # Each field adds Python overhead to each work item, so wide tables use larger work items.
-    is_padded = config.batch_spec.pad and any(field.ragged_rank for field in config.batch_spec.fields)
-    usual_bytes = _PADDED_WORK_ITEM_BYTES if is_padded else _WORK_ITEM_BYTES
-    return min(max(usual_bytes, len(config.batch_spec.fields) * _BYTES_PER_FIELD), _MAX_WORK_ITEM_BYTES)
+    return min(max(_PADDED_WORK_ITEM_BYTES, len(fields) * _BYTES_PER_FIELD), _WORK_ITEM_BYTES)
 
 
 def _make_batches(config: BatchConfig, cut_batches: Cutter, steps: Steps, take_rows: Prepare) -> tuple[int, list[Any]]:
@@ -209,13 +220,12 @@ def _make_batches(config: BatchConfig, cut_batches: Cutter, steps: Steps, take_r
     if not steps.is_wanted.any():
         return len(steps.is_wanted), []
     rows, batch_sizes = take_rows(steps)
-    if not config.batch_spec.rows:  # An empty batch is kept only if it will be padded with rows.
-        batch_sizes = batch_sizes[batch_sizes > 0]
+    # An empty batch is kept only if it will be padded with rows.
+    edges = [0, *accumulate(size for size in batch_sizes.tolist() if size or config.batch_spec.rows)]
     with config.chain.locate_errors(rows):
-        columns = config.chain.decoder.columns(rows, config.batch_spec.spec)
-        columns = config.loss_checker.check(rows, columns)
+        columns = config.loss_checker.check(rows, config.decode(rows, config.batch_spec.spec))
         if config.applier:
             columns = config.applier.apply(columns)
         columns = fill_null_labels(columns, config.batch_spec)
         draws = config.crop_draws.of(rows.numbers, steps.epoch) if config.crop_draws else None
-        return len(steps.is_wanted), cut_batches(columns, offsets_of(batch_sizes).tolist(), config.batch_spec, draws)
+        return len(steps.is_wanted), cut_batches(columns, edges, config.batch_spec, draws)

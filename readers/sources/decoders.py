@@ -141,9 +141,12 @@ class RecordDecoder:
     def empty_rows(self) -> Rows:
         return Rows(placeholder_records(0), np.zeros(0, np.int64))
 
-    def columns(self, rows: Rows, view: Spec) -> Columns:
+    def columns(self, rows: Rows, view: Spec, *, borrow_strings: bool = False) -> Columns:
         assert isinstance(rows.data, Records)
-        return self._for_view(view).columns(rows.data)
+        decoder = self._for_view(view)
+        if isinstance(decoder, Decoder):
+            return decoder.columns(rows.data, borrow_strings=borrow_strings)
+        return decoder.columns(rows.data)
 
     def table(self, rows: Rows) -> pa.Table:
         assert isinstance(rows.data, Records)

@@ -29,8 +29,8 @@ from seqcodecs.schema.leaf_types import LeafTypes
 from seqcodecs.spec import Cast
 from seqcodecs.wire.records import FRAME_BYTES, Records, group_by_size
 
-# One work item reads blocks up to this total size, or one larger block. With the padding of its buffer, it is 8 MiB.
-_MAX_READ_BYTES = (8 << 20) - 64
+# One work item reads blocks up to this total size, or one larger block. With the padding of its buffer, it is 16 MiB.
+_MAX_READ_BYTES = (16 << 20) - 64
 # For a remote store, a work item is one request, and many of them run at the same time.
 _MAX_REQUEST_BYTES = 2_500_000
 # A larger block is streamed in chunks, so that it is never entirely in memory.
@@ -188,7 +188,8 @@ class RecordSource:
         # A compressed block can be read only from its start, so consecutive spans of one block are read as one.
         spans = merge_adjacent_spans(spans)
         table = self._block_table[spans[:, 0]]
-        for group in group_by_size(table["raw_bytes"], _MAX_REQUEST_BYTES if self.sends_requests else _MAX_READ_BYTES):
+        max_bytes = _MAX_READ_BYTES // 2 if table["compression"].any() else _MAX_READ_BYTES  # Inflating is slow.
+        for group in group_by_size(table["raw_bytes"], _MAX_REQUEST_BYTES if self.sends_requests else max_bytes):
             blocks = map(Block._make, table[group].tolist())
             group_spans = [Span(block, *rows) for block, rows in zip(blocks, spans[group, 1:].tolist(), strict=True)]
             # A block that is large enough to be streamed is always alone in its group.

@@ -1,18 +1,21 @@
 """Builds the tf.data.Dataset that `Batches.to_tensorflow` returns."""
 
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from readers.batching.batch_spec import SupervisedKeys
+from readers.batching.chain import Chain
 from readers.batching.iterator import BatchConfig, iterate_batch_groups, iterate_batches
+from readers.batching.order import Slice
 from readers.loops.caller import find_caller
 from readers.loops.epochs import Loops
 from readers.loops.keras import find_refusals
 from readers.loops.request import BatchRequest
+from readers.sources.records import RecordSource
 from readers.tensorflow.bridge import (
     ENDLESS,
     ComponentGroups,
@@ -34,9 +37,11 @@ from readers.tensorflow.ops.graph import read_in_graph
 from readers.tensorflow.reshuffling import iterate_next_loop
 from readers.tensorflow.stacks import Stack, StackFormat
 from readers.tensorflow.tensors import ElementLayout, Finish, dtype_of, spec_of
-from seqcodecs.errors import UsageError
+from seqcodecs.errors import Error, UsageError
 
 _MAX_SMALL_BATCH = 64  # Up to this size, the ops for each batch take longer than one more copy of its values.
+_MIN_LARGE_ROW_BYTES = 4096
+_SAMPLE_ROWS = 8
 
 
 def to_tensorflow(
@@ -132,9 +137,10 @@ def _read_natively(loops: Loops, request: BatchRequest, layout: ElementLayout, c
     iterate = partial(iterate_next_loop, loops, request) if loops.reshuffle else partial(iterate_batch_groups, config)
     first_loop_is_short = loops.reshuffle and config.start
     count = None if first_loop_is_short else count
+    large_strings = _find_large_strings(config)
 
     def read(finish: Finish, specs: Any = None, *, encodes_ragged: bool = False) -> tf.data.Dataset:
-        stack_format = StackFormat(config.batch_spec, config.usual_rows, encodes_ragged=encodes_ragged)
+        stack_format = StackFormat(config.batch_spec, config.usual_rows, large_strings, encodes_ragged=encodes_ragged)
         tokens = pass_tokens(lambda: _as_arrays(iterate(cut_batches=stack_format.cut)), is_counted=count is not None)
         row_dtypes, shared_dtypes = stack_format.dtypes()
 
@@ -154,6 +160,20 @@ def _read_natively(loops: Loops, request: BatchRequest, layout: ElementLayout, c
 
     is_small = config.usual_rows <= _MAX_SMALL_BATCH
     return EagerDataset(read(layout.encode, layout.element_spec, encodes_ragged=is_small), layout, read)
+
+
+def _find_large_strings(config: BatchConfig) -> set[str]:
+    """Returns the keys whose strings are large in the first records. This decides only how they are sent."""
+    source, batch_spec = config.chain.source, config.batch_spec
+    fields = [field for field in batch_spec.fields if field.dtype.kind == "O"]
+    if not fields or config.chain.maps or not isinstance(source, RecordSource) or source.damage.skip:
+        return set()
+    if sum(shard.size for shard in source.shards) > _MIN_LARGE_ROW_BYTES * source.rows > 0:
+        first_rows = Chain(source, (Slice(0, min(source.rows, _SAMPLE_ROWS)),))
+        with suppress(Error):  # The loop reports it, if it reads these rows.
+            for columns in first_rows.stream(lambda rows: config.decode(rows, batch_spec.spec)):
+                return {field.key for field in fields if columns.nodes[field.node.index].text is None}
+    return set()
 
 
 def _as_arrays(groups: Generator[list[Stack], None, None]) -> ComponentGroups:

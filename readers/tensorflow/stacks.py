@@ -8,7 +8,7 @@ The graphs have as few ops as possible, because TensorFlow prepares them again f
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from readers.batching.padded import Lists, Padded, flat_numbers, pad_fields
 from readers.tensorflow.tensors import Part, dtype_of
 from seqcodecs.columns import Array, Column, Columns, offsets_of, rebase_offsets
 from seqcodecs.plan import Node, Type
-from seqcodecs.wire.records import allocate
+from seqcodecs.wire.records import Records, allocate
 
 _ROWS = -1  # Used in place of a list node's index, for the outermost dimension.
 _MAX_ROW_BYTES = 128 << 10  # A row is copied for its batch. A slice takes more ops, but usually shares its memory.
@@ -59,11 +59,12 @@ class _Array(NamedTuple):
     parts: list[Part]  # The fields of one list have equal masks. Tensors are immutable, so they can share one.
     dtype: tf.DType
     slicing: _Slicing | None  # None for a row array.
+    is_text: bool = False  # Strings that are sent as a text. Large ones are sent as objects, which saves a copy.
 
     @property
     def sent_dtypes(self) -> list[tf.DType]:
         """The types of the arrays that Python sends. For strings, these are the text, the starts and the lengths."""
-        return [tf.string, tf.int64, tf.int64] if self.dtype == tf.string else [self.dtype]
+        return [tf.string, tf.int64, tf.int64] if self.is_text else [self.dtype]
 
 
 class _Batches(NamedTuple):
@@ -87,13 +88,18 @@ class StackFormat:
     for row splits. That copies its values once more, but needs no op for each batch.
     """
 
-    def __init__(self, batch_spec: BatchSpec, batch_size: int, *, encodes_ragged: bool = False) -> None:
+    def __init__(
+        self, batch_spec: BatchSpec, batch_size: int, large_strings: Container[str], *, encodes_ragged: bool = False
+    ) -> None:
+        texts = {f.key for f in batch_spec.fields if f.dtype.kind == "O" and f.key not in large_strings}
         self._encoded = [f for f in batch_spec.fields if encodes_ragged and f.ragged_rank and not batch_spec.pad]
         self._encoded_lists = sorted({index for field in self._encoded for index in field.ragged_lists})
         self._fields: dict[Part, BatchField] = {field.key: field for field in batch_spec.fields}
         encoded_parts = {*self._encoded_lists, *(field.key for field in self._encoded)}
-        arrays = [array for array in _arrays(batch_spec, batch_size) if array.parts[0] not in encoded_parts]
-        self._encoded_arrays = [_Array([f.key], dtype_of(f.dtype), _Slicing(f.ragged_lists)) for f in self._encoded]
+        arrays = [array for array in _arrays(batch_spec, batch_size, texts) if array.parts[0] not in encoded_parts]
+        self._encoded_arrays = [
+            _Array([f.key], dtype_of(f.dtype), _Slicing(f.ragged_lists), f.key in texts) for f in self._encoded
+        ]
         self._row_arrays = [array for array in arrays if not array.slicing]
         self._flat_arrays = [(array, array.slicing) for array in arrays if array.slicing]
         self._slicings = list(dict.fromkeys(slicing for _, slicing in self._flat_arrays))
@@ -123,7 +129,7 @@ class StackFormat:
             field = self._fields.get(array.parts[0])
             shape = (len(batches.edges[_ROWS]) - 1, -1, *(field.item_shape if field else ()))
             values = self._values(batches, array)
-            if array.dtype == tf.string:
+            if array.is_text:
                 stack.shared.append(values.pop(0))
             stack.rows.extend(flat.reshape(shape) for flat in values)
         if self._encoded:
@@ -154,8 +160,10 @@ class StackFormat:
                 return [values]
         assert field
         low, *_, high = batches.entries(field.node).tolist()
-        if array.dtype == tf.string:
+        if array.is_text:
             return _strings(columns.nodes[field.node.index], low, high, values, field.fill)
+        if array.dtype == tf.string:
+            return [columns.nodes[field.node.index].strings(np.arange(low, high) if values is None else values, field.fill)]
         values = flat_numbers(columns, field)[low:high]
         if array.slicing and not values.flags.writeable:  # TensorFlow may reuse a slice's memory for an op's result.
             values = np.concatenate([values], out=allocate(values.nbytes).view(values.dtype))
@@ -163,8 +171,8 @@ class StackFormat:
 
     def dtypes(self) -> tuple[list[tf.DType], list[tf.DType]]:
         """Returns the types of a stack's `rows` and `shared`."""
-        rows = [dtype for array in self._row_arrays for dtype in array.sent_dtypes if dtype != tf.string]
-        shared = [tf.string for array in self._row_arrays if array.dtype == tf.string]
+        rows = [dtype for array in self._row_arrays for dtype in array.sent_dtypes[array.is_text :]]
+        shared = [tf.string for array in self._row_arrays if array.is_text]
         if self._encoded:
             rows.append(tf.int64)
             shared += [tf.int64] * (1 + len(self._encoded_lists))
@@ -177,7 +185,7 @@ class StackFormat:
         tensors = []
         for array in self._row_arrays:
             values = next(next_rows)
-            if array.dtype == tf.string:
+            if array.is_text:
                 starts, lengths = tf.reshape(values, [-1]), tf.reshape(next(next_rows), [-1])
                 values = tf.reshape(tf.strings.substr(next(next_shared), starts, lengths), tf.shape(values))
             tensors.append(values)
@@ -193,9 +201,9 @@ class StackFormat:
         """Yields the variants of each ragged key. `steps` are those that `Stack.select` has kept."""
         batch_splits = next(shared)
         splits = {index: next(shared) for index in self._encoded_lists}
-        for field in self._encoded:
+        for field, array in zip(self._encoded, self._encoded_arrays, strict=True):
             values = next(shared)
-            if field.dtype.kind == "O":
+            if array.is_text:
                 values = tf.strings.substr(values, next(shared), next(shared))
             variants = tf.raw_ops.RaggedTensorToVariant(
                 rt_nested_splits=[batch_splits, *(splits[index] for index in field.ragged_lists)],
@@ -220,7 +228,7 @@ class StackFormat:
         )
         for array, slicing in self._flat_arrays:
             start, size, *shape = slices[slicing]
-            if array.dtype == tf.string:
+            if array.is_text:
                 text, starts, lengths = next(flat), next(flat), next(flat)
                 values = tf.strings.substr(text, tf.slice(starts, start, size), tf.slice(lengths, start, size))
             else:
@@ -229,13 +237,14 @@ class StackFormat:
         return parts
 
 
-def _arrays(batch_spec: BatchSpec, batch_size: int) -> Iterator[_Array]:
+def _arrays(batch_spec: BatchSpec, batch_size: int, texts: Container[str]) -> Iterator[_Array]:
     mask_keys: dict[Lists, list[Part]] = {}
     parents: dict[int, Lists] = {}  # The lists above each list that has row splits.
     for field in batch_spec.fields:
         lists = field.ragged_lists
         slicing = _Slicing(lists, field.item_shape, is_padded=bool(batch_spec.pad and lists))
-        yield _Array([field.key], dtype_of(field.dtype), slicing if lists or _is_large(field, batch_size) else None)
+        is_flat = lists or _is_large(field, batch_size)
+        yield _Array([field.key], dtype_of(field.dtype), slicing if is_flat else None, field.key in texts)
         if field.mask:
             mask_keys.setdefault(lists, []).append(field.mask)
         if not batch_spec.pad:
@@ -300,12 +309,15 @@ def _strings(column: Column, low: int, high: int, positions: Array | None, fill:
     A position from `high` on stands for the fill.
     """
     offsets = column.offsets[low : high + 1]
-    text = column.text[offsets[0] : offsets[-1]]
     starts = offsets[:-1] - offsets[0] if offsets[0] else offsets[:-1]
     lengths = np.subtract(offsets[1:], offsets[:-1], out=_aligned_integers(high - low))
+    if column.text is None:  # The strings are borrowed.
+        (text,) = Records((), column.values[low:high], lengths).copy().memory
+    else:
+        text = column.text[offsets[0] : offsets[-1]]
     if positions is None:
         # This copies the text into a bytes object without the GIL.
-        return [Column(offsets=offsets[[0, -1]], text=column.text).strings().reshape(()), starts, lengths]
+        return [Column(offsets=np.array([0, len(text)]), text=text).strings().reshape(()), starts, lengths]
     indices = positions - low if low else positions
     starts = np.append(starts, len(text)).take(indices, mode="clip", out=_aligned_integers(len(indices)))
     lengths = np.append(lengths, len(fill)).take(indices, mode="clip", out=_aligned_integers(len(indices)))

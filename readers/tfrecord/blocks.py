@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from readers.storage.stores.client import Stamp
 from readers.tfrecord.decompress import Chunk, Compression, FileSlice, read_chunks
 from readers.tfrecord.shards import DamagePolicy, ShardFile, check_size
 from seqcodecs import Error
-from seqcodecs.columns import Array, concatenate_ranges, offsets_of
+from seqcodecs.columns import Array
 from seqcodecs.wire.records import TRUNCATED, Records, allocate, split_frames
 
 
@@ -166,11 +166,9 @@ def read_uncompressed(spans: Sequence[Span], reader_of: Callable[[int], BlockRea
     one block cannot affect the next.
     """
     blocks = sorted({span.block for span in spans})
-    byte_edges, row_edges = (
-        offsets_of(np.array(sizes)) for sizes in zip(*((b.stored_bytes, b.rows) for b in blocks), strict=True)
-    )
-    starts = dict(zip(blocks, byte_edges.tolist(), strict=False))
-    memory = allocate(int(byte_edges[-1]))
+    byte_edges = [0, *accumulate(block.stored_bytes for block in blocks)]
+    starts = dict(zip(blocks, byte_edges, strict=False))
+    memory = allocate(byte_edges[-1])
     ends = {}  # By shard, where its data ends in the memory.
     is_complete = True
     for shard, group in groupby(blocks, lambda block: block.shard):
@@ -180,19 +178,23 @@ def read_uncompressed(spans: Sequence[Span], reader_of: Callable[[int], BlockRea
         is_complete &= ends[shard] == stop
     if is_complete:
         chunk = Chunk(memory, split_frames(memory, last=True), 0)
-        offsets, lengths = chunk.frames.offsets, chunk.frames.lengths
-        if lengths.min() >= 0 and np.array_equal(offsets.searchsorted(byte_edges), row_edges):
-            first_frames = dict(zip(blocks, row_edges.tolist(), strict=False))
-            frames, rows, counts = np.array(
-                [(first_frames[b] + start, b.first_row + start, stop - start) for b, start, stop in spans]
-            ).T
-            positions = concatenate_ranges(frames, counts)
-            return [NumberedRecords(chunk.records()[positions], positions + np.repeat(rows - frames, counts))]
+        row_edges = [0, *accumulate(block.rows for block in blocks)]
+        if chunk.frames.lengths.min() >= 0 and chunk.frames.offsets.searchsorted(byte_edges).tolist() == row_edges:
+            first_frames = dict(zip(blocks, row_edges, strict=False))
+            positions = _concatenate_spans(spans, [first_frames[span.block] for span in spans])
+            numbers = _concatenate_spans(spans, [span.block.first_row for span in spans])
+            return [NumberedRecords(chunk.records()[positions], numbers)]
     results = []
     for span in spans:
         data = memory[starts[span.block] : ends[span.block.shard]][: span.block.stored_bytes]
         results.append(reader_of(span.block.shard).extract(span, [Chunk(data, split_frames(data, last=True), 0)]))
     return results
+
+
+def _concatenate_spans(spans: Sequence[Span], firsts: list[int]) -> Array:
+    """Returns the numbers of the spans' rows, given the number of the first row of each span's block."""
+    ranges = zip(firsts, spans, strict=True)
+    return np.concatenate([np.arange(first + span.start, first + span.stop) for first, span in ranges])
 
 
 def _read_block_chunks(file: pa.NativeFile | FileSlice, block: Block) -> Iterator[Chunk]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from readers.storage import layout
 from readers.storage.cache import Cache
 from readers.storage.files import check_local_file, open_file, with_fallback
-from readers.storage.locations import Location
+from readers.storage.locations import Location, MissingFileError
 from readers.storage.partitions import PartitionValues
 from readers.storage.stores.client import Stamp
 from readers.tfrecord.decompress import Chunk, Compression, read_chunks, sniff
@@ -56,7 +56,10 @@ class ShardFile:
 
     def read(self, read: Callable[[Location], T]) -> T:
         """Calls `read` with the shard's location, and with `kept` if the shard is no longer there."""
-        return with_fallback(read, self.location, self.kept)
+        try:
+            return read(self.location)
+        except MissingFileError:  # Finding `kept` takes as long as a small read, so it is done only now.
+            return with_fallback(read, self.location, self.kept)
 
     @contextmanager
     def open(self, stamp: Stamp, sequential: range) -> Iterator[pa.NativeFile]:

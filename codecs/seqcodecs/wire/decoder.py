@@ -20,6 +20,8 @@ from seqcodecs.wire.records import Records, group_by_size
 _MAX_CHUNK_BYTES = 64 << 20
 """How many bytes of records `decode` turns into one chunk of its table."""
 
+_NATIVE_DTYPES: dict[Type, type] = {Type.FLOAT: np.float32, Type.BYTES: np.int64}  # The second is for addresses.
+
 
 def decode(records: Iterable[bytes], spec: Spec) -> pa.Table:
     """Returns the serialized records as a table. A column that a record leaves out is null."""
@@ -53,12 +55,14 @@ class Decoder:
         selected_names = {key.name for key in plan.keys}
         ignored_keys = tuple(key for key in stored.as_stored().plan.keys if key.name not in selected_names)
         self._native_plan = plan.compile(ignored_keys, strict=strict)
-        self._dtypes = [np.float32 if node.type is Type.FLOAT else node.dtype for node in plan.nodes]
+        self._dtypes = [_NATIVE_DTYPES.get(node.type, node.dtype) for node in plan.nodes]
         self._leaves_to_cast = [node for node in plan.leaves if node.arrow in (pa.null(), pa.float16())]
 
-    def columns(self, records: Records) -> Columns:
+    def columns(self, records: Records, *, borrow_strings: bool = False) -> Columns:
+        """With `borrow_strings`, large strings may stay in the records, which the caller must then keep."""
+        borrow_strings &= not (self._nested_plan.placements or self._chosen_types)
         try:
-            buffers = _native.decode(self._native_plan, records.addresses, records.lengths)
+            buffers = _native.decode(self._native_plan, records.addresses, records.lengths, borrow_strings)
         except _native.Fault:
             raise self._find_first_error(records) from None
         columns = Columns(self._plan, len(records), list(map(Column.from_native, buffers, self._dtypes)))
