@@ -126,12 +126,13 @@ def pass_tokens(
 ) -> tf.data.Dataset:
     """Returns a dataset of tokens for `take_arrays`. If it `is_counted`, it is endless, and needs `take_count`."""
 
-    @tf.autograph.experimental.do_not_convert
-    def start(_: tf.Tensor, *values: tf.Tensor) -> tf.data.Dataset:
+    def start(_: tf.Tensor, *values: tf.Tensor) -> tf.Tensor:
         token = tf.numpy_function(lambda *arrays: _register_pass(open_pass(*arrays)), values, tf.int64)
-        return tf.data.Dataset.from_tensors(token).repeat()
+        return tf.data.experimental.to_variant(tf.data.Dataset.from_tensors(token).repeat())
 
-    tokens = tf.data.Dataset.from_tensors((0, *arguments)).flat_map(start)
+    once = tf.data.Dataset.from_tensors((0, *arguments))
+    token_spec = tf.TensorSpec(None, tf.int64)
+    tokens = _RawDataset(tf.raw_ops.FlatMapDataset, once, token_spec, other_arguments=[], f=_trace(start, once))
     return tokens if is_counted else tokens.take_while(_has_more_op)
 
 
@@ -186,17 +187,26 @@ def unstack(dataset: tf.data.Dataset, specs: Any = None) -> tf.data.Dataset:
     return _RawDataset(tf.raw_ops.UnbatchDataset, dataset, dataset.element_spec if specs is None else specs)
 
 
+def _trace(function: Callable[..., Any], dataset: tf.data.Dataset) -> Any:
+    """Returns the graph of a function of the dataset's tensors, for a dataset op."""
+    # tf.data runs a function that has this attribute as it is, on the CPU. Any other it places and optimizes again for
+    # each iterator, which takes as long as reading 10 MB.
+    attributes = {"experimental_ints_on_device": True}
+    specs = tf.nest.flatten(dataset.element_spec)
+    wrapped = tf.function(lambda *tensors: function(*tensors), specs, False, experimental_attributes=attributes)
+    traced = wrapped.get_concrete_function()
+    traced.add_to_graph()
+    return traced
+
+
 def map_inline(
     dataset: tf.data.Dataset, function: Callable[..., list[tf.Tensor]], specs: Any = None
 ) -> tf.data.Dataset:
     """Works like `map` for plain tensors. Without `specs`, the results are tuples of tensors of unknown shape.
 
-    It runs all ops in the calling thread. `map` passes each op to a thread pool, which takes longer than a small op
-    itself, and optimizes its function again for each iterator.
+    It runs all ops in the calling thread. `map` passes each op to a thread pool, which takes longer than a small op.
     """
-    input_specs = tf.nest.flatten(dataset.element_spec)
-    traced = tf.function(lambda *tensors: function(*tensors), input_specs, autograph=False).get_concrete_function()
-    traced.add_to_graph()
+    traced = _trace(function, dataset)
     return _RawDataset(
         tf.raw_ops.MapDataset,
         dataset,

@@ -7,7 +7,7 @@ takes the plain tensors of a batch, its *parts*, from a dataset of their own, an
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import tensorflow as tf
@@ -18,10 +18,28 @@ from readers.tensorflow.tensors import ElementLayout, Finish, assemble
 from readers.tensorflow.wrapper import DatasetWrapper
 
 
+@cache
+def _partition_attributes() -> dict[str, Any]:
+    return vars(RowPartition(tf.constant([0], tf.int64), internal=_row_partition_factory_key))
+
+
+def _make_partition(splits: tf.Tensor) -> RowPartition:
+    """This and `_make_ragged` skip the constructors, whose checks take longer than the rest of a step."""
+    partition = object.__new__(RowPartition)
+    vars(partition).update(_partition_attributes(), _row_splits=splits)
+    return partition
+
+
+def _make_ragged(values: Any, partition: RowPartition) -> tf.RaggedTensor:
+    ragged = object.__new__(tf.RaggedTensor)
+    ragged._values, ragged._row_partition = values, partition
+    return ragged
+
+
 def ragged_without_checks(values: tf.Tensor, nested_splits: Sequence[tf.Tensor]) -> tf.RaggedTensor:
     """Works like `from_nested_row_splits` for eager tensors, but neither converts nor checks them."""
     for splits in reversed(nested_splits):
-        values = tf.RaggedTensor(values, RowPartition(splits, internal=_row_partition_factory_key), internal=True)
+        values = _make_ragged(values, _make_partition(splits))
     return values
 
 
@@ -98,11 +116,11 @@ class _EagerIterator(OwnedIterator):
         batch: dict[Any, Any] = dict(zip(layout.parts, tensors, strict=True))
         # All fields of one list have the same row splits.
         splits = {index: batch.pop(index) for index in layout.lists}
-        partitions = {index: RowPartition(splits[index], internal=_row_partition_factory_key) for index in splits}
+        partitions = {index: _make_partition(splits[index]) for index in splits}
         for key, lists in layout.ragged_lists.items():
             if key in layout.keys_with_fixed_lists:
                 batch[key] = assemble(layout.specs[key], batch[key], [splits[index] for index in lists])
                 continue
             for index in reversed(lists):
-                batch[key] = tf.RaggedTensor(batch[key], partitions[index], internal=True)
+                batch[key] = _make_ragged(batch[key], partitions[index])
         return layout.supervised_keys.split(batch)
