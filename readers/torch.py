@@ -2,9 +2,10 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from readers.batching.assemble import Batch
 from readers.batching.batch_spec import BatchSpec, SupervisedKeys
 from readers.batching.iterator import BatchConfig, cut_and_map, iterate_batches
-from readers.device import Packing, convert_arrays, pack, plan_packing, prefetch_batches, warn_of_unusable_gpu
+from readers.device import convert_arrays, prefetch_batches, warn_of_unusable_gpu
 from readers.loops.epochs import MAX_WORKERS, Loop, Worker
 from readers.loops.keras import for_keras_too
 from readers.loops.loader import Loader
@@ -26,8 +27,8 @@ from seqcodecs.errors import UsageError
 __all__: list[str] = []
 
 BatchStream = Generator[Batch, None, None]
-Buffers = dict[np.dtype[Any], torch.Tensor]
 
+_ALIGNMENT = 64  # In bytes. With a smaller alignment, vectorised kernels are slower, or copy their input first.
 _MOVING_MODULE = "torch.distributed.utils"
 
 
@@ -107,14 +108,12 @@ class TorchBatches(Loader, torch.utils.data.IterableDataset):
                     " are made in the background anyway) or device"
                 )
             # The arrays are packed because each buffer needs a shared-memory file to be sent to the main process.
-            return _convert_batches(
-                iterate_batches(config, loop.offset, loop.stride), partial(_copy_packed, device="cpu")
-            )
+            return _pack_batches(iterate_batches(config, loop.offset, loop.stride), "cpu")
         if device is None:
             return _free_late(iterate_batches(config, cut_batches=_cut_tensors))
         if device.type in ("cuda", "cpu"):
             return _prefetch_to_device(config, device)
-        return _convert_batches(iterate_batches(config), partial(_copy_packed, device=device))
+        return _pack_batches(iterate_batches(config), device)
 
 
 def to_torch(
@@ -177,37 +176,34 @@ def _free_late(batches: BatchStream) -> BatchStream:
                 recent.popleft()
 
 
-def _convert_batches(batches: BatchStream, convert: Callable[[list[Array]], Iterable[torch.Tensor]]) -> BatchStream:
+def _pack_batches(batches: BatchStream, device: Any) -> BatchStream:
+    def allocate(dtype: np.dtype[Any], size: int) -> torch.Tensor:
+        return torch.from_numpy(np.empty(size, dtype))
+
+    copy = partial(_copy_packed, allocate, lambda buffer: buffer.to(device))
     with closing(batches):
-        yield from map(partial(convert_arrays, convert=convert, ragged_type=TorchRagged), batches)
+        yield from (convert_arrays(batch, copy, TorchRagged) for batch in batches)
 
 
-def _copy_packed(arrays: list[Array], device: Any) -> list[torch.Tensor]:
-    """Returns the arrays as tensors on `device`, where all tensors of one dtype share one buffer."""
-    packing = plan_packing(arrays)
-    buffers = {dtype: np.empty(size, dtype) for dtype, size in packing.sizes.items()}
-    pack(arrays, packing, buffers)
-    return _unpack(packing, {dtype: torch.from_numpy(buffer).to(device) for dtype, buffer in buffers.items()})
-
-
-def _unpack(packing: Packing, buffers: Buffers) -> list[torch.Tensor]:
-    """Returns a view of the buffers for each slot.
-
-    Each buffer is split in one call, because every Torch call releases the GIL and may wait long to get it back.
-    """
-    edges: dict[np.dtype[Any], list[int]] = {dtype: [] for dtype in buffers}
-    for dtype, start, stop, _ in packing.slots:
-        edges[dtype] += start, stop
-    # The results of a normal split share a version counter, so autograd would treat a write to one as a change to all.
-    # `[::2]` skips the alignment gap that follows each array.
-    views = {
-        dtype: iter(buffer.unsafe_split_with_sizes(np.diff([*edges[dtype], len(buffer)]).tolist())[::2])
-        for dtype, buffer in buffers.items()
-    }
-    return [
-        next(views[slot.dtype]).view(slot.shape) if len(slot.shape) != 1 else next(views[slot.dtype])
-        for slot in packing.slots
-    ]
+def _copy_packed(
+    allocate: Callable[[np.dtype[Any], int], torch.Tensor],
+    move: Callable[[torch.Tensor], torch.Tensor],
+    arrays: list[Array],
+) -> list[torch.Tensor]:
+    """Packs the arrays into one buffer for each dtype, moves the buffers, and returns a view for each array."""
+    views = {}
+    for dtype in dict.fromkeys(array.dtype for array in arrays):
+        of_dtype = [array for array in arrays if array.dtype == dtype]
+        # Each array is followed by a gap that aligns the next one.
+        sizes = [size for array in of_dtype for size in (array.size, -array.size % (_ALIGNMENT // dtype.itemsize))]
+        buffer = allocate(dtype, sum(sizes))
+        items = buffer.numpy()
+        for array, stop in zip(of_dtype, list(accumulate(sizes))[::2], strict=True):
+            items[stop - array.size : stop] = array.ravel()
+        # It is split in one call, because every Torch call releases the GIL and may wait long to get it back. The
+        # results of a normal split share a version counter, so autograd would treat a write to one as a change to all.
+        views[dtype] = iter(move(buffer).unsafe_split_with_sizes(sizes)[::2])
+    return [next(views[each.dtype]).view(each.shape) if each.ndim != 1 else next(views[each.dtype]) for each in arrays]
 
 
 @cache
@@ -232,26 +228,22 @@ class DeviceCopier:
             device = torch.device("cuda", torch.cuda.current_device())
         self._device = device
         self._stream = _copy_stream(device)
-        self._staging: Buffers = {}
+        self._staging: dict[np.dtype[Any], torch.Tensor] = {}
 
-    def copy(self, batch: Batch) -> tuple[Batch, Buffers]:
+    def copy(self, batch: Batch) -> tuple[Batch, list[torch.Tensor]]:
         """Returns the batch on the device, and the device buffers that hold its tensors."""
-        device_buffers: Buffers = {}
-        return convert_arrays(batch, partial(self._copy_arrays, device_buffers), TorchRagged), device_buffers
+        device_buffers = []
 
-    def _copy_arrays(self, device_buffers: Buffers, arrays: list[Array]) -> list[torch.Tensor]:
+        def move(buffer: torch.Tensor) -> torch.Tensor:
+            device_buffers.append(buffer.to(self._device, non_blocking=True, copy=True))
+            return device_buffers[-1]
+
         self._backend.set_device(self._device)  # Otherwise, pinning memory would create a context on the first GPU.
-        packing = plan_packing(arrays)
-        staged = {dtype: self._staging_buffer(dtype, size) for dtype, size in packing.sizes.items()}
-        pack(arrays, packing, {dtype: buffer.numpy() for dtype, buffer in staged.items()})
         with self._backend.stream(self._stream):
-            device_buffers |= {
-                dtype: buffer.to(self._device, non_blocking=True, copy=True) for dtype, buffer in staged.items()
-            }
-        tensors = _unpack(packing, device_buffers)
+            batch = convert_arrays(batch, partial(_copy_packed, self._staging_buffer, move), TorchRagged)
         if self._is_cuda:
             self._stream.synchronize()
-        return tensors
+        return batch, device_buffers
 
     def _staging_buffer(self, dtype: np.dtype[Any], size: int) -> torch.Tensor:
         if dtype not in self._staging or len(self._staging[dtype]) < size:
@@ -262,7 +254,7 @@ class DeviceCopier:
             )
         return self._staging[dtype][:size]
 
-    def mark_in_use(self, copied: tuple[Batch, Buffers]) -> Batch:
+    def mark_in_use(self, copied: tuple[Batch, list[torch.Tensor]]) -> Batch:
         """Marks the batch's buffers as used by the current stream. Must be called on the user's thread.
 
         This stops Torch from reusing the memory of a dropped batch while queued kernels still have to read it.
@@ -270,7 +262,7 @@ class DeviceCopier:
         batch, device_buffers = copied
         if self._is_cuda:
             stream = torch.cuda.current_stream(self._device)
-            for buffer in device_buffers.values():
+            for buffer in device_buffers:
                 buffer.record_stream(stream)
         return batch
 

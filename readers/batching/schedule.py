@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from seqcodecs import Error
+from seqcodecs.columns import Array
 
 REMAINDERS = ("keep", "drop", "pad")
 SPLIT = "split"
@@ -24,6 +27,13 @@ class Schedule:
         if self.split_last and step == self.steps - 1:
             return self.rows - self.size // 2
         return min(step * self.size, self.rows)
+
+    def batch_sizes(self, start: int, stop: int) -> Array:
+        """Returns the number of rows in each of the steps `start:stop`."""
+        sizes = np.full(stop - start, self.size)
+        for step in range(max(start, self.rows // self.size - 1), stop):  # All earlier steps are full.
+            sizes[step - start] = self.first_row(step + 1) - self.first_row(step)
+        return sizes
 
 
 def make_schedule(rows: int, min_rows: int, max_rows: int, size: int, remainder: str) -> Schedule:

@@ -96,12 +96,10 @@ class BlockReader:
                 count += len(data)
             return count
         starts, sizes = [block.offset for block in blocks], [block.stored_bytes for block in blocks]
-        if starts[-1] + sizes[-1] - starts[0] == len(memory):
-            count, stamp = self.shard.read(lambda location: location.read_into(memory, starts[0], self.stamp))
+        if self.shard.location.is_local:
+            count, stamp = self.shard.read(lambda file: file.read_local_ranges(memory, starts, sizes, self.stamp))
         else:
-            count, stamp = self.shard.read(
-                lambda location: location.read_local_ranges(memory, starts, sizes, self.stamp)
-            )
+            count, stamp = self.shard.read(lambda file: file.read_into(memory, starts[0], self.stamp))
         check_size(self.shard, self.damage, stamp)
         return count
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from readers.batching.chain import Chain, Segment
 from readers.batching.read_ahead import SizedRebatcher
-from readers.batching.schedule import Schedule
 from readers.batching.timeline import StepsOfRows, Timeline, bridge_gaps
 from readers.sources.base import Rows
 from readers.threads import ThreadGroup
@@ -84,7 +83,7 @@ def steps_in_order(run: Run, max_steps: int, max_bytes: float) -> Stage:
 
 
 def prepare(chain: Chain, steps: Steps) -> tuple[Rows, Array]:
-    steps = steps.without_damaged()
+    steps = steps.without_damaged() if chain.source.damage.skip else steps
     rows, batch_sizes = steps.select_wanted(steps.joined(chain))
     with chain.locate_errors(rows):
         return chain.apply_maps(rows, steps.epoch), batch_sizes
@@ -118,7 +117,7 @@ def read_steps(run: Run, max_steps: int, max_bytes: float, steps_of_rows: StepsO
             schedule = timeline.schedule_of(epoch)
             while step < schedule.steps:
                 last_step = min(step + max_steps, schedule.steps)
-                chunks, batch_sizes = _take_steps(rebatcher, _batch_sizes(schedule, step, last_step), max_bytes)
+                chunks, batch_sizes = _take_steps(rebatcher, schedule.batch_sizes(step, last_step), max_bytes)
                 yield Steps(epoch, step, chunks, batch_sizes, run.is_wanted(epoch, step, len(batch_sizes)))
                 step += len(batch_sizes)
                 del chunks  # Free these rows before the next ones are read.
@@ -126,19 +125,12 @@ def read_steps(run: Run, max_steps: int, max_bytes: float, steps_of_rows: StepsO
     return divide()
 
 
-def _batch_sizes(schedule: Schedule, start: int, stop: int) -> Array:
-    """Returns the number of rows in each of the steps `start:stop`. Nearly always, they are all full."""
-    if schedule.first_row(stop) - schedule.first_row(start) == (stop - start) * schedule.size:
-        return np.full(stop - start, schedule.size)
-    return np.diff([schedule.first_row(step) for step in range(start, stop + 1)])
-
-
 def _take_steps(rebatcher: SizedRebatcher, batch_sizes: Array, max_bytes: float) -> tuple[list[Rows], Array]:
     """Takes the rows of the first steps, until they have about `max_bytes`. Returns them, and those steps' sizes."""
-    step_ends = np.cumsum(batch_sizes)
+    step_ends = batch_sizes.cumsum()
     chunks = rebatcher.take(int(step_ends[-1]), max_bytes)
     taken = sum(map(len, chunks))
     if taken == step_ends[-1]:
         return chunks, batch_sizes
-    last_step = int(np.searchsorted(step_ends, taken))
+    last_step = int(step_ends.searchsorted(taken))
     return chunks + rebatcher.take(int(step_ends[last_step]) - taken), batch_sizes[: last_step + 1]

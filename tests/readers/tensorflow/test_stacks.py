@@ -2,6 +2,7 @@
 
 import random
 
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from readers.batching import padded
 from readers.tensorflow import adapter, stacks
 from tests.helpers.strategies import tables
 from tests.helpers.tensors import assert_same_batch, assert_same_batches
-from tests.helpers.training import random_pad_options
+from tests.helpers.training import plain, random_pad_options
 
 
 @settings(derandomize=True, max_examples=20, deadline=None)
@@ -70,3 +71,18 @@ def test_padded_batches_work_in_a_session(data):
         iterator = tf.compat.v1.data.make_initializable_iterator(batches.to_tensorflow())
         session.run(iterator.initializer)
         assert session.run(iterator.get_next())["frames"].tolist() == next(iter(batches))["frames"].tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"pad": True, "remainder": "pad"}])
+@pytest.mark.parametrize("small_rows", [0, 12])
+def test_large_strings_arrive_whether_or_not_the_first_records_have_them(tmp_path, options, small_rows):
+    blobs = [bytes([n]) * (n if n < small_rows else 9000 + n) for n in range(23)]
+    columns = {"one": [*blobs[:-1], None], "many": [[blob] * (n % 3) for n, blob in enumerate(blobs)]}
+    table = pa.table(columns | {"pair": [[blob, b""] for blob in blobs], "word": ["a"] * len(blobs)})
+    seqrecords.to_records(table, tmp_path / "out", quiet=True)
+    batches = seqrecords.load(tmp_path / "out")[12:].batches(3, **options)
+    assert adapter._find_large_strings(batches._config) == (set() if small_rows else {"one", "many", "pair"})
+    assert plain(batches) == plain(seqrecords.load(table)[12:].batches(3, **options))
+    dataset = batches.to_tensorflow()
+    assert_same_batches(dataset, batches)
+    assert_same_batches(dataset.skip(0), batches)
