@@ -30,7 +30,7 @@ from seqcodecs.columns import Array, Columns
 from seqcodecs.preprocess.applying import Applier
 
 # A work item decodes the rows of several consecutive steps in one call. These constants determine its size.
-_WORK_ITEM_BYTES = 14 << 20
+_WORK_ITEM_BYTES = 12 << 20
 _PADDED_WORK_ITEM_BYTES = 4 << 20  # Padded batches are often several times as large as their rows.
 _BYTES_PER_FIELD = 256 << 10
 _MAX_STEPS = 256

@@ -147,7 +147,7 @@ def run(script, *arguments):
 
 def test_python_exits_cleanly_with_live_iterators(sources):
     script = """
-import sys, readers
+import sys, seqrecords
 live = [iter(seqrecords.load(path).shuffle(0).batches(64, epochs=None)) for path in sys.argv[1:]]
 print([len(next(batches)["id"]) for batches in live])
 """
@@ -158,7 +158,7 @@ print([len(next(batches)["id"]) for batches in live])
 @pytest.mark.parametrize("kind", ["records", "parquet"])
 def test_memory_is_flat_over_epochs(sources, kind):
     script = """
-import os, pathlib, sys, readers
+import os, pathlib, sys, seqrecords
 batches = seqrecords.load(sys.argv[1]).shuffle(0, buffer_bytes=1_000_000).batches(500, epochs=80)
 for step, batch in enumerate(batches):
     if step in (8 * 20, 8 * 70):

@@ -170,7 +170,7 @@ def test_an_unknown_decoder_is_refused(data):
 
 
 EXIT_WHILE_PREFETCHING = """
-import pyarrow as pa, readers
+import pyarrow as pa, seqrecords
 batches = seqrecords.load(pa.table({"x": [[1], [2, 3]] * 500})).batches(8, epochs=None)
 iterators = [iter(batches.to_tensorflow(device=device).prefetch(300)) for device in (None, "CPU:0")]
 print([next(iterator)["x"].shape[0] for iterator in iterators])
