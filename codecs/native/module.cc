@@ -47,6 +47,12 @@ auto without_gil(Work work) {
   return work();
 }
 
+// Taking the GIL again can take long, so it is released only for much work.
+template <class Work>
+auto without_gil_if(bool is_much, Work work) {
+  return is_much ? without_gil(work) : work();
+}
+
 template <class Visit>
 void for_each(PyObject* list, Visit visit) {
   const Py_ssize_t size = PyList_Size(list);
@@ -249,9 +255,8 @@ PyObject* py_masked_crc(PyObject* object) {
   BufferBorrower borrow;
   const View data = borrow(object);
   const size_t size = data.size * data.width;
-  const auto checksum = [&] { return masked_crc(data.as<uint8_t>(), size); };
-  // For a small input, getting the GIL back would take longer than the work.
-  return PyLong_FromUnsignedLong(size < (1 << 20) ? checksum() : without_gil(checksum));
+  return PyLong_FromUnsignedLong(
+      without_gil_if(size >= 1 << 20, [&] { return masked_crc(data.as<uint8_t>(), size); }));
 }
 
 PyObject* py_allocate(PyObject* size) {
@@ -412,7 +417,7 @@ PyObject* py_cut_offsets(PyObject* args) {
     edges.push_back(edge);
     append(edge_offsets, PyLong_FromLongLong(offsets.as<int64_t>()[edge]));
   });
-  Buffer out = cut_offsets(offsets.as<int64_t>(), edges);
+  Buffer out = without_gil_if(offsets.size >= 1 << 15, [&] { return cut_offsets(offsets.as<int64_t>(), edges); });
   return Py_BuildValue("NO", wrap(out), edge_offsets.get());
 }
 
@@ -492,13 +497,13 @@ PyObject* py_standardize(PyObject* args) {
 }
 
 // malloc gives the free end of a heap back to the system, and the page faults of getting it again take several times as
-// long as copying strings into it. So the last large string of each recent call stays alive, and marks that end as used.
-// `bytes` is the size of all large strings of the call.
-void keep_heap(PyObject* last_string, int64_t bytes) {
+// long as copying strings into it. So one large string of each recent call stays alive: the one at the highest address.
+// `bytes` is the size of all large strings of that call.
+void keep_heap(PyObject* string, int64_t bytes) {
   constexpr int64_t kMaxCalls = 16, kMaxBytes = 256 << 20;
   static std::deque<std::pair<PyObject*, int64_t>> kept;
   static int64_t kept_bytes = 0;
-  kept.emplace_back(Py_NewRef(last_string), bytes);
+  kept.emplace_back(Py_NewRef(string), bytes);
   for (kept_bytes += bytes; kept.size() > kMaxCalls || kept_bytes > kMaxBytes; kept.pop_front()) {
     Py_DECREF(kept.front().first);
     kept_bytes -= kept.front().second;
@@ -507,16 +512,14 @@ void keep_heap(PyObject* last_string, int64_t bytes) {
 
 // Only the objects are made while the GIL is held: one for each distinct string, with all its references at once.
 PyObject* py_make_strings(PyObject* args) {
-  // Taking the GIL again can take long, so it is released only for much work.
   constexpr int64_t kManyCells = 4096, kManyBytes = 64 << 10, kLargeBytes = 2048, kMaxKeptBytes = 1 << 20;
   PyObject *offset_array, *text_array, *address_array, *position_array, *fill;
   checked(PyArg_ParseTuple(args, "OOOOO", &offset_array, &text_array, &address_array, &position_array, &fill));
   BufferBorrower borrow;
   const View offsets = borrow(offset_array), text = borrow(text_array), addresses = borrow(address_array),
              positions = borrow(position_array);
-  const auto run = [](bool is_much, auto work) { return is_much ? without_gil(work) : work(); };
   const bool has_many_cells = (positions.width ? positions : offsets).size >= kManyCells;
-  StringCells cells = run(has_many_cells, [&] { return StringCells(offsets, text, addresses, positions); });
+  StringCells cells = without_gil_if(has_many_cells, [&] { return StringCells(offsets, text, addresses, positions); });
 
   std::vector<OwnedRef> objects;
   std::vector<std::pair<char*, std::string_view>> large;  // The objects that are not filled yet, and their strings.
@@ -531,7 +534,7 @@ PyObject* py_make_strings(PyObject* args) {
     if (size <= kMaxKeptBytes) highest = std::max(highest, objects.back().get(), std::less<>());
   }
   objects.emplace_back(Py_NewRef(fill));
-  run(has_many_cells || large_bytes >= kManyBytes, [&] {
+  without_gil_if(has_many_cells || large_bytes >= kManyBytes, [&] {
     for (const auto& [to, from] : large) std::memcpy(to, from.data(), from.size());
     uintptr_t* const cell = cells.indices.as<uintptr_t>();
     for (size_t i = 0; i < cells.indices.count<uintptr_t>(); ++i) cell[i] = uintptr_t(objects[cell[i]].get());

@@ -37,8 +37,8 @@ struct Stream {
   Buffer values;
   Buffer decoded;               // The numbers that were already decoded and removed from `values`.
   size_t decoded_features = 0;  // How many Features have their values in `decoded`.
-  Buffer text_ends;             // Where each string ends in `values`.
-  // If the first string is large, it and all others stay in the records. `values` then has their addresses.
+  Buffer text_ends;             // Where each string ends, if they are put one after the other.
+  // With kMayBorrow, the first string decides. If it is large, all stay in the records, and `values` has their addresses.
   enum { kCopy, kMayBorrow, kBorrow } strings = kCopy;
   // The rows without the key, and the rows or time steps whose Feature has no kind.
   std::vector<int64_t> missing_rows, missing_time_steps;

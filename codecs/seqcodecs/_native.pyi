@@ -22,7 +22,9 @@ def compile(nodes: list[tuple[int, int]], keys: list[Any], example: bool, strict
 def encode(plan: object, columns: list[Any], rows: int, /) -> tuple[Any, Any, Any, int, bool]:
     """Returns (buffer, frame offsets, record checksums, bytes used by #exact keys, whether a double overflowed)."""
 
-def decode(plan: object, addresses: Any, lengths: Any, borrow_strings: bool = False, /) -> list[tuple[Any, Any, Any, Any]]:
+def decode(
+    plan: object, addresses: Any, lengths: Any, borrow_strings: bool = False, /
+) -> list[tuple[Any, Any, Any, Any]]:
     """Returns one column for each node. The records must be in memory that came from `allocate`."""
 
 def survey(

@@ -24,7 +24,7 @@ def _partition_attributes() -> dict[str, Any]:
 
 
 def _make_partition(splits: tf.Tensor) -> RowPartition:
-    """This and `_make_ragged` skip the constructors, whose checks take longer than the rest of a step."""
+    """Like `_make_ragged`, this skips the constructor, whose checks take as long as fetching the batch."""
     partition = object.__new__(RowPartition)
     vars(partition).update(_partition_attributes(), _row_splits=splits)
     return partition

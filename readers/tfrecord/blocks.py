@@ -127,11 +127,7 @@ class BlockReader:
     def extract(self, span: Span, chunks: list[Chunk]) -> NumberedRecords:
         """Returns the records of a span, given all chunks of its block."""
         block, start, stop = span
-        message = None
-        for chunk in chunks:
-            message = self._check_chunk(block, chunk)
-            if message:
-                break
+        message = next(filter(None, (self._check_chunk(block, chunk) for chunk in chunks)), None)
         records = Records.join([chunk.records() for chunk in chunks] or [placeholder_records(0)])
         if len(records) != block.rows:
             message = message or self._report_wrong_count(block, len(records))

@@ -54,11 +54,11 @@ def _group(
     group = []
     group_bytes = 0
     for batch in batches:
-        # This is much faster than the estimate, but it counts the whole buffers of a slice.
-        size = batch.get_total_buffer_size() + len(batch) * (FRAME_BYTES + 8 * batch.num_columns)
-        pieces = [(batch, size)]
         if has_dictionaries:
-            pieces = [(batch, size := estimate(batch))]
+            size = estimate(batch)
+        else:  # This is much faster than the estimate, but it counts the whole buffers of a slice.
+            size = batch.get_total_buffer_size() + len(batch) * (FRAME_BYTES + 8 * batch.num_columns)
+        pieces = [(batch, size)]
         if size > BATCH_BYTES // 2:
             pieces = [(piece, estimate(piece)) for piece in split_by_size(batch, BATCH_BYTES, max_dictionary_bytes)]
         for piece, size in pieces:

@@ -17,7 +17,9 @@ LARGE = [bytes([n]) * (2048 + n) for n in range(3)]
 
 
 def column_of(strings):
-    return Column(offsets=offsets_of(np.array(list(map(len, strings)))), text=np.frombuffer(b"".join(strings), np.uint8))
+    return Column(
+        offsets=offsets_of(np.array(list(map(len, strings)))), text=np.frombuffer(b"".join(strings), np.uint8)
+    )
 
 
 @pytest.mark.parametrize("positions", [[], [9, 9], [0, 1, 2, 3, 4], [5, 2, 5, 5, 3, 4], [1, 5, 4, 5]])
