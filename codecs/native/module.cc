@@ -255,8 +255,7 @@ PyObject* py_masked_crc(PyObject* object) {
   BufferBorrower borrow;
   const View data = borrow(object);
   const size_t size = data.size * data.width;
-  return PyLong_FromUnsignedLong(
-      without_gil_if(size >= 1 << 20, [&] { return masked_crc(data.as<uint8_t>(), size); }));
+  return PyLong_FromUnsignedLong(without_gil_if(size >= 1 << 20, [&] { return masked_crc(data.as<uint8_t>(), size); }));
 }
 
 PyObject* py_allocate(PyObject* size) {

@@ -312,8 +312,7 @@ __attribute__((always_inline)) inline int KeyTable::find(bool in_feature_lists, 
   }
 }
 
-std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const Records& records,
-                                 bool borrow_strings) {
+std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const Records& records, bool borrow_strings) {
   constexpr int64_t kSampleRows = 16, kMinBytesPerDecode = 128 << 10, kManyRows = 64, kManyBytesPerStream = 4 << 10;
   // There is a sentinel stream at each end. The first is the `previous` stream at the start of a record. The last
   // matches no key, so it stops the search in read_context_fast().

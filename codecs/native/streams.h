@@ -38,7 +38,7 @@ struct Stream {
   Buffer decoded;               // The numbers that were already decoded and removed from `values`.
   size_t decoded_features = 0;  // How many Features have their values in `decoded`.
   Buffer text_ends;             // Where each string ends, if they are put one after the other.
-  // With kMayBorrow, the first string decides. If it is large, all stay in the records, and `values` has their addresses.
+  // With kBorrow, strings stay in the records, and `values` has their addresses. With kMayBorrow, the first decides.
   enum { kCopy, kMayBorrow, kBorrow } strings = kCopy;
   // The rows without the key, and the rows or time steps whose Feature has no kind.
   std::vector<int64_t> missing_rows, missing_time_steps;
@@ -73,7 +73,6 @@ class KeyTable {
 };
 
 // Returns one stream for each key of the plan.
-std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const Records& records,
-                                 bool borrow_strings);
+std::vector<Stream> read_streams(const Plan& plan, const KeyTable& table, const Records& records, bool borrow_strings);
 
 }  // namespace seqrecords

@@ -34,6 +34,7 @@ _WORK_ITEM_BYTES = 12 << 20
 _PADDED_WORK_ITEM_BYTES = 4 << 20  # Padded batches are often several times as large as their rows.
 _BYTES_PER_FIELD = 256 << 10
 _MAX_STEPS = 256
+_MAX_GROWING_STEPS = 64  # After a user's function or padding to chosen sizes, small rows may make large batches.
 _MAX_MAPPED_ROWS = 2048  # A work item cannot be interrupted, and a user's function may be slow.
 
 Cutter = Callable[[Columns, list[int], BatchSpec, Array | None], list[Any]]
@@ -203,7 +204,9 @@ def _max_steps(config: BatchConfig) -> int:
     rows = _max_bytes(config) / row_bytes
     if maps:
         rows = min(rows, _MAX_MAPPED_ROWS)
-    return int(np.clip(rows // config.usual_rows, 1, _MAX_STEPS))
+    pad = config.batch_spec.pad
+    may_grow = config.batch_spec.functions or (pad and (pad.sizes or pad.multiple_of))
+    return int(np.clip(rows // config.usual_rows, 1, _MAX_GROWING_STEPS if may_grow else _MAX_STEPS))
 
 
 def _max_bytes(config: BatchConfig) -> float:
