@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from readers.batching.order import ShuffleBuffer
 from readers.sources.base import Rebatcher, Rows, Source
@@ -73,7 +74,8 @@ class SizedRebatcher:
             if not taken:
                 break
             taken_bytes = taken * self._row_bytes
-            if rows.is_composite:  # The mean can be far off for windows, because all those of a large row are large.
+            # The mean can be far off, as for the windows of a large row. Only Arrow data is slow to measure again.
+            if not isinstance(rows.data, pa.RecordBatch):
                 while (taken_bytes := rows[:taken].size_in_bytes()) > 2 * max_bytes and taken > 1:
                     taken //= 2
             chunks.append(rows[:taken] if taken < len(rows) else rows)
