@@ -171,7 +171,7 @@ def test_break_ends_the_threads(adapt):
 @pytest.mark.parametrize("framework", [pytest.param("torch", marks=needs_torch), "jax"])
 def test_a_framework_needs_no_other_and_exits_cleanly_in_mid_epoch(framework):
     script = f"""
-import sys, pyarrow, readers, seqcodecs
+import sys, pyarrow, seqcodecs, seqrecords
 others = {{"tensorflow", "torch", "jax"}} - {{"{framework}"}}
 sys.modules |= dict.fromkeys(others)  # As if they were not installed.
 batches = seqrecords.load(pyarrow.table({{"ids": [[1], [2, 3]]}})).batches(2, epochs=None)

@@ -81,7 +81,7 @@ def test_a_missing_device_is_refused_immediately(device, complaint):
 
 
 PLACEMENT = """
-import jax, pyarrow, pytest, readers, seqcodecs
+import jax, pyarrow, pytest, seqcodecs, seqrecords
 first, second = jax.devices()
 data = seqrecords.load(pyarrow.table({"id": range(5), "ids": [[1], [], [2, 3], [4], []]}))
 
@@ -111,7 +111,7 @@ def test_values_and_row_splits_arrive_on_the_device_or_sharding():
 
 TWO_PROCESSES = """
 import sys
-import jax, pyarrow, pytest, readers, seqcodecs
+import jax, pyarrow, pytest, seqcodecs, seqrecords
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 address, rank, records = sys.argv[1], int(sys.argv[2]), sys.argv[3]
