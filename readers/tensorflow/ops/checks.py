@@ -1,4 +1,8 @@
-"""Asserts that records are valid, with stock ops whose error messages name the row and the column."""
+"""Asserts that records are valid, with stock ops whose error messages name the row and the column.
+
+TensorFlow takes long for each op, both in a batch and for each new iterator. So many checks share one assertion, whose
+number of ops does not grow with them.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,11 +11,13 @@ from typing import NamedTuple, Self
 import tensorflow as tf
 
 
-class _Check(NamedTuple):
-    invalid: tf.Tensor
-    outer_splits: Sequence[tf.Tensor]
-    at_ends: bool
-    message: str
+class Check(NamedTuple):
+    """What a vector of flags stands for. It has one flag for each entry, which is true if the entry is invalid."""
+
+    outer_splits: Sequence[tf.Tensor]  # The valid row splits that lead from the rows to the entries, outermost first.
+    column: str
+    cause: str
+    at_ends: bool = False  # The flags are those of the items of some row splits. Each is for the entry that ends there.
 
 
 class Checks:
@@ -20,10 +26,14 @@ class Checks:
     Inside the `with` block, every op waits for all earlier assertions, so that the first error is the one reported.
     """
 
-    def __init__(self, locate_row: Callable[[tf.Tensor], tf.Tensor]) -> None:
+    def __init__(self, rows: tf.Tensor, locate_row: Callable[[tf.Tensor], tf.Tensor]) -> None:
         """`locate_row` returns the text that says where a row of the batch came from."""
-        self._locate_row, self._dependencies = locate_row, ExitStack()
-        self._group: list[_Check] | None = None
+        self.rows, self._locate_row = rows, locate_row
+        self._dependencies = ExitStack()
+        self._is_together = False
+        self._flags: list[tf.Tensor] = []
+        self._checks: list[Check] = []
+        self._row_edges: dict[tuple[object, ...], tf.Tensor] = {(): tf.range(rows + 1)}
 
     def __enter__(self) -> Self:
         return self
@@ -31,63 +41,53 @@ class Checks:
     def __exit__(self, *_: object) -> None:
         self._dependencies.close()
 
-    def fail_if(
-        self, invalid: tf.Tensor, outer_splits: Sequence[tf.Tensor], column: str, cause: str, *, at_ends: bool = False
-    ) -> None:
-        """Fails if any entry of the vector `invalid` is true.
+    def row_edges(self, outer_splits: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Returns where each row starts among the elements of the innermost lists, followed by their number."""
+        if len(outer_splits) == 1:
+            return outer_splits[0]
+        key = tuple(splits.ref() for splits in outer_splits)
+        if key not in self._row_edges:
+            self._row_edges[key] = tf.gather(outer_splits[-1], self.row_edges(outer_splits[:-1]))
+        return self._row_edges[key]
 
-        `outer_splits` has the row splits that lead from the rows to those entries, outermost first. With `at_ends`,
-        `invalid` has a flag for each item of some row splits, which stands for the entry that ends there.
-        """
-        check = _Check(invalid, outer_splits, at_ends, f", column {column}: {cause}")
-        if self._group is None:
-            self._assert([check])
-        else:
-            self._group.append(check)
+    def fail_if(self, invalid: tf.Tensor, outer_splits: Sequence[tf.Tensor], column: str, cause: str) -> None:
+        self.fail_if_any(invalid, [Check(outer_splits, column, cause)])
+
+    def fail_if_any(self, invalid: tf.Tensor, checks: Sequence[Check]) -> None:
+        """`invalid` has the flags of these checks, one check after the other."""
+        self._flags.append(invalid if invalid.shape.rank == 1 else tf.reshape(invalid, [-1]))
+        self._checks += checks
+        if not self._is_together:
+            self._assert()
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Makes one assertion of all checks in the block. So the ops in it must not fail on the records that these do.
-
-        An assertion has a dozen ops. TensorFlow takes long for each op, both in a batch and for each new iterator.
-        """
-        group = self._group = []
+        """Makes one assertion of the checks in the block. So its ops must not fail on the records that these do."""
+        self._is_together = True
         yield
-        self._group = None
-        if group:
-            self._assert(group)
+        self._is_together = False
+        if self._checks:
+            self._assert()
 
-    def _assert(self, checks: list[_Check]) -> None:
-        masks = [check.invalid for check in checks]
-        # This is empty for valid records, so formatting the message costs almost nothing.
-        first = tf.reshape(tf.where(tf.concat(masks, 0))[:1], [1, -1])
-        if len(checks) == 1:
-            row, message = _find_row(first - int(checks[0].at_ends), checks[0].outer_splits), checks[0].message
-        else:
-            row, message = _find_check(first, checks)
-        text = self._locate_row(row) + message
+    def _assert(self) -> None:
+        flags, checks = tf.concat(self._flags, 0), self._checks
+        self._flags, self._checks = [], []
+        # Searching the flags takes far longer than `reduce_any`. So for valid records, this searches none of them, and
+        # the ops that format the message get empty tensors.
+        count = tf.cast(tf.reduce_any(flags, keepdims=True), tf.int32)
+        first = tf.reshape(tf.where(tf.slice(flags, [0], -count))[:1], [1, -1])  # The size -1 means all.
+        edges = tf.stack([self.row_edges(check.outer_splits) for check in checks])
+        at_ends = [int(check.at_ends) for check in checks]
+        starts = tf.cumsum(edges[None, :, -1] + at_ends, 1, exclusive=True)
+        index = _find_lists(starts, first)
+        entry = first - tf.gather(starts + at_ends, index, axis=1)
+        row = _find_lists(tf.reshape(tf.gather(edges, index), [1, -1]), entry)
+        text = self._locate_row(row) + tf.gather([f", column {each.column}: {each.cause}" for each in checks], index)
         assertion = tf.raw_ops.Assert(condition=tf.equal(tf.size(first), 0), data=[text])
         self._dependencies.close()
         self._dependencies.enter_context(tf.control_dependencies([assertion]))
 
 
-def _find_check(first: tf.Tensor, checks: list[_Check]) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns the row and the message for a position among the flags of all checks."""
-    sizes = tf.concat(tf.shape_n([check.invalid for check in checks], tf.int64), 0)
-    starts = tf.cumsum(sizes, exclusive=True)
-    index = _find_row(first, [starts])
-    entry = first - tf.gather(starts + [int(check.at_ends) for check in checks], index)
-    # Many checks have the same lists. The row is found for each of those, and only the right one is used.
-    lists = [tuple(map(id, check.outer_splits)) for check in checks]
-    distinct = dict(zip(lists, checks, strict=True))
-    rows = tf.concat([_find_row(entry, check.outer_splits) for check in distinct.values()], 0)
-    numbers = {key: number for number, key in enumerate(distinct)}
-    row = tf.gather(rows, tf.gather([numbers[key] for key in lists], index))
-    return row, tf.gather([check.message for check in checks], index)
-
-
-def _find_row(entry: tf.Tensor, outer_splits: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Returns a vector with the row of the entry. That is a matrix with one row, which has one item or none."""
-    for splits in reversed(outer_splits):
-        entry = tf.raw_ops.UpperBound(sorted_inputs=tf.expand_dims(splits, 0), values=entry, out_type=tf.int64) - 1
-    return tf.squeeze(entry, 0)
+def _find_lists(splits: tf.Tensor, elements: tf.Tensor) -> tf.Tensor:
+    """Returns a vector with the list that contains each element. The arguments are matrices with one row."""
+    return tf.squeeze(tf.raw_ops.UpperBound(sorted_inputs=splits, values=elements, out_type=tf.int64), 0) - 1

@@ -80,9 +80,9 @@ def parse_batch(
     `rows` is the static size of the batch, or None. `locate_row` returns, for error messages, the text that says where
     a row came from.
     """
-    with Checks(locate_row) as checks:
+    with Checks(tf.size(serialized, tf.int64), locate_row) as checks:
         decoded = preprocess_entries(decode(serialized, batch_spec, checks), batch_spec, checks)
-        return shape_batch(decoded, tf.size(serialized, tf.int64), batch_spec, specs_of(batch_spec, rows), checks)
+        return shape_batch(decoded, batch_spec, specs_of(batch_spec, rows), checks)
 
 
 def refuse_random_crops(batch_spec: BatchSpec, decoder: str) -> None:

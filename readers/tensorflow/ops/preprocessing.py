@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from readers.batching.batch_spec import BatchSpec
 from readers.tensorflow.ops.checks import Checks
-from readers.tensorflow.ops.decoding import Decoded
+from readers.tensorflow.ops.entries import Entries, lengths_of
 from seqcodecs.plan import Node
 from seqcodecs.preprocess.figures import FIRST_ID, UNKNOWN_ID, Scaling, Vocabulary, column_of, digest_of
 from seqcodecs.preprocess.matching import has_other_sign, means_of, wrong_width
@@ -17,7 +17,7 @@ _MIN_DENORMAL = 2.0**-149
 _SIGN_BIT, _MIN_NORMAL_BITS = -(1 << 31), 1 << 23
 
 
-def preprocess_entries(decoded: Decoded, batch_spec: BatchSpec, checks: Checks) -> Decoded:
+def preprocess_entries(decoded: Entries, batch_spec: BatchSpec, checks: Checks) -> Entries:
     """Returns the entries with ids or standardized values, for each field that has a transform."""
     values = dict(decoded.values)
     tables: dict[Vocabulary, tf.Tensor] = {}
@@ -26,7 +26,7 @@ def preprocess_entries(decoded: Decoded, batch_spec: BatchSpec, checks: Checks) 
         if isinstance(transform, Scaling):
             if transform.width and not batch_spec.spec.shape(leaf)[-1]:  # Its innermost lists may be null.
                 *outer, splits = (decoded.splits[index] for index in leaf.lists)
-                lengths = splits[1:] - splits[:-1]
+                lengths = lengths_of(splits)
                 checks.fail_if((lengths != transform.width) & (lengths != 0), outer, name, wrong_width(transform.width))
             result = _standardize(values[leaf.index], transform)
         elif not len(transform.values):  # TensorFlow has no empty tables.
@@ -81,6 +81,7 @@ def _look_up(values: tf.Tensor, leaf: Node, vocabulary: Vocabulary, table: tf.Te
         values = tf.bitcast(values, tf.int64) if values.dtype == tf.uint64 else tf.cast(values, tf.int64)
     unknown = tf.constant(UNKNOWN_ID, tf.int64)
     ids = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=values, default_value=unknown)
+    ids.set_shape(values.shape)
     return tf.where(values < 0, unknown, ids) if has_other_sign(vocabulary, leaf) else ids
 
 

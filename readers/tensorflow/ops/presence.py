@@ -1,65 +1,86 @@
 """Distinguishes absent keys from empty ones, which TensorFlow's example parsers cannot do."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import tensorflow as tf
 
-from seqcodecs.plan import Key
+from seqcodecs.plan import Key, Kind
+
+_EMPTY_LISTS = {Kind.BYTES: "bytes_list", Kind.FLOAT: "float_list", Kind.INT: "int64_list"}
 
 
-def find_absent(
-    serialized: tf.Tensor, row_splits: Mapping[Key, tf.Tensor], *, in_feature_lists: bool
-) -> dict[Key, tf.Tensor]:
-    """Returns, for each key of `row_splits`, a mask of the rows that do not have that key.
+def find_absent(serialized: tf.Tensor, keys: Sequence[Key], is_empty: tf.Tensor) -> tf.Tensor:
+    """Returns which of the keys that were parsed as empty are absent. Only the records that have one are read again.
 
-    Only rows in which a key was parsed as empty are read again. The keys are either all in the context, or all in the
-    feature lists.
+    `is_empty` and the result have a row for each key, and a column for each record.
     """
-    if not row_splits:
-        return {}
-    count = len(row_splits)
-    splits = tf.stack(list(row_splits.values()), 1)
-    empty = tf.equal(splits[1:], splits[:-1])  # With a row for each record, and a column for each key.
-    candidates = tf.where(tf.reduce_any(empty, 1))
-    is_entry, names, contents = _map_entries(tf.gather_nd(serialized, candidates), in_feature_lists)
-    # The wanted keys come first, so they get the lowest indices, and every other name gets a higher index.
-    all_names = tf.concat([[key.name for key in row_splits], tf.reshape(names, [-1])], 0)
-    columns = tf.reshape(tf.unique(all_names, tf.int64).idx[count:], tf.shape(names))
+    sections = sorted({key.in_feature_lists for key in keys})
+    key_sections = tf.constant([*(sections.index(key.in_feature_lists) for key in keys), -1], tf.int64)
+    shape = tf.shape(is_empty, tf.int64)
+
+    def find(wanted: list[bytes], texts: tf.Tensor, may_match: tf.Tensor, records: tf.Tensor) -> tf.Tensor:
+        """Returns which records have the wanted text of each key, among the texts of the key's section."""
+        places = tf.where(may_match)
+        section, record, _ = tf.unstack(places, axis=1)
+        # The wanted texts come first, so they get the indices of their keys, and every other text gets a higher one.
+        indices = tf.unique(tf.concat([wanted, tf.gather_nd(texts, places)], 0), tf.int64).idx
+        key = tf.minimum(tf.slice(indices, [len(keys)], [-1]), len(keys))
+        cells = tf.stack([key % len(keys), tf.gather(records, record)], 1)
+        return tf.scatter_nd(cells, tf.equal(tf.gather(key_sections, key), section), shape)
+
+    candidates = tf.where(tf.reduce_any(is_empty, 0))
+    entries = _map_entries(tf.gather_nd(serialized, candidates), sections)
+    records = _with_first(candidates)
+    # Decoding every entry takes longer than parsing the records. So this first looks for the usual bytes.
+    usual, lengths = list(map(_empty_entry, keys)), tf.strings.length(entries)
+    is_short = (lengths > 0) & (lengths <= max(map(len, usual)))
+    is_missing = is_empty & ~find(usual, entries, is_short, records)
+
+    others = _with_first(1 + tf.where(tf.gather_nd(tf.reduce_any(is_missing, 0), candidates)))
+    entries = tf.gather(entries, others, axis=1)
+    names, contents = _names_and_contents(entries)
     # A Feature with no kind, and so no bytes, is a missing value. A FeatureList with no bytes is an empty list.
-    is_present = (columns < count) & (is_entry if in_feature_lists else tf.not_equal(contents, b""))
-    cells = tf.pad(candidates, [[1, 0], [0, 0]]) * count + columns
-    found = tf.gather_nd(cells, tf.where(is_present))
-    present = tf.scatter_nd(tf.expand_dims(found, 1), tf.ones_like(found, tf.bool), [tf.size(empty, tf.int64)])
-    absent = empty & ~tf.reshape(present, [-1, count])
-    return dict(zip(row_splits, tf.unstack(absent, count, 1), strict=True))
+    has_value = tf.not_equal(tf.where([[[each]] for each in sections], entries, contents), b"")
+    return is_missing & ~find([key.name.encode() for key in keys], names, has_value, tf.gather(records, others))
+
+
+def _with_first(found: tf.Tensor) -> tf.Tensor:
+    """Returns the indices that `tf.where` found in a vector, after a 0 for the first record of `_map_entries`."""
+    return tf.pad(tf.squeeze(found, 1), [[1, 0]])
+
+
+def _empty_entry(key: Key) -> bytes:
+    """Returns the bytes with which protobuf writes a key that has an empty list."""
+    if key.in_feature_lists:
+        return tf.train.FeatureLists.FeatureListEntry(key=key.name, value={}).SerializeToString()
+    return tf.train.Features.FeatureEntry(key=key.name, value={_EMPTY_LISTS[key.kind]: {}}).SerializeToString()
 
 
 def find_absent_time_steps(serialized: tf.Tensor, key: Key) -> tf.Tensor:
     """Returns a mask of the time steps of a feature list that have no kind, which is how other tools write a null."""
-    _, names, contents = _map_entries(serialized, in_feature_lists=True)
+    names, contents = _names_and_contents(_map_entries(serialized, [True]))
     lists = tf.concat([[b""], tf.boolean_mask(contents, tf.equal(names, key.name))], 0)
     sizes, (steps,) = _decode(lists, "FeatureList", ["feature"])
     is_step = tf.range(tf.shape(steps)[1]) < sizes
     return tf.gather_nd(tf.equal(steps, b""), tf.where(is_step))
 
 
-def _map_entries(serialized: tf.Tensor, in_feature_lists: bool) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Returns a mask, the names and the serialized values of the entries of the context, or of the feature lists.
+def _map_entries(serialized: tf.Tensor, sections: list[bool]) -> tf.Tensor:
+    """Returns the serialized entries of the maps, by section, record and position. They are padded with empty ones.
 
-    They are padded matrices, and the mask marks the real entries. They have a first row without entries, because
-    `decode_proto` rejects an empty vector, and then a row for each record.
-    An Example's features have the same field number as a SequenceExample's context, so this also reads Examples.
+    A section is True for the feature lists, and False for the context. A first record without entries is added, because
+    `decode_proto` rejects an empty vector. An Example's features have the same field number as a SequenceExample's
+    context, and the feature lists are the same kind of map, so this reads them all as Features.
     """
-    section, map_type, field, entry_type = (
-        ("feature_lists", "FeatureLists", "feature_list", "FeatureListEntry")
-        if in_feature_lists
-        else ("context", "Features", "feature", "FeatureEntry")
-    )
-    _, (maps,) = _decode(tf.concat([[b""], serialized], 0), "SequenceExample", [section])
-    sizes, (entries,) = _decode(tf.squeeze(maps, 1), map_type, [field])
-    _, fields = _decode(entries, f"{map_type}.{entry_type}", ["key", "value"])
-    names, contents = (tf.ensure_shape(tf.squeeze(values, 2), [None, None]) for values in fields)
-    return tf.range(tf.shape(entries)[1]) < sizes, names, contents
+    fields = ["feature_lists" if in_feature_lists else "context" for in_feature_lists in sections]
+    _, maps = _decode(tf.concat([[b""], serialized], 0), "SequenceExample", fields)
+    _, (entries,) = _decode(tf.squeeze(tf.stack(maps), 2), "Features", ["feature"])
+    return tf.ensure_shape(entries, [None] * 3)
+
+
+def _names_and_contents(entries: tf.Tensor) -> list[tf.Tensor]:
+    _, fields = _decode(entries, "Features.FeatureEntry", ["key", "value"])
+    return [tf.ensure_shape(tf.squeeze(values, 3), [None] * 3) for values in fields]
 
 
 def _decode(messages: tf.Tensor, message_type: str, fields: list[str]) -> tuple[tf.Tensor, list[tf.Tensor]]:

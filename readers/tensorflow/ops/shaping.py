@@ -9,20 +9,20 @@ import tensorflow as tf
 from readers.batching.batch_spec import NULL_LABEL, ROW_MASK, BatchField, BatchSpec
 from readers.padding import Pad
 from readers.tensorflow.ops.checks import Checks
-from readers.tensorflow.ops.decoding import Decoded, lengths_of
+from readers.tensorflow.ops.entries import Entries, lengths_of
 from readers.tensorflow.tensors import Specs, assemble
 
 
-def shape_batch(
-    decoded: Decoded, rows: tf.Tensor, batch_spec: BatchSpec, specs: Specs, checks: Checks
-) -> dict[str, Any]:
+def shape_batch(decoded: Entries, batch_spec: BatchSpec, specs: Specs, checks: Checks) -> dict[str, Any]:
+    rows = checks.rows
     # The flat values and the nested row splits of each key.
     components: dict[str, tuple[tf.Tensor, list[tf.Tensor]]] = {}
     for field in batch_spec.fields:
         values = (decoded.nulls if field.is_nulls else decoded.values)[field.node.index]
         if not field.is_nulls and field.node.index in batch_spec.label_fills:
             values = _fill_null_labels(decoded, field, batch_spec.label_fills[field.node.index], checks)
-        values = tf.reshape(values, [-1, *field.shape[field.ragged_rank :]])
+        if field.item_shape:
+            values = tf.reshape(values, [-1, *field.item_shape])
         splits = [decoded.splits[index] for index in field.node.lists[: field.ragged_rank]]
         # A short batch is padded to `batch_spec.rows`: with empty rows if ragged, and with the fill value if dense.
         if batch_spec.rows and splits:
@@ -37,12 +37,12 @@ def shape_batch(
         components[field.key] = values, splits
     if batch_spec.rows:
         components[ROW_MASK] = tf.range(batch_spec.rows, dtype=tf.int64) < rows, []
-    # `tf.identity` makes each output depend on the last check, so that no output can be computed without the checks.
-    checked = tf.nest.map_structure(tf.identity, components)
+    # This op makes each output depend on the last check, so that no output can be computed without the checks.
+    checked = tf.nest.pack_sequence_as(components, tf.identity_n(tf.nest.flatten(components)))
     return {key: assemble(spec, *checked[key]) for key, spec in specs.items()}
 
 
-def _fill_null_labels(decoded: Decoded, field: BatchField, fill: Any, checks: Checks) -> tf.Tensor:
+def _fill_null_labels(decoded: Entries, field: BatchField, fill: Any, checks: Checks) -> tf.Tensor:
     leaf = field.node
     values = decoded.values[leaf.index]
     if fill is None:

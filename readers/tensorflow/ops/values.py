@@ -6,9 +6,13 @@ Floats are only copied and cast here, because TensorFlow's arithmetic would flus
 import pyarrow as pa
 import tensorflow as tf
 
+from readers.sources.losses import FLOAT32_REMEDY
 from readers.tensorflow.ops.checks import Checks
+from readers.tensorflow.ops.entries import lengths_of, ranges, splits_of
 from readers.tensorflow.tensors import dtype_of
 from seqcodecs.plan import Node, Type
+
+OVERFLOW = f"a value does not fit float32; {FLOAT32_REMEDY}"
 
 
 def restore_type(node: Node, stored: tf.Tensor, nulls: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor | None]:
@@ -29,7 +33,7 @@ def restore_type(node: Node, stored: tf.Tensor, nulls: tf.Tensor | None) -> tupl
 
 
 def restore_exact_values(
-    widened: tf.Tensor, exact: tf.Tensor, exact_splits: tf.Tensor, row_splits: tf.Tensor
+    widened: tf.Tensor, exact: tf.RaggedTensor, row_edges: tf.Tensor, *, has_lists: bool
 ) -> tf.Tensor:
     """Corrects the doubles in the rows that have an #exact key, which holds residual bits or a decimal's digits.
 
@@ -38,19 +42,18 @@ def restore_exact_values(
 
     def correct(values: tf.Tensor) -> tf.Tensor:
         if values.dtype == tf.string:
-            return exact
+            return exact.values
         if exact.dtype == tf.string:
-            return tf.strings.to_number(exact, tf.float64)
-        return tf.bitcast(tf.bitwise.bitwise_xor(tf.bitcast(values, tf.int64), exact), tf.float64)
+            return tf.strings.to_number(exact.values, tf.float64)
+        return tf.bitcast(tf.bitwise.bitwise_xor(tf.bitcast(values, tf.int64), exact.values), tf.float64)
 
     def correct_some_rows() -> tf.Tensor:
-        starts = row_splits[:-1]
-        limits = starts + (exact_splits[1:] - exact_splits[:-1])
-        _, ranges = tf.raw_ops.RaggedRange(starts=starts, limits=limits, deltas=tf.constant(1, tf.int64))
-        entries = tf.expand_dims(ranges, 1)
+        entries = tf.expand_dims(ranges(row_edges[:-1], lengths_of(exact.row_splits)), 1)
         return tf.tensor_scatter_nd_update(widened, entries, correct(tf.gather_nd(widened, entries)))
 
-    return tf.cond(tf.equal(tf.size(exact), tf.size(widened)), lambda: correct(widened), correct_some_rows)
+    if not has_lists:  # Preparing a branch takes TensorFlow longer than it would save on so few values.
+        return correct_some_rows()
+    return tf.cond(tf.equal(tf.size(exact.values), tf.size(widened)), lambda: correct(widened), correct_some_rows)
 
 
 def restore_integers(widened: tf.Tensor, digits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -81,4 +84,4 @@ def decode_raw(
     checks.fail_if(lengths % type_.size != 0, outer_splits, name, f"its bytes are not a whole number of {dtype} values")
     data = tf.io.decode_raw(tf.strings.reduce_join(strings), tf.uint8)
     numbers = tf.reshape(tf.bitcast(tf.reshape(data, [-1, type_.size]), type_), [-1])
-    return tf.pad(tf.cumsum(lengths // type_.size), [[1, 0]]), numbers
+    return splits_of(lengths // type_.size), numbers

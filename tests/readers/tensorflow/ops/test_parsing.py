@@ -21,6 +21,7 @@ from tests.helpers.strategies import LEAVES, make_table, tables
 from tests.helpers.tensors import assert_same_batch, assert_same_batches
 from tests.helpers.training import as_list
 
+INTS = pa.list_(pa.int64())
 LAYOUTS = [{}, {"record": "example"}, {"sequence": ["ids", "tags", "point", "events"]}]
 
 
@@ -247,10 +248,41 @@ def test_other_tools_missing_values_are_nulls(tmp_path):
     assert_same_batch(batch, next(iter(data.batches(3))))
 
 
+@pytest.mark.parametrize(
+    ("context", "feature_lists", "nulls"),
+    [
+        (b"\n\x03ids\x12\x02\x1a\x00", b"\n\x04rows\x12\x00", [False, False]),  # As protobuf writes empty lists.
+        (b"\n\x03ids\x12\x04\x1a\x02\n\x00", b"\n\x04rows\x12\x80\x00", [False, False]),  # Valid, but longer.
+        (b"\n\x03ids\x12\x00", b"\n\x01x\x12\x00", [True, True]),
+        (b"\n\x04rows\x12\x00", b"\n\x03ids\x12\x00", [True, True]),  # Each is in the other's section.
+    ],
+)
+def test_an_empty_list_is_told_from_a_missing_one_however_it_is_written(context, feature_lists, nulls):
+    def field(tag, content):
+        return bytes([tag, len(content)]) + content
+
+    table = pa.table({"ids": [[], None], "rows": [[[1]], None]}, pa.schema({"ids": INTS, "rows": pa.list_(INTS)}))
+    spec = spec_of(table)
+    first, _ = seqcodecs.encode(table, spec)
+    batch = parse([first, field(0x0A, field(0x0A, context)) + field(0x12, field(0x0A, feature_lists)), b""], spec)
+    assert [as_list(batch[f"{name}.null0"]) for name in table.column_names] == [[False, null, True] for null in nulls]
+
+
+def test_float32_keeps_infinities_and_names_the_first_double_that_overflows():
+    table = pa.table({"a": [None, np.inf, 0.1], "b": [[[0.1, -np.inf]], [], [[0.2], [1e-300]]]})
+    spec = spec_of(table)
+    records = seqcodecs.encode(table, spec)
+    assert_same_batch(parse(records, spec, floats="float32"), numpy_batch(table, floats="float32"))
+    for name, row in {"a": {"a": -1e300, "b": [[0.1]]}, "b": {"a": 0.1, "b": [[0.1], [np.inf, 1e39]]}}.items():
+        too_large = seqcodecs.encode(pa.Table.from_pylist([row], table.schema), spec)
+        with pytest.raises(tf.errors.InvalidArgumentError, match=f"record 3, column {name}: a value does not fit"):
+            parse([*records, *too_large, *too_large], spec, floats="float32")
+
+
 def test_wrong_arguments_are_refused(table):
     with pytest.raises(seqcodecs.Error, match="vector of records"):
         parse(b"", spec_of(table))
-    with pytest.raises(seqcodecs.Error, match=r"spec is a seqcodecs\.Spec"):
+    with pytest.raises(seqcodecs.Error, match=r"spec is a seqrecords\.Spec"):
         features("records/")
 
 
