@@ -19,14 +19,11 @@ from readers.sources.records import RecordSource
 from readers.tensorflow.bridge import (
     ENDLESS,
     ComponentGroups,
-    component_dtypes,
-    dataset_from_arrays,
-    from_components,
     map_inline,
+    pass_batches,
     pass_tokens,
     take_arrays,
     take_count,
-    to_components,
     unstack,
     with_count,
 )
@@ -36,7 +33,7 @@ from readers.tensorflow.keras import CheckedDataset
 from readers.tensorflow.ops.graph import read_in_graph
 from readers.tensorflow.reshuffling import iterate_next_loop
 from readers.tensorflow.stacks import Stack, StackFormat
-from readers.tensorflow.tensors import ElementLayout, Finish, dtype_of, spec_of
+from readers.tensorflow.tensors import ElementLayout, Finish, dtype_of, spec_of, specs_of
 from seqcodecs.errors import Error, UsageError
 
 _MAX_SMALL_BATCH = 64  # Up to this size, the ops for each batch take longer than one more copy of its values.
@@ -56,17 +53,18 @@ def to_tensorflow(
     loops, config = Loops(request, reshuffle), request.config()
     count = _count_steps(config)
     rows = config.fixed_rows
+    make_layout = partial(ElementLayout, specs_of(config.batch_spec, rows), supervised_keys, config.batch_spec)
     if decoder == "graph":
         if reshuffle:
             raise UsageError('decoder="graph" runs no Python, which reshuffle needs; leave one of them out')
         parsed = read_in_graph(config, supervised_keys, rows)
         parsed = _with_options(parsed if count is None else with_count(parsed, count), reshuffle=loops.reshuffle)
-        layout = ElementLayout(config.batch_spec, rows, supervised_keys)
+        layout = make_layout()
         dataset: tf.data.Dataset = EagerDataset(parsed, layout, partial(_disassembled, parsed, layout))
     elif config.batch_spec.functions:
-        dataset = _with_options(_read_mapped(loops, request, supervised_keys, count), reshuffle=loops.reshuffle)
+        dataset = _read_mapped(loops, request, supervised_keys, count)
     else:
-        dataset = _read_natively(loops, request, ElementLayout(config.batch_spec, rows, supervised_keys), count)
+        dataset = _read_natively(loops, request, make_layout(), count)
     refusals = find_refusals(config, reshuffles_by_default=loops.reshuffles_by_default)
     return CheckedDataset(prefetch(dataset, device), refusals)
 
@@ -97,20 +95,18 @@ def _read_mapped(
         for key, (dtype, shape, ragged_rank) in function.signature.items()
     }
 
-    def open_pass() -> ComponentGroups:
-        loop = loops.next_loop(request) if loops.reshuffle else None
-        batches = loops.run(loop, iterate_batches(loop.config), None) if loop else iterate_batches(config)
-        with closing(batches):
-            yield from ([to_components(batch, specs)] for batch in batches)
-
     first_loop_is_short = loops.reshuffle and config.start
-    dataset = dataset_from_arrays(
-        open_pass,
-        None if first_loop_is_short else count,
-        component_dtypes(specs),
-        lambda tensors: supervised_keys.split(from_components(tensors, specs)),
-    )
-    return _with_nominal_count(dataset, config.schedule.steps) if first_loop_is_short else dataset
+
+    def open_pass() -> Generator[Any, None, None]:
+        loop = loops.next_loop(request) if loops.reshuffle else None
+        yield from loops.run(loop, iterate_batches(loop.config), None) if loop else iterate_batches(config)
+
+    def wrap(dataset: tf.data.Dataset) -> tf.data.Dataset:
+        dataset = _with_nominal_count(dataset, config.schedule.steps) if first_loop_is_short else dataset
+        return _with_options(dataset, reshuffle=loops.reshuffle)
+
+    layout = ElementLayout(specs, supervised_keys)
+    return pass_batches(open_pass, None if first_loop_is_short else count, layout, wrap=wrap)
 
 
 def _with_nominal_count(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:

@@ -10,14 +10,15 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from readers.ragged import Ragged
-from readers.tensorflow.tensors import Specs, assemble
+from readers.tensorflow.eager import EagerDataset
+from readers.tensorflow.tensors import ElementLayout, Finish
 from seqcodecs.columns import Array
 from seqcodecs.wire.records import allocate
 
@@ -104,21 +105,35 @@ def _find_pass(token: Array) -> _Pass:
     return _passes[int(token[0])]
 
 
-def dataset_from_arrays(
-    open_pass: Callable[..., ComponentGroups],
+def pass_batches(
+    open_pass: Callable[..., Generator[Mapping[str, Any], None, None]],
     count: int | None,
-    dtypes: Sequence[tf.DType],
-    build: Callable[[list[tf.Tensor]], Any],
+    layout: ElementLayout,
     arguments: Sequence[tf.Tensor] = (),
+    wrap: Callable[[tf.data.Dataset], tf.data.Dataset] = lambda dataset: dataset,
 ) -> tf.data.Dataset:
-    """Returns a dataset whose elements are built from the arrays that a Python generator yields.
+    """Returns a dataset of the NumPy batches that a Python generator yields. They are passed one at a time.
 
     open_pass: returns the generator. Each iterator calls it once, with the values of `arguments`.
     count: the number of elements, or ENDLESS, or None if the number is not known.
-    build: makes an element from the tensors of its components.
+    wrap: is applied to the dataset, in each of its forms.
     """
-    fetch = tf.autograph.experimental.do_not_convert(lambda token: build(take_arrays(token, dtypes)))
-    return take_count(pass_tokens(open_pass, arguments, is_counted=count is not None).map(fetch), count)
+    dtypes = [*(spec.dtype for spec in layout.specs.values()), *[tf.int64] * len(layout.lists)]
+
+    def open_parts(*values: Array) -> ComponentGroups:
+        with closing(open_pass(*values)) as batches:
+            for batch in batches:
+                flat = [batch[key].flat_values if key in layout.ragged_lists else batch[key] for key in layout.specs]
+                yield [flat + [splits for key in layout.ragged_lists for splits in batch[key].nested_row_splits]]
+
+    def read(finish: Finish, specs: Any = None) -> tf.data.Dataset:
+        def fetch(token: tf.Tensor) -> list[tf.Tensor]:
+            return finish(dict(zip(layout.parts, take_arrays(token, dtypes), strict=True)))
+
+        tokens = pass_tokens(open_parts, arguments, is_counted=count is not None)
+        return wrap(take_count(map_inline(tokens, fetch, specs), count))
+
+    return EagerDataset(read(layout.encode, layout.element_spec), layout, read)
 
 
 def pass_tokens(
@@ -230,23 +245,3 @@ def _wait_for_prefetching() -> None:
     while _passes and previous_count != _call_count and time.monotonic() < deadline:
         previous_count = _call_count
         time.sleep(_EXIT_IDLE_SECONDS)
-
-
-def component_dtypes(specs: Specs) -> list[tf.DType]:
-    return [component.dtype for spec in specs.values() for component in tf.nest.flatten(spec, expand_composites=True)]
-
-
-def to_components(batch: Mapping[str, Any], specs: Specs) -> Components:
-    components = []
-    for key in specs:
-        value = batch[key]
-        components += [value.flat_values, *value.nested_row_splits] if isinstance(value, Ragged) else [value]
-    return components
-
-
-def from_components(tensors: Iterable[tf.Tensor], specs: Specs) -> dict[str, Any]:
-    components = iter(tensors)
-    return {
-        key: assemble(spec, next(components), [next(components) for _ in range(getattr(spec, "ragged_rank", 0))])
-        for key, spec in specs.items()
-    }

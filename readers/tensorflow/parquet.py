@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from readers.batching.batch_spec import make_batch_spec
+from readers.batching.assemble import Batch
+from readers.batching.batch_spec import SupervisedKeys, make_batch_spec
 from readers.batching.chain import Chain
 from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.batching.order import Slice
@@ -21,22 +22,18 @@ from readers.batching.timeline import Timeline
 from readers.ragged import Ragged
 from readers.sources.base import Source
 from readers.sources.factory import LoadOptions, open_source
-from readers.tensorflow.bridge import (
-    ComponentGroups,
-    Components,
-    component_dtypes,
-    dataset_from_arrays,
-    from_components,
-    to_components,
-)
+from readers.tensorflow.bridge import pass_batches
 from readers.tensorflow.fields import Field, LeafRows, apply_field, default_row, describe_field
-from readers.tensorflow.tensors import Specs, dtype_of, spec_of, specs_of
+from readers.tensorflow.tensors import ElementLayout, Specs, dtype_of, spec_of, specs_of
 from seqcodecs import Error
 from seqcodecs.columns import Array
 from seqcodecs.errors import RowError, UsageError, require_int
 from seqcodecs.plan import Node, Plan, make_plan
 from seqcodecs.schema import arrow_types
 from seqcodecs.schema.arrow_types import no_such_column
+
+_Batches = Generator[Batch, None, None]
+_ONLY_FEATURES = SupervisedKeys(None, None)
 
 
 @dataclass(frozen=True)
@@ -73,23 +70,18 @@ def parquet_dataset(
     filename_list = filenames if isinstance(filenames, list | tuple) else [filenames]
     if not any(tf.is_tensor(name) for name in filename_list):
         opened = _open_files(filenames, wanted, rows)
-        specs = opened.inferred_specs | _field_specs(opened.fields, rows)
-        steps = _count_steps(opened, size, drop_remainder)
-        return dataset_from_arrays(
-            lambda: open_pass(opened, specs), steps, component_dtypes(specs), partial(from_components, specs=specs)
-        )
+        layout = ElementLayout(opened.inferred_specs | _field_specs(opened.fields, rows), _ONLY_FEATURES)
+        return pass_batches(partial(open_pass, opened), _count_steps(opened, size, drop_remainder), layout)
     without_dtype = ["fields"] if wanted is None else [field.name for field in wanted if field.dtype is None]
     if without_dtype:
         raise UsageError(
             f"the files of a tensor cannot be read ahead, so each field needs a dtype, and there is none for"
             f' {", ".join(without_dtype)}; pass fields such as Field("id", tf.int64)'
         )
-    specs = _field_specs(wanted or [], rows)
-    return dataset_from_arrays(
-        lambda names: open_pass(_open_files([os.fsdecode(name) for name in names], wanted, rows), specs),
+    return pass_batches(
+        lambda names: open_pass(_open_files([os.fsdecode(name) for name in names], wanted, rows)),
         None,
-        component_dtypes(specs),
-        partial(from_components, specs=specs),
+        ElementLayout(_field_specs(wanted or [], rows), _ONLY_FEATURES),
         [tf.reshape(tf.convert_to_tensor(filenames, tf.string), [-1])],
     )
 
@@ -174,26 +166,21 @@ def _count_steps(opened: _OpenedFiles, size: int, drop_remainder: bool) -> int:
     return opened.source.rows // size if drop_remainder else -(-opened.source.rows // size)
 
 
-def _open_pass(opened: _OpenedFiles, specs: Specs, size: int, drop_remainder: bool, reads: int) -> ComponentGroups:
+def _open_pass(opened: _OpenedFiles, size: int, drop_remainder: bool, reads: int) -> _Batches:
     """Divides the steps into at most `reads` consecutive ranges, and interleaves the batches of those ranges."""
-    steps = _count_steps(opened, size, drop_remainder)
-    steps_per_read = max(-(-steps // reads), 1)
-    streams = []
-    for first_step in range(0, steps, steps_per_read):
-        stop_step = min(first_step + steps_per_read, steps)
-        streams.append(_read_batches(opened, specs, range(first_step * size, stop_step * size, size)))
-    return _interleave(streams)
-
-
-def _interleave(streams: list[Generator[Components, None, None]]) -> ComponentGroups:
-    """Yields groups that contain the next batch of each stream that has not ended."""
+    batch_starts = range(0, _count_steps(opened, size, drop_remainder) * size, size)
+    steps_per_read = max(-(-len(batch_starts) // reads), 1)
     with ExitStack() as stack:
-        for group in zip_longest(*(stack.enter_context(closing(stream)) for stream in streams)):
-            yield [components for components in group if components is not None]
+        streams = [
+            stack.enter_context(closing(_read_batches(opened, batch_starts[first : first + steps_per_read])))
+            for first in range(0, len(batch_starts), steps_per_read)
+        ]
+        for group in zip_longest(*streams):
+            yield from filter(None, group)
 
 
-def _read_batches(opened: _OpenedFiles, specs: Specs, batch_starts: range) -> Generator[Components, None, None]:
-    """Yields the components of consecutive batches. `batch_starts` has their first rows, and its step is their size."""
+def _read_batches(opened: _OpenedFiles, batch_starts: range) -> _Batches:
+    """Yields consecutive batches. `batch_starts` has their first rows, and its step is their size."""
     source = opened.source
     defaults = [default_row(field) for field in opened.fields]
     row_count = min(batch_starts.stop, source.rows) - batch_starts.start
@@ -211,7 +198,7 @@ def _read_batches(opened: _OpenedFiles, specs: Specs, batch_starts: range) -> Ge
                 }
             except RowError as error:
                 raise error.with_location(source.locate_row(first_row + error.row)) from None
-            yield to_components(batch | declared, specs)
+            yield batch | declared
 
 
 def _leaf_rows(batch: Mapping[str, Any], field: Field, plan: Plan, rows: int) -> LeafRows:

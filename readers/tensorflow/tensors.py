@@ -1,5 +1,6 @@
 """Makes the TensorFlow specs of a batch, and assembles its tensors from their components."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -54,12 +55,17 @@ def assemble(spec: Any, values: tf.Tensor, nested_splits: Sequence[tf.Tensor]) -
 class ElementLayout:
     """How the plain tensors of a batch, its parts, make the element that a user gets."""
 
-    def __init__(self, batch_spec: BatchSpec, rows: int | None, supervised_keys: SupervisedKeys) -> None:
-        self.specs, self.supervised_keys = specs_of(batch_spec, rows), supervised_keys
-        fields = [field for field in batch_spec.fields if field.ragged_rank and not batch_spec.pad]
-        self.ragged_lists = {field.key: field.ragged_lists for field in fields}
-        self.keys_with_fixed_lists = {f.key for f in fields if any(self.specs[f.key].shape[1 : f.ragged_rank + 1])}
-        self.lists = sorted({index for field in fields for index in field.ragged_lists})
+    def __init__(self, specs: Specs, supervised_keys: SupervisedKeys, batch_spec: BatchSpec | None = None) -> None:
+        """With `batch_spec`, the fields of one list share its row splits. Without it, each key has its own."""
+        self.specs, self.supervised_keys = specs, supervised_keys
+        ranks = {key: spec.ragged_rank for key, spec in specs.items() if isinstance(spec, tf.RaggedTensorSpec)}
+        if batch_spec:
+            self.ragged_lists = {field.key: field.ragged_lists for field in batch_spec.fields if field.key in ranks}
+        else:
+            numbers = itertools.count()
+            self.ragged_lists = {key: tuple(itertools.islice(numbers, rank)) for key, rank in ranks.items()}
+        self.keys_with_fixed_lists = {key for key, rank in ranks.items() if any(specs[key].shape[1 : rank + 1])}
+        self.lists = sorted({index for lists in self.ragged_lists.values() for index in lists})
         self.parts: list[Part] = [*self.specs, *self.lists]
         self._element_keys: list[str] = tf.nest.flatten(supervised_keys.split({key: key for key in self.specs}))
 
