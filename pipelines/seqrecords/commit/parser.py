@@ -18,6 +18,7 @@ A fixed shape gives a dense tensor, and any other a ragged one. A scalar that ma
 none. A key such as `name#null1` has the positions of the nulls in each row. A decimal has its digits in `name#exact`.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -109,10 +110,13 @@ def _fail_if(invalid, message):
 def _restore(values, exact):
     """Returns the doubles or integers that float32 values were rounded from. A row without `exact` keeps its values."""
     is_ragged = isinstance(values, tf.RaggedTensor)
-    flat, edges = values.flat_values if is_ragged else values, tf.range(exact.nrows() + 1)
-    for splits in values.nested_row_splits if is_ragged else ():
-        edges = tf.gather(splits, edges)
-    given = tf.where(tf.repeat(exact.row_lengths() > 0, edges[1:] - edges[:-1]))
+    flat, has_exact = values.flat_values if is_ragged else values, exact.row_lengths() > 0
+    if is_ragged:
+        edges = functools.reduce(lambda outer, splits: tf.gather(splits, outer), values.nested_row_splits)
+        starts = edges[:-1]
+        given = tf.expand_dims(tf.ragged.range(starts, tf.where(has_exact, edges[1:], starts)).values, 1)
+    else:
+        given = tf.where(has_exact)
     shape = tf.shape(flat, tf.int64)
     items = tf.reshape(exact.values, tf.concat([[-1], shape[1:]], 0))
     if exact.dtype == tf.string:
