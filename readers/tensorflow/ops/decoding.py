@@ -12,7 +12,13 @@ from readers.tensorflow.ops.checks import Check, Checks
 from readers.tensorflow.ops.entries import Entries, lengths_of, ranges, splits_of, stacked_lengths
 from readers.tensorflow.ops.nesting import OTHER_LENGTHS, check_fixed_length, nest
 from readers.tensorflow.ops.presence import find_absent, find_absent_time_steps
-from readers.tensorflow.ops.values import OVERFLOW, restore_exact_values, restore_integers, restore_type
+from readers.tensorflow.ops.values import (
+    OVERFLOW,
+    restore_exact_values,
+    restore_integers,
+    restore_scalar_doubles,
+    restore_type,
+)
 from seqcodecs import Error, Spec
 from seqcodecs.features import DTYPES
 from seqcodecs.plan import Key, Kind, Layout, Node, Role, Type
@@ -86,6 +92,10 @@ class _Decoder:
                     self._add_nulls(self.plan.nodes[node.lists[1]], find_absent_time_steps(self.serialized, key))
             if null_positions is not None:
                 self._add_null_positions(*null_positions)
+            doubles = [leaf.index for leaf in self.plan.leaves if leaf.type is Type.DOUBLE and not leaf.depth]
+            if doubles and exact:
+                floats, residuals = [self.entries.values[i] for i in doubles], [exact.pop(i) for i in doubles]
+                self.entries.values.update(zip(doubles, restore_scalar_doubles(floats, residuals), strict=True))
             for node in self.plan.nodes:
                 self._finish_node(node, exact.get(node.index))
         return self.entries
@@ -293,9 +303,7 @@ class _Decoder:
         """Restores a leaf's source type, and applies its #exact key if it has one."""
 
         def restore(values: tf.Tensor) -> tf.Tensor:
-            if exact is None:
-                return values
-            return restore_exact_values(values, exact, self._row_edges(node), has_lists=bool(node.depth))
+            return values if exact is None else restore_exact_values(values, exact, self._row_edges(node))
 
         values, does_not_fit = restore_type(node, self.entries.values[node.index], self.entries.nulls.get(node.index))
         if does_not_fit is not None:

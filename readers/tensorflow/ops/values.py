@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from readers.sources.losses import FLOAT32_REMEDY
 from readers.tensorflow.ops.checks import Checks
-from readers.tensorflow.ops.entries import lengths_of, ranges, splits_of
+from readers.tensorflow.ops.entries import lengths_of, ranges, splits_of, stacked_lengths
 from readers.tensorflow.tensors import dtype_of
 from seqcodecs.plan import Node, Type
 
@@ -32,9 +32,7 @@ def restore_type(node: Node, stored: tf.Tensor, nulls: tf.Tensor | None) -> tupl
     return tf.cast(narrow, dtype), does_not_fit & ~tf.math.is_nan(stored) if node.type is Type.FLOAT else does_not_fit
 
 
-def restore_exact_values(
-    widened: tf.Tensor, exact: tf.RaggedTensor, row_edges: tf.Tensor, *, has_lists: bool
-) -> tf.Tensor:
+def restore_exact_values(widened: tf.Tensor, exact: tf.RaggedTensor, row_edges: tf.Tensor) -> tf.Tensor:
     """Corrects the doubles in the rows that have an #exact key, which holds residual bits or a decimal's digits.
 
     If `widened` has strings, these are replaced with the digits.
@@ -45,15 +43,25 @@ def restore_exact_values(
             return exact.values
         if exact.dtype == tf.string:
             return tf.strings.to_number(exact.values, tf.float64)
-        return tf.bitcast(tf.bitwise.bitwise_xor(tf.bitcast(values, tf.int64), exact.values), tf.float64)
+        return _xor(values, exact.values)
 
     def correct_some_rows() -> tf.Tensor:
         entries = tf.expand_dims(ranges(row_edges[:-1], lengths_of(exact.row_splits)), 1)
         return tf.tensor_scatter_nd_update(widened, entries, correct(tf.gather_nd(widened, entries)))
 
-    if not has_lists:  # Preparing a branch takes TensorFlow longer than it would save on so few values.
-        return correct_some_rows()
     return tf.cond(tf.equal(tf.size(exact.values), tf.size(widened)), lambda: correct(widened), correct_some_rows)
+
+
+def restore_scalar_doubles(floats: list[tf.Tensor], exact: list[tf.RaggedTensor]) -> list[tf.Tensor]:
+    """Works like `restore_exact_values` for many leaves that are in no list, with as few ops as for one."""
+    widened = tf.cast(tf.stack(floats), tf.float64)
+    cells = tf.where(stacked_lengths([each.row_splits for each in exact]) > 0)
+    residuals = tf.scatter_nd(cells, tf.concat([each.values for each in exact], 0), tf.shape(widened, tf.int64))
+    return tf.unstack(_xor(widened, residuals), len(floats))
+
+
+def _xor(doubles: tf.Tensor, residuals: tf.Tensor) -> tf.Tensor:
+    return tf.bitcast(tf.bitwise.bitwise_xor(tf.bitcast(doubles, tf.int64), residuals), tf.float64)
 
 
 def restore_integers(widened: tf.Tensor, digits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
