@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import NamedTuple, Self, TypeVar
@@ -80,6 +80,10 @@ class Chain:
         return [operation.seed for operation in self.ordering if isinstance(operation, Shuffle)]
 
     @property
+    def has_shuffle(self) -> bool:
+        return any(isinstance(operation, Shuffle) for operation in self.ordering)
+
+    @property
     def is_shuffled(self) -> bool:
         """Whether each epoch has a new order. A slice fixes the order of the shuffles before it."""
         return any(isinstance(operation, Shuffle) for operation in self.after_slices)
@@ -137,7 +141,7 @@ class Chain:
 
     def _digest_with(self, identity: str) -> str:
         digest = hashlib.sha256(identity.encode() + self.source.block_rows.tobytes())
-        if any(isinstance(operation, Shuffle) for operation in self.ordering):  # Only a shuffle uses the sizes.
+        if self.has_shuffle:  # Only a shuffle uses the sizes.
             digest.update(self.source.block_bytes.tobytes())
         return digest.hexdigest()[:32]
 
@@ -231,17 +235,11 @@ class Chain:
 
         source, ordering = self._narrowed()
         buffers = epoch_buffers(source, ordering, 0)
-
-        def epochs() -> Iterator[list[ShuffleBuffer]]:
-            return iter([buffers])
-
         # Threads are not worth starting for a single block.
-        if not (background or source.sends_requests) or sum(len(buffer.spans) for buffer in buffers) <= 1:
-            yield from map(process, self._limit_size(read_rows(source, epochs, None)))
-            return
-        with ThreadGroup() as thread_group:
-            rows_read = self._limit_size(read_rows(source, epochs, thread_group))
-            if background:
+        uses_threads = (background or source.sends_requests) and sum(len(buffer.spans) for buffer in buffers) > 1
+        with ThreadGroup() if uses_threads else nullcontext() as thread_group:
+            rows_read = self._limit_size(read_rows(source, partial(iter, [buffers]), thread_group))
+            if thread_group and background:
                 work_items = (partial(process, rows) for rows in rows_read)
                 yield from thread_group.run(work_items, threads=decoding_threads(), ahead=decoding_threads() + 1)
             else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from readers.batching import order
@@ -133,6 +134,15 @@ def _describe_change(name: str, state: Mapping[str, Any], current: Mapping[str, 
     return "the data has changed, or its filter, list of rows, windows, packs or mix"
 
 
+def _is_count(value: Any, minimum: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= minimum
+
+
+def _is_valid(phase: Phase) -> bool:
+    are_counts = _is_count(phase.workers, 1) and _is_count(phase.size, 1) and _is_count(phase.steps, 0)
+    return are_counts and phase.remainder in (*REMAINDERS, SPLIT)
+
+
 def _parse_timeline(state: Mapping[str, Any], total_rows: int) -> tuple[Phase, Timeline]:
     """Returns the settings of the run that saved the state, and the timeline of its first worker."""
     try:
@@ -140,15 +150,11 @@ def _parse_timeline(state: Mapping[str, Any], total_rows: int) -> tuple[Phase, T
         saved = Phase(workers, state["batch size"], state["remainder"], 0)
         changed = state.get("changed", _UNCHANGED)
         phases = [Phase(*fields) for fields in changed["before"]]
-        for phase in (*phases, saved):
-            for number, minimum in ((phase.workers, 1), (phase.size, 1), (phase.steps, 0)):
-                require_int("a number", number, minimum)
-            if phase.remainder not in (*REMAINDERS, SPLIT):
-                raise UsageError(_NOT_A_STATE)
-        first_step, first_epoch = require_int("", changed["step"], 0), require_int("", changed["epoch"], 0)
+        first_step, first_epoch = changed["step"], changed["epoch"]
     except (KeyError, TypeError, ValueError):
         raise UsageError(_NOT_A_STATE) from None
-    if state["step"] < first_step:
+    are_counts = _is_count(first_step, 0) and _is_count(first_epoch, 0)
+    if not (are_counts and first_step <= state["step"] and all(map(_is_valid, (*phases, saved)))):
         raise UsageError(_NOT_A_STATE)
     all_phases = (*phases, saved) if phases else ()
     return saved, Timeline(saved.schedule(total_rows, 0), first_step, first_epoch, all_phases, total_rows)

@@ -3,7 +3,6 @@
 Consecutive rows make a *run*, whose rows are divided into groups among themselves. A run is always read as a whole.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +10,10 @@ from functools import partial
 import numpy as np
 
 from readers.batching import order
-from readers.batching.chain import Chain
 from readers.batching.read_ahead import read_rows
-from readers.batching.steps.grouped_rows import GroupedRows
-from readers.batching.steps.grouping import Grouping
+from readers.batching.steps.grouping import GroupedRows, Grouping
+from readers.derived.base import Measured, identity_of
 from readers.sources.base import Rebatcher, RowDecoder, Rows
-from readers.tfrecord.shards import DamagePolicy
 from readers.threads import ThreadGroup, lazy_property
 from seqcodecs.columns import Array, concatenate_ranges, offsets_of
 from seqcodecs.wire.records import group_by_size
@@ -25,11 +22,9 @@ _MAX_WORK_ITEM_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Groups:
+class Groups(Measured):
     """The groups of a range of rows. A block has the runs that start in one block of the base."""
 
-    base: Chain  # It has no ordering.
-    first_row: int  # The number of the first row of the range in the base.
     grouping: Grouping
     description: str  # Of the settings that made the groups. It is hashed for resume states, so it must never change.
     group_offsets = None
@@ -44,20 +39,10 @@ class Groups:
     def rows(self) -> int:
         return int(self.grouping.group_offsets[-1])
 
-    @property
-    def damage(self) -> DamagePolicy:
-        return self.base.source.damage
-
     @lazy_property
     def identity(self) -> str:
-        digest = hashlib.sha256(f"{self.description} {self.base.source.identity} {self.first_row}".encode())
-        digest.update(np.ascontiguousarray(self.grouping.row_offsets, "<i8").data)
-        digest.update(np.ascontiguousarray(self.grouping.labels, "<u2").data)
-        return digest.hexdigest()
-
-    @lazy_property
-    def _base_offsets(self) -> Array:
-        return offsets_of(self.base.source.block_rows)
+        text = f"{self.description} {self.base.source.identity} {self.first_row}"
+        return identity_of(text, self.grouping.row_offsets, self.grouping.labels)
 
     def _base_blocks_of_runs(self) -> Array:
         """Returns the block in which each run starts, followed by the one in which the last run ends."""
@@ -73,7 +58,6 @@ class Groups:
 
     @lazy_property
     def _block_sizes(self) -> tuple[Array, Array]:
-        """The rows and the bytes of each block. They decide the order of a shuffle, so they must never change."""
         if not self.rows:
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
         base_blocks = self._base_blocks_of_runs()[:-1]
@@ -81,19 +65,9 @@ class Groups:
         rows = np.diff(self.grouping.group_offsets[edges])
         return rows[rows > 0], np.diff(self._run_byte_offsets[edges])[rows > 0] + 1
 
-    @property
-    def block_rows(self) -> Array:
-        return self._block_sizes[0]
-
-    @property
-    def block_bytes(self) -> Array:
-        return self._block_sizes[1]
-
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
-        blocks, starts, stops = spans.T
-        block_starts = offsets_of(self.block_rows)[blocks]
         group_offsets, row_offsets = self.grouping.group_offsets, self.grouping.row_offsets
-        ranges = _cut_ranges(block_starts + starts, block_starts + stops, group_offsets)
+        ranges = _cut_ranges(*self._row_ranges(spans), group_offsets)
         if not len(ranges):
             return
         # Consecutive ranges of one run share one read of that run.

@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from readers.batching.chain import Chain
+from readers.derived.window_rows import decode_batch
 from readers.sources.base import RowDecoder, Rows
 from readers.sources.decoders import ArrowDecoder, RecordDecoder
 from readers.threads import lazy_property
 from seqcodecs import Spec
-from seqcodecs.arrow.rebuild import cast_batch, join
+from seqcodecs.arrow.rebuild import join
 from seqcodecs.arrow.take import take_rows
 from seqcodecs.columns import Array, Columns
 from seqcodecs.merge import merge_specs
@@ -145,10 +146,7 @@ class MixDecoder(ArrowDecoder):
             if not len(part):
                 continue
             with chain.locate_errors(part):
-                mapped = chain.apply_maps(part, epochs)
-                is_decoded = isinstance(mapped.data, pa.RecordBatch)
-                decoded = [mapped.data] if is_decoded else chain.decoder.table(mapped).to_batches()
-                batches += [cast_batch(batch, self.concat_plan) for batch in decoded]
+                batches.append(decode_batch(chain.decoder, chain.apply_maps(part, epochs), self.concat_plan))
         return Rows(take_rows(join(batches), mixed.positions()), rows.numbers)
 
 

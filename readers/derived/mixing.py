@@ -1,9 +1,9 @@
 """A source in which the rows of several chains take turns."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass
+from fractions import Fraction
 from functools import cache, partial
 from numbers import Real
 
@@ -11,26 +11,30 @@ import numpy as np
 
 from readers.batching import order
 from readers.batching.chain import Chain, Segment, Segments
+from readers.derived.base import Derived, identity_of
 from readers.derived.mixed_rows import MixDecoder, MixedRows
-from readers.derived.turns import MAX_SOURCES, Turns
 from readers.sources.base import Rebatcher, Rows, merge_adjacent_spans
 from readers.tfrecord.shards import DamagePolicy
 from readers.threads import ThreadGroup, lazy_property
-from seqcodecs.columns import Array, offsets_of
+from seqcodecs import _native
+from seqcodecs.columns import Array
 from seqcodecs.errors import UsageError
 
+_MAX_SOURCES = 4096
 _MAX_ROWS = 10**15
+_MAX_TURNS_PER_CALL = 1 << 16  # A native call cannot be interrupted.
 _CHUNK_BYTES = 8 << 20
 _MAX_SEGMENTS_AHEAD = 256
 _MAX_RANGES_AHEAD = 4096
-# The blocks are hashed for resume states, so these two values must never change.
+# The weights and the blocks are hashed for resume states, so these three values must never change.
+_WEIGHT_SCALE = 2**48
 _MIN_BLOCK_ROWS = 4096
 _MAX_BLOCKS = 1 << 16
 
 
 def mix_chains(chains: Sequence[Chain], weights: Sequence[float] | None, rows: int | None) -> Chain:
-    if len(chains) > MAX_SOURCES:
-        raise UsageError(f"a mix has at most {MAX_SOURCES} sources, not {len(chains)}")
+    if len(chains) > _MAX_SOURCES:
+        raise UsageError(f"a mix has at most {_MAX_SOURCES} sources, not {len(chains)}")
     for i, chain in enumerate(chains):
         if chain.is_share:
             raise UsageError(
@@ -55,8 +59,46 @@ def _check_weights(weights: Sequence[float], count: int) -> list[float]:
     return [float(number) for number in numbers]
 
 
+class Turns:
+    """Decides which source gives each row. The rule is Tijdeman's, and docs/orders.md describes it.
+
+    A resumed run must get the same order in every later release, so never change the rule or the rounding.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        fractions = [Fraction(weight) for weight in weights]
+        total = sum(fractions)
+        self.weights = [math.floor(fraction / total * _WEIGHT_SCALE) for fraction in fractions]
+
+    def counts_before(self, position: int) -> list[int]:
+        """Returns how many of the first `position` rows each source gives."""
+        credits = self.credits_at(position).tolist()
+        total = sum(self.weights)
+        return [(position * weight - credit) // total for weight, credit in zip(self.weights, credits, strict=True)]
+
+    def credits_at(self, position: int) -> Array:
+        """Returns the state from which `take` goes on at `position`.
+
+        The position fixes each credit, except for whether the source has had its current turn yet. The rule serves
+        the earliest deadline first, so a wrong guess about that has no effect once all those deadlines have passed.
+        They pass within one period of the rarest source. So this starts that much earlier, with a guess.
+        """
+        total = sum(self.weights)
+        start = max(position - total // min(filter(None, self.weights)) - 1, 0)
+        guess = [start * weight % total for weight in self.weights]
+        credits = np.array(guess, np.int64)
+        credits[np.argsort(-credits)[: sum(guess) // total]] -= total  # Credits always add up to 0.
+        for passed in range(start, position, _MAX_TURNS_PER_CALL):
+            self.take(credits, min(position - passed, _MAX_TURNS_PER_CALL))
+        return credits
+
+    def take(self, credits: Array, count: int) -> Array:
+        """Returns the sources of the next `count` rows, and updates `credits`."""
+        return np.frombuffer(_native.take_turns(np.array(self.weights, np.int64), credits, count), np.uint16)
+
+
 @dataclass(frozen=True, eq=False)
-class Mix:
+class Mix(Derived):
     """The turns are the same in each epoch. A row's number is its position, plus `rows` for each earlier epoch.
 
     `scan` gives the first epoch. Its blocks are equal ranges of rows, so that a list of rows can skip most of them.
@@ -73,14 +115,10 @@ class Mix:
         return MixDecoder(self.chains, np.array(self.turns.weights) / sum(self.turns.weights), self.rows)
 
     @lazy_property
-    def block_rows(self) -> Array:
+    def _block_sizes(self) -> tuple[Array, Array]:
         size = max(-(-self.rows // _MAX_BLOCKS), _MIN_BLOCK_ROWS)
-        return np.diff(np.append(np.arange(0, self.rows, size), self.rows))
-
-    @lazy_property
-    def block_bytes(self) -> Array:
-        sizes = self.block_rows * self.decoder.row_bytes
-        return np.ceil(np.minimum(sizes, 2**62 // _MAX_BLOCKS)).astype(np.int64)
+        rows = np.diff(np.append(np.arange(0, self.rows, size), self.rows))
+        return rows, np.ceil(np.minimum(rows * self.decoder.row_bytes, 2**62 // _MAX_BLOCKS)).astype(np.int64)
 
     @lazy_property
     def identity(self) -> str:
@@ -88,7 +126,7 @@ class Mix:
             (chain.data_digest(), [astuple(operation) for operation in chain.ordering], order.describe(chain.ordering))
             for chain in self.chains
         ]
-        return hashlib.sha256(repr((sources, self.turns.weights, self.rows)).encode()).hexdigest()
+        return identity_of(repr((sources, self.turns.weights, self.rows)))
 
     @property
     def damage(self) -> DamagePolicy:
@@ -98,9 +136,8 @@ class Mix:
         return DamagePolicy(any(policy.skip for policy in policies), skipped)
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
-        blocks, starts, stops = spans.T
-        block_starts = offsets_of(self.block_rows)[blocks]
-        ranges = merge_adjacent_spans(np.column_stack([0 * blocks, block_starts + starts, block_starts + stops]))
+        starts, stops = self._row_ranges(spans)
+        ranges = merge_adjacent_spans(np.column_stack([np.zeros_like(starts), starts, stops]))
         # The segments of one `read` must be in ascending order.
         for ascending in np.split(ranges, np.flatnonzero(ranges[1:, 1] < ranges[:-1, 2]) + 1):
             segments = [Segment(0, start, stop) for _, start, stop in ascending.tolist()]

@@ -8,24 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from readers.batching.chain import Chain
-from readers.batching.steps.grouped_rows import GroupedRows
-from readers.batching.steps.grouping import MAX_CAPACITY, group_packs, number_segments
+from readers.batching.steps.grouping import MAX_CAPACITY, GroupedRows, group_packs, number_segments
 from readers.derived.groups import Groups
-from readers.derived.scanning import (
-    find_cache,
-    first_row_of,
-    require_fixed_rows,
-    require_undamaged,
-    scan_lengths,
-    without_shuffles,
-)
+from readers.derived.scanning import first_row_of, require_fixed_rows, scan_lengths, without_shuffles
 from readers.derived.selection import take_rows
 from readers.derived.window_rows import Windowing, decode_batch, find_lists
 from readers.derived.windows import Windows
-from readers.sources import pushdown
 from readers.sources.base import Rows
 from readers.sources.decoders import ArrowDecoder
-from readers.storage.cache import Cache
 from readers.threads import lazy_property
 from seqcodecs import Error, Spec
 from seqcodecs.arrow.lists import elements_of
@@ -33,7 +23,7 @@ from seqcodecs.columns import Array, Columns, offsets_of
 from seqcodecs.errors import MismatchError, RowError, UsageError
 from seqcodecs.plan import Plan, make_plan
 from seqcodecs.profile import Profile
-from seqcodecs.schema import arrow_types, schemas
+from seqcodecs.schema import schemas
 
 ADDED_COLUMNS = ("segment_ids", "positions")
 
@@ -63,7 +53,7 @@ def pack_rows(chain: Chain, columns: list[str], length: int, long: str) -> Chain
         list(scan_lengths(take_rows(chain, empty_rows), lists, "pack", pieces.measure_rows))
     if len(lengths) and lengths.max() > length:
         offsets, lengths = _cut_into_pieces(lengths, pieces)
-        base, first_row = Chain(Windows(base, pieces, first_row, offsets)), 0
+        base, first_row = Chain(Windows(base, first_row, pieces, offsets)), 0
     description = f"packs of {length} elements of {list(pieces.lists)}"
     return Chain(Packs(base, first_row, group_packs(lengths, length), description, pieces), origins=chain.origins)
 
@@ -89,21 +79,12 @@ class Packs(Groups):
     def decoder(self) -> "_PackDecoder":
         return _PackDecoder(self.base, self.pieces, self.rows, len(self.grouping.labels))
 
-    @property
-    def cache(self) -> Cache | None:
-        return find_cache(self.base)
-
     def _finish_members(self, members: Rows) -> Rows:
-        require_undamaged(self.base, members)
-        with self.base.locate_errors(members):
-            return self.base.apply_maps(members)
+        return self._apply_maps(members)
 
     def project(self, columns: Sequence[str]) -> Self:
-        if self.base.maps:
-            return self
-        list_columns = [self.decoder.plan.nodes_named(name)[0].column for name in self.pieces.lists]
-        needed = [name for name in dict.fromkeys([*columns, *list_columns]) if name not in ADDED_COLUMNS]
-        return replace(self, base=Chain(pushdown.project(self.base.source, needed)))
+        stored = [name for name in columns if name not in ADDED_COLUMNS]
+        return self._with_columns([*stored, *self.pieces.columns_in(self.decoder.plan)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,17 +99,8 @@ class _PackDecoder(ArrowDecoder):
     @lazy_property
     def plan(self) -> Plan:
         added = [pa.field(name, pa.list_(pa.int32())) for name in ADDED_COLUMNS]
-        return make_plan(pa.schema([*(self._field(field, field.name) for field in self.base.decoder.schema), *added]))
-
-    def _field(self, field: pa.Field, name: str) -> pa.Field:
-        type_ = arrow_types.plain(field.type)
-        if name in self.pieces.lists:
-            type_ = pa.list_(type_.value_field) if pa.types.is_fixed_size_list(type_) else type_
-        elif self.pieces.is_above_list(name, type_):
-            type_ = pa.struct([self._field(child, f"{name}.{child.name}") for child in type_])
-        else:
-            return pa.field(field.name, pa.list_(field.type))
-        return field.with_type(type_)
+        fields = self.pieces.change_fields(self.base.decoder.schema, lambda f: pa.field(f.name, pa.list_(f.type)))
+        return make_plan(pa.schema([*fields, *added]))
 
     @lazy_property
     def spec(self) -> Spec:
@@ -193,17 +165,21 @@ class _PackDecoder(ArrowDecoder):
         if is_wrong.any():
             cause = "a map gave lists of other lengths than when they were measured; it must be deterministic"
             raise RowError(int(is_wrong.argmax()), None, cause)
-        by_member, by_element = pa.array(member_offsets), pa.array(element_offsets)
+        # With the list type of the schema, a table needs no cast.
+        is_large = element_offsets[-1] > MAX_CAPACITY
+        make_lists = (pa.LargeListArray if is_large else pa.ListArray).from_arrays
+        offset_type = pa.int64() if is_large else pa.int32()
+        by_member, by_element = pa.array(member_offsets, offset_type), pa.array(element_offsets, offset_type)
 
         def pack(name: str, array: pa.Array) -> pa.Array:
             if name in self.pieces.lists:
-                return pa.LargeListArray.from_arrays(by_element, elements_of(array, None)[1])
+                return make_lists(by_element, elements_of(array, None)[1])
             if not self.pieces.is_above_list(name, array.type):
-                return pa.LargeListArray.from_arrays(by_member, array)
+                return make_lists(by_member, array)
             names = [field.name for field in array.type]
             return pa.StructArray.from_arrays(list(map(pack, (f"{name}.{n}" for n in names), array.flatten())), names)
 
-        added = [pa.LargeListArray.from_arrays(by_element, n) for n in number_segments(segment_offsets, member_offsets)]
+        added = [make_lists(by_element, numbers) for numbers in number_segments(segment_offsets, member_offsets)]
         names = batch.schema.names
         packs = pa.record_batch([*map(pack, names, batch.columns), *added], names=[*names, *ADDED_COLUMNS])
         return Rows(packs, rows.numbers)

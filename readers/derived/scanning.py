@@ -11,11 +11,10 @@ from tqdm import tqdm
 
 from readers.batching.chain import Chain
 from readers.batching.order import Shuffle, Slice, contiguous_range
+from readers.derived.base import find_cache
 from readers.derived.selection import prepare_for_shuffle, take_rows
 from readers.sources import pushdown
 from readers.sources.base import RowDecoder, Rows
-from readers.storage.cache import Cache
-from seqcodecs import Error
 from seqcodecs.columns import Array, offsets_of
 from seqcodecs.errors import UsageError
 from seqcodecs.plan import Node
@@ -45,9 +44,7 @@ def require_fixed_rows(chain: Chain, name: str) -> None:
 
 def without_shuffles(chain: Chain) -> Chain:
     """Returns a chain with the same rows that has only slices, and so an order that does not depend on its columns."""
-    if any(isinstance(operation, Shuffle) for operation in chain.ordering):
-        return take_rows(chain, np.arange(chain.rows))
-    return chain
+    return take_rows(chain, np.arange(chain.rows)) if chain.has_shuffle else chain
 
 
 def first_row_of(chain: Chain) -> int:
@@ -55,18 +52,6 @@ def first_row_of(chain: Chain) -> int:
     selected = contiguous_range(chain.source.rows, chain.ordering)
     assert selected
     return selected.start
-
-
-def require_undamaged(chain: Chain, rows: Rows) -> None:
-    """Raises if one of the rows, which were all intact when they were measured, is now damaged."""
-    if (valid := rows.valid_mask()) is not None:
-        location = chain.source.locate_row(int(rows.numbers[valid.argmin()]))
-        raise Error(f"{location} was damaged after its lists were measured; load the data again")
-
-
-def find_cache(chain: Chain) -> Cache | None:
-    """Returns the cache for what a scan finds. A function may have changed, and so may the records that are skipped."""
-    return None if chain.maps or chain.source.damage.skip else pushdown.find_cache(chain.source)
 
 
 def scan_columns(

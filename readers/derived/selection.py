@@ -1,6 +1,5 @@
 """A source that has chosen rows of another source, for `filter` and for a list of positions."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -10,10 +9,11 @@ import numpy as np
 
 from readers.batching import order
 from readers.batching.chain import Chain
-from readers.batching.steps.grouped_rows import GroupedRows
+from readers.batching.steps.grouping import GroupedRows
+from readers.derived.base import Derived, identity_of
 from readers.derived.window_rows import WindowRows
 from readers.sources import pushdown
-from readers.sources.base import RowDecoder, Rows, Source, merge_adjacent_spans
+from readers.sources.base import RowDecoder, Rows, Source
 from readers.storage.cache import Cache
 from readers.tfrecord.shards import DamagePolicy
 from readers.threads import lazy_property
@@ -29,7 +29,7 @@ _MAX_PICKED_BYTES = 8 << 20  # By one work item.
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class Selection(Derived):
     """The rows of `base` that have these `numbers`. They may be in any order, and may repeat.
 
     If they are in the order of `base`, a block has the chosen rows of one block of `base`. Otherwise it has
@@ -57,7 +57,6 @@ class Selection:
 
     @lazy_property
     def _block_sizes(self) -> tuple[Array, Array]:
-        """The rows and the bytes of each block."""
         base_rows, base_bytes = self.base.block_rows, self.base.block_bytes
         if self.is_sorted:
             counts = np.diff(np.searchsorted(self.numbers, self._base_offsets))
@@ -71,28 +70,16 @@ class Selection:
         return counts, counts * row_bytes
 
     @property
-    def block_rows(self) -> Array:
-        return self._block_sizes[0]
-
-    @property
-    def block_bytes(self) -> Array:
-        return self._block_sizes[1]
-
-    @property
     def group_offsets(self) -> Array | None:
         offsets = self.base.group_offsets
         return np.searchsorted(self.numbers, offsets) if offsets is not None and self.is_sorted else None
 
     @lazy_property
     def identity(self) -> str:
-        digest = hashlib.sha256(f"selection {self.base.identity}".encode())
-        digest.update(np.ascontiguousarray(self.numbers, "<i8").data)
-        return digest.hexdigest()
+        return identity_of(f"selection {self.base.identity}", self.numbers.astype("<i8", copy=False))
 
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
-        blocks, starts, stops = merge_adjacent_spans(spans).T
-        block_starts = offsets_of(self.block_rows)[blocks]
-        starts, stops = block_starts + starts, block_starts + stops
+        starts, stops = self._row_ranges(spans)
         if self._is_sorted_without_repeats:
             yield from self._read_chosen(self.numbers, starts, stops)
         else:

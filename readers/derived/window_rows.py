@@ -1,20 +1,18 @@
 """Counts the windows of lists, and cuts them out of Arrow data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from readers.sources.base import RowDecoder, Rows
-from seqcodecs import Spec
 from seqcodecs.arrow import rebuild
 from seqcodecs.arrow.lists import starts_and_sizes, values_of
 from seqcodecs.arrow.take import take_rows
 from seqcodecs.columns import Array
 from seqcodecs.errors import RowError, UsageError
 from seqcodecs.plan import Node, Plan, Type, make_plan
-from seqcodecs.profile import Profile
 from seqcodecs.schema import arrow_types
 
 _STRING_OFFSETS = {
@@ -75,6 +73,23 @@ class Windowing:
         is_struct = pa.types.is_struct(arrow_types.plain(type_))
         return is_struct and any(list_name.startswith(f"{name}.") for list_name in self.lists)
 
+    def columns_in(self, plan: Plan) -> list[str]:
+        """Returns the top-level columns that have the lists."""
+        return [plan.nodes_named(name)[0].column for name in self.lists]
+
+    def change_fields(
+        self, fields: Iterable[pa.Field], change_other: Callable[[pa.Field], pa.Field], prefix: str = ""
+    ) -> Iterator[pa.Field]:
+        """Yields the fields, in which the lists may have any length. Those without a list go through `change_other`."""
+        for field in fields:
+            name, type_ = prefix + field.name, arrow_types.plain(field.type)
+            if name in self.lists:
+                yield field.with_type(pa.list_(type_.value_field) if pa.types.is_fixed_size_list(type_) else type_)
+            elif self.is_above_list(name, type_):
+                yield field.with_type(pa.struct(self.change_fields(type_, change_other, f"{name}.")))
+            else:
+                yield change_other(field)
+
     def window_bytes(self, batch: pa.RecordBatch, lengths: Array) -> Array:
         """Returns about the size of one window of each row, given the length of the row's lists."""
         edges = np.arange(len(batch) + 1)
@@ -107,24 +122,6 @@ def decode_batch(decoder: RowDecoder, rows: Rows, plan: Plan) -> pa.RecordBatch:
     decoded = [rows.data] if isinstance(rows.data, pa.RecordBatch) else decoder.table(rows).to_batches()
     batches = [rebuild.cast_batch(batch, plan) for batch in decoded]
     return rebuild.join(batches) if len(batches) > 1 else batches[0]
-
-
-def windowed_spec(spec: Spec, windowing: Windowing) -> Spec:
-    """Returns the spec of the windows of rows that have `spec`."""
-
-    def windowed_field(field: pa.Field, name: str) -> pa.Field:
-        type_ = arrow_types.plain(field.type)
-        if name in windowing.lists:
-            return field.with_type(pa.list_(type_.value_field) if pa.types.is_fixed_size_list(type_) else type_)
-        if windowing.is_above_list(name, type_):
-            return field.with_type(pa.struct([windowed_field(child, f"{name}.{child.name}") for child in type_]))
-        return field
-
-    list_ids = {(name, 0) for name in windowing.lists}
-    lengths = spec.profile.lengths | dict.fromkeys(list_ids, None if windowing.keep_short else windowing.size)
-    nulls = spec.profile.nulls if windowing.keep_short else spec.profile.nulls - list_ids
-    schema = pa.schema([windowed_field(field, field.name) for field in spec.schema])
-    return replace(spec, schema=schema, profile=Profile(lengths, nulls, spec.profile.categories), shards=())
 
 
 @dataclass(frozen=True)

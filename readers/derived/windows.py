@@ -1,6 +1,5 @@
 """A source that has a row for each window of the lists in another source's rows."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,25 +9,17 @@ import numpy as np
 import pyarrow as pa
 
 from readers.batching.chain import Chain
-from readers.derived.scanning import (
-    find_cache,
-    first_row_of,
-    require_fixed_rows,
-    require_undamaged,
-    scan_lengths,
-    without_shuffles,
-)
-from readers.derived.window_rows import Windowing, WindowRows, decode_batch, find_lists, windowed_spec
-from readers.sources import pushdown
-from readers.sources.base import RowDecoder, Rows, merge_adjacent_spans
+from readers.derived.base import Measured, identity_of
+from readers.derived.scanning import first_row_of, require_fixed_rows, scan_lengths, without_shuffles
+from readers.derived.window_rows import Windowing, WindowRows, decode_batch, find_lists
+from readers.sources.base import RowDecoder, Rows
 from readers.sources.decoders import ArrowDecoder
-from readers.storage.cache import Cache
-from readers.tfrecord.shards import DamagePolicy
 from readers.threads import lazy_property
 from seqcodecs import Error, Spec
-from seqcodecs.columns import Array, Columns, concatenate_ranges, offsets_of
+from seqcodecs.columns import Array, Columns, concatenate_ranges
 from seqcodecs.errors import MismatchError
 from seqcodecs.plan import Plan, make_plan
+from seqcodecs.profile import Profile
 
 _BYTES_PER_WINDOW = 24  # A window is three numbers until it is decoded. Shuffles depend on this value.
 
@@ -43,7 +34,7 @@ def cut_windows(chain: Chain, columns: list[str], size: int, stride: int, keep_s
     for positions, lengths in scan_lengths(chain, lists, "windows", windowing.measure_rows):
         offsets[positions + 1] = windowing.count(lengths)
     np.cumsum(offsets, out=offsets)
-    source = Windows(Chain(chain.source, tuple(chain.maps)), windowing, first_row_of(chain), offsets)
+    source = Windows(Chain(chain.source, tuple(chain.maps)), first_row_of(chain), windowing, offsets)
     return Chain(source, origins=chain.origins)
 
 
@@ -57,7 +48,12 @@ class _WindowDecoder(ArrowDecoder):
 
     @lazy_property
     def spec(self) -> Spec:
-        return replace(windowed_spec(self.base.spec, self.windowing), rows=self.rows)
+        spec, windowing, known = self.base.spec, self.windowing, self.base.spec.profile
+        list_ids = {(name, 0) for name in windowing.lists}
+        lengths = known.lengths | dict.fromkeys(list_ids, None if windowing.keep_short else windowing.size)
+        profile = Profile(lengths, known.nulls if windowing.keep_short else known.nulls - list_ids, known.categories)
+        schema = pa.schema(windowing.change_fields(spec.schema, lambda other: other))
+        return replace(spec, schema=schema, profile=profile, rows=self.rows, shards=())
 
     @lazy_property
     def plan(self) -> Plan:
@@ -68,29 +64,28 @@ class _WindowDecoder(ArrowDecoder):
         return Rows(WindowRows(self.windowing, empty.data, empty.numbers, empty.numbers, empty.numbers), empty.numbers)
 
     def columns(self, rows: Rows, view: Spec) -> Columns:
-        return super().columns(self._cut(rows, view.schema.names), view)
+        return super().columns(_cut(rows, view.schema.names), view)
 
     def table(self, rows: Rows) -> pa.Table:
-        return super().table(self._cut(rows, self.schema.names))
-
-    def _cut(self, rows: Rows, columns: Sequence[str]) -> Rows:
-        assert isinstance(rows.data, WindowRows)
-        return Rows(rows.data.cut(columns), rows.numbers)
+        return super().table(_cut(rows, self.schema.names))
 
     def remedy(self, error: MismatchError) -> str:
         return self.base.remedy(error)
 
 
+def _cut(rows: Rows, columns: Sequence[str]) -> Rows:
+    assert isinstance(rows.data, WindowRows)
+    return Rows(rows.data.cut(columns), rows.numbers)
+
+
 @dataclass(frozen=True, eq=False)
-class Windows:
+class Windows(Measured):
     """The windows of a range of rows. A block has the windows of one block of the base.
 
     A row is decoded once, when it is read. Its windows refer to it, and are copied only when they are decoded.
     """
 
-    base: Chain  # It has maps, but no ordering.
     windowing: Windowing
-    first_row: int  # The number of the first row of the range in the base.
     group_offsets: Array  # The number of each row's first window, followed by the total number of windows.
 
     @lazy_property
@@ -102,45 +97,23 @@ class Windows:
         return int(self.group_offsets[-1])
 
     @lazy_property
-    def _base_offsets(self) -> Array:
-        return offsets_of(self.base.source.block_rows)
-
-    @lazy_property
-    def _windows_by_base_block(self) -> Array:
-        return np.diff(self.group_offsets.take(self._base_offsets - self.first_row, mode="clip"))
-
-    @lazy_property
-    def block_rows(self) -> Array:
-        return self._windows_by_base_block[self._windows_by_base_block > 0]
-
-    @lazy_property
-    def block_bytes(self) -> Array:
-        return self.base.source.block_bytes[self._windows_by_base_block > 0] + _BYTES_PER_WINDOW * self.block_rows
+    def _block_sizes(self) -> tuple[Array, Array]:
+        counts = np.diff(self.group_offsets.take(self._base_offsets - self.first_row, mode="clip"))
+        return counts[counts > 0], self.base.source.block_bytes[counts > 0] + _BYTES_PER_WINDOW * counts[counts > 0]
 
     @lazy_property
     def identity(self) -> str:
-        digest = hashlib.sha256(f"{self.windowing} {self.base.source.identity} {self.first_row}".encode())
-        digest.update(np.ascontiguousarray(self.group_offsets, "<i8").data)
-        return digest.hexdigest()
+        text = f"{self.windowing} {self.base.source.identity} {self.first_row}"
+        return identity_of(text, self.group_offsets.astype("<i8", copy=False))
 
     @property
     def sends_requests(self) -> bool:
         return self.base.source.sends_requests
 
-    @property
-    def damage(self) -> DamagePolicy:
-        return self.base.source.damage
-
-    @property
-    def cache(self) -> Cache | None:
-        return find_cache(self.base)
-
     def scan(self, spans: Array) -> Iterator[Callable[[], Rows]]:
-        blocks, starts, stops = merge_adjacent_spans(spans).T
-        block_starts = offsets_of(self.block_rows)[blocks]
-        starts, stops = block_starts + starts, block_starts + stops
-        first_rows, last_rows = (self._row_of(numbers) for numbers in (starts, stops - 1))
-        base_blocks = np.flatnonzero(self._windows_by_base_block)[blocks]
+        starts, stops = self._row_ranges(spans)
+        first_rows, last_rows = self._row_of(starts), self._row_of(stops - 1)
+        base_blocks = np.searchsorted(self._base_offsets, self.first_row + first_rows, "right") - 1
         shifts = self.first_row - self._base_offsets[base_blocks]
         base_spans = np.column_stack([base_blocks, first_rows + shifts, last_rows + 1 + shifts])
         for group in _without_shared_rows(first_rows, last_rows):
@@ -164,7 +137,10 @@ class Windows:
         if not counts.all():
             used = counts.nonzero()[0]
             base_rows, rows, starts, counts = base_rows[used], rows[used], starts[used], counts[used]
-        batch, lengths = self._decode(base_rows)
+        mapped = self._apply_maps(base_rows)
+        with self.base.locate_errors(mapped):
+            batch = decode_batch(self.base.decoder, mapped, self.decoder.concat_plan)
+            lengths = self.windowing.measure(pa.Table.from_batches([batch]))
         if not np.array_equal(self.windowing.count(lengths), self.group_offsets[rows + 1] - self.group_offsets[rows]):
             raise Error("a map gave lists of other lengths than when they were measured; it must be deterministic")
         numbers = concatenate_ranges(starts, counts)
@@ -173,19 +149,8 @@ class Windows:
         batch_rows = np.repeat(np.arange(len(batch)), counts)
         return Rows(WindowRows(self.windowing, batch, window_bytes, batch_rows, list_starts), numbers)
 
-    def _decode(self, rows: Rows) -> tuple[pa.RecordBatch, Array]:
-        """Returns the rows after the maps, and the length of the lists in each row."""
-        require_undamaged(self.base, rows)
-        with self.base.locate_errors(rows):
-            batch = decode_batch(self.base.decoder, self.base.apply_maps(rows), self.decoder.concat_plan)
-            return batch, self.windowing.measure(pa.Table.from_batches([batch]))
-
     def project(self, columns: Sequence[str]) -> Self:
-        if self.base.maps:
-            return self
-        list_columns = [self.decoder.plan.nodes_named(name)[0].column for name in self.windowing.lists]
-        projected = pushdown.project(self.base.source, list(dict.fromkeys([*columns, *list_columns])))
-        return replace(self, base=Chain(projected))
+        return self._with_columns([*columns, *self.windowing.columns_in(self.decoder.plan)])
 
     def locate_row(self, number: int) -> str:
         (row,) = self._row_of(np.array([number]))

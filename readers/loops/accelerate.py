@@ -67,16 +67,13 @@ def _in_rounds(request: BatchRequest, rank: Rank) -> BatchRequest:
     return replace(request, chain=take_rows(request.chain, positions.ravel()))
 
 
-def _is_a(value: object, class_name: str) -> bool:
-    return any(base.__name__ == class_name for base in type(value).__mro__)
+def _is_a(value: object, *class_names: str) -> bool:
+    return any(base.__name__ in class_names for base in type(value).__mro__)
 
 
 def _find_data_loader() -> Any:
-    for frame in find_callers(_DATA_LOADER):
-        caller = frame.f_locals.get("self")
-        if _is_a(caller, "DataLoaderShard") or _is_a(caller, "DataLoaderDispatcher"):
-            return caller
-    return None
+    callers = (frame.f_locals.get("self") for frame in find_callers(_DATA_LOADER))
+    return next((caller for caller in callers if _is_a(caller, "DataLoaderShard", "DataLoaderDispatcher")), None)
 
 
 def is_divided_unseen() -> bool:

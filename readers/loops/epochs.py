@@ -200,13 +200,9 @@ class Loops:
             counter.start_id = 0
 
 
-def _epochs_per_loop(request: BatchRequest) -> int:
-    return 1 if request.epochs is None else request.epochs
-
-
 def _config_of(request: BatchRequest, epoch: int, start: _Start | None) -> BatchConfig:
     """Returns the config of a loop. Its steps count from the dataset's first epoch, as those of a state do."""
-    first_epoch = epoch * _epochs_per_loop(request)
+    first_epoch = epoch if request.epochs is None else epoch * request.epochs
     end = None if request.epochs is None else first_epoch + request.epochs
     if start and start.epoch is not None:
         return replace(request, start=start.position, epochs=end).config()

@@ -51,9 +51,7 @@ class Loader:
     def _find_caller(self) -> Caller:
         if self._pid != os.getpid() and not self._worker():  # This is a forked rank.
             self._own_counter()
-        if self._parents_caller:
-            return self._parents_caller
-        return find_caller(self, self._request)
+        return self._parents_caller or find_caller(self, self._request)
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_latest": None}

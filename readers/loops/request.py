@@ -58,17 +58,16 @@ class BatchRequest:
 
     def config(self) -> BatchConfig:
         """Returns the config of a run from `start`."""
-        chain = self.chain if isinstance(self.start, int) else chain_of_state(self.chain, self.start)
-        config = replace(self, chain=chain).fresh_config()
         if isinstance(self.start, int):
-            step, timeline = self.start, config.timeline
+            config = replace(self.fresh_config(), start=self.start)
         else:
+            config = replace(self, chain=chain_of_state(self.chain, self.start)).fresh_config()
             step, timeline = states.resume(config, self.start)
             if self.budget:
                 self.budget.check_steps(self.chain, timeline, config.remainder)
-        config = replace(config, start=step, timeline=timeline)
-        if config.stop is not None and step > config.stop:
-            message = f"start is step {step}, and {self.epochs} epoch(s) have only {config.stop} steps"
+            config = replace(config, start=step, timeline=timeline)
+        if config.stop is not None and config.start > config.stop:
+            message = f"start is step {config.start}, and {self.epochs} epoch(s) have only {config.stop} steps"
             if isinstance(self.start, Mapping) and "epoch" in self.start:
                 message += "; pass a loader's state_dict to load_state_dict of a loader with the same epochs"
             raise UsageError(message)

@@ -19,14 +19,13 @@ from readers.batching.iterator import BatchConfig, iterate_batches
 from readers.batching.order import Slice
 from readers.batching.schedule import make_schedule
 from readers.batching.timeline import Timeline
-from readers.ragged import Ragged
 from readers.sources.base import Source
 from readers.sources.factory import LoadOptions, open_source
 from readers.tensorflow.bridge import pass_batches
 from readers.tensorflow.fields import Field, LeafRows, apply_field, default_row, describe_field
 from readers.tensorflow.tensors import ElementLayout, Specs, dtype_of, spec_of, specs_of
+from readers.udf.batch_function import flat_values_of
 from seqcodecs import Error
-from seqcodecs.columns import Array
 from seqcodecs.errors import RowError, UsageError, require_int
 from seqcodecs.plan import Node, Plan, make_plan
 from seqcodecs.schema import arrow_types
@@ -214,9 +213,5 @@ def _leaf_rows(batch: Mapping[str, Any], field: Field, plan: Plan, rows: int) ->
     nodes = [*(plan.nodes[index] for index in leaf.lists), leaf]
     masks = [batch.get(f"{node.name}.null{node.depth}") for node in nodes]
     lengths = [np.diff(splits) for splits in value.nested_row_splits] if depth else []
-    nulls = [None if mask is None else _flat_values(mask) for mask in masks]
-    return LeafRows(_flat_values(value).astype(dtype, copy=False), lengths, nulls)
-
-
-def _flat_values(value: Array | Ragged) -> Array:
-    return value.flat_values if isinstance(value, Ragged) else value
+    nulls = [None if mask is None else flat_values_of(mask) for mask in masks]
+    return LeafRows(flat_values_of(value).astype(dtype, copy=False), lengths, nulls)

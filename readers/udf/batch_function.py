@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from readers.ragged import Ragged
+from readers.udf.function import name_of
 from seqcodecs import Error
 from seqcodecs.columns import Array
 
@@ -27,7 +28,7 @@ class BatchFunction:
     unchanged: Mapping[str, str]  # For each result that is an array which it was given, the key that this had there.
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        name = _name_of(self.call)
+        name = name_of(self.call)
         result = _call(self.call, batch)
         if result.keys() != self.signature.keys():
             raise Error(f"{name} returned the keys {list(result)}, and {list(self.signature)} at first; {_ALIKE}")
@@ -36,7 +37,7 @@ class BatchFunction:
             first = (dtype, len(self.first_shapes[key]) + ragged_rank, ragged_rank)
             if (kind := _kind_of(value)) != first:
                 raise Error(f"{name} returned {_describe(*kind)} for {key}, and {_describe(*first)} at first; {_ALIKE}")
-            found = _flat(value).shape
+            found = flat_values_of(value).shape
             if any(size not in (None, found[axis]) for axis, size in enumerate(shape[ragged_rank:], 1)):
                 raise Error(f"{name} returned the shape {found} for {key}, and left it unchanged at first")
         return {key: result[key] for key in self.signature}
@@ -55,7 +56,8 @@ def make_batch_function(
         # A ragged dimension keeps no size. The rows that pad a batch are empty, even if all others are equally long.
         sizes = given[unchanged[key]][1] if key in unchanged else (None,) * (rank - 1)
         signature[key] = (dtype, (None,) * ragged_rank + sizes[ragged_rank:], ragged_rank)
-    return BatchFunction(call, signature, {key: _flat(value).shape for key, value in result.items()}, unchanged)
+    first_shapes = {key: flat_values_of(value).shape for key, value in result.items()}
+    return BatchFunction(call, signature, first_shapes, unchanged)
 
 
 def empty_batch(signature: Signature) -> dict[str, Any]:
@@ -68,11 +70,7 @@ def empty_batch(signature: Signature) -> dict[str, Any]:
     return {key: empty(*entry) for key, entry in signature.items()}
 
 
-def _name_of(call: object) -> str:
-    return getattr(call, "__name__", "the function")
-
-
-def _flat(value: Array | Ragged) -> Array:
+def flat_values_of(value: Array | Ragged) -> Array:
     return value.flat_values if isinstance(value, Ragged) else value
 
 
@@ -90,15 +88,15 @@ def _describe(dtype: np.dtype[Any], rank: int, ragged_rank: int) -> str:
 def _call(call: Callable[[dict[str, Any]], Any], batch: dict[str, Any]) -> dict[str, Any]:
     result = call(batch)
     if not isinstance(result, Mapping) or not result or not all(isinstance(key, str) for key in result):
-        raise Error(f"{_name_of(call)} must return a dict of NumPy arrays by their names, not {result!r:.100}")
+        raise Error(f"{name_of(call)} must return a dict of NumPy arrays by their names, not {result!r:.100}")
 
     def as_array(key: str, value: Any) -> Array:
         """Returns an array that every framework can take as it is."""
         if not isinstance(value, np.ndarray | np.generic | int | float) or isinstance(value, np.ma.MaskedArray):
-            raise Error(f"{_name_of(call)} returned a {type(value).__name__} for {key}, and not a NumPy array")
+            raise Error(f"{name_of(call)} returned a {type(value).__name__} for {key}, and not a NumPy array")
         array = np.require(np.asarray(value), requirements=["C", "W"])
         if array.dtype.kind not in "biufcO":
-            raise Error(f"{_name_of(call)} returned {array.dtype} for {key}; use numbers, or bytes with dtype=object")
+            raise Error(f"{name_of(call)} returned {array.dtype} for {key}; use numbers, or bytes with dtype=object")
         # An array counts as contiguous even if a dimension of size 1 is reversed.
         return array.copy() if min(array.strides, default=0) < 0 else array
 

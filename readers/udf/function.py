@@ -16,6 +16,10 @@ from seqcodecs.errors import UsageError
 FORMATS = ("arrow", "pandas")
 
 
+def name_of(call: object) -> str:
+    return getattr(call, "__name__", "the function")
+
+
 @dataclass(frozen=True)
 class Function:
     call: Callable[..., Any]
@@ -28,7 +32,7 @@ class Function:
             raise UsageError(f'format is "arrow" or "pandas", not {self.format!r}')
 
     def __str__(self) -> str:
-        return getattr(self.call, "__name__", "the function")
+        return name_of(self.call)
 
     def __call__(self, table: pa.Table, *arguments: Any) -> pa.Table:
         round_trip = PandasRoundTrip(table) if self.format == "pandas" else None

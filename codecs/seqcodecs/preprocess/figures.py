@@ -10,8 +10,7 @@ import pyarrow as pa
 
 from seqcodecs.columns import Column
 
-PADDING_ID = 0  # Also the id of a null.
-UNKNOWN_ID = 1
+UNKNOWN_ID = 1  # Padding and nulls have the id 0.
 FIRST_ID = 2  # The id of a vocabulary's first value.
 
 VALUE_TYPES = {"string": pa.large_binary(), "binary": pa.large_binary(), "int64": pa.int64(), "uint64": pa.uint64()}

@@ -16,7 +16,7 @@ from readers.batching import order
 from readers.batching.chain import Chain, Segment
 from readers.batching.read_ahead import SizedRebatcher
 from readers.batching.steps.buckets import RowLengths
-from readers.batching.steps.grouped_rows import GroupedRows
+from readers.batching.steps.grouping import GroupedRows
 from readers.batching.steps.in_order import Run, Stage, Steps, prepare
 from readers.batching.timeline import Phase, Timeline
 from readers.sources.base import Rows, Source

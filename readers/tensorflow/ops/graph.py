@@ -12,10 +12,7 @@ from readers.batching import order
 from readers.batching.batch_spec import SupervisedKeys
 from readers.batching.iterator import BatchConfig
 from readers.batching.schedule import Schedule
-from readers.derived.mixing import Mix
-from readers.derived.packing import Packs
-from readers.derived.selection import Selection
-from readers.derived.windows import Windows
+from readers.derived.base import Derived
 from readers.sources.records import RecordSource
 from readers.storage.locations import Location
 from readers.storage.stores.client import Stamp
@@ -74,7 +71,7 @@ def _require_plain_records(config: BatchConfig) -> RecordSource:
     source = config.chain.source
     if config.chain.maps or config.batch_spec.functions:
         unsupported, remedy = "map", "map the tf.data.Dataset instead"
-    elif isinstance(source, Selection | Windows | Packs | Mix):
+    elif isinstance(source, Derived):
         unsupported, remedy = "filter, a list of rows, windows, pack or mix", "use the operations of tf.data instead"
     elif config.timeline.first_step:
         unsupported, remedy = "a state from other workers or another batch size", "pass a step as start"
@@ -82,7 +79,7 @@ def _require_plain_records(config: BatchConfig) -> RecordSource:
         unsupported, remedy = "Parquet or a table", "convert it first"
     elif source.decoder.spec.inferred or any(shard.rows is None for shard in source.shards):
         unsupported, remedy = "TFRecord files outside a converted dataset", "give a TFRecordDataset's batches to parse"
-    elif any(isinstance(operation, order.Shuffle) for operation in config.chain.ordering):
+    elif config.chain.has_shuffle:
         unsupported, remedy = "shuffle", "shuffle the tf.data.Dataset instead"
     elif config.bucket_by is not None:
         unsupported, remedy = "bucket_by", "leave it out"

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqrecords
-from readers.derived.turns import Turns
+from readers.derived.mixing import Turns
 from seqcodecs import Error
 from tests.helpers.converting import convert, rows
 from tests.helpers.training import ids_of, joined
