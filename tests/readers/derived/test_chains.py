@@ -7,13 +7,13 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqrecords
 from seqcodecs import Error
 from tests.helpers.training import KINDS, CountingFileSystem, ids_of, joined, store
 from tests.readers.derived.packing_rules import reference_packs
+from tests.readers.properties import on_examples
 
 ROWS = 60
 SPLITS = {"split": None, "keep_first": 1}
@@ -150,8 +150,7 @@ def draw_training_data(draw, sources):
     return data.map(with_seeds, seed=5) if draw(st.booleans()) else data
 
 
-@settings(max_examples=150)
-@given(st.data())
+@on_examples(30, 150, drawing=st.data())
 def test_a_chain_has_the_rows_of_plain_python(sources, drawing):
     draw = drawing.draw
     data, rows = draw_fixed_chain(draw, sources)
@@ -171,8 +170,7 @@ def test_a_chain_has_the_rows_of_plain_python(sources, drawing):
         assert Counter(seen) == Counter(map(key, rows))
 
 
-@settings(max_examples=80)
-@given(st.data())
+@on_examples(12, 80, drawing=st.data())
 def test_the_rows_depend_neither_on_the_batch_size_nor_on_where_a_run_starts(sources, drawing):
     draw = drawing.draw
     workers = draw(st.integers(1, 3))
@@ -186,8 +184,7 @@ def test_the_rows_depend_neither_on_the_batch_size_nor_on_where_a_run_starts(sou
     assert keys_of(data.batches(size, start=json.loads(json.dumps(batches.state(step))), **options)) == whole[step:]
 
 
-@settings(max_examples=80)
-@given(st.data())
+@on_examples(12, 80, drawing=st.data())
 def test_no_row_is_lost_or_repeated_when_the_workers_or_the_batch_size_change(sources, drawing):
     draw = drawing.draw
     data = draw_training_data(draw, sources)
@@ -213,8 +210,7 @@ def test_no_row_is_lost_or_repeated_when_the_workers_or_the_batch_size_change(so
     assert len(seen) == 3 * len(data)
 
 
-@settings(max_examples=50)
-@given(st.data())
+@on_examples(8, 50, drawing=st.data())
 def test_a_budget_keeps_every_promise_when_the_workers_change(sources, drawing):
     draw = drawing.draw
     data = maybe_shuffle(draw, draw_fixed_chain(draw, sources)[0])

@@ -15,6 +15,7 @@ def test_keras_on_tensorflow(check):
     check()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_keras_takes_the_batches_of_each_back_end(framework):
     pytest.importorskip(framework)

@@ -4,25 +4,31 @@ import runpy
 from pathlib import Path
 
 import pytest
-import torch
-import transformers
 
 import seqrecords
 from seqcodecs import Error
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[3] / "examples/train_packed.py"))
+pytestmark = pytest.mark.integration
+
+
+@pytest.fixture(scope="module")
+def example():
+    """Importing transformers takes seconds, so collecting these tests does not."""
+    return runpy.run_path(str(Path(__file__).parents[3] / "examples/train_packed.py"))
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_the_loss_of_a_packed_batch_is_that_of_its_rows(attention):
+def test_the_loss_of_a_packed_batch_is_that_of_its_rows(example, attention):
+    import torch
+
     torch.manual_seed(0)
-    model = EXAMPLE["make_model"]()
+    model = example["make_model"]()
     model.set_attn_implementation(attention)
     for weights in model.parameters():  # With larger weights, a token that sees another row changes the loss more.
         torch.nn.init.normal_(weights, std=0.5)
-    table = EXAMPLE["make_table"](20)
+    table = example["make_table"](20)
     (batch,) = (
-        seqrecords.load(table).pack("tokens", 64).batches(20, pad=True).map(EXAMPLE["to_model_inputs"]).to_torch()
+        seqrecords.load(table).pack("tokens", 64).batches(20, pad=True).map(example["to_model_inputs"]).to_torch()
     )
     assert 1 < len(batch["labels"]) < 7
 
@@ -35,8 +41,10 @@ def test_the_loss_of_a_packed_batch_is_that_of_its_rows(attention):
         assert model(batch["input_ids"], labels=batch["labels"]).loss.item() != expected
 
 
-def test_trainer_trains_on_a_budget_but_does_not_evaluate_on_one(tmp_path):
-    table, seen = EXAMPLE["make_table"](40), []
+def test_trainer_trains_on_a_budget_but_does_not_evaluate_on_one(example, tmp_path):
+    import transformers
+
+    table, seen = example["make_table"](40), []
 
     def collate(copies):
         tokens, mask = copies[0]["tokens"], copies[0]["tokens.mask"]
@@ -54,7 +62,7 @@ def test_trainer_trains_on_a_budget_but_does_not_evaluate_on_one(tmp_path):
         remove_unused_columns=False,
         accelerator_config={"dispatch_batches": False},
     )
-    trainer = transformers.Trainer(EXAMPLE["make_model"](), arguments, collate, loader, loader)
+    trainer = transformers.Trainer(example["make_model"](), arguments, collate, loader, loader)
     assert trainer.train().global_step == len(loader)
     assert sorted(seen) == sorted(map(len, table["tokens"].to_pylist()))
     with pytest.raises(Error, match="leave out max_elements"):

@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqcodecs
@@ -20,6 +19,7 @@ from tests.helpers.specs import spec_of
 from tests.helpers.strategies import LEAVES, make_table, tables
 from tests.helpers.tensors import assert_same_batch, assert_same_batches
 from tests.helpers.training import as_list
+from tests.readers.properties import on_examples
 
 INTS = pa.list_(pa.int64())
 LAYOUTS = [{}, {"record": "example"}, {"sequence": ["ids", "tags", "point", "events"]}]
@@ -66,8 +66,7 @@ def test_stock_tensorflow_reads_the_sources_values_with_the_features(layout, com
         assert (key, found) == (key, rows)
 
 
-@settings(max_examples=80)
-@given(table=tables(min_rows=1, trainable=True), choices=st.data())
+@on_examples(15, 80, table=tables(min_rows=1, trainable=True), choices=st.data())
 def test_graph_and_native_decoders_agree_on_any_table(table, choices, tmp_path_factory):
     listed = [name for name, nodes in spec_of(table).plan.by_name.items() if nodes[-1].depth and nodes[-1].is_leaf]
     columns = sorted({leaf.column for leaf in spec_of(table).plan.leaves if leaf.depth == 1})
@@ -78,13 +77,13 @@ def test_graph_and_native_decoders_agree_on_any_table(table, choices, tmp_path_f
     assert_same_batch(*both_decoders(table, tmp_path_factory.mktemp("any") / "r", layout, **options))
 
 
-@settings(max_examples=25)
-@given(table=tables(min_rows=1, trainable=True), size=st.integers(1, 4))
+@on_examples(8, 25, table=tables(min_rows=1, trainable=True), size=st.integers(1, 4))
 def test_any_table_gives_the_same_batches_in_tf_data_and_numpy(table, size):
     batches = seqrecords.load(table).batches(size)
     assert_same_batches(batches.to_tensorflow(), batches)
 
 
+@pytest.mark.integration
 def test_every_leaf_type_comes_through_a_dataset_with_either_decoder(tmp_path):
     types = {
         str(type_).partition("(")[0].partition("[")[0]: type_ for type_ in LEAVES if "dictionary" not in str(type_)
@@ -296,6 +295,7 @@ np.save(sys.argv[1] + "/answers.npy", tf.saved_model.load(sys.argv[1]).signature
 """
 
 
+@pytest.mark.integration
 def test_a_saved_model_serves_records_without_a_label_where_there_is_only_tensorflow(table, data, tmp_path):
     inputs = ["ids", "frames", "events"]
     module = tf.Module()
@@ -316,6 +316,18 @@ def test_a_saved_model_serves_records_without_a_label_where_there_is_only_tensor
     subprocess.run([sys.executable, "-c", SERVER, tmp_path], check=True, cwd=tmp_path)
     batch, _ = next(iter(data.batches(len(table)).to_tensorflow(label="weight")))
     assert np.load(tmp_path / "answers.npy").tolist() == as_list(model(batch))
+
+
+def test_a_saved_function_still_parses_and_checks(tmp_path):
+    spec = spec_of(STRICT)
+    first, second = seqcodecs.encode(STRICT, spec)
+    module = tf.Module()
+    module.parse = tf.function(lambda records: parse(records, spec, pad=True), [tf.TensorSpec([None], tf.string)])
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert_same_batch(loaded.parse([first, second]), numpy_batch(STRICT, pad=True))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="record 1, column x: it is null or missing"):
+        loaded.parse([first, edited(second, "x")])
 
 
 def test_records_that_are_read_with_types(tmp_path):

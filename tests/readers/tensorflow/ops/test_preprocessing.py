@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqcodecs
@@ -23,6 +22,7 @@ from tests.helpers.specs import spec_of
 from tests.helpers.strategies import BINARIES, DECIMALS, DICTIONARIES, FLOATS, INTEGERS, STRINGS, tables
 from tests.helpers.tensors import assert_same_batch, assert_same_batches, parts_of
 from tests.helpers.training import store
+from tests.readers.properties import on_examples
 
 AWKWARD = [b"\xff\xfe", b"two\nlines\r\n", b"\"quoted\", 'twice'", b"", b"back\\slash\t", "日本語".encode(), b"\0"]
 RECORDS = tf.TensorSpec([None], tf.string)
@@ -46,8 +46,9 @@ def random_transform(spec, leaf, values, rng):
     return scaling(leaf.name, *((means, deviations) if width else (*means, *deviations)), str(leaf.arrow)), expected
 
 
-@settings(max_examples=30)
-@given(
+@on_examples(
+    10,
+    30,
     table=tables(FLOATS * 3 + INTEGERS + STRINGS + BINARIES + DECIMALS + DICTIONARIES, min_rows=1, trainable=True),
     seed=st.integers(0, 999),
 )
@@ -146,6 +147,7 @@ print(json.dumps([{key: tf.constant(value).numpy().tolist() for key, value in ea
 """
 
 
+@pytest.mark.integration
 def test_saved_models_have_their_tables_where_there_is_only_tensorflow(tmp_path):
     table = pa.table({"words": [AWKWARD, [b"new", None]], "n": [7, 8], "x": [1e9 + 1, None], "label": [b"\0", b""]})
     p = preprocessor(vocabulary("words,label", AWKWARD), vocabulary("n", [8]), scaling("x", 1e9, 2.0))
