@@ -20,6 +20,7 @@ def run_benchmarks(flags, folder):
     return json.loads((folder / "results.json").read_text()), output
 
 
+@pytest.mark.integration
 def test_a_small_run_checks_every_contenders_values(tmp_path):
     sections, _ = run_benchmarks("write read driver formats --workloads clicks --scale 0.002", tmp_path)
     assert [section["suite"] for section in sections] == ["write", "read", "driver", "formats"]

@@ -13,6 +13,8 @@ from tests.services import dataflow
 from tests.services.s3_server import s3  # noqa: F401
 from tests.services.spark_cluster import clean_variables, python_without, spark_submit
 
+pytestmark = pytest.mark.integration
+
 ROOT = Path(__file__).parent.parent
 JOB = """
 import sys, pyarrow.parquet, readers, seqcodecs
