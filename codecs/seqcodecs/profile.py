@@ -131,8 +131,9 @@ def find_mismatches(
     """Yields the errors of `check`, at most two for each node and row."""
     for node, column in zip(columns.plan.nodes, columns.nodes, strict=True):
         if column.nulls is not None and nulls is not None and node.id not in nulls:
+            subject = "an entry in its lists" if node.lists else "it"
             for row, _ in _first_in_each_row(columns, node, column.nulls):
-                yield NullError(row, node.name, "it is null or missing, and the spec has no nulls there")
+                yield NullError(row, node.name, f"{subject} is null or missing, and the spec has no nulls there")
         if expected := lengths.get(node.id):
             actual = np.diff(column.offsets)
             wrong = actual != expected

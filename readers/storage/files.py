@@ -67,7 +67,7 @@ def with_fallback(read: Callable[[Location], T], location: Location, fallback: L
     except MissingFileError:
         raise Error(
             f"{location} is missing, though the spec lists it. If a later write replaced it, load the dataset again;"
-            " writes with --keep let running readers go on"
+            " writes with --keep let running readers go on, except for delete"
         ) from None
 
 

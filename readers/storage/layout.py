@@ -61,8 +61,8 @@ def choose_splits(folder: Location, names: Sequence[str], split: str | None) -> 
 
 def ask_for_split(folder: Location, names: Sequence[str]) -> str:
     return (
-        f"{folder} has the splits {', '.join(names)}; choose one with split= or --input-split, or mix their rows with"
-        f' "{ALL_SPLITS}"'
+        f"{folder} has the splits {', '.join(names)}; choose one with split= in load, input_split= in to_records, or"
+        f' --input-split, or mix their rows with "{ALL_SPLITS}"'
     )
 
 

@@ -70,7 +70,7 @@ def test_too_many_leaves():
     ("rows", "message"),
     [
         ([[1, 2], [3]], "row 1, column x: a list has 1 elements, where the shape says 2"),
-        ([[1, 2], [3, None]], "row 1, column x: it is null"),
+        ([[1, 2], [3, None]], "row 1, column x: an entry in its lists is null"),
         ([[0.5, 1]], "column x cannot be read as int64"),
         ([["a", "b"]], "column x cannot be read as int64"),
         ([1], "column x cannot be read as list<int64>"),
