@@ -33,7 +33,7 @@ TABLE = pa.table(
     }
 )
 HOSTILE = ['"]\nraise SystemExit("run")#', "'''\"\"\"\\", "{x} %s \x1b[31m\r", "日本\u2028"]
-IMPORTS = ["hashlib", "json", "os", "tensorflow as tf"]
+IMPORTS = ["functools", "hashlib", "json", "os", "tensorflow as tf"]
 
 
 @pytest.fixture

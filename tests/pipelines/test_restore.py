@@ -58,7 +58,7 @@ def large(tmp_path, monkeypatch):
     """Returns a folder of records that `restore` writes as several row groups and files."""
     monkeypatch.setattr(to_parquet, "_ROW_GROUP_BYTES", 1)
     monkeypatch.setattr(to_parquet, "_FILE_BYTES", 100)
-    convert(pa.table({"id": range(100), "blob": [bytes(250_000)] * 100}), tmp_path / "records")
+    convert(pa.table({"id": range(100), "blob": [bytes(500_000)] * 100}), tmp_path / "records")
     return tmp_path / "records"
 
 

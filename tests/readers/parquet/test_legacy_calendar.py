@@ -30,6 +30,7 @@ def session(spark):  # noqa: F811
         ("CORRECTED", "INT96", "America/Los_Angeles"),
     ],
 )
+@pytest.mark.integration
 def test_values_are_those_that_spark_reads(session, mode, stored_as, zone, tmp_path):
     settings = {"datetimeRebaseModeInWrite": mode, "int96RebaseModeInWrite": mode, "outputTimestampType": stored_as}
     for name, value in settings.items():

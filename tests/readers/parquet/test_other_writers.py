@@ -329,6 +329,7 @@ def test_ordered_categories_of_several_files_keep_their_order(read, folder):
     assert {tuple(chunk.dictionary.to_pylist()) for chunk in read(folder)["x"].chunks} == {("S", "M", "L")}
 
 
+@pytest.mark.integration
 def test_a_row_group_with_over_2_gb_of_nested_strings(tmp_path):
     texts = [[f"{row}{at}".ljust(100_000) for at in range(10)] for row in range(100)]
     pq.write_table(pa.table({"texts": pa.chunked_array([pa.array(texts)] * 22)}), source := tmp_path / "t.parquet")
