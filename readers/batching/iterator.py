@@ -35,6 +35,7 @@ _PADDED_WORK_ITEM_BYTES = 4 << 20  # Padded batches are often several times as l
 _BYTES_PER_FIELD = 256 << 10
 _MAX_STEPS = 256
 _MAX_GROWING_STEPS = 64  # After a user's function or padding to chosen sizes, small rows may make large batches.
+_MAX_PADDED_ROWS = 16384  # A few long rows make all rows of their batches long.
 _MAX_MAPPED_ROWS = 2048  # A work item cannot be interrupted, and a user's function may be slow.
 
 Cutter = Callable[[Columns, list[int], BatchSpec, Array | None], list[Any]]
@@ -198,13 +199,18 @@ def _choose_stage(config: BatchConfig, run: Run) -> Stage:
 
 def _max_steps(config: BatchConfig) -> int:
     """Returns how many steps a work item may have if its rows are small."""
-    # The size of a function's results is known only as an estimate.
-    maps = config.chain.maps
-    row_bytes = max(config.chain.source.decoder.expanded_row_bytes, maps[-1].row_bytes if maps else 0, 1)
+    maps, pad = config.chain.maps, config.batch_spec.pad
+    row_bytes = max(
+        # A record omits its nulls, but once decoded, each takes as much memory as a value or a row split.
+        sum(8 if field.ragged_rank else field.dtype.itemsize for field in config.batch_spec.fields),
+        config.chain.source.decoder.expanded_row_bytes,
+        maps[-1].row_bytes if maps else 1,  # The size of a function's results is known only as an estimate.
+    )
     rows = _max_bytes(config) / row_bytes
     if maps:
         rows = min(rows, _MAX_MAPPED_ROWS)
-    pad = config.batch_spec.pad
+    if pad:
+        rows = min(rows, _MAX_PADDED_ROWS)
     may_grow = config.batch_spec.functions or (pad and (pad.sizes or pad.multiple_of))
     return int(np.clip(rows // config.usual_rows, 1, _MAX_GROWING_STEPS if may_grow else _MAX_STEPS))
 

@@ -38,6 +38,20 @@ def test_large_rows_after_many_small_ones_get_short_work_items(kind, tmp_path, m
     assert max(sum(len(blob) for batch in group for blob in batch["blob"]) for group in groups) < 10_000_000
 
 
+def test_nulls_count_for_the_size_of_a_work_item_although_records_omit_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(iterator, "_WORK_ITEM_BYTES", 1 << 20)
+    table = pa.table({f"c{i}": pa.array([1] + [None] * 9_999) for i in range(50)})
+    batches = seqrecords.load(store(table, "records", tmp_path, 1)).batches(100)
+    groups = iterator.iterate_batch_groups(batches._config)
+    sizes = [sum(array.nbytes for batch in group for array in batch.values()) for group in groups]
+    assert 1 << 19 < max(sizes) <= 1 << 20
+
+
+def test_a_padded_work_item_has_few_rows_because_a_long_row_enlarges_its_whole_batch():
+    batches = seqrecords.load(pa.table({"ids": [[1], []] * 20_000})).batches(256, pad=True)
+    assert max(map(len, iterator.iterate_batch_groups(batches._config))) == 64
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_buckets_of_large_rows_give_the_same_batches_one_step_at_a_time(kind, tmp_path, monkeypatch):
     source = store(sequences(103), kind, tmp_path, 7)
