@@ -285,6 +285,8 @@ class _Decoder:
         positions = ranges(starts, tf.reshape(stacked_lengths([each.row_splits for each in exact]), [-1]))
         # A double is finite if its #exact value changes the exponent of an infinity.
         changes_exponent = tf.bitwise.bitwise_and(tf.concat([each.values for each in exact], 0), _EXPONENT_BITS) > 0
+        # If a record lacks a value, there are too few flags. An earlier check reports that, so this must not fail.
+        positions = tf.minimum(positions, tf.size(flags, tf.int64) - 1)
         self.checks.fail_if_any(
             tf.gather(flags, positions) & changes_exponent,
             [Check([each.row_splits], leaf.name, OVERFLOW) for leaf, each in zip(leaves, exact, strict=True)],

@@ -278,6 +278,15 @@ def test_float32_keeps_infinities_and_names_the_first_double_that_overflows():
             parse([*records, *too_large, *too_large], spec, floats="float32")
 
 
+def test_float32_names_a_missing_value_beside_an_infinity():
+    table = pa.table({"a": [np.inf, 0.5, 0.1]})
+    spec = spec_of(table)
+    records = seqcodecs.encode(table, spec)
+    records[1] = edited(records[1], "a")
+    with pytest.raises(tf.errors.InvalidArgumentError, match="record 1, column a: it is null or missing"):
+        parse(records, spec, floats="float32")
+
+
 def test_wrong_arguments_are_refused(table):
     with pytest.raises(seqcodecs.Error, match="vector of records"):
         parse(b"", spec_of(table))
