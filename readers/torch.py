@@ -203,7 +203,8 @@ def _copy_packed(
         # It is split in one call, because every Torch call releases the GIL and may wait long to get it back. The
         # results of a normal split share a version counter, so autograd would treat a write to one as a change to all.
         views[dtype] = iter(move(buffer).unsafe_split_with_sizes(sizes)[::2])
-    return [next(views[each.dtype]).view(each.shape) if each.ndim != 1 else next(views[each.dtype]) for each in arrays]
+    flat_views = [next(views[array.dtype]) for array in arrays]
+    return [flat if array.ndim == 1 else flat.view(array.shape) for flat, array in zip(flat_views, arrays, strict=True)]
 
 
 @cache

@@ -111,8 +111,11 @@ class ColumnBuilder {
 
     Column<Buffer>& column = columns_[key.node];
     column.offsets = std::move(stream.text_ends);
-    (key.kind == Kind::Bytes && stream.strings != Stream::kBorrow ? column.text : column.values) =
-        std::move(stream.values);
+    if (key.kind == Kind::Bytes && stream.strings != Stream::kBorrow) {
+      column.text = std::move(stream.values);
+    } else {
+      column.values = std::move(stream.values);
+    }
   }
 
   // Turns the lengths in a #len stream into offsets. In each Feature, the lengths must add up to the number of values

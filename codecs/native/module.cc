@@ -105,7 +105,7 @@ PyObject* wrap(Column<Buffer>& column) {
   return Py_BuildValue("NNNN", wrap(column.values), wrap(column.offsets), wrap(column.text), wrap(column.nulls));
 }
 
-// Changes many references to an object in one step. The object must have at least one other.
+// Adds or, with a negative count, removes many references in one step. It must not remove the object's last one.
 void add_references(PyObject* object, Py_ssize_t count) { Py_SET_REFCNT(object, Py_REFCNT(object) + count); }
 
 void free_buffer(PyObject* self) {
@@ -497,7 +497,7 @@ PyObject* py_standardize(PyObject* args) {
 
 // malloc gives the free end of a heap back to the system, and the page faults of getting it again take several times as
 // long as copying strings into it. So one large string of each recent call stays alive: the one at the highest address.
-// `bytes` is the size of all large strings of that call.
+// `bytes` is the size of all large strings of that call, which is about how much of the heap the string holds on to.
 void keep_heap(PyObject* string, int64_t bytes) {
   constexpr int64_t kMaxCalls = 16, kMaxBytes = 256 << 20;
   static std::deque<std::pair<PyObject*, int64_t>> kept;
@@ -535,7 +535,7 @@ PyObject* py_make_strings(PyObject* args) {
   objects.emplace_back(Py_NewRef(fill));
   without_gil_if(has_many_cells || large_bytes >= kManyBytes, [&] {
     for (const auto& [to, from] : large) std::memcpy(to, from.data(), from.size());
-    uintptr_t* const cell = cells.indices.as<uintptr_t>();
+    uintptr_t* const cell = cells.indices.as<uintptr_t>();  // Each index is replaced by the address of its object.
     for (size_t i = 0; i < cells.indices.count<uintptr_t>(); ++i) cell[i] = uintptr_t(objects[cell[i]].get());
   });
   PyObject* const result = checked(wrap(cells.indices));

@@ -76,7 +76,8 @@ inline void read_strings_fast(Stream& stream, Bytes& list) {
   list.begin = pos;
 }
 
-// Adds the addresses of a BytesList's strings. Returns false if the stream's first string is small, so it has copies.
+// Adds the addresses of a BytesList's strings. If the stream's first string is small, it adds nothing and returns
+// false, and all strings of the stream must be copied.
 __attribute__((noinline)) bool add_borrowed_strings(Stream& stream, Bytes list) {
   constexpr size_t kMinBorrowedBytes = 2048;
   while (!list.empty()) {

@@ -38,7 +38,8 @@ struct Stream {
   Buffer decoded;               // The numbers that were already decoded and removed from `values`.
   size_t decoded_features = 0;  // How many Features have their values in `decoded`.
   Buffer text_ends;             // Where each string ends, if they are put one after the other.
-  // With kBorrow, strings stay in the records, and `values` has their addresses. With kMayBorrow, the first decides.
+  // With kBorrow, strings stay in the records, and `values` has their addresses. kMayBorrow turns into kBorrow if the
+  // first string is large, and otherwise into kCopy.
   enum { kCopy, kMayBorrow, kBorrow } strings = kCopy;
   // The rows without the key, and the rows or time steps whose Feature has no kind.
   std::vector<int64_t> missing_rows, missing_time_steps;

@@ -48,7 +48,8 @@ class Column(NamedTuple):
         """
         addresses = self.values if self.text is None else None
         cells = _native.make_strings(self.offsets, self.text, addresses, positions, fill)
-        # `cells` owns the references. An array that owns them would be filled with None first, and freed more slowly.
+        # `cells` owns the references, also those that a user assigns later, and releases them when no view is left.
+        # An array that owns them would be filled with None first, and freed more slowly.
         return np.ndarray(len(self.offsets) - 1 if positions is None else len(positions), object, cells)
 
 

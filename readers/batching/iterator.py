@@ -91,7 +91,10 @@ class BatchConfig:
 
     @property
     def decode(self) -> Callable[[Rows, Spec], Columns]:
-        """Decodes rows. Large strings are not copied out of their records, unless their text must be changed."""
+        """Decodes rows. Large strings stay in their records, unless their text is needed to look them up or fill nulls.
+
+        So the caller must keep the rows for as long as it uses the columns.
+        """
         decoder = self.chain.decoder
         changes_text = self.applier or any(isinstance(fill, bytes) for fill in self.batch_spec.label_fills.values())
         if isinstance(decoder, RecordDecoder) and not changes_text:

@@ -208,7 +208,9 @@ def _trace(function: Callable[..., Any], dataset: tf.data.Dataset) -> Any:
     # each iterator, which takes as long as reading 10 MB.
     attributes = {"experimental_ints_on_device": True}
     specs = tf.nest.flatten(dataset.element_spec)
-    wrapped = tf.function(lambda *tensors: function(*tensors), specs, False, experimental_attributes=attributes)
+    wrapped = tf.function(
+        lambda *tensors: function(*tensors), input_signature=specs, autograph=False, experimental_attributes=attributes
+    )
     traced = wrapped.get_concrete_function()
     traced.add_to_graph()
     return traced

@@ -160,12 +160,11 @@ class StackFormat:
                 return [values]
         assert field
         low, *_, high = batches.entries(field.node).tolist()
+        column = columns.nodes[field.node.index]
         if array.is_text:
-            return _strings(columns.nodes[field.node.index], low, high, values, field.fill)
+            return _strings(column, low, high, values, field.fill)
         if array.dtype == tf.string:
-            return [
-                columns.nodes[field.node.index].strings(np.arange(low, high) if values is None else values, field.fill)
-            ]
+            return [column.strings(np.arange(low, high) if values is None else values, field.fill)]
         values = flat_numbers(columns, field)[low:high]
         if array.slicing and not values.flags.writeable:  # TensorFlow may reuse a slice's memory for an op's result.
             values = np.concatenate([values], out=allocate(values.nbytes).view(values.dtype))

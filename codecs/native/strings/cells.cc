@@ -27,7 +27,8 @@ StringCells::StringCells(View offset_view, View text, View addresses, View posit
   const uint64_t count = high - low;
   const int64_t* const offsets = offset_view.as<int64_t>() + low;
 
-  // The position of the first equal string is replaced by the index of the distinct string.
+  // For each string, `index_of` first has the position of the first equal string, and in the end its index in
+  // `distinct`. Borrowed strings are not compared.
   Buffer table = are_borrowed ? Buffer(8 * count) : find_repeats({{}, {offsets, int64_t(count + 1), 8}, text});
   uint64_t* const index_of = table.as<uint64_t>();
   if (are_borrowed) std::iota(index_of, index_of + count, 0);

@@ -20,7 +20,8 @@ from seqcodecs.wire.records import Records, group_by_size
 _MAX_CHUNK_BYTES = 64 << 20
 """How many bytes of records `decode` turns into one chunk of its table."""
 
-_NATIVE_DTYPES: dict[Type, type] = {Type.FLOAT: np.float32, Type.BYTES: np.int64}  # The second is for addresses.
+_NATIVE_DTYPES: dict[Type, type] = {Type.FLOAT: np.float32, Type.BYTES: np.int64}
+"""The types of the native decoder's values, where they are not those of the leaf. Strings may have their addresses."""
 
 
 def decode(records: Iterable[bytes], spec: Spec) -> pa.Table:
