@@ -1,4 +1,7 @@
-"""Re-exports the functions of `seqrecords` that write datasets. Each module here re-exports a command or an engine."""
+"""Re-exports the functions of `seqrecords` that write datasets. Each module here re-exports a command or an engine.
+
+Add no module, because it would hide a project's own module of that name, such as `pipelines/clean.py`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -9,7 +12,7 @@ if TYPE_CHECKING:
     from seqrecords import compact_shards, delete_rows, drop_partitions, fit_preprocessor, to_records
 
 __all__ = ["compact_shards", "delete_rows", "drop_partitions", "fit_preprocessor", "to_records"]
-__path__ = SharedPath(__name__, __path__)
+__path__ = SharedPath(__name__, __path__, __all__)
 
 
 def __getattr__(name: str) -> Any:

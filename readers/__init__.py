@@ -16,7 +16,7 @@ from readers.ragged import Ragged
 from seqcodecs.import_names import SharedPath
 
 __all__ = ["Batches", "Dataset", "Pad", "Ragged", "load", "mix"]
-__path__ = SharedPath(__name__, __path__)
+__path__ = SharedPath(__name__, __path__, __all__)
 
 
 def __getattr__(name: str) -> ModuleType:

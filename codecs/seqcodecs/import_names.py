@@ -20,16 +20,14 @@ class SharedPath(list[str]):
     imported seqrecords.
     """
 
-    def __init__(self, package: str, own_folders: Iterable[str]) -> None:
+    def __init__(self, package: str, own_folders: Iterable[str], public_names: Iterable[str]) -> None:
         super().__init__(own_folders)
         self._package = package
-        our_modules = {module.name for module in pkgutil.iter_modules(self.copy())}
+        our_names = {*public_names, *(module.name for module in pkgutil.iter_modules(self.copy()))}
         for module in pkgutil.iter_modules(_project_folders(package)):
-            if module.name in our_modules:
+            if module.name in our_names:
                 file = PathFinder.find_spec(module.name, _project_folders(package))
-                warnings.warn(
-                    f"{file and file.origin} conflicts with a module of seqrecords; rename yours", stacklevel=2
-                )
+                warnings.warn(f"{file and file.origin} conflicts with a name of seqrecords; rename yours", stacklevel=2)
 
     def __iter__(self) -> Iterator[str]:
         yield from super().__iter__()
