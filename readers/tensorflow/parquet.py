@@ -23,7 +23,7 @@ from readers.sources.base import Source
 from readers.sources.factory import LoadOptions, open_source
 from readers.tensorflow.bridge import pass_batches
 from readers.tensorflow.fields import Field, LeafRows, apply_field, default_row, describe_field
-from readers.tensorflow.tensors import ElementLayout, Specs, dtype_of, spec_of, specs_of
+from readers.tensorflow.tensors import ElementLayout, Specs, dtype_of, spec_of, specs_of, without_autograph
 from readers.udf.batch_function import flat_values_of
 from seqcodecs import Error
 from seqcodecs.errors import RowError, UsageError, require_int
@@ -44,7 +44,7 @@ class _OpenedFiles:
     inferred_specs: Specs  # For the keys that were given only by name. They are read as `seqrecords.load` reads them.
 
 
-@tf.autograph.experimental.do_not_convert
+@without_autograph
 def parquet_dataset(
     filenames: Any,
     batch_size: int,

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +15,12 @@ Part = str | int
 """Names a plain tensor of a batch: the values of a key, or the row splits of the list node with that index."""
 Finish = Callable[[Mapping[Part, tf.Tensor]], list[tf.Tensor]]
 """Gets the parts of a batch, and returns the tensors that a dataset gives for it."""
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def without_autograph(function: F) -> F:
+    """With TensorFlow's own decorator, type checkers and editors would lose the signature."""
+    return tf.autograph.experimental.do_not_convert(function)
 
 
 def dtype_of(dtype: np.dtype[Any]) -> tf.DType:

@@ -12,7 +12,7 @@ from readers.tensorflow.ops.checks import Checks
 from readers.tensorflow.ops.decoding import decode
 from readers.tensorflow.ops.preprocessing import preprocess_entries
 from readers.tensorflow.ops.shaping import shape_batch
-from readers.tensorflow.tensors import specs_of
+from readers.tensorflow.tensors import specs_of, without_autograph
 from seqcodecs import Preprocessor, Spec
 from seqcodecs.errors import UsageError, as_names
 from seqcodecs.features import parse_features
@@ -44,7 +44,7 @@ def _make_feature(description: dict[str, Any]) -> Any:
     return feature_class(**arguments)
 
 
-@tf.autograph.experimental.do_not_convert
+@without_autograph
 def parse(
     serialized: Any,
     spec: Spec,
