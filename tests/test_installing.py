@@ -34,8 +34,9 @@ def shift(table):
 PROJECTS = {
     "folders": {
         "pipelines/daily.py": DAILY.format(home="readers.settings"),
-        "pipelines/tasks.py": "OWNER = 'project'",  # This name and the next are also names in seqrecords.
+        "pipelines/tasks.py": "OWNER = 'project'",  # This name and the next two are also names in seqrecords.
         "pipelines/load.py": "OWNER = 'project'",
+        "pipelines/clean.py": "OWNER = 'project'",
         "readers/settings.py": "OFFSET = 100",
     },
     "package": {
@@ -43,6 +44,7 @@ PROJECTS = {
         "pipelines/daily.py": DAILY.format(home="pipelines"),
         "pipelines/tasks.py": "OWNER = 'project'",
         "pipelines/load.py": "OWNER = 'project'",
+        "pipelines/clean.py": "OWNER = 'project'",
         "pipelines/spark.py": "OWNER = 'project'",
     },
 }
@@ -117,6 +119,27 @@ def test_the_wheel_has_every_module(from_wheel):
         assert installed == expected
 
 
+def test_a_build_leaves_out_the_modules_of_an_earlier_one(tmp_path):
+    source = copy_source(tmp_path)
+    run(sys.executable, "setup.py", "build_py", cwd=source)
+    (built,) = source.glob("build/lib*")
+    (built / "pipelines/spark").mkdir()
+    (built / "pipelines/spark/__init__.py").touch()  # It would hide pipelines/spark.py.
+    run(sys.executable, "setup.py", "build_py", cwd=source)
+    assert (built / "pipelines/spark.py").exists()
+    assert not (built / "pipelines/spark/__init__.py").exists()
+
+
+def test_a_type_checker_sees_the_names(from_wheel, tmp_path):
+    calls = ["load", "spark.write", "beam.WriteRecords", "tensorflow.parse", "tensorflow.parquet_dataset"]
+    lines = [*(f"seqrecords.{name}()" for name in calls), "pipelines.to_records()", "seqrecords.misspelled"]
+    (tmp_path / "script.py").write_text("\n".join(["import pipelines, seqrecords", *lines]))
+    (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-pyspark.*,apache_beam.*,torch.*,jax.*]\nfollow_imports = skip\n")
+    said = run(from_wheel / "python", "-m", "mypy", "script.py", cwd=tmp_path, fails=True)
+    assert said.count("Missing positional argument") == len(calls) + 1, said
+    assert 'has no attribute "misspelled"' in said
+
+
 def test_the_other_names_give_the_same_objects(from_wheel, tmp_path):
     script = """
 import sys, pipelines, readers, seqcodecs, seqrecords
@@ -135,11 +158,11 @@ for other, ours in [*pairs, (readers.tensorflow, seqrecords.tensorflow)]:
 def test_a_project_keeps_its_own_modules_and_can_use_ours(from_wheel, project):
     script = """
 import pipelines.daily, pipelines.tasks
-from pipelines import load
+from pipelines import clean, load
 import seqrecords
 
 seqrecords.to_records("table.parquet", "called", transform=pipelines.daily.shift)
-assert pipelines.tasks.OWNER == load.OWNER == "project"
+assert pipelines.tasks.OWNER == load.OWNER == clean.OWNER == "project"
 assert len(seqrecords.load("called")) == 20
 """
     run(from_wheel / "python", "-W", "error::UserWarning", "-c", script, cwd=project)
@@ -218,7 +241,9 @@ def test_a_projects_own_package_readers_is_named_in_the_error(from_wheel, tmp_pa
     assert re.search(f"ImportError: seqrecords needs its own package readers, but {project / file} has that name", said)
 
 
-@pytest.mark.parametrize("file", ["readers/dataset.py", "pipelines/convert.py", "pipelines/spark/__init__.py"])
+@pytest.mark.parametrize(
+    "file", ["readers/dataset.py", "readers/load.py", "pipelines/convert.py", "pipelines/spark/__init__.py"]
+)
 def test_a_module_with_one_of_our_names_is_named_in_a_warning(from_wheel, tmp_path, file):
     project = make_project(tmp_path, {file: "raise SystemExit('the wrong module ran')"})
     said = run(from_wheel / "python", "-m", "pipelines.convert", "--input=table.parquet", "--output=out", cwd=project)

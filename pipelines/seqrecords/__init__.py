@@ -4,7 +4,7 @@ The modules `spark`, `beam` and `tensorflow` import their frameworks, and are im
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import readers
 from seqcodecs.import_names import SharedPath
@@ -43,13 +43,18 @@ __all__ = [
 
 __version__: str
 
+if TYPE_CHECKING:
+    from seqrecords import beam as beam
+    from seqrecords import spark as spark
+    from seqrecords import tensorflow as tensorflow
+else:  # A type checker that saw this function would accept any misspelled name.
 
-def __getattr__(name: str) -> Any:
-    if name in ("beam", "spark", "tensorflow"):
-        return importlib.import_module(f"{__name__}.{name}")
-    if name == "__version__":
-        return globals().setdefault(name, importlib.import_module("importlib.metadata").version("seqrecords"))
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        if name in ("beam", "spark", "tensorflow"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name == "__version__":
+            return globals().setdefault(name, importlib.import_module("importlib.metadata").version("seqrecords"))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
