@@ -279,6 +279,9 @@ def _open_datasets(datasets: list[StoredDataset], options: LoadOptions) -> Recor
     has_kept_shards = False
     if pinned is not None:
         selected, has_kept_shards = find_pinned_shards(pinned, datasets)
+        is_split_key = options.split not in (None, layout.ALL_SPLITS) and not datasets[0].spec.split
+        if is_split_key and pinned.shards and not selected:
+            raise Error(f"the given spec lists no shard of the split {options.split}; pass the spec of all splits")
         require_types_as_written(pinned, stored, datasets[0].folder, has_kept_shards)
         if has_kept_shards:  # The current spec may describe other columns.
             stored = pinned
