@@ -20,7 +20,9 @@ class StoredDataset:
     shards: tuple[Shard, ...]
     partition: partitions.PartitionValues = ()  # The values of the key=value folders above `folder`.
     # The user asked for all shards whose paths start with one of these, including shards that an older spec lists.
+    # There are none if a glob chose shards, because it cannot match those that have been replaced.
     prefixes: tuple[str, ...] = ("",)
+    named_folders: frozenset[str] = frozenset({""})  # Like `prefixes`, but with the folders that a glob matched.
     is_below_source: bool = False  # Whether it was found in a folder that the user named.
 
     def file_of(self, shard: Shard) -> ShardFile:
@@ -92,7 +94,8 @@ def _merge_aliases(datasets: list[StoredDataset]) -> list[StoredDataset]:
         if first := merged.get(key):
             selected = {*first.shards, *dataset.shards}
             shards = tuple(shard for shard in first.spec.shards if shard in selected)
-            dataset = replace(first, shards=shards, prefixes=first.prefixes + dataset.prefixes)
+            prefixes, named_folders = first.prefixes + dataset.prefixes, first.named_folders | dataset.named_folders
+            dataset = replace(first, shards=shards, prefixes=prefixes, named_folders=named_folders)
         merged[key] = dataset
     return list(merged.values())
 
@@ -122,13 +125,15 @@ def _select_shards(
     requested_paths = [follow_links(inside) for location in requested if (inside := location.relative_to(root))]
     prefixes = ("",) if entire else tuple(f"{path}/" for path in requested_paths if path not in files)
     shards = tuple(shard for shard in spec.shards if shard.path in files or shard.path.startswith(prefixes))
+    by_glob = {path: file for path, file in files.items() if not file.named and not path.startswith(prefixes)}
+    named_folders = frozenset({*prefixes, *(path.removesuffix(file.path_in_folder) for path, file in by_glob.items())})
 
     outer_partition: partitions.PartitionValues = ()
     if files:
         # A file's last partition keys are those of the dataset. The keys before them come from folders above `root`.
         partition = next(iter(files.values())).partition
         outer_partition = partition[: max(len(partition) - len(spec.partition_by), 0)]
-    return StoredDataset(root, spec, shards, outer_partition, prefixes)
+    return StoredDataset(root, spec, shards, outer_partition, () if by_glob else prefixes, named_folders)
 
 
 def _find_dataset_root(

@@ -57,7 +57,8 @@ def _partitions_of(dataset: StoredDataset, *, with_named: bool) -> Iterable[Part
     """Yields the values of each folder that has shards. Without `with_named`, only those below what the user named."""
     outer = dataset.partition if with_named or dataset.is_below_source else ()
     for folder in dict.fromkeys(f"{dirname(shard.path)}/" for shard in dataset.shards):
-        named = "" if with_named else next(filter(folder.startswith, dataset.prefixes), folder)
+        beginnings = (folder[:length] for length in range(len(folder)))
+        named = "" if with_named else next((text for text in beginnings if text in dataset.named_folders), folder)
         yield outer + partitions.parse(folder.removeprefix(named))
 
 

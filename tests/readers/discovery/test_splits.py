@@ -214,6 +214,30 @@ def test_a_where_on_another_key_chooses_no_split():
             data.batches(4)
 
 
+def test_the_pin_of_another_split_is_refused():
+    make_key_folders("dataset")
+    with pytest.raises(Error, match="lists no shard of the split test"):
+        seqrecords.load("t", split="test", spec=seqrecords.load("t", split="train").spec)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "dataset"])
+def test_a_glob_of_another_key_chooses_no_split(kind):
+    make_key_folders(kind, ["day", "split"])
+    with pytest.raises(Error, match="t has the splits"):
+        seqrecords.load("t/day=*").batches(4)
+    assert trained_ids(seqrecords.load("t/day=*", split="train")) == [0, 1]
+    assert trained_ids(seqrecords.load("t/day=*/split=t*")) == [0, 1, 3]
+
+
+@pytest.mark.parametrize("source", ["t/split=*", "t/*/*.tfrecord", ["t/split=val", "t/split=t*"]], ids=str)
+def test_a_glob_does_not_lose_the_replaced_shards_of_a_pin(source):
+    make_key_folders("dataset")
+    pin = seqrecords.load("t").spec
+    convert({"id": [7, 8], "day": [1, 1], "split": ["train"] * 2}, "t", mode="overwrite-partitions", keep="1d")
+    with pytest.raises(Error, match="to read them, load t itself"):
+        seqrecords.load(source, spec=pin)
+
+
 def test_the_pin_of_one_value_of_a_key_is_a_choice_and_survives_a_replacement():
     make_key_folders("dataset")
     train, everything = seqrecords.load("t", split="train").spec, seqrecords.load("t").spec
