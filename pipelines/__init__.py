@@ -1,6 +1,6 @@
 """Re-exports the functions of `seqrecords` that write datasets. Each module here re-exports a command or an engine.
 
-Add no module, because it would hide a project's own module of that name, such as `pipelines/clean.py`.
+A new module would hide a project's own module of that name. So a new command gets a folder like `clean/`.
 """
 
 import importlib

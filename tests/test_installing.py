@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from seqrecords.__main__ import COMMANDS
 from tests.helpers.converting import ids, parquet, rows, upload
 from tests.services import dataflow
 from tests.services.s3_server import s3  # noqa: F401
@@ -108,6 +109,12 @@ def test_the_installed_package_runs_the_main_job(installation, request, tmp_path
     run(programs / "python", "-m", "pipelines.convert", "--input", "table.parquet", "--output", "records", cwd=tmp_path)
     run(programs / "seqrecords", "verify", "records", "--against", "table.parquet", cwd=tmp_path)
     run(programs / "python", "-c", JOB, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_runs_as_a_module_of_pipelines(from_wheel, tmp_path, command):
+    said = run(from_wheel / "python", "-m", f"pipelines.{command}", "--help", cwd=tmp_path)
+    assert said.startswith(f"usage: seqrecords {command}")
 
 
 def test_the_wheel_has_every_module(from_wheel):
