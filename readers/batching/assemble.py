@@ -75,9 +75,8 @@ def _cut_views(columns: Columns, edges: list[int], fields: list[BatchField], row
         if parent not in slices:
             slices[parent] = list(map(slice, element_edges[parent], element_edges[parent][1:]))
         flat = _flat_values(columns, field)
-        if (
-            parent == _ROWS and equal_batches and not field.item_shape
-        ):  # Iterating over an array is faster than slicing it.
+        if parent == _ROWS and equal_batches and not field.item_shape:
+            # Iterating over an array is faster than slicing it.
             flat_by_batch = list(flat.reshape(len(edges) - 1, edges[1]))
         else:
             flat_by_batch = [flat[batch] for batch in slices[parent]]
