@@ -83,8 +83,8 @@ NAMES = ["append", "append from memory", "replace", "overwrite", "in place", "dr
 def may_fail(command, other, message):
     """Returns whether the manual allows `other` to make `command` fail with this message."""
     if "was shut out" in message:
-        # A second compaction removes the temporary files of the first.
-        return other.name in ("overwrite", "in place", "clean") or command.name == other.name == "compact"
+        is_run_again = command.name == other.name and command.name in ("compact", "drop")  # With equal arguments.
+        return other.name in ("overwrite", "in place", "clean") or is_run_again
     # The input of a conversion in place may be removed under it.
     return command.name == "in place" and other.name not in ("compact", "clean")
 
@@ -166,6 +166,18 @@ def test_a_writer_is_held_at_a_request_while_another_commits(kind, start):
         except Exception as error:
             error.add_note(f"{trial}, request {request}")
             raise
+
+
+@pytest.mark.parametrize("layout", with_quick(LAYOUTS, "days"))
+def test_the_partition_is_dropped_once_if_the_same_drop_commits_while_another_begins(layout, start):
+    for request in range(30):
+        output, (held, other) = start("local", layout, "drop", "drop")
+        with Writer(held.source, output, held.options, hold_at=request) as writer:
+            message = writer.go().wait()
+            run_command(other.source, str(output), other.options)
+            if message == HELD:
+                message = writer.go().wait()
+        check_outcome(output, [held, other], [message, None])
 
 
 @pytest.mark.parametrize("kind", with_quick(KINDS, "local"))
