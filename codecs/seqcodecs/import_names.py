@@ -24,9 +24,10 @@ class SharedPath(list[str]):
         super().__init__(own_folders)
         self._package = package
         our_names = {*public_names, *(module.name for module in pkgutil.iter_modules(self.copy()))}
-        for module in pkgutil.iter_modules(_project_folders(package)):
+        folders = _project_folders(package)
+        for module in pkgutil.iter_modules(folders):
             if module.name in our_names:
-                file = PathFinder.find_spec(module.name, _project_folders(package))
+                file = PathFinder.find_spec(module.name, folders)
                 warnings.warn(f"{file and file.origin} conflicts with a name of seqrecords; rename yours", stacklevel=2)
 
     def __iter__(self) -> Iterator[str]:
@@ -46,7 +47,7 @@ def is_our_folder(folder: Path) -> bool:
 def _project_folders(package: str) -> list[str]:
     """Returns the folders of that name that have no `__init__.py`, and warns of a real package that ours hides."""
     finders: list[Any] = [pkgutil.get_importer(os.path.abspath(entry)) for entry in sys.path if isinstance(entry, str)]
-    finders += sys.meta_path  # `pip install -e` may add one.
+    finders += [finder for finder in sys.meta_path if finder is not PathFinder]  # `pip install -e` may add one.
     folders: list[str] = []
     for spec in (finder.find_spec(package, None) for finder in finders if hasattr(finder, "find_spec")):
         if spec and not spec.has_location:

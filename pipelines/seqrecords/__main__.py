@@ -24,9 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
-    return importlib.import_module(f"seqrecords.commands.{parser.parse_args(arguments[:1]).command}").main(
-        arguments[1:]
-    )
+    command = parser.parse_args(arguments[:1]).command
+    return importlib.import_module(f"seqrecords.commands.{command}").main(arguments[1:])
 
 
 if __name__ == "__main__":
