@@ -63,7 +63,8 @@ class MixedSplits(NamedTuple):
         """Returns whether a pyarrow expression names the key. Its user has then chosen among the splits."""
         if not self.key or expression is None:
             return False
-        return bool(re.search(rf"(?<!\w){re.escape(self.key)}(?!\w)", str(expression)))
+        without_strings = re.sub(r'"(?:\\.|[^"\\])*"', "", str(expression))
+        return bool(re.search(rf"(?<!\w){re.escape(self.key)}(?!\w)", without_strings))
 
 
 def split_needs_folder(source: object) -> Error:

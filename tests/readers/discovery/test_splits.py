@@ -192,6 +192,8 @@ def test_folders_of_a_key_are_splits_and_that_key_is_a_column(kind, keys):
     for use in (
         lambda: data.batches(4),
         lambda: data.filter(pc.field("id") > 0).batches(4),
+        lambda: data.filter(pc.field("id").cast("string") != 'a "b" split').batches(4),
+        lambda: data.filter(~pc.field("id").cast("string").isin(["split"])).batches(4),
         lambda: seqrecords.fit_preprocessor("t", standardize="id"),
         lambda: convert("t", "out", columns=["id"]),
         lambda: convert(seqrecords.load("t", columns=["id"]), "out"),
